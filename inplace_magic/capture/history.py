@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from inplace_magic.trace import Route
 if TYPE_CHECKING:
     from inplace_magic.capture.watch import Watch
 
-MAX_WRITERS = 64  # call stacks remembered for one storage; the longest idle is dropped
+MAX_WRITERS = 64  # remembered for one storage, each a call stack and a version counter
 EARLIEST, LATEST = 2, 6  # writes remembered for one of them
 
 
@@ -51,6 +52,11 @@ class Writer:
     def is_on(self, tensor: Tensor) -> bool:
         return self.counter is None or torch_private.shares_counter(self.counter, tensor)
 
+    def goes_on_with(self, tensor: Tensor, event: WriteEvent) -> bool:
+        """A counter only rises, which soon rules out most others. One that is reset starts anew."""
+        last = (self.latest or self.earliest)[-1]
+        return (last.after or 0) <= (event.before or 0) and self.is_on(tensor)
+
 
 class History:
     def __init__(self, storage: torch.UntypedStorage | None = None) -> None:
@@ -58,7 +64,7 @@ class History:
         if storage is not None:
             # A callback written in Python could swallow the user's Ctrl-C.
             self._storage = weakref.ref(storage, functools.partial(_histories.pop, id(storage)))
-        self.writers: dict[tuple[Site, int], Writer] = {}
+        self.writers: dict[Site, list[Writer]] = {}  # the longest idle first
         self.watches: list[weakref.ref[Watch]] = []
         self.overflowed = False
         self._prune_at = 16
@@ -88,24 +94,33 @@ class History:
         if self._storage is None:
             return
         # One site can write through several counters, as a loop over a flat buffer's parts does.
-        for lane in range(MAX_WRITERS):
-            key = event.call.site, lane
-            writer = self.writers.get(key)
-            if writer is None or writer.is_on(tensor):
-                break
+        site = event.call.site
+        own = self.writers.pop(site, [])
+        writer = next((each for each in own if each.goes_on_with(tensor, event)), None)
+        if writer is None:
+            writer = Writer(torch_private.counter_handle(tensor))
         else:
-            writer = None
-        self.writers.pop(key, None)
-        self.writers[key] = writer = writer or Writer(torch_private.counter_handle(tensor))
+            own.remove(writer)
         (writer.earliest if writer.total < EARLIEST else writer.latest).append(event)
         writer.total += 1
-        if len(self.writers) > MAX_WRITERS:
-            del self.writers[next(iter(self.writers))]
-            self.overflowed = True
+        self.writers[site] = [*own, writer]
+        if sum(map(len, self.writers.values())) > MAX_WRITERS:
+            self._drop_a_writer()
+
+    def _drop_a_writer(self) -> None:
+        """Each `.data` has a new counter. A line that used many must not push out the others."""
+        site = max(self.writers, key=lambda each: len(self.writers[each]))
+        del self.writers[site][0]
+        if not self.writers[site]:
+            del self.writers[site]
+        self.overflowed = True
+
+    def every_writer(self) -> Iterator[Writer]:
+        return itertools.chain.from_iterable(self.writers.values())
 
     def writes_since(self, tensor: Tensor, version: int) -> tuple[list[WriteEvent], bool]:
         """What moved `tensor`'s counter past `version`, and whether some of that was not seen."""
-        writers = [writer for writer in self.writers.values() if writer.is_on(tensor)]
+        writers = [writer for writer in self.every_writer() if writer.is_on(tensor)]
         events = sorted((e for w in writers for e in w.events), key=lambda event: event.call.time)
         kept: list[WriteEvent] = []
         ceiling = torch_private.version(tensor)
@@ -140,6 +155,6 @@ def existing_history(storage: torch.UntypedStorage | None) -> History | None:
 def counters_at(version: int) -> Iterator[tuple[History, Tensor]]:
     """Every logged counter that stands at this version now."""
     for history in list(_histories.values()):
-        for writer in history.writers.values():
+        for writer in history.every_writer():
             if writer.counter is not None and torch_private.version(writer.counter) == version:
                 yield history, writer.counter

@@ -22,11 +22,13 @@ def stale(watch: Watch) -> Incident:
     # The log forgets the middle of a long series, and knows nothing of sparse tensors.
     first = [write for write in watch.writes if write.before == expected != write.after]
     incident.writes = one_per_line([*(first if watch.doomed else ()), *writes])
+    found = torch_private.version(tensor)
+    explained = sum((write.after or 0) - max(write.before or 0, expected) for write in writes)
     incident.facts.update(
         expected=expected,
-        found=torch_private.version(tensor),
+        found=found,
         unseen_writes=unseen and bool(writes or not incident.writes),
-        log_overflowed=history_of(tensor).overflowed,
+        log_overflowed=history_of(tensor).overflowed and explained < found - expected,
         intact=None if watch.original is None else not watch.differs_from(tensor),
     )
     return incident

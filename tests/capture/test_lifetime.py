@@ -184,6 +184,20 @@ def test_a_report_that_met_the_bound_on_the_log_says_so(monkeypatch):
     assert "may be missing" in " ".join(report.errors[0].notes)
 
 
+def test_many_writes_through_data_do_not_push_others_out_of_the_log():
+    def program():
+        gate = torch.ones(2, requires_grad=True).sigmoid()
+        gate += 1
+        gate += 2
+        for _ in range(2 * history.MAX_WRITERS):
+            gate.data.mul_(1)
+        gate.sum().backward()
+
+    report = checked(program)[1]
+    assert labelled(report, "write") == ["gate += 1", "gate += 2"]
+    assert "may be missing" not in " ".join(report.errors[0].notes)
+
+
 def test_a_silent_fault_with_more_writers_than_are_kept_says_so(check_cell):
     writes = "y.data += 1\n" * 20
     report = check_cell(f"y = torch.ones(1, requires_grad=True).exp()\n{writes}y.backward()")
