@@ -1,7 +1,7 @@
 """Puts hooks on the graph so far, once a write may be about to spoil it.
 
 Hooks cost more than everything else that we do, and most programs never write to a tensor while
-a graph needs it. So ops run without hooks until the first such write, and with them afterwards.
+a graph needs it. So ops run without hooks until the first such write, and with them for a while.
 """
 
 from __future__ import annotations
@@ -10,6 +10,15 @@ from inplace_magic.capture import functions, hooks, names, nodes, torch_private
 from inplace_magic.capture.sites import Call
 from inplace_magic.capture.state import Run
 from inplace_magic.capture.torch_private import Node
+
+# Backwards from one try without hooks to the next. A try that fails costs one more adoption.
+RELAX_EVERY = 16
+
+
+def relax(run: Run) -> None:
+    """Go on without hooks, so that one early write does not slow the rest of a long run."""
+    if not (run.backwards % RELAX_EVERY or run.options.deep or run.options.keep_going):
+        run.hooking = False
 
 
 def adopt_live_graphs(run: Run) -> None:

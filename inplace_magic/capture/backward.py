@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from inplace_magic.capture import carried, freed, incidents, nodes, stale, torch_private
+from inplace_magic.capture import adopt, carried, freed, incidents, nodes, stale, torch_private
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.sites import Call
 from inplace_magic.capture.state import Pass, Run, context, current_run
@@ -97,6 +97,7 @@ def _end(
         if run.backward is None:
             run.incidents = []
             run.passes.append(this)
+            adopt.relax(run)
 
 
 def _explain(

@@ -88,7 +88,7 @@ class Run:
         self.backwards = 0
         self.compiled = False
 
-        # Until a write meets a live graph, ops run without hooks.
+        # Ops run without hooks, except for a while after a write has met a live graph.
         self.hooking = False
         self.fast = False  # no copies to take, and no backward or checkpoint to follow
         self.journal = Journal()

@@ -1,9 +1,12 @@
 """Random programs of ops, views, writes and backwards, with plain PyTorch as the oracle."""
 
+from unittest import mock
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inplace_magic.capture import adopt
 from tests.capture.helpers import assert_identical, checked, compiled, outcome
 
 OPS = [
@@ -90,10 +93,11 @@ def memory_written_by_line(lines):
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(programs(), st.booleans())
-def test_the_outcome_is_plain_pytorchs_and_no_innocent_line_is_blamed(lines, deep):
+@given(programs(), st.booleans(), st.sampled_from([1, adopt.RELAX_EVERY]))
+def test_the_outcome_is_plain_pytorchs_and_no_innocent_line_is_blamed(lines, deep, relax_every):
     plain = outcome(runner(lines))
-    result, report = checked(runner(lines), deep=deep)
+    with mock.patch.object(adopt, "RELAX_EVERY", relax_every):
+        result, report = checked(runner(lines), deep=deep)
     assert_identical(result, plain)
     if not isinstance(plain, str):
         assert not report.errors, str(report)

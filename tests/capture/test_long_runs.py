@@ -8,8 +8,8 @@ import torch
 
 import inplace_magic
 from inplace_magic.api import report_of
-from inplace_magic.capture import journal
-from tests.capture.helpers import checked, labelled
+from inplace_magic.capture import adopt, journal, torch_private
+from tests.capture.helpers import checked, labelled, start_hooks
 
 
 @pytest.fixture(params=[journal.MAX_CALLS, 10], ids=["one journal", "many journals"])
@@ -116,6 +116,39 @@ def test_a_weight_that_was_frozen_for_the_forward_is_still_watched():
         loss.backward()
 
     assert labelled(checked(program)[1], "write") == ["weight.add_(1)"]
+
+
+def is_hooked(result):
+    return all(slot.hooked for slot in torch_private.slots_of(result.grad_fn))
+
+
+@pytest.mark.parametrize("options", [{}, {"deep": True}, {"keep_going": True}], ids=str)
+def test_one_early_write_does_not_leave_the_hooks_on_unless_a_flag_needs_them(options):
+    weight, hooked = torch.ones(2, requires_grad=True), []
+    with inplace_magic.check(**options):
+        start_hooks()
+        for _ in range(adopt.RELAX_EVERY + 1):
+            gate = weight.exp()
+            hooked.append(is_hooked(gate))
+            gate.sum().backward()
+    assert hooked == [True] * adopt.RELAX_EVERY + [bool(options)]
+
+
+@pytest.mark.parametrize("saved_on", [-1, 0, 1], ids=["before", "at", "after"])
+def test_a_silent_write_is_found_around_the_step_where_hooks_go_off(saved_on):
+    def program():
+        weight, kept = torch.ones(2, requires_grad=True), []
+        start_hooks()
+        for _ in range(adopt.RELAX_EVERY + 2):
+            kept.append(weight.sigmoid())
+            weight.sum().backward()
+        gate = kept[adopt.RELAX_EVERY + saved_on]
+        gate.data.mul_(2)
+        gate.sum().backward()
+
+    report = checked(program)[1]
+    assert labelled(report, "saved") == ["kept.append(weight.sigmoid())"]
+    assert labelled(report, "write") == ["gate.data.mul_(2)"]
 
 
 def test_no_mark_stays_on_a_frame():
