@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,26 @@ def is_harmless(run: Run, op: Op, args: Args, kwargs: Kwargs) -> bool:
         return False
 
 
+def can_be_updated(parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
+    """Whether writes to these, and to the parameters' gradients, need nobody to watch them."""
+    if not all(type(each) in _ORDINARY and each.is_leaf for each in parameters):
+        return False
+    gradients = {
+        id(gradient): gradient for each in parameters if (gradient := each.grad) is not None
+    }
+    rest = (each for tensors in others for each in tensors if id(each) not in gradients)
+    return all(_takes_any_write(each, owners=1) for each in gradients.values()) and all(
+        each is None or _takes_any_write(each, owners=0) for each in (*parameters, *rest)
+    )
+
+
+def _takes_any_write(tensor: Any, owners: int) -> bool:
+    if type(tensor) not in _ORDINARY or not _is_free(tensor, owners):
+        return False
+    # PyTorch refuses a write to an expanded tensor, and the mode must be there to explain that.
+    return bool(tensor.is_contiguous() or not (tensor.is_nested or 0 in tensor.stride()))
+
+
 def _can_be_recorded(op: Op, args: Args, kwargs: Kwargs) -> bool:
     targets = op.written(args, kwargs)
     if op.name == "__setitem__" or not _is_free(targets):  # its node hides what it saves
@@ -43,10 +64,10 @@ def _can_be_recorded(op: Op, args: Args, kwargs: Kwargs) -> bool:
     return not any((t.is_leaf and t.requires_grad) or given.count(id(t)) > 1 for t in targets)
 
 
-def _is_free(target: Any) -> bool:
+def _is_free(target: Any, owners: int = 0) -> bool:
     if type(target) not in _ORDINARY:
         return type(target) is list and all(map(_is_free, target))
-    storage = unsaved_storage(target)
+    storage = unsaved_storage(target, owners)
     if storage is None:
         return False
     if unindexed.refs:

@@ -68,6 +68,11 @@ class Mode(torch.overrides.TorchFunctionMode):
 torch_private.never_compile(Mode.__torch_function__)
 
 
+def own_mode_on_top() -> Mode | None:
+    stack = torch_private.modes()
+    return stack[-1] if stack and isinstance(stack[-1], Mode) else None
+
+
 def _can_hook() -> bool:
     # `jit.trace` compares two runs, with and without grad, down to the line that made each call.
     return hooks.are_wanted() and not torch_private.is_jit_tracing()

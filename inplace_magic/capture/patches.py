@@ -9,8 +9,16 @@ from typing import Any
 
 import torch
 
-from inplace_magic.capture import backward, functions, ops, torch_private, warning_places, writes
-from inplace_magic.capture.mode import Mode
+from inplace_magic.capture import (
+    backward,
+    functions,
+    ops,
+    optimizers,
+    torch_private,
+    warning_places,
+    writes,
+)
+from inplace_magic.capture.mode import Mode, own_mode_on_top
 from inplace_magic.capture.state import Run, current_run
 
 _INHERITED = object()
@@ -28,7 +36,7 @@ def _ignoring_our_mode(has_torch_function: Callable[[Any], bool]) -> Callable[[A
         stack = torch_private.modes()
         if len(stack) != 1 or not isinstance(stack[0], Mode):
             return has_torch_function(arguments)
-        return bool(_without(stack[0], lambda: has_torch_function(arguments)))
+        return bool(torch_private.without_mode(stack[0], has_torch_function, arguments))
 
     return without_our_mode
 
@@ -58,22 +66,12 @@ def _through_the_mode(broadcast: Callable[..., None]) -> Callable[..., None]:
     ops.known[broadcast] = ops.Op("broadcast", "compute", lambda args, _: args[1])
 
     def broadcast_buffers(*args: Any, **kwargs: Any) -> None:
-        stack = torch_private.modes()
-        if not (stack and isinstance(stack[-1], Mode)):
+        if (mode := own_mode_on_top()) is None:
             return broadcast(*args, **kwargs)
-        _without(stack[-1], lambda: stack[-1].__torch_function__(broadcast, (), args, kwargs))
+        torch_private.without_mode(mode, mode.__torch_function__, broadcast, (), args, kwargs)
         return None
 
     return broadcast_buffers
-
-
-def _without(top_mode: Mode, work: Callable[[], Any]) -> Any:
-    try:
-        torch_private.remove_mode(top_mode)
-        return work()
-    finally:
-        torch_private.remove_mode(top_mode)
-        torch_private.push_mode(top_mode)
 
 
 _PATCHES: dict[tuple[Any, str], Callable[[Any], Any]] = {
@@ -83,6 +81,7 @@ _PATCHES: dict[tuple[Any, str], Callable[[Any], Any]] = {
     (torch.utils, "swap_tensors"): _dropping_weak_references,
     (torch.UntypedStorage, "resize_"): _forgetting_contents,
     (warnings, "_showwarnmsg"): warning_places.relocating,
+    **dict.fromkeys(torch_private.PARAMETER_UPDATES, optimizers.unwatched_if_harmless),
 }
 if hasattr(*torch_private.BROADCAST_BUFFERS):
     _PATCHES[torch_private.BROADCAST_BUFFERS] = _through_the_mode

@@ -55,6 +55,11 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 _APPLY_IS_PYTHON = isinstance(vars(Function)["apply"], classmethod)
 FUNCTION_APPLY = (_SingleLevelFunction if _APPLY_IS_PYTHON else Function, "apply")
 BROADCAST_BUFFERS = (torch.distributed, "_broadcast_coalesced")
+_OPTIMIZERS = "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop SGD"  # AdamW is an Adam
+PARAMETER_UPDATES = [
+    *((sys.modules[f"torch.optim.{name}"], name) for name in _OPTIMIZERS.lower().split()),
+    (torch.nn.utils.clip_grad, "_clip_grads_with_norm_"),
+]
 
 _set_versions = _autograd._unsafe_set_version_counter
 _storage_users = _C._storage_Use_Count
@@ -94,6 +99,15 @@ def remove_mode(mode: object) -> None:
         for other in reversed(above):
             if other is not mode:
                 push_mode(other)
+
+
+def without_mode(top_mode: object, work: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    try:
+        remove_mode(top_mode)
+        return work(*args, **kwargs)
+    finally:
+        remove_mode(top_mode)
+        push_mode(top_mode)
 
 
 def recall_mode(mode: object) -> None:
@@ -196,14 +210,17 @@ def is_unshared(tensor: Any, storage: torch.UntypedStorage) -> bool:
     return bool(users <= 2 if base is None else users <= 3 and base._use_count() <= 2)
 
 
-def unsaved_storage(tensor: Any) -> torch.UntypedStorage | None:
-    """The storage of an ordinary tensor that is no view, if it is certain that no node saved it."""
+def unsaved_storage(tensor: Any, owners: int = 0) -> torch.UntypedStorage | None:
+    """The storage of an ordinary tensor that is no view, if it is certain that no node saved it.
+
+    `owners` counts the tensors that are known to hold it as their `.grad`.
+    """
     if has_override(tensor) or in_transform() or not _C._has_storage(tensor):
         return None
     storage: torch.UntypedStorage = tensor.untyped_storage()
     if _storage_users(storage._cdata) > 2 or tensor.is_inference():
         return None
-    users = tensor._use_count()
+    users = tensor._use_count() - owners
     return storage if users == 1 or (users == 2 and _has_accumulator(tensor)) else None
 
 
