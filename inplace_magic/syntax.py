@@ -90,6 +90,14 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
     return [part for each in whole for part in flatten(each)]
 
 
+def assigned_names(statement: ast.stmt | None) -> list[str]:
+    """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
+    if statement is None:
+        return []
+    targets = [statement.target] if isinstance(statement, ast.AugAssign) else targets_of(statement)
+    return [ast.unparse(chain(each)[-1]) for each in targets]
+
+
 def flatten(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Tuple | ast.List):
         return [part for each in node.elts for part in flatten(each)]

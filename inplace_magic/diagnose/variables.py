@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from inplace_magic.carrier import carrier_of
 from inplace_magic.diagnose import aliases
-from inplace_magic.syntax import is_in_place, is_variable, receiver, shared_with, viewed
+from inplace_magic.syntax import assigned_names, is_in_place, is_variable, receiver, shared_with
 from inplace_magic.trace import Fault, Step
 
 MAX_NAME = 48
@@ -22,7 +23,7 @@ class Variables:
 
     @classmethod
     def of(cls, fault: Fault) -> Variables:
-        carrier = _carrier(fault)
+        carrier = carrier_of(fault)
         if fault.kind == "freed-graph":
             return cls(carrier, carrier=carrier)
         facts = fault.tensor
@@ -49,32 +50,6 @@ def _holders(fault: Fault) -> list[str]:
     """The names that it had at the write, whose functions may have returned by now."""
     scenes = fault.writes[0].scenes if fault.writes else ()
     return [holder.name for scene in scenes for holder in scene.holders if holder.same]
-
-
-def _carrier(fault: Fault) -> str | None:
-    steps = [step for step in (fault.carried_into, fault.needed) if step]
-    used = [
-        ast.unparse(node)
-        for step in steps[:1]
-        for place in reversed(step.stack)
-        if place.node is not None
-        for node in ast.walk(place.node)
-        if isinstance(node, ast.Name | ast.Attribute)
-    ]
-    made = fault.carried_from.stack if fault.carried_from else ()
-    assigned = [name for place in reversed(made) for name in _assigned(place.statement)]
-    holders = [name.partition("[")[0] for name in fault.carriers]
-    both = (name for name in (*holders, *assigned) if name in used)
-    return next(both, None) or next(iter(fault.carriers), None)
-
-
-def _assigned(statement: ast.stmt | None) -> list[str]:
-    if isinstance(statement, ast.AugAssign | ast.AnnAssign):
-        targets: list[ast.expr] = [statement.target]
-    else:
-        targets = statement.targets if isinstance(statement, ast.Assign) else []
-    parts = [each for target in targets for each in getattr(target, "elts", [target])]
-    return [ast.unparse(viewed(part) or part) for part in parts]
 
 
 def _written(step: Step, known: tuple[str, ...]) -> str | None:
@@ -118,7 +93,7 @@ def _saved(fault: Fault, known: tuple[str, ...]) -> str | None:
         return None
     node, statement = place.node, place.statement
     if isinstance(statement, ast.Assign) and statement.value is node:
-        assigned = _assigned(statement)
+        assigned = assigned_names(statement)
         if fault.is_result and len(assigned) == 1:
             return assigned[0]
         if fault.is_result or fault.slot == "indices":

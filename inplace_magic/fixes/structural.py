@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from inplace_magic import syntax
+from inplace_magic.carrier import carrier_of, given_older_result
 from inplace_magic.fixes.target import Target
 from inplace_magic.report import Fix
 from inplace_magic.source import Place
@@ -118,28 +118,13 @@ def _without_retain(code: str) -> str:
     return re.sub(r"(, )?retain_graph=True", "", code).replace("(, ", "(")
 
 
-def _carrier(fault: Fault) -> tuple[str, bool]:
-    """The name that held the older graph, and whether it is a tuple of tensors."""
-    into = fault.carried_into.stack if fault.carried_into else ()
-    used = " ".join(ast.unparse(place.node) for place in into if place.node)
-    made = reversed(fault.carried_from.stack) if fault.carried_from else ()
-    bound = [t for place in made if place.statement for t in _assigned(place.statement)]
-    for name in (*fault.carriers, *bound):
-        whole = re.sub(r"\[\d+\]$", "", name)
-        if re.search(rf"(?<![\w.]){re.escape(whole)}\b", used):
-            return whole, any(f"{whole.removeprefix('self')}[" in each for each in fault.carriers)
-    return next(iter((*fault.carriers, *bound)), "state"), False
-
-
-def _assigned(statement: ast.stmt) -> list[str]:
-    targets = (
-        [statement.target] if isinstance(statement, ast.AugAssign) else syntax.targets_of(statement)
-    )
-    return [ast.unparse(syntax.chain(each)[-1]) for each in targets]
+def _carrier(fault: Fault) -> str:
+    return carrier_of(fault) or next(iter(given_older_result(fault)), "state")
 
 
 def _carried(fault: Fault) -> Iterator[Fix]:
-    name, is_tuple = _carrier(fault)
+    name = _carrier(fault)
+    is_tuple = any(f"{name.removeprefix('self')}[" in each for each in fault.carriers)
     cut = f"tuple(part.detach() for part in {name})" if is_tuple else f"{name}.detach()"
     backward = _code(fault.needed.user_place if fault.needed else None)
     plain = _without_retain(backward)
@@ -166,7 +151,7 @@ def _freed(fault: Fault) -> Iterator[Fix]:
     one, other = (_code(step.user_place) if step else "" for step in (first, fault.needed))
     if not one or one == other:
         return
-    name = _carrier(fault)[0]
+    name = _carrier(fault)
     yield _advice(
         f"detach `{name}` in the loss that should not train what made it",
         f"That loss then sends no gradient back through `{name}`, and the other one alone trains "

@@ -58,7 +58,7 @@ def search_index(viewer: Viewer, places: Places) -> list[Data]:
 def _facts(box: Box) -> list[tuple[str, str]]:
     tensor = box.tensor
     return [
-        ("Autograd node", box.node or ("none" if box.kind == "write" else "")),
+        ("Autograd node", box.node or ("none in this graph" if box.kind == "write" else "")),
         ("Shape", captions.shape(tensor)),
         ("dtype", tensor.dtype if tensor else ""),
         ("Device", tensor.device if tensor else ""),
