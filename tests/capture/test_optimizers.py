@@ -1,14 +1,18 @@
 """An optimizer runs outside the mode only when that cannot hide a fault."""
 
 import traceback
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
-from inplace_magic.capture import mode, torch_private
+from inplace_magic.capture import harmless, mode, torch_private
 from tests.capture.helpers import assert_identical, checked, labelled, outcome
 
 NAMES = "Adadelta Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"
@@ -18,13 +22,13 @@ OPTIMIZERS = [
     ("Adam", {"amsgrad": True, "lr": torch.tensor(0.01)}),
     ("SGD", {"momentum": 0.9, "nesterov": True, "foreach": True}),
 ]
-every_optimizer = pytest.mark.parametrize(("name", "settings"), OPTIMIZERS, ids=str)
+every_optimizer = pytest.mark.parametrize(("name", "keywords"), OPTIMIZERS, ids=str)
 
 
-def trained(name="Adam", **settings):
+def trained(name="Adam", **keywords):
     """A layer that has taken one step, and still has that step's gradients."""
     layer = nn.Linear(3, 3)
-    optimizer = getattr(optim, name)(layer.parameters(), **settings)
+    optimizer = getattr(optim, name)(layer.parameters(), **keywords)
     layer(torch.ones(3)).square().sum().backward()
     optimizer.step()
     return layer, optimizer
@@ -39,9 +43,9 @@ def calls_seen(monkeypatch):
 
 @every_optimizer
 @pytest.mark.parametrize("deep", [False, True])
-def test_a_healthy_step_gives_the_same_bits_outside_the_mode(name, settings, deep, calls_seen):
+def test_a_healthy_step_gives_the_same_bits_outside_the_mode(name, keywords, deep, calls_seen):
     def program():
-        layer, optimizer = trained(name, **settings)
+        layer, optimizer = trained(name, **keywords)
         calls_seen.clear()
         for _ in range(3):
             optimizer.zero_grad()
@@ -60,9 +64,9 @@ def test_a_healthy_step_gives_the_same_bits_outside_the_mode(name, settings, dee
 
 
 @every_optimizer
-def test_a_step_before_the_backward_is_blamed(name, settings):
+def test_a_step_before_the_backward_is_blamed(name, keywords):
     def program():
-        layer, optimizer = trained(name, **settings)
+        layer, optimizer = trained(name, **keywords)
         loss = layer(torch.ones(3, requires_grad=True)).sum()
         optimizer.step()  # too early
         loss.backward()
@@ -175,3 +179,52 @@ def test_a_compiled_step_gives_the_same_bits_from_as_many_graphs():
     plain = outcome(program)
     assert plain[0] > 0
     assert_identical(checked(program)[0], plain)
+
+
+def offloaded(layer, batch):
+    with torch.autograd.graph.save_on_cpu():
+        return layer(batch)
+
+
+FORWARDS = [
+    lambda layer, batch: layer(batch),
+    lambda layer, batch: batch * layer.bias.data,
+    lambda layer, batch: batch + layer.bias,
+    lambda layer, batch: checkpoint(layer, batch, use_reentrant=True),
+    lambda layer, batch: checkpoint(layer, batch, use_reentrant=False),
+    lambda layer, batch: KeepsOnContext.apply(batch, [layer.bias]),
+    offloaded,
+]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from([*FORWARDS, *["step", "backward"] * 3, "clip", "zero"]), max_size=9),
+    st.sampled_from(OPTIMIZERS),
+    st.sampled_from([{}, {"deep": True}, {"keep_going": True}]),
+)
+def test_the_findings_are_those_of_a_step_inside_the_mode(actions, kind, options):
+    def program():
+        (layer, optimizer), losses = trained(kind[0], **kind[1]), []
+        for action in [*actions, "backward"]:
+            if callable(action):
+                losses.append(action(layer, torch.randn(3, requires_grad=True)).square().sum())
+            elif action == "step":
+                optimizer.step()
+            elif action == "clip":
+                clip_grad_norm_(layer.parameters(), 0.1)
+            elif action == "zero":
+                optimizer.zero_grad()
+            elif losses:
+                losses.pop(0).backward()
+        return list(layer.parameters())
+
+    def run():
+        result, report = checked(program, **options)
+        return result, [(f.kind, f.severity, f.count, f.message) for f in report.findings]
+
+    result, findings = run()
+    with mock.patch.object(harmless, "can_be_updated", return_value=False):
+        expected_result, expected_findings = run()
+    assert_identical(result, expected_result)
+    assert findings == expected_findings
