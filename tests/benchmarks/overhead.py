@@ -16,6 +16,7 @@ import time
 import tracemalloc
 import warnings
 from pathlib import Path
+from types import FunctionType
 
 import torch
 
@@ -23,6 +24,7 @@ import inplace_magic
 from tests.benchmarks.workloads import WORKLOADS, Recurrent, regression
 
 KERNEL_DEPTH = 20
+WARM_UP_STEPS = 3
 CLOSE_TO_PLAIN = ("plain", "empty-mode", "default")  # to tell these apart takes every round
 
 
@@ -35,6 +37,7 @@ MODES = {
     "plain": contextlib.nullcontext,
     "empty-mode": EmptyMode,
     "default": inplace_magic.check,
+    "first-run": inplace_magic.check,
     "deep": lambda: inplace_magic.check(deep=True),
     "keep-going": lambda: inplace_magic.check(keep_going=True),
     "anomaly": torch.autograd.detect_anomaly,
@@ -46,11 +49,17 @@ def timed(mode, step, steps, depth=KERNEL_DEPTH):
     """CPU seconds, leaving the check and building its report included."""
     if depth:
         return timed(mode, step, steps, depth - 1)
+    # A copy of the code is as strange to the checker as a cell that has just been typed.
+    cell = FunctionType(train.__code__.replace(), globals()) if mode == "first-run" else train
     started = time.process_time()
+    cell(mode, step, steps)
+    return time.process_time() - started
+
+
+def train(mode, step, steps):
     with MODES[mode]():
         for _ in range(steps):
             step()
-    return time.process_time() - started
 
 
 def time_ratios(workload, modes):
@@ -59,7 +68,7 @@ def time_ratios(workload, modes):
     step, order, usable = build(), random.Random(0), []
     for mode in modes:
         try:
-            timed(mode, step, 1)
+            timed(mode, step, WARM_UP_STEPS)
             usable.append(mode)
         except (RuntimeError, AssertionError) as error:
             print(f"  {mode} fails on this workload: {str(error)[:70]}")

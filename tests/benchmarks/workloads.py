@@ -87,5 +87,5 @@ WORKLOADS = {
     "rnn-with-writes": (lambda: regression(RecurrentWithBuffer(), 200, 8, 32), 3, 17),
     "resnet": (resnet, 1, 121),
     "transformer": (transformer, 1, 121),
-    "distilgpt2": (distilgpt2, 1, 17),
+    "distilgpt2": (distilgpt2, 1, 61),
 }
