@@ -44,11 +44,11 @@ def _optimizer_step(fault: Fault, variables: Variables) -> str | None:
     for write in fault.writes:
         in_step = any(place.function.endswith(".step") for place in write.step.stack)
         if in_step and write.step.inside("torch/optim/"):
-            return (
-                "An optimizer stepped between this forward and its backward, so "
-                f"{quoted(variables.name, 'the weight')} no longer has the values that the forward "
-                "used."
-            )
+            name = quoted(variables.name, "the weight")
+            stepped = "An optimizer stepped between this forward and its backward"
+            if fault.intact:  # as at a learning rate of 0, where a warm-up starts
+                return f"{stepped}, which counts as a write to {name}."
+            return f"{stepped}, so {name} no longer has the values that the forward used."
     return None
 
 

@@ -81,6 +81,19 @@ def test_an_optimizer_stepped_between_forward_and_backward(check_cell, flags):
     assert "1 more saved tensor" in notes(report)
 
 
+@pytest.mark.parametrize(("rate", "changed"), [(0.1, True), (0.0, False)])
+def test_a_step_is_said_to_change_a_weight_only_if_it_did(check_cell, rate, changed):
+    report = check_cell(f"""
+        opt.param_groups[0]["lr"] = {rate}
+        out = net(w)
+        out.sum().backward(retain_graph=True)
+        opt.step()
+        out.mean().backward()
+    """)
+    assert ("no longer has the values" in causes(report)["optimizer-step"]) == changed
+    assert ("same-values" in causes(report)) != changed
+
+
 @pytest.mark.parametrize(("retain", "kind"), [(True, "saved-mutated"), (False, "freed-graph")])
 def test_state_carries_the_last_iterations_graph(check_cell, retain, kind):
     report = check_cell(f"""
