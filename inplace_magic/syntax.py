@@ -90,12 +90,16 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
     return [part for each in whole for part in flatten(each)]
 
 
+def bound_or_updated(statement: ast.stmt) -> list[ast.expr]:
+    """As `targets_of`, and also the target of `+=`."""
+    return [statement.target] if isinstance(statement, ast.AugAssign) else targets_of(statement)
+
+
 def assigned_names(statement: ast.stmt | None) -> list[str]:
     """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
     if statement is None:
         return []
-    targets = [statement.target] if isinstance(statement, ast.AugAssign) else targets_of(statement)
-    return [ast.unparse(chain(each)[-1]) for each in targets]
+    return [ast.unparse(chain(each)[-1]) for each in bound_or_updated(statement)]
 
 
 def flatten(node: ast.expr) -> list[ast.expr]:

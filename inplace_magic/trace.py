@@ -23,6 +23,10 @@ class Options:
     eager: bool = False
     ignore: tuple[str, ...] = ()  # Python modules whose silent writes are deliberate
 
+    @property
+    def copies_saved_tensors(self) -> bool:
+        return self.deep or self.keep_going
+
 
 @dataclass(frozen=True, slots=True)
 class Module:

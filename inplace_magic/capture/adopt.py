@@ -17,7 +17,7 @@ RELAX_EVERY = 16
 
 def relax(run: Run) -> None:
     """Go on without hooks, so that one early write does not slow the rest of a long run."""
-    if not (run.backwards % RELAX_EVERY or run.options.deep or run.options.keep_going):
+    if not (run.backwards % RELAX_EVERY or run.options.copies_saved_tensors):
         run.hooking = False
 
 
@@ -52,6 +52,6 @@ def adopt_live_graphs(run: Run) -> None:
 
 def _hook_slots(run: Run, node: Node, call: Call | None) -> None:
     for saved in hooks.hook_slots(nodes.intact_slots(node), call):
-        if run.options.deep or run.options.keep_going:
+        if run.options.copies_saved_tensors:
             hooks.protect(run, saved)
         run.hooking = True

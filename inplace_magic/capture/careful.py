@@ -61,7 +61,7 @@ class CarefulCall:
             for target in written:
                 self.recording.disown(target)
             self.recording.record(run, op, call, self.args, self.kwargs, result)
-        if made and (run.options.deep or run.options.keep_going):
+        if made and run.options.copies_saved_tensors:
             self._copy(made, result)
 
     def _copy(self, made: list[hooks.Saved], result: Any) -> None:

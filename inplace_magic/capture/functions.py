@@ -84,7 +84,7 @@ def _begin(run: Run, cls: type, call: Call) -> tuple[hooks.Packer | None, Reads 
 
 @guarded
 def _end(run: Run, call: Call, result: Any, reads: Reads | None, made: list[hooks.Saved]) -> None:
-    for saved in made if run.options.deep or run.options.keep_going else ():
+    for saved in made if run.options.copies_saved_tensors else ():
         hooks.protect(run, saved)
     tagged = nodes.tag(result, call)
     run.operations += bool(tagged)

@@ -129,9 +129,14 @@ class History:
             if version < (event.after or 0) <= ceiling:
                 kept.insert(0, event)
                 ceiling = event.before or 0
-        seen = sum((event.after or 0) - max(event.before or 0, version) for event in kept)
         whole = not self.overflowed and all(w.total == len(w.events) for w in writers)
-        return kept, not kept or (whole and seen < torch_private.version(tensor) - version)
+        return kept, not kept or (whole and leave_a_gap(kept, tensor, version))
+
+
+def leave_a_gap(writes: list[WriteEvent], tensor: Tensor, version: int) -> bool:
+    """Whether `tensor`'s counter has moved further past `version` than these writes moved it."""
+    seen = sum((write.after or 0) - max(write.before or 0, version) for write in writes)
+    return seen < torch_private.version(tensor) - version
 
 
 _histories: dict[int, History] = {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from inplace_magic.capture import torch_private
-from inplace_magic.capture.history import WriteEvent, history_of
+from inplace_magic.capture.history import WriteEvent, history_of, leave_a_gap
 from inplace_magic.capture.state import Incident, Run
 from inplace_magic.capture.torch_private import Node
 from inplace_magic.capture.watch import MAX_WRITES, Watch
@@ -22,13 +22,11 @@ def stale(watch: Watch) -> Incident:
     # The log forgets the middle of a long series, and knows nothing of sparse tensors.
     first = [write for write in watch.writes if write.before == expected != write.after]
     incident.writes = one_per_line([*(first if watch.doomed else ()), *writes])
-    found = torch_private.version(tensor)
-    explained = sum((write.after or 0) - max(write.before or 0, expected) for write in writes)
     incident.facts.update(
         expected=expected,
-        found=found,
+        found=torch_private.version(tensor),
         unseen_writes=unseen and bool(writes or not incident.writes),
-        log_overflowed=history_of(tensor).overflowed and explained < found - expected,
+        log_overflowed=history_of(tensor).overflowed and leave_a_gap(writes, tensor, expected),
         intact=None if watch.original is None else not watch.differs_from(tensor),
     )
     return incident

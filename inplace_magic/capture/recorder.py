@@ -83,7 +83,7 @@ class Recorder:
 def _apply_options(run: Run) -> None:
     chosen = [session.trace.options for session in run.sessions]
     run.options = Options(any(o.deep for o in chosen), any(o.keep_going for o in chosen))
-    if run.options.deep or run.options.keep_going:
+    if run.options.copies_saved_tensors:
         run.hooking = True
         nodes.settle(run.journal)
     run.choose_path()

@@ -103,7 +103,7 @@ class Run:
         self.copied = 0
 
     def choose_path(self) -> None:
-        busy = self.backward or context.recording or self.options.deep or self.options.keep_going
+        busy = self.backward or context.recording or self.options.copies_saved_tensors
         self.fast = bool(self.sessions) and not busy
 
     def count_copy(self, watch: Watch, size: int) -> None:

@@ -82,8 +82,7 @@ def _only_writes(document: Document, use: ast.expr) -> bool:
     statement = flow.statement_of(document, use)
     if isinstance(statement, ast.Expr):
         return syntax.called(statement.value) == "print" or use in syntax.chain(statement.value)
-    written = [statement.target] if isinstance(statement, ast.AugAssign) else []
-    return any(use in syntax.chain(each) for each in (*written, *syntax.targets_of(statement)))
+    return any(use in syntax.chain(each) for each in syntax.bound_or_updated(statement))
 
 
 def _can_rebind(target: Target) -> bool:

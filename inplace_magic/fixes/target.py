@@ -72,8 +72,7 @@ class Target:
             return self.node in parts and all(
                 map(syntax.is_in_place, parts[: parts.index(self.node)])
             )
-        updated = statement.target if isinstance(statement, ast.AugAssign) else None
-        return self.node in (statement, updated, *syntax.targets_of(statement))
+        return self.node in (statement, *syntax.bound_or_updated(statement))
 
     @property
     def scenes(self) -> tuple[Scene, ...]:
