@@ -9,10 +9,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report, ReportError
 
 if TYPE_CHECKING:
-    from inplace_magic.api import UnsupportedTorch, check, last_report
+    from inplace_magic.api import check, last_report
     from inplace_magic.explorer import explore
     from inplace_magic.magic import load_ipython_extension, unload_ipython_extension
 
@@ -29,7 +30,6 @@ __all__ = [
 
 # Imported on first use: pytest loads this package in every run, checked or not.
 _HOMES = {
-    "UnsupportedTorch": "api",
     "check": "api",
     "last_report": "api",
     "explore": "explorer",

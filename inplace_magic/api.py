@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import sys
@@ -10,22 +9,20 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from inplace_magic import diagnose, fixes
+from inplace_magic.code.cells import register_running_shell
+from inplace_magic.options import Options
+from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
-from inplace_magic.runner.cells import register_running_shell
-from inplace_magic.trace import Fault, Options, Trace, is_autograd_error, own_fault_note
+from inplace_magic.reporting import report_from
+from inplace_magic.trace import Fault, Trace
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from inplace_magic.capture.recorder import Recorder
+    from inplace_magic.capture import Check
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _last_report: Report | None = None
-
-
-class UnsupportedTorch(RuntimeError):
-    """The installed torch lacks some private API that a check relies on."""
 
 
 class Watcher:
@@ -43,7 +40,7 @@ class Watcher:
         self._boundary = boundary
         self._namespace = namespace
         self._on_finding = on_finding
-        self._recorder: Recorder | None = None
+        self._recorder: Check | None = None
         self._report: Report | None = None
 
     @property
@@ -63,7 +60,7 @@ class Watcher:
             finally:
                 recorder.withdraw()
                 self._recorder = None
-            self._report = remember(_report_from(trace))
+            self._report = remember(report_from(trace))
         return self.report
 
     def __enter__(self) -> Watcher:
@@ -106,7 +103,7 @@ class Watcher:
             raise RuntimeError("this check is already running: call check() again to nest another")
         register_running_shell()
         on_fault = self._announce if self._on_finding else None
-        recorder = _capture().Recorder(self._options, boundary, namespace, on_fault)
+        recorder = _capture().Check(self._options, boundary, namespace, on_fault)
         try:
             self._recorder, self._report = recorder, None
             recorder.start()
@@ -116,7 +113,7 @@ class Watcher:
             raise
 
     def _announce(self, fault: Fault, rank: int | None) -> None:
-        report = _report_from(Trace(self._options, [fault], rank=rank))
+        report = report_from(Trace(self._options, [fault], rank=rank))
         if self._on_finding and report.findings:
             self._on_finding(report)
 
@@ -171,33 +168,27 @@ def remember(report: Report) -> Report:
 def report_of(tensor: Tensor) -> Report:
     """A report with no findings that holds this tensor's graph."""
     register_running_shell()
-    return diagnose.assemble(_capture().trace_of(tensor), [])
+    return report_from(_capture().trace_of(tensor))
+
+
+def is_autograd_error(error: BaseException) -> bool:
+    """Whether this is one of the errors that a check explains."""
+    if "torch" not in sys.modules:
+        return False
+    try:
+        return bool(_capture().is_autograd_error(error))
+    except UnsupportedTorch:
+        return False
 
 
 def _capture() -> ModuleType:
     import torch
 
     try:
-        from inplace_magic.capture import recorder
+        from inplace_magic import capture
     except (AttributeError, ImportError) as error:
         raise UnsupportedTorch(
             f"inplace-magic cannot check torch {torch.__version__}, whose private API differs "
             f"from the one it knows ({error}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
         ) from None
-    return recorder
-
-
-def _report_from(trace: Trace) -> Report:
-    diagnoses = _or_note(trace, diagnose.diagnose, trace) or []
-    for each in diagnoses:
-        found = _or_note(trace, fixes.suggest, each.faults, trace) or ()
-        each.finding = dataclasses.replace(each.finding, fixes=found)
-    return diagnose.assemble(trace, diagnoses)
-
-
-def _or_note(trace: Trace, work: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return work(*args)
-    except Exception as error:
-        trace.notes.append(own_fault_note(error))
-        return None
+    return capture

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from inplace_magic import api
+from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.runner import output, program, script
 from inplace_magic.runner.announcer import Announcer
 from inplace_magic.runner.flags import add_check_flags, module_name, options_from
@@ -60,7 +61,7 @@ def _check(target: program.Program, flags: argparse.Namespace, files: ReportFile
     )
     try:
         watcher.start()
-    except api.UnsupportedTorch as error:
+    except UnsupportedTorch as error:
         output.say(str(error))
         return WRONG_CALL
     try:

@@ -12,11 +12,13 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
-from inplace_magic import api, trace
+from inplace_magic import api
+from inplace_magic.code import cells
+from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
+from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
-from inplace_magic.runner import cells, magic_flags, output
+from inplace_magic.runner import magic_flags, output
 from inplace_magic.runner.cell import run_body
-from inplace_magic.runner.cell_text import BEGIN, END, MAGIC, unwrap
 from inplace_magic.runner.magic_flags import MagicFlags
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
@@ -42,7 +44,7 @@ class CellCheck:
         self.watcher = api.Watcher(flags.options, boundary=boundary, namespace=shell.user_ns)
         try:
             self.watcher.start()
-        except api.UnsupportedTorch as error:
+        except UnsupportedTorch as error:
             raise UsageError(str(error)) from None
 
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
@@ -173,7 +175,7 @@ class AutogradMagics(Magics):
         typed = result.info.raw_cell if result and result.info else None
         checked = self._finish(lambda cell: not cell or typed in (None, cell.raw_cell))
         error = result.error_in_exec if result and not checked else None
-        if error and trace.is_autograd_error(error) and not self._was_diagnosed():
+        if error and api.is_autograd_error(error) and not self._was_diagnosed():
             output.write(POINTER, sys.stdout)
 
     def _was_diagnosed(self) -> bool:

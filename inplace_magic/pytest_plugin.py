@@ -14,9 +14,10 @@ from typing import Any
 
 import pytest
 
+from inplace_magic.options import Options
+from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
 from inplace_magic.runner.flags import IGNORE_HELP, SWITCHES, module_name
-from inplace_magic.trace import Options
 
 TITLE = "autograd-check"
 MARKER = "autograd_check(deep=False, keep_going=False, eager=False, ignore=())"
@@ -53,7 +54,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     watcher = api.Watcher(_options(item), boundary=_boundary(item), namespace=namespace)
     try:
         watcher.start()
-    except api.UnsupportedTorch as error:
+    except UnsupportedTorch as error:
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
     try:
         yield

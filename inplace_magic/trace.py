@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import ast
-import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from inplace_magic.code.source import Document, Place
+from inplace_magic.options import Options
 from inplace_magic.report import Graph, Kind, Severity, TensorInfo
-from inplace_magic.source import Document, Place
 
 # How a write got past PyTorch's version check.
 Route = Literal[
     "data", "rebind", "fused", "statistics", "outside", "hooks", "checkpoint", "attribute"
 ]
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    deep: bool = False
-    keep_going: bool = False
-    eager: bool = False
-    ignore: tuple[str, ...] = ()  # Python modules whose silent writes are deliberate
-
-    @property
-    def copies_saved_tensors(self) -> bool:
-        return self.deep or self.keep_going
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,13 +202,3 @@ def is_autograd_error(error: BaseException) -> bool:
         return False
     message = str(error)
     return STALE in message or FREED in message or refusal_in(message) is not None
-
-
-def own_fault_note(error: Exception) -> str:
-    """A fault in the checker is a note for users, and an exception in our tests."""
-    if os.environ.get("INPLACE_MAGIC_STRICT"):
-        raise error
-    return (
-        f"inplace-magic met a fault of its own ({type(error).__name__}: {error}). "
-        "Your code ran as usual, but this report may be incomplete."
-    )

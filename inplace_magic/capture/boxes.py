@@ -14,8 +14,8 @@ from inplace_magic.capture import hooks, nodes, steps, torch_private, values
 from inplace_magic.capture.names import Names
 from inplace_magic.capture.sites import Call, Site
 from inplace_magic.capture.torch_private import Node, Slot, is_leaf_node, node_number
+from inplace_magic.code.source import Document, Place
 from inplace_magic.report import Box, Graph, SavedTensor, TensorInfo
-from inplace_magic.source import Document, Place
 
 Key = tuple[str, int]
 _OPERATORS = {"__getitem__": "index", "__setitem__": "assign", "data": ".data ="}

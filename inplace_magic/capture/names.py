@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inplace_magic import source
 from inplace_magic.capture import nodes, torch_private, values
 from inplace_magic.capture.torch_private import Node
+from inplace_magic.code import source
 from inplace_magic.trace import TensorFacts
 
 Namespace = Mapping[str, Any]

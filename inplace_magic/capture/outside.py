@@ -15,7 +15,6 @@ from typing import Any
 
 from torch import Tensor
 
-from inplace_magic import source
 from inplace_magic.capture import names, torch_private, values
 from inplace_magic.capture.exposure import Exposure
 from inplace_magic.capture.history import WriteEvent, history_of
@@ -23,6 +22,7 @@ from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.sites import Call, Site, tick
 from inplace_magic.capture.state import Run
 from inplace_magic.capture.watch import Watch, index_pending
+from inplace_magic.code import source
 
 _UNTRACED = ("numpy", "IPython", "ipykernel", "traitlets", "zmq", "_pytest", "pluggy", "tqdm")
 _THREADING = ("threading", "concurrent", "multiprocessing", "queue")

@@ -17,7 +17,8 @@ from inplace_magic.capture.names import Names, Namespace
 from inplace_magic.capture.outside import LineTracer
 from inplace_magic.capture.session import FaultListener, Session
 from inplace_magic.capture.state import Run, context
-from inplace_magic.trace import Options, Trace
+from inplace_magic.options import Options
+from inplace_magic.trace import Trace
 
 torch_private.require_lazy_attributes()
 

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from inplace_magic import source
 from inplace_magic.capture import nodes, steps, torch_private, values
 from inplace_magic.capture.names import SHELL_NAMES, Names, memory_of
 from inplace_magic.capture.ops import Args, tensors_in
 from inplace_magic.capture.sites import Site
 from inplace_magic.capture.torch_private import Node
+from inplace_magic.code import source
 from inplace_magic.trace import Holder, Scene
 
 # A look walks all of the user's variables, so a line that does harm for ever gets only a few.

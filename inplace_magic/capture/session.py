@@ -16,7 +16,8 @@ from inplace_magic.capture.sites import Call, tick
 from inplace_magic.capture.state import Incident, Run
 from inplace_magic.capture.torch_private import Node
 from inplace_magic.capture.watch import Watch
-from inplace_magic.trace import Fault, Options, Step, Trace, Write
+from inplace_magic.options import Options
+from inplace_magic.trace import Fault, Step, Trace, Write
 
 FaultListener = Callable[[Fault, int | None], None]  # gets a silent fault, and the rank
 

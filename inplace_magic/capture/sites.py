@@ -10,9 +10,9 @@ import weakref
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from inplace_magic import source
 from inplace_magic.capture import bookmarks
 from inplace_magic.capture.torch_private import MODULE_CALL, module_members
+from inplace_magic.code import source
 
 LESSONS = 3  # runs of a site that must make the same nodes, before the journal takes over
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

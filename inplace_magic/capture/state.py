@@ -19,8 +19,9 @@ from inplace_magic.capture.sites import Call
 from inplace_magic.capture.torch_private import Node
 from inplace_magic.capture.tracker import Tracker
 from inplace_magic.capture.watch import Watch, WeakList
+from inplace_magic.options import Options
 from inplace_magic.report import Kind, Severity
-from inplace_magic.trace import Options, Route
+from inplace_magic.trace import Route
 
 if TYPE_CHECKING:
     from inplace_magic.capture.hooks import Saved

@@ -6,11 +6,11 @@ import dataclasses
 import weakref
 from typing import TYPE_CHECKING
 
-from inplace_magic import source
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.sites import Call, Site
 from inplace_magic.capture.torch_private import DISPATCH
-from inplace_magic.source import Place
+from inplace_magic.code import source
+from inplace_magic.code.source import Place
 from inplace_magic.trace import Iteration, Module, Step
 
 if TYPE_CHECKING:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from inplace_magic.source import Place
-from inplace_magic.trace import Fault, Options, Step
+from inplace_magic.code.source import Place
+from inplace_magic.options import Options
+from inplace_magic.trace import Fault, Step
 
 _IGNORE = re.compile(r"#.*\bautograd-check:\s*ignore\b")
 

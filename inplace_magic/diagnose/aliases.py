@@ -10,8 +10,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from inplace_magic.source import Document, Place
-from inplace_magic.syntax import Function, argument_for, called, is_variable, viewed
+from inplace_magic.code.source import Document, Place
+from inplace_magic.code.syntax import Function, argument_for, called, is_variable, viewed
 from inplace_magic.trace import Step
 
 MAX_LINKS = 6

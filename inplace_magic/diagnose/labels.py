@@ -6,10 +6,10 @@ import ast
 import dataclasses
 from collections.abc import Iterator
 
+from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted, saver
 from inplace_magic.report import Label, Moment, StackEntry
-from inplace_magic.source import Document, Place
 from inplace_magic.trace import Fault, Step, Write
 
 MAX_SAVED_LABELS = 4

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from inplace_magic.code.source import Place
 from inplace_magic.diagnose import reasons
 from inplace_magic.diagnose.variables import Variables
+from inplace_magic.options import Options
 from inplace_magic.quantities import counted, format_bytes
-from inplace_magic.source import Place
-from inplace_magic.trace import Fault, Options, Trace
+from inplace_magic.trace import Fault, Trace
 
 _UNSEEN_ROUTES = (
     "code that ran outside the check, such as an unchecked cell; another thread; TorchScript, "

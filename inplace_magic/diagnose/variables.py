@@ -6,8 +6,14 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.carrier import carrier_of
+from inplace_magic.code.syntax import (
+    assigned_names,
+    is_in_place,
+    is_variable,
+    receiver,
+    shared_with,
+)
 from inplace_magic.diagnose import aliases
-from inplace_magic.syntax import assigned_names, is_in_place, is_variable, receiver, shared_with
 from inplace_magic.trace import Fault, Step
 
 MAX_NAME = 48

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from inplace_magic.code.source import Document
 from inplace_magic.report import Edit
-from inplace_magic.source import Document
 
 Position = tuple[int, int]  # a line from 1, and a column in characters
 Located = ast.expr | ast.stmt | ast.keyword

@@ -6,10 +6,10 @@ import ast
 import re
 from collections.abc import Iterator
 
-from inplace_magic import source, syntax
+from inplace_magic.code import source, syntax
+from inplace_magic.code.source import Document, Place
 from inplace_magic.fixes import changes, flow, functions
 from inplace_magic.fixes.repair import SAME_VALUES, Rank, Repair
-from inplace_magic.source import Document, Place
 from inplace_magic.trace import Fault, Step
 
 # These write to an operand without saying so, and the write would go to the clone.

@@ -7,11 +7,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from inplace_magic import source, syntax
+from inplace_magic.code import source, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.fixes import changes, flow, out_of_place, proof
 from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.fixes.target import Target, calls_in_place_module
-from inplace_magic.source import Document
 from inplace_magic.trace import Fault, Module, Write
 
 # These can hand on their input itself, so the next layer's write would reach the caller.

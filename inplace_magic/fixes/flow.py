@@ -9,8 +9,8 @@ import ast
 import re
 from collections.abc import Iterator
 
-from inplace_magic.source import Document
-from inplace_magic.syntax import (
+from inplace_magic.code.source import Document
+from inplace_magic.code.syntax import (
     Function,
     called,
     chain,

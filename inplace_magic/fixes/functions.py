@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from inplace_magic import source, syntax
+from inplace_magic.code import source, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.fixes import changes, flow
 from inplace_magic.fixes.repair import Rank, Repair
-from inplace_magic.source import Document
 from inplace_magic.trace import Fault, Step
 
 

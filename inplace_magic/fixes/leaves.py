@@ -11,7 +11,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from inplace_magic import source, syntax
+from inplace_magic.code import source, syntax
 from inplace_magic.fixes import changes, flow, out_of_place, proof, rebinding
 from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.fixes.target import Target

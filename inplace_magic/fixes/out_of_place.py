@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from inplace_magic import syntax
+from inplace_magic.code import syntax
 from inplace_magic.fixes import changes, flow
 from inplace_magic.fixes.changes import Change
 from inplace_magic.fixes.target import Target

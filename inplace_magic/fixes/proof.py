@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from inplace_magic import source, syntax
+from inplace_magic.code import source, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.fixes import flow
 from inplace_magic.fixes.target import Target
-from inplace_magic.source import Document
 from inplace_magic.trace import Holder, Scene
 
 # No write to these ever reached their base, so no program can rely on one.

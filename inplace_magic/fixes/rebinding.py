@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from inplace_magic import syntax
+from inplace_magic.code import syntax
 from inplace_magic.fixes import changes, flow, out_of_place, proof
 from inplace_magic.fixes.changes import Change
 from inplace_magic.fixes.proof import Proof

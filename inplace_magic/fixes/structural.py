@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 from inplace_magic.carrier import carrier_of, given_older_result
+from inplace_magic.code.source import Place
 from inplace_magic.fixes.target import Target
 from inplace_magic.report import Fix
-from inplace_magic.source import Place
 from inplace_magic.trace import Fault, Step
 
 MAX_CODE = 100

@@ -6,9 +6,9 @@ import ast
 import re
 from dataclasses import dataclass
 
-from inplace_magic import syntax
+from inplace_magic.code import syntax
+from inplace_magic.code.source import Document
 from inplace_magic.fixes import changes, flow
-from inplace_magic.source import Document
 from inplace_magic.trace import Fault, Holder, Scene, Write
 
 

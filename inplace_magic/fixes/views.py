@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from inplace_magic import syntax
+from inplace_magic.code import syntax
 from inplace_magic.fixes import changes, flow, out_of_place
 from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.fixes.target import Target

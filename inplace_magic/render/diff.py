@@ -11,8 +11,8 @@ import tokenize
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from inplace_magic.code.source import split_lines
 from inplace_magic.report import Edit, Fix, Report
-from inplace_magic.source import split_lines
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 

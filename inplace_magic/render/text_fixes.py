@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
+from inplace_magic.code.source import split_lines
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import diff_lines
 from inplace_magic.render.text_style import GUTTER, Line, paragraph, visible
 from inplace_magic.report import Finding, Fix, Source
-from inplace_magic.source import split_lines
 
 HELP = "bold cyan"
 SIGN_STYLES = {"-": "red", "+": "green", " ": ""}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
 
+from inplace_magic.code.source import split_lines
 from inplace_magic.render.text_style import GUTTER, Line, visible, wrap
 from inplace_magic.report import Finding, Label, Source
-from inplace_magic.source import split_lines
 
 # The roles that are numbered, with the words for a label that brings none.
 EVENTS = {"saved": "saved here", "write": "written here", "needed": "needed here"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from inplace_magic.runner import cells
+from inplace_magic.code import cells
 
 
 def run_body(shell: Any, typed: str) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from inplace_magic.trace import Options
+from inplace_magic.options import Options
 
 SWITCHES = {
     "--deep": "Compare the contents of every saved tensor. Slower, and finds writes made "

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
+from inplace_magic.options import Options
 from inplace_magic.runner.flags import add_check_flags, options_from
 from inplace_magic.runner.output import BadFile, ReportFiles
-from inplace_magic.trace import Options
 
 DESCRIPTION = """\
 Run the cell, and name the line whose in-place write breaks its backward pass.

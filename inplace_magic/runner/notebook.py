@@ -11,8 +11,9 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from inplace_magic.code import cells
 from inplace_magic.report import Edit, Source
-from inplace_magic.runner import cells, output
+from inplace_magic.runner import output
 from inplace_magic.runner.notebook_file import CodeCell, code_cells, edit_notebook
 from inplace_magic.runner.program import Change
 

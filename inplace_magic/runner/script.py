@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-from inplace_magic import source
+from inplace_magic.code import source
 from inplace_magic.runner.output import BadFile
 
 

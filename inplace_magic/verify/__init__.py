@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from inplace_magic.options import Options
 from inplace_magic.report import Report, Source
-from inplace_magic.trace import Options
 from inplace_magic.verify.reach import Unverifiable
 from inplace_magic.verify.rerun import Rerunner
 from inplace_magic.verify.snapshot import Snapshot

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inplace_magic.capture import nodes, torch_private
-from inplace_magic.capture.names import Names
-from inplace_magic.capture.ops import tensors_in
+from inplace_magic.capture import leaves_behind, named_tensors, overrides_disabled, tensors_in
 
 RECORDED_BACKWARDS = 4  # each costs a copy of the gradients; later ones show in the final state
 
@@ -47,7 +45,7 @@ class Outcome:
             torch.autograd.backward, torch.autograd.grad = originals
 
     def add_variables(self, namespace: Mapping[str, Any]) -> None:
-        for name, tensor in Names([namespace]).tensors:
+        for name, tensor in named_tensors(namespace):
             self.values[f"`{name}`"] = tensor.detach()
             if tensor.is_leaf and tensor.grad is not None:
                 self.gradients[f"the gradient of `{name}`"] = tensor.grad.detach()
@@ -61,7 +59,7 @@ class Outcome:
             finally:
                 self._inside = outer
             if not outer:
-                with torch_private.overrides_disabled():
+                with overrides_disabled():
                     self._add_backward(args[0] if args else next(iter(kwargs.values())), result)
             return result
 
@@ -80,8 +78,7 @@ class Outcome:
 
 
 def _accumulated(losses: list[Tensor]) -> list[Tensor]:
-    graph = nodes.walk([loss.grad_fn for loss in losses])
-    leaves = [node.variable for node in graph if torch_private.is_leaf_node(node)]
+    leaves = leaves_behind(losses)
     # An edit can change the order in which the graph meets its leaves.
     reached = (leaf for leaf in leaves if leaf.grad is not None)
     ordered = sorted(reached, key=lambda leaf: (leaf.shape, _mark(leaf), _mark(leaf.grad)))

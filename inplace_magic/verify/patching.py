@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 
-from inplace_magic import source
+from inplace_magic.code import source
+from inplace_magic.code.source import Document
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
-from inplace_magic.source import Document
 from inplace_magic.verify.reach import Slot, Unverifiable
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
-from inplace_magic import source
-from inplace_magic.capture.names import SHELL_NAMES
+from inplace_magic.capture import SHELL_NAMES
+from inplace_magic.code import source
 
 MISSING = object()
 MAX_OBJECTS = 2_000_000

@@ -14,12 +14,13 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
-from inplace_magic import api, source
-from inplace_magic.capture.state import current_run
+from inplace_magic import api
+from inplace_magic.capture import is_checking
+from inplace_magic.code import source
+from inplace_magic.code.cell_text import MAGIC, line_map, magic_call
+from inplace_magic.options import Options
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Report, Source
-from inplace_magic.runner.cell_text import MAGIC, line_map, magic_call
-from inplace_magic.trace import Options
 from inplace_magic.verify.outcome import Outcome
 from inplace_magic.verify.patching import patched
 from inplace_magic.verify.reach import Unverifiable
@@ -39,7 +40,7 @@ class Result:
 
 class Rerunner:
     def __init__(self, shell: Any, typed: str, options: Options, start: Snapshot) -> None:
-        if current_run() is not None:
+        if is_checking():
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
         self._shell, self._typed, self._options, self._start = shell, typed, options, start
         self._functions = start.add_imports().functions + start.functions

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inplace_magic.capture.names import memory_of
+from inplace_magic.capture import memory_of
 from inplace_magic.verify.reach import MISSING, Reach, Slot, Unverifiable, globals_in
 
 

@@ -8,7 +8,7 @@ import torch
 from IPython.core.error import UsageError
 
 import inplace_magic
-from inplace_magic import source
+from inplace_magic.code import source
 from inplace_magic.magic import POINTER
 from tests.entry_points.helpers import BROKEN, REPAIRED, SILENT, labelled, read_report
 

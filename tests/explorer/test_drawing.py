@@ -13,6 +13,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from inplace_magic.code.source import split_lines
 from inplace_magic.render.graph import layout
 from inplace_magic.render.graph.dot import export_dot
 from inplace_magic.render.graph.svg import draw
@@ -20,7 +21,6 @@ from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.html import mime_bundle, render_page
 from inplace_magic.render.scene.listing import highlighted
 from inplace_magic.report import Box, Graph, Report
-from inplace_magic.source import split_lines
 from tests.explorer.samples import two_faults
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)

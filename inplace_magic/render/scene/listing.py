@@ -5,7 +5,7 @@ from __future__ import annotations
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, _TokenType, is_token_subtype
 
-from inplace_magic.source import split_lines
+from inplace_magic.code.source import split_lines
 
 _LONGEST_HIGHLIGHTED = 150_000  # characters; Pygments needs about half a second for these
 _STYLES = (

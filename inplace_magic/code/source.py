@@ -220,7 +220,8 @@ def short_path(filename: str) -> str:
 def _hidden_folders() -> tuple[str, ...]:
     torch = importlib.util.find_spec("torch")
     folders = list(torch.submodule_search_locations or ()) if torch else []
-    return tuple(folder + os.sep for folder in (*folders, os.path.dirname(__file__)))
+    folders.append(os.path.dirname(os.path.dirname(__file__)))  # this package
+    return tuple(folder + os.sep for folder in folders)
 
 
 @functools.lru_cache(maxsize=256)

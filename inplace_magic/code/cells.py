@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from inplace_magic import source
+from inplace_magic.code import source
+from inplace_magic.code.cell_fragments import FILENAMES, Fragment, fragments
+from inplace_magic.code.cell_text import line_map, unwrap
+from inplace_magic.code.source import Document
 from inplace_magic.report import Source
-from inplace_magic.runner.cell_fragments import FILENAMES, Fragment, fragments
-from inplace_magic.runner.cell_text import line_map, unwrap
-from inplace_magic.source import Document
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-from inplace_magic.runner.cell_text import Transform, line_map, magic_call
-from inplace_magic.source import codes_in, split_lines
+from inplace_magic.code.cell_text import Transform, line_map, magic_call
+from inplace_magic.code.source import codes_in, split_lines
 
 FILENAMES = {
     "time": ("<timed exec>", "<timed eval>"),

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable
 
-from inplace_magic.source import split_lines
+from inplace_magic.code.source import split_lines
 
 MAGIC = "autograd_check"
 # Bodies that tell the magic that IPython is running the cell itself.

@@ -1,0 +1,17 @@
+"""What happens when the checker itself goes wrong."""
+
+import os
+
+
+class UnsupportedTorch(RuntimeError):
+    """The installed torch lacks some private API that a check relies on."""
+
+
+def own_fault_note(error: Exception) -> str:
+    """A fault in the checker is a note for users, and an exception in our tests."""
+    if os.environ.get("INPLACE_MAGIC_STRICT"):
+        raise error
+    return (
+        f"inplace-magic met a fault of its own ({type(error).__name__}: {error}). "
+        "Your code ran as usual, but this report may be incomplete."
+    )
