@@ -1,137 +1,13 @@
-"""`check()`: capture, then diagnose, then suggest fixes."""
+"""`check()` and `last_report()`: the entry point for Python code."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, ModuleType, TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+import warnings
+from collections.abc import Iterable
 
-from inplace_magic.code.cells import register_running_shell
 from inplace_magic.options import Options
-from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
-from inplace_magic.reporting import report_from
-from inplace_magic.trace import Fault, Trace
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from inplace_magic.capture import Check
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_last_report: Report | None = None
-
-
-class Watcher:
-    """One check, as a context manager or a decorator. Its `report` is there once it has ended."""
-
-    def __init__(
-        self,
-        options: Options,
-        *,
-        boundary: CodeType | None = None,
-        namespace: Mapping[str, Any] | None = None,
-        on_finding: Callable[[Report], None] | None = None,
-    ) -> None:
-        self._options = options
-        self._boundary = boundary
-        self._namespace = namespace
-        self._on_finding = on_finding
-        self._recorder: Check | None = None
-        self._report: Report | None = None
-
-    @property
-    def report(self) -> Report:
-        if self._report is None:
-            raise RuntimeError("the report is ready once the check has ended")
-        return self._report
-
-    def start(self) -> None:
-        self._start(self._boundary, self._namespace or {})
-
-    def stop(self) -> Report:
-        recorder = self._recorder
-        if recorder is not None:
-            try:
-                trace = recorder.stop()
-            finally:
-                recorder.withdraw()
-                self._recorder = None
-            self._report = remember(report_from(trace))
-        return self.report
-
-    def __enter__(self) -> Watcher:
-        caller = sys._getframe(1)
-        self._start(caller.f_code, caller.f_globals)
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        report = self.stop()
-        if error is not None and report.errors and is_autograd_error(error):
-            notes = getattr(error, "__notes__", [])
-            if (diagnosis := f"\n{report}") not in notes:  # a nested check has added it
-                error.add_note(diagnosis)
-
-    def __call__(self, function: _Function) -> _Function:
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError("check() cannot decorate a generator: check the loop that consumes it")
-
-        # Each call gets a check of its own, so that the function may call itself.
-        @functools.wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            with _Invocation(self, function):
-                return function(*args, **kwargs)
-
-        @functools.wraps(function)
-        async def checked_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with _Invocation(self, function):
-                return await function(*args, **kwargs)
-
-        is_async = inspect.iscoroutinefunction(function)
-        return cast(_Function, checked_coroutine if is_async else checked)
-
-    def _start(self, boundary: CodeType | None, namespace: Mapping[str, Any]) -> None:
-        if self._recorder is not None:
-            raise RuntimeError("this check is already running: call check() again to nest another")
-        register_running_shell()
-        on_fault = self._announce if self._on_finding else None
-        recorder = _capture().Check(self._options, boundary, namespace, on_fault)
-        try:
-            self._recorder, self._report = recorder, None
-            recorder.start()
-        except BaseException:
-            recorder.withdraw()
-            self._recorder = None
-            raise
-
-    def _announce(self, fault: Fault, rank: int | None) -> None:
-        report = report_from(Trace(self._options, [fault], rank=rank))
-        if self._on_finding and report.findings:
-            self._on_finding(report)
-
-
-class _Invocation(Watcher):
-    """One call of a decorated function, which leaves its report on the decorator."""
-
-    def __init__(self, decorator: Watcher, function: Callable[..., Any]) -> None:
-        super().__init__(decorator._options, namespace=getattr(function, "__globals__", None))
-        self._decorator = decorator
-
-    def __enter__(self) -> Watcher:
-        self._start(sys._getframe(1).f_code, self._namespace or {})
-        return self
-
-    def stop(self) -> Report:
-        self._decorator._report = report = super().stop()
-        return report
+from inplace_magic.watcher import Watcher, remembered_report
 
 
 def check(
@@ -144,51 +20,18 @@ def check(
 
     `deep` compares the contents of every saved tensor, which finds writes from outside torch.
     `keep_going` runs past spoiled tensors, with their true values. `eager` runs compiled code
-    uncompiled. `ignore` names modules whose silent writes are deliberate.
+    uncompiled. `ignore` names modules whose silent writes are deliberate: Python modules, or
+    `nn.Module`s by their class name or their path, such as `"model.layers.0"`.
     """
     if callable(deep):
         raise TypeError("as a decorator, check needs its brackets: @check()")
-    modules = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    if not all(isinstance(name, str) for name in modules):
-        raise TypeError("ignore takes the names of modules, such as 'mypackage.quantise'")
-    return Watcher(Options(bool(deep), bool(keep_going), bool(eager), modules))
+    keywords = {"deep": deep, "keep_going": keep_going, "eager": eager, "ignore": ignore}
+    options = Options().updated(keywords)
+    for doubt in options.doubts():
+        warnings.warn(doubt, stacklevel=2)
+    return Watcher(options)
 
 
 def last_report() -> Report | None:
     """The report of the latest check, of any entry point. None before the first."""
-    return _last_report
-
-
-def remember(report: Report) -> Report:
-    global _last_report
-    _last_report = report
-    return report
-
-
-def report_of(tensor: Tensor) -> Report:
-    """A report with no findings that holds this tensor's graph."""
-    register_running_shell()
-    return report_from(_capture().trace_of(tensor))
-
-
-def is_autograd_error(error: BaseException) -> bool:
-    """Whether this is one of the errors that a check explains."""
-    if "torch" not in sys.modules:
-        return False
-    try:
-        return bool(_capture().is_autograd_error(error))
-    except UnsupportedTorch:
-        return False
-
-
-def _capture() -> ModuleType:
-    import torch
-
-    try:
-        from inplace_magic import capture
-    except (AttributeError, ImportError) as error:
-        raise UnsupportedTorch(
-            f"inplace-magic cannot check torch {torch.__version__}, whose private API differs "
-            f"from the one it knows ({error}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
-        ) from None
-    return capture
+    return remembered_report()

@@ -11,13 +11,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from inplace_magic import api
+from inplace_magic.bad_file import BadFile
+from inplace_magic.options import Options, add_flags
+from inplace_magic.output import terminal
+from inplace_magic.output.announcer import Announcer
+from inplace_magic.output.diff import print_patch
+from inplace_magic.output.files import ReportFiles, add_file_flags
 from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.runner import output, program, script
-from inplace_magic.runner.announcer import Announcer
-from inplace_magic.runner.flags import add_check_flags, module_name, options_from
-from inplace_magic.runner.output import BadFile, ReportFiles
-from inplace_magic.runner.patches import print_patch
+from inplace_magic.programs import loading, script
+from inplace_magic.programs.program import Program
+from inplace_magic.watcher import Watcher
 
 FOUND_ERROR, WRONG_CALL = 1, 2
 _INTERRUPTED = object()
@@ -35,8 +38,8 @@ examples:
   torchrun --nproc-per-node 2 -m inplace_magic --json report.json train.py
 
 exit status: 1 with an error finding, 2 for a wrong call, otherwise the program's own
-limits: {program.LARGEST_SCRIPT // program.MEGABYTE} MB for a script, \
-{program.LARGEST_NOTEBOOK // program.MEGABYTE} MB for a notebook"""
+limits: {loading.LARGEST_SCRIPT // loading.MEGABYTE} MB for a script, \
+{loading.LARGEST_NOTEBOOK // loading.MEGABYTE} MB for a notebook"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,16 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         files = ReportFiles.checked(flags.html, flags.json)
         if flags.module:
             return _check(script.Module(flags.module, target), flags, files)
-        return _check(program.open_program(target[0], target[1:]), flags, files)
+        return _check(loading.open_program(target[0], target[1:]), flags, files)
     except BadFile as error:
-        output.say(str(error))
+        terminal.say(str(error))
         return WRONG_CALL
 
 
-def _check(target: program.Program, flags: argparse.Namespace, files: ReportFiles) -> int:
+def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> int:
     announcer, folder, process = Announcer(), Path.cwd(), os.getpid()
-    watcher = api.Watcher(
-        options_from(flags),
+    watcher = Watcher(
+        Options.from_flags(flags),
         boundary=target.boundary,
         namespace=target.namespace,
         on_finding=announcer.early,
@@ -62,7 +65,7 @@ def _check(target: program.Program, flags: argparse.Namespace, files: ReportFile
     try:
         watcher.start()
     except UnsupportedTorch as error:
-        output.say(str(error))
+        terminal.say(str(error))
         return WRONG_CALL
     try:
         outcome = target.run()
@@ -75,9 +78,12 @@ def _check(target: program.Program, flags: argparse.Namespace, files: ReportFile
         announcer.final(report)
         written = files.write(report, report.rank)
         if flags.diff:
-            with output.never_fatal("make the patch"):
-                print_patch(report, target, folder)
-    return _exit_status(outcome, bool(report.errors)) or (0 if written else WRONG_CALL)
+            with terminal.never_fatal("make the patch"):
+                print_patch(report, target.edit_cells, folder)
+    status = _exit_status(outcome, bool(report.errors))
+    if status == 0 and not written:
+        return WRONG_CALL
+    return status
 
 
 def _exit_status(outcome: object, found_error: bool) -> int:
@@ -86,9 +92,13 @@ def _exit_status(outcome: object, found_error: bool) -> int:
         sys.excepthook = lambda *shown_already: None
         raise KeyboardInterrupt
     if not (outcome is None or outcome is _INTERRUPTED or isinstance(outcome, int)):
-        output.write(str(outcome), sys.stderr)  # as for `sys.exit("message")`
+        terminal.write(str(outcome), sys.stderr)  # as for `sys.exit("message")`
         return 1
-    return FOUND_ERROR if found_error else outcome if isinstance(outcome, int) else 0
+    if found_error:
+        return FOUND_ERROR
+    if isinstance(outcome, int):
+        return outcome
+    return 0
 
 
 @contextlib.contextmanager
@@ -104,9 +114,14 @@ def _termination_ignored() -> Iterator[None]:
 def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our flags, and the rest untouched, where argparse would drop a `--` or take a `--help`."""
     parser, count = _parser(), 0
+    with_value = {
+        flag for action in parser._actions if action.nargs != 0 for flag in action.option_strings
+    }
     while count < len(words) and words[count].startswith("-") and words[count] != "--":
         word = words[count]
-        count += 2 if word in ("--html", "--json", "--ignore", "-m") else 1
+        count += 1
+        if word in with_value:
+            count += 1
         if word.startswith("-m"):
             break
     flags, target = parser.parse_args(words[:count]), words[count:]
@@ -115,6 +130,12 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if not (flags.module or target):
         parser.error("name a script, a notebook or -m MODULE to run")
     return flags, target
+
+
+def _importable(name: str) -> str:
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a module's name, such as package.ema")
+    return name
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -126,8 +147,9 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("-m", dest="module", type=module_name, help="Run a module, as python -m.")
-    add_check_flags(parser)
+    parser.add_argument("-m", dest="module", type=_importable, help="Run a module, as python -m.")
+    add_flags(parser.add_argument)
+    add_file_flags(parser)
     parser.add_argument(
         "--diff",
         action="store_true",

@@ -12,14 +12,15 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
-from inplace_magic import api
+from inplace_magic import magic_flags
 from inplace_magic.code import cells
 from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
+from inplace_magic.magic_flags import MagicFlags
+from inplace_magic.output import terminal
 from inplace_magic.own_faults import UnsupportedTorch
+from inplace_magic.programs.cell import run_body
 from inplace_magic.report import Report
-from inplace_magic.runner import magic_flags, output
-from inplace_magic.runner.cell import run_body
-from inplace_magic.runner.magic_flags import MagicFlags
+from inplace_magic.watcher import Watcher, is_autograd_error, remember, remembered_report
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 
@@ -41,7 +42,7 @@ class CellCheck:
             from inplace_magic import verify
 
             self._pending = verify.prepare(shell, typed, flags.options)
-        self.watcher = api.Watcher(flags.options, boundary=boundary, namespace=shell.user_ns)
+        self.watcher = Watcher(flags.options, boundary=boundary, namespace=shell.user_ns)
         try:
             self.watcher.start()
         except UnsupportedTorch as error:
@@ -50,9 +51,9 @@ class CellCheck:
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
         report = self.watcher.stop()
         if self._pending:
-            with output.never_fatal("verify the fixes"):
+            with terminal.never_fatal("verify the fixes"):
                 report = self._pending.finish(report)
-                api.remember(report)
+                remember(report)
         if report.findings and self._typed:
             from inplace_magic import verify
 
@@ -60,23 +61,25 @@ class CellCheck:
         if report.findings or not automatic:  # or the next clean cell would replace the files
             self.flags.files.write(report)
         if show and (report.findings or not (self.flags.quiet or automatic)):
-            with output.never_fatal("show the report"):
+            with terminal.never_fatal("show the report"):
                 self._show(report)
         return report
 
     def _show(self, report: Report) -> None:
         if getattr(self.shell, "kernel", None) is None:
-            output.print_report(report, sys.stdout)
+            terminal.print_report(report, sys.stdout)
         elif report.findings:
             from inplace_magic import explorer
 
             explorer.show(report)
         else:
-            output.write(str(report), sys.stdout)
+            terminal.write(str(report), sys.stdout)
 
 
 @magics_class
 class AutogradMagics(Magics):
+    """The magic, and the shell's hooks that begin and end the check of a cell."""
+
     shell: Any
 
     def __init__(self, shell: InteractiveShell) -> None:
@@ -84,7 +87,7 @@ class AutogradMagics(Magics):
         self._checks: list[CellCheck] = []  # outermost first
         self._every_cell: MagicFlags | None = None
         self._automatic: CellCheck | None = None
-        self._report_before_cell = api.last_report()
+        self._report_before_cell = remembered_report()
 
     @line_cell_magic
     def autograd_check(self, line: str, cell: str | None = None) -> object:
@@ -92,10 +95,10 @@ class AutogradMagics(Magics):
             self._switch(line)
         elif cell == BEGIN:
             self._begin(magic_flags.parse(line))
-        elif cell == END:  # as the cell's value, the report shows itself
-            return self._checks.pop().finish(show=False) if self._checks else None
-        else:
+        elif cell != END:
             return self._run(line, cell)
+        elif self._checks:  # as the cell's value, the report shows itself
+            return self._checks.pop().finish(show=False)
         return None
 
     autograd_check.__doc__ = magic_flags.help_text()
@@ -107,8 +110,7 @@ class AutogradMagics(Magics):
             self._automatic = None
         # Under `%%timeit`, the line that begins the check runs again and again.
         if not any(check.cell is cell and check.flags == flags for check in self._checks):
-            typed = cell.raw_cell if cell else None
-            self._checks.append(CellCheck(self.shell, flags, cell, typed or ""))
+            self._checks.append(CellCheck(self.shell, flags, cell, _typed(cell) or ""))
 
     def _run(self, line: str, body: str) -> object:
         flags, typed = magic_flags.parse(line), f"%%{MAGIC} {line}".rstrip() + f"\n{body}"
@@ -117,7 +119,9 @@ class AutogradMagics(Magics):
             value = run_body(self.shell, typed)
         finally:
             report = check.finish()
-        return report if flags.output else value
+        if flags.output:
+            return report
+        return value
 
     def _switch(self, line: str) -> None:
         word, _, rest = line.strip().partition(" ")
@@ -126,11 +130,16 @@ class AutogradMagics(Magics):
                 "use `%autograd_check on [flags]` or `%autograd_check off`, "
                 "or `%%autograd_check [flags]` as the first line of a cell"
             )
-        flags = magic_flags.parse(rest) if word == "on" else None
-        if flags and flags.output:
+        if word == "off":
+            self._finish_automatic()
+            self._every_cell = None
+            return
+        flags = magic_flags.parse(rest)
+        if flags.output:
             raise UsageError("-o is for one cell: use inplace_magic.last_report() instead")
         self._finish_automatic()
-        if flags and (cell := self._running_cell()) and not self._checks:
+        cell = self._running_cell()
+        if cell and not self._checks:
             # The rest of this cell is checked too, but cannot be run again by itself.
             self._automatic = CellCheck(self.shell, replace(flags, verify=False), cell, "")
         self._every_cell = flags
@@ -155,11 +164,13 @@ class AutogradMagics(Magics):
     def transform(self, lines: list[str]) -> list[str]:
         python = "".join(lines)
         unwrapped = unwrap(python, self.shell.transform_cell)
-        return lines if unwrapped == python else unwrapped.splitlines(keepends=True)
+        if unwrapped == python:
+            return lines
+        return unwrapped.splitlines(keepends=True)
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
         cells.remember_cell(self.shell, info)
-        self._report_before_cell = api.last_report()
+        self._report_before_cell = remembered_report()
         typed = info.raw_cell or ""
         has_own_check = typed.lstrip().startswith(f"%%{MAGIC}")
         if self._every_cell and not (self._automatic or self._checks or has_own_check):
@@ -172,15 +183,17 @@ class AutogradMagics(Magics):
     def post_run_cell(self, result: ExecutionResult | None) -> None:
         # This fires for nested and for empty cells too. After an interrupt in an `await`, there
         # is no result, or one with a new `info`.
-        typed = result.info.raw_cell if result and result.info else None
+        typed = _typed(result.info) if result else None
         checked = self._finish(lambda cell: not cell or typed in (None, cell.raw_cell))
-        error = result.error_in_exec if result and not checked else None
-        if error and api.is_autograd_error(error) and not self._was_diagnosed():
-            output.write(POINTER, sys.stdout)
+        if checked or result is None:
+            return
+        error = result.error_in_exec
+        if error and is_autograd_error(error) and not self._was_diagnosed():
+            terminal.write(POINTER, sys.stdout)
 
     def _was_diagnosed(self) -> bool:
         """By a `check()` inside the cell, or by the command line around it."""
-        report = api.last_report()
+        report = remembered_report()
         inside = report is not None and report is not self._report_before_cell and report.errors
         return bool(inside or getattr(self.shell, "is_checked", False))
 
@@ -204,6 +217,12 @@ class AutogradMagics(Magics):
 
 
 _EVENTS = ("pre_run_cell", "post_execute", "post_run_cell")
+
+
+def _typed(cell: ExecutionInfo | None) -> str | None:
+    if cell is None:
+        return None
+    return cell.raw_cell
 
 
 def _loaded(shell: Any) -> AutogradMagics | None:

@@ -1,15 +1,130 @@
-"""The options of a check."""
+"""The options of a check: their flags, their help, and their only validation.
 
-from dataclasses import dataclass
+Each field of `Options` is a flag of the magic, of the command line and of pytest, and a keyword
+of the pytest marker. `check()` spells the same keywords out, for editors and type checkers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+# Only before the first dot or bracket: a ModuleDict's or a dict's key may have a slash.
+_FILE_PATH = re.compile(r"\.|[^.\[]*[/\\]")
+_DICT_KEY = re.compile(r"""\[(?:"([^"]*)"|(?!-?\d+\])([^\]'"]+))\]""")
+
+
+def _switch(help_text: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": help_text}
+
+
+def _doubt_about(name: str) -> str | None:
+    """Why this name for `ignore` is plainly a mistake, if it is."""
+    if not name.strip():
+        return f"{name!r} is blank, and not a module's name, such as package.ema"
+    if name.endswith(".py") or _FILE_PATH.match(name):
+        return f"{name!r} looks like a file, and not a module's name, such as package.ema"
+    return None
+
+
+def _name_in_flag(name: str) -> str:
+    if doubt := _doubt_about(name):
+        raise argparse.ArgumentTypeError(doubt)
+    return name
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    deep: bool = False
-    keep_going: bool = False
-    eager: bool = False
-    ignore: tuple[str, ...] = ()  # Python modules whose silent writes are deliberate
+    """How to check. A field's metadata is what argparse needs to make its flag."""
+
+    deep: bool = field(
+        default=False,
+        metadata=_switch(
+            "Compare the contents of every saved tensor. Slower, and finds writes made outside "
+            "torch, such as through NumPy."
+        ),
+    )
+    keep_going: bool = field(
+        default=False,
+        metadata=_switch(
+            "Do not stop at a spoiled tensor: run on with the true gradients and report every "
+            "write. Keeps a copy of each saved tensor."
+        ),
+    )
+    eager: bool = field(
+        default=False,
+        metadata=_switch(
+            "Run compiled code uncompiled, so that a write inside torch.compile gets its line."
+        ),
+    )
+    ignore: tuple[str, ...] = field(
+        default=(),
+        metadata={
+            "action": "append",
+            "type": _name_in_flag,
+            "metavar": "MODULE",
+            "help": "Accept a module's silent writes as deliberate. Name a Python module, or an "
+            "nn.Module by its class or its path, such as model.layers.0. Repeatable.",
+        },
+    )
 
     @property
     def copies_saved_tensors(self) -> bool:
         return self.deep or self.keep_going
+
+    @classmethod
+    def from_flags(cls, parsed: argparse.Namespace, prefix: str = "") -> Options:
+        """The options in what a parser made of the flags of `add_flags`."""
+        given = {}
+        for option in fields(cls):
+            value = getattr(parsed, (prefix + option.name).replace("-", "_"))
+            if value is not None:
+                given[option.name] = value
+        return cls().updated(given)
+
+    def updated(self, keywords: Mapping[str, object]) -> Options:
+        """These options, with switches overridden and names added to `ignore`.
+
+        Raises `TypeError` for an unknown keyword, or for a name that is not a string.
+        """
+        changes: dict[str, Any] = {}
+        for keyword, value in keywords.items():
+            if keyword == "ignore":
+                changes[keyword] = (*self.ignore, *_names(value))
+            else:
+                changes[keyword] = bool(value)
+        return replace(self, **changes)
+
+    def doubts(self) -> list[str]:
+        """A warning for each name that a flag would refuse.
+
+        `check()` and the marker take any string, and programs that give them one must still run.
+        """
+        return [f"ignore: {doubt}" for doubt in map(_doubt_about, self.ignore) if doubt]
+
+
+KEYWORDS = {option.name: option.default for option in fields(Options)}
+
+
+def add_flags(add_argument: Callable[..., object], prefix: str = "") -> None:
+    """Declare a flag for each option, through argparse's `add_argument` or pytest's `addoption`."""
+    for option in fields(Options):
+        add_argument(f"--{prefix}{option.name.replace('_', '-')}", **option.metadata)
+
+
+def _names(given: object) -> list[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    names = []
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError("ignore takes the names of modules, such as 'mypackage.quantise'")
+        names.append(name)
+        # A module's path is spelled `nets['g']`, and a shell or the magic makes that `nets[g]`.
+        quoted = _DICT_KEY.sub(lambda key: f"[{key[1] or key[2]!r}]", name)
+        if quoted != name:
+            names.append(quoted)
+    return names

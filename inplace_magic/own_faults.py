@@ -7,9 +7,14 @@ class UnsupportedTorch(RuntimeError):
     """The installed torch lacks some private API that a check relies on."""
 
 
+def is_strict() -> bool:
+    """Whether a fault in the checker should raise, as it must in our tests."""
+    return bool(os.environ.get("INPLACE_MAGIC_STRICT"))
+
+
 def own_fault_note(error: Exception) -> str:
     """A fault in the checker is a note for users, and an exception in our tests."""
-    if os.environ.get("INPLACE_MAGIC_STRICT"):
+    if is_strict():
         raise error
     return (
         f"inplace-magic met a fault of its own ({type(error).__name__}: {error}). "

@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import unittest
 from collections.abc import Generator
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import pytest
 
-from inplace_magic.options import Options
+from inplace_magic.options import KEYWORDS, Options, add_flags
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
-from inplace_magic.runner.flags import IGNORE_HELP, SWITCHES, module_name
 
 TITLE = "autograd-check"
-MARKER = "autograd_check(deep=False, keep_going=False, eager=False, ignore=())"
+FLAG_PREFIX = "autograd-check-"
+MARKER = f"autograd_check({', '.join(f'{name}={value!r}' for name, value in KEYWORDS.items())})"
 
 _REPORT = pytest.StashKey[Report]()
 
@@ -28,15 +27,7 @@ _REPORT = pytest.StashKey[Report]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup(TITLE, "in-place writes that break a PyTorch backward pass")
     group.addoption("--autograd-check", action="store_true", help="Check every test.")
-    for flag, text in SWITCHES.items():
-        group.addoption(f"--autograd-check{flag[1:]}", action="store_true", help=text)
-    group.addoption(
-        "--autograd-check-ignore",
-        action="append",
-        type=module_name,
-        metavar="MODULE",
-        help=IGNORE_HELP,
-    )
+    add_flags(group.addoption, FLAG_PREFIX)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -48,10 +39,12 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if not _is_checked(item):
         yield
         return
-    from inplace_magic import api
+    from inplace_magic.watcher import Watcher
 
-    namespace = vars(item.module) if isinstance(item, pytest.Function) else None
-    watcher = api.Watcher(_options(item), boundary=_boundary(item), namespace=namespace)
+    namespace = None
+    if isinstance(item, pytest.Function):
+        namespace = vars(item.module)
+    watcher = Watcher(_options(item), boundary=_boundary(item), namespace=namespace)
     try:
         watcher.start()
     except UnsupportedTorch as error:
@@ -63,8 +56,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if _is_checked(item):
-        _options(item)  # a wrong marker is then an error of this test alone
+    if not _is_checked(item):
+        return
+    options = _options(item)  # a wrong marker is then an error of this test alone
+    for doubt in options.doubts():
+        item.warn(pytest.PytestWarning(doubt))
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -113,19 +109,16 @@ def _went_unnoticed(report: Report) -> bool:
 
 
 def _options(item: pytest.Item) -> Options:
-    given = item.config.option
-    switches = (
-        given.autograd_check_deep,
-        given.autograd_check_keep_going,
-        given.autograd_check_eager,
-    )
+    options = Options.from_flags(item.config.option, FLAG_PREFIX)
     marker = item.get_closest_marker("autograd_check")
-    settings = dict(marker.kwargs) if marker else {}
-    ignore = settings.pop("ignore", ())
-    if (marker and marker.args) or settings.keys() - {"deep", "keep_going", "eager"}:
+    if marker is None:
+        return options
+    if marker.args or marker.kwargs.keys() - KEYWORDS.keys():
         pytest.fail(f"the marker takes only these keywords: {MARKER}", pytrace=False)
-    modules = (*(given.autograd_check_ignore or ()), *([ignore] if type(ignore) is str else ignore))
-    return replace(Options(*switches, modules), **settings)
+    try:
+        return options.updated(marker.kwargs)
+    except TypeError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
 def _boundary(item: pytest.Item) -> CodeType:

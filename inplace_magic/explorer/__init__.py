@@ -59,7 +59,7 @@ def _as_report(subject: object) -> Report:
         return _read(Path(subject))
     # Whoever has a tensor has imported torch, and opening a saved report should not have to.
     if "torch" in sys.modules and isinstance(subject, sys.modules["torch"].Tensor):
-        from inplace_magic.api import report_of
+        from inplace_magic.watcher import report_of
 
         if not subject.requires_grad:
             raise ValueError("this tensor has no graph to explore, since it does not require grad")

@@ -9,6 +9,7 @@ import os
 import re
 import tokenize
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from inplace_magic.code.source import split_lines
@@ -17,7 +18,17 @@ from inplace_magic.report import Edit, Fix, Report
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
+class FileChange(NamedTuple):
+    """A file's bytes before and after its edits."""
+
+    path: Path
+    before: bytes
+    after: bytes | None  # None if it cannot be edited
+
+
 class DiffLine(NamedTuple):
+    """One line of a diff."""
+
     sign: Literal["-", "+", " "]
     number: int  # in the old text for `-`, and otherwise in the new one
     text: str

@@ -14,7 +14,6 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
-from inplace_magic import api
 from inplace_magic.capture import is_checking
 from inplace_magic.code import source
 from inplace_magic.code.cell_text import MAGIC, line_map, magic_call
@@ -25,6 +24,7 @@ from inplace_magic.verify.outcome import Outcome
 from inplace_magic.verify.patching import patched
 from inplace_magic.verify.reach import Unverifiable
 from inplace_magic.verify.snapshot import Snapshot
+from inplace_magic.watcher import Watcher, remember, remembered_report
 
 FILENAME = "<inplace-magic verification>"
 
@@ -48,13 +48,13 @@ class Rerunner:
     def reference(self) -> Result:
         """As written, with each saved tensor cloned."""
         options = replace(self._options, deep=True, keep_going=True)
-        watcher = api.Watcher(options, boundary=_execute.__code__, namespace=self._start.namespace)
-        latest = api.last_report()
+        watcher = Watcher(options, boundary=_execute.__code__, namespace=self._start.namespace)
+        latest = remembered_report()
         try:
             return self._run(self._typed, watcher)
         finally:
             if latest is not None:
-                api.remember(latest)
+                remember(latest)
 
     def plain(self, edits: Edits) -> Result:
         typed = self._typed
@@ -67,7 +67,7 @@ class Rerunner:
                     undo.enter_context(patched(text, changes, functions, to_python))
             return self._run(typed, None)
 
-    def _run(self, typed: str, watcher: api.Watcher | None) -> Result:
+    def _run(self, typed: str, watcher: Watcher | None) -> Result:
         result, namespace = Result(Outcome()), self._start.namespace
         with self._start.staged() as stage, self._compiled(typed) as code, _silence():
             with result.outcome.recording():
@@ -79,7 +79,7 @@ class Rerunner:
             raise Unverifiable(stage.doubts[0])
         return result
 
-    def _try(self, code: CodeType, watcher: api.Watcher | None) -> str:
+    def _try(self, code: CodeType, watcher: Watcher | None) -> str:
         if watcher:
             watcher.start()
         try:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.api import report_of
 from inplace_magic.capture import adopt, journal, torch_private
+from inplace_magic.watcher import report_of
 from tests.capture.helpers import checked, labelled, start_hooks
 
 

@@ -264,7 +264,7 @@ def test_the_help_names_every_flag(run_cell, capsys):
 
 
 def test_a_fault_in_the_display_is_one_line_for_users(run_cell, monkeypatch, capsys):
-    monkeypatch.setattr("inplace_magic.runner.output.render_text", None)
+    monkeypatch.setattr("inplace_magic.output.terminal.render_text", None)
     with pytest.raises(TypeError):
         run_cell(MAGIC + REPAIRED)
     monkeypatch.delenv("INPLACE_MAGIC_STRICT")

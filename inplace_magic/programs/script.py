@@ -12,8 +12,8 @@ import sys
 import types
 from typing import Any
 
+from inplace_magic.bad_file import BadFile
 from inplace_magic.code import source
-from inplace_magic.runner.output import BadFile
 
 
 class _Main(abc.ABC):
@@ -55,6 +55,8 @@ class _Main(abc.ABC):
 
 
 class Script(_Main):
+    """A file, run as by `python FILE`."""
+
     def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
         _check_text(name, content)
         super().__init__([name, *arguments], os.path.dirname(os.path.realpath(name)))
@@ -67,6 +69,8 @@ class Script(_Main):
 
 
 class Module(_Main):
+    """A module or a package, run as by `python -m NAME`."""
+
     def __init__(self, name: str, arguments: list[str]) -> None:
         super().__init__(["-m", *arguments], os.getcwd())
         self._name = name
@@ -86,12 +90,13 @@ class Module(_Main):
 
 
 def _find(name: str) -> importlib.machinery.ModuleSpec:
+    spec = None
     try:
-        spec = None if name.startswith(".") else importlib.util.find_spec(name)
+        if not name.startswith("."):
+            spec = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the package is there, and one of its own imports failed
-        spec = None
     if spec is None:
         raise BadFile(f"cannot run the module {name}: there is no such module")
     return spec

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from inplace_magic.options import Options
-from inplace_magic.runner.flags import add_check_flags, options_from
-from inplace_magic.runner.output import BadFile, ReportFiles
+from inplace_magic.bad_file import BadFile
+from inplace_magic.options import Options, add_flags
+from inplace_magic.output.files import ReportFiles, add_file_flags
 
 DESCRIPTION = """\
 Run the cell, and name the line whose in-place write breaks its backward pass.
@@ -31,6 +31,8 @@ silent write, end its line with the comment `# autograd-check: ignore`.
 
 @dataclass(frozen=True)
 class MagicFlags:
+    """What the magic's line asks for."""
+
     options: Options
     files: ReportFiles
     verify: bool
@@ -44,10 +46,11 @@ def parse(line: str) -> MagicFlags:
         words = shlex.split(re.sub(r"(^|\s)#.*", "", line), posix=os.name != "nt")
         flags = _parser().parse_args([word.strip('"') for word in words])
         files = ReportFiles.checked(flags.html, flags.json)
-    except (ValueError, BadFile, UsageError) as error:
-        hint = "" if isinstance(error, BadFile) else " (`%%autograd_check?` lists the flags)"
-        raise UsageError(f"{error}{hint}") from None
-    return MagicFlags(options_from(flags), files, flags.verify, flags.quiet, flags.output)
+    except BadFile as error:
+        raise UsageError(str(error)) from None
+    except (ValueError, UsageError) as error:
+        raise UsageError(f"{error} (`%%autograd_check?` lists the flags)") from None
+    return MagicFlags(Options.from_flags(flags), files, flags.verify, flags.quiet, flags.output)
 
 
 def help_text() -> str:
@@ -58,7 +61,8 @@ def help_text() -> str:
 def _parser() -> MagicArgumentParser:
     parser = MagicArgumentParser("autograd_check", description=DESCRIPTION)
     parser.allow_abbrev = False  # an abbreviation would break when a flag is added
-    add_check_flags(parser)
+    add_flags(parser.add_argument)
+    add_file_flags(parser)
     parser.add_argument(
         "--verify",
         action="store_true",

@@ -5,21 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from inplace_magic.output.terminal import say
 from inplace_magic.render import diff
-from inplace_magic.report import Report
-from inplace_magic.runner.output import say
-from inplace_magic.runner.program import Change, Program
+from inplace_magic.render.diff import FileChange
+from inplace_magic.report import Edit, Report, Source
+
+# Only the program that ran knows which file its cells came from.
+CellEditor = Callable[[list[tuple[Source, list[Edit]]]], list[FileChange]]
 
 
-def print_patch(report: Report, program: Program, folder: Path) -> None:
+def print_patch(report: Report, edit_cells: CellEditor, folder: Path) -> None:
     """To standard output, with paths from `folder`, where the command was given."""
     if report.rank:
         return  # ranks share standard output, and a patch that is given twice does not apply
     changes = {}
-    for path, before, after in _changes(report, program):
+    for path, before, after in _changes(report, edit_cells):
         if after is None:
             say(f"no patch for {path}: it has changed, or its encoding cannot hold the fix")
         else:
@@ -35,13 +38,17 @@ def print_patch(report: Report, program: Program, folder: Path) -> None:
     _to_standard_output(b"".join(parts))
 
 
-def _changes(report: Report, program: Program) -> Iterator[Change]:
-    edited = [(report.sources[key], edits) for key, edits in diff.local_edits(report).items()]
-    for source, edits in edited:
+def _changes(report: Report, edit_cells: CellEditor) -> Iterator[FileChange]:
+    cells = []
+    for key, edits in diff.local_edits(report).items():
+        source = report.sources[key]
         if source.path:
-            before = _content(Path(source.path))
-            yield Path(source.path), before, diff.edit_file(before, source.text, edits)
-    yield from program.edit_cells([pair for pair in edited if not pair[0].path])
+            path = Path(source.path)
+            before = _content(path)
+            yield FileChange(path, before, diff.edit_file(before, source.text, edits))
+        else:
+            cells.append((source, edits))
+    yield from edit_cells(cells)
 
 
 def _content(path: Path) -> bytes:

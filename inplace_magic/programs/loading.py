@@ -1,35 +1,18 @@
-"""What the command line runs, and how its file is read."""
+"""Reads the file that the command line names, as a script or as a notebook."""
 
 from __future__ import annotations
 
 import codecs
 import json
 from pathlib import Path
-from types import CodeType
-from typing import Any, Protocol
 
-from inplace_magic.report import Edit, Source
-from inplace_magic.runner.output import BadFile
+from inplace_magic.bad_file import BadFile
+from inplace_magic.programs.program import Program
+from inplace_magic.programs.script import Script
 
 MEGABYTE = 1_000_000
 LARGEST_SCRIPT = 10 * MEGABYTE
 LARGEST_NOTEBOOK = 200 * MEGABYTE  # mostly stored outputs, which are read and dropped
-
-Change = tuple[Path, bytes, bytes | None]  # a file, before and after; None if it cannot be edited
-
-
-class Program(Protocol):
-    boundary: CodeType  # of the frame just outside the program's own
-    namespace: dict[str, Any]
-
-    def run(self) -> object:
-        """Run to the end, show any traceback, and return what `sys.exit` would be given.
-
-        Raises `KeyboardInterrupt` after Ctrl-C.
-        """
-
-    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[Change]:
-        """What these edits of cells would do to the program's file."""
 
 
 def open_program(name: str, arguments: list[str]) -> Program:
@@ -38,11 +21,9 @@ def open_program(name: str, arguments: list[str]) -> Program:
     content = _read(name, LARGEST_SCRIPT if name.endswith(".py") else LARGEST_NOTEBOOK)
     # A notebook that was downloaded as .json or .txt is often a valid Python expression.
     if is_notebook or _holds_notebook(content):
-        from inplace_magic.runner.notebook import Notebook  # scripts start without IPython
+        from inplace_magic.programs.notebook import Notebook  # scripts start without IPython
 
         return Notebook(name, content, arguments)
-    from inplace_magic.runner.script import Script
-
     if len(content) > LARGEST_SCRIPT:
         raise _too_large(name, LARGEST_SCRIPT)
     return Script(name, content, arguments)

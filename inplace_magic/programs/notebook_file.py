@@ -11,15 +11,17 @@ from typing import Any
 
 import nbformat
 
+from inplace_magic.bad_file import BadFile
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
-from inplace_magic.runner.output import BadFile
 
 _CELL_TYPES = ("code", "markdown", "raw", "heading", "html", "plaintext")
 
 
 @dataclass(frozen=True)
 class CodeCell:
+    """What a run needs of one code cell."""
+
     text: str
     cell_id: str | None
     tags: tuple[str, ...]
@@ -38,7 +40,9 @@ def code_cells(name: str, content: bytes) -> list[CodeCell]:
             f"cannot run {name}: nbformat {data['nbformat']!r} is not supported"
         ) from None
     except Exception as error:  # nbformat's converters fail in many ways on a wrong shape
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:100]
+        cause = str(error)[:100]
+        if isinstance(error, KeyError):
+            cause = f"it lacks {error}"
         raise BadFile(f"cannot run {name}: the notebook is damaged ({cause})") from None
     if "python" not in language.lower():
         raise BadFile(f"cannot run {name}: its language is {language}, not Python")
@@ -54,20 +58,26 @@ def edit_notebook(
     data = json.loads(text)
     cells = [cell for cell in _cells(data) if cell["cell_type"] == "code"]
     for index, (source, edits) in changes.items():
-        cell = cells[index] if index < len(cells) else {}
-        key = "input" if "input" in cell else "source"
+        if index >= len(cells):
+            return None
+        cell = cells[index]
+        key = "input" if "input" in cell else "source"  # `input` before nbformat 4
         old = "".join(cell.get(key, ""))
         if old.rstrip() != source.text.rstrip():
             return None
         new = apply_edits(old, edits)
-        cell[key] = new if isinstance(cell[key], str) else new.splitlines(keepends=True)
+        if isinstance(cell[key], str):
+            cell[key] = new
+        else:
+            cell[key] = new.splitlines(keepends=True)
     return _dump_like(text, data).encode(encoding, "backslashreplace")
 
 
 def _dump_like(original: str, data: object) -> str:
     """In the original's layout, so that a patch holds only the edited lines."""
-    layout = re.match(r"\s*\{(\r?\n)([ \t]*)", original)
-    newline, indent = layout.groups() if layout else ("\n", None)
+    newline, indent = "\n", None
+    if layout := re.match(r"\s*\{(\r?\n)([ \t]*)", original):
+        newline, indent = layout.groups()
     escaped = original.isascii() and "\\u" in original
     dumped = json.dumps(data, indent=indent, ensure_ascii=escaped).replace("\n", newline)
     return dumped + original[len(original.rstrip()) :]

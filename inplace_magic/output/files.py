@@ -1,66 +1,30 @@
-"""Where a report goes: a terminal or a pipe, and files that are never left half written."""
+"""`--html` and `--json`: report files, which are never left half written."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
 import shutil
-import sys
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
-from rich.console import Console
-
-from inplace_magic.render.text import render_text
-from inplace_magic.render.text_style import visible
+from inplace_magic.bad_file import BadFile
+from inplace_magic.output.terminal import never_fatal, say
 from inplace_magic.report import Report
 
-WIDEST = 100
 
-
-class BadFile(Exception):
-    """A file cannot be read or written. The message is one line, with its name and the cause."""
-
-
-def print_report(report: Report, stream: TextIO) -> None:
-    # Rich knows the conventions: NO_COLOR, FORCE_COLOR, dumb terminals and COLUMNS.
-    console = Console(file=stream, force_jupyter=False)
-    color = console.color_system is not None and not console.no_color
-    width = min(console.width, WIDEST) if console.is_terminal else WIDEST
-    write(render_text(report, width=width, color=color), stream)
-
-
-def say(message: str) -> None:
-    """One line of our own, on standard error."""
-    write(f"autograd-check: {visible(message)}", sys.stderr)
-
-
-def write(text: str, stream: TextIO) -> None:
-    """In a single call, so that ranks that share a terminal do not interleave."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    with contextlib.suppress(OSError, ValueError):  # the reader has gone, or the stream is closed
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
-
-
-@contextlib.contextmanager
-def never_fatal(task: str) -> Iterator[None]:
-    """A fault of ours must not end the user's run. In the project's tests it must."""
-    try:
-        yield
-    except Exception as error:
-        if os.environ.get("INPLACE_MAGIC_STRICT"):
-            raise
-        say(f"could not {task}, by a fault in inplace-magic: {error!r}")
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="Write the report as one web page.")
+    parser.add_argument("--json", metavar="FILE", help="Write the report as JSON.")
 
 
 @dataclass(frozen=True)
 class ReportFiles:
-    """Absolute paths, since the program may change its working folder."""
+    """Where to write a report. The paths are absolute, since the program may change folder."""
 
     html: Path | None = None
     json: Path | None = None
@@ -68,7 +32,7 @@ class ReportFiles:
     @classmethod
     def checked(cls, html: str | None, json: str | None) -> ReportFiles:
         """Raises `BadFile` now, before a long run whose report would be lost."""
-        files = cls(*(None if name is None else _writable(name) for name in (html, json)))
+        files = cls(_writable(html), _writable(json))
         if files.html and files.html == files.json:
             raise BadFile(f"cannot write {html}: --html and --json name the same file")
         return files
@@ -93,7 +57,9 @@ def _as_html(report: Report) -> str:
     return render_page(report)
 
 
-def _writable(name: str) -> Path:
+def _writable(name: str | None) -> Path | None:
+    if name is None:
+        return None
     try:
         path = Path(name).expanduser().absolute()
         if path.suffix in (".py", ".ipynb"):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
+from inplace_magic.output.terminal import never_fatal, print_report
 from inplace_magic.report import Finding, Report
-from inplace_magic.runner.output import never_fatal, print_report
 
 
 class Announcer:
+    """Prints each finding in full once. The final report only recalls those already shown."""
+
     def __init__(self) -> None:
         self._shown: set[object] = set()
         self._stream = sys.stderr  # the program may have redirected it at that moment
@@ -21,9 +23,12 @@ class Announcer:
             self._print(report)
 
     def final(self, report: Report) -> None:
-        findings = (
-            _recap(one) if _identity(one) in self._shown else one for one in report.findings
-        )
+        findings = []
+        for finding in report.findings:
+            if _identity(finding) in self._shown:
+                findings.append(_recap(finding))
+            else:
+                findings.append(finding)
         self._print(replace(report, findings=tuple(findings)))
 
     def _print(self, report: Report) -> None:

@@ -18,7 +18,11 @@ def run_body(shell: Any, typed: str) -> object:
     name = shell.compile.cache(python, shell.execution_count, raw_code=typed)
     tree = shell.transform_ast(shell.compile.ast_parse(python, filename=name))
     body = tree.body[1:]
-    last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
+    last = None
+    if body and isinstance(body[-1], ast.Expr):
+        last = body.pop().value
     namespaces = shell.user_global_ns, shell.user_ns
     exec(shell.compile(ast.Module(body, []), name, "exec"), *namespaces)
-    return last and eval(shell.compile(ast.Expression(last.value), name, "eval"), *namespaces)
+    if last is None:
+        return None
+    return eval(shell.compile(ast.Expression(last), name, "eval"), *namespaces)

@@ -12,10 +12,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from inplace_magic.code import cells
+from inplace_magic.output import terminal
+from inplace_magic.programs.notebook_file import CodeCell, code_cells, edit_notebook
+from inplace_magic.render.diff import FileChange
 from inplace_magic.report import Edit, Source
-from inplace_magic.runner import output
-from inplace_magic.runner.notebook_file import CodeCell, code_cells, edit_notebook
-from inplace_magic.runner.program import Change
 
 
 class BatchShell(InteractiveShell):
@@ -30,10 +30,12 @@ class BatchShell(InteractiveShell):
         raise SystemExit
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
-        output.write(self.InteractiveTB.stb2text(stb), sys.stderr)
+        terminal.write(self.InteractiveTB.stb2text(stb), sys.stderr)
 
 
 class Notebook:
+    """A notebook file, with the shell that will run its code cells."""
+
     def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
         self._name, self._content, self._arguments = name, content, arguments
         self._cells = code_cells(name, content)
@@ -49,25 +51,31 @@ class Notebook:
         os.chdir(self._path.parent)
         os.environ.setdefault("MPLBACKEND", "agg")  # or `plt.show()` would wait on a window
         sys.argv = [self._name, *self._arguments]
-        sys.path[: 0 if sys.flags.safe_path else 1] = [""]
-        runnable = [pair for pair in enumerate(self._cells) if _is_runnable(pair[1])]
+        if not sys.flags.safe_path:
+            del sys.path[:1]  # the folder of our own command
+        sys.path.insert(0, "")
+        runnable = [(index, cell) for index, cell in enumerate(self._cells) if _is_runnable(cell)]
         for count, (index, cell) in enumerate(runnable, 1):
             if sys.stderr.isatty():
-                output.say(f"cell {count} of {len(runnable)}")
+                terminal.say(f"cell {count} of {len(runnable)}")
             error = self._run_cell(index, cell)
             if isinstance(error, KeyboardInterrupt):
                 raise error
             if isinstance(error, SystemExit):
                 return error.code
             if error and "raises-exception" not in cell.tags:
-                output.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
+                terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
                 return 1
         return 0
 
-    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[Change]:
-        ran = [pair for pair in edited if pair[0].label in self._indices]
-        changes = {self._indices[source.label]: (source, edits) for source, edits in ran}
-        return [(self._path, self._content, edit_notebook(self._content, changes))] if ran else []
+    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
+        by_index = {}
+        for source, edits in edited:
+            if source.label in self._indices:
+                by_index[self._indices[source.label]] = source, edits
+        if not by_index:
+            return []
+        return [FileChange(self._path, self._content, edit_notebook(self._content, by_index))]
 
     def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
         self._indices[f"In[{self._shell.execution_count}]"] = index

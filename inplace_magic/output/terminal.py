@@ -1,0 +1,51 @@
+"""Writes to a terminal or a pipe, which may be closed, or unable to encode the text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.console import Console
+
+from inplace_magic.own_faults import is_strict
+from inplace_magic.render.text import render_text
+from inplace_magic.render.text_style import visible
+from inplace_magic.report import Report
+
+WIDEST = 100
+
+
+def print_report(report: Report, stream: TextIO) -> None:
+    # Rich knows the conventions: NO_COLOR, FORCE_COLOR, dumb terminals and COLUMNS.
+    console = Console(file=stream, force_jupyter=False)
+    color = console.color_system is not None and not console.no_color
+    width = WIDEST
+    if console.is_terminal:
+        width = min(console.width, WIDEST)
+    write(render_text(report, width=width, color=color), stream)
+
+
+def say(message: str) -> None:
+    """One line of our own, on standard error."""
+    write(f"autograd-check: {visible(message)}", sys.stderr)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """In a single call, so that ranks that share a terminal do not interleave."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with contextlib.suppress(OSError, ValueError):  # the reader has gone, or the stream is closed
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+
+
+@contextlib.contextmanager
+def never_fatal(task: str) -> Iterator[None]:
+    """A fault of ours must not end the user's run. In the project's tests it must."""
+    try:
+        yield
+    except Exception as error:
+        if is_strict():
+            raise
+        say(f"could not {task}, by a fault in inplace-magic: {error!r}")

@@ -1,0 +1,25 @@
+"""What the command line needs of a script, a module or a notebook."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import Any, Protocol
+
+from inplace_magic.render.diff import FileChange
+from inplace_magic.report import Edit, Source
+
+
+class Program(Protocol):
+    """Code that is ready to run under a check."""
+
+    boundary: CodeType  # of the frame just outside the program's own
+    namespace: dict[str, Any]
+
+    def run(self) -> object:
+        """Run to the end, show any traceback, and return what `sys.exit` would be given.
+
+        Raises `KeyboardInterrupt` after Ctrl-C.
+        """
+
+    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
+        """What these edits of cells would do to the program's file."""

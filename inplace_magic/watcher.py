@@ -1,0 +1,180 @@
+"""One check from its start to its report, for every entry point: capture, diagnose, suggest."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType, ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from inplace_magic.code.cells import register_running_shell
+from inplace_magic.options import Options
+from inplace_magic.own_faults import UnsupportedTorch
+from inplace_magic.report import Report
+from inplace_magic.reporting import report_from
+from inplace_magic.trace import Fault, Trace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from inplace_magic.capture import Check
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_last_report: Report | None = None
+
+
+class Watcher:
+    """One check, as a context manager or a decorator. Its `report` is there once it has ended."""
+
+    def __init__(
+        self,
+        options: Options,
+        *,
+        boundary: CodeType | None = None,
+        namespace: Mapping[str, Any] | None = None,
+        on_finding: Callable[[Report], None] | None = None,
+    ) -> None:
+        self._options = options
+        self._boundary = boundary
+        self._namespace = namespace
+        self._on_finding = on_finding
+        self._recorder: Check | None = None
+        self._report: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        if self._report is None:
+            raise RuntimeError("the report is ready once the check has ended")
+        return self._report
+
+    def start(self) -> None:
+        self._start(self._boundary, self._namespace or {})
+
+    def stop(self) -> Report:
+        recorder = self._recorder
+        if recorder is not None:
+            try:
+                trace = recorder.stop()
+            finally:
+                recorder.withdraw()
+                self._recorder = None
+            self._report = remember(report_from(trace))
+        return self.report
+
+    def __enter__(self) -> Watcher:
+        caller = sys._getframe().f_back
+        assert caller is not None
+        self._start(caller.f_code, self._namespace_for(caller))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        report = self.stop()
+        if error is not None and report.errors and is_autograd_error(error):
+            diagnosis = f"\n{report}"
+            if diagnosis not in getattr(error, "__notes__", []):  # a nested check has added it
+                error.add_note(diagnosis)
+
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("check() cannot decorate a generator: check the loop that consumes it")
+
+        # Each call gets a check of its own, so that the function may call itself.
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            with _Invocation(self, function):
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        async def checked_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with _Invocation(self, function):
+                return await function(*args, **kwargs)
+
+        if inspect.iscoroutinefunction(function):
+            return cast(_Function, checked_coroutine)
+        return cast(_Function, checked)
+
+    def _namespace_for(self, caller: FrameType) -> Mapping[str, Any]:
+        return caller.f_globals
+
+    def _start(self, boundary: CodeType | None, namespace: Mapping[str, Any]) -> None:
+        if self._recorder is not None:
+            raise RuntimeError("this check is already running: call check() again to nest another")
+        register_running_shell()
+        on_fault = self._announce if self._on_finding else None
+        recorder = _capture().Check(self._options, boundary, namespace, on_fault)
+        try:
+            self._recorder, self._report = recorder, None
+            recorder.start()
+        except BaseException:
+            recorder.withdraw()
+            self._recorder = None
+            raise
+
+    def _announce(self, fault: Fault, rank: int | None) -> None:
+        report = report_from(Trace(self._options, [fault], rank=rank))
+        if self._on_finding and report.findings:
+            self._on_finding(report)
+
+
+class _Invocation(Watcher):
+    """One call of a decorated function, which leaves its report on the decorator."""
+
+    def __init__(self, decorator: Watcher, function: Callable[..., Any]) -> None:
+        super().__init__(decorator._options, namespace=getattr(function, "__globals__", None))
+        self._decorator = decorator
+
+    def _namespace_for(self, caller: FrameType) -> Mapping[str, Any]:
+        """The function's own, since the caller is our wrapper."""
+        return self._namespace or {}
+
+    def stop(self) -> Report:
+        self._decorator._report = report = super().stop()
+        return report
+
+
+def remembered_report() -> Report | None:
+    """The report of the latest check, of any entry point. None before the first."""
+    return _last_report
+
+
+def remember(report: Report) -> Report:
+    global _last_report
+    _last_report = report
+    return report
+
+
+def report_of(tensor: Tensor) -> Report:
+    """A report with no findings that holds this tensor's graph."""
+    register_running_shell()
+    return report_from(_capture().trace_of(tensor))
+
+
+def is_autograd_error(error: BaseException) -> bool:
+    """Whether this is one of the errors that a check explains."""
+    if "torch" not in sys.modules:
+        return False
+    try:
+        return bool(_capture().is_autograd_error(error))
+    except UnsupportedTorch:
+        return False
+
+
+def _capture() -> ModuleType:
+    """The capture package, imported on first use since it imports torch."""
+    import torch
+
+    try:
+        from inplace_magic import capture
+    except (AttributeError, ImportError) as error:
+        raise UnsupportedTorch(
+            f"inplace-magic cannot check torch {torch.__version__}, whose private API differs "
+            f"from the one it knows ({error}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
+        ) from None
+    return capture
