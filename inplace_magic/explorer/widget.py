@@ -14,8 +14,8 @@ from IPython.display import display
 from inplace_magic.render import assets
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
-from inplace_magic.render.scene.atlas import Atlas, pack
-from inplace_magic.render.scene.places import Data
+from inplace_magic.render.payload.builder import PayloadBuilder, pack
+from inplace_magic.render.payload.places import Payload
 from inplace_magic.report import Report, ReportError
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -35,15 +35,15 @@ class Explorer(anywidget.AnyWidget):
     opening = traitlets.Dict().tag(sync=True)
 
     def __init__(self, report: Report) -> None:
-        self._atlas = atlas = Atlas(report)
-        (scene,) = atlas.scenes([Request()])
+        self._payloads = payloads = PayloadBuilder(report)
+        (scene,) = payloads.scenes([Request()])
         cited = [label.source for finding in report.findings[:1] for label in finding.labels]
         cited += [key for key, source in report.sources.items() if not source.library][:1]
-        indices = {atlas.places.index[key] for key in cited}
+        indices = {payloads.places.index[key] for key in cited}
         opening = {
-            "summary": atlas.summary(),
+            "summary": payloads.summary(),
             "scene": scene,
-            "listings": {str(index): atlas.listing(index) for index in indices},
+            "listings": {str(index): payloads.listing(index) for index in indices},
             "pictureStyle": assets.picture_style(),
             "staticClass": f"inplace-magic-{uuid.uuid4().hex}",
         }
@@ -64,12 +64,12 @@ class Explorer(anywidget.AnyWidget):
     def _ipython_display_(self, **_: object) -> None:
         """Two outputs, since a saved notebook can show only the static one."""
         name, problem = self.opening["staticClass"], self.opening["scene"]["problem"]
-        display(static_bundle(self._atlas, name, problem), raw=True)
+        display(static_bundle(self._payloads, name, problem), raw=True)
         if _kernel() is not None:
             view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
             display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
 
-    def _hear(self, _widget: object, message: Data, _buffers: object) -> None:
+    def _hear(self, _widget: object, message: Payload, _buffers: object) -> None:
         # ipykernel 7 hears messages on a thread of its own, even while a cell runs. Verifying
         # runs the user's code, so it waits its turn on the main thread.
         loop = getattr(_kernel(), "io_loop", None)
@@ -79,7 +79,7 @@ class Explorer(anywidget.AnyWidget):
         else:
             self._reply(message)
 
-    def _reply(self, message: Data) -> None:
+    def _reply(self, message: Payload) -> None:
         try:
             reply = {"result": self._answer(message)}
         except ReportError as error:
@@ -88,29 +88,29 @@ class Explorer(anywidget.AnyWidget):
             reply = {"error": f"The kernel could not answer: {error!r}"}
         self.send({"id": message.get("id"), **reply})
 
-    def _answer(self, message: Data) -> Any:
+    def _answer(self, message: Payload) -> Any:
         match message:
             case {"method": "scene", "finding": finding, "scope": scope, "opened": opened}:
                 spans = tuple((start, end) for start, end in opened)
-                return self._atlas.scenes([Request(finding, scope, spans)])[0]
+                return self._payloads.scenes([Request(finding, scope, spans)])[0]
             case {"method": "listing", "source": source}:
-                return self._atlas.listing(source)
+                return self._payloads.listing(source)
             case {"method": "index"}:
-                return self._atlas.index()
+                return self._payloads.index()
             case {"method": "json"}:
-                return pack(self._atlas.report.to_dict())
+                return pack(self._payloads.report.to_dict())
             case {"method": "verify"}:
                 return self._verify()
         raise ValueError(f"unknown request {message.get('method')!r}")
 
-    def _verify(self) -> Data:
+    def _verify(self) -> Payload:
         from inplace_magic.verify import verifier_for
 
-        verifier = verifier_for(self._atlas.report)
+        verifier = verifier_for(self._payloads.report)
         if verifier is None:
             raise ReportError(_NO_VERIFIER)
-        self._atlas = Atlas(verifier())
-        summary = self._atlas.summary()
+        self._payloads = PayloadBuilder(verifier())
+        summary = self._payloads.summary()
         self.opening = {**self.opening, "summary": summary}
         return summary
 

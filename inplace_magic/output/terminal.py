@@ -11,7 +11,7 @@ from rich.console import Console
 
 from inplace_magic.own_faults import is_strict
 from inplace_magic.render.text import render_text
-from inplace_magic.render.text_style import visible
+from inplace_magic.render.text.style import visible
 from inplace_magic.report import Report
 
 WIDEST = 100

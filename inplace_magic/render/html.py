@@ -9,8 +9,8 @@ from inplace_magic.render.graph.dot import layout_dot
 from inplace_magic.render.graph.layout import LayoutError, lay_out
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
-from inplace_magic.render.scene import offline
-from inplace_magic.render.scene.atlas import Atlas, pack
+from inplace_magic.render.payload import offline
+from inplace_magic.render.payload.builder import PayloadBuilder, pack
 from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
@@ -19,19 +19,21 @@ _STATIC_BOXES = 16  # an image cannot be panned, so it has fewer than the widget
 
 def mime_bundle(report: Report) -> dict[str, str]:
     """The report for a notebook, with no script and no widget."""
-    return static_bundle(Atlas(report))
+    return static_bundle(PayloadBuilder(report))
 
 
-def static_bundle(atlas: Atlas, name: str = "", problem: str | None = None) -> dict[str, str]:
+def static_bundle(
+    payloads: PayloadBuilder, name: str = "", problem: str | None = None
+) -> dict[str, str]:
     """`name` is a class for the root. `problem` says why the caller already got no picture."""
-    report, picture = atlas.report, None
-    text = atlas.headline() if atlas.viewer and not report.findings else render_text(report)
-    if atlas.viewer and not problem:
+    report, picture = payloads.report, None
+    text = payloads.headline() if payloads.viewer and not report.findings else render_text(report)
+    if payloads.viewer and not problem:
         try:
-            picture = _picture(atlas.viewer)
+            picture = _picture(payloads.viewer)
         except LayoutError as error:
             problem = f"The graph is not drawn: {error}."
-    if atlas.viewer and problem:
+    if payloads.viewer and problem:
         text += f"\n\nnote: {problem}"
     html = assets.template("static.html").render(name=name, text=text, picture=picture)
     return {"text/plain": text, "text/html": html}
@@ -39,14 +41,14 @@ def static_bundle(atlas: Atlas, name: str = "", problem: str | None = None) -> d
 
 def render_page(report: Report) -> str:
     """One self-contained file, which needs neither a kernel nor the network."""
-    atlas = Atlas(report)
-    scenes = offline.scenes(atlas)
+    payloads = PayloadBuilder(report)
+    scenes = offline.scenes(payloads)
     data = {
-        "summary": atlas.summary(),
+        "summary": payloads.summary(),
         "scene": scenes[0],
         "packedScenes": pack(scenes),
-        "listings": [atlas.listing(index) for index in range(len(report.sources))],
-        "index": atlas.index(),
+        "listings": [payloads.listing(index) for index in range(len(report.sources))],
+        "index": payloads.index(),
         "packedJson": pack(report.to_dict()),
         "pictureStyle": assets.picture_style(),
         "mostFolds": offline.MOST_FOLDS,

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 from inplace_magic.options import Options
 from inplace_magic.report import Report, Source
-from inplace_magic.verify.reach import Unverifiable
+from inplace_magic.verify.reachable import Unverifiable
 from inplace_magic.verify.rerun import Rerunner
 from inplace_magic.verify.snapshot import Snapshot
-from inplace_magic.verify.verdicts import Examiner, not_run
+from inplace_magic.verify.verdicts import FixJudge, not_run
 
-__all__ = ["Pending", "offer", "prepare", "verifier_for"]
+__all__ = ["PendingVerification", "offer", "prepare", "verifier_for"]
 
 OFFERED_REPORTS = 64
 _NOTE = "Verification ran the cell"
 
 
-class Pending:
+class PendingVerification:
     """Holds a copy of what the cell can reach, from its start until `finish`."""
 
     def __init__(self, shell: Any, typed: str, options: Options, origin: str) -> None:
@@ -42,13 +42,13 @@ class Pending:
         try:
             if isinstance(start, str):
                 raise Unverifiable(start)
-            examiner = Examiner(report, Rerunner(self._shell, self._typed, self._options, start))
-            findings = tuple(map(examiner.examine, report.findings))
+            judge = FixJudge(report, Rerunner(self._shell, self._typed, self._options, start))
+            findings = tuple(map(judge.examine, report.findings))
         except (Unverifiable, KeyboardInterrupt) as reason:
             why = str(reason) or "verification was interrupted"
             return replace(report, findings=tuple(not_run(each, why) for each in report.findings))
         notes = [note for note in report.notes if not note.startswith(_NOTE)]
-        return replace(report, findings=findings, notes=(*notes, *self._notes(examiner.runs)))
+        return replace(report, findings=findings, notes=(*notes, *self._notes(judge.runs)))
 
     def _notes(self, runs: int) -> list[str]:
         times = "once more" if runs == 1 else f"{runs} more times"
@@ -69,9 +69,9 @@ class _Offer(NamedTuple):
 _offers: deque[_Offer] = deque(maxlen=OFFERED_REPORTS)
 
 
-def prepare(shell: Any, raw_cell: str, options: Options) -> Pending:
+def prepare(shell: Any, raw_cell: str, options: Options) -> PendingVerification:
     """Call this before the cell runs."""
-    return Pending(shell, raw_cell, options, "the state that it started in")
+    return PendingVerification(shell, raw_cell, options, "the state that it started in")
 
 
 def offer(shell: Any, raw_cell: str, options: Options, report: Report) -> None:
@@ -90,4 +90,4 @@ def verifier_for(report: Report) -> Callable[[], Report] | None:
     if found is None or shell is None:
         return None
     origin = "the variables as they are now"
-    return lambda: Pending(shell, found.typed, found.options, origin).finish(report)
+    return lambda: PendingVerification(shell, found.typed, found.options, origin).finish(report)

@@ -81,11 +81,13 @@ def _accumulated(losses: list[Tensor]) -> list[Tensor]:
     leaves = leaves_behind(losses)
     # An edit can change the order in which the graph meets its leaves.
     reached = (leaf for leaf in leaves if leaf.grad is not None)
-    ordered = sorted(reached, key=lambda leaf: (leaf.shape, _mark(leaf), _mark(leaf.grad)))
+    ordered = sorted(
+        reached, key=lambda leaf: (leaf.shape, _fingerprint(leaf), _fingerprint(leaf.grad))
+    )
     return [leaf.grad for leaf in ordered]
 
 
-def _mark(tensor: Tensor) -> float:
+def _fingerprint(tensor: Tensor) -> float:
     return float(_as_numbers(tensor).nan_to_num().sum())
 
 

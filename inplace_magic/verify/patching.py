@@ -11,7 +11,7 @@ from inplace_magic.code import source
 from inplace_magic.code.source import Document
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
-from inplace_magic.verify.reach import Slot, Unverifiable
+from inplace_magic.verify.reachable import Unverifiable, Variable
 
 
 @contextlib.contextmanager
@@ -34,9 +34,9 @@ def patched(
     old, new = (_functions_in(each, filename) for each in python)
     with contextlib.ExitStack() as undo:
         for function in own:
-            slot = Slot(function, "__code__")
-            undo.callback(slot.set, slot.get())
-            slot.set(_counterpart(function.__code__, old, new))
+            variable = Variable(function, "__code__")
+            undo.callback(variable.set, variable.get())
+            variable.set(_counterpart(function.__code__, old, new))
         yield
 
 

@@ -22,7 +22,7 @@ from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Report, Source
 from inplace_magic.verify.outcome import Outcome
 from inplace_magic.verify.patching import patched
-from inplace_magic.verify.reach import Unverifiable
+from inplace_magic.verify.reachable import Unverifiable
 from inplace_magic.verify.snapshot import Snapshot
 from inplace_magic.watcher import Watcher, remember, remembered_report
 
@@ -32,7 +32,7 @@ Edits = Mapping[Source, Sequence[Edit]]
 
 
 @dataclass
-class Result:
+class RunResult:
     outcome: Outcome
     error: str = ""  # what the cell raised
     report: Report | None = None
@@ -45,7 +45,7 @@ class Rerunner:
         self._shell, self._typed, self._options, self._start = shell, typed, options, start
         self._functions = start.add_imports().functions + start.functions
 
-    def reference(self) -> Result:
+    def reference(self) -> RunResult:
         """As written, with each saved tensor cloned."""
         options = replace(self._options, deep=True, keep_going=True)
         watcher = Watcher(options, boundary=_execute.__code__, namespace=self._start.namespace)
@@ -56,7 +56,7 @@ class Rerunner:
             if latest is not None:
                 remember(latest)
 
-    def plain(self, edits: Edits) -> Result:
+    def plain(self, edits: Edits) -> RunResult:
         typed = self._typed
         with contextlib.ExitStack() as undo:
             for text, changes in edits.items():
@@ -67,8 +67,8 @@ class Rerunner:
                     undo.enter_context(patched(text, changes, functions, to_python))
             return self._run(typed, None)
 
-    def _run(self, typed: str, watcher: Watcher | None) -> Result:
-        result, namespace = Result(Outcome()), self._start.namespace
+    def _run(self, typed: str, watcher: Watcher | None) -> RunResult:
+        result, namespace = RunResult(Outcome()), self._start.namespace
         with self._start.staged() as stage, self._compiled(typed) as code, _silence():
             with result.outcome.recording():
                 result.error = self._try(code, watcher)

@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture import memory_of
-from inplace_magic.verify.reach import MISSING, Reach, Slot, Unverifiable, globals_in
+from inplace_magic.verify.reachable import MISSING, Reachable, Unverifiable, Variable, globals_in
 
 
 @dataclass
-class Stage:
+class StagedCopy:
     """One run's copy of the state. It says afterwards whether the copy was good enough."""
 
     doubts: list[str] = field(default_factory=list)
@@ -37,59 +37,63 @@ class Snapshot:
         self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
         self.uncopied: dict[str, str] = {}  # globals, each with what went wrong
         self._settings = _settings()
-        self._slots: list[Slot] = []
+        self._variables: list[Variable] = []
         self._values: list[Any] = []
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
-        reach = Reach.of(globals_in(namespace, self.names))
+        reach = Reachable.of(globals_in(namespace, self.names))
         self.functions = reach.functions
-        self._keep(reach, lambda slot: True)
+        self._keep(reach, lambda variable: True)
 
-    def add_imports(self) -> Reach:
+    def add_imports(self) -> Reachable:
         """Cover the modules that the cell has imported since, and give what it can reach now."""
-        reach = Reach.of(globals_in(self.namespace, self.names))
-        known = {slot.key for slot in self._slots}
-        foreign = (s for s in reach.slots.values() if isinstance(s.owner, dict))
+        reach = Reachable.of(globals_in(self.namespace, self.names))
+        known = {variable.key for variable in self._variables}
+        foreign = (s for s in reach.variables.values() if isinstance(s.owner, dict))
         fresh = {s.key for s in foreign if s.owner is not self.namespace and s.key not in known}
-        self._keep(reach, lambda slot: slot.key in fresh)
+        self._keep(reach, lambda variable: variable.key in fresh)
         return reach
 
     @contextlib.contextmanager
-    def staged(self) -> Iterator[Stage]:
+    def staged(self) -> Iterator[StagedCopy]:
         """Put a copy of the starting state in place of the present one."""
-        stage, memo = Stage(), _memo(Reach.of(self._values))
+        stage, memo = StagedCopy(), _memo(Reachable.of(self._values))
         values = copy.deepcopy(self._values, memo)
         for tensor in self._cut:
             memo[id(tensor)].register_hook(lambda _: stage.doubts.append(_EARLIER_GRAPH))
         with contextlib.ExitStack() as undo:
             undo.callback(_apply, _settings())
             undo.callback(_reset, self.namespace, dict(self.namespace))
-            for slot, value in zip(self._slots, values, strict=True):
-                undo.callback(slot.set, slot.get())
-                slot.set(value)
+            for variable, value in zip(self._variables, values, strict=True):
+                undo.callback(variable.set, variable.get())
+                variable.set(value)
             _apply(self._settings)
             yield stage
         if not all(_equal(each, memo[id(each)]) for each in self._entangled):
             stage.doubts.append("the cell writes to memory that a NumPy array shared before it")
 
-    def _keep(self, reach: Reach, wanted: Callable[[Slot], bool]) -> None:
-        slots = list(filter(wanted, reach.slots.values()))
-        while (copied := self._copy(slots)) is None:
+    def _keep(self, reach: Reachable, wanted: Callable[[Variable], bool]) -> None:
+        variables = list(filter(wanted, reach.variables.values()))
+        while (copied := self._copy(variables)) is None:
             pass  # a failed copy leaves half-built objects in its memo
-        self._slots += slots
+        self._variables += variables
         self._values += copied
 
-    def _copy(self, slots: list[Slot]) -> list[Any] | None:
-        values = [MISSING if self._is_dropped(slot) else slot.get() for slot in slots]
-        reach = Reach.of(values)
+    def _copy(self, variables: list[Variable]) -> list[Any] | None:
+        values = [
+            MISSING if self._is_dropped(variable) else variable.get() for variable in variables
+        ]
+        reach = Reachable.of(values)
         memo, copied = _memo(reach), []
-        for slot, value in zip(slots, values, strict=True):
+        for variable, value in zip(variables, values, strict=True):
             try:
                 copied.append(copy.deepcopy(value, memo))
             except Exception as error:
-                if slot.owner is not self.namespace:
+                if variable.owner is not self.namespace:
                     raise Unverifiable(f"the starting state cannot be copied: {error}") from None
-                self.uncopied[slot.name] = str(error)  # the cell may well bind it before using it
+                self.uncopied[variable.name] = str(
+                    error
+                )  # the cell may well bind it before using it
                 return None
         kept = {id(each) for each in _held(copied)}
         twins = ((each, memo.get(id(each))) for each in (*reach.tensors, *reach.arrays))
@@ -98,19 +102,19 @@ class Snapshot:
         self._entangled += _entangled(pairs)
         return copied
 
-    def _is_dropped(self, slot: Slot) -> bool:
-        return slot.owner is self.namespace and slot.name in self.uncopied
+    def _is_dropped(self, variable: Variable) -> bool:
+        return variable.owner is self.namespace and variable.name in self.uncopied
 
 
 _EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
 
 
 def _held(values: list[Any]) -> list[Any]:
-    reach = Reach.of(values)
+    reach = Reachable.of(values)
     return [*reach.tensors, *reach.arrays]
 
 
-def _memo(reach: Reach) -> dict[int, Any]:
+def _memo(reach: Reachable) -> dict[int, Any]:
     """`deepcopy` by itself drops a parameter's `.grad`, and refuses a tensor with a graph."""
     memo: dict[int, Any] = {id(each): each for each in (MISSING, *reach.shared)}
     plain = [each for each in reach.tensors if type(each) in (Tensor, nn.Parameter)]

@@ -11,22 +11,22 @@ from inplace_magic.render.diff import local_edits
 from inplace_magic.report import Finding, Fix, Report
 from inplace_magic.verify import outcome
 from inplace_magic.verify.outcome import Difference
-from inplace_magic.verify.reach import Unverifiable
-from inplace_magic.verify.rerun import Edits, Rerunner, Result
+from inplace_magic.verify.reachable import Unverifiable
+from inplace_magic.verify.rerun import Edits, Rerunner, RunResult
 
-Lines = frozenset[tuple[str, int]]
+BlamedLines = frozenset[tuple[str, int]]
 
 
 def not_run(finding: Finding, reason: str) -> Finding:
-    fixes = (_left(fix, reason) if fix.edits else fix for fix in finding.fixes)
+    fixes = (_without_verdict(fix, reason) if fix.edits else fix for fix in finding.fixes)
     return replace(finding, fixes=tuple(fixes))
 
 
-def _left(fix: Fix, reason: str) -> Fix:
+def _without_verdict(fix: Fix, reason: str) -> Fix:
     return replace(fix, verdict="not-run", verdict_reason=reason, largest_difference=None)
 
 
-class Examiner:
+class FixJudge:
     def __init__(self, report: Report, rerunner: Rerunner) -> None:
         self._report, self._rerunner = report, rerunner
         self._unsteady: set[str] | None = None
@@ -42,7 +42,7 @@ class Examiner:
             return not_run(finding, str(reason))
 
     @functools.cached_property
-    def _attempt(self) -> Result | Unverifiable:
+    def _attempt(self) -> RunResult | Unverifiable:
         self.runs += 1
         try:
             return self._rerunner.reference()
@@ -50,13 +50,13 @@ class Examiner:
             return reason.with_traceback(None)
 
     @property
-    def _true(self) -> Result:
+    def _true(self) -> RunResult:
         if isinstance(self._attempt, Unverifiable):
             raise Unverifiable(str(self._attempt))
         return self._attempt
 
     @property
-    def _met(self) -> Report:
+    def _true_report(self) -> Report:
         assert self._true.report is not None
         return self._true.report
 
@@ -69,9 +69,9 @@ class Examiner:
             raise Unverifiable(
                 f"even with saved tensors cloned, the cell raises {self._true.error}"
             )
-        if len(self._others(finding)) == len(self._met.errors):
+        if len(self._others(finding)) == len(self._true_report.errors):
             raise Unverifiable("the fault did not come back when the cell ran again")
-        if not all(each.true_gradient for each in self._met.errors):
+        if not all(each.true_gradient for each in self._true_report.errors):
             raise Unverifiable(
                 "cloning saved tensors cannot give the true gradient here: backward reads a tensor "
                 "that autograd did not save, such as an attribute of `ctx`"
@@ -81,8 +81,12 @@ class Examiner:
 
     def _others(self, finding: Finding) -> list[Finding]:
         """The errors of the reference run that are not this one."""
-        own = _lines(finding, self._report)
-        return [each for each in self._met.errors if not own & _lines(each, self._met)]
+        own = _blamed_lines(finding, self._report)
+        return [
+            each
+            for each in self._true_report.errors
+            if not own & _blamed_lines(each, self._true_report)
+        ]
 
     def _with_harm(self, finding: Finding) -> Finding:
         if finding.kind != "silent" or (plain := self._plain({})).error:
@@ -92,7 +96,9 @@ class Examiner:
         note = "As written, the gradients are within rounding of the true ones."
         if worst:
             share = f", which is {worst.relative:.0%} of its largest true value"
-            note = f"As written, {_off(worst)}{share if math.isfinite(worst.relative) else ''}."
+            note = (
+                f"As written, {_describe(worst)}{share if math.isfinite(worst.relative) else ''}."
+            )
         return replace(finding, notes=tuple(dict.fromkeys((*finding.notes, note))))
 
     def _with_verdicts(self, finding: Finding) -> Finding:
@@ -102,7 +108,7 @@ class Examiner:
             try:
                 fixes.append(self._judge(fix, finding) if fix.edits and not settled else fix)
             except Unverifiable as reason:
-                fixes.append(_left(fix, str(reason)))
+                fixes.append(_without_verdict(fix, str(reason)))
         return replace(finding, fixes=_best_first(fixes))
 
     def _judge(self, fix: Fix, finding: Finding) -> Fix:
@@ -122,30 +128,32 @@ class Examiner:
         )
 
     def _with_other_fixes(self, fix: Fix, finding: Finding) -> Edits:
-        keys = {text.text.strip(): key for key, text in self._met.sources.items()}
+        keys = {text.text.strip(): key for key, text in self._true_report.sources.items()}
         moved = (keys.get(self._report.sources[e.source].text.strip(), e.source) for e in fix.edits)
         edits = tuple(replace(e, source=key) for e, key in zip(fix.edits, moved, strict=True))
-        first = replace(finding, fixes=(replace(_left(fix, ""), edits=edits),))
-        both = Report(self._report.sources | self._met.sources, (first, *self._others(finding)))
+        first = replace(finding, fixes=(replace(_without_verdict(fix, ""), edits=edits),))
+        both = Report(
+            self._report.sources | self._true_report.sources, (first, *self._others(finding))
+        )
         return {both.sources[key]: found for key, found in local_edits(both).items()}
 
-    def _verdict(self, fix: Fix, result: Result) -> Fix:
+    def _verdict(self, fix: Fix, result: RunResult) -> Fix:
         if result.error:
             reason = f"with this edit the cell raises {result.error}"
-            return replace(_left(fix, reason), verdict="failed")
+            return replace(_without_verdict(fix, reason), verdict="failed")
         found = self._compare(result)
         largest = max((each.size for each in found), default=0.0)
         size = largest if math.isfinite(largest) else None
         if not (found and found[0].matters):
             reason = f"values and gradients match the true ones, largest difference {largest:.2g}"
             return replace(fix, verdict="verified", verdict_reason=reason, largest_difference=size)
-        if self._met.accepted:
+        if self._true_report.accepted:
             raise Unverifiable("the cell has deliberate silent writes, which cloning undoes too")
         return replace(
-            fix, verdict="failed", verdict_reason=_off(found[0]), largest_difference=size
+            fix, verdict="failed", verdict_reason=_describe(found[0]), largest_difference=size
         )
 
-    def _compare(self, result: Result) -> list[Difference]:
+    def _compare(self, result: RunResult) -> list[Difference]:
         found = outcome.compare(self._true.outcome, result.outcome)
         if not (found and found[0].matters):
             return found
@@ -158,7 +166,7 @@ class Examiner:
             raise Unverifiable("the cell gives other gradients each time, even from the same state")
         return outcome.compare(self._true.outcome, result.outcome, self._unsteady)
 
-    def _plain(self, edits: Edits) -> Result:
+    def _plain(self, edits: Edits) -> RunResult:
         result = self._rerunner.plain(edits)
         self.runs += 1
         return result
@@ -171,13 +179,13 @@ def _best_first(fixes: list[Fix]) -> tuple[Fix, ...]:
     return (*fixes[:lead], *sorted(fixes[lead:], key=lambda fix: order.index(fix.verdict)))
 
 
-def _off(difference: Difference) -> str:
+def _describe(difference: Difference) -> str:
     if math.isinf(difference.size):
         return f"{difference.what} is missing, or has another shape, dtype or range"
     return f"{difference.what} is off by up to {difference.size:.2g}"
 
 
-def _lines(finding: Finding, report: Report) -> Lines:
+def _blamed_lines(finding: Finding, report: Report) -> BlamedLines:
     role = "write" if any(label.role == "write" for label in finding.labels) else "saved"
     labels = (label for label in finding.labels if label.role == role)
     return frozenset((report.sources[each.source].text.strip(), each.line) for each in labels)

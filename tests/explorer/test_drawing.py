@@ -19,7 +19,7 @@ from inplace_magic.render.graph.dot import export_dot
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.html import mime_bundle, render_page
-from inplace_magic.render.scene.listing import highlighted
+from inplace_magic.render.payload.listing import highlighted
 from inplace_magic.report import Box, Graph, Report
 from tests.explorer.samples import two_faults
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from inplace_magic.render.graph import layout
 from inplace_magic.render.html import render_page
-from inplace_magic.render.scene import offline
+from inplace_magic.render.payload import offline
 from inplace_magic.report import Report, Source
 from tests.explorer.browser import Tab
 from tests.explorer.checks import SELECTED_LINE, action, box, exported, faint_text, in_view, line

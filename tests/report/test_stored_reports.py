@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inplace_magic import Report, ReportError
-from inplace_magic.render.scene.atlas import Atlas
+from inplace_magic.render.payload.builder import PayloadBuilder
 
 STORED = Path(__file__).parent / "stored"
 
@@ -59,7 +59,7 @@ def test_a_damaged_report_is_refused_or_can_be_shown(path, value):
         report = Report.from_dict(data)
     except ReportError:
         return
-    assert str(report) and Atlas(report).summary()
+    assert str(report) and PayloadBuilder(report).summary()
 
 
 @pytest.mark.parametrize("number", [2, 99])

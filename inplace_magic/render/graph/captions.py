@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from inplace_magic.render.graph.outline import Group, Outline, Span
 from inplace_magic.report import Box, TensorInfo
 
-Line = tuple[str, int]  # a source's key, and a line in it
+SourceLine = tuple[str, int]  # a source's key, and a line in it
 
 _SAMPLE = 200  # boxes read to name a fold
 _LONGEST_PERIOD = 12
@@ -71,7 +71,7 @@ def short_name(dotted: str, parts: int = 2) -> str:
     return ".".join(names[-parts:])
 
 
-def stack_of(box: Box) -> tuple[Line, ...]:
+def stack_of(box: Box) -> tuple[SourceLine, ...]:
     """The lines that were running, outermost first, ending with the box's own."""
     if box.source is None or box.line is None or box.callers[-1:] == ((box.source, box.line),):
         return box.callers
@@ -109,11 +109,11 @@ def fold_facts(outline: Outline, span: Span) -> list[tuple[str, str]]:
     return facts
 
 
-def body_lines(outline: Outline, span: Span) -> list[Line]:
+def body_lines(outline: Outline, span: Span) -> list[SourceLine]:
     """The lines of the outermost function in which the span's boxes differ."""
     boxes = outline.boxes[span[0] : min(span[1], span[0] + _SAMPLE)]
     stacks = [stack for box in boxes if box.kind != "input" and (stack := stack_of(box))]
-    lines: list[Line] = []
+    lines: list[SourceLine] = []
     for level in zip(*stacks, strict=False):
         lines = list(dict.fromkeys(level))
         if len(lines) > 1:

@@ -6,24 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from inplace_magic.render.kinds import words_for
 from inplace_magic.report import Finding, Label
 
 STEP_ROLES = ("saved", "write", "needed")
 _MOST_ARROWS = 4  # for one finding
 
-# For each kind of finding: what the saving box says, what the writing box says, and the arrow.
-_WORDS = {
-    "saved-mutated": ("saved tensor overwritten", "in-place write", "overwrites"),
-    "silent": ("saved values changed", "unnoticed write", "overwrites"),
-    "freed-graph": ("saved tensors freed", "freed the graph", "frees"),
-    "leaf-write": ("saved tensor overwritten", "write to a leaf", "overwrites"),
-    "view-write": ("saved tensor overwritten", "forbidden write", "overwrites"),
-}
 _OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
+    """What a box says of its part in a finding."""
+
     role: str
     text: str
     number: int | None = None  # only in the finding that is being shown
@@ -32,6 +27,8 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Arrow:
+    """From a write to the box whose saved tensor it spoiled."""
+
     write: int
     saved: int
     text: str
@@ -40,8 +37,15 @@ class Arrow:
 
 def numbered(finding: Finding) -> list[tuple[Label, int | None]]:
     """Each label, with its number if it is a step of the story."""
-    numbers = iter(range(1, len(finding.labels) + 1))
-    return [(x, next(numbers) if x.role in STEP_ROLES else None) for x in finding.labels]
+    labels: list[tuple[Label, int | None]] = []
+    steps = 0
+    for label in finding.labels:
+        if label.role in STEP_ROLES:
+            steps += 1
+            labels.append((label, steps))
+        else:
+            labels.append((label, None))
+    return labels
 
 
 def boxes_of(finding: Finding, *roles: str) -> list[int]:
@@ -60,18 +64,19 @@ def marks_by_position(
 
 
 def arrows(finding: Finding, position: Mapping[int, int]) -> list[Arrow]:
-    text, latent = _WORDS[finding.kind][2], finding.severity == "latent"
+    text, latent = words_for(finding.kind).arrow, finding.severity == "latent"
     spoiled = (boxes_of(finding, "saved") or finding.damaged)[:1]
     pairs = [(w, s) for w in boxes_of(finding, "write") for s in spoiled if w != s]
     return [Arrow(position[w], position[s], text, latent) for w, s in pairs[:_MOST_ARROWS]]
 
 
 def _marks(finding: Finding, shown: bool) -> Iterator[tuple[int, Mark]]:
-    saved, write, _ = _WORDS[finding.kind]
-    latent = finding.severity == "latent"
-    saved = f"▲ latent: {saved.split()[-1]}" if latent else f"✕ {saved}"
+    words, latent = words_for(finding.kind), finding.severity == "latent"
+    saved = f"✕ {words.saved}"
+    if latent:
+        saved = f"▲ latent: {words.latent}"
     for label, number in numbered(finding):
-        texts = {"saved": saved, "write": f"✎ {write} · line {label.line}", **_OTHER_ROLES}
+        texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
         if label.box is not None and label.role in texts:
             yield label.box, Mark(label.role, texts[label.role], number if shown else None, latent)
     for box in finding.damaged:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from inplace_magic.render.graph.captions import Line, stack_of
+from inplace_magic.render.graph.captions import SourceLine, stack_of
 from inplace_magic.report import Box
 
 SHADES = 4
@@ -24,9 +24,9 @@ class Memory:
         self.by_box = list(_first_claims(boxes))
         self.total = sum(self.by_box)
 
-    def by_line(self) -> Counter[Line]:
+    def by_line(self) -> Counter[SourceLine]:
         """A line's bytes include those of the calls that it makes."""
-        lines: Counter[Line] = Counter()
+        lines: Counter[SourceLine] = Counter()
         for box, size in itertools.compress(
             zip(self._boxes, self.by_box, strict=True), self.by_box
         ):

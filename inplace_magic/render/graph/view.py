@@ -10,7 +10,7 @@ from typing import Literal
 
 from inplace_magic.quantities import counted
 from inplace_magic.render.graph import captions
-from inplace_magic.render.graph.captions import Line
+from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.folding import (
     MOST_BOXES,
     Folding,
@@ -47,7 +47,7 @@ class Contents:
     count: int
     kept_bytes: int
     inputs: frozenset[int]
-    lines: frozenset[Line]
+    lines: frozenset[SourceLine]
 
 
 @dataclass(frozen=True, slots=True)

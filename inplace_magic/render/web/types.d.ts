@@ -1,4 +1,4 @@
-// The data that `render/scene/` makes, and what the front end needs from its host.
+// The data that `render/payload/` makes, and what the front end needs from its host.
 
 /** A source's index, and a line in it. */
 export type Place = [number, number];

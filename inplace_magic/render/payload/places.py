@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inplace_magic.render.graph.captions import Line
+from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.report import Source
 
-Data = dict[str, Any]
+Payload = dict[str, Any]
 
 
 class Places:
@@ -22,5 +22,5 @@ class Places:
     def place(self, source: str | None, line: int | None) -> list[int] | None:
         return [self.index[source], line] if source in self.index and line else None
 
-    def places(self, lines: Iterable[Line]) -> list[list[int]]:
+    def places(self, lines: Iterable[SourceLine]) -> list[list[int]]:
         return [place for line in lines if (place := self.place(*line))]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from inplace_magic.quantities import counted
-from inplace_magic.render.text_fixes import aside, help_lines
-from inplace_magic.render.text_snippet import snippets
-from inplace_magic.render.text_style import Line, join, paragraph
+from inplace_magic.render.text.fixes import aside, help_lines
+from inplace_magic.render.text.snippet import snippets
+from inplace_magic.render.text.style import StyledLine, join, paragraph
 from inplace_magic.report import Finding, Report
 
 NARROWEST = 40
@@ -22,7 +22,7 @@ def render_text(report: Report, *, width: int = 88, color: bool = False) -> str:
     return "\n\n".join(join(block, color) for block in blocks if block)
 
 
-def _finding(finding: Finding, report: Report, width: int) -> Iterator[Line]:
+def _finding(finding: Finding, report: Report, width: int) -> Iterator[StyledLine]:
     alarm, gutter = ALARMS[finding.severity], _gutter(finding)
     lead = [(_rank(report), "bold"), (f"{finding.severity}[{finding.kind}]", alarm), (": ", "bold")]
     yield from paragraph(lead, finding.message, width, "bold", indent=gutter + 1)
@@ -53,7 +53,7 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
         yield "advice", finding.advice
 
 
-def _footer(report: Report, width: int) -> Iterator[Line]:
+def _footer(report: Report, width: int) -> Iterator[StyledLine]:
     if len(report.findings) != 1:
         lead = [(f"{_rank(report)}autograd-check: ", "dim")]
         yield from paragraph(lead, _summary(report), width, "" if report.findings else "dim", 2)

@@ -10,7 +10,7 @@ from rich.color import ColorSystem
 from rich.style import Style
 
 Piece = tuple[str, str]  # text, and the name of a rich style
-Line = list[Piece]
+StyledLine = list[Piece]
 
 GUTTER = "bold blue"
 
@@ -48,7 +48,9 @@ def _words(prose: str, room: int) -> Iterable[str]:
                 yield from chop_cells(part, room)
 
 
-def paragraph(lead: Line, prose: str, width: int, style: str = "", indent: int = 0) -> list[Line]:
+def paragraph(
+    lead: StyledLine, prose: str, width: int, style: str = "", indent: int = 0
+) -> list[StyledLine]:
     """Prose after a lead such as `help: `. Later lines hang under it, or at `indent`."""
     lead_width = sum(cell_len(text) for text, _ in lead)
     first, *others = wrap(prose, max(width - lead_width, 10))
@@ -57,7 +59,7 @@ def paragraph(lead: Line, prose: str, width: int, style: str = "", indent: int =
     return [[*lead, (first, style)], *([(" " * margin, ""), (text, style)] for text in rest)]
 
 
-def join(lines: Iterable[Line], color: bool) -> str:
+def join(lines: Iterable[StyledLine], color: bool) -> str:
     return "\n".join(
         "".join(_paint(text, style) if color else text for text, style in line).rstrip()
         for line in lines

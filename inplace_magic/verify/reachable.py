@@ -33,7 +33,7 @@ class Unverifiable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class Variable:
     """A variable that `deepcopy` does not copy: a global, a class's attribute or a closure's."""
 
     owner: Any
@@ -63,22 +63,22 @@ class Slot:
 
 
 @dataclass
-class Reach:
-    slots: dict[tuple[int, str], Slot] = field(default_factory=dict)
+class Reachable:
+    variables: dict[tuple[int, str], Variable] = field(default_factory=dict)
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[Any] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
     shared: list[Any] = field(default_factory=list)  # what a copy should keep as it is
 
     @classmethod
-    def of(cls, roots: Iterable[Any]) -> Reach:
+    def of(cls, roots: Iterable[Any]) -> Reachable:
         reach, queue = cls(), list(roots)
         seen: dict[int, Any] = {}
         while queue:
             value = queue.pop()
-            if isinstance(value, Slot):
-                queue += [] if value.key in reach.slots else [value.get()]
-                reach.slots.setdefault(value.key, value)
+            if isinstance(value, Variable):
+                queue += [] if value.key in reach.variables else [value.get()]
+                reach.variables.setdefault(value.key, value)
             elif type(value) not in _SCALARS and id(value) not in seen:
                 seen[id(value)] = value
                 queue += reach._open(value)
@@ -107,25 +107,25 @@ class Reach:
 
     def _in_function(self, function: FunctionType) -> Iterator[Any]:
         own = source.origin_of(function.__code__.co_filename) == "user"
-        for slot in map(_of_cell, function.__closure__ or ()):
-            if own or isinstance(slot.get(), _STATEFUL):
-                yield slot
-            elif isinstance(slot.get(), FunctionType):  # under a library's decorator
-                yield slot.get()
+        for variable in map(_of_cell, function.__closure__ or ()):
+            if own or isinstance(variable.get(), _STATEFUL):
+                yield variable
+            elif isinstance(variable.get(), FunctionType):  # under a library's decorator
+                yield variable.get()
         if own:
             self.functions.append(function)
-            yield from (Slot(function, "__defaults__"), Slot(function, "__kwdefaults__"))
+            yield from (Variable(function, "__defaults__"), Variable(function, "__kwdefaults__"))
             names = (name for code in source.codes_in(function.__code__) for name in code.co_names)
             yield from globals_in(function.__globals__, names)
 
 
-def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[Slot]:
+def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[Variable]:
     wanted = (name for name in names if not name.startswith("__") and name not in SHELL_NAMES)
-    return [Slot(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
+    return [Variable(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
 
 
-def _of_cell(cell: CellType) -> Slot:
-    return Slot(cell, "cell_contents")
+def _of_cell(cell: CellType) -> Variable:
+    return Variable(cell, "cell_contents")
 
 
 def _is_users(module: object) -> bool:
@@ -141,4 +141,8 @@ def _in_class(kind: type) -> list[Any]:
     members = vars(kind).items()
     behaviour = [value for _, value in members if hasattr(type(value), "__get__")]
     data = (name for name, value in members if not hasattr(type(value), "__get__"))
-    return [*kind.__bases__, *behaviour, *(Slot(kind, n) for n in data if not n.startswith("_"))]
+    return [
+        *kind.__bases__,
+        *behaviour,
+        *(Variable(kind, n) for n in data if not n.startswith("_")),
+    ]

@@ -10,29 +10,29 @@ from collections import Counter
 from collections.abc import Sequence
 
 from inplace_magic.quantities import counted, format_bytes
-from inplace_magic.render.graph.captions import Line
+from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.dot import export_dot, layout_dot
 from inplace_magic.render.graph.layout import LayoutError, lay_out
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
-from inplace_magic.render.scene.findings import finding_data
-from inplace_magic.render.scene.listing import highlighted
-from inplace_magic.render.scene.nodes import node_data, search_index
-from inplace_magic.render.scene.places import Data, Places
+from inplace_magic.render.payload.findings import finding_data
+from inplace_magic.render.payload.listing import highlighted
+from inplace_magic.render.payload.nodes import node_data, search_index
+from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.report import Report, Source
 
 MOST_FINDINGS = 40
 
 
-class Atlas:
+class PayloadBuilder:
     def __init__(self, report: Report) -> None:
         self.report = report
         self.places = Places(report.sources)
         graph, findings = report.graph, report.findings[:MOST_FINDINGS]
         self.viewer = Viewer(graph, findings) if graph and graph.boxes else None
 
-    def summary(self) -> Data:
+    def summary(self) -> Payload:
         """All that is shown outside the picture and the source pane."""
         report = self.report
         return {
@@ -52,7 +52,7 @@ class Atlas:
         ops = counted(sum(box.kind == "op" for box in boxes), "op")
         return f"A graph of {ops}, keeping {kept} for backward."
 
-    def scenes(self, requests: Sequence[Request]) -> list[Data]:
+    def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
         if not self.viewer:
             return [_scene(x, problem="No graph was recorded.") for x in requests]
@@ -72,7 +72,7 @@ class Atlas:
             for request, view, layout in zip(requests, views, layouts, strict=True)
         ]
 
-    def listing(self, index: int) -> Data:
+    def listing(self, index: int) -> Payload:
         key = self.places.keys[index]
         source = self.report.sources[key]
         sizes = {line: size for (of, line), size in self._line_bytes.items() if of == key}
@@ -85,11 +85,11 @@ class Atlas:
             },
         }
 
-    def index(self) -> list[Data]:
+    def index(self) -> list[Payload]:
         return search_index(self.viewer, self.places) if self.viewer else []
 
     @functools.cached_property
-    def _line_bytes(self) -> Counter[Line]:
+    def _line_bytes(self) -> Counter[SourceLine]:
         return self.viewer.memory.by_line() if self.viewer else Counter()
 
 
@@ -98,12 +98,12 @@ def pack(data: object) -> str:
     return base64.b64encode(gzip.compress(json.dumps(data).encode(), 4, mtime=0)).decode()
 
 
-def _scene(request: Request, **parts: object) -> Data:
+def _scene(request: Request, **parts: object) -> Payload:
     asked = {"finding": request.finding, "scope": request.scope, "opened": request.opened}
     return {**asked, "svg": "", "dot": "", "nodes": [], "problem": None, **parts}
 
 
-def _source_name(source: Source) -> Data:
+def _source_name(source: Source) -> Payload:
     return {
         "label": source.label,
         "cell": source.path is None,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from inplace_magic.code.source import split_lines
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import diff_lines
-from inplace_magic.render.text_style import GUTTER, Line, paragraph, visible
+from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible
 from inplace_magic.report import Finding, Fix, Source
 
 HELP = "bold cyan"
@@ -17,7 +17,7 @@ SIGN_STYLES = {"-": "red", "+": "green", " ": ""}
 
 def help_lines(
     finding: Finding, sources: Mapping[str, Source], gutter: int, width: int
-) -> Iterator[Line]:
+) -> Iterator[StyledLine]:
     if not finding.fixes:
         if finding.advice:
             yield from paragraph([("help: ", HELP)], finding.advice, width)
@@ -35,13 +35,13 @@ def help_lines(
             yield from _example_and_effect(fix, gutter, width)
 
 
-def _example_and_effect(fix: Fix, gutter: int, width: int) -> Iterator[Line]:
+def _example_and_effect(fix: Fix, gutter: int, width: int) -> Iterator[StyledLine]:
     for text in split_lines(fix.example.rstrip()) if fix.example else ():
         yield [(" " * (gutter + 3), ""), (visible(text), "green")]
     yield from aside("effect", fix.explanation, gutter, width)
 
 
-def aside(name: str, prose: str, gutter: int, width: int) -> list[Line]:
+def aside(name: str, prose: str, gutter: int, width: int) -> list[StyledLine]:
     """A `= name: prose` line, or nothing when there is nothing to say."""
     lead = [(" " * gutter + " = ", GUTTER), (f"{name}: ", "bold")]
     return paragraph(lead, prose, width) if prose else []
@@ -49,7 +49,7 @@ def aside(name: str, prose: str, gutter: int, width: int) -> list[Line]:
 
 def _edits(
     fix: Fix, finding: Finding, sources: Mapping[str, Source], gutter: int
-) -> Iterator[Line]:
+) -> Iterator[StyledLine]:
     shown = {label.source for label in finding.labels} | {edit.source for edit in fix.edits}
     edits = sorted(fix.edits, key=lambda edit: (edit.source, edit.line))
     for key, in_source in itertools.groupby(edits, lambda edit: edit.source):

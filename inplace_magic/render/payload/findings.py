@@ -5,31 +5,19 @@ from __future__ import annotations
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import apply_edits, diff_lines
 from inplace_magic.render.graph.marks import numbered
-from inplace_magic.render.scene.places import Data, Places
+from inplace_magic.render.kinds import words_for
+from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.report import Finding, Fix, Label, Moment, StackEntry
 
-_LEADS = {
-    "saved-mutated": "Broken backward",
-    "leaf-write": "Write to a leaf",
-    "view-write": "Write refused",
-    "freed-graph": "Graph already freed",
-    "silent": "Silently wrong gradient",
-}
-_CHIPS = {
-    "saved-mutated": "overwritten",
-    "leaf-write": "is a leaf",
-    "view-write": "cannot be written to",
-    "freed-graph": "freed",
-    "silent": "changed unnoticed",
-}
 
-
-def finding_data(finding: Finding, places: Places) -> Data:
-    latent = finding.severity == "latent"
+def finding_data(finding: Finding, places: Places) -> Payload:
+    lead = words_for(finding.kind).lead
+    if finding.severity == "latent":
+        lead = "Trouble ahead"
     steps = numbered(finding)
     return {
         "severity": finding.severity,
-        "lead": "Trouble ahead" if latent else _LEADS[finding.kind],
+        "lead": lead,
         "message": finding.message,
         "chip": _chip(finding),
         "variable": finding.variable,
@@ -44,14 +32,18 @@ def finding_data(finding: Finding, places: Places) -> Data:
 
 
 def _chip(finding: Finding) -> str:
-    subject = "graph" if finding.kind == "freed-graph" else finding.variable or "tensor"
-    parts = [f"{subject} {_CHIPS[finding.kind]}"]
-    parts += [f"line {label.line}" for label in finding.labels if label.role == "write"][:1]
-    parts += [f"{finding.count:,} times"] * (finding.count > 1)
+    words = words_for(finding.kind)
+    subject = words.subject or finding.variable or "tensor"
+    parts = [f"{subject} {words.chip}"]
+    writes = [label for label in finding.labels if label.role == "write"]
+    if writes:
+        parts.append(f"line {writes[0].line}")
+    if finding.count > 1:
+        parts.append(f"{finding.count:,} times")
     return " · ".join(parts)
 
 
-def _label(label: Label, number: int | None, places: Places) -> Data:
+def _label(label: Label, number: int | None, places: Places) -> Payload:
     one_line = label.end_line in (None, label.line)
     return {
         "role": label.role,
@@ -63,7 +55,7 @@ def _label(label: Label, number: int | None, places: Places) -> Data:
     }
 
 
-def _frame(entry: StackEntry, places: Places) -> Data:
+def _frame(entry: StackEntry, places: Places) -> Payload:
     return {
         "where": f"{entry.label}, line {entry.line}, in {entry.function}",
         "code": entry.code,
@@ -72,7 +64,7 @@ def _frame(entry: StackEntry, places: Places) -> Data:
     }
 
 
-def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Places) -> Data:
+def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Places) -> Payload:
     key = (moment.role, moment.source, moment.line)
     return {
         "role": moment.role,
@@ -83,7 +75,7 @@ def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Place
     }
 
 
-def _fix(fix: Fix, places: Places) -> Data:
+def _fix(fix: Fix, places: Places) -> Payload:
     cost = f"It keeps {format_bytes(fix.extra_bytes)} more." if fix.extra_bytes else ""
     difference = fix.largest_difference
     told = difference is None or "difference" in fix.verdict_reason
@@ -101,7 +93,7 @@ def _fix(fix: Fix, places: Places) -> Data:
     }
 
 
-def _change(fix: Fix, key: str, places: Places) -> Data:
+def _change(fix: Fix, key: str, places: Places) -> Payload:
     source, edits = places.sources[key], [edit for edit in fix.edits if edit.source == key]
     return {
         "source": places.index[key],

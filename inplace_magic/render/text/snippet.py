@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from inplace_magic.code.source import split_lines
-from inplace_magic.render.text_style import GUTTER, Line, visible, wrap
+from inplace_magic.render.text.style import GUTTER, StyledLine, visible, wrap
 from inplace_magic.report import Finding, Label, Source
 
 # The roles that are numbered, with the words for a label that brings none.
@@ -19,7 +19,7 @@ NARROWEST_MESSAGE = 32  # cells; with less room beside the underline, a message 
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class Underline:
     """An underline on one line, measured in terminal cells."""
 
     line: int
@@ -32,7 +32,7 @@ class Mark:
 
 def snippets(
     finding: Finding, sources: Mapping[str, Source], gutter: int, width: int, alarm: str
-) -> Iterator[Line]:
+) -> Iterator[StyledLine]:
     """One block for each run of labels in the same source. `-->` heads the write's block."""
     writes = (label for label in finding.labels if label.role == "write")
     primary = next(writes, finding.labels[0] if finding.labels else None)
@@ -59,7 +59,7 @@ def _numbered(labels: tuple[Label, ...]) -> Iterator[tuple[Label, str]]:
         yield label, f"{next(numbers)}. {message}" if numbered else message
 
 
-def _marks(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Mark]:
+def _marks(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Underline]:
     last = max(label.line, min(label.end_line or label.line, len(lines)))
     numbers = list(range(label.line, last + 1))
     if len(numbers) > LONGEST_SPAN:
@@ -76,10 +76,12 @@ def _marks(label: Label, message: str, lines: list[str], alarm: str) -> Iterator
         left, right = cell_len(visible(text[:start])), cell_len(visible(text[:end]))
         if text.strip() or number == last:
             words = message if number == last else ""
-            yield Mark(number, left, max(right, left + 1), sign, style, words)
+            yield Underline(number, left, max(right, left + 1), sign, style, words)
 
 
-def _block(marks: list[Mark], lines: list[str], gutter: int, width: int) -> Iterator[Line]:
+def _block(
+    marks: list[Underline], lines: list[str], gutter: int, width: int
+) -> Iterator[StyledLine]:
     room = width - gutter - 3
     previous = None
     for number, on_line in itertools.groupby(marks, lambda mark: mark.line):
@@ -92,7 +94,7 @@ def _block(marks: list[Mark], lines: list[str], gutter: int, width: int) -> Iter
         previous = number
 
 
-def _marked_line(marks: list[Mark], text: str, gutter: int, room: int) -> Iterator[Line]:
+def _marked_line(marks: list[Underline], text: str, gutter: int, room: int) -> Iterator[StyledLine]:
     """A line that is too long is cut around its marks, and shown again for those far apart."""
     for shift, together in itertools.groupby(marks, lambda mark: _shift(mark, text, room)):
         yield [_margin(str(marks[0].line), gutter), (_window(text, shift, room), "")]
@@ -101,7 +103,7 @@ def _marked_line(marks: list[Mark], text: str, gutter: int, room: int) -> Iterat
                 yield [_margin("", gutter), (row, mark.style)]
 
 
-def _shift(mark: Mark, text: str, room: int) -> int:
+def _shift(mark: Underline, text: str, room: int) -> int:
     """How many cells to cut from the left, so that as much of the mark shows as can."""
     if cell_len(text.rstrip()) <= room or mark.end < room:
         return 0
@@ -117,7 +119,7 @@ def _window(text: str, shift: int, room: int) -> str:
     return text if cell_len(text) <= room else set_cell_size(text, room - 1) + "…"
 
 
-def _underline(mark: Mark, shift: int, room: int) -> list[str]:
+def _underline(mark: Underline, shift: int, room: int) -> list[str]:
     start = min(mark.start - shift, room - 1)
     underline = " " * start + mark.sign * (min(mark.end - shift, room) - start)
     beside = room - len(underline) - 1

@@ -8,13 +8,13 @@ from inplace_magic.quantities import format_bytes
 from inplace_magic.render.graph import captions
 from inplace_magic.render.graph.outline import Outline
 from inplace_magic.render.graph.view import Node, Viewer
-from inplace_magic.render.scene.places import Data, Places
+from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.report import Box, SavedTensor
 
 _MOST_SAVED = 20  # rows; a call such as `stack` can save thousands of tensors
 
 
-def node_data(node: Node, outline: Outline, places: Places) -> Data:
+def node_data(node: Node, outline: Outline, places: Places) -> Payload:
     box, kept = node.box, node.contents.kept_bytes
     facts = _facts(box) if box else captions.fold_facts(outline, node.span)
     facts.append(("Keeps for backward", format_bytes(kept) if kept else ""))
@@ -32,7 +32,7 @@ def node_data(node: Node, outline: Outline, places: Places) -> Data:
     }
 
 
-def search_index(viewer: Viewer, places: Places) -> list[Data]:
+def search_index(viewer: Viewer, places: Places) -> list[Payload]:
     """One entry for all the boxes that read alike, so a long loop adds nothing to its size."""
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for at, box in enumerate(viewer.outline.boxes):
@@ -68,7 +68,7 @@ def _facts(box: Box) -> list[tuple[str, str]]:
     ]
 
 
-def _saved(saved: SavedTensor) -> Data:
+def _saved(saved: SavedTensor) -> Payload:
     size = format_bytes(saved.storage_bytes) if saved.storage_bytes else ""
     about = [str(saved.tensor or ""), size, "parameter" if saved.parameter else ""]
     return {"name": saved.name, "about": ", ".join(filter(None, about)), "state": saved.state}

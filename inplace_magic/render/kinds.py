@@ -1,0 +1,51 @@
+"""The words that the explorer has for each kind of finding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import assert_never
+
+from inplace_magic.report import Kind
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Words:
+    """What the headline, the chip and the picture say of one kind."""
+
+    lead: str  # before the message of an error
+    chip: str  # what happened, after the chip's subject
+    subject: str | None = None  # of the chip, in place of the tensor's name
+    saved: str = "saved tensor overwritten"  # on the box that saved the tensor
+    latent: str = "overwritten"  # on that box, while no backward has needed it
+    write: str  # on the box that wrote
+    arrow: str = "overwrites"
+
+
+def words_for(kind: Kind) -> Words:
+    match kind:
+        case "saved-mutated":
+            return Words(lead="Broken backward", chip="overwritten", write="in-place write")
+        case "leaf-write":
+            return Words(lead="Write to a leaf", chip="is a leaf", write="write to a leaf")
+        case "view-write":
+            return Words(lead="Write refused", chip="cannot be written to", write="forbidden write")
+        case "freed-graph":
+            return Words(
+                lead="Graph already freed",
+                chip="freed",
+                subject="graph",
+                saved="saved tensors freed",
+                latent="freed",
+                write="freed the graph",
+                arrow="frees",
+            )
+        case "silent":
+            return Words(
+                lead="Silently wrong gradient",
+                chip="changed unnoticed",
+                saved="saved values changed",
+                latent="changed",
+                write="unnoticed write",
+            )
+        case _:
+            assert_never(kind)

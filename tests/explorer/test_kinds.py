@@ -1,0 +1,23 @@
+"""The explorer's words for each kind of finding."""
+
+import typing
+
+import pytest
+
+from inplace_magic.render.payload.builder import PayloadBuilder
+from inplace_magic.report import Finding, Kind, Report
+
+LEADS_AND_CHIPS = {
+    "saved-mutated": ("Broken backward", "gate overwritten"),
+    "leaf-write": ("Write to a leaf", "gate is a leaf"),
+    "view-write": ("Write refused", "gate cannot be written to"),
+    "freed-graph": ("Graph already freed", "graph freed"),
+    "silent": ("Silently wrong gradient", "gate changed unnoticed"),
+}
+
+
+@pytest.mark.parametrize("kind", typing.get_args(Kind))
+def test_each_kind_has_its_own_lead_and_chip(kind):
+    report = Report(findings=(Finding(kind, "error", "message", (), variable="gate"),))
+    (shown,) = PayloadBuilder(report).summary()["findings"]
+    assert (shown["lead"], shown["chip"]) == LEADS_AND_CHIPS[kind]
