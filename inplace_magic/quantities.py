@@ -3,11 +3,15 @@
 
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
+        if size < 100:
+            return f"{size:.3g} {unit}"
         if size < 1024:
-            return f"{size:.3g} {unit}" if size < 100 else f"{size:.0f} {unit}"
+            return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:,.2f} GiB"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun if number == 1 else noun + 's'}"
+    if number != 1:
+        noun += "s"
+    return f"{number:,} {noun}"

@@ -74,6 +74,8 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class Fix:
+    """One way to repair a finding: edits, or advice with an example."""
+
     title: str
     scope: Literal["local", "structural"]
     verdict: Literal["not-run", "verified", "failed"] = "not-run"
@@ -87,13 +89,17 @@ class Fix:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """A tensor's shape, dtype and device, without its values."""
+
     shape: tuple[int, ...]
     dtype: str
     device: str
 
     def __str__(self) -> str:
-        where = "" if self.device == "cpu" else f" on {self.device}"
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]{where}"
+        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        if self.device != "cpu":
+            text += f" on {self.device}"
+        return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +115,8 @@ class Moment:
 
 @dataclass(frozen=True, slots=True)
 class Cause:
+    """A recognised pattern behind a finding. `name` is for programs, and `text` for people."""
+
     name: str
     text: str
 

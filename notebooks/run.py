@@ -18,7 +18,9 @@ DIAGNOSIS = re.compile(r"^(error|latent)\[[a-z-]+\]|^autograd-check:", re.MULTIL
 def execute(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as sockets:
-        local = {"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {}
+        local = {}
+        if os.name == "posix":
+            local = {"transport": "ipc", "ip": f"{sockets}/kernel"}
         nbclient.NotebookClient(
             notebook,
             config=Config(KernelManager=local),  # over TCP, the kernel starts with a warning
@@ -59,7 +61,9 @@ def demonstrate(path: Path, page: Path) -> None:
         for heading in re.findall(r"^## (\d.*)", cell.source, re.MULTILINE):
             print(f"\n{heading}\n{'=' * len(heading)}")
         for text in diagnoses(cell):
-            print(f"\nRepaired: {text}" if text.startswith("autograd-check") else text)
+            if text.startswith("autograd-check"):
+                text = f"\nRepaired: {text}"
+            print(text)
     html, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
     page.parent.mkdir(parents=True, exist_ok=True)
     page.write_text(html, encoding="utf-8")

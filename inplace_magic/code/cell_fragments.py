@@ -28,6 +28,8 @@ _TIMEIT_OPTIONS = re.compile(r"^(\s*-[nrp]\s*\d+|\s*-[tcqo]+\b)*\s*")
 
 @dataclass(frozen=True)
 class Fragment:
+    """The Python that a magic compiles, and the line of the cell behind each of its lines."""
+
     magic: str
     compiled: str
     typed_lines: tuple[int, ...]
@@ -51,15 +53,17 @@ def fragments(
         call = magic_call(text)
         if not call or call[0] not in FILENAMES:
             continue
-        statement = _TIMEIT_OPTIONS.sub("", call[1]) if call[0] == "timeit" else call[1]
+        magic, statement = call[:2]
+        if magic == "timeit":
+            statement = _TIMEIT_OPTIONS.sub("", statement)
         if len(call) == 2:
             python = transform(statement)
-            yield Fragment(call[0], python, (line,) * len(split_lines(python)))
+            yield Fragment(magic, python, (line,) * len(split_lines(python)))
         # The set-up statement of `%%timeit` and its body both count their lines from 1.
-        elif call[0] != "timeit" or not statement:
+        elif magic != "timeit" or not statement:
             python = transform(call[2])
             lines = tuple(line + number for number in line_map(call[2], python))
-            yield Fragment(call[0], python, lines)
+            yield Fragment(magic, python, lines)
             yield from fragments(python, lines, transform)
 
 

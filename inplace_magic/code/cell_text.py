@@ -23,11 +23,15 @@ _RETURNS_REPORT = re.compile(r"(^|\s)(-q?oq?|--output)(\s|$)")
 def magic_call(line: str) -> tuple[str, ...]:
     """The name, the arguments and any body of the magic that this compiled line calls."""
     found = _CALL.search(line)
+    if found is None:
+        return ()
     try:
-        parts = ast.literal_eval(found[1]) if found else ()
+        parts = ast.literal_eval(found[1])
     except (SyntaxError, ValueError):
         return ()
-    return parts if isinstance(parts, tuple) and all(type(part) is str for part in parts) else ()
+    if isinstance(parts, tuple) and all(type(part) is str for part in parts):
+        return parts
+    return ()
 
 
 def unwrap(compiled: str, transform: Transform) -> str:
@@ -35,14 +39,19 @@ def unwrap(compiled: str, transform: Transform) -> str:
 
     That keeps `await`, the last expression, tracebacks and `%debug`. Each line keeps its number.
     """
-    call = magic_call(compiled) if compiled.startswith("get_ipython().run_cell_magic(") else ()
+    if not compiled.startswith("get_ipython().run_cell_magic("):
+        return compiled
+    call = magic_call(compiled)
     if len(call) != 3 or call[0] != MAGIC or call[2] in (BEGIN, END):
         return compiled
     _, flags, body = call
-    python = transform(body) if body.strip() else ""
-    padding = "\n" * (_leading_blanks(body) - _leading_blanks(python)) if python else ""
-    ending = _call(flags, END) if _RETURNS_REPORT.search(flags) else ""
-    return _call(flags, BEGIN) + padding + python + ending
+    unwrapped = _call(flags, BEGIN)
+    if body.strip() and (python := transform(body)):
+        padding = "\n" * (_leading_blanks(body) - _leading_blanks(python))
+        unwrapped += padding + python
+    if _RETURNS_REPORT.search(flags):
+        unwrapped += _call(flags, END)
+    return unwrapped
 
 
 def line_map(typed: str, compiled: str) -> tuple[int, ...]:

@@ -30,6 +30,8 @@ _FRAGMENT_FILES = {name for names in FILENAMES.values() for name in names}
 
 @dataclass(frozen=True)
 class Cell:
+    """One run of a cell, with its execution count."""
+
     typed: str
     number: int
     cell_id: str | None = None
@@ -55,7 +57,9 @@ class CellIndex:
 
     def is_captured(self, typed: str) -> bool:
         """Whether this is the body of the `%%capture` in the latest cell."""
-        head = self._seen[-1].typed.rstrip() if self._seen else ""
+        if not self._seen:
+            return False
+        head = self._seen[-1].typed.rstrip()
         return head.endswith(typed.rstrip()) and "%%capture" in head.removesuffix(typed.rstrip())
 
     def __call__(self, code: CodeType) -> Document | None:
@@ -64,11 +68,13 @@ class CellIndex:
             self._history_length = len(self._history("raw"))
             self._documents.clear()
         name = code.co_filename
-        is_fragment = name in _FRAGMENT_FILES
-        key = (name, code) if is_fragment else name
-        if key not in self._documents:
-            self._documents[key] = self._fragment(code) if is_fragment else self._whole_cell(name)
-        return self._documents[key]
+        if name in _FRAGMENT_FILES:
+            if (name, code) not in self._documents:
+                self._documents[name, code] = self._fragment(code)
+            return self._documents[name, code]
+        if name not in self._documents:
+            self._documents[name] = self._whole_cell(name)
+        return self._documents[name]
 
     def documents(self) -> list[Document]:
         """Each distinct cell once, newest first."""
@@ -84,7 +90,9 @@ class CellIndex:
     def _whole_cell(self, filename: str) -> Document | None:
         named = _CELL_FILE.search(filename)
         number = getattr(self._shell.compile, "_filename_map", {}).get(filename)
-        cached = "".join(linecache.getlines(filename)) if named or number is not None else ""
+        if not named and number is None:
+            return None
+        cached = "".join(linecache.getlines(filename))
         if not cached:
             return None
         if named and named[1]:

@@ -1,4 +1,4 @@
-"""The graph explorer in a notebook."""
+"""The graph explorer in a notebook: `explore()`, and the widget that shows `render/`'s payloads."""
 
 from __future__ import annotations
 

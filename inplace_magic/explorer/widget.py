@@ -29,6 +29,8 @@ _shown: dict[str, tuple[str, list[Explorer]]] = {}
 
 
 class Explorer(anywidget.AnyWidget):
+    """The widget for one report."""
+
     _esm = assets.script("widget.js")
     _css = assets.style()
     # All that the first view needs, so that it shows while the kernel is busy or gone.

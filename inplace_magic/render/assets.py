@@ -41,7 +41,8 @@ def script(entry: str) -> str:
     imports: dict[str, list[str]] = {}
     waiting = [entry]
     while waiting:
-        if (name := waiting.pop()) not in imports:
+        name = waiting.pop()
+        if name not in imports:
             imports[name] = _IMPORT.findall(_read(name))
             waiting += imports[name]
     order = graphlib.TopologicalSorter(imports).static_order()

@@ -39,25 +39,32 @@ def diff_lines(text: str, edits: Iterable[Edit]) -> Iterator[DiffLine]:
     lines, shift = split_lines(text), 0
     for edit in sorted(edits, key=_position):
         old, new = lines[edit.line - 1 : edit.end_line], _new_lines(edit)
-        for tag, *ends in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-            for index in range(*ends[:2]) if tag != "equal" else ():
-                yield DiffLine("-", edit.line + index, old[index])
-            for index in range(*ends[2:]):
-                yield DiffLine(
-                    " " if tag == "equal" else "+", edit.line + shift + index, new[index]
-                )
+        matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+        for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+            sign: Literal["+", " "] = " "
+            if tag != "equal":
+                sign = "+"
+                for index in range(old_start, old_end):
+                    yield DiffLine("-", edit.line + index, old[index])
+            for index in range(new_start, new_end):
+                yield DiffLine(sign, edit.line + shift + index, new[index])
         shift += len(new) - len(old)
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     """The edited text. New lines end as the text's own do."""
     lines: list[str] = _LINE.findall(text)
-    usual = (_ending(lines[0]) if lines else "") or "\n"
+    usual = "\n"
+    if lines:
+        usual = _ending(lines[0]) or usual
     for edit in sorted(edits, key=_position, reverse=True):
-        old = lines[edit.line - 1 : edit.end_line]
+        replaced = slice(edit.line - 1, edit.end_line)
+        old, new = lines[replaced], _new_lines(edit)
         ending = _ending(old[-1]) if old else usual
-        new = _new_lines(edit)
-        lines[edit.line - 1 : edit.end_line] = [(ending or usual).join(new) + ending] if new else []
+        if new:
+            lines[replaced] = [(ending or usual).join(new) + ending]
+        else:
+            del lines[replaced]
     return "".join(lines)
 
 
@@ -81,7 +88,9 @@ def local_edits(report: Report) -> dict[str, list[Edit]]:
     chosen: list[Edit] = []
     for finding in report.errors:
         best = next((fix for fix in finding.fixes if _can_apply(fix, report)), None)
-        fresh = [edit for edit in best.edits if edit not in chosen] if best else []
+        if best is None:
+            continue
+        fresh = [edit for edit in best.edits if edit not in chosen]
         if not any(itertools.starmap(_overlap, itertools.product(fresh, chosen))):
             chosen += fresh
     keys = dict.fromkeys(edit.source for edit in chosen)
@@ -93,8 +102,12 @@ def patch(path: str, before: bytes, after: bytes) -> bytes:
     # Git ends a line only at a line feed, as BytesIO does and bytes.splitlines does not.
     old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
     lines = difflib.diff_bytes(difflib.unified_diff, old, new, _name("a", path), _name("b", path))
-    unfinished = b"\n\\ No newline at end of file\n"
-    return b"".join(line if line.endswith(b"\n") else line + unfinished for line in lines)
+    parts = []
+    for line in lines:
+        parts.append(line)
+        if not line.endswith(b"\n"):
+            parts.append(b"\n\\ No newline at end of file\n")
+    return b"".join(parts)
 
 
 def _name(side: str, path: str) -> bytes:
@@ -102,7 +115,9 @@ def _name(side: str, path: str) -> bytes:
     escaped = re.sub(rb'[\x00-\x1f"\\]', lambda found: b"\\%03o" % ord(found[0]), name)
     if escaped != name:
         return b'"' + escaped + b'"'
-    return name + b"\t" if b" " in name else name  # the tab shows where the name ends
+    if b" " in name:
+        return name + b"\t"  # the tab shows where the name ends
+    return name
 
 
 def _can_apply(fix: Fix, report: Report) -> bool:

@@ -26,8 +26,8 @@ def static_bundle(
     payloads: PayloadBuilder, name: str = "", problem: str | None = None
 ) -> dict[str, str]:
     """`name` is a class for the root. `problem` says why the caller already got no picture."""
-    report, picture = payloads.report, None
-    text = payloads.headline() if payloads.viewer and not report.findings else render_text(report)
+    picture = None
+    text = _text(payloads)
     if payloads.viewer and not problem:
         try:
             picture = _picture(payloads.viewer)
@@ -56,6 +56,12 @@ def render_page(report: Report) -> str:
     return assets.template("page.html").render(
         text=render_text(report), data=data, style=assets.style(), script=assets.script("page.js")
     )
+
+
+def _text(payloads: PayloadBuilder) -> str:
+    if payloads.viewer and not payloads.report.findings:
+        return payloads.headline()
+    return render_text(payloads.report)
 
 
 def _picture(viewer: Viewer) -> str:

@@ -1,4 +1,12 @@
-"""`--verify`: runs a cell again with a fix, and compares the result with the true gradient."""
+"""`--verify`: runs a cell again with a fix, and compares the result with the true gradient.
+
+verdicts.py   tries each fix, and says whether it is right
+rerun.py      one more run of the cell, plain or with its saved tensors cloned
+outcome.py    the values and gradients of a run, and their comparison
+patching.py   an edit of another cell or of a file, for one run
+snapshot.py   a copy of the state that the cell started from
+reachable.py  which variables and objects that copy needs
+"""
 
 from __future__ import annotations
 
@@ -51,15 +59,18 @@ class PendingVerification:
         return replace(report, findings=findings, notes=(*notes, *self._notes(judge.runs)))
 
     def _notes(self, runs: int) -> list[str]:
+        if not runs:
+            return []
         times = "once more" if runs == 1 else f"{runs} more times"
-        note = (
+        return [
             f"{_NOTE} {times}, on copies of {self._origin}. Your variables are untouched, but the "
             "cell's outside effects, such as writing a file, happened again."
-        )
-        return [note] if runs else []
+        ]
 
 
 class _Offer(NamedTuple):
+    """The cell behind a report, kept so that the widget's Verify button can run it again."""
+
     sources: dict[str, Source]  # a report keeps this very dict when it is given verdicts
     shell: weakref.ref[Any]
     typed: str
@@ -86,8 +97,10 @@ def verifier_for(report: Report) -> Callable[[], Report] | None:
     would. So a check that is never verified pays for no copy.
     """
     found = next((each for each in _offers if each.sources is report.sources), None)
-    shell = found.shell() if found else None
-    if found is None or shell is None:
+    if found is None:
+        return None
+    shell = found.shell()
+    if shell is None:
         return None
     origin = "the variables as they are now"
     return lambda: PendingVerification(shell, found.typed, found.options, origin).finish(report)

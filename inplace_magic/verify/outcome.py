@@ -18,6 +18,8 @@ RECORDED_BACKWARDS = 4  # each costs a copy of the gradients; later ones show in
 
 
 class Difference(NamedTuple):
+    """How far one value or gradient is from the true one. It `matters` beyond rounding."""
+
     what: str
     size: float
     relative: float
@@ -27,7 +29,7 @@ class Difference(NamedTuple):
 
 @dataclass
 class Outcome:
-    """Keyed by words that can stand in a sentence."""
+    """The tensors that one run gave, keyed by words that can stand in a sentence."""
 
     values: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -59,8 +61,9 @@ class Outcome:
             finally:
                 self._inside = outer
             if not outer:
+                outputs = (*args, *kwargs.values())[0]
                 with overrides_disabled():
-                    self._add_backward(args[0] if args else next(iter(kwargs.values())), result)
+                    self._add_backward(outputs, result)
             return result
 
         return recorded
@@ -72,19 +75,18 @@ class Outcome:
         losses, which = list(tensors_in(outputs)), f"backward {self.backwards}"
         for index, loss in enumerate(losses, 1):
             self.values[f"loss {index} of {which}"] = loss.detach().clone()
-        found = _accumulated(losses) if result is None else list(tensors_in(result))
-        for index, gradient in enumerate(found, 1):
+        for index, gradient in enumerate(_gradients(losses, result), 1):
             self.gradients[f"gradient {index} of {which}"] = gradient.detach().clone()
 
 
-def _accumulated(losses: list[Tensor]) -> list[Tensor]:
-    leaves = leaves_behind(losses)
+def _gradients(losses: list[Tensor], result: Any) -> list[Tensor]:
+    """Those that `grad` returned, or else those that `backward` left on the leaves."""
+    if result is not None:
+        return list(tensors_in(result))
+    pairs = [(leaf, leaf.grad) for leaf in leaves_behind(losses) if leaf.grad is not None]
     # An edit can change the order in which the graph meets its leaves.
-    reached = (leaf for leaf in leaves if leaf.grad is not None)
-    ordered = sorted(
-        reached, key=lambda leaf: (leaf.shape, _fingerprint(leaf), _fingerprint(leaf.grad))
-    )
-    return [leaf.grad for leaf in ordered]
+    pairs.sort(key=lambda pair: (pair[0].shape, *map(_fingerprint, pair)))
+    return [gradient for _, gradient in pairs]
 
 
 def _fingerprint(tensor: Tensor) -> float:
@@ -116,9 +118,10 @@ def _difference(what: str, true: Tensor, other: Tensor | None, scale: float | No
     one, two = _as_numbers(true), _as_numbers(other)
     same = (one == two) | (one.isnan() & two.isnan())
     gaps = (one - two).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-    size, largest = float(gaps.max()) if gaps.numel() else 0.0, _largest(true)
-    inexact = true.is_floating_point() or true.is_complex()
-    epsilon = torch.finfo(true.dtype).eps if inexact else 0.0
+    size, largest = _maximum(gaps), _largest(true)
+    epsilon = 0.0
+    if true.is_floating_point() or true.is_complex():
+        epsilon = torch.finfo(true.dtype).eps
     # A gradient that should be zero, such as a bias's before BatchNorm, is the others' rounding.
     allowed = math.sqrt(epsilon) / 3 * largest + min(10 * epsilon, 1e-3) * (scale or 0.0)
     relative = size / largest if largest else math.inf
@@ -126,8 +129,13 @@ def _difference(what: str, true: Tensor, other: Tensor | None, scale: float | No
 
 
 def _largest(tensor: Tensor) -> float:
-    numbers = _as_numbers(tensor).nan_to_num(0, 0, 0).abs()
-    return float(numbers.max()) if numbers.numel() else 0.0
+    return _maximum(_as_numbers(tensor).nan_to_num(0, 0, 0).abs())
+
+
+def _maximum(numbers: Tensor) -> float:
+    if not numbers.numel():
+        return 0.0
+    return float(numbers.max())
 
 
 def _as_numbers(tensor: Tensor) -> Tensor:
@@ -136,5 +144,9 @@ def _as_numbers(tensor: Tensor) -> Tensor:
         return torch.zeros(0)
     if tensor.is_nested:
         return torch.cat([_as_numbers(part).flatten() for part in tensor.unbind()])
-    tensor = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = tensor.to_dense().cpu()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.double()

@@ -22,16 +22,20 @@ def patched(
     to_python: Callable[[str], str],
 ) -> Iterator[None]:
     """Give the functions that were compiled from this text the code of its edited form."""
-    found = [(each, source.document_of(each.__code__)) for each in functions]
-    own = {each: d for each, d in found if d and d.source.text.strip() == text.text.strip()}
+    own: dict[FunctionType, Document] = {}
+    for function in functions:
+        document = source.document_of(function.__code__)
+        if document and document.source.text.strip() == text.text.strip():
+            own[function] = document
     if not own or not all(_can_be_patched(next(iter(own.values())), edit) for edit in edits):
         raise Unverifiable(
             f"the edit is to code in {text.label} that has already run: apply it and run that"
         )
-    texts = (text.text, apply_edits(text.text, edits))
-    python = [each if text.path else to_python(each) for each in texts]
+    before, after = text.text, apply_edits(text.text, edits)
+    if not text.path:  # a cell, which may have magics
+        before, after = to_python(before), to_python(after)
     filename = next(iter(own)).__code__.co_filename
-    old, new = (_functions_in(each, filename) for each in python)
+    old, new = _functions_in(before, filename), _functions_in(after, filename)
     with contextlib.ExitStack() as undo:
         for function in own:
             variable = Variable(function, "__code__")
@@ -57,9 +61,8 @@ def _functions_in(python: str, filename: str) -> list[CodeType]:
 
 
 def _counterpart(code: CodeType, old: list[CodeType], new: list[CodeType]) -> CodeType:
-    before, after = (
-        [c for c in codes if c.co_qualname == code.co_qualname] for codes in (old, new)
-    )
+    before = [each for each in old if each.co_qualname == code.co_qualname]
+    after = [each for each in new if each.co_qualname == code.co_qualname]
     for one, other in zip(before, after, strict=False):
         if (one.co_firstlineno, other.co_freevars) == (code.co_firstlineno, code.co_freevars):
             return other

@@ -29,7 +29,7 @@ _CONTAINERS = (list, dict, set, collections.deque, torch.Tensor)
 
 
 class Unverifiable(Exception):
-    """Its message is the reason for the verdict `not-run`."""
+    """A fix cannot be judged. The message is the reason for the verdict `not-run`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +44,10 @@ class Variable:
         return id(self.owner), self.name
 
     def get(self) -> Any:
-        if isinstance(self.owner, dict | type):
-            space = self.owner if isinstance(self.owner, dict) else vars(self.owner)
-            return space.get(self.name, MISSING)
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, MISSING)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, MISSING)
         with contextlib.suppress(ValueError):  # an empty cell
             return getattr(self.owner, self.name)
         return MISSING
@@ -55,7 +56,10 @@ class Variable:
         if value is self.get():
             return
         if isinstance(self.owner, dict):
-            self.owner.pop(self.name) if value is MISSING else self.owner.update({self.name: value})
+            if value is MISSING:
+                del self.owner[self.name]
+            else:
+                self.owner[self.name] = value
         elif value is MISSING:
             delattr(self.owner, self.name)
         else:
@@ -64,6 +68,8 @@ class Variable:
 
 @dataclass
 class Reachable:
+    """The variables and objects that can be reached from some roots."""
+
     variables: dict[tuple[int, str], Variable] = field(default_factory=dict)
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[Any] = field(default_factory=list)
@@ -72,19 +78,20 @@ class Reachable:
 
     @classmethod
     def of(cls, roots: Iterable[Any]) -> Reachable:
-        reach, queue = cls(), list(roots)
+        reachable, queue = cls(), list(roots)
         seen: dict[int, Any] = {}
         while queue:
             value = queue.pop()
             if isinstance(value, Variable):
-                queue += [] if value.key in reach.variables else [value.get()]
-                reach.variables.setdefault(value.key, value)
+                if value.key not in reachable.variables:
+                    reachable.variables[value.key] = value
+                    queue.append(value.get())
             elif type(value) not in _SCALARS and id(value) not in seen:
                 seen[id(value)] = value
-                queue += reach._open(value)
+                queue += reachable._open(value)
             if len(seen) > MAX_OBJECTS:
                 raise Unverifiable("the cell can reach too many objects to copy them")
-        return reach
+        return reachable
 
     def _open(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -96,9 +103,13 @@ class Reachable:
             return ()
         if issubclass(kind, (ModuleType, *_OUTSIDE)):
             self.shared.append(value)
-            return globals_in(vars(value), vars(value)) if _is_users(value) else ()
+            if _is_users(value):
+                return globals_in(vars(value), vars(value))
+            return ()
         if issubclass(kind, type):
-            return _in_class(value) if _is_users(sys.modules.get(value.__module__)) else ()
+            if _is_users(sys.modules.get(value.__module__)):
+                return _in_class(value)
+            return ()
         if kind is FunctionType:
             return list(self._in_function(value))
         if kind is BuiltinMethodType and isinstance(value.__self__, _CONTAINERS):
@@ -138,11 +149,10 @@ def _is_users(module: object) -> bool:
 
 
 def _in_class(kind: type) -> list[Any]:
-    members = vars(kind).items()
-    behaviour = [value for _, value in members if hasattr(type(value), "__get__")]
-    data = (name for name, value in members if not hasattr(type(value), "__get__"))
-    return [
-        *kind.__bases__,
-        *behaviour,
-        *(Variable(kind, n) for n in data if not n.startswith("_")),
-    ]
+    methods, attributes = [], []
+    for name, value in vars(kind).items():
+        if hasattr(type(value), "__get__"):
+            methods.append(value)
+        elif not name.startswith("_"):
+            attributes.append(Variable(kind, name))
+    return [*kind.__bases__, *methods, *attributes]

@@ -33,12 +33,16 @@ Edits = Mapping[Source, Sequence[Edit]]
 
 @dataclass
 class RunResult:
+    """What one more run of the cell gave. Only a checked run has a report."""
+
     outcome: Outcome
     error: str = ""  # what the cell raised
     report: Report | None = None
 
 
 class Rerunner:
+    """Runs one cell as often as asked, each time from the same snapshot."""
+
     def __init__(self, shell: Any, typed: str, options: Options, start: Snapshot) -> None:
         if is_checking():
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
@@ -72,7 +76,8 @@ class Rerunner:
         with self._start.staged() as stage, self._compiled(typed) as code, _silence():
             with result.outcome.recording():
                 result.error = self._try(code, watcher)
-            result.report = watcher.report if watcher else None
+            if watcher:
+                result.report = watcher.report
             names = (name for name in self._start.names if name in namespace)
             result.outcome.add_variables({name: namespace[name] for name in names})
         if stage.doubts:
@@ -85,9 +90,10 @@ class Rerunner:
         try:
             _execute(code, self._start.namespace)
         except (Exception, SystemExit) as error:
-            name = error.name if isinstance(error, NameError) else None
-            if name and (why := self._start.uncopied.get(name)):
-                raise Unverifiable(f"`{name}` cannot be put back as it was: {why}") from None
+            if isinstance(error, NameError) and error.name:
+                name, why = error.name, self._start.uncopied.get(error.name)
+                if why:
+                    raise Unverifiable(f"`{name}` cannot be put back as it was: {why}") from None
             first_line = str(error).partition("\n")[0].partition(": [")[0]
             return f"{type(error).__name__}: {first_line}"
         finally:
@@ -106,7 +112,9 @@ class Rerunner:
         cell = source.Document(FILENAME, Source("the cell", typed), python, line_map(typed, python))
 
         def resolve(each: CodeType) -> source.Document | None:
-            return cell if each.co_filename == FILENAME else None
+            if each.co_filename == FILENAME:
+                return cell
+            return None
 
         source.resolvers.append(resolve)
         linecache.cache[FILENAME] = len(python), None, python.splitlines(True), FILENAME

@@ -32,6 +32,8 @@ class StagedCopy:
 
 
 class Snapshot:
+    """A copy of all that a cell can reach, with the random generators and torch's switches."""
+
     def __init__(self, namespace: dict[str, Any], typed: str) -> None:
         self.namespace = namespace
         self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
@@ -41,18 +43,23 @@ class Snapshot:
         self._values: list[Any] = []
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
-        reach = Reachable.of(globals_in(namespace, self.names))
-        self.functions = reach.functions
-        self._keep(reach, lambda variable: True)
+        reachable = Reachable.of(globals_in(namespace, self.names))
+        self.functions = reachable.functions
+        self._keep(list(reachable.variables.values()))
 
     def add_imports(self) -> Reachable:
         """Cover the modules that the cell has imported since, and give what it can reach now."""
-        reach = Reachable.of(globals_in(self.namespace, self.names))
+        reachable = Reachable.of(globals_in(self.namespace, self.names))
         known = {variable.key for variable in self._variables}
-        foreign = (s for s in reach.variables.values() if isinstance(s.owner, dict))
-        fresh = {s.key for s in foreign if s.owner is not self.namespace and s.key not in known}
-        self._keep(reach, lambda variable: variable.key in fresh)
-        return reach
+        fresh = []
+        for variable in reachable.variables.values():
+            in_other_module = (
+                isinstance(variable.owner, dict) and variable.owner is not self.namespace
+            )
+            if in_other_module and variable.key not in known:
+                fresh.append(variable)
+        self._keep(fresh)
+        return reachable
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[StagedCopy]:
@@ -72,10 +79,10 @@ class Snapshot:
         if not all(_equal(each, memo[id(each)]) for each in self._entangled):
             stage.doubts.append("the cell writes to memory that a NumPy array shared before it")
 
-    def _keep(self, reach: Reachable, wanted: Callable[[Variable], bool]) -> None:
-        variables = list(filter(wanted, reach.variables.values()))
-        while (copied := self._copy(variables)) is None:
-            pass  # a failed copy leaves half-built objects in its memo
+    def _keep(self, variables: list[Variable]) -> None:
+        copied = None
+        while copied is None:  # start afresh: a failed copy leaves half-built objects in its memo
+            copied = self._copy(variables)
         self._variables += variables
         self._values += copied
 
@@ -83,8 +90,8 @@ class Snapshot:
         values = [
             MISSING if self._is_dropped(variable) else variable.get() for variable in variables
         ]
-        reach = Reachable.of(values)
-        memo, copied = _memo(reach), []
+        reachable = Reachable.of(values)
+        memo, copied = _memo(reachable), []
         for variable, value in zip(variables, values, strict=True):
             try:
                 copied.append(copy.deepcopy(value, memo))
@@ -96,7 +103,7 @@ class Snapshot:
                 )  # the cell may well bind it before using it
                 return None
         kept = {id(each) for each in _held(copied)}
-        twins = ((each, memo.get(id(each))) for each in (*reach.tensors, *reach.arrays))
+        twins = ((each, memo.get(id(each))) for each in (*reachable.tensors, *reachable.arrays))
         pairs: list[tuple[Any, Any]] = [(each, twin) for each, twin in twins if id(twin) in kept]
         self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]
         self._entangled += _entangled(pairs)
@@ -110,23 +117,26 @@ _EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
 
 
 def _held(values: list[Any]) -> list[Any]:
-    reach = Reachable.of(values)
-    return [*reach.tensors, *reach.arrays]
+    reachable = Reachable.of(values)
+    return [*reachable.tensors, *reachable.arrays]
 
 
-def _memo(reach: Reachable) -> dict[int, Any]:
+def _memo(reachable: Reachable) -> dict[int, Any]:
     """`deepcopy` by itself drops a parameter's `.grad`, and refuses a tensor with a graph."""
-    memo: dict[int, Any] = {id(each): each for each in (MISSING, *reach.shared)}
-    plain = [each for each in reach.tensors if type(each) in (Tensor, nn.Parameter)]
+    memo: dict[int, Any] = {id(each): each for each in (MISSING, *reachable.shared)}
+    plain = [each for each in reachable.tensors if type(each) in (Tensor, nn.Parameter)]
     for tensor in plain:
         twin = copy.deepcopy(tensor.detach(), memo)  # views keep sharing one storage
-        twin = nn.Parameter(twin, False) if type(tensor) is nn.Parameter else twin
+        if type(tensor) is nn.Parameter:
+            twin = nn.Parameter(twin, requires_grad=False)
         memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
     for tensor in plain:
         vars(memo[id(tensor)]).update(copy.deepcopy(vars(tensor), memo))
-        if tensor.is_leaf and (grad := tensor.grad) is not None:
-            known = memo.get(id(grad))
-            memo[id(tensor)].grad = copy.deepcopy(grad.detach(), memo) if known is None else known
+        if tensor.is_leaf and tensor.grad is not None:
+            gradient = memo.get(id(tensor.grad))
+            if gradient is None:
+                gradient = copy.deepcopy(tensor.grad.detach(), memo)
+            memo[id(tensor)].grad = gradient
     return memo
 
 
@@ -144,8 +154,8 @@ def _addresses(value: Any) -> range | None:
     memory = memory_of(value)
     if memory is None or isinstance(value, Tensor):
         return memory
-    reach = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
-    low, high = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
+    extents = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
+    low, high = sum(min(each, 0) for each in extents), sum(max(each, 0) for each in extents)
     return range(memory.start + low, memory.start + high + value.itemsize)
 
 

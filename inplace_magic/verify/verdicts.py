@@ -8,17 +8,22 @@ import math
 from dataclasses import replace
 
 from inplace_magic.render.diff import local_edits
-from inplace_magic.report import Finding, Fix, Report
+from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.verify import outcome
 from inplace_magic.verify.outcome import Difference
 from inplace_magic.verify.reachable import Unverifiable
 from inplace_magic.verify.rerun import Edits, Rerunner, RunResult
 
+# A source's text and a line in it. Its key would differ between two runs of a cell.
 BlamedLines = frozenset[tuple[str, int]]
 
 
 def not_run(finding: Finding, reason: str) -> Finding:
-    fixes = (_without_verdict(fix, reason) if fix.edits else fix for fix in finding.fixes)
+    fixes = []
+    for fix in finding.fixes:
+        if fix.edits:
+            fix = _without_verdict(fix, reason)
+        fixes.append(fix)
     return replace(finding, fixes=tuple(fixes))
 
 
@@ -27,6 +32,8 @@ def _without_verdict(fix: Fix, reason: str) -> Fix:
 
 
 class FixJudge:
+    """Gives the fixes of one report their verdicts, and counts the runs that this takes."""
+
     def __init__(self, report: Report, rerunner: Rerunner) -> None:
         self._report, self._rerunner = report, rerunner
         self._unsteady: set[str] | None = None
@@ -89,33 +96,42 @@ class FixJudge:
         ]
 
     def _with_harm(self, finding: Finding) -> Finding:
-        if finding.kind != "silent" or (plain := self._plain({})).error:
+        """A silent finding, with a note of how wrong its gradients are."""
+        if finding.kind != "silent":
             return finding
-        wrong = [each for each in self._compare(plain) if each.matters]
-        worst = next((each for each in wrong if each.is_gradient), None)
-        note = "As written, the gradients are within rounding of the true ones."
-        if worst:
-            share = f", which is {worst.relative:.0%} of its largest true value"
-            note = (
-                f"As written, {_describe(worst)}{share if math.isfinite(worst.relative) else ''}."
-            )
-        return replace(finding, notes=tuple(dict.fromkeys((*finding.notes, note))))
+        plain = self._plain({})
+        if plain.error:
+            return finding
+        worst = next(
+            (each for each in self._compare(plain) if each.matters and each.is_gradient), None
+        )
+        if worst is None:
+            harm = "the gradients are within rounding of the true ones"
+        else:
+            harm = _describe(worst)
+            if math.isfinite(worst.relative):
+                harm += f", which is {worst.relative:.0%} of its largest true value"
+        return replace(
+            finding, notes=tuple(dict.fromkeys((*finding.notes, f"As written, {harm}.")))
+        )
 
     def _with_verdicts(self, finding: Finding) -> Finding:
         fixes: list[Fix] = []
         for fix in finding.fixes:
             settled = any(each.verdict == "verified" for each in fixes)
+            if settled or not fix.edits:
+                fixes.append(fix)
+                continue
             try:
-                fixes.append(self._judge(fix, finding) if fix.edits and not settled else fix)
+                fixes.append(self._judge(fix, finding))
             except Unverifiable as reason:
                 fixes.append(_without_verdict(fix, str(reason)))
         return replace(finding, fixes=_best_first(fixes))
 
     def _judge(self, fix: Fix, finding: Finding) -> Fix:
-        sources = self._report.sources
-        edits = {
-            sources[e.source]: [o for o in fix.edits if o.source == e.source] for e in fix.edits
-        }
+        edits: dict[Source, list[Edit]] = {}
+        for edit in fix.edits:
+            edits.setdefault(self._report.sources[edit.source], []).append(edit)
         judged = self._verdict(fix, self._plain(edits))
         if judged.verdict == "verified" or not self._others(finding):
             return judged
@@ -128,14 +144,16 @@ class FixJudge:
         )
 
     def _with_other_fixes(self, fix: Fix, finding: Finding) -> Edits:
+        # The reference run has its own key for the same cell.
         keys = {text.text.strip(): key for key, text in self._true_report.sources.items()}
-        moved = (keys.get(self._report.sources[e.source].text.strip(), e.source) for e in fix.edits)
-        edits = tuple(replace(e, source=key) for e, key in zip(fix.edits, moved, strict=True))
-        first = replace(finding, fixes=(replace(_without_verdict(fix, ""), edits=edits),))
-        both = Report(
-            self._report.sources | self._true_report.sources, (first, *self._others(finding))
-        )
-        return {both.sources[key]: found for key, found in local_edits(both).items()}
+        edits = []
+        for edit in fix.edits:
+            text = self._report.sources[edit.source].text.strip()
+            edits.append(replace(edit, source=keys.get(text, edit.source)))
+        first = replace(finding, fixes=(replace(_without_verdict(fix, ""), edits=tuple(edits)),))
+        sources = self._report.sources | self._true_report.sources
+        both = Report(sources, (first, *self._others(finding)))
+        return {sources[key]: found for key, found in local_edits(both).items()}
 
     def _verdict(self, fix: Fix, result: RunResult) -> Fix:
         if result.error:
@@ -186,6 +204,7 @@ def _describe(difference: Difference) -> str:
 
 
 def _blamed_lines(finding: Finding, report: Report) -> BlamedLines:
-    role = "write" if any(label.role == "write" for label in finding.labels) else "saved"
-    labels = (label for label in finding.labels if label.role == role)
+    labels = [label for label in finding.labels if label.role == "write"]
+    if not labels:
+        labels = [label for label in finding.labels if label.role == "saved"]
     return frozenset((report.sources[each.source].text.strip(), each.line) for each in labels)

@@ -24,8 +24,10 @@ def as_named(outline: Outline, position: int) -> Box:
     box = outline.boxes[position]
     own = (box.variable, box.iteration, stack_of(box))
     users = (outline.boxes[at] for at in outline.users[position])
-    passed_on = any((x.variable, x.iteration, stack_of(x)) == own for x in users if x.kind == "op")
-    return dataclasses.replace(box, variable=None) if passed_on else box
+    for user in users:
+        if user.kind == "op" and (user.variable, user.iteration, stack_of(user)) == own:
+            return dataclasses.replace(box, variable=None)
+    return box
 
 
 def box_title(box: Box) -> str:
@@ -33,11 +35,16 @@ def box_title(box: Box) -> str:
         return box.variable or box.op
     if box.kind == "backward" or box.op.endswith("()"):
         called = box.op.removesuffix("()")
-        return f"{called if len(called) < _LONGEST_CALL else short_name(called, 1)}()"
+        if len(called) >= _LONGEST_CALL:
+            called = short_name(called, 1)
+        return f"{called}()"
     if not box.variable:
         return box.op
-    usual = "{name}.{op}" if box.op.endswith("_") else "{name} = {op}"
-    return _WRITES.get(box.op, usual).format(name=box.variable, op=box.op)
+    if box.op in _WRITES:
+        return _WRITES[box.op].format(name=box.variable)
+    if box.op.endswith("_"):
+        return f"{box.variable}.{box.op}"
+    return f"{box.variable} = {box.op}"
 
 
 def parameter_names(box: Box) -> str:
@@ -56,11 +63,15 @@ def whereabouts(box: Box) -> str:
     numbers = [index for index, part in enumerate(parts) if part.isdigit()]
     if numbers and not (box.parameters and len(parts) < 3):  # or their names have told it
         return f"in {short_name(box.module, len(parts) - numbers[0])}"
-    return f"loop pass {box.iteration[-1]:,}" if box.iteration else ""
+    if box.iteration:
+        return f"loop pass {box.iteration[-1]:,}"
+    return ""
 
 
 def shape(tensor: TensorInfo | None) -> str:
-    return "" if tensor is None else "×".join(map(str, tensor.shape)) or "scalar"
+    if tensor is None:
+        return ""
+    return "×".join(map(str, tensor.shape)) or "scalar"
 
 
 def short_name(dotted: str, parts: int = 2) -> str:
@@ -88,8 +99,11 @@ def fold_title(outline: Outline, span: Span) -> str:
     if group.kind != "root" and len(parts) == len(outline.children(group)):
         return _name(outline, group, 2)
     named = [part for part in parts if outline.boxes[part.end - 1].kind != "input"] or parts
-    ends = [_name(outline, part, 1) for part in (named[0], *named[1:][-1:])]
-    return _repetition(outline, named) or (" … " if len(named) > 2 else ", ").join(ends)
+    if repetition := _repetition(outline, named):
+        return repetition
+    if len(named) > 2:
+        return f"{_name(outline, named[0], 1)} … {_name(outline, named[-1], 1)}"
+    return ", ".join(_name(outline, part, 1) for part in named)
 
 
 def fold_home(outline: Outline, span: Span) -> str:
@@ -124,9 +138,8 @@ def body_lines(outline: Outline, span: Span) -> list[SourceLine]:
 def _name(outline: Outline, group: Group, parts: int) -> str:
     if group.kind == "module":
         return short_name(".".join(outline.paths[group.start][: group.modules]), parts)
-    if group.kind == "loop":
-        many = group.end - group.start > 1
-        return f"loop at {_line_range(outline, group)}" if many else outline.boxes[group.start].op
+    if group.kind == "loop" and group.end - group.start > 1:
+        return f"loop at {_line_range(outline, group)}"
     if group.kind == "pass":
         number = outline.passes[group.start][group.loops - 1]
         return f"pass {number:,} of {_line_range(outline, group)}"
@@ -151,7 +164,9 @@ def _line_range(outline: Outline, group: Group) -> str:
     numbers = sorted(number for source, number in lines if source == lines[0][0])
     if not numbers:
         return "a loop"
-    return f"line {numbers[0]}" if len(numbers) == 1 else f"lines {numbers[0]}–{numbers[-1]}"
+    if len(numbers) == 1:
+        return f"line {numbers[0]}"
+    return f"lines {numbers[0]}–{numbers[-1]}"
 
 
 def _repetition(outline: Outline, parts: Sequence[Group]) -> str:

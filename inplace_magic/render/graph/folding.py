@@ -86,7 +86,9 @@ def neighbours(outline: Outline, start: Sequence[int], reach: int) -> Iterator[i
     seen, queue = set(start), deque((at, 0) for at in start)
     while queue:
         at, distance = queue.popleft()
-        for near in (*outline.inputs[at][:3], *outline.users[at][:3]) if distance < reach else ():
+        if distance >= reach:
+            continue
+        for near in (*outline.inputs[at][:3], *outline.users[at][:3]):
             if near not in seen:
                 seen.add(near)
                 queue.append((near, distance + 1))

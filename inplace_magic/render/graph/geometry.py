@@ -16,6 +16,8 @@ _SAMPLES = 24  # along each piece of a curve, to see what it crosses
 
 @dataclass(frozen=True, slots=True)
 class Rectangle:
+    """Where a box is in the picture."""
+
     x: float  # of the centre
     y: float
     width: float
@@ -31,6 +33,8 @@ class Rectangle:
 
 @dataclass(frozen=True, slots=True)
 class Curve:
+    """An edge or an arrow in the picture."""
+
     points: Sequence[Point]  # a cubic spline
     label: Point = (0, 0)  # the centre of its text
 

@@ -22,7 +22,7 @@ class LayoutError(Exception):
 
 @dataclass(slots=True)
 class Layout:
-    """In pixels, from the top left."""
+    """Where Graphviz put a view's nodes and edges, in pixels from the top left."""
 
     width: float
     height: float
@@ -49,15 +49,19 @@ def lay_out(sources: Sequence[str]) -> list[Layout]:
 def _engines() -> list[tuple[str, list[str]]]:
     # -P keeps this folder off the child's path, where its modules would shadow others.
     child = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
-    dot = shutil.which("dot")
-    return [("pygraphviz", child)] + ([("`dot`", [dot, "-Tplain"])] if dot else [])
+    engines = [("pygraphviz", child)]
+    if dot := shutil.which("dot"):
+        engines.append(("`dot`", [dot, "-Tplain"]))
+    return engines
 
 
 def _run(command: list[str], text: str) -> str:
     done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=TIME_LIMIT)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().splitlines()
-        raise OSError(said[-1] if said else f"exit status {done.returncode}")
+        if said:
+            raise OSError(said[-1])
+        raise OSError(f"exit status {done.returncode}")
     return done.stdout.decode()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,9 +13,10 @@ SHADES = 4
 
 
 class Memory:
-    """A storage counts once, at the first box that saves it.
+    """The bytes that a graph keeps for backward.
 
-    Parameters do not count: they would be in memory without the graph too.
+    A storage counts once, at the first box that saves it. Parameters do not count: they would be
+    in memory without the graph too.
     """
 
     def __init__(self, boxes: Sequence[Box]) -> None:
@@ -27,9 +27,9 @@ class Memory:
     def by_line(self) -> Counter[SourceLine]:
         """A line's bytes include those of the calls that it makes."""
         lines: Counter[SourceLine] = Counter()
-        for box, size in itertools.compress(
-            zip(self._boxes, self.by_box, strict=True), self.by_box
-        ):
+        for box, size in zip(self._boxes, self.by_box, strict=True):
+            if not size:
+                continue
             for line in set(stack_of(box)):
                 lines[line] += size
         return lines
@@ -37,7 +37,9 @@ class Memory:
 
 def shade(size: int, largest: int) -> int:
     """From 0 for nothing to SHADES for the largest. The root keeps middling sizes apart."""
-    return math.ceil(SHADES * math.sqrt(size / largest)) if size > 0 else 0
+    if size <= 0:
+        return 0
+    return math.ceil(SHADES * math.sqrt(size / largest))
 
 
 def _first_claims(boxes: Sequence[Box]) -> Iterator[int]:

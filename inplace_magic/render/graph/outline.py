@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ CHUNKS = 10
 
 @dataclass(eq=False, slots=True)
 class Group:
+    """A run of neighbouring boxes that belong together, and so can be folded."""
+
     kind: Literal["root", "module", "loop", "pass", "box"]
     start: int
     end: int
@@ -32,6 +35,8 @@ class Group:
 
 
 class Outline:
+    """A graph's boxes in drawing order, as a tree of groups. A *position* is in that order."""
+
     def __init__(self, boxes: Sequence[Box]) -> None:
         placed = list(_inputs_beside_their_use(boxes))
         self.boxes = [box for box, _ in placed]
@@ -63,7 +68,9 @@ class Outline:
     def cuts_inside(self, span: Span) -> set[int]:
         """The cuts that open this span by one level."""
         _, parts = self.locate(span)
-        step = 1 if len(parts) <= MOST_PARTS else -(-len(parts) // CHUNKS)
+        step = 1
+        if len(parts) > MOST_PARTS:
+            step = math.ceil(len(parts) / CHUNKS)
         return self.cuts_around(span) | {part.start for part in parts[step::step]}
 
     def locate(self, span: Span) -> tuple[Group, list[Group]]:
@@ -75,8 +82,12 @@ class Outline:
 
     def children(self, group: Group) -> list[Group]:
         if group.children is None:
-            split = self._passes_of if group.kind == "loop" else self._parts_of
-            group.children = [] if group.kind == "box" else list(split(group))
+            if group.kind == "box":
+                group.children = []
+            elif group.kind == "loop":
+                group.children = list(self._passes_of(group))
+            else:
+                group.children = list(self._parts_of(group))
         return group.children
 
     def _overlapping(self, group: Group, span: Span) -> list[Group]:
@@ -98,9 +109,10 @@ class Outline:
             end = max(module_end, loop_end, start + 1)
             if end == module_end:
                 yield Group("module", start, end, group.modules + 1, group.loops)
+            elif end == loop_end:
+                yield Group("loop", start, end, group.modules, group.loops)
             else:
-                kind: Literal["loop", "box"] = "loop" if end == loop_end else "box"
-                yield Group(kind, start, end, group.modules, group.loops)
+                yield Group("box", start, end, group.modules, group.loops)
             start = end
 
     def _module_end(self, group: Group, start: int) -> int:

@@ -34,6 +34,8 @@ _LONGEST_TEXT = 42
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Which view is wanted: of which finding, how much of the graph, and what is open."""
+
     finding: int = 0
     scope: Scope = "path"
     opened: tuple[Span, ...] = ()  # folds to open and boxes to show, earliest first
@@ -52,6 +54,8 @@ class Contents:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One box or one fold, as it is drawn."""
+
     span: Span
     box: Box | None  # None for a fold
     title: str
@@ -73,6 +77,8 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """All that one picture shows."""
+
     nodes: tuple[Node, ...]
     edges: tuple[tuple[int, int], ...]  # indices into `nodes`
     arrows: tuple[Arrow, ...]  # between indices into `nodes`
@@ -108,7 +114,10 @@ class Viewer:
     def _first_cuts(self, request: Request) -> set[int]:
         folding = self.foldings[request.scope]
         everything = request.scope == "all" and bool(self.findings)
-        if len(folding.members) <= (MOST_BOXES if everything else request.budget):
+        most_unfolded, overview_budget = request.budget, request.budget
+        if everything:
+            most_unfolded, overview_budget = MOST_BOXES, _ALL_VIEW
+        if len(folding.members) <= most_unfolded:
             return folding.unfolded()
         stories = [story(finding, self.outline) for finding in self.findings]
         own = stories[request.finding] if stories else []
@@ -119,7 +128,7 @@ class Viewer:
         farther = neighbours(self.outline, own[:2], _CONTEXT)
         cuts = folding.around(farther, min(request.budget, _AT_A_GLANCE), cuts)
         if everything or not own:
-            return folding.overview(cuts, _ALL_VIEW if everything else request.budget)
+            return folding.overview(cuts, overview_budget)
         return cuts
 
     def _node(self, scope: Scope, span: Span, marks: Mapping[int, list[Mark]]) -> Node:
@@ -150,8 +159,11 @@ def _box_node(span: Span, box: Box, marks: Sequence[Mark], contents: Contents) -
     if marks and box.kind != "backward":
         rows.append(("detail", captions.whereabouts(box)))
     rows += [(mark.role, mark.text) for mark in marks]
-    classes = [mark.role for mark in marks] + [box.kind] * (box.kind in ("input", "backward"))
-    classes += ["latent"] * (bool(marks) and all(mark.latent for mark in marks))
+    classes = [mark.role for mark in marks]
+    if box.kind in ("input", "backward"):
+        classes.append(box.kind)
+    if marks and all(mark.latent for mark in marks):
+        classes.append("latent")
     return Node(
         span,
         box,
@@ -166,16 +178,19 @@ def _box_node(span: Span, box: Box, marks: Sequence[Mark], contents: Contents) -
 
 def _fold_node(span: Span, outline: Outline, hidden: Sequence[Mark], contents: Contents) -> Node:
     title, home = captions.fold_title(outline, span), captions.fold_home(outline, span)
-    rows = [("detail", f"in {home} · double-click" if home else "double-click to open")]
-    spoiled = [mark for mark in hidden if mark.role == "saved"]
-    latent = bool(hidden) and all(mark.latent for mark in hidden)
-    if spoiled:
-        rows.append(("saved", f"{'▲' if latent else '✕'} {len(spoiled):,} damaged inside"))
+    hint = "double-click to open"
+    if home:
+        hint = f"in {home} · double-click"
+    rows, classes, sign = [("detail", hint)], ["folded"], "✕"
+    if hidden and all(mark.latent for mark in hidden):
+        classes.append("latent")
+        sign = "▲"
+    if spoiled := sum(mark.role == "saved" for mark in hidden):
+        rows.append(("saved", f"{sign} {spoiled:,} damaged inside"))
     if writes := sum(mark.role == "write" for mark in hidden):
         rows.append(("write", f"✎ {counted(writes, 'write')} inside"))
-    classes = ("folded", "latent") if latent else ("folded",)
     aside = counted(contents.count, "op")
-    return Node(span, None, _fit(f"⊞ {title}"), aside, tuple(rows), classes, (), contents)
+    return Node(span, None, _fit(f"⊞ {title}"), aside, tuple(rows), tuple(classes), (), contents)
 
 
 def _edges(nodes: Sequence[Node]) -> tuple[tuple[int, int], ...]:
@@ -191,7 +206,8 @@ def _edges(nodes: Sequence[Node]) -> tuple[tuple[int, int], ...]:
 
 def _fit(text: str) -> str:
     """Short enough for a box, and free of the control characters that XML forbids."""
-    text = text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
+    if len(text) > _LONGEST_TEXT:
+        text = text[: _LONGEST_TEXT - 1] + "…"
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

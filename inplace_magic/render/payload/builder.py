@@ -26,19 +26,26 @@ MOST_FINDINGS = 40
 
 
 class PayloadBuilder:
+    """Makes the summary, the scenes, the listings and the search index of one report."""
+
     def __init__(self, report: Report) -> None:
         self.report = report
         self.places = Places(report.sources)
         graph, findings = report.graph, report.findings[:MOST_FINDINGS]
-        self.viewer = Viewer(graph, findings) if graph and graph.boxes else None
+        self.viewer: Viewer | None = None
+        if graph and graph.boxes:
+            self.viewer = Viewer(graph, findings)
 
     def summary(self) -> Payload:
         """All that is shown outside the picture and the source pane."""
         report = self.report
+        boxes = kept_bytes = 0
+        if self.viewer:
+            boxes, kept_bytes = len(self.viewer.outline.boxes), self.viewer.memory.total
         return {
             "headline": self.headline(),
-            "boxes": len(report.graph.boxes) if report.graph else 0,
-            "memory": format_bytes(self.viewer.memory.total if self.viewer else 0),
+            "boxes": boxes,
+            "memory": format_bytes(kept_bytes),
             "findings": [finding_data(x, self.places) for x in report.findings[:MOST_FINDINGS]],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
@@ -86,11 +93,15 @@ class PayloadBuilder:
         }
 
     def index(self) -> list[Payload]:
-        return search_index(self.viewer, self.places) if self.viewer else []
+        if not self.viewer:
+            return []
+        return search_index(self.viewer, self.places)
 
     @functools.cached_property
     def _line_bytes(self) -> Counter[SourceLine]:
-        return self.viewer.memory.by_line() if self.viewer else Counter()
+        if not self.viewer:
+            return Counter()
+        return self.viewer.memory.by_line()
 
 
 def pack(data: object) -> str:

@@ -76,10 +76,11 @@ def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Place
 
 
 def _fix(fix: Fix, places: Places) -> Payload:
-    cost = f"It keeps {format_bytes(fix.extra_bytes)} more." if fix.extra_bytes else ""
-    difference = fix.largest_difference
-    told = difference is None or "difference" in fix.verdict_reason
-    measured = "" if told else f"Largest difference: {difference:.3g}."
+    cost = measured = ""
+    if fix.extra_bytes:
+        cost = f"It keeps {format_bytes(fix.extra_bytes)} more."
+    if fix.largest_difference is not None and "difference" not in fix.verdict_reason:
+        measured = f"Largest difference: {fix.largest_difference:.3g}."
     return {
         "title": fix.title,
         "scope": fix.scope,
@@ -105,4 +106,6 @@ def _change(fix: Fix, key: str, places: Places) -> Payload:
 
 
 def _sentence(text: str) -> str:
-    return text and text[0].upper() + text[1:].rstrip(".") + "."
+    if not text:
+        return ""
+    return text[0].upper() + text[1:].rstrip(".") + "."

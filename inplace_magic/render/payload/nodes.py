@@ -15,20 +15,30 @@ _MOST_SAVED = 20  # rows; a call such as `stack` can save thousands of tensors
 
 
 def node_data(node: Node, outline: Outline, places: Places) -> Payload:
-    box, kept = node.box, node.contents.kept_bytes
-    facts = _facts(box) if box else captions.fold_facts(outline, node.span)
-    facts.append(("Keeps for backward", format_bytes(kept) if kept else ""))
-    lines = captions.stack_of(box)[-1:] if box else captions.body_lines(outline, node.span)
+    box = node.box
+    if box is None:
+        title = f"{node.title} · {node.aside}"
+        facts = captions.fold_facts(outline, node.span)
+        lines, callers = captions.body_lines(outline, node.span), []
+        saved = []
+    else:
+        title = captions.box_title(box)
+        facts = _facts(box)
+        stack = list(captions.stack_of(box))
+        lines, callers = stack[-1:], stack[:-1]
+        saved = [_saved(each) for each in box.saved[:_MOST_SAVED]]
+    if node.contents.kept_bytes:
+        facts.append(("Keeps for backward", format_bytes(node.contents.kept_bytes)))
     return {
         "span": node.span,
         "folded": box is None,
-        "title": captions.box_title(box) if box else f"{node.title} · {node.aside}",
+        "title": title,
         "place": next(iter(places.places(lines)), None),
         "lines": places.places(sorted(node.contents.lines)),
-        "callers": places.places(captions.stack_of(box)[:-1]) if box else [],
+        "callers": places.places(callers),
         "steps": [mark.number for mark in node.marks if mark.number],
-        "facts": [fact for fact in facts if fact[1]],
-        "saved": [_saved(saved) for saved in box.saved[:_MOST_SAVED]] if box else [],
+        "facts": [(name, text) for name, text in facts if text],
+        "saved": saved,
     }
 
 
@@ -56,19 +66,27 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
 
 
 def _facts(box: Box) -> list[tuple[str, str]]:
-    tensor = box.tensor
-    return [
-        ("Autograd node", box.node or ("none in this graph" if box.kind == "write" else "")),
-        ("Shape", captions.shape(tensor)),
-        ("dtype", tensor.dtype if tensor else ""),
-        ("Device", tensor.device if tensor else ""),
-        ("Module", box.module),
-        ("Parameters", ", ".join(box.parameters)),
-        ("Loop pass", " / ".join(f"{number:,}" for number in box.iteration)),
-    ]
+    facts = []
+    if box.node:
+        facts.append(("Autograd node", box.node))
+    elif box.kind == "write":
+        facts.append(("Autograd node", "none in this graph"))
+    if tensor := box.tensor:
+        facts.append(("Shape", captions.shape(tensor)))
+        facts.append(("dtype", tensor.dtype))
+        facts.append(("Device", tensor.device))
+    facts.append(("Module", box.module))
+    facts.append(("Parameters", ", ".join(box.parameters)))
+    facts.append(("Loop pass", " / ".join(f"{number:,}" for number in box.iteration)))
+    return facts
 
 
 def _saved(saved: SavedTensor) -> Payload:
-    size = format_bytes(saved.storage_bytes) if saved.storage_bytes else ""
-    about = [str(saved.tensor or ""), size, "parameter" if saved.parameter else ""]
-    return {"name": saved.name, "about": ", ".join(filter(None, about)), "state": saved.state}
+    about = []
+    if saved.tensor:
+        about.append(str(saved.tensor))
+    if saved.storage_bytes:
+        about.append(format_bytes(saved.storage_bytes))
+    if saved.parameter:
+        about.append("parameter")
+    return {"name": saved.name, "about": ", ".join(about), "state": saved.state}

@@ -12,7 +12,7 @@ Payload = dict[str, Any]
 
 
 class Places:
-    """A source's key is often a long path, which would be repeated for every box."""
+    """Numbers a report's sources: a key is often a long path, and every box would repeat it."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = sources
@@ -20,7 +20,9 @@ class Places:
         self.index = {key: index for index, key in enumerate(sources)}
 
     def place(self, source: str | None, line: int | None) -> list[int] | None:
-        return [self.index[source], line] if source in self.index and line else None
+        if source in self.index and line:
+            return [self.index[source], line]
+        return None
 
     def places(self, lines: Iterable[SourceLine]) -> list[list[int]]:
         return [place for line in lines if (place := self.place(*line))]

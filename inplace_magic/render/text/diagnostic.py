@@ -45,8 +45,10 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "tensor", str(finding.tensor or "")
     if not any(finding.reason.rstrip(".") in label.message for label in finding.labels):
         yield "why", finding.reason
-    yield from (("cause", cause.text) for cause in finding.causes)
-    yield from (("note", note) for note in finding.notes)
+    for cause in finding.causes:
+        yield "cause", cause.text
+    for note in finding.notes:
+        yield "note", note
     if finding.count > 1:
         yield "count", f"met {finding.count:,} times"
     if finding.fixes and finding.fixes[0].verdict == "failed":  # any other fix says it better
@@ -56,7 +58,8 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
 def _footer(report: Report, width: int) -> Iterator[StyledLine]:
     if len(report.findings) != 1:
         lead = [(f"{_rank(report)}autograd-check: ", "dim")]
-        yield from paragraph(lead, _summary(report), width, "" if report.findings else "dim", 2)
+        style = "" if report.findings else "dim"
+        yield from paragraph(lead, _summary(report), width, style, indent=2)
     for finding in report.accepted:
         yield from paragraph([("accepted: ", "bold")], _accepted(finding, report), width)
     for note in report.notes:
@@ -82,4 +85,6 @@ def _accepted(finding: Finding, report: Report) -> str:
 
 
 def _rank(report: Report) -> str:
-    return "" if report.rank is None else f"[rank {report.rank}] "
+    if report.rank is None:
+        return ""
+    return f"[rank {report.rank}] "

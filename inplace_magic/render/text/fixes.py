@@ -30,21 +30,27 @@ def help_lines(
     yield from aside("verdict", _verdict(best), gutter, width)
     for fix in others:
         details = "; ".join(filter(None, (_memory(fix), _verdict(fix))))
-        yield from paragraph([("  or: ", HELP)], fix.title + (details and f" ({details})"), width)
+        title = fix.title
+        if details:
+            title += f" ({details})"
+        yield from paragraph([("  or: ", HELP)], title, width)
         if best.scope == fix.scope == "structural":  # the reader has to choose between these
             yield from _example_and_effect(fix, gutter, width)
 
 
 def _example_and_effect(fix: Fix, gutter: int, width: int) -> Iterator[StyledLine]:
-    for text in split_lines(fix.example.rstrip()) if fix.example else ():
-        yield [(" " * (gutter + 3), ""), (visible(text), "green")]
+    if fix.example:
+        for text in split_lines(fix.example.rstrip()):
+            yield [(" " * (gutter + 3), ""), (visible(text), "green")]
     yield from aside("effect", fix.explanation, gutter, width)
 
 
 def aside(name: str, prose: str, gutter: int, width: int) -> list[StyledLine]:
     """A `= name: prose` line, or nothing when there is nothing to say."""
+    if not prose:
+        return []
     lead = [(" " * gutter + " = ", GUTTER), (f"{name}: ", "bold")]
-    return paragraph(lead, prose, width) if prose else []
+    return paragraph(lead, prose, width)
 
 
 def _edits(
@@ -62,7 +68,9 @@ def _edits(
 def _memory(fix: Fix) -> str:
     if fix.extra_bytes is None:
         return ""
-    return f"{format_bytes(fix.extra_bytes)} more" if fix.extra_bytes > 0 else "no extra memory"
+    if fix.extra_bytes > 0:
+        return f"{format_bytes(fix.extra_bytes)} more"
+    return "no extra memory"
 
 
 def _verdict(fix: Fix) -> str:

@@ -34,8 +34,10 @@ def snippets(
     finding: Finding, sources: Mapping[str, Source], gutter: int, width: int, alarm: str
 ) -> Iterator[StyledLine]:
     """One block for each run of labels in the same source. `-->` heads the write's block."""
+    if not finding.labels:
+        return
     writes = (label for label in finding.labels if label.role == "write")
-    primary = next(writes, finding.labels[0] if finding.labels else None)
+    primary = next(writes, finding.labels[0])
     for key, run in itertools.groupby(_numbered(finding.labels), lambda pair: pair[0].source):
         labelled = list(run)
         source, lines = sources[key], split_lines(sources[key].text)
@@ -46,8 +48,12 @@ def snippets(
             (f"{visible(source.label)}, line {heading.line}", ""),
         ]
         yield [(" " * gutter + " |", GUTTER)]
-        marks = [mark for label, text in labelled for mark in _marks(label, text, lines, alarm)]
-        yield from _block(marks, lines, gutter, width)
+        underlines = [
+            underline
+            for label, text in labelled
+            for underline in _underlines(label, text, lines, alarm)
+        ]
+        yield from _block(underlines, lines, gutter, width)
 
 
 def _numbered(labels: tuple[Label, ...]) -> Iterator[tuple[Label, str]]:
@@ -55,17 +61,22 @@ def _numbered(labels: tuple[Label, ...]) -> Iterator[tuple[Label, str]]:
     numbers = itertools.count(1)
     for label in labels:
         message = label.message or EVENTS.get(label.role, label.role)
-        numbered = events > 1 and label.role in EVENTS
-        yield label, f"{next(numbers)}. {message}" if numbered else message
+        if events > 1 and label.role in EVENTS:
+            message = f"{next(numbers)}. {message}"
+        yield label, message
 
 
-def _marks(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Underline]:
+def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Underline]:
     last = max(label.line, min(label.end_line or label.line, len(lines)))
     numbers = list(range(label.line, last + 1))
     if len(numbers) > LONGEST_SPAN:
         numbers = [*numbers[:2], last]
-    sign = "^" if label.role == "write" else "-"
-    style = alarm if label.role == "write" else GUTTER if label.role in EVENTS else "cyan"
+    if label.role == "write":
+        sign, style = "^", alarm
+    elif label.role in EVENTS:
+        sign, style = "-", GUTTER
+    else:
+        sign, style = "-", "cyan"
     for number in numbers:
         text = _line(lines, number)
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
@@ -74,40 +85,46 @@ def _marks(label: Label, message: str, lines: list[str], alarm: str) -> Iterator
         if number == last and label.end_column is not None:
             end = label.end_column
         left, right = cell_len(visible(text[:start])), cell_len(visible(text[:end]))
-        if text.strip() or number == last:
-            words = message if number == last else ""
-            yield Underline(number, left, max(right, left + 1), sign, style, words)
+        right = max(right, left + 1)
+        if number == last:
+            yield Underline(number, left, right, sign, style, message)
+        elif text.strip():
+            yield Underline(number, left, right, sign, style, "")
 
 
 def _block(
-    marks: list[Underline], lines: list[str], gutter: int, width: int
+    underlines: list[Underline], lines: list[str], gutter: int, width: int
 ) -> Iterator[StyledLine]:
     room = width - gutter - 3
     previous = None
-    for number, on_line in itertools.groupby(marks, lambda mark: mark.line):
+    for number, on_line in itertools.groupby(underlines, lambda underline: underline.line):
         if previous is not None and number == previous + 2:
             between = _window(visible(_line(lines, number - 1)), 0, room)
             yield [_margin(str(number - 1), gutter), (between, "")]
         elif previous is not None and number != previous + 1:
             yield [("...".rjust(gutter + 1), GUTTER)]
-        yield from _marked_line(list(on_line), visible(_line(lines, number)), gutter, room)
+        yield from _underlined_line(list(on_line), visible(_line(lines, number)), gutter, room)
         previous = number
 
 
-def _marked_line(marks: list[Underline], text: str, gutter: int, room: int) -> Iterator[StyledLine]:
-    """A line that is too long is cut around its marks, and shown again for those far apart."""
-    for shift, together in itertools.groupby(marks, lambda mark: _shift(mark, text, room)):
-        yield [_margin(str(marks[0].line), gutter), (_window(text, shift, room), "")]
-        for mark in together:
-            for row in _underline(mark, shift, room):
-                yield [_margin("", gutter), (row, mark.style)]
+def _underlined_line(
+    underlines: list[Underline], text: str, gutter: int, room: int
+) -> Iterator[StyledLine]:
+    """A line that is too long is cut around its underlines, and shown again for those far apart."""
+    for shift, together in itertools.groupby(
+        underlines, lambda underline: _shift(underline, text, room)
+    ):
+        yield [_margin(str(underlines[0].line), gutter), (_window(text, shift, room), "")]
+        for underline in together:
+            for row in _rows(underline, shift, room):
+                yield [_margin("", gutter), (row, underline.style)]
 
 
-def _shift(mark: Underline, text: str, room: int) -> int:
-    """How many cells to cut from the left, so that as much of the mark shows as can."""
-    if cell_len(text.rstrip()) <= room or mark.end < room:
+def _shift(underline: Underline, text: str, room: int) -> int:
+    """How many cells to cut from the left, so that as much of the underline shows as can."""
+    if cell_len(text.rstrip()) <= room or underline.end < room:
         return 0
-    return max(0, min(mark.start - 4, cell_len(text.rstrip()) - room))
+    return max(0, min(underline.start - 4, cell_len(text.rstrip()) - room))
 
 
 def _window(text: str, shift: int, room: int) -> str:
@@ -116,20 +133,23 @@ def _window(text: str, shift: int, room: int) -> str:
         widths = itertools.accumulate(map(cell_len, text))
         cut = next((count for count, cells in enumerate(widths, 1) if cells > shift), len(text))
         text = "…".ljust(cell_len(text[:cut]) - shift) + text[cut:]
-    return text if cell_len(text) <= room else set_cell_size(text, room - 1) + "…"
+    if cell_len(text) > room:
+        return set_cell_size(text, room - 1) + "…"
+    return text
 
 
-def _underline(mark: Underline, shift: int, room: int) -> list[str]:
-    start = min(mark.start - shift, room - 1)
-    underline = " " * start + mark.sign * (min(mark.end - shift, room) - start)
-    beside = room - len(underline) - 1
-    if not mark.message:
-        return [underline]
-    if beside >= min(cell_len(visible(mark.message)), NARROWEST_MESSAGE):
-        first, *rest = wrap(mark.message, beside)
-        return [f"{underline} {first}", *(" " * (len(underline) + 1) + text for text in rest)]
+def _rows(underline: Underline, shift: int, room: int) -> list[str]:
+    """The underline's signs, with its message beside them or below."""
+    start, message = min(underline.start - shift, room - 1), underline.message
+    signs = " " * start + underline.sign * (min(underline.end - shift, room) - start)
+    beside = room - len(signs) - 1
+    if not message:
+        return [signs]
+    if beside >= min(cell_len(visible(message)), NARROWEST_MESSAGE):
+        first, *rest = wrap(message, beside)
+        return [f"{signs} {first}", *(" " * (len(signs) + 1) + text for text in rest)]
     indent = max(0, min(start, room - NARROWEST_MESSAGE))
-    return [underline, *(" " * indent + text for text in wrap(mark.message, room - indent))]
+    return [signs, *(" " * indent + text for text in wrap(message, room - indent))]
 
 
 def _margin(number: str, gutter: int) -> tuple[str, str]:
@@ -137,4 +157,6 @@ def _margin(number: str, gutter: int) -> tuple[str, str]:
 
 
 def _line(lines: list[str], number: int) -> str:
-    return lines[number - 1] if 0 < number <= len(lines) else ""
+    if 0 < number <= len(lines):
+        return lines[number - 1]
+    return ""

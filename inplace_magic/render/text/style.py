@@ -55,15 +55,23 @@ def paragraph(
     lead_width = sum(cell_len(text) for text, _ in lead)
     first, *others = wrap(prose, max(width - lead_width, 10))
     margin = indent or lead_width
-    rest = wrap(" ".join(others), max(width - margin, 10)) if indent and others else others
-    return [[*lead, (first, style)], *([(" " * margin, ""), (text, style)] for text in rest)]
+    if indent and others:
+        others = wrap(" ".join(others), max(width - margin, 10))
+    lines = [[*lead, (first, style)]]
+    for text in others:
+        lines.append([(" " * margin, ""), (text, style)])
+    return lines
 
 
 def join(lines: Iterable[StyledLine], color: bool) -> str:
-    return "\n".join(
-        "".join(_paint(text, style) if color else text for text, style in line).rstrip()
-        for line in lines
-    )
+    rows = []
+    for line in lines:
+        if color:
+            pieces = [_paint(text, style) for text, style in line]
+        else:
+            pieces = [text for text, _ in line]
+        rows.append("".join(pieces).rstrip())
+    return "\n".join(rows)
 
 
 def _paint(text: str, style: str) -> str:
