@@ -1,10 +1,10 @@
-"""From a trace to a report: diagnose each fault, then suggest its fixes."""
+"""From a trace to a report: diagnose each fault, then suggest the fixes of each finding."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 from inplace_magic import diagnose, fixes
 from inplace_magic.own_faults import own_fault_note
@@ -13,16 +13,30 @@ from inplace_magic.trace import Trace
 
 
 def report_from(trace: Trace) -> Report:
-    diagnoses = _or_note(trace, diagnose.diagnose, trace) or []
-    for each in diagnoses:
-        found = _or_note(trace, fixes.suggest, each.faults, trace) or ()
-        each.finding = dataclasses.replace(each.finding, fixes=found)
-    return diagnose.assemble(trace, diagnoses)
+    """A fault of ours costs the report one finding, or one finding's fixes, and adds a note."""
+    examined = []
+    for fault in trace.faults:
+        with _own_fault_as_note(trace):
+            examined.append(diagnose.examine(fault))
+    diagnoses = []
+    for group in diagnose.grouped(examined):
+        with _own_fault_as_note(trace):
+            diagnoses.append(diagnose.explain(group, examined, trace))
+    return diagnose.assemble(trace, [_with_fixes(each, trace) for each in diagnoses])
 
 
-def _or_note(trace: Trace, work: Callable[..., Any], *args: Any) -> Any:
+def _with_fixes(diagnosis: diagnose.Diagnosis, trace: Trace) -> diagnose.Diagnosis:
+    with _own_fault_as_note(trace):
+        finding = dataclasses.replace(diagnosis.finding, fixes=fixes.suggest(diagnosis, trace))
+        return dataclasses.replace(diagnosis, finding=finding)
+    return diagnosis
+
+
+@contextlib.contextmanager
+def _own_fault_as_note(trace: Trace) -> Iterator[None]:
     try:
-        return work(*args)
+        yield
     except Exception as error:
-        trace.notes.append(own_fault_note(error))
-        return None
+        note = own_fault_note(error)
+        if note not in trace.notes:
+            trace.notes.append(note)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from inplace_magic.code.source import Document, Place
 from inplace_magic.options import Options
@@ -12,12 +12,46 @@ from inplace_magic.report import Graph, Kind, Severity, TensorInfo
 
 # How a write got past PyTorch's version check.
 Route = Literal[
-    "data", "rebind", "fused", "statistics", "outside", "hooks", "checkpoint", "attribute"
+    "data",  # through `.data`, or another alias with a version counter of its own
+    "rebind",  # `x.data = y`
+    "fused",  # by a fused or collective kernel
+    "statistics",  # by BatchNorm, to its running statistics
+    "outside",  # from outside torch, as by NumPy
+    "hooks",  # under the user's saved-tensor hooks
+    "checkpoint",  # to what a checkpoint reads or recomputes
+    "attribute",  # to what a custom Function keeps on `ctx`
+]
+
+# Why PyTorch refused a write.
+Refusal = Literal[
+    "leaf",
+    "leaf-view",
+    "leaf-dirty",
+    "multi-view",
+    "function-view",
+    "no-grad-view",
+    "inference-view",
+    "inference",
+    "expanded",
+    "overlap",
+    "out",
+    "resize",
+    "detach-view",
+]
+
+# The parts of torch that a diagnosis must recognise on a call stack.
+TorchPart = Literal[
+    "optimizer",  # any code of `torch.optim`
+    "checkpoint",  # `torch.utils.checkpoint`
+    "distributed-data-parallel",
+    "compiler",  # the code that runs a graph from `torch.compile`
+    "module-call",  # between `module(x)` and its `forward`
+    "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
 ]
 
 
 @dataclass(frozen=True, slots=True)
-class Module:
+class CalledModule:
     """An `nn.Module` that was being called."""
 
     path: str  # such as `model.layer1.0.relu`
@@ -27,7 +61,7 @@ class Module:
 
 @dataclass(frozen=True, slots=True)
 class Iteration:
-    """Which pass of a loop was running, from 1."""
+    """Which iteration of a loop was running, from 1."""
 
     loop: int  # equal for the same loop under the same callers
     depth: int  # the index in the stack of the frame that loops
@@ -35,51 +69,90 @@ class Iteration:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """One call into torch."""
+class TorchCall:
+    """One call into torch, with the lines that led to it."""
 
     op: str
     stack: tuple[Place, ...]  # outermost first, torch's frames included
-    modules: tuple[Module, ...] = ()  # outermost first
+    modules: tuple[CalledModule, ...] = ()  # outermost first
     iterations: tuple[Iteration, ...] = ()  # outermost first; none for torch's own loops
-    time: int = 0  # orders steps; also the same number for the same call
-    box: int | None = None
+    time: int = 0  # orders calls; also the same number for the same call
+    box: int | None = None  # its box in the trace's graph
+    parts: tuple[tuple[int, TorchPart], ...] = ()  # each with the index of its frame in `stack`
 
     @property
     def place(self) -> Place | None:
         """The innermost line outside torch."""
-        return next((place for place in reversed(self.stack) if place.document), None)
+        for place in reversed(self.stack):
+            if place.document:
+                return place
+        return None
 
     @property
     def user_place(self) -> Place | None:
         """The innermost line outside torch and outside installed packages."""
-        own = (place for place in reversed(self.stack) if place.origin == "user")
-        return next((place for place in own if place.document), None)
+        for place in reversed(self.stack):
+            if place.document and place.origin == "user":
+                return place
+        return None
+
+    @property
+    def node(self) -> ast.expr | ast.stmt | None:
+        """The expression or statement at `place`."""
+        return self.place.node if self.place else None
 
     @property
     def forwards_below(self) -> list[Place]:
         """The `forward`s that lie between `place` and the op."""
-        below = self.stack[self.stack.index(self.place) + 1 :] if self.place else ()
+        if self.place is None:
+            return []
+        below = self.stack[self.stack.index(self.place) + 1 :]
         return [place for place in below if place.function.endswith(".forward")]
 
     @property
     def loops(self) -> set[int]:
         return {iteration.loop for iteration in self.iterations}
 
-    def inside(self, path_part: str) -> bool:
-        """Whether a frame's file has this in its path, as in `torch/optim/`."""
-        return any(path_part in place.filename.replace("\\", "/") for place in self.stack)
+    @property
+    def source_frames(self) -> list[Place]:
+        """The frames whose source is known, outermost first."""
+        return [place for place in self.stack if place.document]
 
     @property
-    def node(self) -> ast.expr | ast.stmt | None:
-        return self.place.node if self.place else None
+    def module(self) -> CalledModule | None:
+        """The innermost module that was being called."""
+        if not self.modules:
+            return None
+        return self.modules[-1]
+
+    @property
+    def in_inplace_module(self) -> bool:
+        """Whether the innermost module has `inplace=True`."""
+        return self.module is not None and self.module.inplace
+
+    def differing_iterations(self, other: TorchCall) -> tuple[int, int] | None:
+        """This call's iteration and the other's, in the outermost loop where they differ."""
+        theirs = {each.loop: each.number for each in other.iterations}
+        for each in self.iterations:
+            if theirs.get(each.loop, each.number) != each.number:
+                return each.number, theirs[each.loop]
+        return None
+
+    def depths_of(self, part: TorchPart) -> list[int]:
+        """The indices in `stack` of the frames that belong to this part of torch."""
+        return [depth for depth, each in self.parts if each == part]
+
+    def runs_inside(self, part: TorchPart) -> bool:
+        return bool(self.depths_of(part))
 
 
 @dataclass(frozen=True, slots=True)
 class TensorFacts:
+    """A spoiled or refused tensor, as it was when the fault was met."""
+
     info: TensorInfo
     nbytes: int = 0
-    names: tuple[str, ...] = ()  # expressions that gave this very tensor when the fault was met
+    names: tuple[str, ...] = ()  # expressions that gave this very tensor
     aliases: tuple[str, ...] = ()  # expressions that gave another tensor or array on its memory
     owner: Literal["parameter", "buffer", ""] = ""  # of the memory, in an nn.Module
     is_leaf: bool = False  # a leaf that requires grad, or a view of one
@@ -97,8 +170,8 @@ class Holder:
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
-    """What stood around one run of a write that did harm or was refused."""
+class WriteContext:
+    """The holders and operands at one run of a write that did harm or was refused."""
 
     holders: tuple[Holder, ...] = ()
     frames: tuple[Place, ...] = ()  # outside torch, innermost first
@@ -116,71 +189,122 @@ class Scene:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    step: Step
+    """A call that wrote to the tensor, or tried to."""
+
+    call: TorchCall
     before: int | None = None  # the version counter, where the write moved it
     after: int | None = None
     recorded: bool = False  # autograd recorded it, as opposed to a write under no_grad or detach
     grad_enabled: bool = True
-    scenes: tuple[Scene, ...] = ()  # of the first few runs of its line
+    contexts: tuple[WriteContext, ...] = ()  # of the first few runs of its line in this check
 
 
-@dataclass(slots=True)
-class Fault:
-    """One spoiled or refused tensor. Capture counts repeats at the same lines on the first."""
+@dataclass(frozen=True, slots=True)
+class Saving:
+    """How a tensor came to be kept for backward."""
 
-    kind: Kind
-    severity: Severity
-    tensor: TensorFacts | None = None
-    saved: Step | None = None  # None when the graph was built outside a check
-    writes: tuple[Write, ...] = ()  # earliest first; empty when the write was not seen
-    needed: Step | None = None  # the backward, or the read that PyTorch refused
+    call: TorchCall | None = None  # None when the graph was built outside a check
     node: str | None = None  # autograd's name for the node that saved
     slot: str | None = None  # autograd's name for what it saved, or the `ctx` attribute's
     is_result: bool = False  # the op saved its own result, not an input
-    expected: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class OlderGraph:
+    """Where the failing backward enters a graph that an earlier backward went through."""
+
+    joined_at: TorchCall | None = None  # the first newer op that took the older graph in
+    made_at: TorchCall | None = None  # the older op whose result it took
+    holders: tuple[str, ...] = ()  # expressions that still held that result
+    retained_by: TorchCall | None = None  # the earlier backward, if it had `retain_graph=True`
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseFault:
+    """What every kind of fault has. Repeats at the same lines are counted on the first."""
+
+    kind: ClassVar[Kind]
+    severity: Severity = "error"
+    # The backward that met the fault. For a latent fault, the failed one that would have. For a
+    # view whose base was written to, the read that PyTorch refused.
+    needed: TorchCall | None = None
+    count: int = 1
+    boxes: tuple[int, ...] = ()  # of the ops whose saved tensors it spoiled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overwritten(BaseFault):
+    """What the two kinds have in common in which a tensor changed after it was saved."""
+
+    tensor: TensorFacts | None = None  # None where the tensor was out of reach
+    saving: Saving = Saving()
+    writes: tuple[Write, ...] = ()  # earliest first; empty when the write was not seen
+    log_overflowed: bool = False  # more lines wrote to it than the log keeps
+    older_graph: OlderGraph | None = None
+    true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedMutated(Overwritten):
+    """The version of a saved tensor has moved, so PyTorch raises when backward needs it."""
+
+    kind: ClassVar[Kind] = "saved-mutated"
+    expected: int | None = None  # its version when it was saved
     found: int | None = None
     unseen_writes: bool = False  # the version moved more often than `writes` explain
-    log_overflowed: bool = False  # more call stacks wrote to it than the log keeps
     intact: bool | None = None  # whether the saved values are unchanged, where that is known
-    route: Route | None = None
-    refusal: str | None = None  # the key in `REFUSALS` of PyTorch's message
-    made: Step | None = None  # the call that made the guarded view
-    suspects: tuple[Step, ...] = ()  # possible culprits, where none is certain
-    retained_by: Step | None = None  # an earlier backward that kept this part with retain_graph
-    carried_into: Step | None = None  # the first new op that took the older graph in
-    carried_from: Step | None = None  # the older op whose result it took
-    carriers: tuple[str, ...] = ()  # expressions that still held that result
-    true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
-    compiled: bool = False  # compiled code ran in this check
-    count: int = 1
-    boxes: list[int] = field(default_factory=list)
 
 
-STALE = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation"
-)
-FREED = "Trying to backward through the graph a second time"
+@dataclass(frozen=True, kw_only=True)
+class SilentWrite(Overwritten):
+    """The values that backward uses have changed, and PyTorch does not notice."""
 
-# What PyTorch says when it refuses a write. The first match wins.
-REFUSALS = {
-    "leaf-view": "a view of a leaf Variable that requires grad is being used in an in-place",
-    "leaf": "a leaf Variable that requires grad is being used in an in-place",
-    "leaf-dirty": "a leaf Variable that requires grad has been used in an in-place",
-    "multi-view": "output of a function that returns multiple views",
-    "function-view": "This view was created inside a custom Function",
-    "no-grad-view": "view was created in no_grad mode",
-    "inference-view": "view was created in inference mode",
-    "inference": "Inplace update to inference tensor",
-    "expanded": "more than one element of the written-to tensor refers to a single memory",
-    "overlap": "some elements of the input tensor and the written-to tensor refer to a single",
-    "out": "functions with out=... arguments don't support automatic differentiation",
-    "resize": "cannot resize variables that require grad",
-    "detach-view": "Can't detach views in-place",
-}
+    kind: ClassVar[Kind] = "silent"
+    route: Route
+    suspects: tuple[TorchCall, ...] = ()  # ran while another thread may have written
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreedGraph(BaseFault):
+    """Backward needs saved tensors that an earlier backward has freed."""
+
+    kind: ClassVar[Kind] = "freed-graph"
+    saving: Saving = Saving()
+    freed_by: TorchCall | None = None
+    suspects: tuple[TorchCall, ...] = ()  # backwards that may have freed it, where none is certain
+    older_graph: OlderGraph | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeafWrite(BaseFault):
+    """PyTorch refused a write to a leaf that requires grad, or to a view of one."""
+
+    kind: ClassVar[Kind] = "leaf-write"
+    refusal: Refusal
+    tensor: TensorFacts | None = None
+    write: Write
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewWrite(BaseFault):
+    """PyTorch refused a write to a tensor that is no leaf, usually because it is a view."""
+
+    kind: ClassVar[Kind] = "view-write"
+    refusal: Refusal
+    tensor: TensorFacts | None = None
+    writes: tuple[Write, ...] = ()  # the refused one, or those to the base, earliest first
+    made: TorchCall | None = None  # the call that made the view
+    noticed_at_read: bool = False  # the base was written to, and PyTorch refused a later read
+    unseen_writes: bool = False  # the base's version moved more often than `writes` explain
+
+
+Fault = SavedMutated | SilentWrite | FreedGraph | LeafWrite | ViewWrite
 
 
 @dataclass(slots=True)
 class Trace:
+    """All that one check recorded."""
+
     options: Options = field(default_factory=Options)
     faults: list[Fault] = field(default_factory=list)
     graph: Graph | None = None
@@ -189,16 +313,5 @@ class Trace:
     operations: int = 0
     backwards: int = 0
     copied_bytes: int = 0  # the most that --keep-going's copies held at one time
+    compiled: bool = False  # code from `torch.compile` may have run
     rank: int | None = None
-
-
-def refusal_in(message: str) -> str | None:
-    return next((key for key, words in REFUSALS.items() if words in message), None)
-
-
-def is_autograd_error(error: BaseException) -> bool:
-    """Whether this is one of the errors that a check explains."""
-    if not isinstance(error, RuntimeError):
-        return False
-    message = str(error)
-    return STALE in message or FREED in message or refusal_in(message) is not None

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from inplace_magic.capture import nodes, torch_private
+from inplace_magic.capture.error_texts import is_autograd_error
 from inplace_magic.capture.names import SHELL_NAMES, Names, Namespace, memory_of
 from inplace_magic.capture.ops import tensors_in
 from inplace_magic.capture.recorder import Recorder as Check
 from inplace_magic.capture.recorder import trace_of
 from inplace_magic.capture.state import current_run
 from inplace_magic.capture.torch_private import overrides_disabled
-from inplace_magic.trace import is_autograd_error
 
 __all__ = [
     "SHELL_NAMES",

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from inplace_magic.capture import adopt, carried, freed, incidents, nodes, stale, torch_private
+from inplace_magic.capture.error_texts import FREED, STALE
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.sites import Call
 from inplace_magic.capture.state import Pass, Run, context, current_run
 from inplace_magic.capture.torch_private import Node
-from inplace_magic.trace import FREED, STALE
 
 Engine = Callable[..., Any]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture import torch_private
-from inplace_magic.trace import STALE
+from inplace_magic.capture.error_texts import STALE
 
 _TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")

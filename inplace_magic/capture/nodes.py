@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture import torch_private
+from inplace_magic.capture.error_texts import FREED
 from inplace_magic.capture.journal import Journal
 from inplace_magic.capture.ops import tensors_in
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.sites import Call
 from inplace_magic.capture.state import current_run
 from inplace_magic.capture.torch_private import Node, Slot
-from inplace_magic.trace import FREED
 
 CALL = "inplace_magic"  # the key in a node's metadata
 BRAKE_EVERY = 61  # a prime, so that no loop's length keeps the brakes on one op

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture import incidents, nodes, torch_private
+from inplace_magic.capture.error_texts import refusal_in
 from inplace_magic.capture.history import WriteEvent, history_of
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.sites import Call
 from inplace_magic.capture.state import Incident, Run
 from inplace_magic.capture.torch_private import Node
-from inplace_magic.trace import refusal_in
 
 _NOTICED_LATER = "its base or another view of its base has been modified inplace"
 _MAX_VIEW_CHAIN = 16

@@ -22,7 +22,7 @@ from inplace_magic.capture.ops import Args, tensors_in
 from inplace_magic.capture.sites import Site
 from inplace_magic.capture.torch_private import Node
 from inplace_magic.code import source
-from inplace_magic.trace import Holder, Scene
+from inplace_magic.trace import Holder, WriteContext
 
 # A look walks all of the user's variables, so a line that does harm for ever gets only a few.
 LOOKS_PER_SITE, LOOKS_PER_LINE = 2, 8
@@ -46,7 +46,7 @@ class _Latest(threading.local):
 
 
 _latest = _Latest()
-_scenes: weakref.WeakKeyDictionary[Site, list[Scene]] = weakref.WeakKeyDictionary()
+_scenes: weakref.WeakKeyDictionary[Site, list[WriteContext]] = weakref.WeakKeyDictionary()
 
 
 def note_operands(target: Tensor, args: Args) -> None:
@@ -65,12 +65,12 @@ def look(site: Site, target: Tensor, roots: Sequence[Node | None] = ()) -> None:
         _scenes.setdefault(site, []).append(_scene(site, target, roots))
 
 
-def of_line(site: Site) -> tuple[Scene, ...]:
+def of_line(site: Site) -> tuple[WriteContext, ...]:
     """An edit changes the line for all of its callers, so each one's evidence counts."""
     return tuple(replace(scene, frames=_places(other)) for other, scene in _on_line(site))
 
 
-def _on_line(site: Site) -> list[tuple[Site, Scene]]:
+def _on_line(site: Site) -> list[tuple[Site, WriteContext]]:
     same = (pair for pair in list(_scenes.items()) if pair[0].line == site.line)
     return [(other, scene) for other, seen in same for scene in seen]
 
@@ -79,7 +79,7 @@ def _places(site: Site) -> tuple[source.Place, ...]:
     return tuple(each for each in reversed(steps.stack_of(site).values()) if each.origin != "torch")
 
 
-def _scene(site: Site, target: Tensor, roots: Sequence[Node | None]) -> Scene:
+def _scene(site: Site, target: Tensor, roots: Sequence[Node | None]) -> WriteContext:
     operands, frames = _latest.operands, list(_frames(site.boundary))
     base = torch_private.base_of(target)
     base = target if base is None else base
@@ -87,7 +87,7 @@ def _scene(site: Site, target: Tensor, roots: Sequence[Node | None]) -> Scene:
     autocast = torch.amp.is_autocast_available(target.device.type) and torch.is_autocast_enabled(
         target.device.type
     )
-    return Scene(
+    return WriteContext(
         _holders(target, frames),
         nbytes=values.size_in_bytes(target),
         base_bytes=values.size_in_bytes(base),

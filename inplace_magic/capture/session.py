@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,19 @@ from inplace_magic.capture.state import Incident, Run
 from inplace_magic.capture.torch_private import Node
 from inplace_magic.capture.watch import Watch
 from inplace_magic.options import Options
-from inplace_magic.trace import Fault, Step, Trace, Write
+from inplace_magic.trace import (
+    Fault,
+    FreedGraph,
+    LeafWrite,
+    OlderGraph,
+    SavedMutated,
+    Saving,
+    SilentWrite,
+    TorchCall,
+    Trace,
+    ViewWrite,
+    Write,
+)
 
 FaultListener = Callable[[Fault, int | None], None]  # gets a silent fault, and the rank
 
@@ -49,7 +62,7 @@ class Session:
         index = None
         for key, incident in zip(keys, met, strict=True):
             if key in self.faults:
-                self.faults[key].count += 1
+                self.faults[key] = replace(self.faults[key], count=self.faults[key].count + 1)
             elif len(self.faults) >= MAX_FAULTS:
                 self.run.note(f"Only the first {MAX_FAULTS} distinct faults are reported.")
                 continue
@@ -57,8 +70,8 @@ class Session:
                 index = index or self._look_around(roots)
                 self.faults[key] = fresh[key] = self._fault(incident, index, roots)
             if key in fresh and (box := self._box_of(incident)) is not None:
-                fresh[key].boxes.append(box)
-        for fault in fresh.values():
+                self.faults[key] = replace(self.faults[key], boxes=(*self.faults[key].boxes, box))
+        for fault in (self.faults[key] for key in fresh):
             if self._on_fault and fault.kind == "silent" and fault.severity == "error":
                 self._on_fault(fault, _rank())
 
@@ -91,6 +104,7 @@ class Session:
         trace.faults = list(self.faults.values())
         trace.graph, trace.documents = self._builder.build(), self._builder.documents
         trace.rank = _rank()
+        trace.compiled = self.run.compiled or torch_private.has_compiled()
         trace.operations = self.run.operations - self._counts_at_start[0]
         trace.backwards = self.run.backwards - self._counts_at_start[1]
         if trace.graph and trace.graph.truncated:
@@ -132,35 +146,66 @@ class Session:
         return self._builder.of_node(incident.node_number) if box is None else box
 
     def _fault(self, incident: Incident, index: Names, roots: Sequence[Node | None]) -> Fault:
-        def step(call: Call, kind: Any = "op", inputs: Sequence[Node | None] = ()) -> Step:
+        def step(call: Call, kind: Any = "op", inputs: Sequence[Node | None] = ()) -> TorchCall:
             is_backward = call.site.op == "backward" and kind != "op"
             box = self._builder.add_call(call, "backward" if is_backward else kind, index, inputs)
             return steps.step_of(call, index, box)
 
-        fault = Fault(incident.kind, incident.severity, route=incident.route, **incident.facts)
-        fault.compiled = self.run.compiled or torch_private.has_compiled()
-        fault.tensor = None if incident.tensor is None else index.facts(incident.tensor)
-        fault.saved = step(incident.saved) if incident.saved else None
-        refused = roots if fault.refusal else ()
-        if fault.refusal and incident.needed is None and incident.tensor is not None:
+        facts = dict(incident.facts)
+        tensor = None if incident.tensor is None else index.facts(incident.tensor)
+        saved = step(incident.saved) if incident.saved else None
+        refusal = facts.get("refusal")
+        refused = roots if refusal else ()
+        if refusal and incident.needed is None and incident.tensor is not None:
             scenes.look(incident.writes[0].call.site, incident.tensor, roots)
-        fault.writes = tuple(
+        writes = tuple(
             Write(
                 step(w.call, "write", refused),
                 *(w.before, w.after, w.recorded, w.grad_enabled),
-                scenes=scenes.of_line(w.call.site),
+                contexts=scenes.of_line(w.call.site),
             )
             for w in incident.writes
         )
+        base: dict[str, Any] = {"severity": incident.severity}
+        is_read = False
         if incident.needed is not None:
             inputs = roots if incident.severity == "error" else ()
             is_read = incident.needed.site.op != "backward"
-            fault.needed = step(incident.needed, "op" if is_read else "backward", inputs)
-        for name, call in incident.related.items():
-            setattr(fault, name, steps.step_of(call, index, self._builder.of_call(call)))
-        fault.suspects = tuple(steps.step_of(call, index) for call in incident.suspects)
-        fault.carriers = index.holding(incident.carried) if incident.carried else ()
-        return fault
+            base["needed"] = step(incident.needed, "op" if is_read else "backward", inputs)
+        related = {
+            name: steps.step_of(call, index, self._builder.of_call(call))
+            for name, call in incident.related.items()
+        }
+        suspects = tuple(steps.step_of(call, index) for call in incident.suspects)
+        if incident.kind == "leaf-write":
+            return LeafWrite(**base, **facts, tensor=tensor, write=writes[0])
+        if incident.kind == "view-write":
+            made = related.get("made")
+            return ViewWrite(
+                **base, **facts, tensor=tensor, writes=writes, made=made, noticed_at_read=is_read
+            )
+        if related or incident.carried:
+            base["older_graph"] = OlderGraph(
+                related.get("carried_into"),
+                related.get("carried_from"),
+                index.holding(incident.carried) if incident.carried else (),
+                related.get("retained_by"),
+            )
+        base["saving"] = Saving(
+            saved, facts.pop("node", None), facts.pop("slot", None), facts.pop("is_result", False)
+        )
+        if incident.kind == "freed-graph":
+            return FreedGraph(
+                **base, freed_by=writes[0].call if writes else None, suspects=suspects
+            )
+        if incident.kind == "saved-mutated":
+            assert incident.route is None and not suspects
+            return SavedMutated(**base, **facts, tensor=tensor, writes=writes)
+        del facts["intact"]
+        assert incident.route is not None
+        return SilentWrite(
+            **base, **facts, tensor=tensor, writes=writes, route=incident.route, suspects=suspects
+        )
 
 
 def _rank() -> int | None:

@@ -1,4 +1,4 @@
-"""From a recorded call to a `Step`, with its lines and module paths worked out."""
+"""From a recorded call to a `TorchCall`, with its lines and module paths worked out."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from inplace_magic.capture.sites import Call, Site
 from inplace_magic.capture.torch_private import DISPATCH
 from inplace_magic.code import source
 from inplace_magic.code.source import Place
-from inplace_magic.trace import Iteration, Module, Step
+from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
 
 if TYPE_CHECKING:
     from inplace_magic.capture.names import Names
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _stacks: weakref.WeakKeyDictionary[Site, dict[int, Place]] = weakref.WeakKeyDictionary()
 
 
-def step_of(call: Call, names: Names | None = None, box: int | None = None) -> Step:
+def step_of(call: Call, names: Names | None = None, box: int | None = None) -> TorchCall:
     site = call.site
     places = stack_of(site)
     depths = {depth: index for index, depth in enumerate(places)}
@@ -29,7 +29,29 @@ def step_of(call: Call, names: Names | None = None, box: int | None = None) -> S
         if loop.depth in places and places[loop.depth].document
     )
     modules = modules_of(site, names) if names else ()
-    return Step(site.op, tuple(places.values()), modules, iterations, call.time, box)
+    stack = tuple(places.values())
+    return TorchCall(site.op, stack, modules, iterations, call.time, box, _parts(stack))
+
+
+_FILES: dict[str, TorchPart] = {
+    "torch/optim/": "optimizer",
+    "torch/utils/checkpoint": "checkpoint",
+    "torch/nn/parallel/distributed.py": "distributed-data-parallel",
+    "torch/_dynamo/": "compiler",
+    "torch/_functorch/_aot": "compiler",
+}
+
+
+def _parts(stack: tuple[Place, ...]) -> tuple[tuple[int, TorchPart], ...]:
+    found: list[tuple[int, TorchPart]] = []
+    for depth, place in enumerate(stack):
+        path = place.filename.replace("\\", "/")
+        found += [(depth, part) for words, part in _FILES.items() if words in path]
+        if place.function.endswith("_call_impl"):
+            found.append((depth, "module-call"))
+        if place.function.endswith("_call_impl.<locals>.inner"):
+            found.append((depth, "module-hooks"))
+    return tuple(found)
 
 
 def stack_of(site: Site) -> dict[int, Place]:
@@ -48,8 +70,8 @@ def stack_of(site: Site) -> dict[int, Place]:
     return _stacks[site]
 
 
-def modules_of(site: Site, names: Names) -> tuple[Module, ...]:
-    found: list[Module] = []
+def modules_of(site: Site, names: Names) -> tuple[CalledModule, ...]:
+    found: list[CalledModule] = []
     for callee in site.modules:
         module = callee.reference()
         if module is None:
@@ -58,5 +80,5 @@ def modules_of(site: Site, names: Names) -> tuple[Module, ...]:
         else:
             path = names.module_path(site.modules[0].reference(), module)
             inplace = vars(module).get("inplace") is True
-        found.append(Module(path or callee.kind, callee.kind, inplace))
+        found.append(CalledModule(path or callee.kind, callee.kind, inplace))
     return tuple(found)

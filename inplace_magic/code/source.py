@@ -14,15 +14,18 @@ import sys
 import sysconfig
 import tokenize
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Literal
 
+from inplace_magic.code.bindings import BindingIndex
 from inplace_magic.report import Source
 
 Origin = Literal["user", "library", "torch"]
 Span = tuple[int | None, int | None, int | None, int | None]
+Position = tuple[int, int]  # a line from 1, and a column in characters
+Located = ast.expr | ast.stmt | ast.keyword
 
 # Python ends a line only at these, while str.splitlines also breaks at a form feed.
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -50,21 +53,35 @@ class Document:
     @functools.cached_property
     def tree(self) -> ast.Module | None:
         """The compiled code's syntax tree, with the line numbers of the typed text."""
+        text = self.source.text
+        if self.compiled is not None:
+            text = self.compiled
         try:
             with warnings.catch_warnings(action="ignore"):  # the user has seen them once already
-                tree = ast.parse(self.source.text if self.compiled is None else self.compiled)
+                tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError):
             return None
-        for node in ast.walk(tree) if self.typed_lines else ():
-            for name in ("lineno", "end_lineno"):
-                if line := getattr(node, name, None):
-                    setattr(node, name, self.typed_line(line))
+        if self.typed_lines:
+            for node in ast.walk(tree):
+                self._renumber(node)
         return tree
+
+    def _renumber(self, node: ast.AST) -> None:
+        for name in ("lineno", "end_lineno"):
+            line = getattr(node, name, None)
+            if line:
+                setattr(node, name, self.typed_line(line))
+
+    @functools.cached_property
+    def index(self) -> BindingIndex:
+        """Its scopes, and where each variable is bound and read."""
+        return BindingIndex(self.parents)
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        nodes = ast.walk(self.tree) if self.tree else ()
-        return {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+        if self.tree is None:
+            return {}
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     def typed_line(self, compiled_line: int) -> int:
         if not self.typed_lines:
@@ -72,7 +89,9 @@ class Document:
         return self.typed_lines[min(compiled_line, len(self.typed_lines)) - 1]
 
     def line(self, number: int) -> str:
-        return self.lines[number - 1] if 0 < number <= len(self.lines) else ""
+        if not 0 < number <= len(self.lines):
+            return ""
+        return self.lines[number - 1]
 
     def is_verbatim(self, line: int) -> bool:
         """Whether this typed line was compiled as it stands, so that its columns can be trusted."""
@@ -81,28 +100,39 @@ class Document:
     def character_column(self, line: int, byte_column: int) -> int:
         return len(self.line(line).encode()[:byte_column].decode(errors="ignore"))
 
+    def start_of(self, node: Located) -> Position:
+        return node.lineno, self.character_column(node.lineno, node.col_offset)
+
+    def end_of(self, node: Located) -> Position:
+        line = node.end_lineno or node.lineno
+        return line, self.character_column(line, node.end_col_offset or 0)
+
+    def text_between(self, start: Position, end: Position) -> str:
+        lines = self.lines[start[0] - 1 : end[0]]
+        lines[-1] = lines[-1][: end[1]]
+        return "\n".join(lines)[start[1] :]
+
+    def text_of(self, node: Located) -> str:
+        """The node as the user typed it."""
+        return self.text_between(self.start_of(node), self.end_of(node))
+
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node itself, then each one around it."""
-        current: ast.AST | None = node
-        while current is not None:
-            yield current
-            current = self.parents.get(current)
+        return self.index.ancestors(node)
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
+        if span in self._spans:
+            return self._spans[span]
         line, end_line, column, end_column = span
+        if column is None:
+            return None
         # A method call that is spread over lines starts, for Python, at the method's name.
-        return self._spans.get(span) or next(
-            (
-                node
-                for (_, last, _, end), node in self._spans.items()
-                if (last, end) == (end_line, end_column)
-                and isinstance(node, ast.Call)
-                and isinstance(node.func, ast.Attribute)
-                and node.func.end_lineno == line != node.lineno
-                and column is not None
-            ),
-            None,
-        )
+        for (_, last, _, end), node in self._spans.items():
+            if (last, end) != (end_line, end_column) or not isinstance(node, ast.Call):
+                continue
+            if isinstance(node.func, ast.Attribute) and node.func.end_lineno == line != node.lineno:
+                return node
+        return None
 
     @functools.cached_property
     def _spans(self) -> dict[Span, ast.expr | ast.stmt]:
@@ -132,14 +162,17 @@ class Place:
 
     @property
     def label(self) -> str:
-        return self.document.source.label if self.document else short_path(self.filename)
+        if self.document:
+            return self.document.source.label
+        return short_path(self.filename)
 
     @property
     def module(self) -> str:
         """The name under which its file was imported, if it was."""
-        loaded = list(sys.modules.items())
-        files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in loaded)
-        return next((name for name, file in files if file == self.filename), "")
+        for name, module in list(sys.modules.items()):
+            if getattr(module, "__dict__", {}).get("__file__") == self.filename:
+                return name
+        return ""
 
     @property
     def code(self) -> str:
@@ -149,8 +182,9 @@ class Place:
 
     @property
     def statement(self) -> ast.stmt | None:
-        around = self.document.ancestors(self.node) if self.document and self.node else ()
-        return next((node for node in around if isinstance(node, ast.stmt)), None)
+        if self.document is None or self.node is None:
+            return None
+        return self.document.index.statement_of(self.node)
 
     def __str__(self) -> str:
         return f"{self.label}, line {self.line}"
@@ -165,11 +199,17 @@ def known_cells() -> list[Document]:
     return [cell for each in resolvers for cell in getattr(each, "documents", list)()]
 
 
+def documents_near(stack: Sequence[Place]) -> list[Document]:
+    """Where to look for a definition: the stack's documents, innermost first, then the cells."""
+    return [place.document for place in reversed(stack) if place.document] + known_cells()
+
+
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     """This code, and that of every function within it."""
     yield code
     for constant in code.co_consts:
-        yield from codes_in(constant) if isinstance(constant, CodeType) else ()
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
 
 
 def locate(code: CodeType, offset: int) -> Place:
@@ -178,7 +218,9 @@ def locate(code: CodeType, offset: int) -> Place:
     position = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
     line, end_line, column, end_column = position
     line = line or code.co_firstlineno
-    document = None if origin == "torch" else document_of(code)
+    document = None
+    if origin != "torch":
+        document = document_of(code)
     if document is None:
         return Place(code.co_filename, code.co_qualname, origin, line)
     line, end_line = document.typed_line(line), document.typed_line(end_line or line)
@@ -195,7 +237,9 @@ def document_of(code: CodeType) -> Document | None:
         status = os.stat(filename)
         return _read_file(os.path.abspath(filename), status.st_mtime_ns, status.st_size)
     text = "".join(linecache.getlines(filename))
-    return _from_text(filename, text) if text else None
+    if not text:
+        return None
+    return _from_text(filename, text)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -203,8 +247,9 @@ def origin_of(filename: str) -> Origin:
     """Whose code this is. Ours and generated code count as torch's: neither is ever blamed."""
     if filename.startswith(_hidden_folders()) or _GENERATED.search(filename):
         return "torch"
-    installed = _INSTALLED.search(filename) or filename.startswith(sysconfig.get_path("stdlib"))
-    return "library" if installed else "user"
+    if _INSTALLED.search(filename) or filename.startswith(sysconfig.get_path("stdlib")):
+        return "library"
+    return "user"
 
 
 def short_path(filename: str) -> str:
@@ -218,9 +263,10 @@ def short_path(filename: str) -> str:
 
 @functools.cache
 def _hidden_folders() -> tuple[str, ...]:
+    folders = [os.path.dirname(os.path.dirname(__file__))]  # this package
     torch = importlib.util.find_spec("torch")
-    folders = list(torch.submodule_search_locations or ()) if torch else []
-    folders.append(os.path.dirname(os.path.dirname(__file__)))  # this package
+    if torch:
+        folders += torch.submodule_search_locations or ()
     return tuple(folder + os.sep for folder in folders)
 
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Point = tuple[int, int]  # a line from 1, and a column in bytes
+
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _VIEW_CALLS = {
     *("as_strided", "as_tensor", "asarray", "chunk", "contiguous", "cpu", "detach", "diagonal"),
@@ -13,42 +16,66 @@ _VIEW_CALLS = {
     *("transpose", "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as"),
 }
 _PACKAGES = {"torch", "F", "nn", "init", "functional", "np", "numpy", "math"}
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def viewed(node: ast.expr) -> ast.expr | None:
-    """The expression whose memory this one can share: `x` in `x[0]` or `x.detach()`."""
-    if isinstance(node, ast.Subscript):
-        is_key = isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str)
-        return None if is_key else node.value
-    if isinstance(node, ast.Attribute):
-        return node.value if node.attr in _VIEW_ATTRIBUTES else None
-    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
-        return None
-    if node.func.attr not in _VIEW_CALLS:
-        return None
-    is_function = ast.unparse(node.func.value) in ("torch", "np", "numpy")
-    return next(iter(node.args), None) if is_function else node.func.value
+def start(node: ast.AST) -> Point:
+    """(0, 0) for a node that has no position, such as the `for` of a comprehension."""
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
-def parameters(scope: ast.AST) -> list[str]:
-    if not isinstance(scope, Function | ast.Lambda):
-        return []
-    return [
-        each.arg for each in (*scope.args.posonlyargs, *scope.args.args, *scope.args.kwonlyargs)
-    ]
+def end(node: ast.AST) -> Point:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
 
 
-def called(node: ast.AST | None) -> str:
-    """The last part of a called name: `relu` for `F.relu(x)`."""
-    function = node.func if isinstance(node, ast.Call) else None
-    return getattr(function, "attr", None) or getattr(function, "id", "")
+def span(node: ast.AST) -> tuple[Point, Point]:
+    return start(node), end(node)
+
+
+def contains(outer: ast.AST, inner: ast.AST) -> bool:
+    return start(outer) <= start(inner) and end(inner) <= end(outer)
+
+
+def is_simple(statement: ast.stmt) -> bool:
+    """Whether the statement has no block of its own."""
+    return not hasattr(statement, "body")
+
+
+def is_variable(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+
+
+def is_slice(node: ast.AST | None) -> bool:
+    """Whether this indexes with something other than a string, which would be a dict's key."""
+    if not isinstance(node, ast.Subscript):
+        return False
+    return not (isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str))
+
+
+def is_true(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and node.value is True
 
 
 def is_package(node: ast.expr) -> bool:
     while isinstance(node, ast.Attribute):
         node = node.value
     return isinstance(node, ast.Name) and node.id in _PACKAGES
+
+
+def called(node: ast.AST | None) -> str:
+    """The last part of a called name: `relu` for `F.relu(x)`."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name
+    return ""
+
+
+def keyword_of(node: ast.AST | None, name: str) -> ast.keyword | None:
+    """The keyword argument of this name, if the node is a call that has one."""
+    if isinstance(node, ast.Call):
+        for keyword in node.keywords:
+            if keyword.arg == name:
+                return keyword
+    return None
 
 
 def is_in_place(node: ast.AST) -> bool:
@@ -58,54 +85,98 @@ def is_in_place(node: ast.AST) -> bool:
 
 def receiver(node: ast.AST) -> ast.expr | None:
     """`x` in `x.f()`, but not `torch` in `torch.f()`."""
-    is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    owner: ast.expr | None = node.func.value if is_method else None  # type: ignore[attr-defined]
-    return None if owner is None or is_package(owner) else owner
+    match node:
+        case ast.Call(func=ast.Attribute(value=owner)) if not is_package(owner):
+            return owner
+    return None
+
+
+def viewed(node: ast.expr) -> ast.expr | None:
+    """The expression whose memory this one can share: `x` in `x[0]` or `x.detach()`."""
+    match node:
+        case ast.Subscript() if is_slice(node):
+            return node.value
+        case ast.Attribute() if node.attr in _VIEW_ATTRIBUTES:
+            return node.value
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _VIEW_CALLS:
+            if ast.unparse(owner) in ("torch", "np", "numpy"):
+                return next(iter(node.args), None)
+            return owner
+    return None
 
 
 def shared_with(node: ast.expr) -> ast.expr | None:
     """As `viewed`, and also through an in-place method, which returns its receiver."""
-    return viewed(node) or (receiver(node) if is_in_place(node) else None)
+    if is_in_place(node):
+        return receiver(node)
+    return viewed(node)
 
 
 def chain(node: ast.expr) -> list[ast.expr]:
     """This expression, and each one inside it whose memory it can share."""
     inner = shared_with(node)
-    return [node] if inner is None else [node, *chain(inner)]
+    if inner is None:
+        return [node]
+    return [node, *chain(inner)]
 
 
-def is_variable(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-
-
-def targets_of(statement: ast.AST) -> list[ast.expr]:
-    if isinstance(statement, ast.Assign):
-        whole = statement.targets
-    elif isinstance(statement, ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension):
-        whole = [statement.target]
-    elif isinstance(statement, ast.withitem) and statement.optional_vars:
-        whole = [statement.optional_vars]
-    else:
-        whole = []
-    return [part for each in whole for part in flatten(each)]
-
-
-def bound_or_updated(statement: ast.stmt) -> list[ast.expr]:
-    """As `targets_of`, and also the target of `+=`."""
-    return [statement.target] if isinstance(statement, ast.AugAssign) else targets_of(statement)
-
-
-def assigned_names(statement: ast.stmt | None) -> list[str]:
-    """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
-    if statement is None:
-        return []
-    return [ast.unparse(chain(each)[-1]) for each in bound_or_updated(statement)]
+def base_name(node: ast.expr) -> str:
+    """The end of its `chain`, as text: `x` for `x[0].detach()`."""
+    return ast.unparse(chain(node)[-1])
 
 
 def flatten(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Tuple | ast.List):
         return [part for each in node.elts for part in flatten(each)]
     return [node]
+
+
+def targets_of(statement: ast.AST) -> list[ast.expr]:
+    if isinstance(statement, ast.Assign):
+        return [part for each in statement.targets for part in flatten(each)]
+    if isinstance(statement, ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension):
+        return flatten(statement.target)
+    if isinstance(statement, ast.withitem) and statement.optional_vars:
+        return flatten(statement.optional_vars)
+    return []
+
+
+def target_names(statement: ast.AST) -> list[str]:
+    return [ast.unparse(each) for each in targets_of(statement)]
+
+
+def binds(statement: ast.AST, name: str) -> bool:
+    return name in target_names(statement)
+
+
+def value_of(binding: ast.AST, name: str) -> ast.expr | None:
+    """What the variable is bound to, or is bound to a part of."""
+    if isinstance(binding, ast.Assign):
+        names, values = target_names(binding), flatten(binding.value)
+        if len(names) == len(values):
+            return values[names.index(name)]
+    return getattr(binding, "value", None) or getattr(binding, "iter", None)
+
+
+def bound_or_updated(statement: ast.stmt) -> list[ast.expr]:
+    """As `targets_of`, and also the target of `+=`."""
+    if isinstance(statement, ast.AugAssign):
+        return [statement.target]
+    return targets_of(statement)
+
+
+def assigned_names(statement: ast.stmt | None) -> list[str]:
+    """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
+    if statement is None:
+        return []
+    return [base_name(each) for each in bound_or_updated(statement)]
+
+
+def parameters(scope: ast.AST) -> list[str]:
+    if not isinstance(scope, Function | ast.Lambda):
+        return []
+    given = scope.args
+    return [each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
 
 
 def argument_for(function: ast.AST, call: ast.AST | None, name: str) -> ast.expr | None:
@@ -116,22 +187,41 @@ def argument_for(function: ast.AST, call: ast.AST | None, name: str) -> ast.expr
         return None
     if any(isinstance(each, ast.Starred) for each in call.args):
         return None
+    keyword = keyword_of(call, name)
+    if keyword:
+        return keyword.value
     positional = [each for each in parameters(function) if each not in ("self", "cls", "ctx")]
-    given = dict(zip(positional, call.args, strict=False))
-    return (given | {each.arg: each.value for each in call.keywords if each.arg}).get(name)
+    return dict(zip(positional, call.args, strict=False)).get(name)
+
+
+def written_by(node: ast.AST) -> list[ast.expr]:
+    """The expressions that this very node visibly writes to, the likeliest first."""
+    if isinstance(node, ast.AugAssign):
+        return [node.target]
+    if not isinstance(node, ast.Call):
+        return [each for each in targets_of(node) if shared_with(each)]
+    found = [each.value for each in node.keywords if each.arg == "out"]
+    if called(node) == "mark_dirty" or keyword_of(node, "inplace"):
+        found += node.args
+    elif is_in_place(node):
+        owner = receiver(node)
+        if owner:
+            found.append(owner)
+        else:
+            found += node.args[:1]
+    return found
 
 
 def written_in(tree: ast.AST) -> Iterator[ast.expr]:
     """The expressions that this code visibly writes to."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.AugAssign):
-            yield node.target
-        elif isinstance(node, ast.Call):
-            yield from (each.value for each in node.keywords if each.arg == "out")
-            by_flag = any(each.arg == "inplace" for each in node.keywords)
-            if called(node) == "mark_dirty" or by_flag:
-                yield from node.args
-            elif is_in_place(node):
-                yield from [owner] if (owner := receiver(node)) else node.args[:1]
-        else:
-            yield from (each for each in targets_of(node) if shared_with(each))
+        yield from written_by(node)
+
+
+def written_names(tree: ast.AST) -> set[str]:
+    """The variables behind those expressions."""
+    return {base_name(each) for each in written_in(tree)}
+
+
+def mentions_gradient(statement: ast.stmt) -> bool:
+    return any(isinstance(n, ast.Attribute) and n.attr == "grad" for n in ast.walk(statement))

@@ -1,5 +1,13 @@
-"""From a trace to findings, in the user's terms."""
+"""From a trace to findings, in the user's terms. What happened is decided here, once.
 
-from inplace_magic.diagnose.findings import assemble, diagnose
+1. `examine` turns a fault into the `FaultDiagnosis` of its kind (`kinds/`), which holds the
+   tensor's names (`variables`, `aliases`), the written expression (`target`) and the `causes`.
+2. `grouped` gathers the faults that the same lines are to blame for.
+3. `explain` words one group as a finding, in a `Diagnosis` that `fixes` reads.
+4. `assemble` puts the findings in a report.
+"""
 
-__all__ = ["assemble", "diagnose"]
+from inplace_magic.diagnose.findings import Diagnosis, assemble, explain, grouped
+from inplace_magic.diagnose.kinds import examine
+
+__all__ = ["Diagnosis", "assemble", "examine", "explain", "grouped"]

@@ -1,24 +1,28 @@
-"""How two names came to share memory.
+"""Where a variable's tensor came from. There are three questions, each with its own certainty.
 
-The run has shown that they do. The source only has to say how, and a chain of assignments is
-offered only if it leads from the one name to the other.
+- `between`: the run has shown that two names share memory, and the source only has to say how.
+  The nearest assignments are followed, and offered only if they lead from one name to the other.
+- `spellings`: the other names of an operand, through the bindings that are sure to have run.
+- `sources`: all that a variable can be a view of on any run, which a safe edit must allow for.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from inplace_magic.code import flow, sharing, syntax
 from inplace_magic.code.source import Document, Place
-from inplace_magic.code.syntax import Function, argument_for, called, is_variable, viewed
-from inplace_magic.trace import Step
+from inplace_magic.trace import TorchCall
 
 MAX_LINKS = 6
 
 
 @dataclass(frozen=True)
 class Link:
+    """An assignment, a loop or a call through which `name` got the memory of `origin`."""
+
     name: str
     origin: str
     text: str
@@ -27,13 +31,17 @@ class Link:
 
 
 def between(
-    written: str, write: Step, saved: str | None, save: Step | None, known: tuple[str, ...]
+    written: str, write: TorchCall, saved: str | None, save: TorchCall | None, known: Sequence[str]
 ) -> tuple[Link, ...]:
-    from_write = list(_chain(written, write))
+    """The links from the written name to the saved one, or else to the furthest `known` name."""
+    from_write = list(_links_from(written, write))
     if saved is None:
-        ends = [index for index, link in enumerate(from_write, 1) if link.origin in known]
-        return tuple(from_write[: ends[-1]]) if ends else ()
-    from_save = list(_chain(saved, save)) if save else []
+        while from_write and from_write[-1].origin not in known:
+            from_write.pop()
+        return tuple(from_write)
+    from_save = []
+    if save:
+        from_save = list(_links_from(saved, save))
     saved_names = [saved, *(link.origin for link in from_save)]
     for index, name in enumerate([written, *(link.origin for link in from_write)]):
         if name in saved_names:
@@ -41,20 +49,54 @@ def between(
     return ()
 
 
-def _chain(name: str, step: Step) -> Iterator[Link]:
-    callers = [place for place in step.stack if place.document]
-    at: ast.AST | None = callers[-1].node if callers else None
+def spellings(node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS) -> Iterator[str]:
+    """The variables that this operand can share memory with, here and in the callers."""
+    for part in syntax.chain(node):
+        if syntax.is_variable(part):
+            yield ast.unparse(part)
+    document = frames[-1].document
+    if document is None or links == 0:
+        return
+    for origin in sharing.origins(node):
+        name = ast.unparse(origin)
+        born = flow.birth(document, node, name)
+        value = born and syntax.value_of(born, name)
+        if value:
+            for each in sharing.origins(value):
+                yield from spellings(each, frames, links - 1)
+        elif len(frames) > 1:
+            given = syntax.argument_for(document.index.scope_of(node), frames[-2].node, name)
+            if given:
+                yield from spellings(given, frames[:-1], links - 1)
+
+
+def sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:
+    """The variables that this one can be another name for, or a view of, at `node`."""
+    found = []
+    for binding in flow.live_bindings(document, node, name):
+        value = syntax.value_of(binding, name)
+        if value:
+            found += sharing.possible_sources(document, value)
+    return tuple(found)
+
+
+def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
+    frames = call.source_frames
+    at = call.node
     for _ in range(MAX_LINKS):
-        document = callers[-1].document if callers else None
+        document = frames[-1].document if frames else None
         if at is None or document is None:
             return
-        scope = next(n for n in document.ancestors(at) if isinstance(n, Function | ast.Module))
-        binding = _last_binding(name, scope, at, document)
-        if binding is not None:
-            link = _from_binding(name, binding, document)
+        binding = document.index.last_binding(at, name)
+        if isinstance(binding, ast.Assign):
+            link = _from_assignment(name, binding, document)
+        elif isinstance(binding, ast.For):
+            link = _from_loop(name, binding, document)
+        elif len(frames) > 1:
+            frames.pop()
+            link = _from_argument(name, document.index.function_of(at), frames[-1])
         else:
-            callers.pop()
-            link = _from_argument(name, scope, callers[-1]) if callers else None
+            return
         if link is None:
             return
         if link.origin != name or binding is not None:
@@ -62,61 +104,58 @@ def _chain(name: str, step: Step) -> Iterator[Link]:
         name, at = link.origin, link.node
 
 
-def _last_binding(name: str, scope: ast.AST, at: ast.AST, document: Document) -> ast.stmt | None:
-    def owner(node: ast.AST) -> ast.AST:
-        return next(n for n in document.ancestors(node) if isinstance(n, Function | ast.Module))
-
-    before = getattr(at, "lineno", 0), getattr(at, "col_offset", 0)
-    found = []
-    for node in ast.walk(scope):
-        if isinstance(node, ast.Assign):
-            targets, end = node.targets, node.value
-        elif isinstance(node, ast.For):
-            targets, end = [node.target], node.iter
-        else:
-            continue
-        names = [ast.unparse(part) for each in targets for part in getattr(each, "elts", [each])]
-        done = (end.end_lineno or 0, end.end_col_offset or 0) <= before
-        if name in names and done and owner(node) is scope:
-            found.append(node)
-    return max(found, key=lambda node: (node.lineno, node.col_offset), default=None)
-
-
-def _from_binding(name: str, binding: ast.stmt, document: Document) -> Link | None:
-    if isinstance(binding, ast.For):
-        value = _looped_over(name, binding.target, binding.iter)
-        origin = _root(value) if value else None
-        text = f"the loop hands out `{name}` as a part of `{origin}`, without copying it"
-        return Link(name, origin, text, document, binding.iter) if origin else None
-    assert isinstance(binding, ast.Assign)
+def _from_assignment(name: str, binding: ast.Assign, document: Document) -> Link | None:
     target, value = binding.targets[0], binding.value
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        pairs = zip(target.elts, value.elts, strict=False)
-        value = next((each for part, each in pairs if ast.unparse(part) == name), value)
-    origin = _root(value)
-    how = "is another name for" if viewed(value) is None else "shares its memory with"
+        value = _paired_with(name, target.elts, value.elts) or value
+    origin = _viewed_variable(value)
+    if origin is None:
+        return None
+    how = "is another name for" if syntax.viewed(value) is None else "shares its memory with"
     text = f"`{name} = {ast.unparse(value)}` makes no copy, so `{name}` {how} `{origin}`"
-    return Link(name, origin, text, document, binding) if origin else None
+    return Link(name, origin, text, document, binding)
+
+
+def _from_loop(name: str, loop: ast.For, document: Document) -> Link | None:
+    origin = _viewed_variable(_looped_over(name, loop.target, loop.iter))
+    if origin is None:
+        return None
+    text = f"the loop hands out `{name}` as a part of `{origin}`, without copying it"
+    return Link(name, origin, text, document, loop.iter)
+
+
+def _from_argument(name: str, function: ast.AST, caller: Place) -> Link | None:
+    call = caller.node
+    origin = _viewed_variable(syntax.argument_for(function, call, name))
+    if not (origin and call and caller.document):
+        return None
+    callee = syntax.called(call) or "it"
+    text = f"`{origin}` is passed to `{callee}` as `{name}`, which makes no copy"
+    return Link(name, origin, text, caller.document, call)
 
 
 def _looped_over(name: str, target: ast.expr, values: ast.expr) -> ast.expr | None:
     if not (isinstance(values, ast.Call) and isinstance(target, ast.Tuple)):
         return values
     offset = {"zip": 0, "enumerate": 1}.get(ast.unparse(values.func))
-    pairs = zip(target.elts[offset:], values.args, strict=False) if offset is not None else ()
-    return next((value for part, value in pairs if ast.unparse(part) == name), None)
-
-
-def _from_argument(name: str, scope: ast.AST, caller: Place) -> Link | None:
-    call, given = caller.node, argument_for(scope, caller.node, name)
-    origin = _root(given) if given else None
-    if not (origin and call and caller.document):
+    if offset is None:
         return None
-    text = f"`{origin}` is passed to `{called(call) or 'it'}` as `{name}`, which makes no copy"
-    return Link(name, origin, text, caller.document, call)
+    return _paired_with(name, target.elts[offset:], values.args)
 
 
-def _root(node: ast.expr) -> str | None:
-    while (inner := viewed(node)) is not None:
-        node = inner
-    return ast.unparse(node) if is_variable(node) else None
+def _paired_with(name: str, targets: list[ast.expr], values: list[ast.expr]) -> ast.expr | None:
+    for target, value in zip(targets, values, strict=False):
+        if ast.unparse(target) == name:
+            return value
+    return None
+
+
+def _viewed_variable(node: ast.expr | None) -> str | None:
+    if node is None:
+        return None
+    inner = syntax.viewed(node)
+    if inner is not None:
+        return _viewed_variable(inner)
+    if not syntax.is_variable(node):
+        return None
+    return ast.unparse(node)

@@ -3,40 +3,76 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import accepted, causes, notes, wording
-from inplace_magic.diagnose.labels import Labeller
-from inplace_magic.diagnose.variables import Variables
+from inplace_magic.diagnose import notes
+from inplace_magic.diagnose.kinds import KindDiagnosis
+from inplace_magic.diagnose.labels import Event, Labeller
+from inplace_magic.options import Options
+from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report
-from inplace_magic.trace import Fault, Step, Trace
+from inplace_magic.trace import Trace
 
-Line = tuple[str, int]
+SourceLine = tuple[str, int]  # a document's key, and a line in it
+Group = Sequence[KindDiagnosis]
+
+MAX_SAVED_LABELS = 4
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
+    """One finding, with what was decided about each fault behind it."""
+
     finding: Finding
-    faults: list[Fault]  # the first is the one that the finding tells of
-    accepted: bool = False
+    faults: tuple[KindDiagnosis, ...]
+    others: tuple[KindDiagnosis, ...]  # the rest of the check's faults, which a fix may also repair
+    accepted: bool
+
+    @property
+    def lead(self) -> KindDiagnosis:
+        """The fault that the finding tells of."""
+        return self.faults[0]
 
 
-def diagnose(trace: Trace) -> list[Diagnosis]:
-    return [
-        Diagnosis(_finding(group, trace), group, accepted.is_accepted(group[0], trace.options))
-        for group in _grouped(trace.faults)
-    ]
+def grouped(examined: Group) -> list[Group]:
+    """One group for each set of lines to change: a `step()` spoils a tensor in every layer."""
+    groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
+    for each in sorted(examined, key=lambda d: (d.fault.severity != "error", -len(d.culprits))):
+        lines = _lines_to_change(each)
+        for known, group in groups:
+            alike = type(group[0]) is type(each) and bool(group[0].culprits) == bool(each.culprits)
+            if alike and (lines == known or (lines and lines <= known)):
+                group.append(each)
+                break
+        else:
+            groups.append((lines, [each]))
+    return sorted((group for _, group in groups), key=_order)
 
 
-def assemble(trace: Trace, diagnoses: list[Diagnosis]) -> Report:
+def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
+    """Any document that the finding cites joins `trace.documents`."""
+    others = tuple(each for each in examined if each not in group)
+    accepted = group[0].is_accepted(trace.options)
+    return Diagnosis(_finding(group, trace), tuple(group), others, accepted)
+
+
+def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
     options = trace.options
     flags = {"deep": options.deep, "keep-going": options.keep_going, "eager": options.eager}
-    findings = [each.finding if trace.graph else _without_boxes(each.finding) for each in diagnoses]
-    pairs = list(zip(findings, diagnoses, strict=True))
+    findings, accepted = [], []
+    for diagnosis in diagnoses:
+        finding = diagnosis.finding
+        if trace.graph is None:
+            finding = _without_boxes(finding)
+        if diagnosis.accepted:
+            accepted.append(finding)
+        else:
+            findings.append(finding)
     return Report(
         sources={key: document.source for key, document in trace.documents.items()},
-        findings=tuple(finding for finding, each in pairs if not each.accepted),
-        accepted=tuple(finding for finding, each in pairs if each.accepted),
+        findings=tuple(findings),
+        accepted=tuple(accepted),
         notes=(*notes.about_run(trace), *trace.notes),
         graph=trace.graph,
         flags=tuple(f"--{name}" for name, chosen in flags.items() if chosen),
@@ -46,54 +82,61 @@ def assemble(trace: Trace, diagnoses: list[Diagnosis]) -> Report:
     )
 
 
-def _grouped(faults: list[Fault]) -> list[list[Fault]]:
-    """One finding for each set of lines to change: a `step()` spoils a tensor in every layer."""
-    groups: list[tuple[set[Line], list[Fault]]] = []
-    for fault in sorted(faults, key=lambda f: (f.severity != "error", -len(f.writes))):
-        lines = _lines_to_change(fault)
-        for known, group in groups:
-            alike = (group[0].kind, bool(group[0].writes)) == (fault.kind, bool(fault.writes))
-            if alike and (lines == known or (lines and lines <= known)):
-                group.append(fault)
-                break
-        else:
-            groups.append((lines, [fault]))
-    return sorted((group for _, group in groups), key=_order)
+def _order(group: Group) -> tuple[bool, int]:
+    lead = group[0]
+    first = next(iter(lead.culprits), lead.fault.needed)
+    return lead.fault.severity != "error", first.time if first else 0
 
 
-def _order(group: list[Fault]) -> tuple[bool, int]:
-    first = group[0].writes[0].step if group[0].writes else group[0].needed
-    return group[0].severity != "error", first.time if first else 0
+def _lines_to_change(diagnosis: KindDiagnosis) -> set[SourceLine]:
+    lines = set()
+    for call in diagnosis.culprits or [diagnosis.saved_by]:
+        if call and call.place and call.place.document:
+            lines.add((call.place.document.key, call.place.line))
+    return lines
 
 
-def _lines_to_change(fault: Fault) -> set[Line]:
-    steps: list[Step | None] = [write.step for write in fault.writes] or [fault.saved]
-    places = [step.place for step in steps if step]
-    return {(place.document.key, place.line) for place in places if place and place.document}
-
-
-def _finding(group: list[Fault], trace: Trace) -> Finding:
-    fault = group[0]
-    met = [each for each in group if each.severity == fault.severity]
-    variables = Variables.of(fault)
-    found = causes.recognise(fault, variables)
+def _finding(group: Group, trace: Trace) -> Finding:
+    lead = group[0]
+    met = [each for each in group if each.fault.severity == lead.fault.severity]
     labeller = Labeller(trace.documents)
     return Finding(
-        fault.kind,
-        fault.severity,
-        wording.headline(fault, variables),
-        labeller.labels(met, variables),
-        count=sum(each.count for each in met),
-        variable=variables.name,
-        tensor=fault.tensor.info if fault.tensor else None,
-        reason=wording.reason(fault),
-        advice=wording.advice(fault, variables, found),
-        causes=found,
-        notes=notes.about_finding(group, variables, trace.options),
-        timeline=labeller.timeline(fault),
-        damaged=tuple(dict.fromkeys(box for each in group for box in each.boxes)),
+        lead.fault.kind,
+        lead.fault.severity,
+        lead.headline(),
+        labeller.labels([*_saves(met), *lead.labels()]),
+        count=sum(each.fault.count for each in met),
+        variable=lead.variables.name,
+        tensor=lead.tensor.info if lead.tensor else None,
+        reason=lead.reason(),
+        advice=lead.advice(),
+        causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
+        notes=(*lead.notes(trace), *_outcome(group, trace.options)),
+        timeline=tuple(map(labeller.moment, lead.timeline())),
+        damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
         true_gradient=all(each.true_gradient for each in met),
     )
+
+
+def _saves(met: Group) -> list[Event]:
+    """One for each line that saved a tensor which the fault spoiled."""
+    by_line: dict[str, Event] = {}
+    for each in met:
+        if each.saved_by:
+            by_line.setdefault(str(each.saved_by.place), each.saved_label())
+    return list(by_line.values())[:MAX_SAVED_LABELS]
+
+
+def _outcome(group: Group, options: Options) -> Iterator[str]:
+    fault = group[0].fault
+    if fault.severity == "latent" and fault.needed:
+        yield "The backward that failed stopped before it got here, and would have failed here too."
+    others = sum(each.fault.count for each in group if each.fault.severity != fault.severity)
+    if others:
+        tensors = counted(others, "more saved tensor")
+        yield f"The same code spoiled {tensors}, which backward has not reached."
+    if options.keep_going and fault.severity == "error" and not group[0].true_gradient:
+        yield "--keep-going has no copy that could help here."
 
 
 def _without_boxes(finding: Finding) -> Finding:

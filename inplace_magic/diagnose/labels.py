@@ -1,95 +1,85 @@
-"""Which expression to underline for each event, and what to say under it."""
+"""From the events of a fault to labels and moments: which expression to underline for each."""
 
 from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+from inplace_magic.code import syntax
 from inplace_magic.code.source import Document, Place
-from inplace_magic.diagnose.variables import Variables
-from inplace_magic.diagnose.wording import op_name, quoted, saver
+from inplace_magic.diagnose.aliases import Link
 from inplace_magic.report import Label, Moment, StackEntry
-from inplace_magic.trace import Fault, Step, Write
+from inplace_magic.trace import TorchCall
 
-MAX_SAVED_LABELS = 4
+# The roles whose callers get a label too, with what happens inside that call.
+_INSIDE_CALLER = {"saved": "saving", "write": "write", "needed": "backward"}
+
+
+@dataclass(frozen=True)
+class Event:
+    """A call that had a part in a fault, and what to say of it."""
+
+    role: str
+    call: TorchCall | None  # None where it was not seen
+    text: str
+    version: int | None = None  # of the tensor, for a timeline
 
 
 class Labeller:
-    """Adds each document that it cites to `documents`."""
+    """Finds events in the source, and adds each document that it cites to `documents`."""
 
     def __init__(self, documents: dict[str, Document]) -> None:
         self._documents = documents
 
-    def labels(self, faults: list[Fault], variables: Variables) -> tuple[Label, ...]:
-        fault = faults[0]
-        saves = {str(each.saved.place): each for each in reversed(faults) if each.saved}
+    def labels(self, events: Iterable[Event | Link]) -> tuple[Label, ...]:
         found: list[Label] = []
-        for each in sorted(saves.values(), key=faults.index)[:MAX_SAVED_LABELS]:
-            found += self._at(each.saved, "saved", _saved_text(each))
-        if fault.made:
-            found += self._at(fault.made, "made", f"{op_name(fault.made)} makes the view here")
-        for link in variables.links:
-            text = f"`{link.name}` shares memory with `{link.origin}`"
-            found.append(self._span("alias", link.document, link.node.lineno, link.node, text))
-        written = [
-            label
-            for write in fault.writes
-            for label in self._at(write.step, "write", _write_text(fault, write))
-        ]
-        found += sorted(written, key=lambda label: label.role != "write")
-        for step in fault.suspects:
-            found += self._at(step, "suspect", _suspect_text(fault))
-        if fault.carried_into:
-            text = f"{quoted(variables.carrier)} brings the older graph in here"
-            found += self._at(fault.carried_into, "carried", text)
-        if fault.severity == "error":
-            found += self._at(fault.needed, "needed", _needed_text(fault))
+        writers: list[Label] = []  # the callers of a series of writes follow the whole series
+        for event in events:
+            if isinstance(event, Event) and event.role == "write":
+                labels = list(self._labels_of(event))
+                found += labels[:1]
+                writers += labels[1:]
+                continue
+            found += writers
+            writers = []
+            if isinstance(event, Link):
+                text = f"`{event.name}` shares memory with `{event.origin}`"
+                line = event.node.lineno
+                found.append(self._span("alias", event.document, line, event.node, text))
+            else:
+                found += self._labels_of(event)
         # `x[i] += y` is two writes to torch, and one to the reader.
-        distinct = {(each.role, each.source, each.line, each.column): each for each in found[::-1]}
-        kept = {id(each) for each in distinct.values()}
-        return tuple(each for each in found if id(each) in kept)
+        distinct: dict[object, Label] = {}
+        for label in found + writers:
+            distinct.setdefault((label.role, label.source, label.line, label.column), label)
+        return tuple(distinct.values())
 
-    def timeline(self, fault: Fault) -> tuple[Moment, ...]:
-        if fault.refusal and not fault.needed:
-            return ()
-        moments = []
-        if not fault.refusal:
-            saved = f"saved by {saver(fault)}"
-            moments.append(self._moment("saved", saved, fault.expected, fault.saved))
-        for write in fault.writes:
-            verb = "freed" if fault.kind == "freed-graph" else "overwritten"
-            text = f"{verb} by {op_name(write.step)}"
-            moments.append(self._moment("write", text, write.after, write.step))
-        if not fault.writes:
-            moments.append(Moment("write", "changed by something that was not seen", fault.found))
-        if fault.severity == "error":
-            text = "read again" if fault.refusal else "needed by backward"
-            if fault.expected is not None:
-                text = f"backward expects version {fault.expected}"
-            moments.append(self._moment("needed", text, fault.found, fault.needed))
-        return tuple(moments)
-
-    def _moment(self, role: str, text: str, version: int | None, step: Step | None) -> Moment:
-        place = step.place if step else None
+    def moment(self, event: Event) -> Moment:
+        place = event.call.place if event.call else None
         if place is None:
-            return Moment(role, text, version)
-        return Moment(role, text, version, self._cite(place), place.line)
+            return Moment(event.role, event.text, event.version)
+        return Moment(event.role, event.text, event.version, self._cite(place), place.line)
 
-    def _at(self, step: Step | None, role: str, text: str) -> Iterator[Label]:
-        place = step.place if step else None
-        if step is None or place is None or place.document is None:
+    def _labels_of(self, event: Event) -> Iterator[Label]:
+        call, role = event.call, event.role
+        if call is None or call.place is None or call.place.document is None:
             return
-        node = place.node
-        if role == "write" and isinstance(getattr(node, "ctx", None), ast.Store):
-            node = place.statement if not hasattr(place.statement, "body") else node
-        label = self._span(role, place.document, place.line, node, text)
-        stack = tuple(map(self._entry, step.stack))
-        yield dataclasses.replace(label, box=step.box, stack=stack)
-        caller = _caller(step, place, always=role == "write")
-        if caller and caller.document and role in ("saved", "write", "needed"):
-            doing = {"saved": "saving", "write": "write", "needed": "backward"}[role]
-            text = f"the {doing} happens inside this call"
+        place, node = call.place, call.node
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        if (
+            role == "write"
+            and is_assigned
+            and place.statement
+            and syntax.is_simple(place.statement)
+        ):
+            node = place.statement
+        label = self._span(role, call.place.document, place.line, node, event.text)
+        yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
+        caller = _caller(call, place, always=role == "write")
+        if caller and caller.document and role in _INSIDE_CALLER:
+            text = f"the {_INSIDE_CALLER[role]} happens inside this call"
             yield self._span("caller", caller.document, caller.line, caller.node, text)
 
     def _span(
@@ -98,11 +88,9 @@ class Labeller:
         self._documents[document.key] = document
         if node is None or node.end_lineno is None or hasattr(node, "orelse"):
             return Label(role, document.key, line, message=text)
-        first, last = node.lineno, node.end_lineno
+        (first, column), (last, end_column) = document.start_of(node), document.end_of(node)
         if not (document.is_verbatim(first) and document.is_verbatim(last)):
             return Label(role, document.key, first, last, message=text)
-        column = document.character_column(first, node.col_offset)
-        end_column = document.character_column(last, node.end_col_offset or 0)
         return Label(role, document.key, first, last, column, end_column, text)
 
     def _entry(self, place: Place) -> StackEntry:
@@ -118,50 +106,13 @@ class Labeller:
         return place.document.key
 
 
-def _caller(step: Step, place: Place, *, always: bool) -> Place | None:
+def _caller(call: TorchCall, place: Place, *, always: bool) -> Place | None:
     """The user's own line behind a library's, or the cell's line behind an imported file's."""
     if place.origin == "library":
-        return step.user_place
+        return call.user_place
     if not (always and place.document and place.document.source.path):
         return None
-    others = [
-        p for p in step.stack if p.origin == "user" and p.document not in (None, place.document)
-    ]
-    return others[-1] if others else None
-
-
-def _saved_text(fault: Fault) -> str:
-    op = saver(fault)
-    if fault.kind == "freed-graph":
-        return f"built here: {op} saves tensors for backward"
-    if fault.route == "attribute":
-        return f"kept here, as `ctx.{fault.slot}`"
-    if fault.route == "checkpoint" and not fault.is_result:
-        return f"used here by {op}, which runs again during backward"
-    what = "its result" if fault.is_result else "it"
-    return f"saved here: {op} keeps {what} for backward"
-
-
-def _write_text(fault: Fault, write: Write) -> str:
-    op = op_name(write.step)
-    if fault.kind == "freed-graph":
-        return "freed by this backward"
-    if fault.refusal:
-        return f"written here ({op})" if fault.needed else f"PyTorch refuses this write ({op})"
-    if write.before is None or write.before == write.after or fault.kind == "silent":
-        return f"overwritten here ({op})"
-    return f"overwritten here ({op}, version {write.before} -> {write.after})"
-
-
-def _suspect_text(fault: Fault) -> str:
-    if fault.kind == "freed-graph":
-        return "this backward may have freed it"
-    return "the values changed while this ran, perhaps in another thread"
-
-
-def _needed_text(fault: Fault) -> str:
-    if fault.refusal:
-        return "PyTorch notices here, where the view is read"
-    if fault.kind == "silent" and not fault.true_gradient:
-        return "used here, with the wrong values"
-    return "needed here"
+    for other in reversed(call.source_frames):
+        if other.origin == "user" and other.document is not place.document:
+            return other
+    return None

@@ -3,108 +3,139 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inplace_magic.carrier import carrier_of
-from inplace_magic.code.syntax import (
-    assigned_names,
-    is_in_place,
-    is_variable,
-    receiver,
-    shared_with,
-)
+from inplace_magic.code import syntax
 from inplace_magic.diagnose import aliases
-from inplace_magic.trace import Fault, Step
+from inplace_magic.diagnose.target import written_expression
+from inplace_magic.trace import Overwritten, Saving, TensorFacts, TorchCall, Write
 
 MAX_NAME = 48
 
 
 @dataclass(frozen=True)
 class Variables:
+    """The names of one fault's tensor."""
+
     name: str | None  # the one to lead with
     saved: str | None = None
     written: str | None = None
     links: tuple[aliases.Link, ...] = ()  # how the two came to share memory
-    carrier: str | None = None  # took an older graph into a newer one
-
-    @classmethod
-    def of(cls, fault: Fault) -> Variables:
-        carrier = carrier_of(fault)
-        if fault.kind == "freed-graph":
-            return cls(carrier, carrier=carrier)
-        facts = fault.tensor
-        known = (*facts.names, *facts.aliases) if facts else ()
-        write = fault.writes[0].step if fault.writes else None
-        written = _written(write, known) if write else None
-        saved = _saved(fault, (*known, written or "")) if fault.saved else None
-        member = next((name for name in known if "." in name), None)
-        if facts and facts.owner and member and (saved is None or saved.startswith("self")):
-            saved = member
-            written = member if written and written.startswith("self.") else written
-        elif fault.saved is None and fault.refusal is None and facts and facts.names:
-            saved = written if written in facts.names else facts.names[0]
-        links: tuple[aliases.Link, ...] = ()
-        if write and written and written != saved:
-            links = aliases.between(written, write, saved, fault.saved, known)
-        name = (written if fault.refusal else saved) or written
-        name = name or next(iter((*known, *_holders(fault))), None)
-        name = name if name and len(name) <= MAX_NAME else None
-        return cls(name, saved, written, links, carrier)
+    known: tuple[str, ...] = ()  # all that gave its memory when the fault was met
 
 
-def _holders(fault: Fault) -> list[str]:
-    """The names that it had at the write, whose functions may have returned by now."""
-    scenes = fault.writes[0].scenes if fault.writes else ()
-    return [holder.name for scene in scenes for holder in scene.holders if holder.same]
+def of_overwritten(fault: Overwritten) -> Variables:
+    """Leads with the name under which the tensor was saved."""
+    known = _known(fault.tensor)
+    written = _written(fault.writes, known)
+    saved = _saved(fault.saving, (*known, written or ""))
+    member = _member(fault.tensor)
+    if member and (saved is None or saved.startswith("self")):
+        saved, written = member, _from_outside(written, member)
+    elif fault.saving.call is None and fault.tensor and fault.tensor.names:
+        saved = fault.tensor.names[0]
+        if written in fault.tensor.names:
+            saved = written
+    links = _links(fault.writes, written, saved, fault.saving.call, known)
+    return Variables(_lead(saved or written, known, fault.writes), saved, written, links, known)
 
 
-def _written(step: Step, known: tuple[str, ...]) -> str | None:
-    target = _target(step)
-    if target is None:
+def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables:
+    """Leads with the name that was written to."""
+    known = _known(tensor)
+    written, member = _written(writes, known), _member(tensor)
+    if member:
+        written = _from_outside(written, member)
+    links = _links(writes, written, member, None, known)
+    return Variables(_lead(written, known, writes), member, written, links, known)
+
+
+def held_at(write: Write) -> list[str]:
+    """The names that the memory had at the write, whose functions may have returned by now."""
+    return [holder.name for context in write.contexts for holder in context.holders]
+
+
+def spelled_at(write: Write) -> list[str]:
+    """The names that the source gives to the one thing that the write's statement writes to."""
+    place = write.call.place
+    if place is None or place.statement is None:
+        return []
+    written = list(syntax.written_in(place.statement))
+    if len(written) != 1:
+        return []
+    return list(aliases.spellings(written[0], write.call.source_frames))
+
+
+def _known(tensor: TensorFacts | None) -> tuple[str, ...]:
+    if tensor is None:
+        return ()
+    return (*tensor.names, *tensor.aliases)
+
+
+def _member(tensor: TensorFacts | None) -> str | None:
+    """The path of a module's parameter or buffer, such as `model.norm.weight`."""
+    if tensor is None or not tensor.owner:
         return None
-    inner: ast.expr | None = target
-    while inner is not None:
-        target = inner
-        if ast.unparse(target) in known:
-            break
-        inner = shared_with(target)
-    return ast.unparse(target) if is_variable(target) else None
+    return next((name for name in _known(tensor) if "." in name), None)
 
 
-def _target(step: Step) -> ast.expr | None:
-    node = step.node
-    if isinstance(node, ast.Expr):
-        node = node.value
-    if isinstance(node, ast.AugAssign):
-        return node.target
-    if isinstance(node, ast.Assign):
-        return node.targets[0]
-    if isinstance(node, ast.Subscript | ast.Attribute):
-        return node
-    if not isinstance(node, ast.Call):
+def _from_outside(written: str | None, member: str) -> str | None:
+    if written and written.startswith("self."):
+        return member
+    return written
+
+
+def _links(
+    writes: Sequence[Write],
+    written: str | None,
+    saved: str | None,
+    save: TorchCall | None,
+    known: tuple[str, ...],
+) -> tuple[aliases.Link, ...]:
+    if written is None or written == saved:
+        return ()
+    return aliases.between(written, writes[0].call, saved, save, known)
+
+
+def _lead(preferred: str | None, known: tuple[str, ...], writes: Sequence[Write]) -> str | None:
+    names = list(known)
+    for write in writes[:1]:
+        for context in write.contexts:
+            names += [holder.name for holder in context.holders if holder.same]
+    name = preferred or next(iter(names), None)
+    if name is None or len(name) > MAX_NAME:
         return None
-    keywords = {keyword.arg: keyword.value for keyword in node.keywords}
-    if "out" in keywords:
-        return keywords["out"]
-    by_module = bool(step.modules) and step.modules[-1].inplace
-    first = next(iter(node.args), None)
-    if is_in_place(node):
-        return receiver(node) or first
-    return first if "inplace" in keywords or by_module else None
+    return name
 
 
-def _saved(fault: Fault, known: tuple[str, ...]) -> str | None:
-    place = fault.saved.place if fault.saved else None
-    if place is None or place.node is None:
+def _written(writes: Sequence[Write], known: tuple[str, ...]) -> str | None:
+    if not writes:
         return None
-    node, statement = place.node, place.statement
-    if isinstance(statement, ast.Assign) and statement.value is node:
-        assigned = assigned_names(statement)
-        if fault.is_result and len(assigned) == 1:
+    expression = written_expression(writes[0].call)
+    if expression is None:
+        return None
+    parts = syntax.chain(expression)
+    variable = next((part for part in parts if ast.unparse(part) in known), parts[-1])
+    if not syntax.is_variable(variable):
+        return None
+    return ast.unparse(variable)
+
+
+def _saved(saving: Saving, known: tuple[str, ...]) -> str | None:
+    call = saving.call
+    if call is None or call.place is None or call.node is None:
+        return None
+    statement = call.place.statement
+    if isinstance(statement, ast.Assign) and statement.value is call.node:
+        assigned = syntax.assigned_names(statement)
+        if saving.is_result and len(assigned) == 1:
             return assigned[0]
-        if fault.is_result or fault.slot == "indices":
+        if saving.is_result or saving.slot == "indices":
             return next((name for name in assigned if name in known), None)
-    if fault.is_result and not (fault.saved and fault.saved.op.endswith("_")):
+    if saving.is_result and not call.op.endswith("_"):
         return None
-    parts = (ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.expr))
-    return next((part for part in parts if part in known), None)
+    for part in ast.walk(call.node):
+        if isinstance(part, ast.expr) and ast.unparse(part) in known:
+            return ast.unparse(part)
+    return None

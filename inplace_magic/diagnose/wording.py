@@ -1,13 +1,10 @@
-"""A finding's three sentences: what happened, why it matters, and what to do."""
+"""How ops and variables are named in a sentence, and why each op's backward needs a tensor."""
 
 from __future__ import annotations
 
 import re
 
-from inplace_magic.diagnose import reasons
-from inplace_magic.diagnose.variables import Variables
-from inplace_magic.report import Cause
-from inplace_magic.trace import Fault, Step
+from inplace_magic.trace import Saving, TensorFacts, TorchCall
 
 _SPOKEN = {
     "__getitem__": "indexing",
@@ -18,88 +15,75 @@ _SPOKEN = {
     "data": ".data =",
 }
 
-_BY_CAUSE = {
-    "carried-graph": "Detach {carrier} where it passes from one iteration to the next, or call "
-    "backward once, on the sum of the losses",
-    "optimizer-step": "Call every backward that uses this forward before the step, or run the "
-    "forward again after it",
-    "inplace-flag": "Set `inplace=False` there",
-    "buffer-refresh": "Call backward before the next forward, or let each forward use its own copy "
-    "of the buffer",
-    "slice-loop": "Collect the pieces in a list and `torch.stack` them after the loop, or "
-    "`.clone()` what the loop reads",
+_FROM_INPUT = "{op}'s gradient is computed from the values that it was given"
+_FROM_RESULT = "{op}'s gradient is computed from its result"
+_PRODUCT = "The gradient of each factor of {op} is computed from the other factor"
+_LAYER = "{op} needs its input for the weight's gradient, and its weight for the input's"
+_POSITIONS = "{op} needs the indices to send each gradient to the element that it came from"
+_NORM = "{op} needs its input and its weight to differentiate through the mean and the variance"
+_LOSS = "{op}'s gradient is computed from both the prediction and the target"
+
+# By the op as the user called it. `{op}` is its name.
+_BY_OP = {
+    **dict.fromkeys(("sigmoid", "tanh", "exp", "sqrt", "rsqrt", "reciprocal"), _FROM_RESULT),
+    **dict.fromkeys(("softmax", "log_softmax", "tan", "expm1"), _FROM_RESULT),
+    **dict.fromkeys(("mul", "matmul", "mm", "bmm", "mv", "dot", "einsum", "outer"), _PRODUCT),
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "addmm"), _LAYER),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _LAYER),
+    **dict.fromkeys(("layer_norm", "group_norm", "batch_norm", "instance_norm"), _NORM),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "cross_entropy", "nll_loss"), _LOSS),
+    **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), _LOSS),
+    "relu": "relu passes the gradient only where its result was positive",
+    "div": "The gradient of a division is computed from its numerator and its divisor",
+    "pow": "The gradient of a power is computed from its base",
+    "square": "The gradient of a square is twice its input",
+    "log": "log's gradient is one over its input",
+    "abs": "abs's gradient is the sign of its input",
+    "norm": "norm's gradient is its input divided by its result",
+    "clamp": "clamp passes the gradient only where its input lay within the bounds",
+}
+# By autograd's name for the saved tensor, which decides where it is one of these.
+_BY_SLOT = {
+    **dict.fromkeys(("indices", "index"), _POSITIONS),
+    **dict.fromkeys(("mask", "condition"), "{op} needs the mask to tell where the gradient passes"),
+    **dict.fromkeys(
+        ("running_mean", "running_var"), "{op} keeps its running statistics for backward"
+    ),
 }
 
 
-def op_name(step: Step) -> str:
-    return _SPOKEN.get(step.op) or (step.op.strip("_") if step.op.endswith("__") else step.op)
+def quoted(name: str | None, otherwise: str = "a tensor") -> str:
+    if not name:
+        return otherwise
+    return f"`{name}`"
 
 
-def saver(fault: Fault) -> str:
+def op_name(call: TorchCall) -> str:
+    if call.op in _SPOKEN:
+        return _SPOKEN[call.op]
+    if call.op.endswith("__"):
+        return call.op.strip("_")
+    return call.op
+
+
+def saver(saving: Saving) -> str:
     """The op that saved, or for an unchecked graph what its node's name says of it."""
-    if fault.saved and fault.saved.op != "backward":
-        return op_name(fault.saved)
-    node = (fault.node or "").rpartition("::")[2].partition("Backward")[0]
+    if saving.call and saving.call.op != "backward":
+        return op_name(saving.call)
+    node = (saving.node or "").rpartition("::")[2].partition("Backward")[0]
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node).lower() or "an earlier op"
 
 
-def quoted(name: str | None, otherwise: str = "a tensor") -> str:
-    return f"`{name}`" if name else otherwise
-
-
-def headline(fault: Fault, variables: Variables) -> str:
-    name, op = quoted(variables.name), saver(fault)
-    if fault.refusal:
-        maker = f"`{op_name(fault.made)}`" if fault.made else "one op"
-        return reasons.REFUSED[fault.refusal][0].format(name=name, maker=maker)
-    if fault.kind == "freed-graph":
-        behind = f"the graph behind {name}" if variables.name else "a part of the graph"
-        return f"backward needs {behind}, which an earlier backward has freed"
-    kept = "saved it for backward"
-    if fault.route in ("attribute", "checkpoint") and not fault.is_result:
-        kept = "kept it on `ctx`" if fault.route == "attribute" else "used it in a checkpoint"
-    text = f"{name} was overwritten after {op} {kept}"
-    if fault.severity == "latent":
-        return f"{text}; no backward has needed it yet"
-    if fault.kind == "silent":
-        wrong = "would be wrong without --keep-going" if fault.true_gradient else "is wrong"
-        return f"{text}: PyTorch raised nothing, and the gradient {wrong}"
-    return text
-
-
-def reason(fault: Fault) -> str:
-    if fault.refusal:
-        return f"{reasons.REFUSED[fault.refusal][1]}."
-    if fault.kind == "freed-graph":
-        return "Backward frees the saved tensors of every op that it passes, to make room."
-    op = saver(fault)
-    if fault.tensor and fault.tensor.owner == "buffer" and "norm" in op:
-        return f"{reasons.BY_SLOT['running_mean'].format(op=op)}."
-    general = reasons.FROM_RESULT if fault.is_result else reasons.FROM_INPUT
-    sentence = reasons.BY_SLOT.get(fault.slot or "") or reasons.BY_OP.get(op.rstrip("_"), general)
+def why_saved(saving: Saving, tensor: TensorFacts | None) -> str:
+    op = saver(saving)
+    if tensor and tensor.owner == "buffer" and "norm" in op:
+        sentence = _BY_SLOT["running_mean"]
+    elif saving.slot in _BY_SLOT:
+        sentence = _BY_SLOT[saving.slot]
+    elif op.rstrip("_") in _BY_OP:
+        sentence = _BY_OP[op.rstrip("_")]
+    elif saving.is_result:
+        sentence = _FROM_RESULT
+    else:
+        sentence = _FROM_INPUT
     return f"{sentence.format(op=op)}."
-
-
-def advice(fault: Fault, variables: Variables, causes: tuple[Cause, ...]) -> str:
-    name = quoted(variables.written or variables.name, "the tensor")
-    if fault.refusal:
-        return f"{reasons.REFUSED[fault.refusal][2].format(name=name)}."
-    if fault.route == "statistics":
-        return f"{reasons.SILENT[fault.route][1]}."
-    for cause in causes:
-        if cause.name in _BY_CAUSE:
-            return (
-                f"{_BY_CAUSE[cause.name].format(carrier=quoted(variables.carrier, 'the state'))}."
-            )
-    if fault.kind == "freed-graph":
-        return (
-            f"Compute {quoted(variables.name, 'the shared part')} again for each backward, detach "
-            "it where its gradient is not wanted, or add the losses and call backward once."
-        )
-    if fault.route:
-        return f"{reasons.SILENT[fault.route][1]}."
-    if not fault.writes:
-        return "Run the code that builds the graph, and all that follows it, under the check."
-    if fault.tensor and (fault.tensor.is_leaf or fault.tensor.owner == "parameter"):
-        return f"Change {name} only after the backward, or run the forward again afterwards."
-    return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."

@@ -7,17 +7,17 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from inplace_magic.code.source import Document
+from inplace_magic.code import syntax
+from inplace_magic.code.source import Document, Located, Position
 from inplace_magic.report import Edit
-
-Position = tuple[int, int]  # a line from 1, and a column in characters
-Located = ast.expr | ast.stmt | ast.keyword
 
 _TAKES_A_SUFFIX = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 
 
 @dataclass(frozen=True, order=True)
 class Change:
+    """Puts `text` in place of what stands between two positions of a document."""
+
     key: str
     start: Position
     end: Position
@@ -25,106 +25,128 @@ class Change:
     text: str
     document: Document = field(compare=False)
 
-
-def start_of(document: Document, node: Located) -> Position:
-    return node.lineno, document.character_column(node.lineno, node.col_offset)
-
-
-def end_of(document: Document, node: Located) -> Position:
-    line = node.end_lineno or node.lineno
-    return line, document.character_column(line, node.end_col_offset or 0)
+    @property
+    def lines(self) -> range:
+        return range(self.start[0], self.end[0] + 1)
 
 
-def between(document: Document, start: Position, end: Position) -> str:
-    lines = document.lines[start[0] - 1 : end[0]]
-    lines[-1] = lines[-1][: end[1]]
-    return "\n".join(lines)[start[1] :]
-
-
-def text_of(document: Document, node: Located) -> str:
-    return between(document, start_of(document, node), end_of(document, node))
+Changes = tuple[Change, ...]  # empty where the edit cannot be made
 
 
 def splice(document: Document, start: Position, end: Position, text: str) -> Change:
     return Change(document.key, start, end, (0, 0), text, document)
 
 
+def _insert(document: Document, at: Position, order: tuple[int, int], text: str) -> Change:
+    return Change(document.key, at, at, order, text, document)
+
+
 def replace(document: Document, node: Located, text: str) -> Change:
-    return splice(document, start_of(document, node), end_of(document, node), text)
+    return splice(document, document.start_of(node), document.end_of(node), text)
 
 
-def wrap(document: Document, node: Located, before: str, after: str) -> tuple[Change, ...]:
-    start, end = start_of(document, node), end_of(document, node)
-    size = len(text_of(document, node))
-    ends = ((start, (1, -size), before), (end, (-1, size), after))
-    return tuple(
-        Change(document.key, at, at, key, text, document) for at, key, text in ends if text
-    )
+def wrap(document: Document, node: Located, before: str, after: str) -> Changes:
+    size = len(document.text_of(node))
+    found = []
+    if before:
+        found.append(_insert(document, document.start_of(node), (1, -size), before))
+    if after:
+        found.append(_insert(document, document.end_of(node), (-1, size), after))
+    return tuple(found)
 
 
-def cloned(document: Document, node: ast.expr) -> tuple[Change, ...]:
-    bare = isinstance(node, _TAKES_A_SUFFIX)
-    return wrap(document, node, *(("", ".clone()") if bare else ("(", ").clone()")))
+def cloned(document: Document, node: ast.expr) -> Changes:
+    if isinstance(node, _TAKES_A_SUFFIX):
+        return wrap(document, node, "", ".clone()")
+    return wrap(document, node, "(", ").clone()")
 
 
-def indent_of(document: Document, statement: ast.stmt) -> str | None:
-    """None if something else stands before it on its line."""
-    line, column = start_of(document, statement)
-    lead = document.line(line)[:column]
-    return None if lead.strip() else lead
-
-
-def before(document: Document, statement: ast.stmt, *lines: str) -> tuple[Change, ...]:
-    """Nothing for an `elif` or a decorated definition, where no statement can go."""
-    at, indent = start_of(document, statement), indent_of(document, statement)
-    if text_of(document, statement).startswith("elif") or hasattr(statement, "decorator_list"):
+def without_keyword(document: Document, call: ast.Call, name: str) -> Changes:
+    """Drop a keyword argument, and the comma before it."""
+    keyword = syntax.keyword_of(call, name)
+    if keyword is None:
         return ()
-    text = "".join(f"{code}; " if indent is None else f"{code}\n{indent}" for code in lines)
-    return (Change(document.key, at, at, (0, -1), text, document),)
+    given: list[Located] = [*call.args, *call.keywords]
+    ahead = [each for each in given if syntax.span(each) < syntax.span(keyword)]
+    if not ahead:
+        return ()
+    start = document.end_of(max(ahead, key=syntax.span))
+    if document.text_between(start, document.start_of(keyword)).strip() != ",":
+        return ()  # a comment or a bracket would go with it
+    return (splice(document, start, document.end_of(keyword), ""),)
+
+
+def _indent_of(document: Document, statement: ast.stmt) -> str | None:
+    """None if something else stands before it on its line."""
+    line, column = document.start_of(statement)
+    lead = document.line(line)[:column]
+    if lead.strip():
+        return None
+    return lead
+
+
+def _ends_its_line(document: Document, statement: ast.stmt) -> bool:
+    line, column = document.end_of(statement)
+    return document.line(line)[column:].strip()[:1] in ("", "#")
+
+
+def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
+    """Nothing for an `elif` or a decorated definition, where no statement can go."""
+    if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
+        return ()
+    indent = _indent_of(document, statement)
+    separator = "; " if indent is None else f"\n{indent}"
+    text = "".join(code + separator for code in lines)
+    return (_insert(document, document.start_of(statement), (0, -1), text),)
 
 
 def after(document: Document, statement: ast.stmt, code: str) -> Change:
     """For a simple statement, whose comment stays with it."""
-    (line, column), indent = end_of(document, statement), indent_of(document, statement)
-    rest = document.line(line)[column:].strip()
-    if indent is None or (rest and not rest.startswith("#")):
-        at, text = (line, column), f"; {code}"
-    else:
-        at, text = (line, len(document.line(line))), f"\n{indent}{code}"
-    return Change(document.key, at, at, (2, 0), text, document)
+    indent, end = _indent_of(document, statement), document.end_of(statement)
+    if indent is None or not _ends_its_line(document, statement):
+        return _insert(document, end, (2, 0), f"; {code}")
+    line = end[0]
+    return _insert(document, (line, len(document.line(line))), (2, 0), f"\n{indent}{code}")
 
 
-def in_block(document: Document, statements: list[ast.stmt], head: str) -> tuple[Change, ...]:
+def in_block(document: Document, statements: list[ast.stmt], head: str) -> Changes:
     """Indent consecutive statements under `head`. Nothing if that would change their meaning."""
-    first, (last, column) = statements[0].lineno, end_of(document, statements[-1])
-    indent, rest = indent_of(document, statements[0]), document.line(last)[column:].strip()
-    parts = (part for statement in statements for part in ast.walk(statement))
-    strings = (each for each in parts if isinstance(each, ast.Constant | ast.JoinedStr))
-    if (
-        indent is None
-        or rest[:1] not in ("", "#")
-        or any(s.lineno != s.end_lineno for s in strings)
-    ):
+    indent = _indent_of(document, statements[0])
+    if indent is None or not _ends_its_line(document, statements[-1]):
         return ()
-    step = "\t" if "\t" in indent else "    "
+    if any(map(_has_string_over_lines, statements)):
+        return ()
+    level = "\t" if "\t" in indent else "    "
+    first, last = statements[0].lineno, document.end_of(statements[-1])[0]
     head = "".join(f"{indent}{line}\n" for line in head.split("\n"))
-    return tuple(
-        Change(document.key, (n, 0), (n, 0), (-2, 0), (head if n == first else "") + step, document)
-        for n in range(first, last + 1)
-        if document.line(n).strip()
-    )
+    found = [_insert(document, (first, 0), (-2, 0), head + level)]
+    for line in range(first + 1, last + 1):
+        if document.line(line).strip():
+            found.append(_insert(document, (line, 0), (-2, 0), level))
+    return tuple(found)
+
+
+def _has_string_over_lines(statement: ast.stmt) -> bool:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno != node.end_lineno:
+            return True
+    return False
 
 
 def lines_of(changes: Iterable[Change]) -> set[tuple[str, int]]:
-    return {(c.key, line) for c in changes for line in range(c.start[0], c.end[0] + 1)}
+    return {(change.key, line) for change in changes for line in change.lines}
 
 
 def are_sound(changes: Iterable[Change]) -> bool:
     """Whether none overlaps another, and each lies in a line that was compiled as typed."""
     ordered = sorted(set(changes))
-    apart = all(a.key != b.key or a.end <= b.start for a, b in itertools.pairwise(ordered))
-    spans = ((c.document, line) for c in ordered for line in range(c.start[0], c.end[0] + 1))
-    return bool(ordered) and apart and all(document.is_verbatim(line) for document, line in spans)
+    for one, following in itertools.pairwise(ordered):
+        if one.key == following.key and one.end > following.start:
+            return False
+    for change in ordered:
+        if not all(map(change.document.is_verbatim, change.lines)):
+            return False
+    return bool(ordered)
 
 
 def to_edits(changes: Iterable[Change]) -> tuple[Edit, ...]:
@@ -133,7 +155,7 @@ def to_edits(changes: Iterable[Change]) -> tuple[Edit, ...]:
         document, first, last = run[0].document, run[0].start[0], run[-1].end[0]
         at, text = (first, 0), ""
         for change in run:
-            text += between(document, at, change.start) + change.text
+            text += document.text_between(at, change.start) + change.text
             at = change.end
         edits.append(Edit(document.key, first, last, text + document.line(last)[at[1] :]))
     return tuple(edits)

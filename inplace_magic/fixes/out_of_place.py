@@ -1,16 +1,14 @@
-"""The spelling of a write that makes a new tensor instead. `proof` says when that is allowed."""
+"""The spellings of a write that goes to a new tensor. `proof` says when that is allowed."""
 
 from __future__ import annotations
 
 import ast
 import re
 
-from inplace_magic.code import syntax
-from inplace_magic.fixes import changes, flow
-from inplace_magic.fixes.changes import Change
-from inplace_magic.fixes.target import Target
-
-Changes = tuple[Change, ...]
+from inplace_magic.code import flow, syntax
+from inplace_magic.diagnose.target import Target
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.changes import Change, Changes
 
 # Each operator with how tightly it binds.
 OPERATORS: dict[type[ast.operator], tuple[str, int]] = {
@@ -42,21 +40,57 @@ _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
 def rewrite(target: Target) -> Changes:
-    """Nothing where there is no such spelling, or where it could change the dtype."""
+    """The out-of-place form. Nothing where there is none, or where it could change the dtype."""
     node = target.node
     if isinstance(node, ast.Subscript):
         return _masked(target, node)
-    if not target.is_whole or any(scene.promotes for scene in target.scenes):
+    if not target.is_whole or any(context.promotes for context in target.contexts):
         return ()
-    if isinstance(node, ast.AugAssign):
-        return _operator(target, node) if node.target is target.root else ()
-    found = _call(target, node) if isinstance(node, ast.Call) else ()
+    if isinstance(node, ast.AugAssign) and node.target is target.root:
+        return _operator(target, node)
+    if not isinstance(node, ast.Call):
+        return ()
+    found = _call(target, node)
     if not found or target.root is None:
         return found
     statement = target.statement
     if isinstance(statement, ast.Expr) and target.is_statement:
         return (*changes.wrap(target.document, statement, f"{target.name} = ", ""), *found)
-    return found if only_result_is_used(target) else ()
+    if only_result_is_used(target):
+        return found
+    return ()
+
+
+def clone_first(target: Target) -> Changes:
+    """The same write, to a clone that takes the variable's place."""
+    document = target.document
+    if target.root is None:
+        return changes.cloned(document, syntax.chain(target.written)[-1])
+    if target.is_statement:
+        return changes.before(document, target.statement, f"{target.name} = {target.name}.clone()")
+    if only_result_is_used(target):
+        return changes.cloned(document, target.root)
+    return ()
+
+
+def clone_argument(target: Target) -> Changes:
+    """At the caller, for a function that writes to its parameter."""
+    frames = target.contexts[0].frames
+    if len(frames) < 2:
+        return ()
+    caller = frames[1]
+    if caller.document is None or caller.origin != "user":
+        return ()
+    argument = syntax.argument_for(target.scope, caller.node, target.key)
+    if argument is None or isinstance(argument, ast.Constant):
+        return ()
+    if target.document.index.bindings(target.scope, target.key):
+        return ()
+    # What the function itself has saved would be saved from the clone.
+    saved_at = target.saved_by and target.saved_by.user_place
+    if saved_at and saved_at.node is caller.node:
+        return ()
+    return changes.cloned(caller.document, argument)
 
 
 def only_result_is_used(target: Target) -> bool:
@@ -70,8 +104,8 @@ def only_result_is_used(target: Target) -> bool:
 def _operator(target: Target, node: ast.AugAssign) -> Changes:
     document, value = target.document, node.value
     symbol, strength = OPERATORS.get(type(node.op), ("", 0))
-    line, column = changes.end_of(document, node.target)
-    gap = changes.between(document, (line, column), changes.start_of(document, value))
+    line, column = document.end_of(node.target)
+    gap = document.text_between((line, column), document.start_of(value))
     found = re.match(rf"( *){re.escape(symbol)}=", gap)
     if not (symbol and found) or node.target.lineno != line:
         return ()
@@ -87,17 +121,20 @@ def _strength(value: ast.expr) -> int:
         return OPERATORS.get(type(value.op), ("@", 6))[1]
     if isinstance(value, ast.UnaryOp) and not isinstance(value.op, ast.Not):
         return 7
-    return 9 if isinstance(value, _ATOMS) else 0
+    if isinstance(value, _ATOMS):
+        return 9
+    return 0
 
 
 def _masked(target: Target, node: ast.Subscript) -> Changes:
     document, statement = target.document, target.statement
     if not (isinstance(statement, ast.Assign) and statement.targets == [node]):
         return ()
-    plain = node.value is target.root and statement.lineno == statement.end_lineno
-    if not (plain and _is_number(statement.value) and all(s.full_mask for s in target.scenes)):
+    if node.value is not target.root or statement.lineno != statement.end_lineno:
         return ()
-    mask, value = (changes.text_of(document, each) for each in (node.slice, statement.value))
+    if not (_is_number(statement.value) and all(each.full_mask for each in target.contexts)):
+        return ()
+    mask, value = document.text_of(node.slice), document.text_of(statement.value)
     text = f"{target.name} = {target.name}.masked_fill({mask}, {value})"
     return (changes.replace(document, statement, text),)
 
@@ -109,44 +146,40 @@ def _is_number(node: ast.expr) -> bool:
 
 
 def _call(target: Target, node: ast.Call) -> Changes:
-    keywords = {each.arg: each for each in node.keywords}
-    if "out" in keywords:
+    if syntax.keyword_of(node, "out"):
         # `out` decides the dtype, and is not among the operands whose dtypes were compared.
         fits = syntax.called(node) in METHODS | {"matmul", "mm", "bmm"} and target.is_statement
-        same = not any(scene.mixed for scene in target.scenes)
-        return without(target, node, keywords["out"]) if fits and same else ()
-    if "inplace" in keywords:
-        is_set = getattr(keywords["inplace"].value, "value", None) is True
-        return without(target, node, keywords["inplace"]) if is_set else ()
-    links = [node, *(part for part in syntax.chain(target.written) if syntax.is_in_place(part))]
-    found = [_without_underscore(target, link) for link in links]
-    return tuple(each for each in found if each) if all(found) else ()
+        if not fits or any(context.mixed for context in target.contexts):
+            return ()
+        return changes.without_keyword(target.document, node, "out")
+    flag = syntax.keyword_of(node, "inplace")
+    if flag:
+        if not syntax.is_true(flag.value):
+            return ()
+        return changes.without_keyword(target.document, node, "inplace")
+    found = []
+    for call in (node, *filter(syntax.is_in_place, syntax.chain(target.written))):
+        change = _without_underscore(target, call)
+        if change is None:
+            return ()
+        found.append(change)
+    return tuple(found)
 
 
 def _without_underscore(target: Target, call: ast.AST) -> Change | None:
-    assert isinstance(call, ast.Call)
-    fault, name = target.fault, syntax.called(call).removesuffix("_")
-    is_float = fault.tensor is not None and "float" in fault.tensor.info.dtype
-    known = name in METHODS and (is_float or name not in _FLOAT_ONLY)
-    known |= name in VIEWS and len(fault.writes) == 1
-    numbers = all(k.arg in _NUMBER_KEYWORDS or _is_number(k.value) for k in call.keywords)
-    if not (
-        known and numbers and syntax.is_in_place(call) and isinstance(call.func, ast.Attribute)
-    ):
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
         return None
-    line, column = changes.end_of(target.document, call.func)
+    if not (syntax.is_in_place(call) and _has_twin(target, call.func.attr.removesuffix("_"))):
+        return None
+    if not all(each.arg in _NUMBER_KEYWORDS or _is_number(each.value) for each in call.keywords):
+        return None
+    line, column = target.document.end_of(call.func)
     return changes.splice(target.document, (line, column - 1), (line, column), "")
 
 
-def without(target: Target, call: ast.Call, keyword: ast.keyword) -> Changes:
-    """Drop a keyword argument, and the comma before it."""
-    document = target.document
-    given: list[changes.Located] = [*call.args, *call.keywords]
-    ahead = [each for each in given if flow.span(each) < flow.span(keyword)]
-    if not ahead:
-        return ()
-    start = changes.end_of(document, max(ahead, key=flow.span))
-    gap = changes.between(document, start, changes.start_of(document, keyword))
-    if gap.strip() != ",":
-        return ()  # a comment or a bracket would go with it
-    return (changes.splice(document, start, changes.end_of(document, keyword), ""),)
+def _has_twin(target: Target, method: str) -> bool:
+    if method in VIEWS:
+        return target.is_only_write
+    if method in _FLOAT_ONLY:
+        return target.tensor is not None and "float" in target.tensor.info.dtype
+    return method in METHODS

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from inplace_magic.fixes.changes import Change
+from inplace_magic.fixes.changes import Changes
 
 SAME_VALUES = "The forward values stay the same, and backward gets the values that were saved."
+REACHES_BASE = "The write still reaches the whole tensor, and autograd can follow it."
 
 
 class Rank(IntEnum):
@@ -21,10 +22,12 @@ class Rank(IntEnum):
 
 @dataclass(frozen=True)
 class Repair:
+    """The changes to the text that repair one fault, with their cost and their effect."""
+
     way: str  # repairs of several faults that go the same way make one fix
     rank: Rank
     title: str
-    changes: tuple[Change, ...]
+    changes: Changes
     extra_bytes: int | None = None
     explanation: str = SAME_VALUES
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inplace_magic.capture import torch_private
-from inplace_magic.trace import FREED, STALE
+from inplace_magic.capture.error_texts import FREED, STALE
 
 
 def leaf(*shape):

@@ -43,10 +43,10 @@ def offer_first(monkeypatch):
     suggest = fixes.suggest
 
     def offer(line, text):
-        def with_ours(faults, trace):
-            key = faults[0].needed.place.document.key
+        def with_ours(diagnosis, trace):
+            key = diagnosis.lead.fault.needed.place.document.key
             ours = Fix("from a forum", "local", edits=(Edit(key, line, line, text),))
-            return ours, *suggest(faults, trace)
+            return ours, *suggest(diagnosis, trace)
 
         monkeypatch.setattr(fixes, "suggest", with_ours)
 

@@ -1,0 +1,30 @@
+"""The well-known stories behind a fault, as frozen data.
+
+Each cause stands beside the function that recognises it. The sentence in the report, the advice
+and the fixes all follow from the same object, so they cannot disagree about what happened.
+"""
+
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.causes.graphs import CarriedState, ComputedOnce, SharedGraph
+from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep
+from inplace_magic.diagnose.causes.writes import (
+    BufferRefresh,
+    InplaceFlag,
+    OtherSlice,
+    SameValues,
+    SliceLoop,
+)
+
+__all__ = [
+    "BufferRefresh",
+    "CarriedState",
+    "ChangedWeight",
+    "ComputedOnce",
+    "EarlyStep",
+    "InplaceFlag",
+    "OtherSlice",
+    "SameValues",
+    "SharedGraph",
+    "SliceLoop",
+    "TypedCause",
+]

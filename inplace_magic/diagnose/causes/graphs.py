@@ -1,0 +1,182 @@
+"""Why a backward went into a graph that an earlier backward had been through."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+from inplace_magic.code import syntax
+from inplace_magic.code.source import Place
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.report import Cause
+from inplace_magic.trace import OlderGraph, TorchCall
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """The variable that took an older graph into a newer one."""
+
+    name: str | None  # None where no variable is known to have held the older result
+    in_code: str  # what to call it in example code
+    is_tuple: bool = False  # the older result is a part of it, as of an LSTM's state
+
+
+@dataclass(frozen=True)
+class CarriedState(TypedCause):
+    """A value is made anew for each backward, from the one before, and keeps its history."""
+
+    carrier: Carrier
+    backward: TorchCall
+    retained: bool  # the earlier backward had `retain_graph=True`
+    in_loop: bool  # False where the iterations are written out, or are calls of one function
+
+    def reported(self) -> Cause:
+        text = (
+            f"{quoted(self.carrier.name, 'A tensor')} carries an earlier iteration's graph into "
+            "this one, so backward goes back there."
+        )
+        if self.retained:
+            text += " `retain_graph=True` hides the error that would have said so."
+        return Cause("carried-graph", text)
+
+    def advice(self) -> str:
+        return (
+            f"Detach {quoted(self.carrier.name, 'the state')} where it passes from one iteration "
+            "to the next, or call backward once, on the sum of the losses."
+        )
+
+
+@dataclass(frozen=True)
+class ComputedOnce(TypedCause):
+    """A result from before a loop is used by each iteration's backward. It is no state."""
+
+    carrier: Carrier
+    made_at: TorchCall
+    retained: bool
+
+    def advice(self) -> str:
+        if self.retained:
+            name = quoted(self.carrier.name, "the shared part")
+            return f"Compute {name} again for each step, inside the loop."
+        return _compute_again(self.carrier)
+
+
+@dataclass(frozen=True)
+class SharedGraph(TypedCause):
+    """Two backwards share a part of one forward, and the first has freed it."""
+
+    carrier: Carrier
+    made_at: TorchCall | None
+
+    def advice(self) -> str:
+        return _compute_again(self.carrier)
+
+
+def _compute_again(carrier: Carrier) -> str:
+    return (
+        f"Compute {quoted(carrier.name, 'the shared part')} again for each backward, detach "
+        "it where its gradient is not wanted, or add the losses and call backward once."
+    )
+
+
+def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> Carrier:
+    """For a part of a tuple, it is the whole."""
+    older = older or OlderGraph()
+    assigned: list[str] = []  # by the lines that made the older result, innermost first
+    if older.made_at:
+        for place in reversed(older.made_at.stack):
+            assigned += syntax.assigned_names(place.statement)
+    used = _variables_in(older.joined_at or needed)
+    wholes = [re.sub(r"\[\d+\]$", "", name) for name in older.holders]
+    names = [name for name in (*wholes, *assigned) if name in used] + list(older.holders)
+    in_code = next(iter(names + assigned), "state")
+    is_tuple = any(f"{in_code.removeprefix('self')}[" in each for each in older.holders)
+    return Carrier(next(iter(names), None), in_code, is_tuple)
+
+
+def _variables_in(call: TorchCall | None) -> set[str]:
+    if call is None:
+        return set()
+    found: set[str] = set()
+    for place in call.stack:
+        if place.node is not None:
+            found.update(map(ast.unparse, filter(syntax.is_variable, ast.walk(place.node))))
+    return found
+
+
+def repeated_backward(
+    earlier: TorchCall | None, needed: TorchCall | None, older: OlderGraph | None, carrier: Carrier
+) -> CarriedState | ComputedOnce | None:
+    """What led one line's backward into the graph that the same code went through before."""
+    if not (earlier and needed and older and older.joined_at and _read_alike(earlier, needed)):
+        return None
+    made, retained = older.made_at, older.retained_by is not None
+    fork = _fork(earlier, needed)
+    if needed.loops and (fork is None or earlier.differing_iterations(needed)):
+        if made is not None and not made.loops & needed.loops:
+            return ComputedOnce(carrier, made, retained)
+        return CarriedState(carrier, needed, retained, in_loop=True)
+    # No loop says that the value is made anew. Detaching one that is not would starve its maker.
+    depth = fork or 0
+    if (
+        _made_in_earlier_call(made, earlier, depth)
+        or _rebound_between(earlier, needed, depth, carrier)
+        or _rebound_by_callee(older, depth, carrier)
+    ):
+        return CarriedState(carrier, needed, retained, in_loop=False)
+    return None
+
+
+def _read_alike(first: TorchCall, second: TorchCall) -> bool:
+    one, other = first.place, second.place
+    if one is None or other is None:
+        return False
+    return (one.code, one.function) == (other.code, other.function)
+
+
+def _is_same(one: Place, other: Place) -> bool:
+    return (one.filename, one.line, one.node) == (other.filename, other.line, other.node)
+
+
+def _fork(first: TorchCall, second: TorchCall) -> int | None:
+    """The index in `source_frames` at which two calls part ways, if they do."""
+    pairs = zip(first.source_frames, second.source_frames, strict=False)
+    for depth, (one, other) in enumerate(pairs):
+        if not _is_same(one, other):
+            return depth
+    return None
+
+
+def _made_in_earlier_call(made: TorchCall | None, earlier: TorchCall, depth: int) -> bool:
+    """As when `train(h)` computes the next `h` and calls backward, and is called twice."""
+    if made is None or len(made.source_frames) <= depth:
+        return False
+    fork = _fork(made, earlier)
+    return fork is not None and fork > depth
+
+
+def _rebound_between(earlier: TorchCall, needed: TorchCall, depth: int, carrier: Carrier) -> bool:
+    """As when `h = cell(h)` and its backward are written out twice."""
+    first, second = earlier.source_frames[depth], needed.source_frames[depth]
+    if not (first.node and second.node and second.document and carrier.name):
+        return False
+    since = (0, 0)
+    if first.document is second.document:
+        since = syntax.end(first.node)
+    index = second.document.index
+    bindings = index.bindings(index.scope_of(second.node), carrier.name)
+    return any(since <= syntax.start(each) <= syntax.start(second.node) for each in bindings)
+
+
+def _rebound_by_callee(older: OlderGraph, depth: int, carrier: Carrier) -> bool:
+    """As when a module keeps `self.h`: the function that assigned it runs again, and reads it."""
+    if older.made_at is None or older.joined_at is None:
+        return False
+    running = {(each.filename, each.function) for each in older.joined_at.source_frames}
+    for place in older.made_at.source_frames[depth + 1 :]:
+        assigns = carrier.name in syntax.assigned_names(place.statement)
+        if assigns and (place.filename, place.function) in running:
+            return True
+    return False

@@ -1,0 +1,172 @@
+"""Causes that lie in how the write itself is made."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inplace_magic.code import syntax
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.target import Target, writes_a_slice
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.report import Cause
+from inplace_magic.trace import CalledModule, Overwritten, SavedMutated, TorchCall, Write
+
+_SHAPE_ONLY = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
+
+
+@dataclass(frozen=True)
+class InplaceFlag(TypedCause):
+    """A module or a function writes because it was given `inplace=True`."""
+
+    write: Write
+    module: CalledModule | None  # None for a function
+    is_first_write: bool
+
+    def reported(self) -> Cause:
+        module = self.module
+        if module is None:
+            text = f"`inplace=True` makes {self.write.call.op} overwrite its input."
+        else:
+            where = "" if module.path == module.kind else f" at `{module.path}`"
+            text = f"The {module.kind}{where} has `inplace=True`, so it overwrites its input."
+        return Cause("inplace-flag", text)
+
+    def advice(self) -> str:
+        return "Set `inplace=False` there."
+
+
+def inplace_flag(writes: Sequence[Write]) -> InplaceFlag | None:
+    for write in writes:
+        if write.call.in_inplace_module:
+            return InplaceFlag(write, write.call.module, write is writes[0])
+        if syntax.keyword_of(write.call.node, "inplace"):
+            return InplaceFlag(write, None, write is writes[0])
+    return None
+
+
+@dataclass(frozen=True)
+class BufferRefresh(TypedCause):
+    """A later forward writes to a module's buffer, which an earlier forward had saved."""
+
+    call: TorchCall
+    buffer: str | None
+    by_broadcast: bool  # DistributedDataParallel does it, and not the module
+
+    def reported(self) -> Cause:
+        name = quoted(self.buffer, "a buffer")
+        text = f"A later forward refreshes the buffer {name}, which an earlier one had saved."
+        if self.by_broadcast:
+            text = (
+                f"DistributedDataParallel copies rank 0's buffers over {name} at the start of each "
+                "forward (`broadcast_buffers=True`), and the previous forward had saved it."
+            )
+        return Cause("buffer-refresh", text)
+
+    def advice(self) -> str:
+        return (
+            "Call backward before the next forward, or let each forward use its own copy of the "
+            "buffer."
+        )
+
+
+def buffer_refresh(fault: Overwritten, name: str | None) -> BufferRefresh | None:
+    save = fault.saving.call
+    if not (save and fault.tensor and fault.tensor.owner == "buffer"):
+        return None
+    for write in fault.writes:
+        if write.call.runs_inside("distributed-data-parallel"):
+            return BufferRefresh(write.call, name, by_broadcast=True)
+        if _in_another_forward(save, write.call):
+            return BufferRefresh(write.call, name, by_broadcast=False)
+    return None
+
+
+def _in_another_forward(save: TorchCall, write: TorchCall) -> bool:
+    """Whether they part ways above a module's call, or within it in the wrong order."""
+    if not save.modules or save.modules[:1] != write.modules[:1]:
+        return False
+    if save.differing_iterations(write):
+        return True
+    module_calls = save.depths_of("module-call")
+    for depth, (one, other) in enumerate(zip(save.stack, write.stack, strict=False)):
+        if (one.filename, one.line) != (other.filename, other.line):
+            inside_module = any(each < depth for each in module_calls)
+            return not inside_module or (one.function == other.function and other.line < one.line)
+    return False
+
+
+@dataclass(frozen=True)
+class SliceLoop(TypedCause):
+    """A loop fills a tensor slice by slice, and reads from it as it goes."""
+
+    call: TorchCall
+    filled: str | None
+    piece: ast.expr | None  # `v` in `x[i] = v`, where the fault's target is such an assignment
+
+    def reported(self) -> Cause:
+        text = (
+            f"The loop fills {quoted(self.filled, 'one tensor')} slice by slice while it "
+            "reads from it. All of its slices count their writes together."
+        )
+        return Cause("slice-loop", text)
+
+    def advice(self) -> str:
+        return (
+            "Collect the pieces in a list and `torch.stack` them after the loop, or `.clone()` "
+            "what the loop reads."
+        )
+
+
+def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) -> SliceLoop | None:
+    save = fault.saving.call
+    for write in fault.writes:
+        if not (save and save.loops & write.call.loops and writes_a_slice(write.call)):
+            continue
+        if target and target.write is write and isinstance(target.node, ast.Subscript):
+            statement = target.statement
+            if isinstance(statement, ast.Assign):
+                return SliceLoop(write.call, filled, statement.value)
+        return SliceLoop(write.call, filled, None)
+    return None
+
+
+@dataclass(frozen=True)
+class OtherSlice(TypedCause):
+    """The write went to another part of the storage than the one that was saved."""
+
+    def reported(self) -> Cause:
+        text = (
+            "The saved values are intact: the write went to another slice of the same storage. "
+            "PyTorch counts writes for the whole storage, and cannot tell."
+        )
+        return Cause("other-slice", text)
+
+
+@dataclass(frozen=True)
+class SameValues(TypedCause):
+    """The write moved the version counter and changed no value."""
+
+    reshaped_by: str | None = None  # the op, where only the shape changed
+
+    def reported(self) -> Cause:
+        text = (
+            "The saved values are intact, but PyTorch counts writes, and does not compare values."
+        )
+        if self.reshaped_by:
+            text = f"`{self.reshaped_by}` changes only the shape, but PyTorch counts it as a write."
+        return Cause("same-values", text)
+
+
+def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
+    calls = [write.call for write in fault.writes]
+    if not calls:
+        return None
+    if fault.intact and fault.tensor and fault.tensor.is_view and all(map(writes_a_slice, calls)):
+        return OtherSlice()
+    if all(call.op in _SHAPE_ONLY for call in calls):
+        return SameValues(calls[0].op)
+    if fault.intact:
+        return SameValues()
+    return None

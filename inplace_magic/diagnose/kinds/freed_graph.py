@@ -1,0 +1,80 @@
+"""Backward needs saved tensors that an earlier backward has freed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import notes
+from inplace_magic.diagnose.causes import CarriedState, ComputedOnce, SharedGraph, graphs
+from inplace_magic.diagnose.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.diagnose.wording import op_name, saver
+from inplace_magic.trace import FreedGraph, Trace
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
+    """The diagnosis of "Trying to backward through the graph a second time"."""
+
+    reuse: CarriedState | ComputedOnce | SharedGraph  # its only cause
+
+    @classmethod
+    def of(cls, fault: FreedGraph) -> FreedGraphDiagnosis:
+        older = fault.older_graph
+        carrier = graphs.carrier_of(older, fault.needed)
+        repeated = graphs.repeated_backward(fault.freed_by, fault.needed, older, carrier)
+        made_at = (older and older.made_at) or fault.saving.call
+        reuse = repeated or SharedGraph(carrier, made_at)
+        return cls(
+            fault=fault,
+            variables=Variables(carrier.name),
+            causes=(reuse,),
+            culprits=(fault.freed_by,) if fault.freed_by else (),
+            saved_by=fault.saving.call,
+            reuse=reuse,
+        )
+
+    def headline(self) -> str:
+        part = "a part of the graph"
+        if self.variables.name:
+            part = f"the graph behind `{self.variables.name}`"
+        return f"backward needs {part}, which an earlier backward has freed"
+
+    def reason(self) -> str:
+        return "Backward frees the saved tensors of every op that it passes, to make room."
+
+    def advice(self) -> str:
+        return self.reuse.advice()
+
+    def saved_label(self) -> Event:
+        text = f"built here: {saver(self.fault.saving)} saves tensors for backward"
+        return Event("saved", self.saved_by, text)
+
+    def labels(self) -> Iterator[Event]:
+        fault = self.fault
+        yield Event("write", fault.freed_by, "freed by this backward")
+        for call in fault.suspects:
+            yield Event("suspect", call, "this backward may have freed it")
+        if fault.older_graph:
+            yield joining_label(fault.older_graph, self.reuse.carrier)
+        yield Event("needed", fault.needed, "needed here")
+
+    def timeline(self) -> Iterator[Event]:
+        fault = self.fault
+        yield Event("saved", self.saved_by, f"saved by {saver(fault.saving)}")
+        if fault.freed_by:
+            yield Event("write", fault.freed_by, f"freed by {op_name(fault.freed_by)}")
+        else:
+            yield Event("write", None, WRITE_NOT_SEEN)
+        yield Event("needed", fault.needed, "needed by backward")
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        yield from notes.iterations(self.saved_by, self.culprits, "freed", self.fault.needed)
+        if self.saved_by is None:
+            yield notes.SAVE_NOT_SEEN
+        if not self.culprits:
+            yield "Which backward freed it is not known: it may have run outside the check."
+        yield from notes.compiled_code(self.culprits, trace, unseen=False)
+        yield from notes.missing_source(self.culprits)

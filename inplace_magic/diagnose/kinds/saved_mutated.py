@@ -1,0 +1,84 @@
+"""A saved tensor's version has moved, and PyTorch raises when backward needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import accepted, notes, variables
+from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.causes import graphs, weights, writes
+from inplace_magic.diagnose.kinds import overwritten
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.options import Options
+from inplace_magic.trace import SavedMutated, Trace
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
+    """The diagnosis of "modified by an inplace operation"."""
+
+    @classmethod
+    def of(cls, fault: SavedMutated) -> SavedMutatedDiagnosis:
+        names = variables.of_overwritten(fault)
+        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
+        carrier = graphs.carrier_of(fault.older_graph, fault.needed)
+        causes = overwritten.causes_of(fault, names, target, carrier, intact=bool(fault.intact))
+        causes.append(writes.harmless_write(fault))
+        return cls(
+            fault=fault,
+            variables=names,
+            causes=tuple(filter(None, causes)),
+            culprits=tuple(write.call for write in fault.writes),
+            target=target,
+            tensor=fault.tensor,
+            saved_by=fault.saving.call,
+            true_gradient=fault.true_gradient,
+            carrier=carrier,
+            memory_names=overwritten.memory_names(fault, names),
+        )
+
+    def headline(self) -> str:
+        if self.fault.severity == "latent":
+            return f"{self._overwritten_after()}; {overwritten.LATENT}"
+        return self._overwritten_after()
+
+    def advice(self) -> str:
+        advice = self._advice_for_cause()
+        if advice:
+            return advice
+        if not self.culprits:
+            return "Run the code that builds the graph, and all that follows it, under the check."
+        if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
+            return weights.change_later(self.variables)
+        name = quoted(self.variables.written or self.variables.name, "the tensor")
+        return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
+
+    def labels(self) -> Iterator[Event | Link]:
+        yield from self.variables.links
+        for write in self.fault.writes:
+            detail = op_name(write.call)
+            if write.before is not None and write.before != write.after:
+                detail += f", version {write.before} -> {write.after}"
+            yield Event("write", write.call, f"overwritten here ({detail})")
+        yield from self._ending_labels("needed here")
+
+    def timeline(self) -> Iterator[Event]:
+        return self._versions(self.fault.expected, self.fault.found)
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        fault = self.fault
+        yield from notes.aliasing(self.variables)
+        yield from self._notes_on_saving()
+        yield from notes.unseen_writes(self.culprits, further=fault.unseen_writes)
+        if fault.log_overflowed:
+            yield overwritten.LOG_OVERFLOWED
+        unseen = fault.unseen_writes or not self.culprits
+        yield from notes.compiled_code(self.culprits, trace, unseen=unseen)
+        yield from notes.missing_source(self.culprits)
+
+    def is_accepted(self, options: Options) -> bool:
+        """Only while it is latent, since PyTorch raises for it regardless."""
+        return self.fault.severity == "latent" and accepted.are_deliberate(self.culprits, options)

@@ -1,0 +1,155 @@
+"""The values that backward uses have changed, and PyTorch does not notice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inplace_magic.diagnose import accepted, notes, variables
+from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.causes import graphs
+from inplace_magic.diagnose.kinds import overwritten
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.wording import op_name
+from inplace_magic.options import Options
+from inplace_magic.trace import Route, SilentWrite, Trace
+
+
+class _RouteText(NamedTuple):
+    """Why PyTorch does not notice a write that takes one route, and what to do."""
+
+    why: str
+    advice: str
+
+
+_BEFORE_OR_AFTER = "Make the write after the backward, or to a copy"
+
+_ROUTES: dict[Route, _RouteText] = {
+    "data": _RouteText(
+        "The write went through `.data` or another alias with a version counter of its own",
+        "Make a new tensor instead, or write after the backward, under `torch.no_grad()`",
+    ),
+    "rebind": _RouteText(
+        "`.data =` swaps a tensor's values without counting as a write",
+        "Make a new tensor instead, or move the assignment after the backward",
+    ),
+    "fused": _RouteText(
+        "Fused and collective kernels write without moving the version counter",
+        _BEFORE_OR_AFTER,
+    ),
+    "statistics": _RouteText(
+        "BatchNorm in training updates its running statistics without counting that as a write, "
+        "and in eval mode its backward uses them",
+        "Run the training forward first, or call backward before it",
+    ),
+    "outside": _RouteText(
+        "PyTorch cannot count a write that is made outside it, as through a NumPy array",
+        "Give torch its own copy of the array, or write to a copy",
+    ),
+    "hooks": _RouteText(
+        "Saved-tensor hooks, such as `save_on_cpu`, turn off PyTorch's version check",
+        "Make a new tensor instead of writing in place",
+    ),
+    "checkpoint": _RouteText(
+        "PyTorch does not check what a checkpoint reads or recomputes",
+        "Leave what the checkpointed code uses unchanged until backward: make a new tensor, and "
+        "pass it in as an argument if it comes from outside",
+    ),
+    "attribute": _RouteText(
+        "PyTorch checks what is passed to `ctx.save_for_backward`, and not attributes of `ctx`",
+        "Keep it with `ctx.save_for_backward`, and make a new tensor instead of writing in place",
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
+    """The diagnosis of a wrong gradient for which PyTorch raises nothing."""
+
+    @classmethod
+    def of(cls, fault: SilentWrite) -> SilentDiagnosis:
+        names = variables.of_overwritten(fault)
+        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
+        carrier = graphs.carrier_of(fault.older_graph, fault.needed)
+        causes = overwritten.causes_of(fault, names, target, carrier, intact=False)
+        memory_names = overwritten.memory_names(fault, names)
+        if fault.route == "outside":
+            # Such a write has no context, and its function's variables may be gone by now.
+            memory_names = memory_names.union(*map(variables.spelled_at, fault.writes))
+        return cls(
+            fault=fault,
+            variables=names,
+            causes=tuple(filter(None, causes)),
+            culprits=tuple(write.call for write in fault.writes),
+            target=target,
+            tensor=fault.tensor,
+            saved_by=fault.saving.call,
+            true_gradient=fault.true_gradient,
+            carrier=carrier,
+            memory_names=memory_names,
+        )
+
+    def headline(self) -> str:
+        fault = self.fault
+        if fault.route == "attribute" and not fault.saving.is_result:
+            text = self._overwritten_after("kept it on `ctx`")
+        elif fault.route == "checkpoint" and not fault.saving.is_result:
+            text = self._overwritten_after("used it in a checkpoint")
+        else:
+            text = self._overwritten_after()
+        if fault.severity == "latent":
+            return f"{text}; {overwritten.LATENT}"
+        wrong = "would be wrong without --keep-going" if fault.true_gradient else "is wrong"
+        return f"{text}: PyTorch raised nothing, and the gradient {wrong}"
+
+    def advice(self) -> str:
+        for_route = f"{_ROUTES[self.fault.route].advice}."
+        if self.fault.route == "statistics":
+            return for_route
+        return self._advice_for_cause() or for_route
+
+    def saved_label(self) -> Event:
+        saving = self.fault.saving
+        if self.fault.route == "attribute":
+            return Event("saved", saving.call, f"kept here, as `ctx.{saving.slot}`")
+        if self.fault.route == "checkpoint" and not saving.is_result:
+            text = f"used here by {self._saver}, which runs again during backward"
+            return Event("saved", saving.call, text)
+        return super().saved_label()
+
+    def labels(self) -> Iterator[Event | Link]:
+        yield from self.variables.links
+        for call in self.culprits:
+            yield Event("write", call, f"overwritten here ({op_name(call)})")
+        for call in self.fault.suspects:
+            text = "the values changed while this ran, perhaps in another thread"
+            yield Event("suspect", call, text)
+        if self.true_gradient:
+            yield from self._ending_labels("needed here")
+        else:
+            yield from self._ending_labels("used here, with the wrong values")
+
+    def timeline(self) -> Iterator[Event]:
+        return self._versions(expected=None, found=None)
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        from_outside = self.fault.route == "outside"
+        yield from notes.aliasing(self.variables)
+        yield f"{_ROUTES[self.fault.route].why}."
+        yield from self._notes_on_saving()
+        if from_outside and not self.culprits:
+            yield (
+                "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
+                "extension, from another thread, or from code that ran outside the check."
+            )
+        else:
+            yield from notes.unseen_writes(self.culprits, further=False)
+        if self.fault.log_overflowed:
+            yield overwritten.LOG_OVERFLOWED
+        yield from notes.compiled_code(self.culprits, trace, unseen=not self.culprits)
+        yield from notes.missing_source(self.culprits, has_positions=not from_outside)
+
+    def is_accepted(self, options: Options) -> bool:
+        return accepted.are_deliberate(self.culprits, options)

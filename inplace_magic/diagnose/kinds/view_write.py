@@ -1,0 +1,57 @@
+"""PyTorch refused a write to a tensor that is no leaf, at once or when a view was next read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import variables
+from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.causes.writes import inplace_flag
+from inplace_magic.diagnose.kinds.base import write_moments
+from inplace_magic.diagnose.kinds.refused import RefusedDiagnosis
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.wording import op_name
+from inplace_magic.trace import Trace, ViewWrite
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
+    """The diagnosis of a write that autograd cannot record, usually because of a view."""
+
+    @classmethod
+    def of(cls, fault: ViewWrite) -> ViewWriteDiagnosis:
+        return cls(
+            fault=fault,
+            variables=variables.of_refused(fault.writes, fault.tensor),
+            causes=tuple(filter(None, [inplace_flag(fault.writes)])),
+            culprits=tuple(write.call for write in fault.writes),
+            target=target_of(fault.writes, fault.tensor, refusal=fault.refusal),
+            tensor=fault.tensor,
+        )
+
+    def labels(self) -> Iterator[Event | Link]:
+        fault = self.fault
+        if fault.made:
+            yield Event("made", fault.made, f"{op_name(fault.made)} makes the view here")
+        if not fault.noticed_at_read:
+            yield from super().labels()
+            return
+        yield from self.variables.links
+        for call in self.culprits:
+            yield Event("write", call, f"written here ({op_name(call)})")
+        yield Event("needed", fault.needed, "PyTorch notices here, where the view is read")
+
+    def timeline(self) -> Iterator[Event]:
+        if self.fault.noticed_at_read:
+            yield from write_moments(self.fault.writes)
+            yield Event("needed", self.fault.needed, "read again")
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        return self._notes(trace, further_writes=self.fault.unseen_writes)
+
+    def _maker(self) -> str:
+        if self.fault.made is None:
+            return super()._maker()
+        return f"`{op_name(self.fault.made)}`"

@@ -1,0 +1,165 @@
+"""A write as it stands in the source: what it writes to, and through which variable."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inplace_magic.code import syntax
+from inplace_magic.code.bindings import Scope
+from inplace_magic.code.source import Document
+from inplace_magic.diagnose import aliases
+from inplace_magic.trace import Holder, Refusal, TensorFacts, TorchCall, Write, WriteContext
+
+
+@dataclass(frozen=True)
+class Target:
+    """A fault's first write, where its own line makes it and the run showed who held the tensor.
+
+    After the first write a saved tensor is lost, whatever the others do.
+    """
+
+    write: Write
+    document: Document
+    node: ast.expr | ast.stmt  # the call, the assigned subscript or the augmented assignment
+    written: ast.expr  # `x[0]` in `x[0] += 1`
+    root: ast.expr | None  # the variable that held the tensor: `x`. None for a temporary
+    sources: tuple[str, ...]  # the variables that `root` can be another name for, or a view of
+    is_only_write: bool
+    tensor: TensorFacts | None
+    saved_by: TorchCall | None  # the op whose saved tensor it spoiled
+    refusal: Refusal | None  # None where PyTorch let it through
+
+    @property
+    def statement(self) -> ast.stmt:
+        return self.document.index.statement_of(self.node)
+
+    @property
+    def scope(self) -> Scope:
+        return self.document.index.scope_of(self.node)
+
+    @property
+    def contexts(self) -> tuple[WriteContext, ...]:
+        return self.write.contexts
+
+    @property
+    def key(self) -> str:
+        """The variable, spelled as the syntax tree spells it."""
+        if self.root is None:
+            return ""
+        return ast.unparse(self.root)
+
+    @property
+    def name(self) -> str:
+        """The variable, spelled as the user did."""
+        return self.document.text_of(self.root or self.written)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it writes to the variable's own tensor, and not to a view that it takes."""
+        parts = syntax.chain(self.written)
+        return all(map(syntax.is_in_place, parts[: parts.index(self.root or parts[-1])]))
+
+    @property
+    def is_statement(self) -> bool:
+        """Whether the write is all that its statement is there for."""
+        statement = self.statement
+        if not isinstance(statement, ast.Expr):
+            return self.node in (statement, *syntax.bound_or_updated(statement))
+        for part in syntax.chain(statement.value):
+            if part is self.node:
+                return True
+            if not syntax.is_in_place(part):
+                break
+        return False
+
+    def others(self, context: WriteContext) -> list[Holder]:
+        """Those who held the tensor's memory, besides the variable."""
+        if self.root is None:
+            return list(context.holders)
+        own = _holder(self.root, self.node, context)
+        return [holder for holder in context.holders if holder is not own]
+
+
+def target_of(
+    writes: Sequence[Write],
+    tensor: TensorFacts | None,
+    *,
+    saved_by: TorchCall | None = None,
+    refusal: Refusal | None = None,
+) -> Target | None:
+    if not writes or not writes[0].contexts:
+        return None
+    write = writes[0]
+    place, node, written = write.call.place, _node_of(write.call), written_expression(write.call)
+    if not (place and place.document and node and written and _line_itself_writes(write.call)):
+        return None
+    parts = syntax.chain(written)
+    root, sources = None, tuple[str, ...]()
+    for part in parts:
+        if all(_holder(part, node, context) for context in write.contexts):
+            root, sources = part, aliases.sources(place.document, node, ast.unparse(part))
+            break
+    if root is None and syntax.is_variable(parts[-1]):
+        return None
+    is_only = len(writes) == 1
+    return Target(
+        write, place.document, node, written, root, sources, is_only, tensor, saved_by, refusal
+    )
+
+
+def written_expression(call: TorchCall) -> ast.expr | None:
+    """The expression that the call's line hands to the write."""
+    node = _node_of(call)
+    if isinstance(node, ast.Assign):
+        return node.targets[0]
+    if isinstance(node, ast.Subscript | ast.Attribute):
+        return node
+    if isinstance(node, ast.Call) and call.in_inplace_module and syntax.called(node) != call.op:
+        return next(iter(node.args), None)
+    if isinstance(node, ast.AugAssign) or (node and _says_that_it_writes(node)):
+        return next(iter(syntax.written_by(node)), None)
+    return None
+
+
+def writes_a_slice(call: TorchCall) -> bool:
+    return _line_itself_writes(call) and syntax.is_slice(written_expression(call))
+
+
+def calls_inplace_module(call: TorchCall) -> bool:
+    """Whether the line itself calls a module with `inplace=True`, and not a container of one."""
+    return len(call.forwards_below) == 1 and call.in_inplace_module
+
+
+def _node_of(call: TorchCall) -> ast.expr | ast.stmt | None:
+    node = call.node
+    if isinstance(node, ast.Expr):
+        return node.value
+    return node
+
+
+def _says_that_it_writes(node: ast.AST) -> bool:
+    flag = syntax.keyword_of(node, "out") or syntax.keyword_of(node, "inplace")
+    return flag is not None or syntax.is_in_place(node)
+
+
+def _line_itself_writes(call: TorchCall) -> bool:
+    """False where it calls something else that writes, or where only its statement is known."""
+    node = _node_of(call)
+    if not isinstance(node, ast.Call):
+        return not isinstance(node, ast.Assign)
+    has_out = syntax.keyword_of(node, "out") is not None
+    return has_out or syntax.called(node) == call.op or calls_inplace_module(call)
+
+
+def _holder(part: ast.expr, node: ast.AST, context: WriteContext) -> Holder | None:
+    pattern = re.escape(ast.unparse(part))
+    # `states[i] += …` on a list: the run has shown which item that was.
+    is_updated = isinstance(node, ast.AugAssign) and part is node.target
+    if is_updated and isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Name):
+        pattern = re.escape(ast.unparse(part.value)) + r"\[[^\]]+\]"
+    near = [each for each in context.holders if each.depth in (0, None)]
+    matches = [each for each in near if re.fullmatch(pattern, each.name)]
+    return min(matches, key=lambda each: (each.depth is None, not each.same), default=None)

@@ -1,0 +1,91 @@
+"""Joins the repairs of a finding's faults into fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inplace_magic.diagnose.kinds import KindDiagnosis
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.changes import Change
+from inplace_magic.fixes.kinds import plan_for
+from inplace_magic.fixes.kinds.base import Plan
+from inplace_magic.fixes.repair import Repair
+from inplace_magic.quantities import counted
+from inplace_magic.report import Fix
+from inplace_magic.trace import Trace
+
+MAX_EDITED_WAYS = 3
+
+
+def local_fixes(
+    plans: Sequence[Plan], following: Sequence[KindDiagnosis], trace: Trace
+) -> list[Fix]:
+    """`following` are the faults of other findings that a backward needs."""
+    leading, *rest = (plan.repairs() for plan in plans)
+    must_be_whole = plans[0].must_be_whole
+    if not leading or (must_be_whole and not all(rest)):
+        return []
+    further = [(each, plan_for(each, trace).repairs()) for each in following]
+    fixes: dict[object, Fix] = {}
+    for first in leading[:MAX_EDITED_WAYS]:
+        chosen = [first]
+        joined = [_join(chosen, _same_way(first, repairs)) for repairs in rest if repairs]
+        if must_be_whole and not all(joined):
+            continue
+        own = len(chosen)
+        for diagnosis, repairs in further:
+            if repairs and _belongs(chosen, diagnosis, repairs[0]):
+                _join(chosen, repairs[0])
+        fix = _fix(chosen, len(chosen) - own, trace)
+        fixes.setdefault(fix.edits, fix)
+    return list(fixes.values())
+
+
+def _changes_of(repairs: list[Repair]) -> list[Change]:
+    return [change for each in repairs for change in each.changes]
+
+
+def _same_way(first: Repair, repairs: list[Repair]) -> Repair:
+    return next((each for each in repairs if each.way == first.way), repairs[0])
+
+
+def _join(chosen: list[Repair], repair: Repair) -> bool:
+    """Add the repair unless it collides with one that is there, and say whether it is covered."""
+    present = _changes_of(chosen)
+    if set(repair.changes) <= set(present):
+        return True
+    fits = changes.are_sound([*present, *repair.changes])
+    if fits:
+        chosen.append(repair)
+    return fits
+
+
+def _belongs(chosen: list[Repair], diagnosis: KindDiagnosis, repair: Repair) -> bool:
+    """What the failed backward would have met next is repaired too, so the cell comes out clean.
+
+    Another error's repair joins only if it is on the same line: an edit replaces whole lines, so
+    two findings must agree on that line's text.
+    """
+    if diagnosis.fault.severity == "latent":
+        return True
+    return bool(changes.lines_of(_changes_of(chosen)) & changes.lines_of(repair.changes))
+
+
+def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
+    every = _changes_of(chosen)
+    for change in every:
+        trace.documents.setdefault(change.key, change.document)
+    explanation = chosen[0].explanation
+    if further:
+        faults = counted(further, "more fault")
+        explanation += f" It also repairs {faults} that this backward would meet."
+    if any(each.in_library for each in chosen):
+        explanation += " The line is in an installed package, so override it in your own code."
+    sizes = [each.extra_bytes for each in chosen]
+    return Fix(
+        chosen[0].title,
+        "local",
+        edits=changes.to_edits(every),
+        explanation=explanation,
+        extra_bytes=None if None in sizes else sum(filter(None, sizes)),
+    )

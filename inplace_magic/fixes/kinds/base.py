@@ -1,0 +1,38 @@
+"""What the plan for every kind of fault can be asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.report import Fix
+
+
+class Plan:
+    """The strategies that apply to one fault. A kind overrides the parts that it has."""
+
+    must_be_whole: ClassVar[bool] = False  # an edit must repair every fault of the finding
+
+    def choices(self) -> list[Fix]:
+        """The ways out where the author has to decide what was meant. They rule out any repair."""
+        return []
+
+    def candidates(self) -> Iterator[Repair]:
+        """The repairs of every strategy that applies, in any order."""
+        return iter(())
+
+    def with_advice(self, edits: list[Fix]) -> list[Fix]:
+        """The finding's fixes, given the edits that could be made."""
+        return edits
+
+    def repairs(self) -> list[Repair]:
+        """The sound candidates, best first."""
+        if self.choices():
+            return []
+        found = [each for each in self.candidates() if changes.are_sound(each.changes)]
+        found.sort(key=lambda each: (each.in_library, each.rank))
+        if found and found[0].rank < Rank.LAST_RESORT:
+            return [each for each in found if each.rank < Rank.LAST_RESORT]
+        return found

@@ -1,0 +1,90 @@
+"""Let the op save a clone of its operand. Every name for the tensor still sees the write."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.code import sharing, syntax
+from inplace_magic.fixes import changes, custom_functions
+from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.saves import Save
+
+_LEFT_SLOTS, _RIGHT_SLOTS = {"self", "mat1"}, {"other", "mat2", "vec", "tensor"}
+_READERS = {"float", "int", "len", "range", "max", "min", "abs", "sum", "mean", "norm", "size"}
+_READERS |= {"sigmoid", "tanh", "exp", "log", "sqrt", "pow", "softmax", "clamp", "clone", "std"}
+
+
+def by_name(save: Save) -> list[ast.expr]:
+    """The operands that go by one of the spoiled tensor's names."""
+    return [each for each in _candidates(save) if save.diagnosis.may_hold(each)]
+
+
+def by_position(save: Save) -> list[ast.expr]:
+    """The operands that it must be among, going by autograd's name for what was saved."""
+    node, candidates = save.node, _candidates(save)
+    saving, tensor = save.diagnosis.fault.saving, save.diagnosis.tensor
+    if saving.is_result:
+        return []
+    if isinstance(node, ast.BinOp) and len(candidates) == 2:
+        if saving.slot in _LEFT_SLOTS:
+            return [node.left]
+        if saving.slot in _RIGHT_SLOTS:
+            return [node.right]
+        if isinstance(node.op, ast.Mult | ast.MatMult):
+            return candidates
+        return []
+    if len(candidates) != 1 or (tensor and tensor.owner) or len(save.call.forwards_below) > 1:
+        return []
+    return candidates
+
+
+def repair(save: Save, operands: list[ast.expr], *, never_written: bool = False) -> Repair | None:
+    """`never_written` is whether the tensor is known to have had no write before it was saved."""
+    candidates = _candidates(save)
+    operands = [each for each in operands if each in candidates]
+    if not operands or not custom_functions.only_reads(save.call) or _is_modules_own(save):
+        return None
+    if not never_written and _may_be_written_on_the_way(save, operands[0]):
+        return None
+    found = [change for each in operands for change in changes.cloned(save.document, each)]
+    name = " ".join(save.document.text_of(operands[0]).split())
+    return save.repair("clone-operand", f"let {save.spoken} save a clone of `{name}`", tuple(found))
+
+
+def _candidates(save: Save) -> list[ast.expr]:
+    return [each for each in save.operands() if sharing.origins(each)]
+
+
+def _is_modules_own(save: Save) -> bool:
+    """A layer of torch's saves its own weight, which is no operand of the user's line."""
+    module = save.call.module
+    if module is None or not save.call.forwards_below:
+        return False
+    return any(name.startswith(f"{module.path}.") for name in save.diagnosis.variables.known)
+
+
+def _may_be_written_on_the_way(save: Save, operand: ast.expr) -> bool:
+    """Whether code that runs between the clone and the op can write to the operand."""
+    # An earlier layer of a `Sequential` gets it before the saving one does.
+    nested = sum(place.function == "Sequential.forward" for place in save.call.forwards_below)
+    module = save.call.module
+    if nested and (module is None or module.path.split(".")[-nested:] != ["0"] * nested):
+        return True
+    # The clone is taken before the operands to its right run.
+    for child in ast.iter_child_nodes(save.node):
+        value = child.value if isinstance(child, ast.keyword) else child
+        if syntax.start(value) >= syntax.end(operand) and not _is_pure(value):
+            return True
+    return False
+
+
+def _is_pure(node: ast.AST) -> bool:
+    return all(_only_reads(each) for each in ast.walk(node) if isinstance(each, ast.Call))
+
+
+def _only_reads(call: ast.Call) -> bool:
+    if syntax.is_in_place(call) or any(each.arg in ("out", "inplace") for each in call.keywords):
+        return False
+    if syntax.is_package(call.func) or syntax.called(call) in _READERS:
+        return True
+    return syntax.viewed(call) is not None

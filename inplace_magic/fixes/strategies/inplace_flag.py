@@ -1,0 +1,199 @@
+"""`inplace=False`, on the line that built the module."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+
+from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.diagnose.causes import InplaceFlag
+from inplace_magic.diagnose.target import Target, calls_inplace_module
+from inplace_magic.fixes import changes, out_of_place, proof
+from inplace_magic.fixes.changes import Changes
+from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.trace import CalledModule, Refusal, TorchCall, Write
+
+# These can hand on their input itself, so the next layer's write would reach the caller.
+_PASS_THROUGH = re.compile(r"Identity|Flatten|Unflatten|Dropout|Sequential")
+_SAME_VALUES = "The module's output stays the same, and it leaves its input alone."
+
+
+def repairs(
+    flag: InplaceFlag | None, target: Target | None, refusal: Refusal | None = None
+) -> Iterator[Repair]:
+    if flag is None or flag.module is None or not flag.is_first_write:
+        return
+    write, call, module = flag.write, flag.write.call, flag.module
+    if not (write.contexts and call.node and _is_torchs(call)):
+        return
+    direct = calls_inplace_module(call)
+    rank = _rank_when_called(target) if direct else _rank_in_sequence(write, refusal)
+    if rank is None:
+        return
+    size = write.contexts[0].nbytes
+    built = _at_constructor(call, direct=direct, every=not direct and refusal is not None)
+    if built:
+        title = f"build the {module.kind} with `inplace=False`"
+        yield Repair("flag", rank, title, built, size, _SAME_VALUES)
+    switched = _from_outside(call, module)
+    if switched:
+        title = f"switch `inplace` off on `{_indexed(module.path)}`"
+        yield Repair("flag-outside", max(rank, Rank.CLUMSY), title, switched, size, _SAME_VALUES)
+
+
+def _is_torchs(call: TorchCall) -> bool:
+    """A module of the user's own may mean anything by its `inplace`."""
+    forwards = [place for place in call.stack if place.function.endswith(".forward")]
+    return bool(forwards) and forwards[-1].origin == "torch"
+
+
+def _rank_when_called(target: Target | None) -> Rank | None:
+    """The flag holds for every line that calls the module, so each must use only its result."""
+    if target is None or not isinstance(target.node, ast.Call):
+        return None
+    found = proof.of_rebinding(target)
+    if found is None or not out_of_place.only_result_is_used(target):
+        return None
+    document = target.document
+    around = document.ancestors(target.node)
+    owner = next(each for each in around if isinstance(each, ast.ClassDef | ast.Module))
+    for use in document.index.uses(owner, ast.unparse(target.node.func)):
+        call = document.parents[use]
+        if call is not target.node and not _writes_to_its_own(document, call):
+            return None
+    return Rank.NATURAL if found.sole else Rank.LAST_RESORT
+
+
+def _writes_to_its_own(document: Document, call: ast.AST) -> bool:
+    if not (isinstance(call, ast.Call) and len(call.args) == 1):
+        return False
+    if isinstance(document.parents[call], ast.Expr):
+        return False
+    given = sharing.origins(call.args[0])
+    return all(_is_fresh_and_unshared(document, call, ast.unparse(each)) for each in given)
+
+
+def _is_fresh_and_unshared(document: Document, call: ast.Call, name: str) -> bool:
+    index = document.index
+    scope, alive = index.scope_of(call), flow.lifetime(document, call, name)
+    made = [binding for binding in index.bindings(scope, name) if binding in alive]
+    if not any(syntax.end(binding) < syntax.start(call) for binding in made):
+        return False
+    for binding in made:
+        value = syntax.value_of(binding, name)
+        if value is None or sharing.origins(value):
+            return False
+    if flow.later_reads(document, call, name):
+        return False
+    uses = [use for use in index.uses(scope, name) if use in alive]
+    return all(sharing.keepers(document, use) == [] for use in uses)
+
+
+def _rank_in_sequence(write: Write, refusal: Refusal | None) -> Rank | None:
+    """Between two layers, nobody has a name for the tensor."""
+    modules = write.call.modules
+    if len(modules) < 2 or modules[-2].kind != "Sequential":
+        return None
+    if any(context.holders for context in write.contexts) and refusal != "function-view":
+        return None
+    return Rank.NATURAL
+
+
+def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
+    """With `every`, also the later layers of its kind, which a refusal kept from running."""
+    module = call.modules[-1]
+    builds_it = _is_named if direct else _is_layer
+    for document in source.documents_near(call.stack):
+        if module.kind not in document.source.text:
+            continue
+        flags = []
+        for constructor in document.index.calls_of(module.kind):
+            flag = _flag(constructor, module)
+            if flag and builds_it(document, constructor, call.modules):
+                flags.append(flag)
+        if len(flags) > 1:
+            return ()
+        if flags:
+            if every:
+                flags += _later_flags(document, flags[0], module)
+            return tuple(changes.replace(document, flag, "False") for flag in flags)
+    return ()
+
+
+def _later_flags(document: Document, flag: ast.expr, module: CalledModule) -> list[ast.expr]:
+    sequence = document.index.calls_around(flag)[1]
+    found = []
+    for previous, layer in itertools.pairwise(sequence.args):
+        if not isinstance(layer, ast.Call) or syntax.span(layer) <= syntax.span(flag):
+            continue
+        later = _flag(layer, module)
+        if later and _makes_a_new_tensor(previous):
+            found.append(later)
+    return found
+
+
+def _makes_a_new_tensor(layer: ast.expr) -> bool:
+    if not (isinstance(layer, ast.Call) and syntax.is_package(layer.func)):
+        return False
+    flagged = re.search(r"(inplace=|\(|, )True", ast.unparse(layer))
+    return not flagged and not _PASS_THROUGH.search(syntax.called(layer))
+
+
+def _flag(constructor: ast.Call, module: CalledModule) -> ast.expr | None:
+    """The `True` that this call gives as `inplace`, if it builds such a module."""
+    given = [each.value for each in constructor.keywords if each.arg == "inplace"]
+    given = given or constructor.args[-1:]
+    if given and syntax.is_true(given[0]) and syntax.called(constructor) == module.kind:
+        return given[0]
+    return None
+
+
+def _is_named(document: Document, node: ast.AST, modules: tuple[CalledModule, ...]) -> bool:
+    """Whether this expression is assigned to the name that the last module goes by."""
+    parent = document.parents[node]
+    if not (isinstance(parent, ast.Assign) and len(parent.targets) == 1):
+        return False
+    owner, _, name = modules[-1].path.rpartition(".")
+    classes = [each.name for each in document.ancestors(node) if isinstance(each, ast.ClassDef)]
+    if not classes:
+        return not owner and syntax.binds(parent, name)
+    is_owners_class = len(modules) > 1 and classes[0] == modules[-2].kind
+    return is_owners_class and syntax.binds(parent, f"self.{name}")
+
+
+def _is_layer(document: Document, node: ast.AST, modules: tuple[CalledModule, ...]) -> bool:
+    """Other sequences come from the same line, so the layer before must make a new tensor."""
+    parent, index = document.parents[node], modules[-1].path.rpartition(".")[2]
+    if not (isinstance(parent, ast.Call) and syntax.called(parent) == "Sequential"):
+        return False
+    if node not in parent.args[1:] or str(parent.args.index(node)) != index:
+        return False
+    if not _makes_a_new_tensor(parent.args[int(index) - 1]):
+        return False
+    is_assigned = isinstance(document.parents[parent], ast.Assign)
+    return not is_assigned or _is_named(document, parent, modules[:-1])
+
+
+def _from_outside(call: TorchCall, module: CalledModule) -> Changes:
+    """For a model that a library has built, or that another cell has."""
+    top = module.path.partition(".")[0]
+    if any(top == each.kind for each in call.modules):
+        return ()  # no variable holds the model, and its path starts with a class
+    for place in call.stack:
+        document, statement = place.document, place.statement
+        if place.origin != "user" or document is None or statement is None:
+            continue
+        if not document.index.uses(statement, top):
+            continue
+        in_class = isinstance(document.index.scope_of(statement), ast.ClassDef)
+        if in_class or syntax.binds(statement, top):
+            return ()
+        return changes.before(document, statement, f"{_indexed(module.path)}.inplace = False")
+    return ()
+
+
+def _indexed(path: str) -> str:
+    return re.sub(r"\.(\d+)\b", r"[\1]", path)

@@ -1,0 +1,106 @@
+"""Iteration, `unbind`, `split` and `chunk` hand out guarded views. Indexing does not."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from collections.abc import Callable
+
+from inplace_magic.code import flow, syntax
+from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.variables import held_at
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import REACHES_BASE, Rank, Repair
+
+
+def repair(target: Target) -> Repair | None:
+    document = target.document
+    whole = _dealt_out(flow.birth(document, target.node, target.key), target.key)
+    if whole is None:
+        return None
+    arguments = _arguments(whole)
+    if not arguments or not isinstance(arguments[0], ast.Name | ast.Attribute):
+        return None
+    base, *given = arguments
+    if ast.unparse(base) not in held_at(target.write):
+        return None  # a list of parts, or a tensor that the variable no longer holds
+    if any(isinstance(part, ast.Call | ast.Starred) for each in given for part in ast.walk(each)):
+        return None
+    method = syntax.called(whole) if isinstance(whole, ast.Call) else "unbind"
+    if method not in _SPELLINGS:
+        return None
+    name = document.text_of(base)
+    parts = _SPELLINGS[method](target, name, *map(ast.unparse, given))
+    if parts is None:
+        return None
+    found = (changes.replace(document, whole, parts),)
+    title = f"take the parts of `{name}` as ordinary views"
+    return Repair("index", Rank.COPY, title, found, 0, REACHES_BASE)
+
+
+def _by_index(target: Target, name: str, dim: str = "0", *_: str) -> str | None:
+    index = next(each for each in "ijkn" if not re.search(rf"\b{each}\b", f"{name} {dim}"))
+    if dim == "0":
+        return f"[{name}[{index}] for {index} in range(len({name}))]"
+    return f"[{name}.select({dim}, {index}) for {index} in range({name}.size({dim}))]"
+
+
+def _as_split(target: Target, name: str, size: str = "", dim: str = "0", *_: str) -> str | None:
+    if size.isdigit():
+        return f"{name}.tensor_split(list(range({size}, {name}.size({dim}), {size})), {dim})"
+    if not re.fullmatch(r"[\[(][\d, ]+[\])]", size):
+        return None  # a variable may hold one size or a list of them
+    ends = list(itertools.accumulate(ast.literal_eval(size)))[:-1]
+    return f"{name}.tensor_split({ends}, {dim})"
+
+
+def _as_chunk(target: Target, name: str, count: str = "", dim: str = "0", *_: str) -> str | None:
+    """The two deal out a remainder differently, so the parts must have been equal."""
+    if not count.isdigit():
+        return None
+    if any(each.nbytes * int(count) != each.base_bytes for each in target.contexts):
+        return None
+    return f"{name}.tensor_split({count}, {dim})"
+
+
+_SPELLINGS: dict[str, Callable[..., str | None]] = {
+    "unbind": _by_index,
+    "split": _as_split,
+    "chunk": _as_chunk,
+}
+
+
+def _dealt_out(binding: ast.stmt | None, name: str) -> ast.expr | None:
+    """The expression whose parts the binding deals out."""
+    if isinstance(binding, ast.Assign) and isinstance(binding.targets[0], ast.Tuple | ast.List):
+        return binding.value
+    if isinstance(binding, ast.For):
+        return _iterated(binding.target, binding.iter, name)
+    return None
+
+
+def _iterated(names: ast.expr, values: ast.expr, name: str) -> ast.expr | None:
+    if isinstance(names, ast.Name):
+        return values
+    if not (isinstance(names, ast.Tuple) and isinstance(values, ast.Call)):
+        return None
+    skipped = {"zip": 0, "enumerate": 1}.get(syntax.called(values))
+    if skipped is None:
+        return None
+    for part, value in zip(names.elts[skipped:], values.args, strict=False):
+        if name in map(ast.unparse, syntax.flatten(part)):
+            return _iterated(part, value, name)
+    return None
+
+
+def _arguments(whole: ast.expr) -> list[ast.expr]:
+    """The tensor first, and `dim` last."""
+    if not isinstance(whole, ast.Call):
+        return [whole]
+    keywords = sorted(whole.keywords, key=lambda each: each.arg == "dim")
+    found = [*whole.args, *(each.value for each in keywords)]
+    owner = syntax.receiver(whole)
+    if owner:
+        found.insert(0, owner)
+    return found
