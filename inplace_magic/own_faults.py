@@ -6,6 +6,13 @@ import os
 class UnsupportedTorch(RuntimeError):
     """The installed torch lacks some private API that a check relies on."""
 
+    @classmethod
+    def lacking(cls, version: str, what: str) -> "UnsupportedTorch":
+        return cls(
+            f"inplace-magic cannot check torch {version}, whose private API differs from the one "
+            f"it knows ({what}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
+        )
+
 
 def is_strict() -> bool:
     """Whether a fault in the checker should raise, as it must in our tests."""

@@ -14,7 +14,7 @@ from inplace_magic.options import Options
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
 from inplace_magic.reporting import report_from
-from inplace_magic.trace import Fault, Trace
+from inplace_magic.trace import Trace
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,7 @@ class Watcher:
         self._boundary = boundary
         self._namespace = namespace
         self._on_finding = on_finding
-        self._recorder: Check | None = None
+        self._check: Check | None = None
         self._report: Report | None = None
 
     @property
@@ -53,13 +53,13 @@ class Watcher:
         self._start(self._boundary, self._namespace or {})
 
     def stop(self) -> Report:
-        recorder = self._recorder
-        if recorder is not None:
+        check = self._check
+        if check is not None:
             try:
-                trace = recorder.stop()
+                trace = check.stop()
             finally:
-                recorder.withdraw()
-                self._recorder = None
+                check.withdraw()
+                self._check = None
             self._report = remember(report_from(trace))
         return self.report
 
@@ -104,21 +104,21 @@ class Watcher:
         return caller.f_globals
 
     def _start(self, boundary: CodeType | None, namespace: Mapping[str, Any]) -> None:
-        if self._recorder is not None:
+        if self._check is not None:
             raise RuntimeError("this check is already running: call check() again to nest another")
         register_running_shell()
         on_fault = self._announce if self._on_finding else None
-        recorder = _capture().Check(self._options, boundary, namespace, on_fault)
+        check = _capture().Check(self._options, boundary, namespace, on_fault)
         try:
-            self._recorder, self._report = recorder, None
-            recorder.start()
+            self._check, self._report = check, None
+            check.start()
         except BaseException:
-            recorder.withdraw()
-            self._recorder = None
+            check.withdraw()
+            self._check = None
             raise
 
-    def _announce(self, fault: Fault, rank: int | None) -> None:
-        report = report_from(Trace(self._options, [fault], rank=rank))
+    def _announce(self, trace: Trace) -> None:
+        report = report_from(trace)
         if self._on_finding and report.findings:
             self._on_finding(report)
 
@@ -173,8 +173,5 @@ def _capture() -> ModuleType:
     try:
         from inplace_magic import capture
     except (AttributeError, ImportError) as error:
-        raise UnsupportedTorch(
-            f"inplace-magic cannot check torch {torch.__version__}, whose private API differs "
-            f"from the one it knows ({error}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
-        ) from None
+        raise UnsupportedTorch.lacking(torch.__version__, str(error)) from None
     return capture

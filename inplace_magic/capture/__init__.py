@@ -1,15 +1,48 @@
-"""Records a checked run. Other packages use only the names here."""
+"""Records a checked run, and gives a `Trace`. Other packages use only the names in `__all__`.
 
-from torch import Tensor
+The map. Each part imports only from those below it.
 
-from inplace_magic.capture import nodes, torch_private
-from inplace_magic.capture.error_texts import is_autograd_error
-from inplace_magic.capture.names import SHELL_NAMES, Names, Namespace, memory_of
-from inplace_magic.capture.ops import tensors_in
-from inplace_magic.capture.recorder import Recorder as Check
-from inplace_magic.capture.recorder import trace_of
-from inplace_magic.capture.state import current_run
-from inplace_magic.capture.torch_private import overrides_disabled
+    check.py, inspection.py   start and stop a check; draw the graph behind any tensor
+    intercept/                where torch calls us: the function mode, the hooks, the engine
+    monitor.py                what nested checks share, and the list of detectors
+    detectors/                one for each way that a fault is found, with its own state
+    open_checks.py            hands what is found to each running check
+    fault_log.py              one check's faults, and the evidence that it owns
+    incident.py               a fault as it is met
+    evidence/                 lines, names, holders and the graph: worked out only after a fault
+    saved/                    records of saved tensors, their copies, and the write log
+    calls/                    which line made which node, and which backwards ran
+    safety.py                 keeps our own faults and frames out of the user's run
+    torch_api/                private calls, error texts, the op table and the monkeypatches
+
+The glossary.
+
+    site        one op under one call stack
+    call        one run of a site. To place a call is to find its site and its iteration
+    tag         the call that made a node, kept in the node's metadata
+    journal     the latest calls of familiar sites, whose nodes have no tags yet
+    bookmark    a mark on a looping frame, whose callers need not be compared again
+    quick path  the way of an op that can spoil nothing. Any other takes the full path
+    slot        a place in which a node keeps a saved tensor
+    record      what we know of one tensor that backward will need
+    hooking     running ops under our saved-tensor hooks, which make the records
+    adoption    putting hooks on the slots of a graph that was built without them
+    write log   the writes that moved the version counters of one storage
+    stale       at another version than it was saved at, so that PyTorch would raise
+    spoiled     stale, or with other values than it was saved with
+    route       how a write got past PyTorch's version check
+    replay      a checkpoint's recomputation, or a custom backward that reads from `ctx`
+    incident    a fault as a detector meets it, holding tensors and calls
+    fault       the same as plain data, with its lines and names
+"""
+
+from inplace_magic.capture.check import Check
+from inplace_magic.capture.evidence.variables import SHELL_NAMES
+from inplace_magic.capture.inspection import is_checking, leaves_behind, named_tensors, trace_of
+from inplace_magic.capture.saved.values import memory_of
+from inplace_magic.capture.torch_api.messages import is_autograd_error
+from inplace_magic.capture.torch_api.modes import overrides_disabled
+from inplace_magic.capture.torch_api.ops import tensors_in
 
 __all__ = [
     "SHELL_NAMES",
@@ -23,16 +56,3 @@ __all__ = [
     "tensors_in",
     "trace_of",
 ]
-
-
-def is_checking() -> bool:
-    return current_run() is not None
-
-
-def leaves_behind(tensors: list[Tensor]) -> list[Tensor]:
-    graph = nodes.walk([tensor.grad_fn for tensor in tensors])
-    return [node.variable for node in graph if torch_private.is_leaf_node(node)]
-
-
-def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:
-    return Names([namespace]).tensors

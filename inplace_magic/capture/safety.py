@@ -9,20 +9,27 @@ from collections.abc import Callable
 from types import CodeType, TracebackType
 from typing import ParamSpec, TypeVar
 
-from inplace_magic.capture import torch_private
+from inplace_magic.capture.torch_api.modes import never_compile, overrides_disabled
 from inplace_magic.own_faults import own_fault_note
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _FOLDER = os.path.dirname(__file__) + os.sep
 
-own_faults: deque[str] = deque(maxlen=5)  # waiting for the next report
+# For the next report. A hook can outlive its check, so they belong to none.
+_own_faults: deque[str] = deque(maxlen=5)
 
 
 def note_own_fault(error: Exception) -> None:
     note = own_fault_note(error)
-    if note not in own_faults:
-        own_faults.append(note)
+    if note not in _own_faults:
+        _own_faults.append(note)
+
+
+def take_own_faults() -> list[str]:
+    notes = list(_own_faults)
+    _own_faults.clear()
+    return notes
 
 
 def guarded(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
@@ -31,13 +38,13 @@ def guarded(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
     @functools.wraps(function)
     def guard(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         try:
-            with torch_private.overrides_disabled():
+            with overrides_disabled():
                 return function(*args, **kwargs)
         except Exception as error:
             note_own_fault(error)
             return None
 
-    torch_private.never_compile(guard)
+    never_compile(guard)
     return guard
 
 
@@ -46,7 +53,7 @@ def is_own(code: CodeType) -> bool:
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """So that tracebacks and `%debug` show what they would without a check.
+    """Make tracebacks and `%debug` show what they would without a check.
 
     Follow it with a bare `raise`, which does not add the current frame again.
     """
@@ -56,6 +63,8 @@ def hide_own_frames(error: BaseException) -> None:
         if not is_own(entry.tb_frame.f_code):
             kept.append(entry)
         entry = entry.tb_next
-    for entry, following in zip(kept, [*kept[1:], None], strict=False):
+    following = None
+    for entry in reversed(kept):
         entry.tb_next = following
-    error.__traceback__ = kept[0] if kept else None
+        following = entry
+    error.__traceback__ = following

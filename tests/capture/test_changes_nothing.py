@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import inplace_magic
-from inplace_magic.capture.torch_private import SLOTS_ARE_OPEN
+from inplace_magic.capture.torch_api.slots import SLOTS_ARE_OPEN
 from tests.capture.helpers import (
     assert_identical,
     assert_unchanged_and_quiet,

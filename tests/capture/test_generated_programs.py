@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inplace_magic.capture import adopt
+from inplace_magic.capture.intercept import adopt
 from tests.capture.helpers import assert_identical, checked, compiled, outcome
 
 OPS = [

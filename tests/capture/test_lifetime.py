@@ -15,14 +15,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
-from inplace_magic.capture import history, patches, torch_private
-from inplace_magic.capture.tracker import Tracker
+from inplace_magic.capture.calls.tracker import Tracker
+from inplace_magic.capture.intercept.replacements import PATCHES
+from inplace_magic.capture.saved import write_log
+from inplace_magic.capture.torch_api.hook_stack import top_hooks
+from inplace_magic.capture.torch_api.modes import mode_stack
 from tests.capture.helpers import checked, labelled, start_hooks
 
 
 def state_of_torch():
-    replaced = [vars(owner).get(name) for owner, name in patches._PATCHES]
-    return torch_private.modes(), torch_private.top_hooks(False), replaced, sys.gettrace()
+    replaced = [vars(target.owner()).get(target.name) for target in PATCHES.wraps]
+    return mode_stack(), top_hooks(), replaced, sys.gettrace()
 
 
 def faulty():
@@ -86,13 +89,13 @@ def test_a_mode_that_torch_had_set_aside_does_not_come_back():
         interrupted = torch.overrides._pop_mode_temporarily()
         interrupted.__enter__()
     del interrupted
-    assert torch_private.modes() == []
+    assert mode_stack() == []
 
 
 def test_the_mode_is_removed_from_under_another():
     with inplace_magic.check():
         theirs = torch.overrides.BaseTorchFunctionMode().__enter__()
-    assert torch_private.modes() == [theirs]
+    assert mode_stack() == [theirs]
     theirs.__exit__(None, None, None)
 
 
@@ -169,7 +172,7 @@ def test_a_long_run_stays_small_and_its_last_fault_is_located():
 
 
 def test_a_report_that_met_the_bound_on_the_log_says_so(monkeypatch):
-    monkeypatch.setattr(history, "MAX_WRITERS", 2)
+    monkeypatch.setattr(write_log, "MAX_WRITERS", 2)
 
     def program():
         gate = torch.ones(2, requires_grad=True).sigmoid()
@@ -189,7 +192,7 @@ def test_many_writes_through_data_do_not_push_others_out_of_the_log():
         gate = torch.ones(2, requires_grad=True).sigmoid()
         gate += 1
         gate += 2
-        for _ in range(2 * history.MAX_WRITERS):
+        for _ in range(2 * write_log.MAX_WRITERS):
             gate.data.mul_(1)
         gate.sum().backward()
 

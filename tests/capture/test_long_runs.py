@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.capture import adopt, journal, torch_private
+from inplace_magic.capture.calls import journal
+from inplace_magic.capture.intercept import adopt
+from inplace_magic.capture.torch_api.slots import slots_of
 from inplace_magic.watcher import report_of
 from tests.capture.helpers import checked, labelled, start_hooks
 
@@ -119,7 +121,7 @@ def test_a_weight_that_was_frozen_for_the_forward_is_still_watched():
 
 
 def is_hooked(result):
-    return all(slot.hooked for slot in torch_private.slots_of(result.grad_fn))
+    return all(slot.hooked for slot in slots_of(result.grad_fn))
 
 
 @pytest.mark.parametrize("options", [{}, {"deep": True}, {"keep_going": True}], ids=str)

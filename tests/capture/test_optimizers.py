@@ -12,7 +12,8 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
-from inplace_magic.capture import harmless, mode, torch_private
+from inplace_magic.capture.intercept import mode, unsaved
+from inplace_magic.capture.torch_api.modes import mode_stack
 from tests.capture.helpers import assert_identical, checked, labelled, outcome
 
 NAMES = "Adadelta Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"
@@ -141,9 +142,9 @@ def test_an_error_in_a_step_keeps_its_traceback_and_the_check_goes_on():
 
     plain = frames_of_a_failing_step()
     with inplace_magic.check():
-        modes = torch_private.modes()
+        modes = mode_stack()
         assert frames_of_a_failing_step() == plain
-        assert torch_private.modes() == modes != []
+        assert mode_stack() == modes != []
 
 
 def test_a_mode_of_the_users_still_sees_the_step():
@@ -224,7 +225,7 @@ def test_the_findings_are_those_of_a_step_inside_the_mode(actions, kind, options
         return result, [(f.kind, f.severity, f.count, f.message) for f in report.findings]
 
     result, findings = run()
-    with mock.patch.object(harmless, "can_be_updated", return_value=False):
+    with mock.patch.object(unsaved, "can_be_updated", return_value=False):
         expected_result, expected_findings = run()
     assert_identical(result, expected_result)
     assert findings == expected_findings

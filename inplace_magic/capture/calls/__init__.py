@@ -1,0 +1,1 @@
+"""Which line made which autograd node, and which backwards have run."""

@@ -1,0 +1,120 @@
+"""Walking autograd's graph, and tagging its nodes with the calls that made them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from inplace_magic.capture.calls.journal import Journal
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.torch_api.nodes import (
+    Node,
+    add_brake,
+    children,
+    is_leaf_node,
+    node_number,
+)
+from inplace_magic.capture.torch_api.ops import tensors_in
+from inplace_magic.capture.torch_api.tensors import base_of
+
+NodeCalls = dict[Node, Call | None]  # each node with the call that made it, if that is known
+
+MAX_NODES = 250_000
+_CALL = "inplace_magic"  # the key in a node's metadata
+_BRAKE_EVERY = 61  # a prime, so that no loop's length keeps the brakes on one op
+
+
+def tag(result: Any, call: Call) -> list[Tensor]:
+    """Mark the nodes of the tensors that this call made, and return those tensors."""
+    tagged = []
+    for tensor in tensors_in(result):
+        if _tag_node(tensor.grad_fn, call):
+            tagged.append(tensor)
+        # A write to a view puts its node on the base, and drops the view's own from the graph.
+        base = base_of(tensor)
+        if base is not None:
+            _tag_node(base.grad_fn, call)
+    return tagged
+
+
+def _tag_node(node: Node | None, call: Call) -> bool:
+    if node is None or node_number(node) < call.first_node:
+        return False
+    node.metadata[_CALL] = call
+    if call.time % _BRAKE_EVERY == 0:
+        add_brake(node)
+    return True
+
+
+def call_of(node: Node, journal: Journal | None) -> Call | None:
+    """The call on the node's tag. A node that is found in the journal gets its tag now."""
+    call: Call | None = node.metadata.get(_CALL)
+    if call is None and journal is not None:
+        call = journal.call_of(node)
+        if call is not None:
+            node.metadata[_CALL] = call
+    return call
+
+
+def walk(
+    roots: Iterable[Node | None],
+    journal: Journal | None,
+    *,
+    limit: int = MAX_NODES,
+    enter: Callable[[Node, Call | None], bool] | None = None,
+) -> NodeCalls:
+    """The nodes behind `roots`, nearest first. It goes no further where `enter` says False.
+
+    Only a call's outputs are tagged. Its other nodes are those numbered from its first on.
+    """
+    found = {root: call_of(root, journal) for root in roots if root is not None}
+    queue = deque(found)
+    visits = 0
+    while queue and len(found) < limit:
+        node = queue.popleft()
+        visits += 1
+        if visits % _BRAKE_EVERY == 0:
+            add_brake(node)
+        call = found[node]
+        if enter is not None and not enter(node, call):
+            continue
+        for child, _ in node.next_functions:
+            if child is None or child in found:
+                continue
+            if is_leaf_node(child):
+                found[child] = None
+                continue
+            maker = call_of(child, journal)
+            if maker is None and call is not None and call.first_node <= node_number(child):
+                maker = call
+            found[child] = maker
+            queue.append(child)
+    return found
+
+
+def inner_nodes(graph: Iterable[Node]) -> Iterator[Node]:
+    return (node for node in graph if not is_leaf_node(node))
+
+
+def newest_first(graph: Iterable[Node]) -> list[Node]:
+    """The inner nodes, in the order in which the engine takes them."""
+    return sorted(inner_nodes(graph), key=node_number, reverse=True)
+
+
+def leading_to(graph: Iterable[Node], targets: set[Node]) -> set[Node]:
+    """The nodes from which some target can be reached, the targets included."""
+    parents: dict[Node, list[Node]] = {}
+    for node in graph:
+        for child in children(node):
+            parents.setdefault(child, []).append(node)
+    found = set(targets)
+    stack = list(targets)
+    while stack:
+        for parent in parents.get(stack.pop(), ()):
+            if parent not in found:
+                found.add(parent)
+                stack.append(parent)
+    return found

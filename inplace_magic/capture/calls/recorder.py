@@ -1,0 +1,119 @@
+"""The one way in which a call gets its site, its time and its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any
+from weakref import ref
+
+from torch import Tensor
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.journal import TIDY_EVERY, Journal
+from inplace_magic.capture.calls.sites import Call, Site, tick
+from inplace_magic.capture.calls.stack import calling_frame
+from inplace_magic.capture.calls.tracker import Tracker
+from inplace_magic.capture.safety import guarded, note_own_fault
+from inplace_magic.capture.torch_api.nodes import Node, anchor, next_node_number, node_number
+from inplace_magic.capture.torch_api.tensors import version
+
+
+class CallRecorder:
+    """Records the calls of one thread, and answers which of them made a node."""
+
+    def __init__(self, boundary: CodeType | None) -> None:
+        self.boundary = boundary  # the code of the outermost frame that a stack includes
+        self.tracker = Tracker(boundary)
+        self.journal = Journal()
+        self.first_node = next_node_number()  # older nodes were made before recording began
+        self.operations = 0  # calls that made nodes
+
+    def place(self, call: Call, op: str, caller: FrameType | None = None) -> None:
+        """Give the running call its site, its loops' counts and its time."""
+        self._stamp(call, self.tracker.advance(op, caller or calling_frame()))
+
+    def place_failed(self, op: str) -> Call:
+        """Place the call that has just raised. It may have been placed once already."""
+        tracker = self.tracker
+        latest, counts = tracker.site, tracker.counts
+        site = tracker.advance(op, calling_frame())
+        if site is latest:
+            tracker.counts = counts  # or it would count as one more iteration
+        call = Call(next_node_number())
+        self._stamp(call, site)
+        return call
+
+    def tag(self, call: Call, result: Any, *, hooked: bool = False) -> list[Tensor]:
+        """Mark the nodes that a placed call made, and return the tensors that hold them.
+
+        Unless its saved tensors are `hooked`, they must be found again when a write nears them.
+        """
+        tagged = graph.tag(result, call)
+        if not hooked:
+            self.journal.remember(tagged)
+        return tagged
+
+    def record(self, op: str, first_node: int, made: int, result: Any, caller: Any) -> None:
+        """Place and tag a call that made `made` nodes, by way of the journal where that can be.
+
+        This runs for nearly every op, so it does without the cost of `guarded`.
+        """
+        try:
+            self.operations += 1
+            tracker = self.tracker
+            site = tracker.advance(op, caller)
+            if made != site.node_count or type(result) is not Tensor:
+                self._tag_and_learn(site, first_node, made, result)
+                return
+            journal = self.journal
+            journal.entries += first_node, site, tracker.counts, tick()
+            journal.outputs.append(ref(result))
+            if not len(journal.entries) % TIDY_EVERY:
+                journal.prune()
+                if journal.is_full:
+                    self.settle()
+        except Exception as error:
+            note_own_fault(error)
+
+    def call_of(self, node: Node) -> Call | None:
+        return graph.call_of(node, self.journal)
+
+    def walk(
+        self,
+        roots: Iterable[Node | None],
+        *,
+        limit: int = graph.MAX_NODES,
+        enter: Callable[[Node, Call | None], bool] | None = None,
+    ) -> graph.NodeCalls:
+        return graph.walk(roots, self.journal, limit=limit, enter=enter)
+
+    @guarded
+    def settle(self) -> None:
+        """Tag those of the journal's nodes that are still alive, and empty it."""
+        if self.journal.entries:
+            oldest = self.journal.entries[0]
+            recent = []
+            for output in self.journal.every_output():
+                # A view that was never written to can be asked for its own node.
+                node = anchor(output) if version(output) else output.grad_fn
+                if node is not None and node_number(node) >= oldest:
+                    recent.append(node)
+            self.walk(recent, enter=lambda node, _: node_number(node) >= oldest)
+        self.journal.clear()
+
+    def _stamp(self, call: Call, site: Site) -> None:
+        call.site = site
+        call.time = tick()
+        call.counts = self.tracker.counts if self.tracker.counting else ()
+
+    @guarded
+    def _tag_and_learn(self, site: Site, first_node: int, made: int, result: Any) -> None:
+        call = Call(first_node)
+        self._stamp(call, site)
+        self.tag(call, result)
+        if site.lessons_left and type(result) is Tensor:
+            numbers = range(first_node, first_node + made)
+            nodes = self.walk([result.grad_fn], enter=lambda node, _: node_number(node) in numbers)
+            types = {node_number(node): type(node) for node in nodes}
+            site.learn(tuple(map(types.get, numbers)))

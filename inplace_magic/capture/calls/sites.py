@@ -1,0 +1,161 @@
+"""A site is one op under one call stack. A call is one run of a site."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import weakref
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from inplace_magic.capture.calls import bookmarks
+from inplace_magic.capture.calls.bookmarks import FramePattern
+from inplace_magic.capture.calls.loops import Counts, Loop, Move, starts_of_loops_around
+from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
+from inplace_magic.code import source
+
+LESSONS = 3  # runs of a site that must make the same nodes, before the journal takes over
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+Instruction = tuple[int, int]  # the id of a code object, and an offset in it
+
+tick = itertools.count(1).__next__  # the clock that orders calls
+
+
+class Callee(NamedTuple):
+    """A module that was being called, with what must be known of it if it dies."""
+
+    reference: weakref.ref[Any]
+    kind: str
+    inplace: bool
+    attribute: str | None  # of the module that called it. Looked up only for an in-place one
+
+    @classmethod
+    def of(cls, module: Any, caller: Any) -> Callee:
+        inplace = vars(module).get("inplace") is True
+        attribute = None
+        if inplace and caller is not None:
+            children = members_of(caller).modules.items()
+            attribute = next((name for name, child in children if child is module), None)
+        return cls(weakref.ref(module), type(module).__name__, inplace, attribute)
+
+
+class Site:
+    """One op under one call stack. It holds no frame, and its modules only weakly."""
+
+    def __init__(self, op: str, frame: FrameType | None, boundary: CodeType | None) -> None:
+        self.op = op
+        self.boundary = boundary
+        self.whole_statement = False  # only the innermost frame's line is known
+
+        # What the tracker has seen: how the loops move on from each earlier site, and the site
+        # that came next last time.
+        self.moves: dict[Site, Move | None] = {}
+        self.successor: tuple[Site, Move | None] | None = None
+
+        # What the journal needs: the classes of the nodes that a run makes, in order.
+        self.node_types: tuple[type | None, ...] = ()
+        self.node_count = 0  # set once it has made the same ones often enough
+        self.lessons_left = LESSONS
+
+        patterns = self.read(frame)[::-1]
+        self.frames = [(code, offset) for code, offset, _ in patterns]  # outermost first
+        # As `frames`, but two modules that share their code are told apart.
+        self._path = [
+            (id(code if module is None else module()), offset) for code, offset, module in patterns
+        ]
+        self.loops = self._find_loops()  # outermost first
+
+    def read(self, innermost: FrameType | None) -> list[FramePattern]:
+        """Learn to recognise this stack and its modules. Gives its frames, innermost first."""
+        patterns: list[FramePattern] = []
+        called: list[Any] = []
+        for frame in outward_from(innermost, self.boundary):
+            reference = None
+            if frame.f_code is MODULE_CALL:
+                called.insert(0, frame.f_locals["self"])
+                reference = weakref.ref(called[0])
+            patterns.append((frame.f_code, frame.f_lasti, reference))
+        self.modules = list(map(Callee.of, called, [None, *called]))  # outermost first
+        split = _frames_up_to_a_loop(patterns)
+        self.inner = patterns[:split]  # compared for every call
+        self.bookmark = bookmarks.for_stack(patterns[split:])  # stands for the rest
+        return patterns
+
+    def learn(self, node_types: tuple[type | None, ...]) -> None:
+        """Note what a run made. A site whose runs differ never goes into the journal."""
+        if self.node_types and node_types != self.node_types:
+            self.lessons_left = 0
+            return
+        self.node_types = node_types
+        self.lessons_left -= 1
+        if not self.lessons_left:
+            self.node_count = len(node_types)
+
+    @functools.cached_property
+    def instruction(self) -> Instruction:
+        """The innermost instruction outside torch, which is where a label stands."""
+        for code, offset in reversed(self.frames):
+            if not passes_call_on(code) and source.origin_of(code.co_filename) != "torch":
+                return id(code), offset
+        return 0, 0
+
+    def move_from(self, earlier: Site) -> Move | None:
+        """What happens to the loops' counts when this site follows that one. None for nothing."""
+        kept = 0
+        for old, new in zip(earlier.loops, self.loops, strict=False):
+            if old != new:
+                break
+            kept += 1
+        starts_again = kept > 0 and self._starts_again(earlier, self.loops[kept - 1])
+        if kept == len(self.loops) == len(earlier.loops) and not starts_again:
+            return None
+        return kept - 1, int(starts_again), (1,) * (len(self.loops) - kept)
+
+    def _find_loops(self) -> tuple[Loop, ...]:
+        loops = []
+        for depth, (code, offset) in enumerate(self.frames):
+            for start in starts_of_loops_around(code, offset):
+                loops.append(Loop(hash((*self._path[:depth], id(code), start)), depth))
+        return tuple(loops)
+
+    def _starts_again(self, earlier: Site, loop: Loop) -> bool:
+        """Whether a new iteration of the loop has begun since the earlier site."""
+        for depth, (old, new) in enumerate(zip(earlier._path, self._path, strict=False)):
+            (old_callee, old_offset), (new_callee, new_offset) = old, new
+            if old_callee != new_callee:
+                return depth == loop.depth + 1  # one call in the loop's body, another callee
+            if old_offset != new_offset:
+                return new_offset < old_offset
+        if earlier is not self:
+            return False
+        # `sum(losses)` adds again and again from one instruction, within one iteration.
+        code, offset = self.frames[-1]
+        is_operator: bool = dis.opname[code.co_code[offset]] == "BINARY_OP"
+        return is_operator or self.op not in ("add", "mul")
+
+
+class Call:
+    """One run of a site. It lives in the metadata of the nodes that it made, and dies with them.
+
+    All but `first_node` is set when the call is placed, which a call of no interest never is.
+    """
+
+    __slots__ = ("counts", "first_node", "site", "time")
+    site: Site
+    counts: Counts
+    time: int
+
+    def __init__(self, first_node: int) -> None:
+        self.first_node = first_node  # the number of the first node that it can have made
+
+
+def _frames_up_to_a_loop(patterns: list[FramePattern]) -> int:
+    """A frame that is in a loop will be met again. A generator's can be resumed from elsewhere."""
+    for count, (code, offset, _) in enumerate(patterns, 1):
+        if starts_of_loops_around(code, offset) and not code.co_flags & _RESUMABLE:
+            return count
+    return len(patterns)

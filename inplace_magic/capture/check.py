@@ -1,0 +1,114 @@
+"""Starts and stops one check, and leaves torch as it found it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from types import CodeType
+
+import torch
+
+from inplace_magic.capture import safety
+from inplace_magic.capture.calls import bookmarks
+from inplace_magic.capture.calls.journal import Journal
+from inplace_magic.capture.evidence.variables import Namespace
+from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
+from inplace_magic.capture.intercept import packing
+from inplace_magic.capture.intercept.mode import Mode
+from inplace_magic.capture.intercept.replacements import PATCHES
+from inplace_magic.capture.monitor import Monitor, this_thread
+from inplace_magic.capture.saved.replays import inside
+from inplace_magic.capture.torch_api import modes
+from inplace_magic.options import Options
+from inplace_magic.trace import Trace
+
+
+class Check:
+    """One check. Those that nest share a monitor, and each gets the faults of its own stretch.
+
+    Stacks are recorded outward to the frame that runs `boundary`. Names are looked for in the
+    running frames and in `namespace`.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        boundary: CodeType | None,
+        namespace: Namespace,
+        on_silent_fault: SilentFaultListener | None,
+    ) -> None:
+        monitor = this_thread.monitor
+        if monitor is None or not monitor.checks.logs:
+            monitor = Monitor(boundary)
+        self._monitor = monitor
+        self._log = FaultLog(options, namespace, monitor.calls, monitor.backwards, on_silent_fault)
+        self._undo = contextlib.ExitStack()
+
+    def start(self) -> None:
+        """Call `withdraw` if this raises, as it does with `UnsupportedTorch`."""
+        monitor = self._monitor
+        monitor.set_checks([*monitor.checks.logs, self._log])
+        if self._log.trace.options.eager:
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if monitor.mode is None:
+            this_thread.monitor = monitor
+            monitor.mode = Mode(monitor)
+            PATCHES.install(monitor)
+            modes.push_mode(monitor.mode)
+
+    def stop(self) -> Trace:
+        try:
+            if self._log in self._monitor.checks.logs:
+                self._last_look()
+                self._monitor.calls.settle()
+        finally:
+            self.withdraw()
+        trace = self._log.close()
+        trace.notes += safety.take_own_faults()
+        return trace
+
+    def withdraw(self) -> None:
+        """Safe to repeat, and finishes even if it is interrupted."""
+        try:
+            self._withdraw()
+        except KeyboardInterrupt:
+            self._withdraw()
+            raise
+
+    @safety.guarded
+    def _last_look(self) -> None:
+        for detector in self._monitor.detectors:
+            detector.at_check_end(self._log)
+
+    def _withdraw(self) -> None:
+        monitor = self._monitor
+        monitor.set_checks([log for log in monitor.checks.logs if log is not self._log])
+        self._undo.close()
+        if not monitor.checks.logs:
+            _shut_down(monitor)
+
+
+def _shut_down(monitor: Monitor) -> None:
+    if monitor.mode is not None:
+        modes.recall_mode(monitor.mode)
+        modes.remove_mode(monitor.mode)
+    packing.pop_own_hooks()
+    PATCHES.uninstall(monitor)
+    bookmarks.remove_all()
+    monitor.calls.journal = Journal()  # its weak references would make `swap_tensors` refuse
+    monitor.mode = None
+    if this_thread.monitor is monitor:
+        this_thread.monitor = None
+        inside.leave_all()
+
+
+def _leave_the_check_in_child() -> None:
+    """A forked DataLoader worker inherits the mode, and has nobody to report to."""
+    monitor = this_thread.monitor
+    if monitor is not None:
+        monitor.set_checks([])
+        _shut_down(monitor)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_check_in_child)

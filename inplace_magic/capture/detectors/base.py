@@ -1,0 +1,152 @@
+"""The events that a detector can listen to. An op that can spoil nothing causes none of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.backwards import Backward, BackwardLog
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.open_checks import OpenChecks
+from inplace_magic.capture.saved.reads import Reads
+from inplace_magic.capture.saved.records import SavedRecord, Saver
+from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+
+
+class FinishedCall(NamedTuple):
+    """A call that has returned or raised."""
+
+    op: Op
+    call: Call  # placed, if there is a `checkpoint`
+    args: Args
+    kwargs: Kwargs
+    result: Any
+    targets: list[Tensor]  # what it may have written to
+    checkpoint: Reads | None  # the one in whose forward it ran
+
+
+class FailedCall(NamedTuple):
+    """A call that has raised an error which nobody has explained yet."""
+
+    message: str
+    op: str
+    args: Args
+    arguments: list[Tensor]  # the tensors among `args` and the keywords
+    targets: list[Tensor]  # what it was about to write to, where that is known
+
+
+class Use(NamedTuple):
+    """Backward is about to be given a saved tensor that is stale, or that has a copy."""
+
+    record: SavedRecord
+    tensor: Tensor
+    packed: object  # what the slot holds. For a checkpoint, that is not the record
+    gets_true_values: bool  # if it is spoiled, --keep-going will make up for that
+
+    @property
+    def saver(self) -> Saver:
+        """A pack hook cannot tell which node it packs for. Now that node is running."""
+        saver = self.record.saver
+        node = nodes.running_node()
+        if node is None:
+            return saver
+        return saver._replace(node=node.name(), node_number=nodes.node_number(node))
+
+
+@dataclass
+class EndedBackward:
+    """A run of the engine that has returned or raised."""
+
+    backward: Backward
+    outermost: Call  # itself, unless it ran inside another backward
+    roots: list[Node]
+    inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
+    calls: CallRecorder
+
+    @functools.cached_property
+    def graph(self) -> graph.NodeCalls:
+        """The nodes that it had to run."""
+        behind = self.calls.walk(self.roots)
+        if not self.inputs:
+            return behind
+        wanted = {nodes.node_of(each) for each in self.inputs} - {None}
+        leaves = {id(each) for each in self.inputs}
+        for node in behind:
+            if nodes.is_leaf_node(node) and id(node.variable) in leaves:
+                wanted.add(node)
+        needed = graph.leading_to(behind, wanted)
+        return {node: call for node, call in behind.items() if node in needed}
+
+
+class BackwardError(NamedTuple):
+    """What a backward raised."""
+
+    message: str
+    explained: bool  # already, by our unpack hook or in a backward that ran inside this one
+    retry: Callable[[], object] | None  # raises it again, if no node of the graph would
+
+
+@dataclass(frozen=True)
+class Services:
+    """All that detectors share. Everything else that one needs, it keeps for itself."""
+
+    calls: CallRecorder
+    backwards: BackwardLog
+    checks: OpenChecks
+    protect: Callable[[SavedRecord], None]  # takes the copy that --deep or --keep-going needs
+    spoiled: Callable[[SavedRecord], None]  # tells every detector's `after_write`
+
+
+class Detector:
+    """One way of finding a fault. It gives what it finds to `checks.report`.
+
+    Each event is called inside `guarded`, so the user's modes see nothing of what it does.
+    """
+
+    def __init__(self, services: Services) -> None:
+        self.services = services
+
+    def before_write(self, record: SavedRecord) -> None:
+        """A torch call is about to write to this saved tensor's memory."""
+
+    def after_write(self, record: SavedRecord) -> None:
+        """A write has spoiled this saved tensor, by its version or by its values."""
+
+    def on_copy(self, record: SavedRecord) -> None:
+        """--deep or --keep-going has copied this saved tensor."""
+
+    def on_expose(self, tensor: Tensor) -> None:
+        """Its memory is about to go to NumPy, or to whoever asked for its address."""
+
+    def after_call(self, finished: FinishedCall) -> None:
+        """A call off the quick path has made nodes, written, or run in a checkpoint or replay."""
+
+    def on_call_error(self, failed: FailedCall) -> bool:
+        """Says whether it has explained the error."""
+        return False
+
+    def on_use(self, use: Use) -> bool:
+        """Says whether it has found the tensor spoiled."""
+        return False
+
+    def after_backward(self, ended: EndedBackward) -> None:
+        """A backward has succeeded."""
+
+    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+        """Says whether it has explained the error."""
+        return False
+
+    def at_check_end(self, log: FaultLog) -> None:
+        """One check is ending, and its frames are still there. Outer ones may go on."""
+
+    def close(self) -> None:
+        """No check needs this detector any more. Safe to repeat."""

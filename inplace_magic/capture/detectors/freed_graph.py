@@ -1,0 +1,119 @@
+"""Finds `freed-graph`: backward needs saved tensors that an earlier backward has freed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.backwards import MAX_BACKWARDS
+from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.saved.records import Saver
+from inplace_magic.capture.torch_api import messages
+from inplace_magic.capture.torch_api.nodes import Node, node_number
+from inplace_magic.capture.torch_api.slots import is_freed
+from inplace_magic.trace import FreedGraph, OlderGraph
+
+_FREED_BY = "inplace_magic_freed_by"  # the key in a node's metadata
+
+# Marking every node would cost a fifth of a step. This fault shows in the first iterations of a
+# loop, or where two backward lines take turns. Elsewhere only one line can be the culprit.
+FIRST_RUNS = 2
+NODES_AT_FIRST = 5000
+NODES_IN_TURN = 200
+
+# How often each backward has run. It outlives a check, or one around each step would always mark.
+_runs: weakref.WeakKeyDictionary[Site, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass(kw_only=True)
+class FreedIncident(Incident):
+    """A node without its saved tensors."""
+
+    freed_by: Call | None = None
+    suspects: Sequence[Call] = ()
+
+    @property
+    def culprits(self) -> list[Call]:
+        return [self.freed_by] if self.freed_by else []
+
+    def to_fault(self, evidence: Evidence) -> FreedGraph:
+        return FreedGraph(
+            saving=evidence.saving(self.saver),
+            freed_by=evidence.backward(self.freed_by, from_roots=False),
+            needed=evidence.backward(self.backward),
+            suspects=evidence.suspects(self.suspects),
+            older_graph=self._older_graph(evidence),
+        )
+
+    def _older_graph(self, evidence: Evidence) -> OlderGraph | None:
+        node = evidence.node(self.saver.node_number)
+        if node is None or self.freed_by is None:
+            return None
+        # Two losses can be built before either backward. They share only what the first freed.
+        if _marked_by(node):
+            return evidence.older_graph(node, lambda each: _marked_by(each) is not None)
+        first_new = self.freed_by.first_node
+        return evidence.older_graph(node, lambda each: node_number(each) < first_new)
+
+
+class FreedNodes(Detector):
+    """Marks nodes with the backward that freed them, and reads the marks when another fails."""
+
+    def after_backward(self, ended: EndedBackward) -> None:
+        if ended.backward.keeps_graph:
+            return
+        call = ended.backward.call
+        limit = self._nodes_to_mark(call.site)
+        unmarked = ended.calls.walk(ended.roots, limit=limit, enter=lambda n, _: not _marked_by(n))
+        for node in graph.inner_nodes(unmarked):
+            if not ended.inputs or is_freed(node):
+                node.metadata.setdefault(_FREED_BY, call)
+
+    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+        if error.explained or not messages.is_freed_error(error.message):
+            return False
+        _runs.clear()  # so that checking the same code again tells as much as this time
+        self.services.checks.report(self._explain(ended.graph))
+        return True
+
+    def _nodes_to_mark(self, site: Site) -> int:
+        _runs[site] = _runs.get(site, 0) + 1
+        if _runs[site] <= FIRST_RUNS:
+            return NODES_AT_FIRST
+        earlier = self.services.backwards.ended
+        if earlier and earlier[-1].call.site.instruction != site.instruction:
+            return NODES_IN_TURN
+        return 0
+
+    def _explain(self, calls: graph.NodeCalls) -> FreedIncident:
+        node = _freed_node(graph.newest_first(calls))
+        if node is None:
+            return FreedIncident()
+        saver = Saver(calls[node], node.name(), node_number(node))
+        if marked_by := _marked_by(node):
+            return FreedIncident(saver=saver, freed_by=marked_by)
+        since = self.services.backwards.since(node_number(node))
+        freeing = [each.call for each in since if not each.keeps_graph]
+        first_of_each_line = {call.site.instruction: call for call in reversed(freeing)}
+        made_in_check = node_number(node) >= self.services.calls.first_node
+        if len(first_of_each_line) == 1 and made_in_check and len(freeing) < MAX_BACKWARDS:
+            return FreedIncident(saver=saver, freed_by=freeing[0])
+        return FreedIncident(saver=saver, suspects=list(first_of_each_line.values()))
+
+
+def _marked_by(node: Node) -> Call | None:
+    call: Call | None = node.metadata.get(_FREED_BY)
+    return call
+
+
+def _freed_node(newest_first: list[Node]) -> Node | None:
+    for node in newest_first:
+        if _marked_by(node) and is_freed(node):
+            return node
+    # The failed backward has itself freed the newer nodes, but cannot have reached the oldest.
+    return next(filter(is_freed, reversed(newest_first)), None)

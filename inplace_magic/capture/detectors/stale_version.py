@@ -1,0 +1,105 @@
+"""Finds `saved-mutated`: backward needs a tensor whose version has moved since it was saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inplace_magic.capture.detectors import stale_search
+from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward, Use
+from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
+from inplace_magic.capture.saved.write_log import leave_a_gap, one_per_instruction
+from inplace_magic.capture.torch_api import messages, tensors
+from inplace_magic.trace import SavedMutated
+
+
+@dataclass(kw_only=True)
+class StaleIncident(OverwrittenIncident):
+    """A saved tensor at another version than backward expects."""
+
+    expected: int | None = None
+    found: int | None = None
+    unseen_writes: bool = True
+    intact: bool | None = None
+
+    @classmethod
+    def of_tensor(cls, tensor: Tensor, expected: int, saver: Saver) -> StaleIncident:
+        log = tracked_storage(tensor).write_log
+        writes, some_unseen = log.since(tensor, expected)
+        return cls(
+            saver=saver,
+            tensor=tensor,
+            writes=one_per_instruction(writes),
+            expected=expected,
+            found=tensors.version(tensor),
+            unseen_writes=some_unseen,
+            log_overflowed=log.overflowed and leave_a_gap(writes, tensor, expected),
+        )
+
+    @classmethod
+    def of_record(cls, record: SavedRecord) -> StaleIncident:
+        tensor, expected = record.tensor, record.version
+        assert tensor is not None and expected is not None
+        incident = cls.of_tensor(tensor, expected, record.saver)
+        # The log forgets the middle of a long series, and knows nothing of sparse tensors.
+        if record.doomed and record.writes[0].before == expected != record.writes[0].after:
+            if not incident.writes:
+                incident.unseen_writes = False
+            incident.writes = one_per_instruction([record.writes[0], *incident.writes])
+        if record.original is not None:
+            incident.intact = not record.differs_from(tensor)
+        return incident
+
+    def to_fault(self, evidence: Evidence) -> SavedMutated:
+        return SavedMutated(
+            severity=self.severity,
+            tensor=evidence.tensor(self.tensor),
+            saving=evidence.saving(self.saver),
+            writes=tuple(map(evidence.write, self.writes)),
+            needed=self.needed(evidence),
+            older_graph=self.retained_graph(evidence),
+            log_overflowed=self.log_overflowed,
+            true_gradient=self.true_gradient,
+            expected=self.expected,
+            found=self.found,
+            unseen_writes=self.unseen_writes,
+            intact=self.intact,
+        )
+
+
+class StaleVersion(Detector):
+    """A hooked tensor is checked as it is unpacked. For any other, PyTorch raises and we search."""
+
+    def on_use(self, use: Use) -> bool:
+        if not use.record.is_stale():
+            return False
+        incident = StaleIncident.of_record(use.record)
+        incident.saver = use.saver
+        incident.true_gradient = use.gets_true_values
+        self.services.checks.report(incident)
+        return True
+
+    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+        if error.explained or not messages.is_version_error(error.message):
+            return False
+        self.services.checks.report(_explain(ended, error))
+        return True
+
+
+def _explain(ended: EndedBackward, error: BackwardError) -> StaleIncident:
+    versions = messages.versions_in(error.message)
+    if versions is None:
+        return StaleIncident()
+    match = stale_search.find(ended.graph, error.message, versions, error.retry)
+    if match.tensor is not None:
+        return StaleIncident.of_tensor(match.tensor, versions.expected, match.saver)
+    return StaleIncident(
+        saver=match.saver,
+        writes=one_per_instruction(match.culprits.writes),
+        unseen_writes=match.culprits.some_unseen,
+        expected=versions.expected,
+        found=versions.found,
+    )

@@ -1,0 +1,98 @@
+"""Finds latent faults: tensors that were spoiled, and that no backward has needed yet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward, Services
+from inplace_magic.capture.detectors.changed_values import SilentIncident
+from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
+from inplace_magic.capture.detectors.stale_version import StaleIncident
+from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.saved.records import SavedRecord
+from inplace_magic.capture.saved.weak_list import WeakList
+from inplace_magic.capture.torch_api import messages
+from inplace_magic.capture.torch_api.nodes import Node, anchor, node_number
+from inplace_magic.capture.torch_api.slots import CUSTOM_FUNCTION_SLOT
+
+
+class UnusedSpoiled(Detector):
+    """Keeps track of the spoiled tensors, and reports those that are still alive at the end."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._spoiled: WeakList[SavedRecord] = WeakList()
+        self._failed_backward: Call | None = None  # the latest
+        self._its_calls: set[int] = set()  # the time of each call in its graph
+
+    def after_write(self, record: SavedRecord) -> None:
+        self._spoiled.add(record)
+
+    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+        if messages.is_version_error(error.message) or messages.is_freed_error(error.message):
+            self._failed_backward = ended.outermost
+            self._its_calls = {call.time for call in ended.graph.values() if call is not None}
+        return False
+
+    def at_check_end(self, log: FaultLog) -> None:
+        incidents = []
+        for record in self._spoiled.alive():
+            incident = _incident_of(record)
+            if incident is not None and not _has_raised(incident, log):
+                incident.severity = "latent"
+                if record.call is not None and record.call.time in self._its_calls:
+                    incident.backward = self._failed_backward
+                incidents.append(incident)
+        if not incidents:
+            return
+        roots = _graphs_in_variables(incidents, log)
+        incidents = self._still_in_use(incidents, roots, log)
+        roots += [anchor(each.tensor) for each in incidents if each.tensor is not None]
+        log.add(incidents, roots)
+
+    def _still_in_use(
+        self, incidents: list[OverwrittenIncident], roots: Sequence[Node], log: FaultLog
+    ) -> list[OverwrittenIncident]:
+        """A shell keeps a failed cell's graph in its traceback, where no backward can follow."""
+        if all(_was_saved_in(each, log) for each in incidents):
+            return incidents
+        behind = self.services.calls.walk(roots)
+        calls = set(behind.values())
+        numbers = set(map(node_number, behind))
+
+        def is_reachable(incident: OverwrittenIncident) -> bool:
+            if incident.saver.call is None:
+                return incident.saver.node_number in numbers
+            return incident.saver.call in calls
+
+        return [each for each in incidents if _was_saved_in(each, log) or is_reachable(each)]
+
+
+def _incident_of(record: SavedRecord) -> OverwrittenIncident | None:
+    tensor = record.current()
+    if record.reported or record.read_only_if_replayed or tensor is None:
+        return None
+    if record.is_stale():
+        return StaleIncident.of_record(record)
+    if not record.doomed and record.route is None and record.differs_from(tensor):
+        return SilentIncident.of_record(record, tensor)
+    return None
+
+
+def _has_raised(incident: OverwrittenIncident, log: FaultLog) -> bool:
+    """A custom Function's tensors have no hooks, so PyTorch raises and the record is not told."""
+    if incident.saver.slot != CUSTOM_FUNCTION_SLOT:
+        return False
+    return log.has(incident.key._replace(kind=StaleIncident))
+
+
+def _was_saved_in(incident: OverwrittenIncident, log: FaultLog) -> bool:
+    return incident.saver.call is not None and incident.saver.call.time > log.began
+
+
+def _graphs_in_variables(incidents: list[OverwrittenIncident], log: FaultLog) -> list[Node]:
+    """The nodes of the user's tensors that are new enough to lead to one of the incidents."""
+    oldest = min(each.saver.call.first_node if each.saver.call else 0 for each in incidents)
+    held = (anchor(tensor) for _, tensor in log.names().tensors)
+    return [node for node in held if node is not None and node_number(node) >= oldest]

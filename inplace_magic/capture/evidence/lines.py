@@ -1,0 +1,79 @@
+"""From a recorded call to the trace's `TorchCall`, with its lines and module paths worked out."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from types import CodeType
+
+from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.safety import is_own
+from inplace_magic.capture.torch_api.frames import part_of, passes_call_on
+from inplace_magic.code import source
+from inplace_magic.code.source import Place
+from inplace_magic.trace import CalledModule, Iteration, TorchCall
+
+_places: weakref.WeakKeyDictionary[Site, dict[int, Place]] = weakref.WeakKeyDictionary()
+
+
+def locate(call: Call, names: Names | None = None, box: int | None = None) -> TorchCall:
+    """Without `names`, its modules are left out."""
+    site = call.site
+    places = places_of(site)
+    indices = {depth: index for index, depth in enumerate(places)}
+    iterations = []
+    for loop, number in zip(site.loops, call.counts, strict=False):
+        if loop.depth in places and places[loop.depth].document:
+            iterations.append(Iteration(loop.key, indices[loop.depth], number))
+    parts = []
+    for depth, index in indices.items():
+        part = part_of(site.frames[depth][0])
+        if part is not None:
+            parts.append((index, part))
+    modules = modules_of(site, names) if names else ()
+    stack = tuple(places.values())
+    return TorchCall(site.op, stack, modules, tuple(iterations), call.time, box, tuple(parts))
+
+
+def places_of(site: Site) -> dict[int, Place]:
+    """The frames of a site that a report shows, by their depth from the outermost."""
+    if site not in _places:
+        places = {}
+        for depth, (code, offset) in enumerate(site.frames):
+            if is_shown(code, site.boundary):
+                places[depth] = source.locate(code, offset)
+        innermost = len(site.frames) - 1
+        if site.whole_statement and innermost in places:
+            places[innermost] = _whole_statement(places[innermost])
+        _places[site] = places
+    return _places[site]
+
+
+def is_shown(code: CodeType, boundary: CodeType | None) -> bool:
+    """False for our own frames, for those that pass a call on, and for a shell's or a runner's."""
+    if is_own(code) or passes_call_on(code):
+        return False
+    return code is not boundary or source.origin_of(code.co_filename) == "user"
+
+
+def modules_of(site: Site, names: Names) -> tuple[CalledModule, ...]:
+    found: list[CalledModule] = []
+    for callee in site.modules:
+        module = callee.reference()
+        path = None
+        inplace = callee.inplace
+        if module is not None:
+            path = names.module_path(site.modules[0].reference(), module)
+            inplace = vars(module).get("inplace") is True
+        elif callee.attribute:
+            path = f"{found[-1].path}.{callee.attribute}"
+        found.append(CalledModule(path or callee.kind, callee.kind, inplace))
+    return tuple(found)
+
+
+def _whole_statement(place: Place) -> Place:
+    statement = place.statement
+    if statement is None or hasattr(statement, "body"):
+        return dataclasses.replace(place, node=None)
+    return dataclasses.replace(place, node=statement, line=statement.lineno)

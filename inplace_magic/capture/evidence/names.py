@@ -1,0 +1,121 @@
+"""The user's names for tensors and modules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+
+from inplace_magic.capture.evidence import variables
+from inplace_magic.capture.evidence.tensor_info import describe
+from inplace_magic.capture.evidence.variables import Namespace, Variable, is_tensor
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.trace import TensorFacts
+
+MAX_OBJECTS = 30_000
+MAX_DEPTH = 4
+MAX_NAMES = 16
+
+
+class Names:
+    """An index of what the given namespaces hold. It keeps those objects, so drop it soon."""
+
+    def __init__(self, namespaces: Sequence[Namespace]) -> None:
+        self._namespaces = namespaces
+        self._module_paths: dict[int, dict[int, str]] = {}  # by the ids of a model and its part
+
+    @functools.cached_property
+    def variables(self) -> list[Variable]:
+        """Every tensor, array and module that was found, shortest names first."""
+        found = variables.search(
+            self._namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True
+        )
+        return list(found)
+
+    @property
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        return [(each.name, each.value) for each in self.variables if is_tensor(each.value)]
+
+    def of(self, value: object) -> str | None:
+        """The best name for this very object."""
+        return self._best_names.get(id(value))
+
+    def holding(self, node: Node) -> tuple[str, ...]:
+        """The names of the tensors that this node made."""
+        return _first_few(name for name, tensor in self.tensors if _has_node(tensor, node))
+
+    def module_path(self, root: nn.Module | None, module: nn.Module) -> str | None:
+        """Its path in the outermost module that was being called, or else its own name."""
+        if root is None:
+            return self.of(module)
+        if id(root) not in self._module_paths:
+            top = self.of(root)
+            if top is None or top.startswith("self"):
+                top = type(root).__name__
+            self._module_paths[id(root)] = {
+                id(member): f"{top}.{path}".rstrip(".") for path, member in root.named_modules()
+            }
+        return self._module_paths[id(root)].get(id(module)) or self.of(module)
+
+    def facts(self, tensor: Tensor) -> TensorFacts:
+        memory = values.memory_of(tensor)
+        same = []
+        aliases = []
+        for each in self._best_first:
+            if each.value is tensor or _is_twin(each.value, tensor):
+                same.append(each)
+            elif values.lies_in(each.value, memory):
+                aliases.append(each)
+        return TensorFacts(
+            describe(tensor),
+            values.size_in_bytes(tensor),
+            names=_first_few(each.name for each in same),
+            aliases=_first_few(each.name for each in aliases),
+            owner=_owner(same + aliases),
+            is_leaf=tensors.is_or_views_leaf(tensor),
+            requires_grad=tensor.requires_grad,
+            is_view=tensors.base_of(tensor) is not None,
+        )
+
+    @functools.cached_property
+    def _best_first(self) -> list[Variable]:
+        """A parameter's path in its model comes before a loop's variable, and `self` last."""
+        return sorted(
+            self.variables, key=lambda each: (not each.role, each.name.startswith("self"))
+        )
+
+    @functools.cached_property
+    def _best_names(self) -> dict[int, str]:
+        return {id(each.value): each.name for each in reversed(self._best_first)}
+
+
+def _first_few(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))[:MAX_NAMES]
+
+
+def _owner(holders: list[Variable]) -> Literal["parameter", "buffer", ""]:
+    for holder in holders:
+        if holder.role in ("parameter", "buffer"):
+            return holder.role
+    return ""
+
+
+def _has_node(tensor: Tensor, node: Node) -> bool:
+    try:
+        return tensor.grad_fn is node
+    except RuntimeError:  # a view that PyTorch no longer accepts
+        return False
+
+
+def _is_twin(value: object, saved: Tensor) -> bool:
+    """Autograd keeps a result as a detached twin of the tensor that the user holds."""
+    if not isinstance(value, Tensor) or saved.requires_grad or not value.requires_grad:
+        return False
+    memory = values.memory_of(value)
+    if memory is None or memory != values.memory_of(saved):
+        return False
+    return values.Layout.of(value) == values.Layout.of(saved)

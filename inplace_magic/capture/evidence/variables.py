@@ -1,0 +1,131 @@
+"""Finds the tensors, arrays and modules in the user's variables, without running their code."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.torch_api.frames import members_of
+from inplace_magic.code import source
+
+Namespace = Mapping[str, Any]
+Role = Literal["module", "parameter", "buffer", ""]
+
+MAX_ITEMS = 50  # looked at in one list or dict
+SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython"}
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    types.FrameType,
+    torch.optim.Optimizer,
+)
+
+
+class Variable(NamedTuple):
+    """An object, with an expression that gives it."""
+
+    name: str
+    value: Any
+    role: Role = ""  # as which an `nn.Module` has registered it
+    depth: int = 0  # the containers and plain attributes on the way to it
+
+
+def visible_namespaces(
+    boundary: types.CodeType | None, *, libraries: bool = True
+) -> list[Namespace]:
+    """The variables of each running frame outside torch, outermost first."""
+    found: list[Namespace] = []
+    for frame in outward_from(calling_frame(), boundary):
+        origin = source.origin_of(frame.f_code.co_filename)
+        if origin == "user":
+            found[:0] = [frame.f_globals, frame.f_locals]
+        elif libraries and origin == "library" and frame.f_code is not boundary:
+            found.insert(0, frame.f_locals)
+    return found
+
+
+def tensors_near(namespace: Namespace) -> list[Tensor]:
+    """A quick look for graphs that were built before the check began."""
+    near = search([namespace], budget=2000, depth=1, in_modules=False)
+    return [each.value for each in near if is_tensor(each.value)]
+
+
+def is_tensor(value: object) -> bool:
+    """Unlike `isinstance`, it does not ask the object for its `__class__`."""
+    return issubclass(type(value), Tensor)
+
+
+def is_tensor_or_array(value: object) -> bool:
+    return is_tensor(value) or type(value).__name__ == "ndarray"
+
+
+def search(
+    namespaces: Sequence[Namespace], *, budget: int, depth: int, in_modules: bool
+) -> Iterator[Variable]:
+    """Each tensor, array and module among the first `budget` objects, shortest names first."""
+    queue = deque(_public_variables(namespaces))
+    opened: set[tuple[int, bool]] = set()
+    for _ in range(budget):
+        if not queue:
+            return
+        variable = queue.popleft()
+        is_module = issubclass(type(variable.value), nn.Module)
+        if is_module or is_tensor_or_array(variable.value):
+            yield variable
+        # Opened once more as `self`, which is how a method's lines speak of it.
+        visit = id(variable.value), variable.name == "self"
+        if visit in opened or is_tensor(variable.value):
+            continue
+        opened.add(visit)
+        if is_module and in_modules:
+            queue += _registered_in(variable)
+        if variable.depth < depth:
+            for suffix, part in _parts(variable.value):
+                queue.append(Variable(variable.name + suffix, part, "", variable.depth + 1))
+
+
+def _public_variables(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
+    distinct = {id(namespace): namespace for namespace in namespaces}
+    for namespace in distinct.values():
+        for name, value in list(namespace.items()):
+            if _is_public(name) and name.isidentifier() and name not in SHELL_NAMES:
+                yield Variable(name, value)
+
+
+def _is_public(name: object) -> bool:
+    return type(name) is str and not name.startswith("_")
+
+
+def _registered_in(module: Variable) -> Iterator[Variable]:
+    roles: tuple[Role, ...] = ("module", "parameter", "buffer")
+    for role, members in zip(roles, members_of(module.value), strict=True):
+        for key, member in members.items():
+            yield Variable(f"{module.name}.{key}", member, role, module.depth)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    """Its items or public attributes, each with what to add to its name."""
+    kind = type(value)
+    for sequence in (list, tuple):
+        if issubclass(kind, sequence):
+            items = sequence.__getitem__(value, slice(MAX_ITEMS))
+            return [(f"[{index}]", item) for index, item in enumerate(items)]
+    if issubclass(kind, dict):
+        pairs = itertools.islice(dict.items(value), MAX_ITEMS)
+        return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
+    if issubclass(kind, _OPAQUE) or not kind.__dictoffset__:
+        return []
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    return [(f".{key}", item) for key, item in list(attributes.items()) if _is_public(key)]

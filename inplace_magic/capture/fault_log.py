@@ -1,0 +1,149 @@
+"""What one check owns: its faults, and the evidence for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import tick
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.graph_builder import GraphBuilder
+from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
+from inplace_magic.capture.evidence.write_contexts import WriteContexts
+from inplace_magic.capture.incident import Incident, IncidentKey
+from inplace_magic.capture.saved.records import Saver
+from inplace_magic.capture.torch_api.modes import has_compiled
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.options import Options
+from inplace_magic.trace import Fault, SilentWrite, Trace
+
+# Gets a trace of each silent fault alone, when it is first met. Nothing else would stop the run.
+SilentFaultListener = Callable[[Trace], None]
+
+MAX_FAULTS = 200  # distinct ones, by their lines
+MAX_GRAPHS = 8
+
+
+@dataclass
+class _Entry:
+    """A fault, and how often it was met."""
+
+    fault: Fault
+    count: int = 0
+    boxes: list[int] = field(default_factory=list)
+
+    def counted(self) -> Fault:
+        return dataclasses.replace(self.fault, count=self.count, boxes=tuple(self.boxes))
+
+
+class FaultLog:
+    """Turns each distinct incident into a fault once, and counts the repeats."""
+
+    def __init__(
+        self,
+        options: Options,
+        namespace: Namespace,
+        calls: CallRecorder,
+        backwards: BackwardLog,
+        listener: SilentFaultListener | None,
+    ) -> None:
+        self.trace = Trace(options)
+        self.namespace = namespace
+        self.began = tick()
+        self.write_contexts = WriteContexts()
+        self._calls = calls
+        self._backwards = backwards
+        self._listener = listener
+        self._operations_before = calls.operations
+        self._backwards_before = backwards.count
+        self._entries: dict[IncidentKey, _Entry] = {}
+        self._builder = GraphBuilder()
+        self._graphs = 0
+
+    def has(self, key: IncidentKey) -> bool:
+        return key in self._entries
+
+    def note(self, text: str) -> None:
+        if text not in self.trace.notes:
+            self.trace.notes.append(text)
+
+    def names(self) -> Names:
+        """What the check's namespace and the running frames hold now."""
+        return Names([self.namespace, *visible_namespaces(self._calls.boundary)])
+
+    def add(self, incidents: Sequence[Incident], roots: Sequence[Node | None]) -> None:
+        """Take in incidents that were met together, in the graph behind `roots`."""
+        fresh: dict[IncidentKey, _Entry] = {}
+        evidence = None
+        for incident in incidents:
+            key = incident.key
+            if key not in self._entries:
+                if len(self._entries) >= MAX_FAULTS:
+                    self.note(f"Only the first {MAX_FAULTS} distinct faults are reported.")
+                    continue
+                evidence = evidence or self._gather_evidence(roots)
+                self._entries[key] = fresh[key] = _Entry(incident.to_fault(evidence))
+            self._entries[key].count += 1
+            if key in fresh:
+                self._mark_box(fresh[key], incident.saver)
+        for entry in fresh.values():
+            self._announce(entry.counted())
+
+    def close(self) -> Trace:
+        trace = self.trace
+        trace.faults = [entry.counted() for entry in self._entries.values()]
+        trace.graph = self._builder.build()
+        trace.documents = self._builder.documents
+        trace.rank = _rank()
+        trace.operations = self._calls.operations - self._operations_before
+        trace.backwards = self._backwards.count - self._backwards_before
+        if trace.graph and trace.graph.truncated:
+            self.note(f"The graph is cut off at {graph.MAX_NODES:,} autograd nodes.")
+        self.namespace = {}
+        self._listener = None
+        return trace
+
+    def _gather_evidence(self, roots: Sequence[Node | None]) -> Evidence:
+        self.trace.compiled |= has_compiled()
+        names = self.names()
+        self._graphs += 1
+        if self._graphs <= MAX_GRAPHS:
+            self._builder.add_graph(roots, self._calls.journal, names)
+        else:
+            self.note(f"The graph is drawn for the first {MAX_GRAPHS} faults only.")
+        return Evidence(
+            roots, names, self._calls, self._backwards, self._builder, self.write_contexts
+        )
+
+    def _mark_box(self, entry: _Entry, saver: Saver) -> None:
+        box = None
+        if saver.call is not None:
+            box = self._builder.of_call(saver.call)
+        if box is None and saver.node_number is not None:
+            box = self._builder.of_node(saver.node_number)
+        if box is not None:
+            entry.boxes.append(box)
+
+    def _announce(self, fault: Fault) -> None:
+        if self._listener and isinstance(fault, SilentWrite) and fault.severity == "error":
+            alone = Trace(self.trace.options, [fault], compiled=self.trace.compiled, rank=_rank())
+            self._listener(alone)
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    # The launcher's word, for a script that has already destroyed its process group.
+    rank = os.environ.get("RANK", "")
+    if rank.isdigit() and "WORLD_SIZE" in os.environ:
+        return int(rank)
+    return None

@@ -1,0 +1,127 @@
+"""Stands in for the entry to autograd's engine, and runs it with the mode on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from inplace_magic.capture.calls.backwards import Backward
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import BackwardError, EndedBackward
+from inplace_magic.capture.intercept import adopt, errors
+from inplace_magic.capture.monitor import Monitor, current_monitor
+from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.saved.replays import inside
+from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api.nodes import EngineRequest
+from inplace_magic.capture.torch_api.ops import Args, Kwargs
+
+Engine = Callable[..., Any]
+
+
+def watched(engine: Engine) -> Engine:
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            running = _begin(args)
+            if running is None:
+                return engine(*args, **kwargs)
+            return running.run(engine, args, kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    modes.never_compile(run_backward, callees=False)
+    return run_backward
+
+
+@guarded
+def _begin(args: Args) -> _RunningBackward | None:
+    monitor = current_monitor()
+    return None if monitor is None else _RunningBackward(monitor, EngineRequest.of(args))
+
+
+class _RunningBackward:
+    """One run of the engine."""
+
+    def __init__(self, monitor: Monitor, request: EngineRequest) -> None:
+        self._monitor = monitor
+        self._request = request
+        self._outer = monitor.backwards.running
+        call = Call(nodes.next_node_number())
+        monitor.calls.place(call, "backward")
+        monitor.calls.journal.saw_backward = True
+        self._backward = Backward(call, bool(request.keeps_graph))
+        if self._outer is None:
+            monitor.backwards.count += 1
+
+    def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+        monitor = self._monitor
+        replay = inside.replay
+        # The mode is off here, and would miss hooks, custom backward code and recomputation.
+        mode_was_off = not modes.is_on_stack(monitor.mode)
+        failure = None
+        try:
+            self._set_running(self._outer or self._backward)
+            if mode_was_off:
+                modes.push_mode(monitor.mode)
+            gradients = engine(*args, **kwargs)
+        except RuntimeError as error:
+            failure = error
+            raise
+        finally:
+            if mode_was_off:
+                modes.remove_mode(monitor.mode)
+            inside.replay = replay  # a node that raised has not ended its own
+            try:
+                self._tell_detectors(failure)
+            finally:
+                failure = None  # its traceback holds this frame
+                self._set_running(self._outer)
+                self._end()
+        if self._request.makes_graph:
+            self._tag(gradients)
+        return gradients
+
+    def _set_running(self, backward: Backward | None) -> None:
+        monitor = self._monitor
+        monitor.backwards.running = backward
+        monitor.calls.tracker.counting = backward is None
+        monitor.choose_path()
+
+    @guarded
+    def _tell_detectors(self, error: RuntimeError | None) -> None:
+        monitor = self._monitor
+        retry, monitor.backwards.retry = monitor.backwards.retry, None
+        outermost = (self._outer or self._backward).call
+        ended = EndedBackward(
+            self._backward, outermost, self._roots(), self._request.inputs, monitor.calls
+        )
+        if error is None:
+            for detector in monitor.detectors:
+                detector.after_backward(ended)
+            return
+        raised = BackwardError(str(error), errors.is_explained(error), retry)
+        for detector in monitor.detectors:
+            if detector.on_backward_error(ended, raised):
+                errors.mark_explained(error)
+
+    @guarded
+    def _end(self) -> None:
+        if self._outer is not None:
+            return
+        monitor = self._monitor
+        try:
+            monitor.checks.hand_out_waiting(self._roots())
+        finally:
+            monitor.backwards.ended.append(self._backward)
+            adopt.relax(monitor)
+
+    @guarded
+    def _tag(self, gradients: Any) -> None:
+        self._monitor.calls.tag(self._backward.call, gradients)
+
+    def _roots(self) -> list[nodes.Node]:
+        return [node for node in map(nodes.node_of, self._request.outputs) if node is not None]
+
+
+modes.never_compile(_RunningBackward.run, callees=False)

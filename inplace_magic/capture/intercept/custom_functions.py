@@ -1,0 +1,95 @@
+"""Stands in for `Function.apply`, which the function mode does not see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.intercept import custom_nodes, errors, packing
+from inplace_magic.capture.monitor import Monitor, current_monitor
+from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.saved.packed import PackedRecord
+from inplace_magic.capture.saved.reads import Reads
+from inplace_magic.capture.saved.replays import inside
+from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+
+
+def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        applying = None if torch.compiler.is_compiling() else _begin(function)
+        if applying is None:
+            return nodes.apply_function(function, args, kwargs)
+        return applying.run(args, kwargs)
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+
+
+@guarded
+def _begin(function: type) -> _Applying | None:
+    if not torch.is_grad_enabled() or modes.in_transform() or modes.is_jit_tracing():
+        return None
+    monitor = current_monitor()
+    return None if monitor is None else _Applying(monitor, function)
+
+
+class _Applying:
+    """One call of a custom Function."""
+
+    def __init__(self, monitor: Monitor, function: type) -> None:
+        self._monitor = monitor
+        self._function = function
+        self._call = Call(nodes.next_node_number())
+        self._packer: packing.Packer | None = None
+        self._checkpoint: Reads | None = None
+        monitor.calls.place(self._call, function.__name__)  # ahead of the calls in its forward
+        if nodes.is_compiled_function(function):
+            for log in monitor.checks.logs:
+                log.trace.compiled = True
+            return
+        user_hooks = packing.user_hooks()
+        if user_hooks is not None:
+            self._packer = packing.Packer(self._call, user_hooks)
+        if nodes.is_checkpoint_function(function):
+            self._checkpoint = Reads(is_checkpoint=True)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        monitor = self._monitor
+        outer = inside.first_run
+        try:
+            if self._checkpoint is not None:
+                inside.first_run = self._checkpoint
+                monitor.quick = False
+            if self._packer is not None:
+                self._packer.push()
+            result = nodes.apply_function(self._function, args, kwargs)
+        except RuntimeError as error:
+            errors.explain_call(monitor, error, Op(self._function.__name__), args, {})
+            raise
+        finally:
+            inside.first_run = outer
+            monitor.choose_path()
+            packed = self._packer.pop() if self._packer else []
+        self._finish(result, packed)
+        return result
+
+    @guarded
+    def _finish(self, result: Any, packed: list[PackedRecord]) -> None:
+        monitor = self._monitor
+        if monitor.checks.options.copies_saved_tensors:
+            for record in packed:
+                monitor.protect(record)
+        outputs = monitor.calls.tag(self._call, result)
+        if outputs:
+            monitor.calls.operations += 1
+        for node in {output.grad_fn for output in outputs}:
+            if nodes.is_custom_node(node):
+                custom_nodes.watch(monitor, node, self._call, self._checkpoint)
+
+
+# The user's forward may be compiled code.
+for _function in (apply, _Applying.run, nodes.apply_function):
+    modes.never_compile(_function, callees=False)

@@ -1,0 +1,103 @@
+"""The function mode, through which every torch call of a checked run passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from sys import _getframe
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.intercept import errors, full_path, packing, unsaved
+from inplace_magic.capture.intercept.unpacking import unpack
+from inplace_magic.capture.monitor import Monitor
+from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.torch_api import modes, ops
+from inplace_magic.capture.torch_api.hook_stack import pop_hooks, push_hooks, top_hooks
+from inplace_magic.capture.torch_api.nodes import next_node_number
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+
+Function = Callable[..., Any]
+_known_op = ops.known.get
+
+
+class Mode(torch.overrides.TorchFunctionMode):
+    """Records an op that can spoil nothing by itself, and sends any other down the full path."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.inplace_magic_monitor = monitor
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+        monitor = self.inplace_magic_monitor
+        op = _known_op(func) or ops.classify(func)
+        try:
+            if op.role == "inspect":
+                return func(*args, **kwargs)
+            if not monitor.quick or top_hooks() is not None:
+                return full_path.run(monitor, op, func, args, kwargs)
+            may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+            if may_write and not unsaved.spoils_nothing(monitor, op, args, kwargs):
+                return full_path.run(monitor, op, func, args, kwargs)
+
+            # The quick path.
+            if monitor.hooking and _can_hook():
+                return _run_hooked(monitor, op, func, args, kwargs, _getframe().f_back)
+            first_node = next_node_number()
+            result = func(*args, **kwargs)
+            made = next_node_number() - first_node
+            if made:
+                monitor.calls.record(op.name, first_node, made, result, _getframe().f_back)
+        except BaseException as error:
+            if isinstance(error, RuntimeError):
+                errors.explain_call(monitor, error, op, args, kwargs)
+            hide_own_frames(error)
+            raise
+        return result
+
+
+modes.never_compile(Mode.__torch_function__)
+
+
+def own_mode_on_top() -> Mode | None:
+    stack = modes.mode_stack()
+    if stack and isinstance(stack[-1], Mode):
+        return stack[-1]
+    return None
+
+
+def _can_hook() -> bool:
+    # `jit.trace` compares two runs, with and without grad, down to the line that made each call.
+    return packing.can_hook() and not modes.is_jit_tracing()
+
+
+def _run_hooked(
+    monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType | None
+) -> Any:
+    call = Call(next_node_number())
+    try:
+        push_hooks(MethodType(packing.pack, call), unpack)
+        result = func(*args, **kwargs)
+    finally:
+        if top_hooks() is not None:  # an interrupt can come before the push
+            pop_hooks()
+    if next_node_number() != call.first_node:
+        _record_hooked(monitor, op, call, result, caller)
+    return result
+
+
+@guarded
+def _record_hooked(
+    monitor: Monitor, op: Op, call: Call, result: Any, caller: FrameType | None
+) -> None:
+    monitor.calls.operations += 1
+    monitor.calls.place(call, op.name, caller)
+    monitor.calls.tag(call, result, hooked=True)

@@ -1,0 +1,79 @@
+"""A quick yes for the writes of healthy code, which go to tensors that no graph holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from inplace_magic.capture.monitor import Monitor
+from inplace_magic.capture.safety import note_own_fault
+from inplace_magic.capture.saved.records import may_be_saved
+from inplace_magic.capture.torch_api import ops
+from inplace_magic.capture.torch_api.modes import has_override, in_transform, is_jit_tracing
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+from inplace_magic.capture.torch_api.tensors import base_of
+
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this call can be treated as one that only reads."""
+    if op.role != "compute" or not args or "out" in kwargs:
+        return False
+    if not (op.targets or op.plain):
+        return False  # its nodes may hide what they save
+    # Only the full path tells the hooks that BatchNorm will not use its statistics.
+    if (monitor.hooking and op.route) or is_jit_tracing():
+        return False
+    try:
+        targets = op.written(args, kwargs)
+        if not all(map(_is_unsaved, targets)):
+            return False
+        return not torch.is_grad_enabled() or _can_be_recorded(op, targets, args, kwargs)
+    except Exception as error:
+        note_own_fault(error)
+        return False
+
+
+def can_be_updated(parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
+    """Whether writes to these, and to the parameters' gradients, need nobody to watch them."""
+    gradients = set()
+    for parameter in parameters:
+        if not (_takes_any_write(parameter) and parameter.is_leaf):
+            return False
+        gradient = parameter.grad
+        if gradient is not None:
+            gradients.add(id(gradient))
+            if not _takes_any_write(gradient, owners=1):
+                return False
+    for tensors in others:
+        for tensor in tensors:
+            if tensor is not None and id(tensor) not in gradients and not _takes_any_write(tensor):
+                return False
+    return True
+
+
+def _can_be_recorded(op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> bool:
+    if op.name == "__setitem__":  # its node hides what it saves
+        return False
+    given = list(map(id, ops.tensor_arguments(args, kwargs)))
+    # `x *= x` saves what it overwrites.
+    return all(given.count(id(target)) <= 1 for target in targets)
+
+
+def _takes_any_write(tensor: Any, owners: int = 0) -> bool:
+    if not _is_unsaved(tensor, owners):
+        return False
+    # PyTorch refuses a write to an expanded tensor, and the mode must be there to explain that.
+    return bool(tensor.is_contiguous() or not (tensor.is_nested or 0 in tensor.stride()))
+
+
+def _is_unsaved(tensor: Any, owners: int = 0) -> bool:
+    """This is not `guarded`, so it first makes sure that nobody would see its questions."""
+    if type(tensor) not in _ORDINARY or has_override(tensor) or in_transform():
+        return False
+    # A write to a view makes a node that hides what it saves.
+    return base_of(tensor) is None and not may_be_saved(tensor, owners)

@@ -1,0 +1,126 @@
+"""What nested checks on one thread share: the records, the detectors, and the path of each op."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.changed_reads import ChangedReads
+from inplace_magic.capture.detectors.changed_values import ChangedValues
+from inplace_magic.capture.detectors.freed_graph import FreedNodes
+from inplace_magic.capture.detectors.outside_writes import OutsideWrites
+from inplace_magic.capture.detectors.refused_write import RefusedWrite
+from inplace_magic.capture.detectors.stale_version import StaleVersion
+from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
+from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.open_checks import OpenChecks
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.records import SavedRecord
+from inplace_magic.capture.saved.replays import inside
+from inplace_magic.capture.torch_api.modes import mode_stack
+
+DETECTORS = (StaleVersion, ChangedValues, ChangedReads, UnusedSpoiled, FreedNodes, RefusedWrite)
+DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
+
+
+class Monitor:
+    """Lives from the start of a thread's outermost check to its end."""
+
+    def __init__(self, boundary: CodeType | None) -> None:
+        self.calls = CallRecorder(boundary)
+        self.backwards = BackwardLog()
+        self.checks = OpenChecks(self.backwards)
+        self._services = Services(
+            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled
+        )
+        self.detectors: list[Detector] = []
+
+        self.mode: object = None  # the function mode, while it is in place
+        self.quick = False  # an op that can spoil nothing may take the quick path
+        self.hooking = False  # ops run under our saved-tensor hooks
+        self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
+
+    def set_checks(self, logs: list[FaultLog]) -> None:
+        """Serve these checks from now on. Safe to repeat."""
+        self.checks.set_logs(logs)
+        options = self.checks.options
+        if options.copies_saved_tensors:
+            self.hooking = True
+            self.calls.settle()
+        self.choose_path()
+        wanted: list[type[Detector]] = []
+        if logs:
+            wanted += DETECTORS
+        if options.deep:
+            wanted += DEEP_DETECTORS
+        self._set_detectors(wanted)
+
+    def choose_path(self) -> None:
+        """The quick path takes no copies, and follows no backward and no checkpoint."""
+        busy = self.backwards.running or inside.first_run
+        self.quick = bool(self.checks.logs) and not (
+            busy or self.checks.options.copies_saved_tensors
+        )
+
+    def protect(self, record: SavedRecord) -> None:
+        """Take the copy that --deep compares with, and that --keep-going gives to backward."""
+        record.keep_copy()
+        can_be_given = not (record.read_only_if_replayed or record.protected)
+        if self.checks.options.keep_going and can_be_given and record.original is not None:
+            record.protected = True
+            self.checks.count_copy(record, values.size_in_bytes(record.original))
+        for detector in self.detectors:
+            detector.on_copy(record)
+
+    def tell_spoiled(self, record: SavedRecord) -> None:
+        for detector in self.detectors:
+            detector.after_write(record)
+
+    def _set_detectors(self, wanted: list[type[Detector]]) -> None:
+        running = {type(detector): detector for detector in self.detectors}
+        for kind, detector in running.items():
+            if kind not in wanted:
+                detector.close()
+        self.detectors = [running.get(kind) or kind(self._services) for kind in wanted]
+
+
+class _ThisThread(threading.local):
+    """The monitor of the checks that this thread has started."""
+
+    monitor: Monitor | None = None
+
+
+this_thread = _ThisThread()
+
+
+def current_monitor() -> Monitor | None:
+    """The mode stack is asked too, because autograd carries it over to its own threads."""
+    monitor = this_thread.monitor
+    if monitor is None:
+        monitor = _on_mode_stack()
+    if monitor is None or not monitor.checks.logs:
+        return None
+    return monitor
+
+
+def call_under(monitor: Monitor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call with this monitor as the current one, although its mode is off the stack."""
+    outer = this_thread.monitor
+    try:
+        this_thread.monitor = monitor
+        return function(*args, **kwargs)
+    finally:
+        this_thread.monitor = outer
+
+
+def _on_mode_stack() -> Monitor | None:
+    for mode in mode_stack():
+        monitor = getattr(mode, "inplace_magic_monitor", None)
+        if isinstance(monitor, Monitor):
+            return monitor
+    return None

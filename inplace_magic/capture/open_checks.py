@@ -1,0 +1,65 @@
+"""The checks that are running on one thread. Whatever is found goes to each of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.options import Options
+
+
+class OpenChecks:
+    """The fault logs of nested checks, and the options that they ask for together."""
+
+    def __init__(self, backwards: BackwardLog) -> None:
+        self.logs: list[FaultLog] = []  # outermost first
+        self.options = Options()
+        self._backwards = backwards
+        self._waiting: list[Incident] = []
+        self._copied_bytes = 0
+
+    def set_logs(self, logs: list[FaultLog]) -> None:
+        self.logs = logs
+        self.options = Options(
+            deep=any(log.trace.options.deep for log in logs),
+            keep_going=any(log.trace.options.keep_going for log in logs),
+        )
+        if not logs:
+            self._waiting = []
+
+    def report(self, incident: Incident, roots: Sequence[Node | None] = ()) -> None:
+        """Inside a backward it waits, since the user's frames may be on another thread."""
+        running = self._backwards.running
+        if running is None:
+            self._hand_out([incident], roots)
+        else:
+            incident.backward = running.call
+            self._waiting.append(incident)
+
+    def hand_out_waiting(self, roots: Sequence[Node]) -> None:
+        """Once the outermost backward, which started from `roots`, has ended."""
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            self._hand_out(waiting, roots)
+
+    def note(self, text: str) -> None:
+        for log in self.logs:
+            log.note(text)
+
+    def count_copy(self, owner: object, size: int) -> None:
+        """Count memory that --keep-going takes, for as long as `owner` lives."""
+        self._copied_bytes += size
+        weakref.finalize(owner, self._uncount_copy, size).atexit = False
+        for log in self.logs:
+            log.trace.copied_bytes = max(log.trace.copied_bytes, self._copied_bytes)
+
+    def _uncount_copy(self, size: int) -> None:
+        self._copied_bytes -= size
+
+    def _hand_out(self, incidents: list[Incident], roots: Sequence[Node | None]) -> None:
+        for log in self.logs:
+            log.add(incidents, roots)

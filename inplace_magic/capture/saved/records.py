@@ -1,0 +1,236 @@
+"""Records of the tensors that some backward will need, filed under their storages."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.values import Layout
+from inplace_magic.capture.saved.weak_list import WeakList
+from inplace_magic.capture.saved.write_log import LoggedWrite, WriteLog
+from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.nodes import node_number
+from inplace_magic.capture.torch_api.slots import Slot
+from inplace_magic.trace import Route
+
+MAX_WRITES = 16  # distinct lines that are blamed for one tensor
+
+
+class Saver(NamedTuple):
+    """The op that keeps a tensor for backward, as far as it is known."""
+
+    call: Call | None = None  # None for a graph that was built outside a check
+    node: str | None = None
+    node_number: int | None = None
+    slot: str | None = None
+    is_result: bool = False
+
+
+class SavedRecord:
+    """A tensor that backward will need, and what has been written over it since.
+
+    Most fields stay at the class's defaults, which keeps the pack hook cheap.
+    """
+
+    # The fields of its `Saver`.
+    call: Call | None = None
+    node: str | None = None
+    node_number: int | None = None
+    slot: str | None = None
+    is_result = False
+
+    tensor: Tensor | None = None  # held only where autograd or `ctx` would hold it too
+    layout: Layout | None = None  # otherwise, where to find it in the storage
+    storage: TrackedStorage | None = None  # None while no write to it is of interest
+    version: int | None = None  # None where PyTorch would not check it
+    route: Route | None = None  # why PyTorch would not check it
+    values_unused = False  # such as the running statistics that BatchNorm saves in training
+    read_only_if_replayed = False  # autograd did not save it, so backward may never read it
+
+    original: Tensor | None = None  # a copy of the values as saved, once they are at risk
+    latest: Tensor | None = None  # a copy of the values after the last write that was seen
+    protected = False  # --keep-going hands `original` to backward
+
+    writes: tuple[LoggedWrite, ...] = ()
+    suspects: tuple[Call, ...] = ()  # lines that ran while another thread may have written
+    doomed = False  # a write that we saw moved its version
+    reported = False  # a backward has needed it since it was spoiled
+    exposed = False  # code outside torch can reach it, so --deep compares it after every line
+
+    @property
+    def saver(self) -> Saver:
+        return Saver(self.call, self.node, self.node_number, self.slot, self.is_result)
+
+    def stand_for(self, slot: Slot, call: Call | None) -> None:
+        """Describe what an intact, unhooked slot holds."""
+        self.call = call
+        self.node = slot.node.name()
+        self.node_number = node_number(slot.node)
+        self.slot = slot.name
+        self.is_result = slot.result_number() is not None
+        self.tensor = slot.content
+        self.version = tensors.version(slot.content)
+        self.values_unused = slot.values_unused
+
+    def follow(self, tensor: Tensor) -> TrackedStorage:
+        """Be told of writes to this tensor's storage."""
+        self.storage = tracked_storage(tensor)
+        self.storage.add(self)
+        if self.tensor is None and tensors.is_dense(tensor):
+            self.layout = Layout.of(tensor)
+        return self.storage
+
+    def stop_following(self) -> None:
+        self.storage = None
+
+    def release(self) -> None:
+        """Drop every tensor, once no backward can need it."""
+        self.storage = self.tensor = self.original = self.latest = None
+
+    def current(self) -> Tensor | None:
+        """The tensor as it is now, if its memory is still there."""
+        if self.tensor is not None:
+            return self.tensor
+        if self.storage is None or self.layout is None:
+            return None
+        return self.storage.view(self.layout)
+
+    def keep_copy(self) -> None:
+        if self.original is None:
+            tensor = self.current()
+            if tensor is not None:
+                self.original = values.copy_of(tensor)
+
+    def blame(self, write: LoggedWrite) -> None:
+        instruction = write.call.site.instruction
+        is_new = all(each.call.site.instruction != instruction for each in self.writes)
+        if is_new and len(self.writes) < MAX_WRITES:
+            self.writes += (write,)
+
+    def doom(self, write: LoggedWrite) -> None:
+        """Note the write that moved its version. Later ones can make nothing worse."""
+        self.writes = (write,)
+        self.doomed = True
+        self.storage = self.latest = None
+
+    def is_stale(self) -> bool:
+        """Whether PyTorch's own check would fail."""
+        if self.tensor is None or self.version is None:
+            return False
+        return tensors.version(self.tensor) != self.version
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        """Whether these are other values than were saved. False without a copy to compare."""
+        if self.original is None or self.values_unused:
+            return False
+        return values.differ(self.original, tensor)
+
+    def has_changed_again(self) -> bool:
+        """Whether it has new wrong values since this was last asked, or since it was saved."""
+        before = self.original if self.latest is None else self.latest
+        tensor = self.current()
+        if before is None or tensor is None or not values.differ(before, tensor):
+            return False
+        if self.original is not None and not values.differ(self.original, tensor):
+            # It was put back, as by gradcheck, so whatever wrote so far has done no harm.
+            self.latest = None
+            self.writes = ()
+            return False
+        self.latest = values.copy_of(tensor)
+        return True
+
+
+class TrackedStorage:
+    """The records on one storage, and the writes to it. It lives as long as the storage does."""
+
+    def __init__(self, storage: torch.UntypedStorage | None) -> None:
+        self._storage = None
+        if storage is not None:
+            # A callback written in Python could swallow the user's Ctrl-C.
+            self._storage = weakref.ref(storage, functools.partial(_tracked.pop, id(storage)))
+        self._records: WeakList[SavedRecord] = WeakList()
+        self.write_log = WriteLog()
+
+    def add(self, record: SavedRecord) -> None:
+        self._records.add(record)
+
+    def records(self) -> list[SavedRecord]:
+        """Those that a write could still spoil."""
+        following = [record for record in self._records.alive() if record.storage is self]
+        self._records.replace(following)
+        return following
+
+    def log(self, tensor: Tensor, write: LoggedWrite) -> None:
+        if self._storage is not None:
+            self.write_log.add(tensor, write)
+
+    def view(self, layout: Layout) -> Tensor | None:
+        storage = self._storage() if self._storage else None
+        return None if storage is None else layout.view(storage)
+
+
+# These outlive a check, as graphs do: a later cell can run the backward.
+_tracked: dict[int, TrackedStorage] = {}
+_WITHOUT_STORAGE = TrackedStorage(None)  # sparse tensors and the like, told apart by their records
+# Most saved tensors are freed before anything is written, and never need their storage looked up.
+unfiled: WeakList[SavedRecord] = WeakList()
+
+
+def tracked_storage(tensor: Tensor) -> TrackedStorage:
+    storage = tensors.storage_of(tensor)
+    if storage is None:
+        return _WITHOUT_STORAGE
+    tracked = _tracked.get(id(storage))
+    if tracked is None:
+        tracked = _tracked[id(storage)] = TrackedStorage(storage)
+    return tracked
+
+
+def records_on(tensor: Tensor) -> list[SavedRecord]:
+    """The records that a write to this tensor's storage could spoil."""
+    _file_records()
+    return tracked_storage(tensor).records()
+
+
+def may_be_saved(tensor: Tensor, owners: int = 0) -> bool:
+    """False only if it is certain that no backward needs any of this tensor's storage.
+
+    `owners` counts the tensors that are known to hold this one as their `.grad`.
+    """
+    storage = tensors.unshared_storage(tensor, owners)
+    if storage is None:
+        return True
+    # Hooks and `ctx` hold tensors from Python, which torch's reference counts do not show.
+    _file_records()
+    tracked = _tracked.get(id(storage))
+    return tracked is not None and bool(tracked.write_log or tracked.records())
+
+
+def forget_contents(storage: torch.UntypedStorage) -> None:
+    """Stop comparing the saved tensors on this storage."""
+    _file_records()
+    tracked = _tracked.get(id(storage))
+    if tracked is not None:
+        for record in tracked.records():
+            record.stop_following()
+
+
+def counters_at(version: int) -> Iterator[tuple[WriteLog, Tensor]]:
+    """Every logged version counter that stands at this version now, with its log."""
+    for tracked in list(_tracked.values()):
+        for counter in tracked.write_log.counters():
+            if tensors.version(counter) == version:
+                yield tracked.write_log, counter
+
+
+def _file_records() -> None:
+    for record in unfiled.drain():
+        if record.storage is None and record.tensor is not None and not record.doomed:
+            record.follow(record.tensor)

@@ -1,0 +1,128 @@
+"""Copying and comparing tensors' contents, unseen by the user's modes."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.torch_api.modes import unobserved
+from inplace_magic.capture.torch_api.tensors import is_dense, is_real
+
+
+class Layout(NamedTuple):
+    """Where a dense tensor lies in its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    @property
+    def extent(self) -> range:
+        """The bytes from its first element to its last."""
+        if 0 in self.shape:
+            return range(0)
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        width = self.dtype.itemsize
+        return range(self.offset * width, (self.offset + last + 1) * width)
+
+    @unobserved
+    def view(self, storage: torch.UntypedStorage) -> Tensor | None:
+        if self.extent.stop > storage.nbytes():
+            return None
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
+
+
+def overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors on one storage can have an element in common."""
+    if not (is_dense(first) and is_dense(second)):
+        return False
+    return overlap(Layout.of(first).extent, Layout.of(second).extent)
+
+
+def memory_of(value: object) -> range | None:
+    """The addresses behind a tensor's whole storage, or the first behind a NumPy array."""
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and issubclass(type(value), numpy.ndarray):
+        start = numpy.ndarray.__array_interface__.__get__(value)["data"][0]
+        return range(start, start + 1)
+    if isinstance(value, Tensor) and is_dense(value):
+        storage = value.untyped_storage()
+        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    return None
+
+
+def lies_in(value: object, memory: range | None) -> bool:
+    """Whether this is a tensor or an array on that memory."""
+    if not memory:
+        return False
+    own = memory_of(value)
+    return own is not None and len(own) > 0 and overlap(own, memory)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """FSDP frees the storage under a live tensor, and reading that would crash the process."""
+    if not is_dense(tensor):
+        return False
+    return Layout.of(tensor).extent.stop <= tensor.untyped_storage().nbytes()
+
+
+@unobserved
+def copy_of(tensor: Tensor) -> Tensor | None:
+    """None for a tensor whose values cannot be read."""
+    dense = is_dense(tensor)
+    if not is_real(tensor) or (dense and not is_readable(tensor)):
+        return None
+    tensor = tensor.detach()
+    if not dense or 0 not in tensor.stride():
+        return tensor.clone()
+    # An expanded tensor is copied at its real size.
+    once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    return tensor[once].clone().expand(tensor.shape)
+
+
+@unobserved
+def differ(copy: Tensor, tensor: Tensor) -> bool:
+    """False too where the two cannot be compared, since that is no evidence of a fault."""
+    if not is_readable(tensor) or not is_dense(copy):
+        return False
+    if copy.shape != tensor.shape:
+        return True
+    tensor = tensor.detach().to(copy.device)
+    if copy.dtype != tensor.dtype:
+        return True
+    if torch.equal(copy, tensor):
+        return False
+    both_nan = (copy != copy) & (tensor != tensor)
+    return not bool(((copy == tensor) | both_nan).all())
+
+
+@unobserved
+def differs_within(part: Tensor, whole: Layout, copy: Tensor) -> bool:
+    """Whether `part` sees a change in the region `whole` of its storage, once equal to `copy`."""
+    if Layout.of(part) == whole:
+        return differ(copy, part)
+    if 0 in whole.stride or copy.shape != whole.shape:
+        return False
+    before = part.untyped_storage().clone()
+    region, old_part = whole.view(before), Layout.of(part).view(before)
+    if region is None or old_part is None:
+        return False
+    region.copy_(copy)
+    return differ(old_part, part)
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    return 0 if tensor.is_nested else int(tensor.numel()) * tensor.element_size()

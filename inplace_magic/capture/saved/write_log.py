@@ -1,0 +1,142 @@
+"""The writes that moved the version counters of one storage."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from inplace_magic.capture.calls.sites import Call, Instruction, Site
+from inplace_magic.capture.torch_api import tensors
+from inplace_magic.trace import Route, WriteContext
+
+MAX_WRITERS = 64  # remembered for one storage, each a call stack and a version counter
+EARLIEST = 2  # the first writes of each writer that are remembered
+LATEST = 6  # and the last
+
+
+@dataclass(slots=True)
+class LoggedWrite:
+    """One call's write to one tensor."""
+
+    call: Call
+    before: int | None = None  # the version counter
+    after: int | None = None
+    recorded: bool = False  # by autograd
+    grad_enabled: bool = True
+    route: Route = "data"  # how it got past the version check, if it did
+    # If it did harm, what its own check saw at this line. A later check may run the backward.
+    contexts: Sequence[tuple[Site, WriteContext]] = ()
+
+
+class Culprits(NamedTuple):
+    """The writes that moved a version counter."""
+
+    writes: list[LoggedWrite]  # earliest first
+    some_unseen: bool  # it moved further than they explain
+
+
+class _Writer:
+    """The writes that one site made through one version counter."""
+
+    __slots__ = ("counter", "earliest", "latest", "total")
+
+    def __init__(self, counter: Tensor | None) -> None:
+        self.counter = counter
+        self.earliest: list[LoggedWrite] = []
+        self.latest: deque[LoggedWrite] = deque(maxlen=LATEST)
+        self.total = 0
+
+    @property
+    def writes(self) -> list[LoggedWrite]:
+        return [*self.earliest, *self.latest]
+
+    def add(self, write: LoggedWrite) -> None:
+        if self.total < EARLIEST:
+            self.earliest.append(write)
+        else:
+            self.latest.append(write)
+        self.total += 1
+
+    def is_on(self, tensor: Tensor) -> bool:
+        return self.counter is None or tensors.shares_counter(self.counter, tensor)
+
+    def goes_on_with(self, tensor: Tensor, write: LoggedWrite) -> bool:
+        """A counter only rises, which soon rules out most others. One that is reset starts anew."""
+        last = (self.latest or self.earliest)[-1]
+        return (last.after or 0) <= (write.before or 0) and self.is_on(tensor)
+
+
+class WriteLog:
+    """A bounded log, which keeps the first and the last writes of each call stack."""
+
+    def __init__(self) -> None:
+        self._writers: dict[Site, list[_Writer]] = {}  # the one that wrote last comes last
+        self.overflowed = False
+
+    def __bool__(self) -> bool:
+        return bool(self._writers)
+
+    def add(self, tensor: Tensor, write: LoggedWrite) -> None:
+        # One site can write through several counters, as a loop over a flat buffer's parts does.
+        site = write.call.site
+        of_site = self._writers.pop(site, [])
+        writer = next((each for each in of_site if each.goes_on_with(tensor, write)), None)
+        if writer is None:
+            writer = _Writer(tensors.counter_handle(tensor))
+        else:
+            of_site.remove(writer)
+        writer.add(write)
+        self._writers[site] = [*of_site, writer]
+        if sum(map(len, self._writers.values())) > MAX_WRITERS:
+            self._drop_a_writer()
+
+    def since(self, tensor: Tensor, version: int) -> Culprits:
+        """What moved this tensor's counter past `version`."""
+        writers = [writer for writer in self._every_writer() if writer.is_on(tensor)]
+        every_write = [write for writer in writers for write in writer.writes]
+        every_write.sort(key=lambda write: write.call.time)
+        culprits: list[LoggedWrite] = []
+        ceiling = tensors.version(tensor)
+        for write in reversed(every_write):
+            # A write above the ceiling was taken back by a reset of the counter, as FSDP does.
+            if version < (write.after or 0) <= ceiling:
+                culprits.insert(0, write)
+                ceiling = write.before or 0
+        if not culprits:
+            return Culprits([], some_unseen=True)
+        forgot_some = self.overflowed or any(each.total > len(each.writes) for each in writers)
+        return Culprits(culprits, not forgot_some and leave_a_gap(culprits, tensor, version))
+
+    def counters(self) -> list[Tensor]:
+        """A handle on the version counter of each writer."""
+        return [each.counter for each in self._every_writer() if each.counter is not None]
+
+    def _every_writer(self) -> Iterator[_Writer]:
+        return itertools.chain.from_iterable(self._writers.values())
+
+    def _drop_a_writer(self) -> None:
+        """Each `.data` has a new counter. A line that used many must not push out the others."""
+        site = max(self._writers, key=lambda each: len(self._writers[each]))
+        del self._writers[site][0]
+        if not self._writers[site]:
+            del self._writers[site]
+        self.overflowed = True
+
+
+def leave_a_gap(writes: list[LoggedWrite], tensor: Tensor, version: int) -> bool:
+    """Whether the tensor's counter has moved further past `version` than these writes moved it."""
+    seen = sum((write.after or 0) - max(write.before or 0, version) for write in writes)
+    return seen < tensors.version(tensor) - version
+
+
+def one_per_instruction(writes: Iterable[LoggedWrite]) -> list[LoggedWrite]:
+    """The first write of each place in the user's code."""
+    first: dict[Instruction, LoggedWrite] = {}
+    for write in writes:
+        first.setdefault(write.call.site.instruction, write)
+    return list(first.values())

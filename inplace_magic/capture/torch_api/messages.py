@@ -1,0 +1,84 @@
+"""The texts of the errors that a check explains."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from inplace_magic.trace import Refusal
+
+VERSION_ERROR = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+_FREED_ERROR = "Trying to backward through the graph a second time"
+_REFUSED_READ = "its base or another view of its base has been modified inplace"
+_VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+
+# What PyTorch says when it refuses a write. The first match wins.
+_REFUSALS: dict[Refusal, str] = {
+    "leaf-view": "a view of a leaf Variable that requires grad is being used in an in-place",
+    "leaf": "a leaf Variable that requires grad is being used in an in-place",
+    "leaf-dirty": "a leaf Variable that requires grad has been used in an in-place",
+    "multi-view": "output of a function that returns multiple views",
+    "function-view": "This view was created inside a custom Function",
+    "no-grad-view": "view was created in no_grad mode",
+    "inference-view": "view was created in inference mode",
+    "inference": "Inplace update to inference tensor",
+    "expanded": "more than one element of the written-to tensor refers to a single memory",
+    "overlap": "some elements of the input tensor and the written-to tensor refer to a single",
+    "out": "functions with out=... arguments don't support automatic differentiation",
+    "resize": "cannot resize variables that require grad",
+    "detach-view": "Can't detach views in-place",
+}
+
+
+class Versions(NamedTuple):
+    """The two numbers in a version error."""
+
+    found: int
+    expected: int
+
+
+def is_autograd_error(error: BaseException) -> bool:
+    """Whether this is one of the errors that a check explains."""
+    if not isinstance(error, RuntimeError):
+        return False
+    message = str(error)
+    return is_version_error(message) or is_freed_error(message) or refusal_in(message) is not None
+
+
+def is_version_error(message: str) -> bool:
+    return VERSION_ERROR in message
+
+
+def is_freed_error(message: str) -> bool:
+    return _FREED_ERROR in message
+
+
+def refusal_in(message: str) -> Refusal | None:
+    for refusal, words in _REFUSALS.items():
+        if words in message:
+            return refusal
+    return None
+
+
+def is_refused_read(message: str) -> bool:
+    """Whether PyTorch refuses to read a view, because of an earlier write to its base."""
+    return _REFUSED_READ in message
+
+
+def versions_in(message: str) -> Versions | None:
+    match = _VERSIONS.search(message)
+    if match is None:
+        return None
+    return Versions(int(match[1]), int(match[2]))
+
+
+def names_an_ops_result(message: str) -> bool:
+    """Whether a version error says which op made the tensor."""
+    return "which is output" in message
+
+
+def without_hint(message: str) -> str:
+    """The part of a version error that is the same wherever it is raised."""
+    return message.partition(" Hint")[0]

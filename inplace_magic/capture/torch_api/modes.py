@@ -1,0 +1,104 @@
+"""The stack of function modes, and the other things that can be watching or tracing a call."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_C: Any = torch._C
+_eval_frame = _C._dynamo.eval_frame
+
+push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+has_override: Callable[[Any], bool] = _C._has_torch_function_unary
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+overrides_disabled = _C.DisableTorchFunction
+
+
+def mode_stack() -> list[Any]:
+    """The function modes of this thread, the innermost last."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def is_on_stack(mode: object) -> bool:
+    return any(other is mode for other in mode_stack())
+
+
+def remove_mode(mode: object) -> None:
+    """Remove a mode by identity. An interrupt, or `set_default_device`, can bury it."""
+    above = []
+    try:
+        while is_on_stack(mode):
+            above.append(_C._pop_torch_function_stack())
+    finally:
+        for other in reversed(above):
+            if other is not mode:
+                push_mode(other)
+
+
+def without_mode(top_mode: object, work: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    """Call `work` with the innermost mode taken off."""
+    try:
+        remove_mode(top_mode)
+        return work(*args, **kwargs)
+    finally:
+        remove_mode(top_mode)
+        push_mode(top_mode)
+
+
+def recall_mode(mode: object) -> None:
+    """Put a mode that torch has set aside back on the stack.
+
+    Torch does that in a generator, which an interrupt can leave open in a traceback. It would
+    push the mode again whenever the traceback is dropped.
+    """
+    if is_on_stack(mode):
+        return
+    for holder in gc.get_referrers(mode):
+        if inspect.isgenerator(holder) and holder.__name__ == "_pop_mode_temporarily":
+            holder.close()
+
+
+def unobserved(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hide our own tensor operations from autograd and from the user's modes and transforms.
+
+    It is no context manager, since an interrupt could leave a generator behind a `with` open.
+    """
+
+    @functools.wraps(function)
+    def unseen(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with (
+            overrides_disabled(),
+            _C._DisableTorchDispatch(),
+            _C._DisableFuncTorch(),
+            _C._InferenceMode(False),  # puts the grad mode back too
+        ):
+            _C._set_grad_enabled(False)
+            return function(*args, **kwargs)
+
+    return unseen
+
+
+def never_compile(function: Callable[..., Any], *, callees: bool = True) -> None:
+    """Keep dynamo off a function that runs between the graphs of compiled code."""
+    action = _eval_frame._FrameAction
+    for_callees = action.SKIP if callees else action.DEFAULT
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, for_callees)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has made any graph in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    if utilities is None:
+        return False
+    return bool(utilities.counters.get("stats", {}).get("unique_graphs"))

@@ -1,0 +1,164 @@
+"""The nodes of autograd's graph, and the engine that runs them."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from inplace_magic.capture.torch_api.tensors import base_of, base_or_self
+
+Node = Any  # torch's node classes are made at run time and share no base
+
+_C: Any = torch._C
+_AccumulateGrad = _C._functions.AccumulateGrad
+_apply = inspect.getattr_static(_C._FunctionBase, "apply")
+_COMPILER_PACKAGES = ("torch._functorch", "torch._dynamo", "torch._inductor")
+
+# Each thread numbers its own nodes, in the order in which it makes them.
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Node | None] = _C._current_autograd_node
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+_C._FunctionBase._input_metadata  # noqa: B018 (missed now, and not in the middle of a run)
+
+
+class EngineRequest(NamedTuple):
+    """The first arguments of the engine's entry. Tensors may be given as `GradientEdge`s."""
+
+    outputs: Sequence[Any]
+    gradients: Sequence[Any]
+    keeps_graph: bool
+    makes_graph: bool
+    inputs: Sequence[Any]  # empty when every leaf is to get its gradient
+
+    @classmethod
+    def of(cls, args: Sequence[Any]) -> EngineRequest:
+        return cls(*args[: len(cls._fields)])
+
+
+class Result(NamedTuple):
+    """One result of the op that made a node."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def anchor(tensor: Tensor) -> Node | None:
+    """A node that leads to all that `tensor` keeps for backward.
+
+    A view answers through its base. Asking a stale view for its own node would rebuild that node
+    ahead of time, which changes the order in which gradients are summed.
+    """
+    return base_or_self(tensor).grad_fn
+
+
+def leaf_node(tensor: Tensor) -> Node:
+    """The node that accumulates the gradient of this leaf, or of the leaf that it views."""
+    base = base_of(tensor)
+    leaf = base if base is not None and base.requires_grad else tensor
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def is_leaf_node(node: Node) -> bool:
+    """Whether it accumulates a leaf's gradient. Its `variable` is then that leaf."""
+    return type(node) is _AccumulateGrad
+
+
+def is_custom_node(node: Node) -> bool:
+    """Whether a `torch.autograd.Function` that is written in Python made it."""
+    return isinstance(node, BackwardCFunction)
+
+
+def hides_what_it_saves(node: Node) -> bool:
+    """Whether it stands for a write to a view, and shows none of that op's saved tensors."""
+    return bool(node.name().endswith("CopySlices"))
+
+
+def guards_its_views(node: Node) -> bool:
+    """Whether PyTorch refuses a write to a view that this node's op has returned."""
+    return is_custom_node(node) or node.name().startswith(("Split", "Unbind"))
+
+
+def short_name(node: Node) -> str:
+    """Its name without any C++ namespace, such as `CopySlices`."""
+    return str(node.name().rpartition("::")[2])
+
+
+def op_name(node: Node) -> str:
+    """The op that made it: `NativeBatchNorm` for `NativeBatchNormBackward0`."""
+    return short_name(node).partition("Backward")[0]
+
+
+def results_of(node: Node) -> list[Result]:
+    results = []
+    for each in node._input_metadata:
+        shape = () if each.is_nested_tensor else each.shape
+        results.append(Result(shape, each.dtype, each.device))
+    return results
+
+
+def run_by_hand(node: Node) -> None:
+    """Call a built-in node on zeros, which frees nothing and accumulates nothing."""
+    with torch.no_grad():
+        zeros = [
+            torch.zeros(each.shape, dtype=each.dtype, device=each.device)
+            for each in results_of(node)
+        ]
+        node(*zeros)
+
+
+def gets_gradient(node: Node) -> bool:
+    """Whether the running backward sends this node a gradient."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def add_brake(node: Node) -> None:
+    """Keep the freeing of a long graph from overflowing the C stack.
+
+    In torch 2.13, nodes that Python has looked at free each other by recursion. This makes a dict
+    the last owner of the node's children, and Python puts off the freeing of deeply nested dicts.
+    """
+    node.metadata["inplace_magic_brake"] = node.next_functions
+
+
+def apply_function(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch's own `apply` of a custom Function, whatever has been put in its place."""
+    return _apply.__get__(None, function)(*args, **kwargs)
+
+
+def custom_function_of(node: Node) -> type:
+    function: type = node._forward_cls
+    return function
+
+
+def is_compiled_function(function: type) -> bool:
+    """Whether this Function stands for a graph from `torch.compile`."""
+    return function.__module__.startswith(_COMPILER_PACKAGES)
+
+
+def is_checkpoint_function(function: type) -> bool:
+    """Whether this Function is a reentrant checkpoint: torch's, or a library's copy of it."""
+    return "Checkpoint" in function.__name__
+
+
+def node_of(edge_or_tensor: Any) -> Node | None:
+    """The node of an output or input that the engine was given. None for a leaf tensor."""
+    if isinstance(edge_or_tensor, Tensor):
+        return edge_or_tensor.grad_fn
+    return edge_or_tensor.node

@@ -1,0 +1,195 @@
+"""The op table: what each torch function does to its arguments, worked out once per function."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.torch_api import schemas
+from inplace_magic.capture.torch_api.schemas import Argument
+from inplace_magic.trace import Route
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Targets = Callable[[Args, Kwargs], Any]  # picks the arguments that a call writes to
+Role = Literal[
+    "compute",
+    "inspect",  # reads a shape or the like, and makes no node
+    "backward",
+    "rebind",  # `x.data = y`
+    "expose",  # hands the memory to code outside torch
+    "higher-order",
+    "unknown",  # not torch's own, so it may write to any argument
+]
+
+_BUILTIN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_IN_PLACE_OPERATORS = {
+    *("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"),
+    *("__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "__setitem__"),
+}
+# These end in an underscore, or are declared as writes, and change no value and no version.
+_NOT_WRITES = {"requires_grad_", "share_memory_", "rename_", "retain_grad", "record_stream"}
+_INSPECTORS = {"size", "dim", "numel", "stride", "is_floating_point", "is_contiguous", "__len__"}
+_EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
+_DIFFERENTIABLE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
+_STATISTICS_OPERATORS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm"}
+_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", "all_gather_into_tensor"}
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One row of the table."""
+
+    name: str
+    role: Role = "compute"
+    targets: Targets | None = None
+    route: Route | None = None  # set if its writes can leave the version counter alone
+    plain: bool = False  # it writes only if a keyword asks, and its nodes show what they save
+
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """The tensors that this call is about to write to."""
+        found = []
+        if self.targets is not None:
+            found.append(self.targets(args, kwargs))
+        if "out" in kwargs:
+            found.append(kwargs["out"])
+        if kwargs.get("inplace"):
+            found.append(first_argument(args, kwargs))
+        return list(tensors_in(found)) if found else []
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """A tensor itself, or those in nested lists and tuples."""
+    if issubclass(type(value), Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if issubclass(type(item), Tensor):
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from tensors_in(item)
+
+
+def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return list(tensors_in([*args, *kwargs.values()]))
+
+
+def first_argument(args: Args, kwargs: Kwargs) -> Any:
+    if args:
+        return args[0]
+    return next(iter(kwargs.values()), None)
+
+
+def _value_of(argument: Argument, args: Args, kwargs: Kwargs) -> Any:
+    position, name = argument
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def _when(switch: Argument, *written: Argument) -> Targets:
+    def targets(args: Args, kwargs: Kwargs) -> Any:
+        setting = _value_of(switch, args, kwargs)
+        if setting is None or setting is False:
+            return None
+        return [_value_of(each, args, kwargs) for each in written]
+
+    return targets
+
+
+def _always(written: set[Argument]) -> Targets:
+    if written == {(0, "self")}:
+        return first_argument
+    in_order = sorted(written)
+    return lambda args, kwargs: [_value_of(each, args, kwargs) for each in in_order]
+
+
+_FUNCTIONAL_STATISTICS = (1, "running_mean"), (2, "running_var")
+_BUILTIN_STATISTICS = (3, "running_mean"), (4, "running_var")
+_functional = torch.nn.functional
+
+# Functions that write although neither their name nor their schema says so.
+_HIDDEN_WRITES: dict[Any, tuple[Targets, Route | None]] = {
+    _functional.embedding: (_when((3, "max_norm"), (1, "weight")), None),
+    _functional.embedding_bag: (_when((3, "max_norm"), (1, "weight")), None),
+    _functional.instance_norm: (_when((5, "use_input_stats"), *_FUNCTIONAL_STATISTICS), None),
+    torch.instance_norm: (_when((5, "use_input_stats"), *_BUILTIN_STATISTICS), None),
+    _functional.batch_norm: (_when((5, "training"), *_FUNCTIONAL_STATISTICS), "statistics"),
+    torch.batch_norm: (_when((5, "training"), *_BUILTIN_STATISTICS), "statistics"),
+    torch.native_batch_norm: (_when((5, "training"), *_BUILTIN_STATISTICS), "statistics"),
+}
+
+# What DistributedDataParallel calls to refresh its buffers, which are the second argument.
+BUFFER_BROADCAST = Op("broadcast", "compute", _always({(1, "tensors")}))
+
+known: dict[Any, Op] = {}  # the rows so far, by function
+
+
+def classify(function: Any) -> Op:
+    """Work out a function's row, and add it to `known`."""
+    op = _classify(function)
+    if op.role != "unknown":  # a stranger's callable may be made anew for each call
+        known[function] = op
+    return op
+
+
+def _classify(function: Any) -> Op:
+    if isinstance(function, types.MethodWrapperType):
+        return _classify_property(function)
+    name = str(getattr(function, "__name__", type(function).__name__))
+    if any(function is backward for backward in _BACKWARDS):
+        return Op(name, "backward")
+    if schemas.is_higher_order(function):
+        return Op(name, "higher-order")
+    if function in _HIDDEN_WRITES:
+        return Op(name, "compute", *_HIDDEN_WRITES[function])
+    if schemas.is_operator(function) or isinstance(function, _BUILTIN):
+        return _classify_builtin(function, name.partition(".")[0])
+    module = str(getattr(function, "__module__", ""))
+    if module.startswith("torch.distributed") and name in _COLLECTIVES:
+        return Op(name, "compute", first_argument, "fused")
+    if name in _EXPOSERS:
+        return Op(name, "expose")
+    targets = first_argument if _is_named_in_place(name) else None
+    if isinstance(function, types.FunctionType) and module.partition(".")[0] == "torch":
+        return Op(name, "compute", targets, plain=targets is None)
+    return Op(name, "unknown", targets)
+
+
+def _classify_property(accessor: types.MethodWrapperType) -> Op:
+    name = getattr(accessor.__self__, "__name__", "")
+    if accessor.__name__ == "__set__" and name == "data":
+        return Op("data", "rebind", first_argument, "rebind")
+    if accessor.__name__ == "__get__" and name in _DIFFERENTIABLE_PROPERTIES:
+        return Op(name, plain=True)
+    return Op(name, "inspect", plain=True)
+
+
+def _classify_builtin(function: Any, name: str) -> Op:
+    if name in _INSPECTORS or name in _NOT_WRITES:
+        return Op(name, "inspect", plain=True)
+    if name in _EXPOSERS:
+        return Op(name, "expose")
+    if name in _STATISTICS_OPERATORS:
+        return Op(name, "compute", *_HIDDEN_WRITES[torch.batch_norm])
+    written = schemas.written_arguments(function, name)
+    if written:
+        return Op(name, "compute", _always(written), _route_of_declared_write(name))
+    if _is_named_in_place(name):
+        return Op(name, "compute", first_argument)
+    return Op(name, plain=not schemas.is_operator(function))
+
+
+def _route_of_declared_write(name: str) -> Route | None:
+    if _is_named_in_place(name) and not name.startswith("_fused"):
+        return None  # it moves the version counter
+    return "statistics" if "batch_norm" in name else "fused"
+
+
+def _is_named_in_place(name: str) -> bool:
+    suffixed = name.endswith("_") and not name.endswith("__")
+    return name in _IN_PLACE_OPERATORS or (suffixed and name not in _NOT_WRITES)

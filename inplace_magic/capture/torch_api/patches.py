@@ -1,0 +1,120 @@
+"""The attributes that are replaced while any check runs, and how they are put back."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from inplace_magic.own_faults import UnsupportedTorch
+
+Wrap = Callable[[Any], Any]  # makes the replacement from the original
+
+
+class Target(NamedTuple):
+    """An attribute of a module, or of a class in it."""
+
+    module: str
+    name: str
+    holder: str | None = None  # the class
+    optional: bool = True  # a check is still right without it
+
+    def owner(self) -> Any:
+        """The module or class that has the attribute. None if this torch has no such thing."""
+        owner = sys.modules.get(self.module)
+        if self.holder is not None:
+            owner = getattr(owner, self.holder, None)
+        return owner if hasattr(owner, self.name) else None
+
+
+ENGINE = Target("torch.autograd", "_engine_run_backward", optional=False)
+# Until torch 2.14, `Function.apply` is Python and calls its base's. A patch there also reaches an
+# `apply` that was bound to a name before the check.
+_APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+FUNCTION_APPLY = Target(
+    "torch.autograd.function",
+    "apply",
+    "_SingleLevelFunction" if _APPLY_IS_PYTHON else "Function",
+    optional=False,
+)
+HAS_TORCH_FUNCTION = Target("torch.overrides", "has_torch_function")
+SWAP_TENSORS = Target("torch.utils", "swap_tensors")
+RESIZE_STORAGE = Target("torch", "resize_", "UntypedStorage")
+BROADCAST_BUFFERS = Target("torch.distributed", "_broadcast_coalesced")
+SHOW_WARNING = Target("warnings", "_showwarnmsg")
+
+# These run none of the user's code. Each writes only to the tensors in the lists that it is given,
+# and to the gradients of the first of those, which are the parameters. AdamW calls `adam`.
+_OPTIMIZERS = "adadelta adagrad adam adamax asgd nadam radam rmsprop rprop sgd"
+PARAMETER_UPDATES = (
+    *(Target(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split()),
+    Target("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
+)
+
+_INHERITED = object()
+
+
+class _Replaced(NamedTuple):
+    """One attribute that is ours for now."""
+
+    owner: Any
+    original: Any  # `_INHERITED` where a class had it from a base
+    ours: Any
+
+
+class Patches:
+    """Replaces attributes for as long as anybody, on any thread, has asked for that."""
+
+    def __init__(self, wraps: Mapping[Target, Wrap]) -> None:
+        self.wraps = wraps
+        self._users: set[object] = set()
+        self._replaced: dict[Target, _Replaced] = {}
+        self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def install(self, user: object) -> None:
+        """Raises `UnsupportedTorch` if a target that is not optional is missing."""
+        with self._lock:
+            self._users.add(user)
+            for target, wrap in self.wraps.items():
+                if target not in self._replaced:
+                    self._replace(target, wrap)
+
+    def uninstall(self, user: object) -> None:
+        """Safe to repeat, which is how an interrupt in the middle of it is dealt with."""
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                for target in list(self._replaced):
+                    self._restore(target)
+
+    def _replace(self, target: Target, wrap: Wrap) -> None:
+        owner = target.owner()
+        if owner is None:
+            if target.optional:
+                return
+            raise UnsupportedTorch.lacking(
+                torch.__version__, f"{target.module} has no {target.name}"
+            )
+        ours = wrap(getattr(owner, target.name))
+        self._replaced[target] = _Replaced(owner, vars(owner).get(target.name, _INHERITED), ours)
+        setattr(owner, target.name, ours)
+
+    def _restore(self, target: Target) -> None:
+        owner, original, ours = self._replaced[target]
+        # If somebody has wrapped ours in turn, it stays, and passes everything through.
+        if vars(owner).get(target.name) is ours:
+            if original is _INHERITED:
+                delattr(owner, target.name)
+            else:
+                setattr(owner, target.name, original)
+        del self._replaced[target]
+
+    def _renew_lock(self) -> None:
+        """A fork can come while another thread holds it."""
+        self._lock = threading.RLock()

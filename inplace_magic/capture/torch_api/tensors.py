@@ -1,0 +1,145 @@
+"""A tensor's version counter, its storage, and who else holds them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.torch_api.modes import in_transform, unobserved
+
+_R = TypeVar("_R")
+
+_C: Any = torch._C
+_set_versions = _C._autograd._unsafe_set_version_counter
+_storage_users = _C._storage_Use_Count
+_tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
+
+def base_or_self(tensor: Tensor) -> Tensor:
+    """The tensor that a view was taken from, and any other tensor itself."""
+    base = base_of(tensor)
+    return tensor if base is None else base
+
+
+def is_or_views_leaf(tensor: Tensor) -> bool:
+    """Whether this is a leaf that requires grad, or a view of one."""
+    return tensor.requires_grad and base_or_self(tensor).grad_fn is None
+
+
+def version_or_none(tensor: Tensor) -> int | None:
+    """Its count of writes, or None for an inference tensor, which keeps no count."""
+    return None if tensor.is_inference() else version(tensor)
+
+
+def at_version(tensor: Tensor, value: int, ask: Callable[[], _R]) -> _R:
+    """The answer while this tensor's counter stands at `value`.
+
+    It is no context manager, since an interrupt could leave a generator behind a `with` open.
+    """
+    actual = version(tensor)
+    try:
+        _set_versions((tensor,), (value,))
+        return ask()
+    finally:
+        _set_versions((tensor,), (actual,))
+
+
+def shares_counter(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors count their writes together, as views do and `.data` does not."""
+    if first is second:
+        return True
+    current = version_or_none(first)
+    if current is None or current != version_or_none(second):
+        return False
+    return at_version(first, current + 1, lambda: version(second) != current)
+
+
+@unobserved
+def counter_handle(tensor: Tensor) -> Tensor | None:
+    """An empty tensor on the same version counter, which keeps no memory alive."""
+    if not is_dense(tensor) or tensor.is_inference():
+        return None
+    handle = tensor.detach()
+    handle.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return handle
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a `torch.func` transform has wrapped it."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_real(tensor: Tensor) -> bool:
+    """Whether it has values that can be copied without running anybody's Python code."""
+    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (dispatches or tensor.is_meta or is_wrapped(tensor) or tensor._is_zerotensor())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in one storage, at strides."""
+    special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
+    return not special and is_real(tensor) and _C._has_storage(tensor)
+
+
+def is_number(tensor: Tensor) -> bool:
+    """Whether it wraps the `2` of `x * 2`. Under hooks it would lose its weak dtype."""
+    if tensor.dim() or not is_dense(tensor) or tensor.dtype is torch.bool:
+        return False
+    return _promoted_dtype(tensor) != tensor.dtype
+
+
+@unobserved
+def _promoted_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.result_type(torch.zeros((), dtype=torch.uint8), tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The storage under any wrappers. The same one is always the same Python object."""
+    while is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage() if _C._has_storage(tensor) else None
+
+
+def unshared_storage(tensor: Tensor, owners: int = 0) -> torch.UntypedStorage | None:
+    """Its storage, if the reference counts prove that no autograd node has saved any of it.
+
+    `owners` counts the tensors that are known to hold this one as their `.grad`.
+    """
+    if not _C._has_storage(tensor) or is_wrapped(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    users = _storage_users(storage._cdata)
+    # The tensor is one user, and the storage's Python object another. A view's base is a third.
+    if users > 2:
+        base = base_of(tensor)
+        if base is None or users > 3 or _tensor_users(base) > 2:
+            return None
+    holders = _tensor_users(tensor) - owners
+    if holders == 1 or (holders == 2 and _has_accumulator(tensor)):
+        return storage
+    return None
+
+
+def _has_accumulator(tensor: Tensor) -> bool:
+    """Whether a leaf's second user is the node that adds to its `.grad`, as while a loss lives.
+
+    A view makes that node if there is none, and that would be a third user.
+    """
+    if not (tensor.is_leaf and tensor.requires_grad):
+        return False
+    if _C._len_torch_dispatch_stack() or in_transform():
+        return False  # they would see the view
+    enabled = torch.is_grad_enabled()
+    try:
+        _C._set_grad_enabled(True)
+        node = tensor.view_as(tensor).grad_fn
+    finally:
+        _C._set_grad_enabled(enabled)
+    return node is not None and _tensor_users(tensor) == 2

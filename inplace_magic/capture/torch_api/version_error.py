@@ -1,0 +1,62 @@
+"""Builds PyTorch's version error, which a hooked tensor must raise for itself."""
+
+from __future__ import annotations
+
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.torch_api.messages import VERSION_ERROR
+from inplace_magic.capture.torch_api.slots import Slot
+from inplace_magic.capture.torch_api.tensors import version
+
+_TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")
+
+
+def version_error(tensor: Tensor, expected: int, node: str | None, output: int) -> RuntimeError:
+    """The error for a tensor that is result number `output` of the node with this name."""
+    sample = _sample(torch.is_anomaly_enabled())
+    origin = ""
+    if node is not None:
+        # Newer releases name the forward op: `Exp` and `Sum1`, for `ExpBackward0`, `SumBackward1`.
+        if "Backward" not in sample:
+            node = re.sub(r"Backward(0$|(?=\d*$))", "", node)
+        origin = f", which is output {output} of {node},"
+    hint = sample.partition(" instead.")[2]
+    return RuntimeError(
+        f"{VERSION_ERROR}: [{_type_text(tensor)} {_size_text(tensor)}]{origin} "
+        f"is at version {version(tensor)}; expected version {expected} instead.{hint}"
+    )
+
+
+def _type_text(tensor: Tensor) -> str:
+    """C++'s name for the type, of which PyTorch translates only the oldest into Python's."""
+    scalar = tensor.type().rpartition(".")[2].removesuffix("Tensor")
+    device = tensor.device.type
+    if scalar in _TRANSLATED and device in ("cpu", "cuda"):
+        return tensor.type()
+    layout = "Sparse" if tensor.is_sparse else ""
+    backend = "Meta" if device == "meta" else device.upper()
+    return f"{layout}{backend}{scalar}Type"
+
+
+def _size_text(tensor: Tensor) -> str:
+    if tensor.is_nested and tensor.layout is torch.strided:
+        return str(tensor._nested_tensor_size().tolist())
+    return f"[{', '.join(map(str, tensor.shape))}]"
+
+
+@functools.cache
+def _sample(anomaly_mode: bool) -> str:
+    """The installed release's own words, from a new thread, which has no hooks or modes."""
+
+    def provoke() -> str:
+        result = torch.ones(1, requires_grad=True).exp()
+        result.detach().zero_()
+        return Slot(result.grad_fn, "result", 0, None).failure() or ""
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(provoke).result()
