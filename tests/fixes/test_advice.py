@@ -85,3 +85,63 @@ def test_a_step_of_the_forward_pass_is_never_told_to_wait_for_the_backward(bench
     """
     (error,) = bench.check(cells_of(program)[0]).errors
     assert not error.fixes and "inplace=False" in error.advice
+
+
+# Programs with two backwards and no loop, and the state that passes between them, if any.
+WITHOUT_A_LOOP = {
+    "a function called twice": (
+        """
+        def step(h):
+            h = torch.tanh(w @ h)
+            h.sum().backward()
+            return h
+        h = torch.ones(3)
+        h = step(h)
+        h = step(h)
+        """,
+        "h",
+    ),
+    "written out twice": (
+        """
+        h = torch.ones(3)
+        h = torch.tanh(w @ h)
+        h.sum().backward()
+        h = torch.tanh(w @ h)
+        h.sum().backward()
+        """,
+        "h",
+    ),
+    "kept by a module": (
+        """
+        class Cell(nn.Module):
+            def forward(self):
+                self.h = torch.tanh(w @ self.h)
+                return self.h.sum()
+        cell = Cell()
+        cell.h = torch.ones(3)
+        cell().backward()
+        cell().backward()
+        """,
+        "self.h",
+    ),
+    "computed once": (
+        """
+        def step(h):
+            torch.tanh(w @ h).sum().backward()
+        h = v.exp()
+        step(h)
+        step(h)
+        """,
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_LOOP)
+def test_without_a_loop_only_state_is_detached_by_both_the_advice_and_the_first_fix(bench, name):
+    program, state = WITHOUT_A_LOOP[name]
+    (error,) = bench.check(cells_of(program)[0]).errors
+    advice, title = "Compute `h` again", "run the forward again"
+    if state:
+        advice, title = f"Detach `{state}`", f"detach `{state}`"
+    assert error.advice.startswith(advice) and error.fixes[0].title.startswith(title)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 from inplace_magic.code import syntax
 from inplace_magic.diagnose.causes.base import TypedCause
@@ -12,21 +11,18 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.report import Cause
 from inplace_magic.trace import Overwritten, TorchCall
 
-# `other` is `load_state_dict`, or code of `torch.optim` besides a step, such as weight averaging.
-Updater = Literal["optimizer", "hand", "other"]
-
 
 @dataclass(frozen=True)
 class EarlyStep(TypedCause):
     """Training updated the weights while a backward still needed the old ones."""
 
-    call: TorchCall
-    by: Updater
+    call: TorchCall  # the first update
+    by_optimizer: bool  # and not only by hand, by `load_state_dict` or by weight averaging
     variables: Variables
     intact: bool  # the values are known to be unchanged
 
     def reported(self) -> Cause | None:
-        if self.by != "optimizer":
+        if not self.by_optimizer:
             return None
         name = quoted(self.variables.name, "the weight")
         effect = f"so {name} no longer has the values that the forward used"
@@ -36,7 +32,7 @@ class EarlyStep(TypedCause):
         return Cause("optimizer-step", text)
 
     def advice(self) -> str:
-        if self.by != "optimizer":
+        if not self.by_optimizer:
             return change_later(self.variables)
         return (
             "Call every backward that uses this forward before the step, or run the forward again "
@@ -57,13 +53,10 @@ def change_later(variables: Variables) -> str:
 
 
 def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> EarlyStep | None:
-    """An optimizer's step counts before any other update."""
-    found = []
-    for write in fault.writes:
-        by = _updater(write.call, fault)
-        if by is not None:
-            found.append(EarlyStep(write.call, by, variables, intact))
-    return min(found, key=lambda step: step.by != "optimizer", default=None)
+    updates = [write.call for write in fault.writes if _is_update(write.call, fault)]
+    if not updates:
+        return None
+    return EarlyStep(updates[0], any(map(_is_optimizer_step, updates)), variables, intact)
 
 
 def changed_weight(fault: Overwritten) -> ChangedWeight | None:
@@ -72,18 +65,19 @@ def changed_weight(fault: Overwritten) -> ChangedWeight | None:
     return None
 
 
-def _updater(call: TorchCall, fault: Overwritten) -> Updater | None:
-    functions = [place.function for place in call.stack]
+def _is_update(call: TorchCall, fault: Overwritten) -> bool:
     if call.runs_inside("optimizer"):
-        if any(each.endswith(".step") for each in functions):
-            return "optimizer"
-        return "other"
-    if any(each.endswith("load_state_dict") for each in functions):
-        return "other"
-    statement = call.place and call.place.statement
-    if statement and syntax.mentions_gradient(statement) and _is_leaf(fault):
-        return "hand"
-    return None
+        return True
+    if any(place.function.endswith("load_state_dict") for place in call.stack):
+        return True
+    if call.place is None or call.place.statement is None:
+        return False
+    return _is_leaf(fault) and syntax.mentions_gradient(call.place.statement)
+
+
+def _is_optimizer_step(call: TorchCall) -> bool:
+    in_step = any(place.function.endswith(".step") for place in call.stack)
+    return in_step and call.runs_inside("optimizer")
 
 
 def _is_leaf(fault: Overwritten) -> bool:
