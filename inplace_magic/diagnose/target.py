@@ -117,10 +117,14 @@ def written_expression(call: TorchCall) -> ast.expr | None:
         return node.targets[0]
     if isinstance(node, ast.Subscript | ast.Attribute):
         return node
-    if isinstance(node, ast.Call) and call.in_inplace_module and syntax.called(node) != call.op:
-        return next(iter(node.args), None)
-    if isinstance(node, ast.AugAssign) or (node and _says_that_it_writes(node)):
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if not isinstance(node, ast.Call):
+        return None
+    if _says_that_it_writes(node) and not calls_inplace_module(call):
         return next(iter(syntax.written_by(node)), None)
+    if call.in_inplace_module:
+        return next(iter(node.args), None)
     return None
 
 
@@ -150,8 +154,9 @@ def _line_itself_writes(call: TorchCall) -> bool:
     node = _node_of(call)
     if not isinstance(node, ast.Call):
         return not isinstance(node, ast.Assign)
-    has_out = syntax.keyword_of(node, "out") is not None
-    return has_out or syntax.called(node) == call.op or calls_inplace_module(call)
+    if syntax.keyword_of(node, "out") or calls_inplace_module(call):
+        return True
+    return syntax.called(node) == call.op and _says_that_it_writes(node)
 
 
 def _holder(part: ast.expr, node: ast.AST, context: WriteContext) -> Holder | None:

@@ -6,6 +6,7 @@ import pytest
 
 from inplace_magic import diagnose, fixes, reporting
 from inplace_magic.trace import (
+    CalledModule,
     FreedGraph,
     LeafWrite,
     SavedMutated,
@@ -148,3 +149,12 @@ def test_a_fault_of_ours_is_a_note_and_spares_the_other_findings(
     report = reporting.report_from(Trace(faults=faults))
     assert len(report.findings) == findings and report.findings[-1].fixes
     assert ["ValueError: ours" in note for note in report.notes] == [True]
+
+
+@pytest.mark.parametrize("layer", ["self.act", "self.relu", "self.relu_"])
+def test_an_inplace_module_writes_to_its_argument_whatever_it_is_called(layer):
+    program = Program(f"y = {layer}(x)")
+    modules = (CalledModule("net.layer", "ReLU", inplace=True),)
+    call = program.call("relu", f"{layer}(x)", modules=modules, below=[("ReLU.forward", None)])
+    diagnosis = diagnose.examine(SavedMutated(writes=(write(call, "x"),)))
+    assert diagnosis.variables.written == diagnosis.target.name == "x"

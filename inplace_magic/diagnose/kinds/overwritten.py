@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from inplace_magic.diagnose import aliases, notes, wording
 from inplace_magic.diagnose.causes import TypedCause, graphs, weights, writes
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis, joining_label, write_moments
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.target import Target
-from inplace_magic.diagnose.variables import Variables, held_at
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.variables import held_at, of_overwritten
 from inplace_magic.trace import Overwritten
 
 OverwrittenT = TypeVar("OverwrittenT", bound=Overwritten, covariant=True)
@@ -27,6 +27,45 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
 
     carrier: graphs.Carrier
     memory_names: frozenset[str]  # all that gave the memory, at the write or when the fault was met
+
+    @classmethod
+    def _decide(
+        cls,
+        fault: OverwrittenT,  # type: ignore[misc]  # safe, since this is a constructor
+        *,
+        intact: bool = False,
+        last_cause: TypedCause | None = None,
+        more_names: Iterable[str] = (),
+    ) -> Self:
+        """The keywords are what only one of the two kinds can know."""
+        variables, older = of_overwritten(fault), fault.older_graph
+        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
+        carrier = graphs.carrier_of(older, fault.needed)
+        retained_by = older.retained_by if older else None
+        causes = [
+            graphs.repeated_backward(retained_by, fault.needed, older, carrier),
+            weights.early_step(fault, variables, intact=intact),
+            writes.inplace_flag(fault.writes),
+            writes.buffer_refresh(fault, variables.name),
+            writes.slice_loop(fault, variables.written, target),
+            weights.changed_weight(fault),
+            last_cause,
+        ]
+        names = {*variables.known, *more_names}
+        if fault.writes:
+            names.update(held_at(fault.writes[0]))
+        return cls(
+            fault=fault,
+            variables=variables,
+            causes=tuple(filter(None, causes)),
+            culprits=tuple(write.call for write in fault.writes),
+            target=target,
+            tensor=fault.tensor,
+            saved_by=fault.saving.call,
+            true_gradient=fault.true_gradient,
+            carrier=carrier,
+            memory_names=frozenset(names),
+        )
 
     def may_hold(self, operand: ast.expr) -> bool:
         """Whether this operand of the op that saved can be the spoiled tensor, or a view of it."""
@@ -77,30 +116,3 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         yield from notes.iterations(self.saved_by, self.culprits, "overwritten", self.fault.needed)
         if self.saved_by is None:
             yield notes.SAVE_NOT_SEEN
-
-
-def memory_names(fault: Overwritten, variables: Variables) -> frozenset[str]:
-    names = set(variables.known)
-    if fault.writes:
-        names.update(held_at(fault.writes[0]))
-    return frozenset(names)
-
-
-def causes_of(
-    fault: Overwritten,
-    variables: Variables,
-    target: Target | None,
-    carrier: graphs.Carrier,
-    *,
-    intact: bool,
-) -> list[TypedCause | None]:
-    """Deepest first, with None for each that does not apply."""
-    earlier = fault.older_graph.retained_by if fault.older_graph else None
-    return [
-        graphs.repeated_backward(earlier, fault.needed, fault.older_graph, carrier),
-        weights.early_step(fault, variables, intact=intact),
-        writes.inplace_flag(fault.writes),
-        writes.buffer_refresh(fault, variables.name),
-        writes.slice_loop(fault, variables.written, target),
-        weights.changed_weight(fault),
-    ]

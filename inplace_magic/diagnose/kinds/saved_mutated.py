@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import accepted, notes, variables
+from inplace_magic.diagnose import accepted, notes
 from inplace_magic.diagnose.aliases import Link
-from inplace_magic.diagnose.causes import graphs, weights, writes
+from inplace_magic.diagnose.causes import weights, writes
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
 from inplace_magic.trace import SavedMutated, Trace
@@ -22,23 +21,8 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
 
     @classmethod
     def of(cls, fault: SavedMutated) -> SavedMutatedDiagnosis:
-        names = variables.of_overwritten(fault)
-        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
-        carrier = graphs.carrier_of(fault.older_graph, fault.needed)
-        causes = overwritten.causes_of(fault, names, target, carrier, intact=bool(fault.intact))
-        causes.append(writes.harmless_write(fault))
-        return cls(
-            fault=fault,
-            variables=names,
-            causes=tuple(filter(None, causes)),
-            culprits=tuple(write.call for write in fault.writes),
-            target=target,
-            tensor=fault.tensor,
-            saved_by=fault.saving.call,
-            true_gradient=fault.true_gradient,
-            carrier=carrier,
-            memory_names=overwritten.memory_names(fault, names),
-        )
+        harmless = writes.harmless_write(fault)
+        return cls._decide(fault, intact=bool(fault.intact), last_cause=harmless)
 
     def headline(self) -> str:
         if self.fault.severity == "latent":

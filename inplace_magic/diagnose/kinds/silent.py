@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from inplace_magic.diagnose import accepted, notes, variables
 from inplace_magic.diagnose.aliases import Link
-from inplace_magic.diagnose.causes import graphs
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.wording import op_name
 from inplace_magic.options import Options
 from inplace_magic.trace import Route, SilentWrite, Trace
@@ -70,26 +68,12 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
 
     @classmethod
     def of(cls, fault: SilentWrite) -> SilentDiagnosis:
-        names = variables.of_overwritten(fault)
-        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
-        carrier = graphs.carrier_of(fault.older_graph, fault.needed)
-        causes = overwritten.causes_of(fault, names, target, carrier, intact=False)
-        memory_names = overwritten.memory_names(fault, names)
+        names = []
         if fault.route == "outside":
             # Such a write has no context, and its function's variables may be gone by now.
-            memory_names = memory_names.union(*map(variables.spelled_at, fault.writes))
-        return cls(
-            fault=fault,
-            variables=names,
-            causes=tuple(filter(None, causes)),
-            culprits=tuple(write.call for write in fault.writes),
-            target=target,
-            tensor=fault.tensor,
-            saved_by=fault.saving.call,
-            true_gradient=fault.true_gradient,
-            carrier=carrier,
-            memory_names=memory_names,
-        )
+            for write in fault.writes:
+                names += variables.spelled_at(write)
+        return cls._decide(fault, more_names=names)
 
     def headline(self) -> str:
         fault = self.fault
