@@ -164,6 +164,9 @@ def test_a_mode_of_the_users_still_sees_the_step():
 
 
 def test_a_compiled_step_gives_the_same_bits_from_as_many_graphs():
+    # Dynamo notes for good what `torch.overrides.has_torch_function` is at its first compile. If
+    # that was in a check, and the replacement does not pass for the builtin, Adam's step gets a
+    # graph break and takes another formula. `test_compilers.py` has that order.
     def program():
         torch.compiler.reset()
         layer, optimizer = trained()

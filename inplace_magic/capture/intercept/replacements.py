@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from inplace_magic.capture.torch_api import modes, ops, patches
 _forget_contents = guarded(records.forget_contents)
 
 
+@functools.cache
 def _ignoring_our_mode(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """The fast paths of `nn.Transformer` ask this, and give other bits when told of a mode."""
 
@@ -28,7 +30,7 @@ def _ignoring_our_mode(has_torch_function: Callable[[Any], bool]) -> Callable[[A
             return has_torch_function(arguments)
         return bool(modes.without_mode(stack[0], has_torch_function, arguments))
 
-    return without_our_mode
+    return patches.BuiltinDouble(has_torch_function, without_our_mode)
 
 
 def _dropping_weak_references(swap: Callable[..., None]) -> Callable[..., None]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.jit._builtins import _find_builtin, _register_builtin
 
 from inplace_magic.own_faults import UnsupportedTorch
 
@@ -56,6 +57,35 @@ PARAMETER_UPDATES = (
 )
 
 _INHERITED = object()
+
+
+class BuiltinDouble:
+    """A replacement that torch's compilers take for the builtin in whose place it stands.
+
+    Dynamo and TorchScript know a builtin from tables that last as long as the process. Dynamo fills
+    its own when it first compiles, which can be during a check, and looks up by equality.
+    TorchScript looks up by id, so a double must never be freed.
+    """
+
+    def __init__(self, builtin: Callable[[Any], Any], function: Callable[[Any], Any]) -> None:
+        self._builtin = builtin
+        self._function = function
+        operator = _find_builtin(builtin)
+        if operator is not None:
+            _register_builtin(self, operator)
+            _doubles.append(self)
+
+    def __call__(self, argument: Any) -> Any:
+        return self._function(argument)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._builtin
+
+    def __hash__(self) -> int:
+        return hash(self._builtin)
+
+
+_doubles: list[BuiltinDouble] = []
 
 
 class _Replaced(NamedTuple):

@@ -1,0 +1,41 @@
+"""Torch's compilers do not notice the attributes that a check replaces."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from tests.capture.helpers import assert_unchanged_and_quiet
+
+FIRST_COMPILE_IN_A_CHECK = """
+import torch, inplace_magic
+
+def whole_graph():
+    torch.compiler.reset()
+    torch.compile(lambda x: torch.sin(1 - x), backend="eager", fullgraph=True)(torch.ones(2))
+
+with inplace_magic.check():
+    whole_graph()
+with torch.device("cpu"):  # a mode of the user's
+    whole_graph()
+"""
+
+
+def test_a_first_compile_inside_a_check_causes_no_graph_break_then_or_later():
+    subprocess.run([sys.executable, "-c", FIRST_COMPILE_IN_A_CHECK], check=True)
+
+
+def compiled_whole(layer):
+    torch.compiler.reset()
+    return torch.compile(layer, backend="eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("compiler", [torch.jit.script, compiled_whole])
+def test_a_transformer_layer_can_be_compiled_inside_a_check(compiler):
+    def program():
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+        return compiler(layer)(torch.randn(2, 3, 4))
+
+    assert_unchanged_and_quiet(program)
