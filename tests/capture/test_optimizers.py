@@ -132,6 +132,20 @@ def test_a_step_that_pytorch_refuses_is_explained():
     assert [finding.kind for finding in report.errors] == ["view-write"]
 
 
+def test_a_step_over_state_from_inference_mode_is_explained():
+    def program():
+        weight = nn.Parameter(torch.ones(3))
+        weight.grad = torch.ones(3)
+        optimizer = optim.SGD([weight], 0.1, momentum=0.9)
+        with torch.inference_mode():
+            optimizer.step()
+        optimizer.step()  # refused
+
+    result, report = checked(program)
+    assert result == outcome(program)
+    assert labelled(report, "write") == ["optimizer.step()  # refused"]
+
+
 def test_an_error_in_a_step_keeps_its_traceback_and_the_check_goes_on():
     def frames_of_a_failing_step():
         layer, optimizer = trained()

@@ -67,7 +67,10 @@ def _can_be_recorded(op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) 
 def _takes_any_write(tensor: Any, owners: int = 0) -> bool:
     if not _is_unsaved(tensor, owners):
         return False
-    # PyTorch refuses a write to an expanded tensor, and the mode must be there to explain that.
+    # PyTorch refuses a write to an inference tensor or an expanded one, and the mode must be there
+    # to explain that.
+    if tensor.is_inference():
+        return False
     return bool(tensor.is_contiguous() or not (tensor.is_nested or 0 in tensor.stride()))
 
 
