@@ -454,3 +454,43 @@ def test_a_healthy_graph_gets_no_hooks():
         y = x.sin()
         y += 1
     assert y.grad_fn.next_functions[0][0]._saved_self is x
+
+
+def test_a_subclass_sees_only_the_users_ops_when_its_leaf_is_updated():
+    class Logged(torch.Tensor):
+        @staticmethod
+        def __new__(cls, inner):
+            return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+
+        def __init__(self, inner):
+            self.inner = inner
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            plain = [each.inner if isinstance(each, Logged) else each for each in args]
+            return Logged(func(*plain, **(kwargs or {})))
+
+    def ops_of_an_update():
+        weight = Logged(torch.ones(3)).requires_grad_()
+        loss = weight + 1
+        seen.clear()
+        with torch.no_grad():
+            weight.add_(1)
+        assert loss.requires_grad
+        return list(seen)
+
+    seen = []
+    assert checked(ops_of_an_update)[0] == ops_of_an_update() == [torch.ops.aten.add_.Tensor]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_leaf_can_be_updated_while_its_graph_lives():
+    def program():
+        weight = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], requires_grad=True)
+        copied = weight.clone()
+        with torch.no_grad():
+            weight.mul_(2)
+        return [*weight.unbind(), *copied.unbind()]
+
+    assert not assert_unchanged_and_quiet(program).notes

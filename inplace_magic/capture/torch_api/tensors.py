@@ -134,8 +134,8 @@ def _has_accumulator(tensor: Tensor) -> bool:
     """
     if not (tensor.is_leaf and tensor.requires_grad):
         return False
-    if _C._len_torch_dispatch_stack() or in_transform():
-        return False  # they would see the view
+    if _C._len_torch_dispatch_stack() or in_transform() or not is_dense(tensor):
+        return False  # they would see the view, as a subclass would, and a nested tensor has none
     enabled = torch.is_grad_enabled()
     try:
         _C._set_grad_enabled(True)
