@@ -166,3 +166,17 @@ def test_no_mark_stays_on_a_frame():
     before = sys._getframe().f_trace
     during, after = train()
     assert during is not None and bool(after) == bool(before) == (after is not None)
+
+
+@pytest.mark.parametrize("options", [{}, {"deep": True}], ids=str)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_refused_write_has_its_iteration_when_it_is_the_loops_only_op(is_saved, options):
+    weight = torch.ones(2, requires_grad=True)
+    tensors = [weight + 1, weight + 2, weight]
+    if is_saved:
+        tensors.append(weight.sin())
+    with inplace_magic.check(**options) as watcher, pytest.raises(RuntimeError, match="leaf"):
+        for tensor in tensors:
+            tensor.add_(1)
+    (write,) = [box for box in watcher.report.graph.boxes if box.kind == "write"]
+    assert write.iteration == (3,)

@@ -42,6 +42,7 @@ class FailedCall(NamedTuple):
     args: Args
     arguments: list[Tensor]  # the tensors among `args` and the keywords
     targets: list[Tensor]  # what it was about to write to, where that is known
+    was_placed: bool
 
 
 class Use(NamedTuple):

@@ -82,7 +82,7 @@ class RefusedWrite(Detector):
         refusal = messages.refusal_in(failed.message)
         if refusal is None:
             return False
-        call = self.services.calls.place_failed(failed.op)
+        call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
         if messages.is_refused_read(failed.message):
             self._report_read(failed, refusal, call)
         else:

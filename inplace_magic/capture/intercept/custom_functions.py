@@ -67,7 +67,7 @@ class _Applying:
                 self._packer.push()
             result = nodes.apply_function(self._function, args, kwargs)
         except RuntimeError as error:
-            errors.explain_call(monitor, error, Op(self._function.__name__), args, {})
+            errors.explain_call(monitor, error, Op(self._function.__name__), args, {}, placed=True)
             raise
         finally:
             inside.first_run = outer

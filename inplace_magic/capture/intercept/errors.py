@@ -19,11 +19,13 @@ def is_explained(error: RuntimeError) -> bool:
 
 
 @guarded
-def explain_call(monitor: Monitor, error: RuntimeError, op: Op, args: Args, kwargs: Kwargs) -> None:
+def explain_call(
+    monitor: Monitor, error: RuntimeError, op: Op, args: Args, kwargs: Kwargs, placed: bool = False
+) -> None:
     if is_explained(error):
         return
     arguments = tensor_arguments(args, kwargs)
-    failed = FailedCall(str(error), op.name, args, arguments, op.written(args, kwargs))
+    failed = FailedCall(str(error), op.name, args, arguments, op.written(args, kwargs), placed)
     for detector in monitor.detectors:
         if detector.on_call_error(failed):
             mark_explained(error)

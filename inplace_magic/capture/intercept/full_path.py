@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import FinishedCall
-from inplace_magic.capture.intercept import packing
+from inplace_magic.capture.intercept import errors, packing
 from inplace_magic.capture.intercept.writes import Writing
 from inplace_magic.capture.monitor import Monitor, call_under
 from inplace_magic.capture.safety import guarded
@@ -31,6 +31,16 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
     if op.role == "expose":
         _expose(monitor, args[0])
     watched = _WatchedCall(monitor, op, args, kwargs)
+    try:
+        return _run_watched(watched, func, args, kwargs)
+    except RuntimeError as error:
+        errors.explain_call(monitor, error, op, args, kwargs, watched.placed)
+        raise
+
+
+def _run_watched(
+    watched: _WatchedCall, func: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> Any:
     result = None
     try:
         if watched.packer is not None:
@@ -67,6 +77,7 @@ class _WatchedCall:
             self._writing.prepare()
 
         self._call = Call(next_node_number())
+        self.placed = False
         user_hooks = packing.user_hooks()
         self.packer = None
         wants_hooks = monitor.hooking or user_hooks or self._targets
@@ -92,6 +103,7 @@ class _WatchedCall:
         monitor, op, call = self._monitor, self._op, self._call
         if needs_a_place:
             monitor.calls.place(call, op.name)
+            self.placed = True
         if made_nodes:
             monitor.calls.operations += 1
             written = [] if op.role == "unknown" else self._targets
