@@ -402,6 +402,17 @@ def test_the_error_is_word_for_word_the_same_for_any_tensor(make, deep):
     assert labelled(report, "write") == ["y.mul_(2)"]
 
 
+@pytest.mark.parametrize("deep", [False, True])
+def test_the_error_is_word_for_word_the_same_for_an_ops_second_result(deep):
+    def program():
+        _, mean = torch.var_mean(torch.ones(2, 3, requires_grad=True), 0)
+        loss = mean.sin().sum()
+        mean.detach().add_(1)
+        loss.backward()
+
+    assert checked(program, deep=deep)[0] == outcome(program)
+
+
 def test_anomaly_modes_hint_is_kept():
     with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
         program = spoil(lambda: torch.ones(2))

@@ -32,14 +32,13 @@ def pack(call: Call, tensor: Tensor) -> PackedRecord:
     with overrides_disabled():
         record.version = version(tensor)
         node = tensor.grad_fn
-        if node is not None:
+        # A result would be tied to its own node, in a cycle that gc cannot free. An input must
+        # stay itself, or a later `.data =` would not reach backward.
+        if node is not None and _is_result(call, tensor, node):
+            record.tensor = tensor.detach()
+            record.producer = node.name()
             record.output_number = tensor.output_nr
-            # A result would be tied to its own node, in a cycle that gc cannot free. An input
-            # must stay itself, or a later `.data =` would not reach backward.
-            if _is_result(call, tensor, node):
-                record.tensor = tensor.detach()
-                record.producer = node.name()
-                record.is_result = True
+            record.is_result = True
     unfiled.add(record)
     return record
 
@@ -131,7 +130,7 @@ def _packer_of(hooks: Hooks | None) -> Packer | None:
 def _record_of(slot: Slot, call: Call | None) -> PackedRecord:
     record = PackedRecord()
     record.stand_for(slot, call)
-    record.output_number = slot.result_number() or slot.content.output_nr
+    record.output_number = slot.result_number() or 0
     if record.is_result:
         record.producer = record.node
     return record

@@ -17,7 +17,10 @@ _TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double"
 
 
 def version_error(tensor: Tensor, expected: int, node: str | None, output: int) -> RuntimeError:
-    """The error for a tensor that is result number `output` of the node with this name."""
+    """The error for a tensor that is result number `output` of the node with this name.
+
+    PyTorch gives the number only of an op's own saved result. For a saved input it says 0.
+    """
     sample = _sample(torch.is_anomaly_enabled())
     origin = ""
     if node is not None:
