@@ -10,6 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 Argument = tuple[int, str]  # its position and its name
 
 _schemas_of_name = torch._C._jit_get_schemas_for_operator
+_has_kernel = torch._C._dispatch_has_kernel
 _TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[Tensor]")
 
 
@@ -32,9 +33,16 @@ def written_arguments(function: Any, name: str) -> set[Argument]:
     else:
         schemas = _schemas_of_name(f"aten::{name}")
     written = set()
-    for schema in schemas:
+    for schema in filter(_is_for_tensors, schemas):
         for position, argument in enumerate(schema.arguments):
             is_written = argument.alias_info and argument.alias_info.is_write
             if is_written and not argument.kwarg_only and str(argument.type) in _TENSOR_TYPES:
                 written.add((position, argument.name))
     return written
+
+
+def _is_for_tensors(schema: Any) -> bool:
+    """TorchScript's methods of lists are under `aten::` too, and its `sort` is in place."""
+    if not schema.name.startswith("aten::"):
+        return True
+    return bool(_has_kernel(f"{schema.name}.{schema.overload_name}".removesuffix(".")))
