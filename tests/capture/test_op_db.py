@@ -5,15 +5,16 @@ import warnings
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.capture.helpers import assert_identical, checked, labelled, outcome, start_hooks
 
 SAMPLES = 2
-OPS = [
+# Private, or each check would search all of these for the holders of the tensor that it writes to.
+_OPS = [
     op
-    for op in op_db
+    for op in common_methods_invocations.op_db
     if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
 ]
 PLANT = "target.detach().mul_(1)"
@@ -87,10 +88,10 @@ def compare(function, sample, plant, in_place):
 
 
 def test_the_sweep_covers_hundreds_of_operators():
-    assert len(OPS) > 500
+    assert len(_OPS) > 500
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)
+@pytest.mark.parametrize("op", _OPS, ids=lambda op: op.formatted_name)
 def test_a_check_changes_no_bit_and_names_a_planted_write(op):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
