@@ -1,0 +1,128 @@
+"""Torch's frames, on real call stacks."""
+
+import sys
+import typing
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.torch_api import frames
+from inplace_magic.trace import TorchPart
+from tests.capture.torch_api.samples import leaf
+
+
+def running_frames():
+    """Those of the caller and its callers, innermost first."""
+    return list(outward_from(sys._getframe(1)))
+
+
+class Calling(nn.Module):
+    def __init__(self, look):
+        super().__init__()
+        self.look = look
+        self.weight = nn.Parameter(torch.ones(3))
+
+    def forward(self, batch):
+        self.look()
+        return batch * self.weight
+
+
+def in_a_step(look, _folder):
+    torch.optim.SGD([leaf()], 0.1).step(look)
+
+
+def in_a_checkpoint(look, _folder):
+    checkpoint(Calling(look).forward, leaf(), use_reentrant=False)
+
+
+def in_distributed_data_parallel(look, folder):
+    store = torch.distributed.FileStore(str(folder / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(Calling(look))(leaf())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def in_a_compiled_graph(look, _folder):
+    def backend(graph, _inputs):
+        def run(*inputs):
+            look()
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    torch.compile(lambda tensor: tensor.sin(), backend=backend)(leaf())
+
+
+def in_a_forward(look, _folder):
+    Calling(look)(leaf())
+
+
+def in_a_modules_hook(look, _folder):
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: look())
+    module(leaf())
+
+
+PARTS = {
+    in_a_step: {"optimizer"},
+    in_a_checkpoint: {"checkpoint", "compiler"},  # torch wraps it to keep the compiler out
+    in_distributed_data_parallel: {"distributed-data-parallel", "module-call"},
+    in_a_compiled_graph: {"compiler"},
+    in_a_forward: {"module-call"},
+    in_a_modules_hook: {"module-call", "module-hooks"},
+}
+
+
+@pytest.mark.parametrize("run", PARTS)
+def test_each_part_of_torch_is_recognised_on_a_stack(run, tmp_path):
+    found = set()
+    run(lambda: found.update(frames.part_of(each.f_code) for each in running_frames()), tmp_path)
+    assert found - {None} == PARTS[run]
+
+
+def test_no_part_is_left_untested():
+    assert set().union(*PARTS.values()) == set(typing.get_args(TorchPart))
+
+
+def test_calling_a_module_runs_one_frame_that_holds_it():
+    def look():
+        for frame in running_frames():
+            if frame.f_code is frames.MODULE_CALL:
+                called.append(frame.f_locals["self"])
+
+    called = []
+    inner = Calling(look)
+    outer = nn.Sequential(inner)
+    outer(leaf())
+    assert called == [inner, outer]
+
+
+def test_a_python_function_reaches_a_mode_through_frames_that_pass_the_call_on():
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            codes.extend(frame.f_code for frame in running_frames()[:3])
+
+    codes, tensor = [], leaf()
+    with Spy():
+        nn.functional.relu(tensor)
+    assert codes[1:] == [frames.DISPATCH, nn.functional.relu.__code__]
+    assert list(map(frames.passes_call_on, codes)) == [True, True, False]
+
+
+def test_a_modules_members_are_read_by_their_role():
+    norm = nn.BatchNorm1d(2)
+    norm.child = nn.ReLU()
+    members = frames.members_of(norm)
+    assert members.modules == dict(norm.named_children())
+    assert members.parameters == dict(norm.named_parameters())
+    assert members.buffers == dict(norm.named_buffers())
+
+
+def test_a_module_that_is_not_built_yet_has_no_members():
+    assert frames.members_of(nn.Linear.__new__(nn.Linear)) == frames.Members({}, {}, {})

@@ -1,0 +1,112 @@
+"""Each error text, provoked in real torch."""
+
+import typing
+
+import pytest
+import torch
+
+from inplace_magic.capture.torch_api import messages
+from inplace_magic.trace import Refusal
+from tests.capture.torch_api.samples import Same, error_of, inference_tensor, leaf
+
+
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        ctx.mark_dirty(tensor)
+        return tensor.add_(1)
+
+
+def write_to_a_view_made_under(mode):
+    whole = leaf() + 1
+    with mode():
+        part = whole[1:]
+    part.add_(1)
+
+
+def write_over_the_operand():
+    whole = torch.ones(3)
+    whole[1:].add_(whole[:-1])
+
+
+REFUSED = {
+    "leaf": lambda: leaf().add_(1),
+    "leaf-view": lambda: leaf()[1:].add_(1),
+    "leaf-dirty": lambda: Dirty.apply(leaf()),
+    "multi-view": lambda: (leaf() + 1).unbind()[0].add_(1),
+    "function-view": lambda: Same.apply(leaf() + 1).add_(1),
+    "no-grad-view": lambda: write_to_a_view_made_under(torch.no_grad),
+    "inference-view": lambda: write_to_a_view_made_under(torch.inference_mode),
+    "inference": lambda: inference_tensor().add_(1),
+    "expanded": lambda: torch.ones(1).expand(3).add_(1),
+    "overlap": write_over_the_operand,
+    "out": lambda: torch.add(leaf(), 1, out=torch.ones(3)),
+    "resize": lambda: leaf().resize_(5),
+    "detach-view": lambda: torch.ones(3)[1:].detach_(),
+}
+
+
+@pytest.mark.parametrize("refusal", typing.get_args(Refusal))
+def test_each_refusal_is_recognised(refusal):
+    message = error_of(REFUSED[refusal])
+    assert messages.refusal_in(message) == refusal
+    assert messages.is_autograd_error(RuntimeError(message))
+    assert not messages.is_refused_read(message)
+    assert not messages.is_version_error(message)
+    assert not messages.is_freed_error(message)
+
+
+def test_a_refused_read_is_told_from_a_refused_write():
+    whole = leaf() + 1
+    first, *_ = whole.unbind()
+    whole.add_(1)
+    message = error_of(first.sin)
+    assert messages.is_refused_read(message)
+    assert messages.refusal_in(message) == "multi-view"
+
+
+def spoiled_backward(operand):
+    """The operand is saved at version 1, and is at version 3 by the backward."""
+    operand.add_(1)
+    loss = (leaf() * operand).sum()
+    operand.add_(1).add_(1)
+    return error_of(loss.backward)
+
+
+def test_a_version_error_gives_both_versions():
+    message = spoiled_backward(torch.ones(3))
+    assert message.startswith(messages.VERSION_ERROR)
+    assert messages.is_version_error(message)
+    assert messages.is_autograd_error(RuntimeError(message))
+    versions = messages.versions_in(message)
+    assert isinstance(versions, messages.Versions)
+    assert (versions.found, versions.expected) == (3, 1)
+
+
+def test_a_version_error_names_an_op_only_for_a_tensor_that_one_made():
+    assert messages.names_an_ops_result(spoiled_backward(leaf() + 1))
+    assert not messages.names_an_ops_result(spoiled_backward(torch.ones(3)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_anomaly_mode_changes_only_the_hint():
+    usual = spoiled_backward(torch.ones(3))
+    with torch.autograd.detect_anomaly():
+        anomalous = spoiled_backward(torch.ones(3))
+    assert usual != anomalous
+    assert messages.without_hint(usual) == messages.without_hint(anomalous)
+    assert messages.without_hint(usual).endswith("expected version 1 instead.")
+
+
+def test_a_second_backward_is_recognised():
+    loss = leaf().exp().sum()
+    loss.backward()
+    message = error_of(loss.backward)
+    assert messages.is_freed_error(message)
+    assert messages.is_autograd_error(RuntimeError(message))
+    assert messages.versions_in(message) is None
+
+
+def test_other_errors_are_not_ours_to_explain():
+    assert not messages.is_autograd_error(RuntimeError(error_of(lambda: leaf(2) + leaf(3))))
+    assert not messages.is_autograd_error(ValueError(messages.VERSION_ERROR))

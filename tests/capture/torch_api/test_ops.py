@@ -1,0 +1,175 @@
+"""The op table, against the functions that a mode is really given and the writes that they make."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from inplace_magic.capture.torch_api import ops
+from tests.capture.torch_api.samples import leaf
+
+
+def first_call(action, *tensors):
+    """The row and the arguments of the first call that reaches a mode. The call is not run."""
+
+    class Reached(Exception):
+        pass
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append((func, args, kwargs or {}))
+            raise Reached
+
+    calls = []
+    with pytest.raises(Reached), Spy():
+        action(*tensors)
+    func, args, kwargs = calls[0]
+    return ops.classify(func), args, kwargs
+
+
+def assert_writes_as_its_row_says(op, action, tensors, args, kwargs):
+    """It changes just the tensors that the row names, and moves no version if it has a route."""
+    before = [tensor.clone() for tensor in tensors]
+    declared = set(map(id, op.written(args, kwargs)))
+    action()
+    changed = [new for old, new in zip(before, tensors, strict=True) if not torch.equal(old, new)]
+    assert set(map(id, changed)) == declared
+    assert all((tensor._version == 0) == (op.route is not None) for tensor in changed)
+    return changed
+
+
+def statement(code):
+    compiled = compile(code, "<statement>", "exec")
+    names = {"torch": torch, "functional": functional}
+    return lambda a, b: exec(compiled, {**names, "a": a, "b": b})
+
+
+OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", ">>"]
+WRITES = [
+    *(f"a {operator}= b" for operator in OPERATORS),
+    "a[0] = 1",
+    "a.data = b",
+    "a.copy_(b)",
+    "torch.add(b, b, out=a)",
+    "torch.relu_(a)",
+    "functional.relu(a, inplace=True)",
+    "functional.hardtanh(input=a, inplace=True)",
+    "torch.nn.init.constant_(a, 1)",
+    "torch._foreach_add_([a, b], 1)",
+    "torch.ops.aten.mul_(a, b)",
+    "torch.ops.aten.mul_.Tensor(a, b)",
+]
+READS = ["a + b", "functional.relu(a)", "a.sort()", "a.share_memory_()", "torch.ops.aten.mul(a, b)"]
+
+
+@pytest.mark.parametrize("code", WRITES + READS)
+def test_a_call_writes_to_what_its_row_says(code):
+    dtype = torch.int64 if any(sign in code for sign in "&|^<>") else torch.float32
+    tensors = [torch.tensor([-13, 22], dtype=dtype), torch.tensor([2, 3], dtype=dtype)]
+    run = statement(code)
+    op, args, kwargs = first_call(run, *tensors)
+    changed = assert_writes_as_its_row_says(op, lambda: run(*tensors), tensors, args, kwargs)
+    assert bool(changed) == (code in WRITES)
+
+
+def test_a_fused_step_writes_without_moving_a_version():
+    weight, gradient = torch.ones(2), torch.ones(2)
+    settings = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.1, "dampening": 0.0}
+    settings |= {"nesterov": False, "maximize": False, "is_first_step": False}
+    op = ops.classify(torch._fused_sgd_)
+    torch._fused_sgd_([weight], [gradient], [], **settings)
+    assert op.route == "fused"
+    assert op.written(([weight], [gradient], []), settings)[0] is weight
+    assert (weight[0] < 1, weight._version) == (True, 0)
+
+
+def embedding(on):
+    return torch.tensor([[0, 1]]), torch.full((2, 3), 5.0), None, 1.0 if on else None
+
+
+def functional_norm(on):
+    return torch.rand(2, 3, 4), torch.zeros(3), torch.ones(3), None, None, on
+
+
+def builtin_norm(on):
+    return torch.rand(2, 3, 4), None, None, torch.zeros(3), torch.ones(3), on, 0.1, 1e-5
+
+
+HIDDEN_WRITES = {
+    functional.embedding: embedding,
+    functional.embedding_bag: embedding,
+    functional.instance_norm: functional_norm,
+    functional.batch_norm: functional_norm,
+    torch.instance_norm: lambda on: (*builtin_norm(on), False),
+    torch.batch_norm: lambda on: (*builtin_norm(on), False),
+    torch.native_batch_norm: builtin_norm,
+    torch.ops.aten.native_batch_norm.default: builtin_norm,
+}
+
+
+@pytest.mark.parametrize("on", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [*ops._HIDDEN_WRITES, torch.ops.aten.native_batch_norm.default],
+    ids=lambda function: f"{function.__module__}.{function.__name__}",
+)
+def test_each_hidden_write_happens_just_when_its_switch_is_on(function, on):
+    given = HIDDEN_WRITES[function](on)
+    op, args, kwargs = first_call(function, *given)
+    tensors = list(ops.tensors_in(given))
+    changed = assert_writes_as_its_row_says(op, lambda: function(*given), tensors, args, kwargs)
+    assert bool(changed) == on
+
+
+ROLES = {
+    "a.sin()": "compute",
+    "a.mT": "compute",
+    "a.shape": "inspect",
+    "a.size()": "inspect",
+    "a.requires_grad_()": "inspect",
+    "a.backward()": "backward",
+    "torch.autograd.grad(a, b)": "backward",
+    "a.data = b": "rebind",
+    "a.numpy()": "expose",
+    "a.__array__()": "expose",
+    "a.__dlpack__()": "expose",
+    "a.data_ptr()": "expose",
+    "torch.ops.higher_order.cond(True, torch.sin, torch.cos, (a,))": "higher-order",
+}
+
+
+@pytest.mark.parametrize("code", ROLES)
+def test_a_call_reaches_a_mode_as_a_function_of_its_role(code):
+    op, _, _ = first_call(statement(code), leaf(2, 2), leaf(2, 2))
+    assert op.role == ROLES[code]
+
+
+def test_only_torchs_own_functions_are_plain_and_remembered():
+    def stranger(tensor):
+        return tensor
+
+    op = ops.classify(torch.sin)
+    assert (op.name, op.plain, op.targets) == ("sin", True, None)
+    assert ops.known[torch.sin] is op
+    assert ops.classify(stranger) == ops.Op("stranger", "unknown")
+    assert stranger not in ops.known
+
+
+def test_a_collective_writes_to_its_first_argument():
+    tensor = torch.ones(2)
+    op, args, kwargs = first_call(torch.distributed.all_reduce, tensor)
+    assert (op.written(args, kwargs)[0] is tensor, op.route) == (True, "fused")
+
+
+def test_a_broadcast_of_buffers_writes_to_the_argument_that_torch_calls_tensors():
+    buffer = torch.ones(2)
+    signature = torch.distributed._broadcast_coalesced.__doc__.partition("\n")[0]
+    assert signature.split(", ")[1].startswith("tensors:")
+    assert ops.BUFFER_BROADCAST.written((None, [buffer], 1), {})[0] is buffer
+
+
+def test_tensors_are_found_in_nested_arguments():
+    first, second, third = leaf(), leaf(), leaf()
+    found = ops.tensor_arguments((1, [first, (second,)]), {"other": third})
+    assert list(map(id, found)) == [id(first), id(second), id(third)]
+    assert ops.first_argument((first,), {"other": second}) is first
+    assert ops.first_argument((), {"input": second}) is second

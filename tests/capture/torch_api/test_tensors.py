@@ -1,0 +1,128 @@
+"""Version counters, storages and reference counts."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from inplace_magic.capture.torch_api import slots, tensors
+from tests.capture.torch_api.samples import inference_tensor, inside_grad, leaf
+
+
+def test_a_write_moves_the_version_and_an_inference_tensor_has_none():
+    assert tensors.version(torch.ones(1).add_(1)) == 1
+    assert tensors.version_or_none(torch.ones(1).add_(1)) == 1
+    assert tensors.version_or_none(inference_tensor()) is None
+
+
+def test_a_view_of_a_view_has_the_first_tensor_as_its_base():
+    whole = torch.ones(3)
+    assert tensors.base_of(whole[1:][1:]) is tensors.base_or_self(whole[1:]) is whole
+    assert tensors.base_of(whole) is None
+    assert tensors.base_or_self(whole) is whole
+
+
+def test_a_leaf_and_its_views_are_told_from_other_tensors():
+    weight = leaf()
+    samples = [weight, weight[1:], weight + 1, (weight + 1)[1:], weight.detach()]
+    assert list(map(tensors.is_or_views_leaf, samples)) == [True, True, False, False, False]
+
+
+def test_autograd_accepts_a_tensor_while_its_counter_is_set_back():
+    result = leaf().exp()
+    result.detach().add_(1)
+    (slot,) = slots.slots_of(result.grad_fn)
+    assert tensors.at_version(result, 0, slot.failure) is None
+    with pytest.raises(ZeroDivisionError):
+        tensors.at_version(result, 0, lambda: 1 / 0)
+    assert tensors.version(result) == 1
+
+
+def test_views_share_a_counter_and_data_does_not():
+    whole = torch.ones(3)
+    assert tensors.shares_counter(whole, whole[1:].detach())
+    assert not tensors.shares_counter(whole, whole.data)
+    assert tensors.version(whole) == 0
+
+
+def test_a_counters_handle_follows_it_and_keeps_no_memory():
+    tensor = torch.ones(100)
+    handle = tensors.counter_handle(tensor)
+    tensor += 1
+    assert (tensors.version(handle), handle.untyped_storage().nbytes()) == (1, 0)
+    assert tensors.counter_handle(inference_tensor()) is None
+
+
+def test_a_transforms_wrapper_is_seen_through():
+    assert inside_grad(tensors.is_wrapped)
+    assert not tensors.is_wrapped(leaf())
+    assert not inside_grad(tensors.is_real)
+    assert inside_grad(tensors.unshared_storage) is None
+    assert inside_grad(tensors.storage_of).nbytes() == 12
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "real", "dense"),
+    [
+        (lambda: torch.ones(3), True, True),
+        (lambda: torch.nn.Parameter(torch.ones(3)), True, True),
+        (lambda: torch.ones(3).to_sparse(), True, False),
+        (lambda: torch.nested.nested_tensor([torch.ones(2)]), True, False),
+        (lambda: torch.quantize_per_tensor(torch.ones(3), 1.0, 0, torch.qint8), True, False),
+        (lambda: torch.ones(3, device="meta"), False, False),
+        (lambda: torch._efficientzerotensor(3), False, False),
+        (lambda: FakeTensorMode().from_tensor(torch.ones(3)), False, False),
+    ],
+    ids=["plain", "parameter", "sparse", "nested", "quantized", "meta", "zero", "fake"],
+)
+def test_tensors_without_readable_values_are_recognised(make, real, dense):
+    assert (tensors.is_real(make()), tensors.is_dense(make())) == (real, dense)
+
+
+def test_a_python_number_is_told_from_a_tensor_of_no_dimensions():
+    def saved(product):
+        return next(s.content for s in slots.slots_of(product.grad_fn) if s.name == "other")
+
+    assert tensors.is_number(saved(leaf() * 2.0))
+    assert not tensors.is_number(saved(leaf() * torch.tensor(2.0)))
+
+
+def test_one_storage_is_one_python_object():
+    whole = torch.ones(3)
+    first = id(tensors.storage_of(whole))
+    assert id(tensors.storage_of(whole.data[1:])) == first
+    assert tensors.storage_of(whole.to_sparse()) is None
+
+
+@pytest.mark.parametrize(
+    ("make", "hold"),
+    [
+        (lambda: torch.ones(3), lambda tensor: leaf() * tensor),
+        (lambda: torch.ones(3), lambda tensor: leaf() * tensor.detach()),
+        (lambda: torch.ones(3), lambda tensor: leaf() * tensor[0]),
+        (lambda: torch.ones(2, 3)[0], lambda tensor: leaf() * tensor._base),
+        (leaf, torch.sin),
+    ],
+)
+def test_a_tensor_is_shared_just_while_a_graph_holds_its_memory(make, hold):
+    tensor = make()
+    graph = hold(tensor)
+    assert tensors.unshared_storage(tensor) is None
+    del graph
+    assert tensors.unshared_storage(tensor) is tensors.storage_of(tensor)
+
+
+def test_a_leaf_is_unshared_again_once_backward_has_freed_it():
+    weight = leaf()
+    loss = weight.sin().sum()
+    loss.backward()
+    assert tensors.unshared_storage(weight) is tensors.storage_of(weight)
+    assert tensors.unshared_storage(weight.grad) is None
+    assert tensors.unshared_storage(weight.grad, owners=1) is tensors.storage_of(weight.grad)
+
+
+def test_a_leaf_that_was_saved_while_frozen_is_shared():
+    weight = torch.ones(3)
+    product = leaf() * weight
+    assert tensors.unshared_storage(weight.requires_grad_()) is None
+    assert product.requires_grad
