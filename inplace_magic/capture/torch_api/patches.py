@@ -128,9 +128,8 @@ class Patches:
         if owner is None:
             if target.optional:
                 return
-            raise UnsupportedTorch.lacking(
-                torch.__version__, f"{target.module} has no {target.name}"
-            )
+            where = ".".join(filter(None, (target.module, target.holder)))
+            raise UnsupportedTorch.lacking(torch.__version__, f"{where} has no {target.name}")
         ours = wrap(getattr(owner, target.name))
         self._replaced[target] = _Replaced(owner, vars(owner).get(target.name, _INHERITED), ours)
         setattr(owner, target.name, ours)
