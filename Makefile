@@ -7,7 +7,7 @@ COLAB := 'ipython==7.34.*' 'ipykernel==6.17.*' 'ipywidgets==7.7.*' 'anywidget==0
 	'rich==13.9.*' 'graphviz==0.21.*'
 FIRST_NOTEBOOK := notebooks/01_five_classic_faults.ipynb
 
-.PHONY: demo lab test test-oldest test-newest lint bench notebooks
+.PHONY: demo lab test test-quick test-oldest test-newest lint bench notebooks
 
 demo: $(VENV)/.has-notebooks
 	@$(BIN)/python notebooks/run.py --demo build/demo.html $(FIRST_NOTEBOOK)
@@ -17,6 +17,11 @@ lab: $(VENV)/.has-notebooks
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# Those two files are slow even to import.
+test-quick: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m "not slow" \
+		--ignore tests/capture/test_op_db.py --ignore tests/capture/test_real_models.py $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH="'torch==2.9.*'" PINS="$(COLAB)"

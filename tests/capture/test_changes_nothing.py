@@ -353,8 +353,15 @@ PROGRAMS = [
 ]
 
 
+def slow_if_compiled(program):
+    is_compiled = program.__name__.startswith("compiled")
+    return pytest.param(program, marks=[pytest.mark.slow] if is_compiled else [])
+
+
 @pytest.mark.parametrize("mode", ["default", "hooked", "deep"])
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+@pytest.mark.parametrize(
+    "program", list(map(slow_if_compiled, PROGRAMS)), ids=lambda program: program.__name__
+)
 def test_results_are_bit_equal_and_no_alarm_is_raised(program, mode):
     def run():
         if mode == "hooked":
@@ -364,6 +371,7 @@ def test_results_are_bit_equal_and_no_alarm_is_raised(program, mode):
     assert_unchanged_and_quiet(run, deep=mode == "deep")
 
 
+@pytest.mark.slow
 def test_code_from_inductor_gives_the_same_bits():
     assert_unchanged_and_quiet(compiled("inductor"))
 

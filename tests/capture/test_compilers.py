@@ -23,6 +23,7 @@ with torch.device("cpu"):  # a mode of the user's
 """
 
 
+@pytest.mark.slow
 def test_a_first_compile_inside_a_check_causes_no_graph_break_then_or_later():
     subprocess.run([sys.executable, "-c", FIRST_COMPILE_IN_A_CHECK], check=True)
 

@@ -2,12 +2,15 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inplace_magic.capture.intercept import adopt
 from tests.capture.helpers import assert_identical, checked, compiled, outcome
+
+pytestmark = pytest.mark.slow
 
 OPS = [
     "{a} * {b}",

@@ -45,6 +45,7 @@ class Twice(torch.autograd.Function):
         return upstream * 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_nothing_is_left_after_an_interrupt_at_any_point():
     net = nn.Sequential(nn.Linear(2, 2), nn.ReLU(True), nn.Linear(2, 2))
@@ -107,6 +108,7 @@ def no_gc():
     gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"deep": True}, {"keep_going": True}], ids=str)
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize(
@@ -146,6 +148,7 @@ def test_a_kept_report_holds_no_tensor(no_gc):
     assert report.errors and report.graph and storages[0]() is None
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_small_and_its_last_fault_is_located():
     weight, sizes = torch.ones(2, requires_grad=True), []
 
@@ -269,6 +272,7 @@ def test_importing_the_package_does_not_import_torch():
     assert run_python(code).stdout == "False\n"
 
 
+@pytest.mark.slow
 def test_a_torch_whose_private_api_has_moved_gets_one_clear_message():
     printed = run_python(
         "import torch, inplace_magic\n"
@@ -280,6 +284,7 @@ def test_a_torch_whose_private_api_has_moved_gets_one_clear_message():
     assert f"cannot check torch {torch.__version__}" in printed
 
 
+@pytest.mark.slow
 def test_freeing_a_very_long_graph_does_not_overflow_the_stack():
     code = """
 import threading, torch, inplace_magic

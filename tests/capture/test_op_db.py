@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.capture.helpers import assert_identical, checked, labelled, outcome, start_hooks
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 2
 # Private, or each check would search all of these for the holders of the tensor that it writes to.
 _OPS = [

@@ -215,6 +215,7 @@ FORWARDS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from([*FORWARDS, *["step", "backward"] * 3, "clip", "zero"]), max_size=9),

@@ -7,7 +7,7 @@ import transformers as hf
 
 from tests.capture.helpers import assert_unchanged_and_quiet, checked, labelled
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
 TEXT = {**SIZES, "vocab_size": 32, "intermediate_size": 32}

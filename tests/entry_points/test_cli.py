@@ -34,6 +34,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [["my tools/run.py"], ["-m", "package"]])
 def test_a_program_sees_what_it_sees_under_python(tmp_path, target):
     for folder, name in (("my tools", "run.py"), ("package", "__main__.py")):
@@ -62,6 +63,7 @@ def test_a_fault_gives_the_traceback_the_diagnosis_the_files_and_status_1(tmp_pa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "r.json", "train.py"]
 
 
+@pytest.mark.slow
 def test_a_script_that_is_edited_while_it_runs_keeps_its_lines(tmp_path):
     (tmp_path / "train.py").write_text(f"open(__file__, 'w').write('pass\\n' * 9)\n{SILENT}exit(0)")
     done = run(COMMAND, "--json", "r.json", "train.py", cwd=tmp_path)
@@ -69,6 +71,7 @@ def test_a_script_that_is_edited_while_it_runs_keeps_its_lines(tmp_path):
     assert labelled(read_report(tmp_path / "r.json")) == [("train.py", 5, "gate.data.mul_(2)")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "shown"),
     [("raise SystemExit('no data')", "no data"), ("x = = 1", "SyntaxError"), ("1/0", "ZeroDiv")],
@@ -81,6 +84,7 @@ def test_a_program_that_fails_by_itself_ends_as_under_python(tmp_path, code, sho
     assert plain.stderr in checked.stderr
 
 
+@pytest.mark.slow
 def test_spawned_workers_can_unpickle_the_scripts_classes(tmp_path):
     (tmp_path / "train.py").write_text("""\
 from torch.utils.data import DataLoader
@@ -98,6 +102,7 @@ if __name__ == "__main__":
     assert done.stderr.count("autograd-check:") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "status"), [(SILENT, 1), (REPAIRED, -signal.SIGINT)])
 def test_a_silent_fault_is_printed_at_once_and_ctrl_c_writes_the_report(tmp_path, program, status):
     wait = "import sys\nprint('waiting', file=sys.stderr, flush=True)\ninput()\n"
@@ -126,6 +131,7 @@ def test_a_silent_fault_is_printed_at_once_and_ctrl_c_writes_the_report(tmp_path
     assert len(labelled(read_report(tmp_path / "r.json"))) == (program == SILENT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_terminal_gets_progress_and_colour_unless_no_color_is_set(tmp_path, no_color):
     (tmp_path / "a.ipynb").write_text(notebook_json("1", SILENT))
@@ -145,6 +151,7 @@ def test_a_terminal_gets_progress_and_colour_unless_no_color_is_set(tmp_path, no
     assert (b"\x1b[" in shown) != bool(no_color)
 
 
+@pytest.mark.slow
 def test_a_file_from_windows_is_diagnosed_and_patched(tmp_path):
     text = "print('no newline', end='')\nif True:\n" + "".join(
         f"\t{line.replace('gate', 'größe')}\n" for line in BROKEN.splitlines()
@@ -159,6 +166,7 @@ def test_a_file_from_windows_is_diagnosed_and_patched(tmp_path):
     assert script.read_bytes() == repaired.replace("\n", "\r\n").encode("utf-8-sig")
 
 
+@pytest.mark.slow
 def test_a_coding_line_is_read_and_an_ascii_terminal_is_no_obstacle(tmp_path):
     text = "# -*- coding: latin-1 -*-\n" + BROKEN.replace("gate", "é")
     (tmp_path / "train.py").write_bytes(text.encode("latin-1"))
@@ -169,6 +177,7 @@ def test_a_coding_line_is_read_and_an_ascii_terminal_is_no_obstacle(tmp_path):
     assert labelled(read_report(tmp_path / "r.json")) == [("train.py", 5, "é *= 2")]
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_with_its_magics_and_only_its_patch_changes_it(tmp_path):
     expected = {"cell_type": "code", "source": "1 / 0", "metadata": {"tags": ["raises-exception"]}}
     content = notebook_json(
@@ -195,6 +204,7 @@ def test_a_notebook_runs_with_its_magics_and_only_its_patch_changes_it(tmp_path)
     assert path.read_text() == content.replace("gate *= 2", "gate = gate * 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "content", "cause"),
     [
@@ -221,6 +231,7 @@ def test_a_bad_file_gets_one_line_and_status_2(tmp_path, words, content, cause):
     assert cause in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["--bogus", "a.py"], ["--deep"], ["-m"], ["--json", "a.py"]])
 def test_a_wrong_call_shows_the_usage_with_status_2(tmp_path, words):
     done = run(COMMAND, *words, cwd=tmp_path)

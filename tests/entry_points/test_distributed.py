@@ -7,6 +7,8 @@ import pytest
 
 from tests.entry_points.helpers import labelled, read_report, run
 
+pytestmark = pytest.mark.slow
+
 HEAD = """\
 import hashlib, pathlib, sys
 import torch, torch.distributed as dist

@@ -65,6 +65,7 @@ leaves = st.none() | st.integers(0, 5) | st.just("code")
 shapes = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(keys, inner))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(keys, shapes, st.booleans())
 def test_damage_to_a_notebook_gives_code_or_a_refusal_and_never_a_crash(key, shape, in_cell):

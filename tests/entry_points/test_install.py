@@ -10,6 +10,8 @@ import pytest
 
 from tests.entry_points.helpers import BROKEN, ROOT, labelled, read_report, run
 
+pytestmark = pytest.mark.slow
+
 IN_A_SHELL = """\
 import sys, inplace_magic
 from IPython.core.interactiveshell import InteractiveShell

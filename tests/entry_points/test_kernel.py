@@ -6,6 +6,8 @@ import pytest
 
 from tests.entry_points.helpers import BROKEN, labelled, read_report
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_kernel_awaits_shows_the_report_and_fails_the_cell(tmp_path):
     cells = [

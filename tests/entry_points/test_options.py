@@ -85,6 +85,7 @@ def test_the_command_line_reads_the_name_as_the_magic_does(name):
     assert Options.from_flags(flags) == magic_flags.parse(f"--ignore {shlex.quote(name)}").options
 
 
+@pytest.mark.slow
 def test_the_command_line_accepts_a_write_by_its_modules_path(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM + "model(gate()).sum().backward()\n")
     words = ["--ignore", "model.layers.0", "--json", "r.json", "train.py"]
@@ -92,6 +93,7 @@ def test_the_command_line_accepts_a_write_by_its_modules_path(tmp_path):
     assert len(read_report(tmp_path / "r.json")["accepted"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_marker", [True, False], ids=["marker", "flags"])
 def test_pytest_takes_the_names(tmp_path, by_marker):
     suite, flags = PROGRAM + "import pytest\n", ["--autograd-check"]

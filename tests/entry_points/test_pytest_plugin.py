@@ -101,6 +101,7 @@ def run_suite(folder, *flags):
     return done.stdout, {name: text for name, text in failures.items() if text}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
 def test_the_flag_diagnoses_every_failure_and_fails_silent_faults(tmp_path, workers):
     output, failures = run_suite(tmp_path, "--autograd-check", *workers)
@@ -121,6 +122,7 @@ def test_without_the_flag_only_marked_tests_are_checked(tmp_path):
     assert "silent" not in failures
 
 
+@pytest.mark.slow
 def test_unused_it_imports_nothing_heavy(tmp_path):
     (tmp_path / "test_light.py").write_text("""\
 import sys

@@ -9,6 +9,8 @@ import pytest
 
 from tests.entry_points.helpers import COMMAND, ROOT, labelled, read_report, run, validate
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = "import torch; from torch import nn\n"  # one line, where a cell has the magic
 TUTORIAL = nbformat.read(ROOT / "notebooks" / "01_five_classic_faults.ipynb", as_version=4)
 FAULTS = {

@@ -49,6 +49,7 @@ def test_a_name_stays_text_in_svg_and_in_dot(name):
     assert "".join(texts(drawn)).split() == shown.split()
 
 
+@pytest.mark.slow
 @quick
 @given(awkward | st.text())
 def test_highlighting_keeps_every_line_and_column(text):

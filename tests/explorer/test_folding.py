@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,6 +55,7 @@ def faulty_graphs(draw):
     return Viewer(Graph(tuple(boxes)), [fault(*steps)]), random
 
 
+@pytest.mark.slow
 @quick
 @given(faulty_graphs(), st.sampled_from(["path", "all"]))
 def test_a_view_holds_every_box_once_and_exactly_the_edges_between_them(case, scope):

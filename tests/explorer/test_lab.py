@@ -22,6 +22,8 @@ from tests.explorer.checks import (
 )
 from tests.explorer.models import MODELS, rnn
 
+pytestmark = pytest.mark.slow
+
 GATE = """\
 %%autograd_check
 scores = torch.randn(8, 16, requires_grad=True)

@@ -14,6 +14,8 @@ from tests.explorer.browser import Tab
 from tests.explorer.checks import SELECTED_LINE, action, box, exported, faint_text, in_view, line
 from tests.explorer.samples import long_loop, two_faults
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><img src="x" onerror="window.ran = 1"><!--'
 
 

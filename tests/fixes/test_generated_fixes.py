@@ -3,6 +3,7 @@
 import contextlib
 import textwrap
 
+import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 import inplace_magic
 from inplace_magic.render.diff import apply_edits
 from tests.capture.helpers import compiled, outcome
+
+pytestmark = pytest.mark.slow
 
 SAVERS = [
     "{a}.sigmoid()",

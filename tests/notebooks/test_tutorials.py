@@ -8,6 +8,8 @@ import pytest
 
 from notebooks.run import WIDGET, demonstrate, diagnoses, execute
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[2] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 MUTATED = "error[saved-mutated]"
