@@ -36,7 +36,10 @@ def compiled_whole(layer):
 @pytest.mark.parametrize("compiler", [torch.jit.script, compiled_whole])
 def test_a_transformer_layer_can_be_compiled_inside_a_check(compiler):
     def program():
-        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+        class Layer(nn.TransformerEncoderLayer):
+            """A new class for each run, since TorchScript compiles a class only once."""
+
+        layer = Layer(4, 2, 4, batch_first=True).eval()
         return compiler(layer)(torch.randn(2, 3, 4))
 
     assert_unchanged_and_quiet(program)

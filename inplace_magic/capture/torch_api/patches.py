@@ -79,7 +79,9 @@ class BuiltinDouble:
         return self._function(argument)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self._builtin
+        if isinstance(other, BuiltinDouble):
+            other = other._builtin
+        return other is self._builtin
 
     def __hash__(self) -> int:
         return hash(self._builtin)
