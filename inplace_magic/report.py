@@ -104,7 +104,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """One entry in a tensor's timeline of versions."""
+    """One entry in a tensor's timeline of versions, or in the order of a training loop."""
 
     role: str
     text: str
@@ -140,6 +140,7 @@ class Finding:
     timeline: tuple[Moment, ...] = ()
     damaged: tuple[int, ...] = ()  # every box whose saved tensor this fault spoiled
     true_gradient: bool = False  # --keep-going gave backward the values as they were saved
+    loop: tuple[Moment, ...] = ()  # the forwards, backwards and steps that led to it, in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +183,33 @@ class Graph:
     truncated: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class BackwardLine:
+    """A line that calls backward, and the parameters that its gradient reaches."""
+
+    source: str
+    line: int
+    parameters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StepLine:
+    """A line that steps an optimizer, and where the gradients that it uses come from."""
+
+    source: str
+    line: int
+    parameters: tuple[str, ...] = ()  # those that had a gradient
+    backwards: tuple[int, ...] = ()  # indices into the backward lines
+
+
+@dataclass(frozen=True, slots=True)
+class LineFlows:
+    """Who learns from what, by the first few runs of each line."""
+
+    backwards: tuple[BackwardLine, ...] = ()
+    steps: tuple[StepLine, ...] = ()
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Report:
     """The outcome of one check."""
@@ -195,6 +223,7 @@ class Report:
     operations: int = 0  # calls that autograd recorded
     backwards: int = 0
     rank: int | None = None
+    flows: LineFlows = LineFlows()
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -9,6 +9,7 @@ The map. Each part imports only from those below it.
     open_checks.py            hands what is found to each running check
     fault_log.py              one check's faults, and the evidence that it owns
     incident.py               a fault as it is met
+    training/                 who learns from what, and a snapshot of a loop that went wrong
     evidence/                 lines, names, holders and the graph: worked out only after a fault
     saved/                    records of saved tensors, their copies, and the write log
     calls/                    which line made which node, and which backwards ran
@@ -32,6 +33,7 @@ The glossary.
     spoiled     stale, or with other values than it was saved with
     route       how a write got past PyTorch's version check
     replay      a checkpoint's recomputation, or a custom backward that reads from `ctx`
+    flow        the parameters that a backward reaches, or the backwards that feed a step
     incident    a fault as a detector meets it, holding tensors and calls
     fault       the same as plain data, with its lines and names
 """

@@ -13,7 +13,7 @@ from inplace_magic.capture.calls import bookmarks
 from inplace_magic.capture.calls.journal import Journal
 from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
-from inplace_magic.capture.intercept import packing
+from inplace_magic.capture.intercept import packing, steps
 from inplace_magic.capture.intercept.mode import Mode
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.monitor import Monitor, this_thread
@@ -41,7 +41,9 @@ class Check:
         if monitor is None or not monitor.checks.logs:
             monitor = Monitor(boundary)
         self._monitor = monitor
-        self._log = FaultLog(options, namespace, monitor.calls, monitor.backwards, on_silent_fault)
+        self._log = FaultLog(
+            options, namespace, monitor.calls, monitor.backwards, monitor.flows, on_silent_fault
+        )
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -54,6 +56,7 @@ class Check:
             this_thread.monitor = monitor
             monitor.mode = Mode(monitor)
             PATCHES.install(monitor)
+            monitor.step_hook = steps.listen(monitor)
             modes.push_mode(monitor.mode)
 
     def stop(self) -> Trace:
@@ -94,8 +97,12 @@ def _shut_down(monitor: Monitor) -> None:
         modes.remove_mode(monitor.mode)
     packing.pop_own_hooks()
     PATCHES.uninstall(monitor)
+    if monitor.step_hook is not None:
+        monitor.step_hook.remove()
     bookmarks.remove_all()
-    monitor.calls.journal = Journal()  # its weak references would make `swap_tensors` refuse
+    # Weak references would make `swap_tensors` refuse their tensors.
+    monitor.calls.journal = Journal()
+    monitor.flows.parameters.forget_all()
     monitor.mode = None
     if this_thread.monitor is monitor:
         this_thread.monitor = None

@@ -10,20 +10,23 @@ from dataclasses import dataclass, field
 import torch
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import tick
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder
 from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.saved_tensors import has_spoiled_tensor
 from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
 from inplace_magic.capture.evidence.write_contexts import WriteContexts
 from inplace_magic.capture.incident import Incident, IncidentKey
 from inplace_magic.capture.saved.records import Saver
 from inplace_magic.capture.torch_api.modes import has_compiled
-from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.nodes import Node, node_number
+from inplace_magic.capture.training import snapshot
+from inplace_magic.capture.training.flow_log import FlowLog
 from inplace_magic.options import Options
-from inplace_magic.trace import Fault, SilentWrite, Trace
+from inplace_magic.trace import Fault, FreedGraph, Overwritten, SilentWrite, Trace
 
 # Gets a trace of each silent fault alone, when it is first met. Nothing else would stop the run.
 SilentFaultListener = Callable[[Trace], None]
@@ -53,6 +56,7 @@ class FaultLog:
         namespace: Namespace,
         calls: CallRecorder,
         backwards: BackwardLog,
+        flows: FlowLog,
         listener: SilentFaultListener | None,
     ) -> None:
         self.trace = Trace(options)
@@ -61,6 +65,7 @@ class FaultLog:
         self.write_contexts = WriteContexts()
         self._calls = calls
         self._backwards = backwards
+        self._flows = flows
         self._listener = listener
         self._operations_before = calls.operations
         self._backwards_before = backwards.count
@@ -79,8 +84,16 @@ class FaultLog:
         """What the check's namespace and the running frames hold now."""
         return Names([self.namespace, *visible_namespaces(self._calls.boundary)])
 
-    def add(self, incidents: Sequence[Incident], roots: Sequence[Node | None]) -> None:
-        """Take in incidents that were met together, in the graph behind `roots`."""
+    def add(
+        self,
+        incidents: Sequence[Incident],
+        roots: Sequence[Node | None],
+        ended: EngineRun | None = None,
+    ) -> None:
+        """Take in incidents that were met together, in the graph behind `roots`.
+
+        `ended` is the backward that met them, if one did.
+        """
         fresh: dict[IncidentKey, _Entry] = {}
         evidence = None
         for incident in incidents:
@@ -94,12 +107,15 @@ class FaultLog:
             self._entries[key].count += 1
             if key in fresh:
                 self._mark_box(fresh[key], incident.saver)
+        if ended is not None and any(_concerns_training(each.fault) for each in fresh.values()):
+            self._take_snapshot(incidents, ended)
         for entry in fresh.values():
             self._announce(entry.counted())
 
     def close(self) -> Trace:
         trace = self.trace
         trace.faults = [entry.counted() for entry in self._entries.values()]
+        trace.flows = self._flows.flows(since=self.began)
         trace.graph = self._builder.build()
         trace.documents = self._builder.documents
         trace.rank = _rank()
@@ -123,6 +139,21 @@ class FaultLog:
             roots, names, self._calls, self._backwards, self._builder, self.write_contexts
         )
 
+    def _take_snapshot(self, incidents: Sequence[Incident], ended: EngineRun) -> None:
+        if len(self.trace.snapshots) >= MAX_GRAPHS or len(ended.graph) > snapshot.MAX_NODES:
+            return
+        # A backward that failed stopped at the first, and one that went on has freed them all.
+        broken = set(filter(has_spoiled_tensor, graph.inner_nodes(ended.graph)))
+        numbers = {incident.saver.node_number for incident in incidents}
+        savers = {incident.saver.call for incident in incidents} - {None}
+        for node, call in ended.graph.items():
+            if node_number(node) in numbers or call in savers:
+                broken.add(node)
+        broken |= incidents[-1].also_broken(ended.graph)
+        self.trace.snapshots[ended.outermost.time] = snapshot.take(
+            ended, broken, self._flows, since=self.began
+        )
+
     def _mark_box(self, entry: _Entry, saver: Saver) -> None:
         box = None
         if saver.call is not None:
@@ -134,8 +165,18 @@ class FaultLog:
 
     def _announce(self, fault: Fault) -> None:
         if self._listener and isinstance(fault, SilentWrite) and fault.severity == "error":
-            alone = Trace(self.trace.options, [fault], compiled=self.trace.compiled, rank=_rank())
-            self._listener(alone)
+            self._listener(
+                dataclasses.replace(
+                    self.trace, faults=[fault], documents={}, notes=[], copied_bytes=0, rank=_rank()
+                )
+            )
+
+
+def _concerns_training(fault: Fault) -> bool:
+    if not isinstance(fault, Overwritten):
+        return isinstance(fault, FreedGraph)
+    is_weight = fault.tensor is None or fault.tensor.is_leaf or fault.tensor.owner == "parameter"
+    return is_weight or fault.older_graph is not None
 
 
 def _rank() -> int | None:

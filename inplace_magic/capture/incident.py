@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from inplace_magic.capture.calls.graph import NodeCalls
 from inplace_magic.capture.calls.sites import Call, Instruction
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.saved.records import Saver
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.report import Severity
 from inplace_magic.trace import Fault
 
@@ -40,6 +42,10 @@ class Incident(abc.ABC):
     @abc.abstractmethod
     def to_fault(self, evidence: Evidence) -> Fault:
         """Work out the plain data for the trace. This is asked once for each `key`."""
+
+    def also_broken(self, behind: NodeCalls) -> set[Node]:
+        """The other nodes in its backward's graph that have the same fault, if it can tell."""
+        return set()
 
     @property
     def key(self) -> IncidentKey:

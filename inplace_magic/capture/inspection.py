@@ -32,8 +32,7 @@ def trace_of(tensor: Tensor) -> Trace:
 
 def leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
     """The leaves that a backward from these tensors reaches."""
-    behind = graph.walk([output.grad_fn for output in outputs], journal=None)
-    return [node.variable for node in behind if nodes.is_leaf_node(node)]
+    return graph.leaves_behind(output.grad_fn for output in outputs)
 
 
 def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:

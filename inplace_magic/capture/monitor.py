@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from inplace_magic.capture.calls.backwards import BackwardLog
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.detectors.base import Detector, Services
@@ -17,12 +19,14 @@ from inplace_magic.capture.detectors.outside_writes import OutsideWrites
 from inplace_magic.capture.detectors.refused_write import RefusedWrite
 from inplace_magic.capture.detectors.stale_version import StaleVersion
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
+from inplace_magic.capture.evidence.variables import Namespace, own_namespaces
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
+from inplace_magic.capture.training.flow_log import FlowLog
 
 DETECTORS = (StaleVersion, ChangedValues, ChangedReads, UnusedSpoiled, FreedNodes, RefusedWrite)
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
@@ -35,12 +39,14 @@ class Monitor:
         self.calls = CallRecorder(boundary)
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
+        self.flows = FlowLog(self._namespaces)
         self._services = Services(
             self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled
         )
         self.detectors: list[Detector] = []
 
         self.mode: object = None  # the function mode, while it is in place
+        self.step_hook: RemovableHandle | None = None
         self.quick = False  # an op that can spoil nothing may take the quick path
         self.hooking = False  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
@@ -80,6 +86,10 @@ class Monitor:
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:
             detector.after_write(record)
+
+    def _namespaces(self) -> list[Namespace]:
+        checked = [log.namespace for log in self.checks.logs]
+        return checked + own_namespaces(self.calls.boundary)
 
     def _set_detectors(self, wanted: list[type[Detector]]) -> None:
         running = {type(detector): detector for detector in self.detectors}

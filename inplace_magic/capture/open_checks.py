@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.incident import Incident
 from inplace_magic.capture.torch_api.nodes import Node
@@ -35,16 +35,18 @@ class OpenChecks:
         """Inside a backward it waits, since the user's frames may be on another thread."""
         running = self._backwards.running
         if running is None:
-            self._hand_out([incident], roots)
+            for log in self.logs:
+                log.add([incident], roots)
         else:
             incident.backward = running.call
             self._waiting.append(incident)
 
-    def hand_out_waiting(self, roots: Sequence[Node]) -> None:
-        """Once the outermost backward, which started from `roots`, has ended."""
+    def hand_out_waiting(self, ended: EngineRun) -> None:
+        """Once the outermost backward has ended."""
         waiting, self._waiting = self._waiting, []
         if waiting:
-            self._hand_out(waiting, roots)
+            for log in self.logs:
+                log.add(waiting, ended.roots, ended)
 
     def note(self, text: str) -> None:
         for log in self.logs:
@@ -59,7 +61,3 @@ class OpenChecks:
 
     def _uncount_copy(self, size: int) -> None:
         self._copied_bytes -= size
-
-    def _hand_out(self, incidents: list[Incident], roots: Sequence[Node | None]) -> None:
-        for log in self.logs:
-            log.add(incidents, roots)

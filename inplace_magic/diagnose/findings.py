@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import notes
+from inplace_magic.diagnose import flows, notes
+from inplace_magic.diagnose.flows import SourceLine
 from inplace_magic.diagnose.kinds import KindDiagnosis
 from inplace_magic.diagnose.labels import Event, Labeller
 from inplace_magic.options import Options
@@ -14,7 +15,6 @@ from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report
 from inplace_magic.trace import Trace
 
-SourceLine = tuple[str, int]  # a document's key, and a line in it
 Group = Sequence[KindDiagnosis]
 
 MAX_SAVED_LABELS = 4
@@ -69,6 +69,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
             accepted.append(finding)
         else:
             findings.append(finding)
+    line_flows = flows.by_line(trace.flows, trace.documents)
     return Report(
         sources={key: document.source for key, document in trace.documents.items()},
         findings=tuple(findings),
@@ -79,6 +80,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
         operations=trace.operations,
         backwards=trace.backwards,
         rank=trace.rank,
+        flows=line_flows,
     )
 
 

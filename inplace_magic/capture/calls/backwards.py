@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.torch_api.nodes import Node
 
 MAX_BACKWARDS = 1024  # remembered, to tell which one freed or retained a graph
 
@@ -16,6 +22,31 @@ class Backward(NamedTuple):
 
     call: Call
     keeps_graph: bool
+
+
+@dataclass
+class EngineRun:
+    """A backward with its graph. It holds nodes, so drop it when the backward has ended."""
+
+    backward: Backward
+    outermost: Call  # itself, unless it ran inside another backward
+    roots: list[Node]
+    inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
+    calls: CallRecorder
+
+    @functools.cached_property
+    def graph(self) -> graph.NodeCalls:
+        """The nodes that it has to run."""
+        behind = self.calls.walk(self.roots)
+        if not self.inputs:
+            return behind
+        wanted = {nodes.node_of(each) for each in self.inputs} - {None}
+        leaves = {id(each) for each in self.inputs}
+        for node in behind:
+            if nodes.is_leaf_node(node) and id(node.variable) in leaves:
+                wanted.add(node)
+        needed = graph.leading_to(behind, wanted)
+        return {node: call for node, call in behind.items() if node in needed}
 
 
 class BackwardLog:

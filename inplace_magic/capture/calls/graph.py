@@ -95,6 +95,24 @@ def walk(
     return found
 
 
+def leaves_behind(roots: Iterable[Node | None]) -> list[Tensor]:
+    """The leaves that a backward from these nodes can reach. Quicker than `walk`."""
+    waiting = [root for root in roots if root is not None]
+    seen = {None, *waiting}
+    leaves = []
+    for visits, node in enumerate(waiting):
+        edges = node.next_functions
+        if not edges and is_leaf_node(node):
+            leaves.append(node.variable)
+        if visits % _BRAKE_EVERY == 0:
+            add_brake(node)
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                waiting.append(child)
+    return leaves
+
+
 def inner_nodes(graph: Iterable[Node]) -> Iterator[Node]:
     return (node for node in graph if not is_leaf_node(node))
 

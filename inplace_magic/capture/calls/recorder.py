@@ -15,8 +15,12 @@ from inplace_magic.capture.calls.sites import Call, Site, tick
 from inplace_magic.capture.calls.stack import calling_frame
 from inplace_magic.capture.calls.tracker import Tracker
 from inplace_magic.capture.safety import guarded, note_own_fault
-from inplace_magic.capture.torch_api.nodes import Node, anchor, next_node_number, node_number
-from inplace_magic.capture.torch_api.tensors import version
+from inplace_magic.capture.torch_api.nodes import (
+    Node,
+    next_node_number,
+    node_number,
+    node_or_anchor,
+)
 
 
 class CallRecorder:
@@ -95,8 +99,7 @@ class CallRecorder:
             oldest = self.journal.entries[0]
             recent = []
             for output in self.journal.every_output():
-                # A view that was never written to can be asked for its own node.
-                node = anchor(output) if version(output) else output.grad_fn
+                node = node_or_anchor(output)
                 if node is not None and node_number(node) >= oldest:
                     recent.append(node)
             self.walk(recent, enter=lambda node, _: node_number(node) >= oldest)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import Backward, BackwardLog
+from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.fault_log import FaultLog
@@ -18,7 +16,6 @@ from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.torch_api import nodes
-from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 
 
@@ -61,31 +58,6 @@ class Use(NamedTuple):
         if node is None:
             return saver
         return saver._replace(node=node.name(), node_number=nodes.node_number(node))
-
-
-@dataclass
-class EndedBackward:
-    """A run of the engine that has returned or raised."""
-
-    backward: Backward
-    outermost: Call  # itself, unless it ran inside another backward
-    roots: list[Node]
-    inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
-    calls: CallRecorder
-
-    @functools.cached_property
-    def graph(self) -> graph.NodeCalls:
-        """The nodes that it had to run."""
-        behind = self.calls.walk(self.roots)
-        if not self.inputs:
-            return behind
-        wanted = {nodes.node_of(each) for each in self.inputs} - {None}
-        leaves = {id(each) for each in self.inputs}
-        for node in behind:
-            if nodes.is_leaf_node(node) and id(node.variable) in leaves:
-                wanted.add(node)
-        needed = graph.leading_to(behind, wanted)
-        return {node: call for node, call in behind.items() if node in needed}
 
 
 class BackwardError(NamedTuple):
@@ -139,10 +111,10 @@ class Detector:
         """Says whether it has found the tensor spoiled."""
         return False
 
-    def after_backward(self, ended: EndedBackward) -> None:
+    def after_backward(self, ended: EngineRun) -> None:
         """A backward has succeeded."""
 
-    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         """Says whether it has explained the error."""
         return False
 

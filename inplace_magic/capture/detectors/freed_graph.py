@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import MAX_BACKWARDS
+from inplace_magic.capture.calls.backwards import MAX_BACKWARDS, EngineRun
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward
+from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.incident import Incident
 from inplace_magic.capture.saved.records import Saver
@@ -50,6 +50,14 @@ class FreedIncident(Incident):
             older_graph=self._older_graph(evidence),
         )
 
+    def also_broken(self, behind: graph.NodeCalls) -> set[Node]:
+        """The failed backward has freed some too, which are not the earlier one's doing."""
+        freed = set(filter(is_freed, graph.inner_nodes(behind)))
+        marked = set(filter(_marked_by, freed))
+        if marked or self.freed_by is None:
+            return marked or freed
+        return {node for node in freed if node_number(node) < self.freed_by.first_node}
+
     def _older_graph(self, evidence: Evidence) -> OlderGraph | None:
         node = evidence.node(self.saver.node_number)
         if node is None or self.freed_by is None:
@@ -64,7 +72,7 @@ class FreedIncident(Incident):
 class FreedNodes(Detector):
     """Marks nodes with the backward that freed them, and reads the marks when another fails."""
 
-    def after_backward(self, ended: EndedBackward) -> None:
+    def after_backward(self, ended: EngineRun) -> None:
         if ended.backward.keeps_graph:
             return
         call = ended.backward.call
@@ -74,7 +82,7 @@ class FreedNodes(Detector):
             if not ended.inputs or is_freed(node):
                 node.metadata.setdefault(_FREED_BY, call)
 
-    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if error.explained or not messages.is_freed_error(error.message):
             return False
         _runs.clear()  # so that checking the same code again tells as much as this time

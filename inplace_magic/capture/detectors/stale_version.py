@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.detectors import stale_search
-from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward, Use
+from inplace_magic.capture.detectors.base import BackwardError, Detector, Use
 from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
@@ -82,14 +83,14 @@ class StaleVersion(Detector):
         self.services.checks.report(incident)
         return True
 
-    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if error.explained or not messages.is_version_error(error.message):
             return False
         self.services.checks.report(_explain(ended, error))
         return True
 
 
-def _explain(ended: EndedBackward, error: BackwardError) -> StaleIncident:
+def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
     versions = messages.versions_in(error.message)
     if versions is None:
         return StaleIncident()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError, Detector, EndedBackward, Services
+from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
 from inplace_magic.capture.detectors.changed_values import SilentIncident
 from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
 from inplace_magic.capture.detectors.stale_version import StaleIncident
@@ -29,7 +30,7 @@ class UnusedSpoiled(Detector):
     def after_write(self, record: SavedRecord) -> None:
         self._spoiled.add(record)
 
-    def on_backward_error(self, ended: EndedBackward, error: BackwardError) -> bool:
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if messages.is_version_error(error.message) or messages.is_freed_error(error.message):
             self._failed_backward = ended.outermost
             self._its_calls = {call.time for call in ended.graph.values() if call is not None}

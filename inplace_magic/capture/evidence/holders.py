@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import inspect
 import math
-import sys
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.variables import SHELL_NAMES, is_tensor_or_array
+from inplace_magic.capture.evidence.variables import SHELL_NAMES, is_tensor_or_array, locals_of
 from inplace_magic.capture.saved import values
 from inplace_magic.code import source
 from inplace_magic.trace import Holder
@@ -45,7 +44,7 @@ def _as_one_namespace(frames: list[FrameType]) -> dict[str, Any]:
     modules = {}
     for depth, frame in enumerate(frames):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            for name, value in _locals_of(frame).items():
+            for name, value in locals_of(frame).items():
                 merged[f"d{depth}_{name}"] = value
         if source.origin_of(frame.f_code.co_filename) == "user":
             modules[id(frame.f_globals)] = frame.f_globals
@@ -60,17 +59,6 @@ def _holder(key: str, *, same: bool) -> Holder:
     prefix, _, name = key.partition("_")
     depth = int(prefix[1:]) if prefix.startswith("d") else None
     return Holder(name, depth, same)
-
-
-def _locals_of(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.
-    # A debugger writes it back to the variables, and `locals()` hands out the very same one.
-    shared = sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names)
-    if sys.version_info < (3, 13) and not shared:
-        snapshot.clear()
-    return found
 
 
 def _count_references(target: Tensor, variables: dict[str, Any], frames: list[FrameType]) -> float:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from types import CodeType
+from types import CodeType, FrameType
 
 from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on
@@ -33,7 +34,9 @@ def locate(call: Call, names: Names | None = None, box: int | None = None) -> To
             parts.append((index, part))
     modules = modules_of(site, names) if names else ()
     stack = tuple(places.values())
-    return TorchCall(site.op, stack, modules, tuple(iterations), call.time, box, tuple(parts))
+    return TorchCall(
+        site.op, stack, modules, tuple(iterations), call.time, box, tuple(parts), id(site)
+    )
 
 
 def places_of(site: Site) -> dict[int, Place]:
@@ -55,6 +58,24 @@ def is_shown(code: CodeType, boundary: CodeType | None) -> bool:
     if is_own(code) or passes_call_on(code):
         return False
     return code is not boundary or source.origin_of(code.co_filename) == "user"
+
+
+def frames_outside_torch(boundary: CodeType | None) -> list[FrameType]:
+    """The running frames that `places_of` would give outside torch, innermost first."""
+    return [
+        frame
+        for frame in outward_from(calling_frame(), boundary)
+        if is_shown(frame.f_code, boundary)
+        and source.origin_of(frame.f_code.co_filename) != "torch"
+    ]
+
+
+def own_place(site: Site) -> Place | None:
+    """The innermost line of the user's own code. No library's source is read for it."""
+    for code, offset in reversed(site.frames):
+        if source.origin_of(code.co_filename) == "user" and not passes_call_on(code):
+            return source.locate(code, offset)
+    return None
 
 
 def modules_of(site: Site, names: Names) -> tuple[CalledModule, ...]:

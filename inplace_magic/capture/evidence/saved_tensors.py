@@ -53,6 +53,10 @@ class SavedTensors:
         )
 
 
+def has_spoiled_tensor(node: Node) -> bool:
+    return any(_tensor_in(slot)[1] for slot in slots_of(node) or ())
+
+
 def _tensor_in(slot: Slot) -> tuple[Tensor | None, bool]:
     """The tensor, unless the user's hook has taken it away, and whether it is spoiled."""
     content = slot.content

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,6 +55,36 @@ def visible_namespaces(
     return found
 
 
+def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
+    """The variables of the user's own running frames, outermost first, for a healthy run."""
+    frames = outward_from(calling_frame(), boundary)
+    own = [frame for frame in frames if source.origin_of(frame.f_code.co_filename) == "user"]
+    return [visible_in(frame) for frame in reversed(own)]
+
+
+def visible_in(frame: types.FrameType) -> dict[str, Any]:
+    """The variables that the frame's code can name, its own first."""
+    found = {}
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        found = locals_of(frame)
+    for name, value in list(frame.f_globals.items()):
+        if _is_public(name) and name not in SHELL_NAMES:
+            found.setdefault(name, value)
+    return {name: value for name, value in found.items() if name.isidentifier()}
+
+
+def locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """A copy of a function's variables."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.
+    # A debugger writes it back to the variables, and `locals()` hands out the very same one.
+    shared = sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names)
+    if sys.version_info < (3, 13) and not shared:
+        snapshot.clear()
+    return found
+
+
 def tensors_near(namespace: Namespace) -> list[Tensor]:
     """A quick look for graphs that were built before the check began."""
     near = search([namespace], budget=2000, depth=1, in_modules=False)
@@ -89,7 +121,7 @@ def search(
         if is_module and in_modules:
             queue += _registered_in(variable)
         if variable.depth < depth:
-            for suffix, part in _parts(variable.value):
+            for suffix, part in parts_of(variable.value):
                 queue.append(Variable(variable.name + suffix, part, "", variable.depth + 1))
 
 
@@ -112,7 +144,7 @@ def _registered_in(module: Variable) -> Iterator[Variable]:
             yield Variable(f"{module.name}.{key}", member, role, module.depth)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
+def parts_of(value: Any) -> list[tuple[str, Any]]:
     """Its items or public attributes, each with what to add to its name."""
     kind = type(value)
     for sequence in (list, tuple):
@@ -122,10 +154,15 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     if issubclass(kind, dict):
         pairs = itertools.islice(dict.items(value), MAX_ITEMS)
         return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
+    return [(f".{key}", item) for key, item in attributes_of(value).items() if _is_public(key)]
+
+
+def attributes_of(value: Any) -> dict[Any, Any]:
+    """A copy of its `__dict__`. Empty for classes, functions and the like."""
+    kind = type(value)
     if issubclass(kind, _OPAQUE) or not kind.__dictoffset__:
-        return []
+        return {}
     try:
-        attributes = object.__getattribute__(value, "__dict__")
+        return dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
-        return []
-    return [(f".{key}", item) for key, item in list(attributes.items()) if _is_public(key)]
+        return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Instruction, Site
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.holders import holders_of
 from inplace_magic.capture.saved import values
@@ -20,7 +19,6 @@ from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
-from inplace_magic.code import source
 from inplace_magic.trace import WriteContext
 
 # A look walks all of the user's variables, so a line that does harm for ever gets only a few.
@@ -74,7 +72,7 @@ def _context_of(running: RunningWrite, boundary: CodeType | None) -> WriteContex
     operands = [each for each in tensors_in(running.args) if each is not target]
     dtypes = {each.dtype for each in operands}
     autocast = _is_autocast_on(target.device.type)
-    frames = _frames_outside_torch(boundary)
+    frames = lines.frames_outside_torch(boundary)
     return WriteContext(
         holders_of(target, frames),
         nbytes=values.size_in_bytes(target),
@@ -109,13 +107,3 @@ def _depends_on_another_leaf(
         return True
     behind = graph.walk(roots, journal=None)
     return any(is_leaf_node(node) and node.variable is not base for node in behind)
-
-
-def _frames_outside_torch(boundary: CodeType | None) -> list[FrameType]:
-    """The running frames that `_with_frames` will give places for, innermost first."""
-    return [
-        frame
-        for frame in outward_from(calling_frame(), boundary)
-        if lines.is_shown(frame.f_code, boundary)
-        and source.origin_of(frame.f_code.co_filename) != "torch"
-    ]

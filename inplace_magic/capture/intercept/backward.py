@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from inplace_magic.capture.calls.backwards import Backward
+from inplace_magic.capture.calls.backwards import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError, EndedBackward
+from inplace_magic.capture.detectors.base import BackwardError
 from inplace_magic.capture.intercept import adopt, errors
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
@@ -22,7 +22,7 @@ Engine = Callable[..., Any]
 def watched(engine: Engine) -> Engine:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         try:
-            running = _begin(args)
+            running = _begin(args, kwargs)
             if running is None:
                 return engine(*args, **kwargs)
             return running.run(engine, args, kwargs)
@@ -35,9 +35,9 @@ def watched(engine: Engine) -> Engine:
 
 
 @guarded
-def _begin(args: Args) -> _RunningBackward | None:
+def _begin(args: Args, kwargs: Kwargs) -> _RunningBackward | None:
     monitor = current_monitor()
-    return None if monitor is None else _RunningBackward(monitor, EngineRequest.of(args))
+    return None if monitor is None else _RunningBackward(monitor, EngineRequest.of(args, kwargs))
 
 
 class _RunningBackward:
@@ -53,6 +53,13 @@ class _RunningBackward:
         self._backward = Backward(call, bool(request.keeps_graph))
         if self._outer is None:
             monitor.backwards.count += 1
+        roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
+        outermost = (self._outer or self._backward).call
+        self._run = EngineRun(self._backward, outermost, roots, request.inputs, monitor.calls)
+        if request.accumulates and self._outer is None:
+            monitor.flows.begin_backward(call, roots, to_every_leaf=not request.inputs)
+        elif request.accumulates:
+            monitor.flows.add_graph(roots, to_every_leaf=not request.inputs)
 
     def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
@@ -92,17 +99,13 @@ class _RunningBackward:
     def _tell_detectors(self, error: RuntimeError | None) -> None:
         monitor = self._monitor
         retry, monitor.backwards.retry = monitor.backwards.retry, None
-        outermost = (self._outer or self._backward).call
-        ended = EndedBackward(
-            self._backward, outermost, self._roots(), self._request.inputs, monitor.calls
-        )
         if error is None:
             for detector in monitor.detectors:
-                detector.after_backward(ended)
+                detector.after_backward(self._run)
             return
         raised = BackwardError(str(error), errors.is_explained(error), retry)
         for detector in monitor.detectors:
-            if detector.on_backward_error(ended, raised):
+            if detector.on_backward_error(self._run, raised):
                 errors.mark_explained(error)
 
     @guarded
@@ -111,7 +114,8 @@ class _RunningBackward:
             return
         monitor = self._monitor
         try:
-            monitor.checks.hand_out_waiting(self._roots())
+            monitor.flows.end_backward(self._backward.call)
+            monitor.checks.hand_out_waiting(self._run)
         finally:
             monitor.backwards.ended.append(self._backward)
             adopt.relax(monitor)
@@ -119,9 +123,6 @@ class _RunningBackward:
     @guarded
     def _tag(self, gradients: Any) -> None:
         self._monitor.calls.tag(self._backward.call, gradients)
-
-    def _roots(self) -> list[nodes.Node]:
-        return [node for node in map(nodes.node_of, self._request.outputs) if node is not None]
 
 
 modes.never_compile(_RunningBackward.run, callees=False)

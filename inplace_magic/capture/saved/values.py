@@ -124,5 +124,11 @@ def differs_within(part: Tensor, whole: Layout, copy: Tensor) -> bool:
     return differ(old_part, part)
 
 
+@unobserved
+def is_all_zero(tensor: Tensor) -> bool:
+    """False too where its values cannot be read."""
+    return is_readable(tensor) and not tensor.any()
+
+
 def size_in_bytes(tensor: Tensor) -> int:
     return 0 if tensor.is_nested else int(tensor.numel()) * tensor.element_size()

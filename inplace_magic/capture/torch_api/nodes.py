@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from inplace_magic.capture.torch_api.tensors import base_of, base_or_self
+from inplace_magic.capture.torch_api.tensors import base_of, base_or_self, version_or_none
 
 Node = Any  # torch's node classes are made at run time and share no base
 
@@ -30,17 +30,19 @@ _C._FunctionBase._input_metadata  # noqa: B018 (missed now, and not in the middl
 
 
 class EngineRequest(NamedTuple):
-    """The first arguments of the engine's entry. Tensors may be given as `GradientEdge`s."""
+    """The arguments of the engine's entry. Tensors may be given as `GradientEdge`s."""
 
     outputs: Sequence[Any]
     gradients: Sequence[Any]
     keeps_graph: bool
     makes_graph: bool
     inputs: Sequence[Any]  # empty when every leaf is to get its gradient
+    accumulates: bool  # it adds to `.grad`s, which `autograd.grad` does not
 
     @classmethod
-    def of(cls, args: Sequence[Any]) -> EngineRequest:
-        return cls(*args[: len(cls._fields)])
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> EngineRequest:
+        outputs, gradients, keeps_graph, makes_graph, inputs, *_ = args
+        return cls(outputs, gradients, keeps_graph, makes_graph, inputs, kwargs["accumulate_grad"])
 
 
 class Result(NamedTuple):
@@ -62,6 +64,11 @@ def anchor(tensor: Tensor) -> Node | None:
     ahead of time, which changes the order in which gradients are summed.
     """
     return base_or_self(tensor).grad_fn
+
+
+def node_or_anchor(tensor: Tensor) -> Node | None:
+    """Its own node where it is safe to ask: a view that was never written to rebuilds nothing."""
+    return anchor(tensor) if version_or_none(tensor) else tensor.grad_fn
 
 
 def leaf_node(tensor: Tensor) -> Node:

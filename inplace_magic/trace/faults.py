@@ -1,14 +1,13 @@
-"""What happened in a checked run, as `capture/` wrote it down. Nothing here holds a tensor."""
+"""One frozen type for each kind of fault, and the parts that they share."""
 
 from __future__ import annotations
 
-import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from inplace_magic.code.source import Document, Place
-from inplace_magic.options import Options
-from inplace_magic.report import Graph, Kind, Severity, TensorInfo
+from inplace_magic.code.source import Place
+from inplace_magic.report import Kind, Severity, TensorInfo
+from inplace_magic.trace.calls import TorchCall
 
 # How a write got past PyTorch's version check.
 Route = Literal[
@@ -38,112 +37,6 @@ Refusal = Literal[
     "resize",
     "detach-view",
 ]
-
-# The parts of torch that a diagnosis must recognise on a call stack.
-TorchPart = Literal[
-    "optimizer",  # any code of `torch.optim`
-    "checkpoint",  # `torch.utils.checkpoint`
-    "distributed-data-parallel",
-    "compiler",  # the code that runs a graph from `torch.compile`
-    "module-call",  # between `module(x)` and its `forward`
-    "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
-]
-
-
-@dataclass(frozen=True, slots=True)
-class CalledModule:
-    """An `nn.Module` that was being called."""
-
-    path: str  # such as `model.layer1.0.relu`
-    kind: str  # its class's name
-    inplace: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Iteration:
-    """Which iteration of a loop was running, from 1."""
-
-    loop: int  # equal for the same loop under the same callers
-    depth: int  # the index in the stack of the frame that loops
-    number: int
-
-
-@dataclass(frozen=True, slots=True)
-class TorchCall:
-    """One call into torch, with the lines that led to it."""
-
-    op: str
-    stack: tuple[Place, ...]  # outermost first, torch's frames included
-    modules: tuple[CalledModule, ...] = ()  # outermost first
-    iterations: tuple[Iteration, ...] = ()  # outermost first; none for torch's own loops
-    time: int = 0  # orders calls; also the same number for the same call
-    box: int | None = None  # its box in the trace's graph
-    parts: tuple[tuple[int, TorchPart], ...] = ()  # each with the index of its frame in `stack`
-
-    @property
-    def place(self) -> Place | None:
-        """The innermost line outside torch."""
-        for place in reversed(self.stack):
-            if place.document:
-                return place
-        return None
-
-    @property
-    def user_place(self) -> Place | None:
-        """The innermost line outside torch and outside installed packages."""
-        for place in reversed(self.stack):
-            if place.document and place.origin == "user":
-                return place
-        return None
-
-    @property
-    def node(self) -> ast.expr | ast.stmt | None:
-        """The expression or statement at `place`."""
-        return self.place.node if self.place else None
-
-    @property
-    def forwards_below(self) -> list[Place]:
-        """The `forward`s that lie between `place` and the op."""
-        if self.place is None:
-            return []
-        below = self.stack[self.stack.index(self.place) + 1 :]
-        return [place for place in below if place.function.endswith(".forward")]
-
-    @property
-    def loops(self) -> set[int]:
-        return {iteration.loop for iteration in self.iterations}
-
-    @property
-    def source_frames(self) -> list[Place]:
-        """The frames whose source is known, outermost first."""
-        return [place for place in self.stack if place.document]
-
-    @property
-    def module(self) -> CalledModule | None:
-        """The innermost module that was being called."""
-        if not self.modules:
-            return None
-        return self.modules[-1]
-
-    @property
-    def in_inplace_module(self) -> bool:
-        """Whether the innermost module has `inplace=True`."""
-        return self.module is not None and self.module.inplace
-
-    def differing_iterations(self, other: TorchCall) -> tuple[int, int] | None:
-        """This call's iteration and the other's, in the outermost loop where they differ."""
-        theirs = {each.loop: each.number for each in other.iterations}
-        for each in self.iterations:
-            if theirs.get(each.loop, each.number) != each.number:
-                return each.number, theirs[each.loop]
-        return None
-
-    def depths_of(self, part: TorchPart) -> list[int]:
-        """The indices in `stack` of the frames that belong to this part of torch."""
-        return [depth for depth, each in self.parts if each == part]
-
-    def runs_inside(self, part: TorchPart) -> bool:
-        return bool(self.depths_of(part))
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,19 +192,3 @@ class ViewWrite(BaseFault):
 
 
 Fault = SavedMutated | SilentWrite | FreedGraph | LeafWrite | ViewWrite
-
-
-@dataclass(slots=True)
-class Trace:
-    """All that one check recorded."""
-
-    options: Options = field(default_factory=Options)
-    faults: list[Fault] = field(default_factory=list)
-    graph: Graph | None = None
-    documents: dict[str, Document] = field(default_factory=dict)  # those that the graph cites
-    notes: list[str] = field(default_factory=list)
-    operations: int = 0
-    backwards: int = 0
-    copied_bytes: int = 0  # the most that --keep-going's copies held at one time
-    compiled: bool = False  # code from `torch.compile` may have run
-    rank: int | None = None

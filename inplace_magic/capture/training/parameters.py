@@ -1,0 +1,83 @@
+"""Numbers and names for the leaves that a check has met."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.evidence import variables
+from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_OBJECTS
+from inplace_magic.capture.evidence.variables import Namespace
+
+
+class ParameterIndex:
+    """Numbers them in the order in which they are met, and holds them weakly."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        self._numbers: dict[int, int] = {}  # by id
+        self._references: dict[int, weakref.ref[Tensor]] = {}  # by number
+        self._count = 0
+        self._unsearched: list[int] = []
+
+    def number(self, leaf: Tensor) -> int:
+        number = self._numbers.get(id(leaf), -1)
+        if self.get(number) is not leaf:  # a dead one's id can be used again
+            number = self._numbers[id(leaf)] = self._count
+            self._references[number] = weakref.ref(leaf)
+            self._unsearched.append(number)
+            self._count += 1
+        return number
+
+    def numbers(self, tensors: Iterable[Tensor]) -> frozenset[int]:
+        """Of those that require grad."""
+        return frozenset(self.number(each) for each in tensors if each.requires_grad)
+
+    def get(self, number: int) -> Tensor | None:
+        reference = self._references.get(number)
+        return None if reference is None else reference()
+
+    def alive(self) -> Iterator[tuple[int, Tensor]]:
+        for number in list(self._references):
+            leaf = self.get(number)
+            if leaf is None:
+                del self._references[number]
+            else:
+                yield number, leaf
+
+    def forget(self, *tensors: Tensor) -> None:
+        """Drop the weak references to these tensors."""
+        for tensor in tensors:
+            self._references.pop(self._numbers.get(id(tensor), -1), None)
+
+    def forget_all(self) -> None:
+        self._references.clear()
+
+    @property
+    def has_new(self) -> bool:
+        return bool(self._unsearched)
+
+    def name_new(self, namespaces: Sequence[Namespace]) -> None:
+        """Look for each leaf once. Its path in a module comes before a loop's variable."""
+        wanted = {id(self.get(number)): number for number in self._unsearched}
+        self._unsearched = []
+        found = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
+        for variable in found:
+            number = wanted.get(id(variable.value))
+            if number is None:
+                continue
+            if variable.role == "parameter":
+                self.names[number] = variable.name
+                del wanted[id(variable.value)]
+                if not wanted:
+                    return
+            else:
+                self.names.setdefault(number, variable.name)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    groups = vars(optimizer).get("param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]

@@ -1,0 +1,110 @@
+"""Describes a backward's graph and the variables around it, for an edit of the training loop."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence import lines, variables
+from inplace_magic.capture.torch_api import nodes, tensors
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.training.flow_log import FlowLog
+from inplace_magic.capture.training.frame_values import values_in
+from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
+from inplace_magic.trace import GraphOp, Parameters, Snapshot, TensorValue, Values
+
+MAX_NODES = 50_000
+
+
+def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snapshot:
+    """`broken` are the nodes that cannot be run as they are. The flows are those after `since`."""
+    backward, behind, calls = ended.outermost, ended.graph, ended.calls
+    index = log.parameters
+    groups = _by_call(behind)
+    op_of = {node: position for position, group in enumerate(groups) for node in group}
+    ops = tuple(_op(group, behind, op_of, broken, index) for group in groups)
+
+    def describe(tensor: Tensor) -> TensorValue:
+        if tensor.requires_grad and tensors.base_of(tensor) is None and tensor.is_leaf:
+            return TensorValue(parameter=index.number(tensor))
+        node = nodes.node_or_anchor(tensor)
+        if node is None:
+            return TensorValue()
+        call = behind.get(node) or calls.call_of(node)
+        if call is None:
+            return TensorValue(op=op_of.get(node))
+        return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
+
+    values = _frame_values(backward, calls, index, describe)
+    optimizers = _every_optimizer(index)
+    log.name_new()
+    earlier = tuple(lines.locate(call) for call in log.recent if call is not backward)
+    return Snapshot(ops, values, optimizers, earlier, log.flows(since))
+
+
+def _by_call(behind: graph.NodeCalls) -> list[list[Node]]:
+    """The nodes of each call, oldest first. A node without a call stands alone."""
+    groups: dict[object, list[Node]] = {}
+    for node in reversed(graph.newest_first(behind)):
+        groups.setdefault(behind[node] or node, []).append(node)
+    # By their last nodes: a custom Function is numbered ahead of the calls in its forward.
+    return sorted(groups.values(), key=lambda group: nodes.node_number(group[-1]))
+
+
+def _op(
+    group: Sequence[Node],
+    behind: graph.NodeCalls,
+    op_of: dict[Node, int],
+    broken: set[Node],
+    index: ParameterIndex,
+) -> GraphOp:
+    inputs = set()
+    leaves = []
+    for node in group:
+        for child in nodes.children(node):
+            if child in op_of:
+                inputs.add(op_of[child])
+            elif child in behind:
+                leaves.append(child.variable)
+    call = behind[group[0]]
+    return GraphOp(
+        None if call is None else lines.locate(call),
+        tuple(sorted(inputs - {op_of[group[0]]})),
+        index.numbers(leaves),
+        not broken.isdisjoint(group),
+    )
+
+
+def _frame_values(
+    backward: Call,
+    calls: CallRecorder,
+    index: ParameterIndex,
+    describe: Callable[[Tensor], TensorValue],
+) -> tuple[Values, ...]:
+    places = [each for each in lines.places_of(backward.site).values() if each.origin != "torch"]
+    frames = reversed(lines.frames_outside_torch(calls.boundary))
+    found: list[Values] = []
+    for place, frame in zip(places, frames, strict=False):
+        if place.document is None:
+            continue
+        if place.origin == "user":
+            found.append(values_in(variables.visible_in(frame), index, describe))
+        else:
+            found.append({})
+    return tuple(found)
+
+
+def _every_optimizer(index: ParameterIndex) -> tuple[Parameters, ...]:
+    """Also those that have not stepped yet, and that no variable in sight holds."""
+    return tuple(
+        index.numbers(parameters_of(each))
+        for each in gc.get_objects()
+        if issubclass(type(each), torch.optim.Optimizer)
+    )

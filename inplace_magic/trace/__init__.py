@@ -1,0 +1,94 @@
+"""What happened in a checked run, as `capture/` wrote it down. Nothing here holds a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from inplace_magic.code.source import Document
+from inplace_magic.options import Options
+from inplace_magic.report import Graph
+from inplace_magic.trace.calls import CalledModule, Iteration, TorchCall, TorchPart
+from inplace_magic.trace.faults import (
+    BaseFault,
+    Fault,
+    FreedGraph,
+    Holder,
+    LeafWrite,
+    OlderGraph,
+    Overwritten,
+    Refusal,
+    Route,
+    SavedMutated,
+    Saving,
+    SilentWrite,
+    TensorFacts,
+    ViewWrite,
+    Write,
+    WriteContext,
+)
+from inplace_magic.trace.training import (
+    BackwardFlow,
+    Flows,
+    GraphOp,
+    GroupValue,
+    OwnerValue,
+    Parameters,
+    Snapshot,
+    StepFlow,
+    TensorValue,
+    Value,
+    Values,
+)
+
+__all__ = [
+    "BackwardFlow",
+    "BaseFault",
+    "CalledModule",
+    "Fault",
+    "Flows",
+    "FreedGraph",
+    "GraphOp",
+    "GroupValue",
+    "Holder",
+    "Iteration",
+    "LeafWrite",
+    "OlderGraph",
+    "Overwritten",
+    "OwnerValue",
+    "Parameters",
+    "Refusal",
+    "Route",
+    "SavedMutated",
+    "Saving",
+    "SilentWrite",
+    "Snapshot",
+    "StepFlow",
+    "TensorFacts",
+    "TensorValue",
+    "TorchCall",
+    "TorchPart",
+    "Trace",
+    "Value",
+    "Values",
+    "ViewWrite",
+    "Write",
+    "WriteContext",
+]
+
+
+@dataclass(slots=True)
+class Trace:
+    """All that one check recorded."""
+
+    options: Options = field(default_factory=Options)
+    faults: list[Fault] = field(default_factory=list)
+    flows: Flows = field(default_factory=Flows)
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by the time of their backward
+    graph: Graph | None = None
+    documents: dict[str, Document] = field(default_factory=dict)  # those that the graph cites
+    notes: list[str] = field(default_factory=list)
+    operations: int = 0
+    backwards: int = 0
+    copied_bytes: int = 0  # the most that --keep-going's copies held at one time
+    compiled: bool = False  # code from `torch.compile` may have run
+    rank: int | None = None

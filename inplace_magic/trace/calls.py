@@ -1,0 +1,116 @@
+"""A call into torch, with its lines, modules and iterations."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import Literal
+
+from inplace_magic.code.source import Place
+
+# The parts of torch that a diagnosis must recognise on a call stack.
+TorchPart = Literal[
+    "optimizer",  # any code of `torch.optim`
+    "checkpoint",  # `torch.utils.checkpoint`
+    "distributed-data-parallel",
+    "compiler",  # the code that runs a graph from `torch.compile`
+    "module-call",  # between `module(x)` and its `forward`
+    "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
+]
+
+
+@dataclass(frozen=True, slots=True)
+class CalledModule:
+    """An `nn.Module` that was being called."""
+
+    path: str  # such as `model.layer1.0.relu`
+    kind: str  # its class's name
+    inplace: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Iteration:
+    """Which iteration of a loop was running, from 1."""
+
+    loop: int  # equal for the same loop under the same callers
+    depth: int  # the index in the stack of the frame that loops
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class TorchCall:
+    """One call into torch, with the lines that led to it."""
+
+    op: str
+    stack: tuple[Place, ...]  # outermost first, torch's frames included
+    modules: tuple[CalledModule, ...] = ()  # outermost first
+    iterations: tuple[Iteration, ...] = ()  # outermost first; none for torch's own loops
+    time: int = 0  # orders calls; also the same number for the same call
+    box: int | None = None  # its box in the trace's graph
+    parts: tuple[tuple[int, TorchPart], ...] = ()  # each with the index of its frame in `stack`
+    site: int = 0  # equal for the same op under the same call stack
+
+    @property
+    def place(self) -> Place | None:
+        """The innermost line outside torch."""
+        for place in reversed(self.stack):
+            if place.document:
+                return place
+        return None
+
+    @property
+    def user_place(self) -> Place | None:
+        """The innermost line outside torch and outside installed packages."""
+        for place in reversed(self.stack):
+            if place.document and place.origin == "user":
+                return place
+        return None
+
+    @property
+    def node(self) -> ast.expr | ast.stmt | None:
+        """The expression or statement at `place`."""
+        return self.place.node if self.place else None
+
+    @property
+    def forwards_below(self) -> list[Place]:
+        """The `forward`s that lie between `place` and the op."""
+        if self.place is None:
+            return []
+        below = self.stack[self.stack.index(self.place) + 1 :]
+        return [place for place in below if place.function.endswith(".forward")]
+
+    @property
+    def loops(self) -> set[int]:
+        return {iteration.loop for iteration in self.iterations}
+
+    @property
+    def source_frames(self) -> list[Place]:
+        """The frames whose source is known, outermost first."""
+        return [place for place in self.stack if place.document]
+
+    @property
+    def module(self) -> CalledModule | None:
+        """The innermost module that was being called."""
+        if not self.modules:
+            return None
+        return self.modules[-1]
+
+    @property
+    def in_inplace_module(self) -> bool:
+        """Whether the innermost module has `inplace=True`."""
+        return self.module is not None and self.module.inplace
+
+    def differing_iterations(self, other: TorchCall) -> tuple[int, int] | None:
+        """This call's iteration and the other's, in the outermost loop where they differ."""
+        theirs = {each.loop: each.number for each in other.iterations}
+        for each in self.iterations:
+            if theirs.get(each.loop, each.number) != each.number:
+                return each.number, theirs[each.loop]
+        return None
+
+    def depths_of(self, part: TorchPart) -> list[int]:
+        """The indices in `stack` of the frames that belong to this part of torch."""
+        return [depth for depth, each in self.parts if each == part]
+
+    def runs_inside(self, part: TorchPart) -> bool:
+        return bool(self.depths_of(part))
