@@ -17,7 +17,7 @@ def report_from(trace: Trace) -> Report:
     examined = []
     for fault in trace.faults:
         with _own_fault_as_note(trace):
-            examined.append(diagnose.examine(fault))
+            examined.append(diagnose.examine(fault, trace))
     diagnoses = []
     for group in diagnose.grouped(examined):
         with _own_fault_as_note(trace):

@@ -85,9 +85,20 @@ class BindingIndex:
         """Whether the name is a parameter of this scope, or a local variable of it."""
         if not name.isidentifier():
             return False
-        if any(name in each.names and self.is_inside(each, scope) for each in self._declarations):
+        if self.is_declared(scope, name):
             return False
         return name in syntax.parameters(scope) or (scope, name) in self._bindings
+
+    def is_declared(self, scope: ast.AST, name: str) -> bool:
+        """Whether a `global` or a `nonlocal` in this scope has the name."""
+        return any(
+            name in each.names and self.is_inside(each, scope) for each in self._declarations
+        )
+
+    def definitions(self, name: str) -> list[syntax.Function]:
+        """The functions and methods of this name."""
+        functions = (each for each in self._parents if isinstance(each, syntax.Function))
+        return [each for each in functions if each.name == name]
 
     def is_local(self, scope: ast.AST, name: str) -> bool:
         """Whether an assignment in this scope binds the very variable that the scope reads."""

@@ -46,6 +46,12 @@ class Document:
     compiled: str | None = None  # where it differs from the typed text, as IPython's cells do
     typed_lines: tuple[int, ...] = ()  # for each compiled line, the typed line that it came from
 
+    @property
+    def number(self) -> int:
+        """A cell's execution count, and 0 for a file."""
+        found = re.fullmatch(r"In\[(\d+)\]", self.source.label)
+        return int(found[1]) if found else 0
+
     @functools.cached_property
     def lines(self) -> list[str]:
         return split_lines(self.source.text)

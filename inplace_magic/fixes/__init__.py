@@ -1,30 +1,50 @@
 """From a diagnosis to edits and advice. An edit is offered only where the trace shows it is safe.
 
 `kinds/` says which strategies apply to each kind of fault, and `strategies/` has one file for
-each. A strategy gives a `Repair`, which is an edit, or advice with example code. `joining` makes
-one fix of the repairs of several faults. What happened is read from the diagnosis, and the rest
-of this package only asks whether an edit is safe and how it is spelled.
+each. A strategy gives a `Repair`, which is a local edit, or a `Choice`, which is structural and
+may be in words. `joining` makes one fix of the repairs of several faults, and `loop_choices` ranks
+the choices for a training loop. What happened is read from the diagnosis, and the rest of this
+package only asks whether an edit is safe and how it is spelled.
 """
 
 from inplace_magic.diagnose import Diagnosis
+from inplace_magic.diagnose.causes import EarlyStep
 from inplace_magic.fixes import joining
 from inplace_magic.fixes.kinds import plan_for
+from inplace_magic.fixes.repair import Choice
 from inplace_magic.report import Fix
-from inplace_magic.trace import Trace
+from inplace_magic.trace import TorchCall, Trace
 
 
 def suggest(diagnosis: Diagnosis, trace: Trace) -> tuple[Fix, ...]:
     """The fixes for one finding, best first. Any document they edit joins `trace.documents`."""
+    choices = _choices(diagnosis, trace)
+    for choice in choices:
+        for document in choice.documents:
+            trace.documents.setdefault(document.key, document)
+    return tuple(choice.fix for choice in choices)
+
+
+def _choices(diagnosis: Diagnosis, trace: Trace) -> list[Choice]:
     faults = diagnosis.faults
     if diagnosis.lead.fault.needed:
         faults = tuple(each for each in faults if each.fault.needed)
     plans = [plan_for(each, trace) for each in faults]
-    for plan in plans:
-        choices = plan.choices()
-        if choices:
-            return tuple(choices)
+    for fault, plan in zip(faults, plans, strict=True):
+        if plan.needs_a_choice:
+            return plan.choices(_writes_before(fault.fault.needed, diagnosis) or fault.culprits)
     following = []
     if diagnosis.lead.fault.severity == "error":
         following = [each for each in diagnosis.others if each.fault.needed]
     edits = joining.local_fixes(plans, following, trace)
-    return tuple(plans[0].with_advice(edits))
+    return plans[0].with_advice([Choice(fix) for fix in edits])
+
+
+def _writes_before(backward: TorchCall | None, diagnosis: Diagnosis) -> list[TorchCall]:
+    """The updates that spoiled this backward's graph. One edit must come after them all."""
+    writes: list[TorchCall] = []
+    for each in (*diagnosis.faults, *diagnosis.others):
+        needed = each.fault.needed
+        if backward and needed and needed.time == backward.time and each.cause(EarlyStep):
+            writes += each.culprits
+    return writes

@@ -76,7 +76,7 @@ def without_keyword(document: Document, call: ast.Call, name: str) -> Changes:
     return (splice(document, start, document.end_of(keyword), ""),)
 
 
-def _indent_of(document: Document, statement: ast.stmt) -> str | None:
+def indent_of(document: Document, statement: ast.stmt) -> str | None:
     """None if something else stands before it on its line."""
     line, column = document.start_of(statement)
     lead = document.line(line)[:column]
@@ -85,7 +85,7 @@ def _indent_of(document: Document, statement: ast.stmt) -> str | None:
     return lead
 
 
-def _ends_its_line(document: Document, statement: ast.stmt) -> bool:
+def ends_its_line(document: Document, statement: ast.stmt) -> bool:
     line, column = document.end_of(statement)
     return document.line(line)[column:].strip()[:1] in ("", "#")
 
@@ -94,7 +94,7 @@ def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
     """Nothing for an `elif` or a decorated definition, where no statement can go."""
     if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
         return ()
-    indent = _indent_of(document, statement)
+    indent = indent_of(document, statement)
     separator = "; " if indent is None else f"\n{indent}"
     text = "".join(code + separator for code in lines)
     return (_insert(document, document.start_of(statement), (0, -1), text),)
@@ -102,8 +102,8 @@ def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
 
 def after(document: Document, statement: ast.stmt, code: str) -> Change:
     """For a simple statement, whose comment stays with it."""
-    indent, end = _indent_of(document, statement), document.end_of(statement)
-    if indent is None or not _ends_its_line(document, statement):
+    indent, end = indent_of(document, statement), document.end_of(statement)
+    if indent is None or not ends_its_line(document, statement):
         return _insert(document, end, (2, 0), f"; {code}")
     line = end[0]
     return _insert(document, (line, len(document.line(line))), (2, 0), f"\n{indent}{code}")
@@ -111,10 +111,10 @@ def after(document: Document, statement: ast.stmt, code: str) -> Change:
 
 def in_block(document: Document, statements: list[ast.stmt], head: str) -> Changes:
     """Indent consecutive statements under `head`. Nothing if that would change their meaning."""
-    indent = _indent_of(document, statements[0])
-    if indent is None or not _ends_its_line(document, statements[-1]):
+    indent = indent_of(document, statements[0])
+    if indent is None or not ends_its_line(document, statements[-1]):
         return ()
-    if any(map(_has_string_over_lines, statements)):
+    if any(map(has_string_over_lines, statements)):
         return ()
     level = "\t" if "\t" in indent else "    "
     first, last = statements[0].lineno, document.end_of(statements[-1])[0]
@@ -126,7 +126,7 @@ def in_block(document: Document, statements: list[ast.stmt], head: str) -> Chang
     return tuple(found)
 
 
-def _has_string_over_lines(statement: ast.stmt) -> bool:
+def has_string_over_lines(statement: ast.stmt) -> bool:
     for node in ast.walk(statement):
         if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno != node.end_lineno:
             return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from inplace_magic.code import syntax
 from inplace_magic.code.source import Place
@@ -36,15 +35,10 @@ def code(place: Place | None) -> str:
     text = place.code
     if place.statement is not None and syntax.is_simple(place.statement):
         text = ast.unparse(place.statement)
+    return shortened(text)
+
+
+def shortened(text: str) -> str:
     if len(text) > MAX_CODE:
         return f"{text[: MAX_CODE - 3]}..."
     return text
-
-
-def without_retain(backward: str) -> str:
-    return re.sub(r"(, )?retain_graph=True", "", backward).replace("(, ", "(")
-
-
-def loss_of(backward: str) -> str:
-    """`loss` for `loss.backward()`, and nothing for any other code."""
-    return backward.rpartition(".backward(")[0]

@@ -229,13 +229,8 @@ def _is_unread(holder: Holder, context: WriteContext) -> bool:
 def _may_read_later(document: Document, running: Document, name: str) -> bool:
     if document.source.text.strip() == running.source.text.strip() or document.tree is None:
         return False
-    if _cell_number(document) > _cell_number(running):
+    if document.number > running.number:
         return flow.reads_global(document, name)
     index = document.index
     uses = index.uses(document.tree, name)
     return any(not index.is_local(index.scope_of(use), name) for use in uses)
-
-
-def _cell_number(document: Document) -> int:
-    found = re.fullmatch(r"In\[(\d+)\]", document.source.label)
-    return int(found[1]) if found else 0

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from enum import IntEnum
 
+from inplace_magic.code.source import Document
 from inplace_magic.fixes.changes import Changes
+from inplace_magic.report import Fix
 
 SAME_VALUES = "The forward values stay the same, and backward gets the values that were saved."
 REACHES_BASE = "The write still reaches the whole tensor, and autograd can follow it."
@@ -34,3 +37,20 @@ class Repair:
     @property
     def in_library(self) -> bool:
         return any(change.document.source.library for change in self.changes)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A structural fix, which is the author's to choose. It stands alone, and is never joined."""
+
+    fix: Fix
+    documents: tuple[Document, ...] = ()  # those that it edits
+    draws_anew: bool = False  # it repeats code that draws random numbers
+
+    @classmethod
+    def in_words(cls, title: str, explanation: str) -> Choice:
+        """For what no edit is shown to do safely. Example code would be pasted, so it has none."""
+        return cls(Fix(title, "structural", explanation=explanation))
+
+    def drawing_anew(self) -> Choice:
+        return dataclasses.replace(self, draws_anew=True)

@@ -77,6 +77,7 @@ class WriteContext:
     is_parameter: bool = False
     has_gradient: bool = False  # it is a leaf, or a view of one, whose `.grad` is set
     other_leaves: bool = False  # a refused write's value depends on some other leaf
+    filled_dimension: int | None = None  # `x[:, t] = y` has 1, if `y` is just like that slice
     knows_torch: bool = False  # the name `torch` is bound at that line
 
 

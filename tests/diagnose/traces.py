@@ -63,7 +63,7 @@ def tensor(*names, **facts):
 
 
 def causes_of(fault):
-    return [type(cause) for cause in diagnose.examine(fault).causes]
+    return [type(cause) for cause in diagnose.examine(fault, Trace()).causes]
 
 
 def finding_of(fault):

@@ -84,6 +84,7 @@ def _context_of(running: RunningWrite, boundary: CodeType | None) -> WriteContex
         is_parameter=isinstance(base, nn.Parameter),
         has_gradient=base.is_leaf and base.grad is not None,
         other_leaves=_depends_on_another_leaf(operands, running.roots, base),
+        filled_dimension=_filled_dimension(target, running.args),
         knows_torch=bool(frames) and frames[0].f_globals.get("torch") is torch,
     )
 
@@ -98,6 +99,19 @@ def _widens(operand: torch.dtype, target: torch.dtype) -> bool:
 
 def _is_full_mask(mask: object, target: Tensor) -> bool:
     return type(mask) is Tensor and mask.dtype is torch.bool and mask.shape == target.shape
+
+
+def _filled_dimension(target: Tensor, args: Args) -> int | None:
+    if len(args) != 3 or type(args[2]) is not Tensor or args[2].dtype != target.dtype:
+        return None
+    indices = args[1] if type(args[1]) is tuple else (args[1],)
+    taken = [
+        at for at, each in enumerate(indices) if not (type(each) is slice and each == slice(None))
+    ]
+    if len(taken) != 1 or type(indices[taken[0]]) is not int:
+        return None
+    shape = [size for at, size in enumerate(target.shape) if at != taken[0]]
+    return taken[0] if list(args[2].shape) == shape and args[2].device == target.device else None
 
 
 def _depends_on_another_leaf(

@@ -5,7 +5,14 @@ and the fixes all follow from the same object, so they cannot disagree about wha
 """
 
 from inplace_magic.diagnose.causes.base import TypedCause
-from inplace_magic.diagnose.causes.graphs import CarriedState, ComputedOnce, SharedGraph
+from inplace_magic.diagnose.causes.graphs import (
+    CarriedState,
+    ComputedOnce,
+    ConstantTarget,
+    KeptResult,
+    SharedGraph,
+    StoredGraphs,
+)
 from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep
 from inplace_magic.diagnose.causes.writes import (
     BufferRefresh,
@@ -20,11 +27,14 @@ __all__ = [
     "CarriedState",
     "ChangedWeight",
     "ComputedOnce",
+    "ConstantTarget",
     "EarlyStep",
     "InplaceFlag",
+    "KeptResult",
     "OtherSlice",
     "SameValues",
     "SharedGraph",
     "SliceLoop",
+    "StoredGraphs",
     "TypedCause",
 ]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import re
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
 from inplace_magic.code.source import Place
 from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.diagnose.training.holders import StateVariable
+from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.report import Cause
 from inplace_magic.trace import OlderGraph, TorchCall
@@ -31,6 +35,12 @@ class CarriedState(TypedCause):
     backward: TorchCall
     retained: bool  # the earlier backward had `retain_graph=True`
     in_loop: bool  # False where the iterations are written out, or are calls of one function
+    reuse: Reuse | None = None
+    variables: tuple[StateVariable, ...] = ()  # all that carry it, in the frame of the loop
+    starved: str | None = None  # what would stop learning if it were merely detached
+
+    def starving(self, names: str) -> CarriedState:
+        return dataclasses.replace(self, starved=names)
 
     def reported(self) -> Cause:
         text = (
@@ -42,6 +52,12 @@ class CarriedState(TypedCause):
         return Cause("carried-graph", text)
 
     def advice(self) -> str:
+        if self.starved:
+            return (
+                f"Compute {quoted(self.carrier.name, 'the state')} after the step, from its "
+                "detached earlier value, or call backward once, on the sum of the losses. Only "
+                f"detaching it would leave {self.starved} without a gradient."
+            )
         return (
             f"Detach {quoted(self.carrier.name, 'the state')} where it passes from one iteration "
             "to the next, or call backward once, on the sum of the losses."
@@ -53,14 +69,77 @@ class ComputedOnce(TypedCause):
     """A result from before a loop is used by each iteration's backward. It is no state."""
 
     carrier: Carrier
-    made_at: TorchCall
+    made_at: TorchCall | None
     retained: bool
+    reuse: Reuse | None = None
+
+    def reported(self) -> Cause:
+        name = quoted(self.carrier.name, "A part of the graph")
+        return Cause("computed-once", f"{name} is computed once, and several backwards use it.")
 
     def advice(self) -> str:
+        name = quoted(self.carrier.name, "the shared part")
         if self.retained:
-            name = quoted(self.carrier.name, "the shared part")
             return f"Compute {name} again for each step, inside the loop."
-        return _compute_again(self.carrier)
+        return f"Compute {name} again for each backward."
+
+
+@dataclass(frozen=True)
+class KeptResult(TypedCause):
+    """An earlier iteration made a result, and this one used it in place of making its own."""
+
+    carrier: Carrier
+    made_at: TorchCall | None
+    starved: str | None  # what would stop learning if it were detached
+
+    def reported(self) -> Cause:
+        text = (
+            f"{quoted(self.carrier.name, 'A result')} is kept from an earlier iteration, as in a "
+            "cache, and the line that made it has not run again."
+        )
+        return Cause("kept-result", text)
+
+    def advice(self) -> str:
+        return f"Compute {quoted(self.carrier.name, 'the kept result')} again for each backward."
+
+
+@dataclass(frozen=True)
+class StoredGraphs(TypedCause):
+    """Results were stored with their graphs, and a loop now runs a backward for each of them."""
+
+    carrier: Carrier
+    reuse: Reuse
+
+    def reported(self) -> Cause:
+        text = (
+            f"Each iteration takes its {quoted(self.carrier.name, 'result')} from forwards that "
+            "all ran before the loop."
+        )
+        return Cause("stored-graphs", text)
+
+    def advice(self) -> str:
+        return "Add up the gradients or the losses in the loop, and step once after it."
+
+
+@dataclass(frozen=True)
+class ConstantTarget(TypedCause):
+    """A loss takes a target or an advantage with its graph, though only its values matter."""
+
+    carrier: Carrier
+    graph: BackwardGraph
+    part: frozenset[int]  # the ops that work it out
+    makers: str | None  # the trained parameters behind it, which learn from another loss
+    reuse: Reuse | None
+
+    def reported(self) -> Cause:
+        text = (
+            f"{quoted(self.carrier.name, 'A tensor')} serves as a target or an advantage in this "
+            "loss, and still has the graph that made it."
+        )
+        return Cause("target-with-graph", text)
+
+    def advice(self) -> str:
+        return f"Detach {quoted(self.carrier.name, 'the target')} where this loss uses it."
 
 
 @dataclass(frozen=True)
@@ -71,14 +150,13 @@ class SharedGraph(TypedCause):
     made_at: TorchCall | None
 
     def advice(self) -> str:
-        return _compute_again(self.carrier)
+        return (
+            f"Compute {quoted(self.carrier.name, 'the shared part')} again for each backward, or "
+            "add the losses and call backward once if no step lies between them."
+        )
 
 
-def _compute_again(carrier: Carrier) -> str:
-    return (
-        f"Compute {quoted(carrier.name, 'the shared part')} again for each backward, detach "
-        "it where its gradient is not wanted, or add the losses and call backward once."
-    )
+OlderGraphCause = CarriedState | ComputedOnce | KeptResult | StoredGraphs | ConstantTarget
 
 
 def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> Carrier:

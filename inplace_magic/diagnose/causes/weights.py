@@ -35,8 +35,8 @@ class EarlyStep(TypedCause):
         if not self.by_optimizer:
             return change_later(self.variables)
         return (
-            "Call every backward that uses this forward before the step, or run the forward again "
-            "after it."
+            "Run the forward again after the step, or step only after every backward that uses it, "
+            "with `inputs=` to keep each loss to its own parameters."
         )
 
 

@@ -7,7 +7,16 @@ from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
 from inplace_magic.diagnose.kinds.saved_mutated import SavedMutatedDiagnosis
 from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
 from inplace_magic.diagnose.kinds.view_write import ViewWriteDiagnosis
-from inplace_magic.trace import Fault, FreedGraph, LeafWrite, SavedMutated, SilentWrite, ViewWrite
+from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.trace import (
+    Fault,
+    FreedGraph,
+    LeafWrite,
+    SavedMutated,
+    SilentWrite,
+    Trace,
+    ViewWrite,
+)
 
 KindDiagnosis = (
     SavedMutatedDiagnosis
@@ -18,15 +27,18 @@ KindDiagnosis = (
 )
 
 
-def examine(fault: Fault) -> KindDiagnosis:
+def examine(fault: Fault, trace: Trace) -> KindDiagnosis:
     """Decide what happened in one fault."""
+    graph = None
+    if fault.needed is not None and fault.needed.time in trace.snapshots:
+        graph = BackwardGraph(trace.snapshots[fault.needed.time], fault.needed)
     match fault:
         case SavedMutated():
-            return SavedMutatedDiagnosis.of(fault)
+            return SavedMutatedDiagnosis.of(fault, graph)
         case SilentWrite():
-            return SilentDiagnosis.of(fault)
+            return SilentDiagnosis.of(fault, graph)
         case FreedGraph():
-            return FreedGraphDiagnosis.of(fault)
+            return FreedGraphDiagnosis.of(fault, graph)
         case LeafWrite():
             return LeafWriteDiagnosis.of(fault)
         case ViewWrite():

@@ -12,6 +12,7 @@ from inplace_magic.diagnose.causes import TypedCause
 from inplace_magic.diagnose.causes.graphs import Carrier
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
@@ -35,6 +36,7 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     tensor: TensorFacts | None = None
     saved_by: TorchCall | None = None
     true_gradient: bool = False
+    graph: BackwardGraph | None = None  # of the backward, where the fault concerns training
 
     def cause(self, kind: type[CauseT]) -> CauseT | None:
         """The cause of this type, if the fault has one."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import notes
-from inplace_magic.diagnose.causes import CarriedState, ComputedOnce, SharedGraph, graphs
+from inplace_magic.diagnose.causes import SharedGraph, graphs, loops
 from inplace_magic.diagnose.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
 from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, saver
 from inplace_magic.trace import FreedGraph, Trace
@@ -18,21 +19,22 @@ from inplace_magic.trace import FreedGraph, Trace
 class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     """The diagnosis of "Trying to backward through the graph a second time"."""
 
-    reuse: CarriedState | ComputedOnce | SharedGraph  # its only cause
+    reuse: graphs.OlderGraphCause | SharedGraph  # its only cause
 
     @classmethod
-    def of(cls, fault: FreedGraph) -> FreedGraphDiagnosis:
+    def of(cls, fault: FreedGraph, graph: BackwardGraph | None) -> FreedGraphDiagnosis:
         older = fault.older_graph
-        carrier = graphs.carrier_of(older, fault.needed)
-        repeated = graphs.repeated_backward(fault.freed_by, fault.needed, older, carrier)
         made_at = (older and older.made_at) or fault.saving.call
-        reuse = repeated or SharedGraph(carrier, made_at)
+        reuse = loops.older_graph_cause(graph, fault.freed_by, fault.needed, older) or SharedGraph(
+            graphs.carrier_of(older, fault.needed), made_at
+        )
         return cls(
             fault=fault,
-            variables=Variables(carrier.name),
+            variables=Variables(reuse.carrier.name),
             causes=(reuse,),
             culprits=(fault.freed_by,) if fault.freed_by else (),
             saved_by=fault.saving.call,
+            graph=graph,
             reuse=reuse,
         )
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from inplace_magic.diagnose import aliases, notes, wording
-from inplace_magic.diagnose.causes import TypedCause, graphs, weights, writes
+from inplace_magic.diagnose.causes import TypedCause, graphs, loops, weights, writes
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis, joining_label, write_moments
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.variables import held_at, of_overwritten
 from inplace_magic.trace import Overwritten
 
@@ -32,6 +33,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def _decide(
         cls,
         fault: OverwrittenT,  # type: ignore[misc]  # safe, since this is a constructor
+        graph: BackwardGraph | None,
         *,
         intact: bool = False,
         last_cause: TypedCause | None = None,
@@ -40,11 +42,15 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         """The keywords are what only one of the two kinds can know."""
         variables, older = of_overwritten(fault), fault.older_graph
         target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
-        carrier = graphs.carrier_of(older, fault.needed)
-        retained_by = older.retained_by if older else None
+        early_step = weights.early_step(fault, variables, intact=intact)
+        older_cause = None
+        # A write that is no update would have done its harm in a fresh graph too.
+        if older is not None or early_step is not None:
+            retained_by = older.retained_by if older else None
+            older_cause = loops.older_graph_cause(graph, retained_by, fault.needed, older)
         causes = [
-            graphs.repeated_backward(retained_by, fault.needed, older, carrier),
-            weights.early_step(fault, variables, intact=intact),
+            older_cause,
+            early_step,
             writes.inplace_flag(fault.writes),
             writes.buffer_refresh(fault, variables.name),
             writes.slice_loop(fault, variables.written, target),
@@ -63,7 +69,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             tensor=fault.tensor,
             saved_by=fault.saving.call,
             true_gradient=fault.true_gradient,
-            carrier=carrier,
+            graph=graph,
+            carrier=older_cause.carrier if older_cause else graphs.carrier_of(older, fault.needed),
             memory_names=frozenset(names),
         )
 

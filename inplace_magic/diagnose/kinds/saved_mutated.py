@@ -10,6 +10,7 @@ from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.causes import weights, writes
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
 from inplace_magic.trace import SavedMutated, Trace
@@ -20,9 +21,9 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
     """The diagnosis of "modified by an inplace operation"."""
 
     @classmethod
-    def of(cls, fault: SavedMutated) -> SavedMutatedDiagnosis:
+    def of(cls, fault: SavedMutated, graph: BackwardGraph | None) -> SavedMutatedDiagnosis:
         harmless = writes.harmless_write(fault)
-        return cls._decide(fault, intact=bool(fault.intact), last_cause=harmless)
+        return cls._decide(fault, graph, intact=bool(fault.intact), last_cause=harmless)
 
     def headline(self) -> str:
         if self.fault.severity == "latent":

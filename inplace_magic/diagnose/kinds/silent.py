@@ -10,6 +10,7 @@ from inplace_magic.diagnose import accepted, notes, variables
 from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import op_name
 from inplace_magic.options import Options
 from inplace_magic.trace import Route, SilentWrite, Trace
@@ -67,13 +68,13 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
     """The diagnosis of a wrong gradient for which PyTorch raises nothing."""
 
     @classmethod
-    def of(cls, fault: SilentWrite) -> SilentDiagnosis:
+    def of(cls, fault: SilentWrite, graph: BackwardGraph | None) -> SilentDiagnosis:
         names = []
         if fault.route == "outside":
             # Such a write has no context, and its function's variables may be gone by now.
             for write in fault.writes:
                 names += variables.spelled_at(write)
-        return cls._decide(fault, more_names=names)
+        return cls._decide(fault, graph, more_names=names)
 
     def headline(self) -> str:
         fault = self.fault

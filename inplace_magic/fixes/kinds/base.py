@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Rank, Repair
-from inplace_magic.report import Fix
+from inplace_magic.fixes.repair import Choice, Rank, Repair
+from inplace_magic.trace import TorchCall
 
 
 class Plan:
@@ -15,21 +15,26 @@ class Plan:
 
     must_be_whole: ClassVar[bool] = False  # an edit must repair every fault of the finding
 
-    def choices(self) -> list[Fix]:
-        """The ways out where the author has to decide what was meant. They rule out any repair."""
+    @property
+    def needs_a_choice(self) -> bool:
+        """Whether the author has to decide what was meant, which rules out any repair."""
+        return False
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        """The ways out, if it needs a choice. `writes` are those of all faults in its backward."""
         return []
 
     def candidates(self) -> Iterator[Repair]:
         """The repairs of every strategy that applies, in any order."""
         return iter(())
 
-    def with_advice(self, edits: list[Fix]) -> list[Fix]:
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
         """The finding's fixes, given the edits that could be made."""
         return edits
 
     def repairs(self) -> list[Repair]:
         """The sound candidates, best first."""
-        if self.choices():
+        if self.needs_a_choice:
             return []
         found = [each for each in self.candidates() if changes.are_sound(each.changes)]
         found.sort(key=lambda each: (each.in_library, each.rank))

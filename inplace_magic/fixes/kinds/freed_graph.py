@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import assert_never
 
-from inplace_magic.diagnose.causes import CarriedState, ComputedOnce, SharedGraph
+from inplace_magic.diagnose.causes import SharedGraph
 from inplace_magic.diagnose.kinds.freed_graph import FreedGraphDiagnosis
+from inplace_magic.fixes import loop_choices
 from inplace_magic.fixes.kinds.base import Plan
-from inplace_magic.fixes.strategies import detach_state, rerun_forward, two_losses
-from inplace_magic.report import Fix
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.trace import TorchCall
 
 
 @dataclass
@@ -18,15 +19,14 @@ class FreedGraphPlan(Plan):
 
     diagnosis: FreedGraphDiagnosis
 
-    def choices(self) -> list[Fix]:
-        reuse, save = self.diagnosis.reuse, self.diagnosis.saved_by
-        needed = self.diagnosis.fault.needed
-        match reuse:
-            case CarriedState():
-                return detach_state.advice(reuse)
-            case ComputedOnce() | SharedGraph():
-                rerun = rerun_forward.for_each_backward(reuse.made_at, save, needed)
-                first = self.diagnosis.fault.freed_by
-                return [rerun, *two_losses.advice(reuse.carrier, first, needed)]
-            case _:
-                assert_never(reuse)
+    @property
+    def needs_a_choice(self) -> bool:
+        return True
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        reuse = self.diagnosis.reuse
+        if isinstance(reuse, SharedGraph):
+            return loop_choices.for_shared_graph(
+                reuse, self.diagnosis.graph, self.diagnosis.fault.freed_by
+            )
+        return loop_choices.for_older_graph(reuse, was_freed=True)

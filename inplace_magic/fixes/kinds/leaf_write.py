@@ -9,9 +9,8 @@ from inplace_magic.diagnose.causes import InplaceFlag
 from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
 from inplace_magic.fixes.kinds.base import Plan
 from inplace_magic.fixes.leaf_intent import Intent, intent_of
-from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.repair import Choice, Repair
 from inplace_magic.fixes.strategies import clone_leaf, no_grad, plain_table
-from inplace_magic.report import Fix
 from inplace_magic.trace import Trace
 
 
@@ -41,10 +40,11 @@ class LeafWritePlan(Plan):
         elif intent is Intent.FORWARD:
             yield from clone_leaf.repairs(target)
 
-    def with_advice(self, edits: list[Fix]) -> list[Fix]:
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
         target = self.diagnosis.target
         if edits or target is None:
             return edits
+        readings = [Choice(no_grad.advice(target)), Choice(clone_leaf.advice(target))]
         if not target.is_statement or any(context.other_leaves for context in target.contexts):
-            return [clone_leaf.advice(target), no_grad.advice(target)]
-        return [no_grad.advice(target), clone_leaf.advice(target)]
+            readings.reverse()
+        return readings

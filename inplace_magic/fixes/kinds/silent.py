@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
 from inplace_magic.fixes import changes, custom_functions
 from inplace_magic.fixes.kinds.overwritten import OverwrittenPlan
-from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.repair import Choice, Repair
 from inplace_magic.fixes.saves import Save
 from inplace_magic.fixes.strategies import (
     checkpoint_argument,
@@ -16,7 +16,6 @@ from inplace_magic.fixes.strategies import (
     clone_result,
     save_for_backward,
 )
-from inplace_magic.report import Fix
 
 
 @dataclass
@@ -55,7 +54,7 @@ class SilentPlan(OverwrittenPlan):
                 return clone_operand.repair(save, [kept])
         return clone_operand.repair(save, clone_operand.by_name(save))
 
-    def _instead_of_edits(self) -> list[Fix]:
+    def _instead_of_edits(self) -> list[Choice]:
         if self.diagnosis.fault.route != "checkpoint":
             return []
-        return [checkpoint_argument.advice(self.diagnosis.variables)]
+        return [Choice(checkpoint_argument.advice(self.diagnosis.variables))]

@@ -1,42 +1,169 @@
-"""For carried state: cut its history, or put off the backward until the end."""
+"""Cut the history of a value that one iteration hands to the next."""
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Sequence
+
+from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.holders import StateVariable
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes import examples
-from inplace_magic.report import Fix
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.training import backward_call, schedule
+from inplace_magic.fixes.training.rewrite import Rewrite
+from inplace_magic.quantities import listed
+
+_TRUNCATED = "This is truncated backpropagation through time."
 
 
-def advice(state: CarriedState) -> list[Fix]:
-    backward = examples.code(state.backward.user_place)
-    return [_detach(state, backward), _one_backward(state, backward)]
-
-
-def _detach(state: CarriedState, backward: str) -> Fix:
-    name = state.carrier.in_code
-    cut = f"{name}.detach()"
-    if state.carrier.is_tuple:
-        cut = f"tuple(part.detach() for part in {name})"
-    lines = [f"{name} = {cut}  # before each iteration uses it"]
-    plain = examples.without_retain(backward)
-    if plain != backward:
-        lines.append(f"{plain}  # needs no retain_graph now")
-    return examples.advice(
-        f"detach `{name}` between iterations",
-        f"Each step then learns from its own iteration only: the values of `{name}` carry over, "
-        "and its history does not. This is truncated backpropagation through time.",
-        *lines,
+def repair(state: CarriedState) -> Choice | None:
+    """After the step, where the state is known to be what the snapshot saw, and is not `None`."""
+    reuse, variables = state.reuse, state.variables
+    if reuse is None or reuse.depth is None or not variables:
+        return None
+    place = state.backward.source_frames[reuse.depth]
+    document, backward = place.document, place.statement
+    if document is None or backward is None or not all(each.assignable for each in variables):
+        return None
+    from_before = {each for each in reuse.entries if not reuse.is_from_the_loop(each)}
+    if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
+        return None  # something from before the loop is broken too
+    last = _end_of_training(document, backward)
+    rewrite = Rewrite()
+    if not from_before:
+        rewrite.change(backward_call.drop_retain(reuse))
+    if state.starved:
+        return _update_later(state, reuse, document, last, rewrite)
+    anchor = _after_aliases(reuse, variables, document, last)
+    if anchor is None or _may_be_reset(reuse, variables, anchor):
+        return None
+    rewrite.insert_after(document, anchor, [detaching(each) for each in variables])
+    names = _names(variables)
+    return rewrite.finish(
+        f"detach {names} between iterations",
+        f"Each step then learns from its own iteration only: the values of {names} carry over, "
+        f"and the history does not. Every parameter still gets a gradient. {_TRUNCATED}",
     )
 
 
-def _one_backward(state: CarriedState, backward: str) -> Fix:
-    when, each, last = "at the end", "in place of each backward", "at the end"
-    if state.in_loop:
-        when, each, last = "after the loop", "in the loop", "after it"
-    return examples.advice(
-        f"add up the losses, and call backward once {when}",
-        f"The gradient then flows through `{state.carrier.in_code}` across all iterations, with "
-        "one update for them all. Every iteration's graph stays in memory until then.",
-        f"total = total + {examples.loss_of(backward) or 'loss'}  # {each}",
-        f"total.backward()  # {last}, and then step",
+def in_words(state: CarriedState) -> Choice:
+    name = quoted(state.carrier.name, "the state")
+    if state.starved:
+        return Choice.in_words(
+            f"compute {name} after the step, from its detached earlier value",
+            "The next loss then reaches back through that one update, and no further. Only "
+            f"detaching it would leave {state.starved} without a gradient.",
+        )
+    return Choice.in_words(
+        f"detach {name} between iterations",
+        "Do that after each backward, or reset it there if it is not meant to carry over. Each "
+        f"step then learns from its own iteration only. {_TRUNCATED}",
+    )
+
+
+def detaching(variable: StateVariable) -> str:
+    name = variable.name
+    part = "each" if effects.root_of(name) == "part" else "part"
+    if variable.kind == "tuple":
+        return f"{name} = tuple({part}.detach() for {part} in {name})"
+    if variable.kind == "list":
+        return f"{name}[:] = [{part}.detach() for {part} in {name}]"
+    return f"{name} = {name}.detach()"
+
+
+def _names(variables: Sequence[StateVariable]) -> str:
+    return listed([f"`{each.name}`" for each in variables])
+
+
+def _end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
+    """The last statement in the backward's block that runs a backward or steps."""
+    block = flow.block_of(document, backward)
+    later = block[block.index(backward) + 1 :]
+    return [backward, *filter(schedule.trains, later)][-1]
+
+
+def _after_aliases(
+    reuse: Reuse, variables: Sequence[StateVariable], document: Document, last: ast.stmt
+) -> ast.stmt | None:
+    """A `previous = state` further down would hand on the history after all."""
+    block = flow.block_of(document, last)
+    anchor = last
+    is_updated = False
+    for statement in schedule.following(document, last):
+        for variable in variables:
+            if not effects.any_within([variable.name], effects.changes(statement)):
+                continue
+            if variable.time > reuse.ended or _only_resets(statement, variable):
+                is_updated = True
+            elif statement in block and not is_updated:
+                anchor = statement
+            else:
+                return None
+    if anchor is not last and is_updated:
+        return None
+    return anchor
+
+
+def _only_resets(statement: ast.stmt, variable: StateVariable) -> bool:
+    return isinstance(statement, ast.If) and not effects.any_within(
+        effects.reads(statement), [variable.name]
+    )
+
+
+def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.stmt) -> bool:
+    """Whether a `state = None` can come between the forward and the new line."""
+    if reuse.loop is None or reuse.depth is None:
+        return False
+    made = (frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.entries)
+    since = min((syntax.start(each) for each in made if each), default=(0, 0))
+    for statement in effects.statements_in(reuse.loop):
+        if isinstance(statement, ast.Assign) and since < syntax.start(statement) <= syntax.end(
+            anchor
+        ):
+            names = [each.name for each in variables]
+            is_constant = any(
+                isinstance(each, ast.Constant) for each in syntax.flatten(statement.value)
+            )
+            if is_constant and effects.any_within(names, effects.binds(statement)):
+                return True
+    return False
+
+
+def _update_later(
+    state: CarriedState, reuse: Reuse, document: Document, last: ast.stmt, rewrite: Rewrite
+) -> Choice | None:
+    """For state that is updated after the loss, whose maker learns only from the next one."""
+    graph, depth = reuse.graph, reuse.depth
+    assert depth is not None
+    by_statement: dict[ast.stmt | None, set[int]] = {}
+    for index, op in enumerate(graph.ops):
+        by_statement.setdefault(frames.statement_at(op.call, depth), set()).add(index)
+    updates = {each for each, ops in by_statement.items() if ops & reuse.entries}
+    block = flow.block_of(document, last)
+    update = updates.pop()
+    if updates or update is None or update not in block[: block.index(last)]:
+        return None
+    if not by_statement[update] <= reuse.older or not syntax.is_simple(update):
+        return None  # this iteration's loss uses it
+    if graph.starved_without(reuse.older - by_statement[update]):
+        return None
+    touched = effects.changes(update) | {each.name for each in state.variables}
+    for statement in block[block.index(update) + 1 : block.index(last) + 1]:
+        if effects.any_within(effects.reads(statement), touched):
+            return None
+        if effects.any_within(effects.reads(update), effects.changes(statement)):
+            return None
+    lines = [detaching(each) for each in state.variables] + rewrite.lines_of(document, update)
+    rewrite.insert_after(document, last, lines)
+    rewrite.delete(document, update)
+    names = _names(state.variables)
+    return rewrite.finish(
+        f"run `{examples.shortened(ast.unparse(update))}` after the step, on detached state",
+        f"Each loss then reaches back through one update of {names}, made with the newest "
+        f"weights, so {state.starved} goes on learning. Only detaching would stop that.",
     )

@@ -1,35 +1,101 @@
-"""Give the failing backward a graph of its own, by running the forward again."""
+"""Run the forward again, so that the backward has a graph of its own.
+
+Every backward then reaches the parameters that it reached before, so each step keeps its losses.
+"""
 
 from __future__ import annotations
 
-from inplace_magic.fixes import examples
-from inplace_magic.report import Fix
+import ast
+
+from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.fixes.changes import Changes
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.training import backward_call
+from inplace_magic.fixes.training.forward_slice import CannotRerun, ForwardSlice, Part
+from inplace_magic.fixes.training.rewrite import Rewrite, one_level
 from inplace_magic.trace import TorchCall
 
-Seen = TorchCall | None  # None for a call that ran outside the check
+_SAME_LOSSES = "Each step learns from the same losses as before"
 
 
-def for_each_backward(forward: Seen, save: Seen, backward: Seen) -> Fix:
-    return _advice("for each backward", "", forward, backward, save)
+def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice | None:
+    """Once, after the last step or backward that made the graph unusable."""
+    outdated = set(graph.broken)
+    if not outdated:
+        return None
+    # A layer that saved no weight raises nothing, and its result is as much out of date.
+    for event in graph.snapshot.earlier:
+        step = graph.snapshot.flows.of_step(event.site)
+        if step is not None:
+            for index in graph.older_than(event.time):
+                if not step.updates.isdisjoint(graph.ops[index].parameters):
+                    outdated.add(index)
+    stale = graph.downstream(outdated) & graph.older_than(culprit.time)
+    return _rerun(graph, stale, culprit, when, ())
 
 
-def in_the_loop(forward: Seen, save: Seen, backward: Seen) -> Fix:
-    return _advice("once for each step, inside the loop", "", forward, backward, save)
+def each_time(reuse: Reuse, when: str) -> Choice | None:
+    """Inside the loop or the closure that repeats the backward."""
+    retain = backward_call.drop_retain(reuse)
+    return _rerun(reuse.graph, reuse.older, reuse.previous, when, retain)
 
 
-def after_step(forward: Seen, step: TorchCall, backward: Seen) -> Fix:
-    stepping = examples.code(examples.beside(step, backward))
-    return _advice("after the step", stepping, forward, backward, step)
-
-
-def _advice(when: str, first_line: str, forward: Seen, backward: Seen, neighbour: Seen) -> Fix:
-    """The backward is shown by its line in the function that it shares with `neighbour`."""
-    computing = examples.code(examples.beside(forward, backward)) or "..."
-    return examples.advice(
+def in_words(when: str, result: str | None = None) -> Choice:
+    what = f"`{result}`" if result else "the loss"
+    return Choice.in_words(
         f"run the forward again {when}",
-        "Backward then has a graph of its own, built from the weights as they are by then. That "
-        "costs another forward, and dropout and other random ops draw anew.",
-        first_line,
-        f"{computing}  # again, with all that the loss computes from it",
-        examples.without_retain(examples.code(examples.beside(backward, neighbour))),
+        f"Compute {what} anew from the same parameters and inputs, and take it from no cache. "
+        "Repeat only that arithmetic: a line that builds, prunes or otherwise changes a model must "
+        f"run once. {_SAME_LOSSES}.",
     )
+
+
+def _rerun(
+    graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
+) -> Choice | None:
+    if not stale:
+        return None
+    try:
+        found = ForwardSlice(graph, stale, culprit)
+    except CannotRerun:
+        return None
+    rewrite = Rewrite()
+    rewrite.insert_before(found.document, found.before, _lines(rewrite, found))
+    moved = found.movable()
+    for statement in moved:
+        rewrite.delete(found.origin, statement)
+    rewrite.change(retain)
+    copied = [part for part in found.parts if part.statement not in moved]
+    repeated = found.parts if found.runs_more_often else copied
+    choice = rewrite.finish(f"run the forward again {when}", _effect(repeated))
+    if choice is not None and any(part.behaviour.is_random for part in copied):
+        return choice.drawing_anew()
+    return choice
+
+
+def _lines(rewrite: Rewrite, found: ForwardSlice) -> list[str]:
+    lines = []
+    open_contexts: tuple[ast.With, ...] = ()
+    for part in found.parts:
+        if part.contexts[: len(open_contexts)] != open_contexts:
+            open_contexts = ()
+        indent = ""
+        for context in part.contexts:
+            if context not in open_contexts:
+                lines.append(f"{indent}with {', '.join(map(ast.unparse, context.items))}:")
+            indent += one_level(found.origin, context)
+        open_contexts = part.contexts
+        lines += [indent + line for line in rewrite.lines_of(found.origin, part.statement)]
+    return lines
+
+
+def _effect(repeated: list[Part]) -> str:
+    text = f"{_SAME_LOSSES}. This loss is now computed from the weights as they are by then."
+    if repeated:
+        text += " It costs another forward."
+    if any(part.behaviour.is_random for part in repeated):
+        text += " Its random numbers are drawn anew."
+    if any(part.behaviour.updates_statistics for part in repeated):
+        text += " BatchNorm in training updates its running statistics once more."
+    return text

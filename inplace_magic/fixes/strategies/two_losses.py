@@ -1,33 +1,54 @@
-"""For two losses that share a result: detach it in one, or call backward once on their sum."""
+"""For two losses that share a forward, with no step between them: one backward on their sum."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ast
 
-from inplace_magic.diagnose.causes.graphs import Carrier
-from inplace_magic.fixes import examples
-from inplace_magic.report import Fix
+from inplace_magic.code import effects, flow, syntax
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.training.backward_call import BackwardCall
+from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.trace import TorchCall
 
 
-def advice(shared: Carrier, first: TorchCall | None, second: TorchCall | None) -> Iterator[Fix]:
-    """Nothing where the two backwards cannot be told apart by their code."""
-    if first is None or second is None:
-        return
-    one, other = examples.code(first.user_place), examples.code(second.user_place)
-    if not one or one == other:
-        return
-    name = shared.in_code
-    yield examples.advice(
-        f"detach `{name}` in the loss that should not train what made it",
-        f"That loss then sends no gradient back through `{name}`, and the other one alone trains "
-        "that part.",
-        f"{name}.detach()  # in place of {name}, wherever that loss uses it",
+def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice | None:
+    first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
+    if first is None or second is None or first.loss is None or second.loss is None:
+        return None
+    document = second.document
+    block = flow.block_of(document, second.statement)
+    if frames.fork(earlier, graph.backward) != second.depth or first.statement not in block:
+        return None
+    between = block[block.index(first.statement) + 1 : block.index(second.statement)]
+    if earlier.differing_iterations(graph.backward) or not syntax.is_variable(first.loss):
+        return None
+    if any(each.time > earlier.time for each in graph.snapshot.earlier):
+        return None  # a step has used the first gradient by itself
+    for statement in between:
+        if schedule.trains(statement) or not _leaves_alone(statement, first.loss):
+            return None
+    term = document.text_of(second.loss)
+    if isinstance(second.loss, ast.IfExp | ast.BoolOp | ast.NamedExpr):
+        term = f"({term})"
+    total = f"({document.text_of(first.loss)} + {term})"
+    arguments = ", ".join(map(document.text_of, second.node.keywords))
+    rewrite = Rewrite()
+    rewrite.delete(document, first.statement)
+    rewrite.change([changes.replace(document, second.node, f"{total}.backward({arguments})")])
+    return rewrite.finish(
+        "call backward once, on the sum of the losses",
+        "Every parameter gets the same gradient as from the two backwards, in one pass.",
     )
-    losses = examples.loss_of(one), examples.loss_of(other)
-    if all(losses):
-        yield examples.advice(
-            "call backward once, on the sum of the losses",
-            f"Both losses then train what made `{name}`, with the weights from before any step.",
-            f"({losses[0]} + {losses[1]}).backward()",
-        )
+
+
+def _leaves_alone(statement: ast.stmt, loss: ast.expr) -> bool:
+    """It keeps the first loss and its graph as they are, and does not look at the gradients."""
+    if not isinstance(statement, ast.Assign | ast.Expr) or effects.mutates(statement):
+        return False
+    if any("grad" in syntax.called(call) for call in effects.calls_in(statement)):
+        return False  # such as `clip_grad_norm_`
+    return not effects.any_within(effects.reads(loss), effects.binds(statement))

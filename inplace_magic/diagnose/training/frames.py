@@ -1,0 +1,66 @@
+"""Where two calls part ways. A depth is an index into a call's `source_frames`."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.code import flow
+from inplace_magic.trace import Iteration, TorchCall
+
+
+def fork(first: TorchCall, second: TorchCall) -> int | None:
+    """The outermost frame in which they are at other expressions, or in other iterations."""
+    loop = differing_loop(first, second)
+    pairs = zip(first.source_frames, second.source_frames, strict=False)
+    for depth, (one, other) in enumerate(pairs):
+        if (one.filename, one.line, one.node) != (other.filename, other.line, other.node):
+            return depth
+        if loop is not None and second.stack[loop.depth] is other:
+            return depth
+    return None
+
+
+def is_same_code(first: TorchCall, second: TorchCall) -> bool:
+    """Whether only torch's frames tell them apart, as for two calls of an L-BFGS closure."""
+    lines = [[(each.line, each.node) for each in call.source_frames] for call in (first, second)]
+    return first.op == second.op and lines[0] == lines[1]
+
+
+def differing_loop(first: TorchCall, second: TorchCall) -> Iteration | None:
+    """The second call's iteration of the outermost loop in which the first has another."""
+    numbers = {each.loop: each.number for each in first.iterations}
+    for each in second.iterations:
+        if numbers.get(each.loop, each.number) != each.number:
+            return each
+    return None
+
+
+def depth_of(call: TorchCall, loop: Iteration) -> int:
+    """The frame that runs this loop."""
+    return call.source_frames.index(call.stack[loop.depth])
+
+
+def loop_statement(call: TorchCall, loop: Iteration) -> ast.For | ast.While | None:
+    """The loop in the source. None where the source and the run disagree on the loops."""
+    place = call.stack[loop.depth]
+    if place.document is None or place.node is None:
+        return None
+    running = [each for each in call.iterations if each.depth == loop.depth]
+    around = flow.loops_around(place.document, place.node)[::-1]
+    statements = [each for each in around if isinstance(each, ast.For | ast.While)]
+    if len(statements) != len(running):
+        return None
+    return statements[running.index(loop)]
+
+
+def innermost_own(call: TorchCall) -> int | None:
+    """The innermost frame of the user's own code."""
+    if call.user_place is None:
+        return None
+    return call.source_frames.index(call.user_place)
+
+
+def statement_at(call: TorchCall | None, depth: int) -> ast.stmt | None:
+    if call is None or depth >= len(call.source_frames):
+        return None
+    return call.source_frames[depth].statement

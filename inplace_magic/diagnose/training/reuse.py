@@ -1,0 +1,114 @@
+"""The part of a backward's graph that was there already when the same line last ran."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from inplace_magic.code import effects, syntax
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.trace import Iteration, TensorValue, TorchCall
+
+
+@dataclass(frozen=True, eq=False)
+class Reuse:
+    """A backward that is run again and again, and reaches ops from before its last run."""
+
+    graph: BackwardGraph
+    previous: TorchCall  # its last run
+    iteration: Iteration | None  # of the loop that repeats it. None for torch's, as in L-BFGS
+    depth: int | None  # of the user's frame that has the loop, or else of the first inside it
+    loop: ast.For | ast.While | None  # the loop, if it is the user's
+    ended: int  # the time of the last backward or step of the previous iteration
+    older: frozenset[int]  # the ops from before then
+    entries: frozenset[int]  # those of them that this iteration took
+
+    def is_from_the_loop(self, index: int) -> bool:
+        """Whether an earlier iteration made this op, as opposed to the code before the loop."""
+        call = self.graph.ops[index].call
+        if call is None:
+            return False
+        if self.iteration is None:
+            return self.is_made_anew(index)
+        return self.iteration.loop in call.loops
+
+    def is_made_anew(self, index: int) -> bool:
+        """Whether this op's line has run again since."""
+        call = self.graph.ops[index].call
+        if call is None:
+            return False
+        for op in self.graph.ops:
+            if op.call and op.call.site == call.site and op.call.time > self.ended:
+                return True
+        for values in self.graph.snapshot.values:
+            for value in values.values():
+                if not isinstance(value, TensorValue):
+                    continue
+                if value.site == call.site and value.time > self.ended:
+                    return True
+        return False
+
+    def is_taken_piece_by_piece(self) -> bool:
+        """Whether the loop's own variables hand each iteration its share of the older graph."""
+        if not isinstance(self.loop, ast.For) or self.depth is None:
+            return False
+        counters = effects.binds(self.loop.target)
+        sources = set(counters)
+        for node in ast.walk(self.loop):
+            if isinstance(node, ast.Subscript) and effects.reads(node.slice) & counters:
+                sources.update(filter(None, [effects.owner_of(node.value)]))
+        held = set()
+        for name, value in self.graph.snapshot.values[self.depth].items():
+            if isinstance(value, TensorValue) and effects.any_within([name], sources):
+                held.add(value.op)
+        return self.entries <= held and not self._is_also_read_whole(sources - counters)
+
+    def _is_also_read_whole(self, indexed: set[str]) -> bool:
+        assert self.loop is not None
+        owners = {id(node.value) for node in ast.walk(self.loop) if isinstance(node, ast.Subscript)}
+        for statement in self.loop.body:
+            for node in filter(syntax.is_variable, ast.walk(statement)):
+                if effects.dotted(node) in indexed and id(node) not in owners:
+                    return True
+        return False
+
+
+def find(graph: BackwardGraph) -> Reuse | None:
+    """None unless a broken op is from before the previous run of the same backward."""
+    backward = graph.backward
+    earlier = graph.snapshot.earlier
+    runs = [each for each in earlier if frames.is_same_code(each, backward)]
+    if not runs:
+        return None
+    previous = runs[-1]
+    iteration = frames.differing_loop(previous, backward)
+    ended = previous.time
+    for event in earlier:
+        if event.time > ended and _is_of_an_earlier_iteration(event, backward, iteration):
+            ended = event.time
+    older = graph.older_than(ended)
+    if older.isdisjoint(graph.broken):
+        return None
+    depth = _own_depth(backward, iteration)
+    loop = None
+    if iteration is not None and depth == frames.depth_of(backward, iteration):
+        loop = frames.loop_statement(backward, iteration)
+    entries = frozenset(graph.entries(older))
+    return Reuse(graph, previous, iteration, depth, loop, ended, older, entries)
+
+
+def _is_of_an_earlier_iteration(
+    event: TorchCall, backward: TorchCall, iteration: Iteration | None
+) -> bool:
+    return iteration is not None and frames.differing_loop(event, backward) == iteration
+
+
+def _own_depth(backward: TorchCall, iteration: Iteration | None) -> int | None:
+    if iteration is None:
+        return frames.innermost_own(backward)
+    start = frames.depth_of(backward, iteration)
+    for depth, place in enumerate(backward.source_frames):
+        if depth >= start and place.origin == "user":
+            return depth
+    return None

@@ -1,0 +1,100 @@
+"""Let a loss treat its target, or its advantage, as a constant."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.code import effects
+from inplace_magic.diagnose.causes import ConstantTarget
+from inplace_magic.diagnose.training import frames, holders
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.strategies.detach_state import detaching
+from inplace_magic.fixes.training import backward_call
+from inplace_magic.fixes.training.rewrite import Rewrite
+from inplace_magic.quantities import listed
+from inplace_magic.trace import TensorValue
+
+
+def repair(target: ConstantTarget) -> Choice | None:
+    rewrite = Rewrite()
+    if target.reuse is not None:
+        names = _before_the_loop(target.reuse, rewrite)
+    else:
+        names = _in_the_loss(target, rewrite)
+    if not names:
+        return None
+    spoken = listed([f"`{name}`" for name in names])
+    return rewrite.finish(f"detach {spoken}, which this loss should not train", _effect(target))
+
+
+def in_words(target: ConstantTarget) -> Choice:
+    name = quoted(target.carrier.name, "the target")
+    return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
+
+
+def _effect(target: ConstantTarget) -> str:
+    if target.makers is None:
+        return "No step learns anything else, since no optimizer has the parameters that made it."
+    return (
+        f"The loss keeps its value. No gradient goes back through the target, and {target.makers} "
+        "still learns from every other use."
+    )
+
+
+def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
+    if reuse.loop is None or reuse.depth is None:
+        return []
+    graph = reuse.graph
+    document = graph.backward.source_frames[reuse.depth].document
+    values = graph.snapshot.values[reuse.depth]
+    read, changed = effects.reads(reuse.loop), effects.changes(reuse.loop)
+    variables = [
+        each
+        for each in holders.holding(values, lambda value: value.op in reuse.entries)
+        if "." in each.name or effects.any_within(read, [effects.root_of(each.name)])
+    ]
+    names = [each.name for each in variables]
+    held = {
+        value.op
+        for name, value in values.items()
+        if isinstance(value, TensorValue) and effects.any_within([name], names)
+    }
+    if document is None or not reuse.entries <= held or graph.starved_without(reuse.older):
+        return []
+    if effects.any_within(names, changed) or not all(each.assignable for each in variables):
+        return []
+    rewrite.insert_before(document, reuse.loop, [detaching(each) for each in variables])
+    rewrite.change(backward_call.drop_retain(reuse))
+    return names
+
+
+def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> list[str]:
+    """At each place where the statement that joins the two sides reads the target's side."""
+    graph = target.graph
+    joins = {user for each in graph.entries(target.part) for user in graph.consumers[each]}
+    calls = [graph.ops[each].call for each in joins - target.part]
+    forks = {frames.fork(call, graph.backward) if call else None for call in calls}
+    depth = forks.pop()
+    if forks or depth is None:
+        return []
+    document = graph.backward.source_frames[depth].document
+    values = graph.snapshot.values[depth]
+    statements = {frames.statement_at(call, depth) for call in calls}
+    cut: dict[str, int] = {}
+    for statement in statements:
+        if document is None or statement is None or statement not in document.parents:
+            return []
+        for node in ast.walk(statement):
+            if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+                continue
+            value = values.get(ast.unparse(node))
+            if not (isinstance(value, TensorValue) and isinstance(node.ctx, ast.Load)):
+                continue
+            if value.op is not None and value.op in target.part:
+                rewrite.change(changes.wrap(document, node, "", ".detach()"))
+                cut[ast.unparse(node)] = value.op
+    still_needed = graph.upstream(graph.roots, without=set(cut.values()))
+    return list(cut) if still_needed.isdisjoint(graph.broken) else []

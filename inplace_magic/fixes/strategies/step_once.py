@@ -1,0 +1,164 @@
+"""Take the step out of a loop, so that all of its iterations make one update."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.training.backward_call import BackwardCall
+from inplace_magic.fixes.training.rewrite import Rewrite
+
+_ONE_UPDATE = "The loop then makes one update, from the sum of its losses, in place of one for each"
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The statements of a loop that train."""
+
+    loop: ast.For | ast.While
+    backward: BackwardCall
+    before: list[ast.stmt]  # they clear the gradients
+    after: list[ast.stmt]  # from the backward to the step, and any that clear after it
+
+
+def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice | None:
+    """The forwards ran before the loop, and must not be older than an outer loop's iteration."""
+    body = _body_of(reuse)
+    if body is None or not _is_all_made_anew(reuse):
+        return None
+    if shares_a_graph:
+        return _summed(body, f"{_ONE_UPDATE} iteration.")
+    if not body.after:
+        return None
+    return _moved_out(body, Rewrite(), []).finish(
+        "step once, after the loop",
+        f"{_ONE_UPDATE} iteration. Each gradient is that of the weights which its forward used.",
+    )
+
+
+def for_state(state: CarriedState) -> Choice | None:
+    reuse = state.reuse
+    body = _body_of(reuse) if reuse else None
+    if reuse is None or body is None or not state.variables or not _is_reset_first(state, body):
+        return None
+    effect = (
+        f"{_ONE_UPDATE} iteration. The gradient flows through `{state.carrier.in_code}` across "
+        "all of them, and every iteration's graph stays in memory until the end."
+    )
+    loss = body.backward.loss
+    names = [each.name for each in state.variables]
+    if loss is None or effects.dotted(loss) in names:
+        return None  # the loss is a running total already
+    return _summed(body, effect)
+
+
+def in_words() -> Choice:
+    return Choice.in_words(
+        "add up the losses, and call backward and step once after the last",
+        "That makes one update for them all, from the weights that their forwards used. Every "
+        "graph stays in memory until then.",
+    )
+
+
+def _body_of(reuse: Reuse) -> _Body | None:
+    backward, loop = BackwardCall.of(reuse.graph.backward), reuse.loop
+    if backward is None or loop is None or loop.orelse or backward.statement not in loop.body:
+        return None
+    values = reuse.graph.snapshot.values[backward.depth]
+    position = loop.body.index(backward.statement)
+    earlier, later = loop.body[:position], loop.body[position + 1 :]
+    before = list(filter(schedule.trains, earlier))
+    trained = [
+        each
+        for each in later
+        if schedule.action_of(each, values).steps or schedule.action_of(each, values).clears
+    ]
+    after = later[: later.index(trained[-1]) + 1] if trained else []
+    after = [each for each in after if schedule.action_of(each, values).touches]
+    staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
+    actions = [schedule.action_of(each, values) for each in (*before, *after)]
+    if any(each.has_backward or each.is_unclear for each in actions):
+        return None
+    if any(each.steps or not each.clears for each in actions[: len(before)]):
+        return None
+    if any(map(schedule.trains, staying)) or any(
+        isinstance(each, ast.Return) for each in ast.walk(loop)
+    ):
+        return None
+    varying = set().union(effects.binds(effects.header_of(loop)), *map(effects.changes, staying))
+    for statement in (*before, *after):
+        if effects.any_within(effects.reads(statement), varying):
+            return None
+        if any(
+            effects.any_within(effects.reads(each), effects.binds(statement)) for each in staying
+        ):
+            return None
+    others = [each for each in reuse.graph.snapshot.earlier if each.time > reuse.previous.time]
+    moved = {node for statement in after for node in ast.walk(statement)}
+    if any(each.source_frames[backward.depth].node not in moved for each in others):
+        return None  # a helper in the loop runs a backward or a step of its own
+    return _Body(loop, backward, before, after)
+
+
+def _is_all_made_anew(reuse: Reuse) -> bool:
+    backward = reuse.graph.backward
+    outer = backward.loops - {reuse.iteration.loop} if reuse.iteration else set()
+    calls = [reuse.graph.ops[index].call for index in reuse.older]
+    return all(
+        call and outer <= call.loops and not call.differing_iterations(backward) for call in calls
+    )
+
+
+def _is_reset_first(state: CarriedState, body: _Body) -> bool:
+    """Or the next run of the loop would go back into this one's graph."""
+    document = body.backward.document
+    outer = flow.loops_around(document, body.loop)[1:]
+    if not outer and len(state.backward.loops) == 1:
+        return True
+    for variable in state.variables:
+        born = flow.birth(document, body.loop, variable.name)
+        if born is None or (outer and not syntax.contains(outer[0], born)):
+            return False
+    return True
+
+
+def _summed(body: _Body, effect: str) -> Choice | None:
+    backward = body.backward
+    document, loss = backward.document, backward.loss
+    if loss is None:
+        return None
+    total = _unused_name(document, "total_loss")
+    term = document.text_of(loss)
+    if not (syntax.is_variable(loss) or isinstance(loss, ast.Call)):
+        term = f"({term})"
+    rewrite = Rewrite()
+    rewrite.change([changes.replace(document, backward.statement, f"{total} = {total} + {term}")])
+    _moved_out(body, rewrite, [f"{total}.backward()"], [f"{total} = 0"])
+    return rewrite.finish("add up the losses, and call backward once after the loop", effect)
+
+
+def _moved_out(
+    body: _Body, rewrite: Rewrite, after: list[str], before: list[str] | None = None
+) -> Rewrite:
+    document = body.backward.document
+    ahead = [line for each in body.before for line in rewrite.lines_of(document, each)]
+    behind = [line for each in body.after for line in rewrite.lines_of(document, each)]
+    if ahead or before:
+        rewrite.insert_before(document, body.loop, ahead + (before or []))
+    rewrite.insert_after(document, body.loop, after + behind)
+    for statement in (*body.before, *body.after):
+        rewrite.delete(document, statement)
+    return rewrite
+
+
+def _unused_name(document: Document, name: str) -> str:
+    while name in document.source.text:
+        name = f"summed_{name}"
+    return name

@@ -1,0 +1,153 @@
+"""The user's own call of backward, and edits of its arguments."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from inplace_magic.code import effects, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.changes import Changes
+from inplace_magic.fixes.training import schedule
+from inplace_magic.trace import OwnerValue, Parameters, TensorValue, TorchCall, Values
+
+MOST_INPUTS = 4
+
+
+@dataclass(frozen=True)
+class BackwardCall:
+    """`loss.backward(…)`, or a wrapper that takes the loss and passes keywords on."""
+
+    document: Document
+    node: ast.Call
+    statement: ast.stmt
+    depth: int
+
+    @classmethod
+    def of(cls, call: TorchCall) -> BackwardCall | None:
+        depth = frames.innermost_own(call)
+        place = call.user_place
+        if depth is None or place is None or place.document is None:
+            return None
+        node, statement = place.node, place.statement
+        if not (isinstance(node, ast.Call) and syntax.called(node) in schedule.BACKWARDS):
+            return None
+        if not (isinstance(statement, ast.Expr) and statement.value is node):
+            return None
+        if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
+            return None
+        return cls(place.document, node, statement, depth)
+
+    @property
+    def loss(self) -> ast.expr | None:
+        """`loss` in a `loss.backward()` that has no argument but `retain_graph`."""
+        if self.node.args or any(each.arg != "retain_graph" for each in self.node.keywords):
+            return None
+        return syntax.receiver(self.node)
+
+    @property
+    def has_inputs(self) -> bool:
+        return syntax.keyword_of(self.node, "inputs") is not None
+
+    def with_inputs(self, inputs: str) -> Changes:
+        given: list[ast.expr | ast.keyword] = [*self.node.args, *self.node.keywords]
+        if not given:
+            line, column = self.document.end_of(self.node)
+            at = line, column - 1
+            return (changes.splice(self.document, at, at, f"inputs={inputs}"),)
+        at = self.document.end_of(max(given, key=syntax.end))
+        if self.document.line(at[0])[at[1] :].lstrip().startswith("))"):
+            return ()  # the last argument may be in brackets of its own
+        return (changes.splice(self.document, at, at, f", inputs={inputs}"),)
+
+    def without_retain(self) -> Changes:
+        keyword = syntax.keyword_of(self.node, "retain_graph")
+        if keyword is None or not syntax.is_true(keyword.value):
+            return ()
+        if not self.node.args and len(self.node.keywords) == 1:
+            return (changes.replace(self.document, keyword, ""),)
+        return changes.without_keyword(self.document, self.node, "retain_graph")
+
+    def inputs_for(self, wanted: Parameters, barred: Parameters, values: Values) -> str | None:
+        """A list with all of `wanted` and none of `barred`, in names that this line can use."""
+        left = set(wanted)
+        modules: list[str] = []
+        for name, value in sorted(values.items(), key=lambda pair: _looseness(pair[1], wanted)):
+            if not (isinstance(value, OwnerValue) and value.kind == "module") or value.has_frozen:
+                continue
+            is_useful = not left.isdisjoint(value.parameters)
+            if is_useful and barred.isdisjoint(value.parameters) and self._is_steady(name):
+                modules.append(name)
+                left -= value.parameters
+        leaves = []
+        for name, value in values.items():
+            if isinstance(value, TensorValue) and value.parameter in left and self._is_steady(name):
+                leaves.append(name)
+                left.remove(value.parameter)
+        if left or not 0 < len(modules) + len(leaves) <= MOST_INPUTS:
+            return None
+        if len(modules) == 1 and not leaves:
+            return f"list({modules[0]}.parameters())"
+        return f"[{', '.join([*(f'*{name}.parameters()' for name in modules), *leaves])}]"
+
+    def _is_steady(self, name: str) -> bool:
+        """A loop's variable, such as `p`, holds a parameter only by chance."""
+        index = self.document.index
+        bindings = index.bindings(index.scope_of(self.node), effects.root_of(name))
+        return not any(isinstance(each, ast.For) for each in bindings)
+
+
+def drop_retain(reuse: Reuse) -> Changes:
+    """For a backward whose graph an edit makes new each time, unless a later backward needs it."""
+    graph, previous = reuse.graph, reuse.previous
+    backward = BackwardCall.of(graph.backward)
+    if backward is None or reuse.depth is None:
+        return ()
+    others_ran = any(
+        each.op == "backward" and each.time > previous.time for each in graph.snapshot.earlier
+    )
+    for depth in range(backward.depth + 1):
+        place = graph.backward.source_frames[depth]
+        if place.origin != "user" or place.document is None or place.statement is None:
+            continue
+        later = _later_statements(place.document, place.statement)
+        may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
+        if not (may_be_hidden or any(map(schedule.has_backward, later))):
+            continue
+        if depth < backward.depth or _uses_the_graph(later, graph.snapshot.values[depth]):
+            return ()
+    return backward.without_retain()
+
+
+def _later_statements(document: Document, statement: ast.stmt) -> list[ast.stmt]:
+    scope = document.index.scope_of(statement)
+    every = effects.statements_in(scope)
+    return [each for each in every if syntax.start(each) >= syntax.end(statement)]
+
+
+def _uses_the_graph(statements: list[ast.stmt], values: Values) -> bool:
+    """Whether they read any tensor that has a graph by now. It may share a part with this one."""
+    with_graph = [
+        name
+        for name, value in values.items()
+        if isinstance(value, TensorValue) and (value.op is not None or value.site is not None)
+    ]
+    renewed: set[str] = set()
+    for statement in statements:
+        header = effects.header_of(statement)
+        read = {each for each in effects.reads(header) if not effects.any_within([each], renewed)}
+        if effects.any_within(read, with_graph) or effects.any_within(with_graph, read):
+            return True
+        if syntax.is_simple(statement):
+            renewed |= effects.binds(statement)
+    return False
+
+
+def _looseness(value: object, wanted: Parameters) -> tuple[int, int]:
+    """Modules with nothing unwanted come first, and of those the largest."""
+    if not isinstance(value, OwnerValue):
+        return 0, 0
+    return len(value.parameters - wanted), -len(value.parameters)

@@ -1,0 +1,161 @@
+"""Whether a statement can be run again, or at another time, and do nothing but compute."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.code import effects, source, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.fixes.training import schedule
+from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
+
+_RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|sample|dropout|gumbel|choice")
+_PURE = {
+    *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
+    *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
+    *("items", "keys", "values", "parameters", "named_parameters"),
+}
+_MAX_FUNCTIONS = 200
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a statement does besides what its own text binds and reads."""
+
+    is_random: bool
+    updates_statistics: bool  # BatchNorm's, once more for each run
+    stores: frozenset[str]  # attributes that its callees set, by their last names
+    loads: frozenset[str]  # attributes that it or its callees read
+
+
+def callees_of(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
+    """The functions that these calls went through, below the frame at `depth`."""
+    found: dict[syntax.Function, None] = {}
+    for call in calls:
+        for place in call.source_frames[depth + 1 :]:
+            if place.document and place.node:
+                function = place.document.index.function_of(place.node)
+                is_inner = place.function.endswith(">")  # a comprehension's or a lambda's frame
+                if isinstance(function, syntax.Function) and not is_inner:
+                    found[function] = None
+    return list(found)
+
+
+def behaviour_of(
+    document: Document, statement: ast.stmt, calls: Sequence[TorchCall], depth: int, values: Values
+) -> Behaviour | None:
+    """`calls` are those that it made for the graph. None if it may keep state, or is not known."""
+    if schedule.trains(statement) or _makes_a_leaf(statement) or _jumps(statement):
+        return None
+    seen = {place.node for call in calls for place in call.source_frames}
+    functions = callees_of(calls, depth)
+    for call in effects.calls_in(statement):
+        if call in seen or _only_computes(call, values):
+            continue
+        definitions = _definitions(document, syntax.called(call))
+        if not definitions:
+            return None
+        functions += definitions
+    functions = _with_helpers(document, functions)
+    stores: set[str] = set()
+    for function in functions:
+        stored = _stored_by(function)
+        if stored is None:
+            return None
+        stores |= stored
+    trees = [statement, *functions]
+    names = [syntax.called(call) for tree in trees for call in effects.calls_in(tree)]
+    names += [call.op for call in calls]
+    return Behaviour(
+        is_random=any(map(_RANDOM.search, names)),
+        updates_statistics=any(call.op == "batch_norm" for call in calls),
+        stores=frozenset(stores),
+        loads=frozenset().union(*map(effects.attributes_read, trees)),
+    )
+
+
+def _makes_a_leaf(statement: ast.stmt) -> bool:
+    """A new one would not be the one that the optimizer has."""
+    for call in effects.calls_in(statement):
+        if syntax.called(call) in ("Parameter", "requires_grad_"):
+            return True
+        if syntax.keyword_of(call, "requires_grad"):
+            return True
+    return False
+
+
+def _jumps(statement: ast.stmt) -> bool:
+    jumps = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.Global, ast.Nonlocal)
+    if isinstance(statement, ast.For | ast.While):
+        return any(isinstance(each, jumps) for each in ast.walk(statement))
+    return any(isinstance(each, (*jumps, ast.Break, ast.Continue)) for each in ast.walk(statement))
+
+
+def _only_computes(call: ast.Call, values: Values) -> bool:
+    """For a call that made no op of this graph."""
+    name = syntax.called(call)
+    if name in _PURE or isinstance(values.get(ast.unparse(call.func)), OwnerValue):
+        return True
+    if syntax.is_package(call.func):
+        return not syntax.is_in_place(call) and "seed" not in name
+    owner = syntax.receiver(call)
+    if owner is None:
+        return False
+    variable = effects.owner_of(owner)
+    if variable is None or variable in effects.mutates(call):
+        return True  # a method of a result, or a change that the caller knows of
+    held = (values.get(variable), values.get(ast.unparse(owner)))
+    return any(isinstance(each, TensorValue) for each in held)
+
+
+def _definitions(document: Document, name: str) -> list[syntax.Function]:
+    documents = [document]
+    if document.source.path is None:
+        documents += source.known_cells()
+    found = []
+    for each in documents:
+        if f"def {name}" in each.source.text:
+            found += each.index.definitions(name)
+    return found
+
+
+def _with_helpers(document: Document, functions: list[syntax.Function]) -> list[syntax.Function]:
+    """A helper that made no op can still count, draw or append."""
+    found = dict.fromkeys(functions)
+    waiting = list(found)
+    while waiting and len(found) < _MAX_FUNCTIONS:
+        for call in effects.calls_in(waiting.pop()):
+            owner = syntax.receiver(call)
+            if isinstance(call.func, ast.Name) or (owner and effects.dotted(owner) == "self"):
+                fresh = set(_definitions(document, syntax.called(call))) - found.keys()
+                found.update(dict.fromkeys(fresh))
+                waiting += fresh
+    return list(found)
+
+
+def _stored_by(function: syntax.Function) -> set[str] | None:
+    """The attributes that it sets anew. None if a second run could build on the first."""
+    if function.name == "__init__" or any(map(_advances, ast.walk(function))):
+        return None
+    body = ast.Module(function.body, [])
+    bound = effects.binds(body)
+    stored = {each for each in bound if "." in each and effects.root_of(each) != "ctx"}
+    own = {each for each in bound if "." not in each} | {"ctx"}
+    if any(effects.root_of(each) not in own for each in effects.mutates(body)):
+        return None
+    set_so_far: set[str] = set()
+    for statement in function.body:
+        if effects.any_within(effects.reads(statement), stored - set_so_far):
+            return None
+        if syntax.is_simple(statement):
+            set_so_far |= effects.binds(statement)
+    return {each.rpartition(".")[2] for each in stored}
+
+
+def _advances(node: ast.AST) -> bool:
+    if isinstance(node, ast.Global | ast.Nonlocal):
+        return True
+    return syntax.called(node) in (*schedule.BACKWARDS, "step", "zero_grad", "next", "setattr")
