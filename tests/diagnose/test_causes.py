@@ -175,20 +175,20 @@ STORIES = {
     "an optimizer's step": (
         partial(changed_weight, "add_", "opt.step()", IN_STEP),
         causes.EarlyStep,
-        "Call every backward that uses this forward before the step",
-        "move `opt.step()` after the backward",
+        "Run the forward again after the step",
+        "run the forward again after the step",
     ),
     "a step by hand": (
         partial(changed_weight, "sub_", "w -= w.grad"),
         causes.EarlyStep,
-        "Change `w` only after the backward",
-        "move `w -= w.grad` after the backward",
+        "Run the forward again after `w` changes",
+        "run the forward again after the step",
     ),
     "a clipped weight": (
         partial(changed_weight, "clamp_", "w.clamp_(0, 1)"),
         causes.ChangedWeight,
         "Change `w` only after the backward",
-        "move `w.clamp_(0, 1)` after the backward",
+        "take this forward's gradient before `w.clamp_(0, 1)` runs",
     ),
     "an in-place layer": (inplace_layer, causes.InplaceFlag, "`inplace=False`", "`inplace=False`"),
     "a buffer": (
@@ -224,7 +224,10 @@ def test_the_advice_and_the_first_fix_follow_from_the_same_cause(name):
 
 
 def test_every_cause_has_a_story():
-    assert {story[1] for story in STORIES.values()} == set(causes.TypedCause.__subclasses__())
+    # These need the whole graph of a real backward. `tests/fixes/test_training_edits.py` has them.
+    from_a_graph = {causes.ConstantTarget, causes.KeptResult, causes.StoredGraphs}
+    told = {story[1] for story in STORIES.values()}
+    assert told | from_a_graph == set(causes.TypedCause.__subclasses__())
 
 
 def test_state_with_no_loop_is_told_of_no_loop():
@@ -237,4 +240,4 @@ def test_the_first_update_is_the_one_to_move_though_an_optimizer_follows():
     step = changed_weight("add_", "opt.step()", IN_STEP)
     finding = finding_of(dataclasses.replace(fault, writes=fault.writes + step.writes))
     assert [cause.name for cause in finding.causes] == ["optimizer-step"]
-    assert finding.fixes[0].title == "move `w -= w.grad` after the backward"
+    assert finding.fixes[-1].title == "take this forward's gradient before `w -= w.grad` runs"

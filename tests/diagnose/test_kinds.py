@@ -156,5 +156,5 @@ def test_an_inplace_module_writes_to_its_argument_whatever_it_is_called(layer):
     program = Program(f"y = {layer}(x)")
     modules = (CalledModule("net.layer", "ReLU", inplace=True),)
     call = program.call("relu", f"{layer}(x)", modules=modules, below=[("ReLU.forward", None)])
-    diagnosis = diagnose.examine(SavedMutated(writes=(write(call, "x"),)))
+    diagnosis = diagnose.examine(SavedMutated(writes=(write(call, "x"),)), Trace())
     assert diagnosis.variables.written == diagnosis.target.name == "x"

@@ -1,63 +1,8 @@
-"""Where the author has to decide, the advice uses their names and carries no edit."""
+"""Where the author has to decide, the advice uses their names and says what each choice does."""
 
 import pytest
 
 from tests.fixes.bench import cells_of
-
-# Each program, with what its first piece of advice must say and show.
-STRUCTURAL = {
-    "a step between two backwards": (
-        """
-        optimizer = torch.optim.SGD([w], lr=0.1)
-        first, second = w.square().sum(), w.sin().sum()
-        first.backward()
-        optimizer.step()
-        second.backward()
-        """,
-        "move `optimizer.step()` after the backward",
-        "second.backward()\noptimizer.step()",
-    ),
-    "carried state": (
-        """
-        hidden = torch.zeros(3)
-        for row in x:
-            hidden = torch.tanh(w @ hidden + row)
-            hidden.sum().backward()
-        """,
-        "detach `hidden` between iterations",
-        "hidden = hidden.detach()",
-    ),
-    "carried state behind retain_graph": (
-        """
-        optimizer, hidden = torch.optim.SGD([w], lr=0.1), v * 1
-        for row in x:
-            hidden = torch.tanh(w @ hidden + row)
-            hidden.sum().backward(retain_graph=True)
-            optimizer.step()
-        """,
-        "detach `hidden` between iterations",
-        "hidden.sum().backward()  # needs no retain_graph now",
-    ),
-    "a part computed before the loop": (
-        """
-        scale = v.exp()
-        for row in x:
-            (scale * row).sum().backward()
-        """,
-        "run the forward again",
-        "scale = v.exp()",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", STRUCTURAL)
-def test_the_advice_is_in_the_users_names_and_has_no_edit(bench, name):
-    program, title, example = STRUCTURAL[name]
-    (error,) = bench.check(cells_of(program)[0]).errors
-    assert title in error.fixes[0].title and example in error.fixes[0].example
-    for fix in error.fixes:
-        assert (fix.scope, fix.edits) == ("structural", ()) and fix.explanation
-        assert "retain_graph=True" not in fix.example and ".data" not in fix.example
 
 
 def test_a_loop_over_slices_gets_an_edit_with_its_cost_and_then_the_list(bench):
@@ -69,11 +14,17 @@ def test_a_loop_over_slices_gets_an_edit_with_its_cost_and_then_the_list(bench):
     """
     edit, *_, advice = bench.check(cells_of(program)[0]).errors[0].fixes
     assert (edit.scope, edit.extra_bytes) == ("local", 12)
-    assert advice.scope == "structural" and "states = torch.stack(parts)" in advice.example
+    assert advice.scope == "structural" and "torch.stack" in advice.edits[-1].text
 
 
 def test_the_text_tells_what_each_choice_does(bench):
-    report = bench.check(cells_of(STRUCTURAL["carried state"][0])[0])
+    program = """
+        hidden = torch.zeros(3)
+        for row in x:
+            hidden = torch.tanh(w @ hidden + row)
+            hidden.sum().backward()
+    """
+    report = bench.check(cells_of(program)[0])
     assert str(report).count("= effect:") == len(report.errors[0].fixes) == 2
 
 

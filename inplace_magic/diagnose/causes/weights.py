@@ -33,7 +33,11 @@ class EarlyStep(TypedCause):
 
     def advice(self) -> str:
         if not self.by_optimizer:
-            return change_later(self.variables)
+            name = quoted(self.variables.written or self.variables.name, "the weight")
+            return (
+                f"Run the forward again after {name} changes, or take this forward's gradient "
+                "before it does."
+            )
         return (
             "Run the forward again after the step, or step only after every backward that uses it, "
             "with `inputs=` to keep each loss to its own parameters."

@@ -41,7 +41,7 @@ def request_of(backward):
     engine = torch.autograd._engine_run_backward
     with mock.patch.object(torch.autograd, "_engine_run_backward", wraps=engine) as spy:
         backward()
-    return nodes.EngineRequest.of(spy.call_args.args)
+    return nodes.EngineRequest.of(spy.call_args.args, spy.call_args.kwargs)
 
 
 def test_the_engines_arguments_come_in_the_order_that_we_read():
@@ -51,9 +51,11 @@ def test_the_engines_arguments_come_in_the_order_that_we_read():
     assert request.outputs[0] is result
     assert request.gradients[0] is upstream
     assert (request.keeps_graph, request.makes_graph, request.inputs) == (True, False, ())
+    assert request.accumulates
     request = request_of(lambda: torch.autograd.grad(result, weight, upstream, False, True))
     assert (request.keeps_graph, request.makes_graph) == (False, True)
     assert request.inputs[0] is weight
+    assert not request.accumulates
 
 
 def test_a_tensor_or_an_edge_gives_its_node():
@@ -85,6 +87,16 @@ def test_a_stale_view_is_anchored_without_rebuilding_its_node():
     assert nodes.anchor(part) is whole.grad_fn
     assert nodes.next_node_number() == before
     assert nodes.node_number(part.grad_fn) >= before
+
+
+def test_a_view_gives_its_own_node_until_it_is_stale():
+    whole = leaf() + 1
+    part = whole[1:]
+    assert nodes.node_or_anchor(part) is part.grad_fn
+    whole.mul_(2)
+    before = nodes.next_node_number()
+    assert nodes.node_or_anchor(part) is whole.grad_fn
+    assert nodes.next_node_number() == before
 
 
 def written_through_a_view(operand):
