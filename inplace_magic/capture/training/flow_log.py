@@ -100,6 +100,8 @@ class FlowLog:
                 gradient.stamp = stamp
                 gradient.weight_version = version_or_none(leaf)
                 gradient.sites[call.site] = None
+        if line.runs == 1:  # a reentrant checkpoint makes leaves of its inputs, which are gone now
+            line.parameters &= {number for number, _ in self.parameters.alive()}
         self.name_new()
 
     def after_step(self, call: Call, optimizer: torch.optim.Optimizer) -> None:
@@ -115,8 +117,11 @@ class FlowLog:
             if leaf.grad is None:
                 continue
             line.parameters.add(number)
-            if number in self._gradients:
-                line.uses.update(self._gradients[number].sites)
+            gradient = self._gradients.get(number)
+            if gradient and _is_cleared(leaf, gradient.stamp):
+                self._forget(number)
+            elif gradient:
+                line.uses.update(gradient.sites)
                 self._mark_used(number)
         self.name_new()
 
@@ -163,8 +168,11 @@ class FlowLog:
             if leaf is not None and version_or_none(leaf) != gradient.weight_version:
                 self._mark_used(number)  # by an update that is no optimizer's
             if leaf is None or _is_cleared(leaf, gradient.stamp):
-                for site in self._gradients.pop(number).sites:
-                    self._backwards[site].cleared.add(number)
+                self._forget(number)
+
+    def _forget(self, number: int) -> None:
+        for site in self._gradients.pop(number).sites:
+            self._backwards[site].cleared.add(number)
 
     def _mark_used(self, number: int) -> None:
         for site in self._gradients[number].sites:
