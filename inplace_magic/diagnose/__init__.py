@@ -8,7 +8,8 @@
 4. `assemble` puts the findings in a report.
 """
 
-from inplace_magic.diagnose.findings import Diagnosis, assemble, explain, grouped
+from inplace_magic.diagnose.findings import Diagnosis, assemble, explain
+from inplace_magic.diagnose.groups import grouped
 from inplace_magic.diagnose.kinds import examine
 
 __all__ = ["Diagnosis", "assemble", "examine", "explain", "grouped"]

@@ -1,4 +1,4 @@
-"""Groups faults into findings, and findings into a report."""
+"""Words a group of faults as a finding, and puts findings in a report."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import flows, notes
-from inplace_magic.diagnose.flows import SourceLine
+from inplace_magic.diagnose import flows, loop, notes
+from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.groups import Group, lines_to_change
 from inplace_magic.diagnose.kinds import KindDiagnosis
 from inplace_magic.diagnose.labels import Event, Labeller
+from inplace_magic.diagnose.places import pass_place
+from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
-from inplace_magic.report import Finding, Report
-from inplace_magic.trace import Trace
-
-Group = Sequence[KindDiagnosis]
+from inplace_magic.report import Finding, Report, TensorInfo
+from inplace_magic.trace import Overwritten, Trace
 
 MAX_SAVED_LABELS = 4
 
@@ -33,21 +34,6 @@ class Diagnosis:
     def lead(self) -> KindDiagnosis:
         """The fault that the finding tells of."""
         return self.faults[0]
-
-
-def grouped(examined: Group) -> list[Group]:
-    """One group for each set of lines to change: a `step()` spoils a tensor in every layer."""
-    groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
-    for each in sorted(examined, key=lambda d: (d.fault.severity != "error", -len(d.culprits))):
-        lines = _lines_to_change(each)
-        for known, group in groups:
-            alike = type(group[0]) is type(each) and bool(group[0].culprits) == bool(each.culprits)
-            if alike and (lines == known or (lines and lines <= known)):
-                group.append(each)
-                break
-        else:
-            groups.append((lines, [each]))
-    return sorted((group for _, group in groups), key=_order)
 
 
 def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
@@ -84,20 +70,6 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
     )
 
 
-def _order(group: Group) -> tuple[bool, int]:
-    lead = group[0]
-    first = next(iter(lead.culprits), lead.fault.needed)
-    return lead.fault.severity != "error", first.time if first else 0
-
-
-def _lines_to_change(diagnosis: KindDiagnosis) -> set[SourceLine]:
-    lines = set()
-    for call in diagnosis.culprits or [diagnosis.saved_by]:
-        if call and call.place and call.place.document:
-            lines.add((call.place.document.key, call.place.line))
-    return lines
-
-
 def _finding(group: Group, trace: Trace) -> Finding:
     lead = group[0]
     met = [each for each in group if each.fault.severity == lead.fault.severity]
@@ -106,10 +78,10 @@ def _finding(group: Group, trace: Trace) -> Finding:
         lead.fault.kind,
         lead.fault.severity,
         lead.headline(),
-        labeller.labels([*_saves(met), *lead.labels()]),
+        labeller.labels([*_saves(met, trace), *_with_other_steps(group)]),
         count=sum(each.fault.count for each in met),
         variable=lead.variables.name,
-        tensor=lead.tensor.info if lead.tensor else None,
+        tensor=_named_tensor(lead),
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
@@ -117,15 +89,68 @@ def _finding(group: Group, trace: Trace) -> Finding:
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
         true_gradient=all(each.true_gradient for each in met),
+        loop=loop.order_of(group, trace),
     )
 
 
-def _saves(met: Group) -> list[Event]:
+def _named_tensor(lead: KindDiagnosis) -> TensorInfo | None:
+    """`nn.Linear` saves the transpose of its weight, and the finding names the weight itself."""
+    if lead.tensor is None:
+        return None
+    fault, info = lead.fault, lead.tensor.info
+    module = lead.saved_by.module if lead.saved_by else None
+    is_transpose = (
+        isinstance(fault, Overwritten)
+        and fault.saving.slot in ("mat2", None)
+        and module is not None
+        and module.kind == "Linear"
+        and lead.tensor.owner == "parameter"
+        and len(info.shape) == 2
+        and lead.variables.name in lead.tensor.aliases
+        and lead.variables.name.endswith(".weight")
+    )
+    if is_transpose:
+        return dataclasses.replace(info, shape=info.shape[::-1])
+    return info
+
+
+def _with_other_steps(group: Group) -> list[Event | Link]:
+    """The lead's labels, and one for each further line that updated a weight in its graph."""
+    events = list(group[0].labels())
+    labelled = lines_to_change(group[0])
+    for each in group[1:]:
+        lines = lines_to_change(each)
+        if lines <= labelled:
+            continue
+        labelled |= lines
+        for call in each.culprits:
+            text = f"overwrites {quoted(each.variables.name, 'a weight')} too"
+            if each.fault.severity == "error":
+                event = Event("write", call, f"{text} ({op_name(call)})")
+            else:
+                event = Event("also", call, text)
+            events.insert(_position_of(call.time, events), event)
+    return events
+
+
+def _position_of(time: int, events: Sequence[Event | Link]) -> int:
+    for position, event in enumerate(events):
+        if isinstance(event, Event) and event.call and event.call.time > time:
+            return position
+    return len(events)
+
+
+def _saves(met: Group, trace: Trace) -> list[Event]:
     """One for each line that saved a tensor which the fault spoiled."""
     by_line: dict[str, Event] = {}
     for each in met:
-        if each.saved_by:
-            by_line.setdefault(str(each.saved_by.place), each.saved_label())
+        if each.saved_by is None:
+            continue
+        event, needed = each.saved_label(), each.fault.needed
+        # The passes of one network share the lines of its `forward`, and only one may be stale.
+        if needed and needed.time in trace.snapshots:
+            event = dataclasses.replace(event, within=pass_place(each.saved_by, needed))
+        by_line.setdefault(str(each.saved_by.place), event)
     return list(by_line.values())[:MAX_SAVED_LABELS]
 
 

@@ -1,14 +1,19 @@
-"""The trace's flows, by line and by name, for the report."""
+"""The trace's flows by line, by name and by module, for the report."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
 
 from inplace_magic.code.source import Document, Place
+from inplace_magic.quantities import counted
 from inplace_magic.report import BackwardLine, LineFlows, StepLine
 from inplace_magic.trace import Flows
 
 SourceLine = tuple[str, int]  # a document's key, and a line in it
+
+MAX_MODULES = 3
+_NAME_PART = re.compile(r"\[[^\]]*\]|[^.\[]+")
 
 
 def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
@@ -16,14 +21,14 @@ def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
     reached: dict[SourceLine, set[int]] = {}
     lines_of_sites: dict[int, SourceLine] = {}
     for backward in flows.backwards:
-        if line := _cite(backward.place, documents):
+        if line := cite(backward.place, documents):
             reached.setdefault(line, set()).update(backward.reaches)
             lines_of_sites[backward.site] = line
     order = list(reached)
     updated: dict[SourceLine, set[int]] = {}
     used: dict[SourceLine, set[int]] = {}
     for step in flows.steps:
-        if line := _cite(step.place, documents):
+        if line := cite(step.place, documents):
             updated.setdefault(line, set()).update(step.updates)
             known = (site for site in step.uses if site in lines_of_sites)
             used.setdefault(line, set()).update(order.index(lines_of_sites[site]) for site in known)
@@ -36,7 +41,34 @@ def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
     )
 
 
-def _cite(place: Place | None, documents: dict[str, Document]) -> SourceLine | None:
+def by_module(flows: Flows, parameters: Collection[int]) -> str:
+    """These parameters in a few words. A module stands for its parameters if all are among them."""
+    names = {flows.names[each] for each in parameters if each in flows.names}
+    partial = {path for name in set(flows.names.values()) - names for path in _paths(name)}
+    wholes = set()
+    for name in names:
+        wholes.add(next((path for path in _paths(name) if path not in partial), name))
+    words = [f"`{path}`" for path in sorted(wholes)]
+    if len(words) > MAX_MODULES + 1:
+        words[MAX_MODULES:] = [f"{len(words) - MAX_MODULES} more"]
+    unnamed = sum(each not in flows.names for each in parameters)
+    if unnamed:
+        words.append(counted(unnamed, "unnamed tensor"))
+    return listed(words)
+
+
+def listed(words: Sequence[str]) -> str:
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def _paths(name: str) -> list[str]:
+    """`net`, `net.0` and `net.0.bias`, for the last of these."""
+    return [name[: part.end()] for part in _NAME_PART.finditer(name)]
+
+
+def cite(place: Place | None, documents: dict[str, Document]) -> SourceLine | None:
     if place is None or place.document is None:
         return None
     documents.setdefault(place.document.key, place.document)

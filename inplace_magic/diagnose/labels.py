@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from inplace_magic.code import syntax
 from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.places import shown_place
 from inplace_magic.report import Label, Moment, StackEntry
 from inplace_magic.trace import TorchCall
 
@@ -25,6 +26,7 @@ class Event:
     call: TorchCall | None  # None where it was not seen
     text: str
     version: int | None = None  # of the tensor, for a timeline
+    within: Place | None = None  # the call of the forward pass that it is a part of
 
 
 class Labeller:
@@ -57,16 +59,17 @@ class Labeller:
         return tuple(distinct.values())
 
     def moment(self, event: Event) -> Moment:
-        place = event.call.place if event.call else None
+        place = shown_place(event.call) if event.call else None
         if place is None:
             return Moment(event.role, event.text, event.version)
         return Moment(event.role, event.text, event.version, self._cite(place), place.line)
 
     def _labels_of(self, event: Event) -> Iterator[Label]:
         call, role = event.call, event.role
-        if call is None or call.place is None or call.place.document is None:
+        place = shown_place(call) if call else None
+        if call is None or place is None or place.document is None:
             return
-        place, node = call.place, call.node
+        node = place.node
         is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
         if (
             role == "write"
@@ -75,12 +78,16 @@ class Labeller:
             and syntax.is_simple(place.statement)
         ):
             node = place.statement
-        label = self._span(role, call.place.document, place.line, node, event.text)
+        label = self._span(role, place.document, place.line, node, event.text)
         yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
         caller = _caller(call, place, always=role == "write")
         if caller and caller.document and role in _INSIDE_CALLER:
             text = f"the {_INSIDE_CALLER[role]} happens inside this call"
             yield self._span("caller", caller.document, caller.line, caller.node, text)
+        within = event.within
+        if within and within.document and within is not place:
+            text = "it was saved in this forward pass"
+            yield self._span("caller", within.document, within.line, within.node, text)
 
     def _span(
         self, role: str, document: Document, line: int, node: ast.expr | ast.stmt | None, text: str
