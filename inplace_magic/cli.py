@@ -79,7 +79,7 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
         written = files.write(report, report.rank)
         if flags.diff:
             with terminal.never_fatal("make the patch"):
-                print_patch(report, target.edit_cells, folder)
+                print_patch(report, target.edit_cells, folder, structural=flags.structural)
     status = _exit_status(outcome, bool(report.errors))
     if status == 0 and not written:
         return WRONG_CALL
@@ -129,6 +129,8 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         del target[0]
     if not (flags.module or target):
         parser.error("name a script, a notebook or -m MODULE to run")
+    if flags.structural and not flags.diff:
+        parser.error("--structural says what the patch includes, so it needs --diff")
     return flags, target
 
 
@@ -154,6 +156,11 @@ def _parser() -> argparse.ArgumentParser:
         "--diff",
         action="store_true",
         help="Print the local fixes to standard output, as a patch for git apply.",
+    )
+    parser.add_argument(
+        "--structural",
+        action="store_true",
+        help="With --diff, include structural edits too. They can change what is learned.",
     )
     version = importlib.metadata.version("inplace-magic")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")

@@ -51,7 +51,7 @@ class StackEntry:
 class Label:
     """A place in the code. Lines count from 1, columns are characters from 0, end excluded."""
 
-    role: str  # saved, write, needed, caller, made, alias, carried, suspect
+    role: str  # saved, write, needed, caller, made, alias, carried, suspect, also
     source: str
     line: int
     end_line: int | None = None
@@ -64,7 +64,7 @@ class Label:
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """Replaces the whole lines `line` to `end_line` with `text`."""
+    """Replaces the whole lines `line` to `end_line` with `text`. An empty text deletes them."""
 
     source: str
     line: int
@@ -289,10 +289,15 @@ def _check_references(report: Report) -> None:
     box_ids = [box_id for box in boxes for box_id in box.inputs]
     for finding in report.findings + report.accepted:
         places += [(label.source, label.line) for label in finding.labels]
-        places += [(moment.source, moment.line) for moment in finding.timeline]
+        places += [(moment.source, moment.line) for moment in finding.timeline + finding.loop]
         places += [(edit.source, edit.line) for fix in finding.fixes for edit in fix.edits]
         box_ids += [label.box for label in finding.labels if label.box is not None]
         box_ids += finding.damaged
+    flows = report.flows
+    places += [(each.source, each.line) for each in flows.backwards]
+    places += [(each.source, each.line) for each in flows.steps]
+    if any(not 0 <= at < len(flows.backwards) for step in flows.steps for at in step.backwards):
+        raise ReportError("the report is damaged: a step refers to a backward that its flows lack")
     for source, line in set(places):
         if source is not None and (source not in report.sources or line is None or line < 1):
             raise ReportError(f"the report is damaged: it has no line {line} of {source!r}")

@@ -35,11 +35,13 @@ class Watcher:
         boundary: CodeType | None = None,
         namespace: Mapping[str, Any] | None = None,
         on_finding: Callable[[Report], None] | None = None,
+        on_trace: Callable[[Trace], None] | None = None,
     ) -> None:
         self._options = options
         self._boundary = boundary
         self._namespace = namespace
         self._on_finding = on_finding
+        self._on_trace = on_trace
         self._check: Check | None = None
         self._report: Report | None = None
 
@@ -61,6 +63,8 @@ class Watcher:
                 check.withdraw()
                 self._check = None
             self._report = remember(report_from(trace))
+            if self._on_trace:
+                self._on_trace(trace)
         return self.report
 
     def __enter__(self) -> Watcher:

@@ -1,4 +1,4 @@
-"""`--diff`: the local fixes of a report, as one patch of the files on disk."""
+"""`--diff`: the fixes of a report, as one patch of the files on disk."""
 
 from __future__ import annotations
 
@@ -17,18 +17,19 @@ from inplace_magic.report import Edit, Report, Source
 CellEditor = Callable[[list[tuple[Source, list[Edit]]]], list[FileChange]]
 
 
-def print_patch(report: Report, edit_cells: CellEditor, folder: Path) -> None:
+def print_patch(report: Report, edit_cells: CellEditor, folder: Path, *, structural: bool) -> None:
     """To standard output, with paths from `folder`, where the command was given."""
     if report.rank:
         return  # ranks share standard output, and a patch that is given twice does not apply
     changes = {}
-    for path, before, after in _changes(report, edit_cells):
+    edits = diff.chosen_edits(report, structural=structural)
+    for path, before, after in _changes(report, edits, edit_cells):
         if after is None:
             say(f"no patch for {path}: it has changed, or its encoding cannot hold the fix")
         else:
             changes[path.resolve()] = before, after  # git does not patch through a link
     if not changes:
-        say("no patch: there is no local fix to apply")
+        say(f"no patch: {_why_none(report, structural)}")
         return
     root = folder.resolve()
     if not all(path.is_relative_to(root) for path in changes):
@@ -38,9 +39,19 @@ def print_patch(report: Report, edit_cells: CellEditor, folder: Path) -> None:
     _to_standard_output(b"".join(parts))
 
 
-def _changes(report: Report, edit_cells: CellEditor) -> Iterator[FileChange]:
+def _why_none(report: Report, structural: bool) -> str:
+    if structural:
+        return "there is no edit to apply"
+    if diff.chosen_edits(report, structural=True) != diff.chosen_edits(report):
+        return "there is no local fix to apply. Add --structural for the structural one"
+    return "there is no local fix to apply"
+
+
+def _changes(
+    report: Report, chosen: dict[str, list[Edit]], edit_cells: CellEditor
+) -> Iterator[FileChange]:
     cells = []
-    for key, edits in diff.local_edits(report).items():
+    for key, edits in chosen.items():
         source = report.sources[key]
         if source.path:
             path = Path(source.path)

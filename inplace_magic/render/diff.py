@@ -8,12 +8,14 @@ import itertools
 import os
 import re
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.report import Edit, Fix, Report
+
+MOST_CONTEXT = 3  # unchanged lines between two edits that are shown, to keep them in one hunk
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -51,6 +53,45 @@ def diff_lines(text: str, edits: Iterable[Edit]) -> Iterator[DiffLine]:
         shift += len(new) - len(old)
 
 
+def shown_diff(fix: Fix, text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
+    """The fix's edits of one source. Those of a local fix need no lines around them."""
+    if fix.scope == "local":
+        return [list(diff_lines(text, edits))]
+    return _hunks(text, edits)
+
+
+def _hunks(text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
+    """The diff in stretches without a hole, so that a moved line is seen with what it passes."""
+    lines, shift = split_lines(text), 0
+    found: list[list[DiffLine]] = []
+    previous = None
+    for edit in sorted(edits, key=_position):
+        if previous is None or edit.line - previous - 1 > MOST_CONTEXT:
+            found.append([])
+        else:
+            for number, kept in enumerate(lines[previous : edit.line - 1], previous + 1):
+                found[-1].append(DiffLine(" ", number + shift, kept))
+        for line in diff_lines(text, [edit]):
+            if line.sign != "-":
+                line = line._replace(number=line.number + shift)
+            found[-1].append(line)
+        shift += growth(edit)
+        previous = edit.end_line
+    return found
+
+
+def growth(edit: Edit) -> int:
+    """How many lines longer the edit makes its text."""
+    return len(_new_lines(edit)) - (edit.end_line - edit.line + 1)
+
+
+def edited_stretch(text: str, edits: Sequence[Edit]) -> str:
+    """What the lines from the first edit to the last become."""
+    first, last = min(edit.line for edit in edits), max(edit.end_line for edit in edits)
+    lines = split_lines(apply_edits(text, edits))
+    return "\n".join(lines[first - 1 : last + sum(map(growth, edits))])
+
+
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     """The edited text. New lines end as the text's own do."""
     lines: list[str] = _LINE.findall(text)
@@ -65,6 +106,8 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
             lines[replaced] = [(ending or usual).join(new) + ending]
         else:
             del lines[replaced]
+    if lines and not _ending(text):  # or deleting a cell's last line would leave a blank one
+        lines[-1] = lines[-1].rstrip("\r\n")
     return "".join(lines)
 
 
@@ -80,19 +123,24 @@ def edit_file(content: bytes, text: str, edits: Iterable[Edit]) -> bytes | None:
         return None
 
 
-def local_edits(report: Report) -> dict[str, list[Edit]]:
-    """By source, the edits of each error's best local fix.
+def chosen_edits(report: Report, *, structural: bool = False) -> dict[str, list[Edit]]:
+    """By source, the edits of each error's best fix. Unless `structural`, only local fixes count.
 
-    A fix that overlaps an earlier one is left out whole, since half a fix is a wrong one.
+    A fix that overlaps an earlier one is left out whole, since half a fix is a wrong one. Two
+    structural fixes must not even interleave: each holds for the order of the lines as written.
     """
     chosen: list[Edit] = []
+    reordered: list[Edit] = []
     for finding in report.errors:
-        best = next((fix for fix in finding.fixes if _can_apply(fix, report)), None)
+        allowed = (fix for fix in finding.fixes if structural or fix.scope == "local")
+        best = next((fix for fix in allowed if _can_apply(fix, report)), None)
         if best is None:
             continue
         fresh = [edit for edit in best.edits if edit not in chosen]
-        if not any(itertools.starmap(_overlap, itertools.product(fresh, chosen))):
+        spans = _spans(best.edits) if best.scope == "structural" else []
+        if not (_any_overlap(fresh, chosen) or _any_overlap(spans, reordered)):
             chosen += fresh
+            reordered += spans
     keys = dict.fromkeys(edit.source for edit in chosen)
     return {key: [edit for edit in chosen if edit.source == key] for key in keys}
 
@@ -122,7 +170,20 @@ def _name(side: str, path: str) -> bytes:
 
 def _can_apply(fix: Fix, report: Report) -> bool:
     installed = any(report.sources[edit.source].library for edit in fix.edits)
-    return fix.scope == "local" and bool(fix.edits) and fix.verdict != "failed" and not installed
+    return bool(fix.edits) and fix.verdict != "failed" and not installed
+
+
+def _spans(edits: Sequence[Edit]) -> list[Edit]:
+    """For each source, the lines from the first edit to the last."""
+    spans: dict[str, Edit] = {}
+    for edit in sorted(edits, key=_position):
+        first = spans.get(edit.source, edit).line
+        spans[edit.source] = Edit(edit.source, first, edit.end_line, "")
+    return list(spans.values())
+
+
+def _any_overlap(some: Iterable[Edit], others: Iterable[Edit]) -> bool:
+    return any(itertools.starmap(_overlap, itertools.product(some, others)))
 
 
 def _overlap(one: Edit, other: Edit) -> bool:

@@ -1,4 +1,4 @@
-"""The words that the explorer has for each kind of finding."""
+"""The words for each kind of finding, and for each row of its loop."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ class Words:
     latent: str = "overwritten"  # on that box, while no backward has needed it
     write: str  # on the box that wrote
     arrow: str = "overwrites"
+
+
+def loop_word(role: str) -> str:
+    return {"needed": "backward", "gap": "..."}.get(role, role)
 
 
 def words_for(kind: Kind) -> Words:

@@ -1,7 +1,11 @@
-"""`--verify`: runs a cell again with a fix, and compares the result with the true gradient.
+"""`--verify`: runs a cell again with a fix, and compares gradients, or who learns from what.
 
 verdicts.py   tries each fix, and says whether it is right
-rerun.py      one more run of the cell, plain or with its saved tensors cloned
+structural.py judges an edit of a training loop by its flows
+learning.py   compares the flows of two runs
+origins.py    which line as written an edited backward or step was
+coverage.py   whether the edited lines ran
+rerun.py      one more run of the cell, plain, checked, or with its saved tensors cloned
 outcome.py    the values and gradients of a run, and their comparison
 patching.py   an edit of another cell or of a file, for one run
 snapshot.py   a copy of the state that the cell started from
@@ -50,13 +54,14 @@ class PendingVerification:
         try:
             if isinstance(start, str):
                 raise Unverifiable(start)
-            judge = FixJudge(report, Rerunner(self._shell, self._typed, self._options, start))
+            rerunner = Rerunner(self._shell, self._typed, self._options, start)
+            judge = FixJudge(report, rerunner)
             findings = tuple(map(judge.examine, report.findings))
         except (Unverifiable, KeyboardInterrupt) as reason:
             why = str(reason) or "verification was interrupted"
             return replace(report, findings=tuple(not_run(each, why) for each in report.findings))
         notes = [note for note in report.notes if not note.startswith(_NOTE)]
-        return replace(report, findings=findings, notes=(*notes, *self._notes(judge.runs)))
+        return replace(report, findings=findings, notes=(*notes, *self._notes(rerunner.runs)))
 
     def _notes(self, runs: int) -> list[str]:
         if not runs:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import CodeType, FunctionType
 
 from inplace_magic.code import source
+from inplace_magic.code.cell_text import line_map
 from inplace_magic.code.source import Document
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
@@ -31,12 +33,22 @@ def patched(
         raise Unverifiable(
             f"the edit is to code in {text.label} that has already run: apply it and run that"
         )
-    before, after = text.text, apply_edits(text.text, edits)
+    edited = replace(text, text=apply_edits(text.text, edits))
+    before, after = text.text, edited.text
+    shown = Document(f"{text.label}, edited", edited)
     if not text.path:  # a cell, which may have magics
         before, after = to_python(before), to_python(after)
+        shown = replace(shown, compiled=after, typed_lines=line_map(edited.text, after))
     filename = next(iter(own)).__code__.co_filename
     old, new = _functions_in(before, filename), _functions_in(after, filename)
+    new_ids = set(map(id, new))
+
+    def resolve(code: CodeType) -> Document | None:
+        return shown if id(code) in new_ids else None
+
     with contextlib.ExitStack() as undo:
+        source.resolvers.append(resolve)
+        undo.callback(source.resolvers.remove, resolve)
         for function in own:
             variable = Variable(function, "__code__")
             undo.callback(variable.set, variable.get())

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -19,7 +19,10 @@ from inplace_magic.code import source
 from inplace_magic.code.cell_text import MAGIC, line_map, magic_call
 from inplace_magic.options import Options
 from inplace_magic.render.diff import apply_edits
-from inplace_magic.report import Edit, Report, Source
+from inplace_magic.report import Report, Source
+from inplace_magic.trace import Trace
+from inplace_magic.verify.coverage import EditCoverage
+from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.outcome import Outcome
 from inplace_magic.verify.patching import patched
 from inplace_magic.verify.reachable import Unverifiable
@@ -28,16 +31,15 @@ from inplace_magic.watcher import Watcher, remember, remembered_report
 
 FILENAME = "<inplace-magic verification>"
 
-Edits = Mapping[Source, Sequence[Edit]]
-
 
 @dataclass
 class RunResult:
-    """What one more run of the cell gave. Only a checked run has a report."""
+    """What one more run of the cell gave. Only a checked run has a report and a trace."""
 
     outcome: Outcome
     error: str = ""  # what the cell raised
     report: Report | None = None
+    trace: Trace | None = None
 
 
 class Rerunner:
@@ -48,19 +50,44 @@ class Rerunner:
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
         self._shell, self._typed, self._options, self._start = shell, typed, options, start
         self._functions = start.add_imports().functions + start.functions
+        self.runs = 0
 
     def reference(self) -> RunResult:
         """As written, with each saved tensor cloned."""
-        options = replace(self._options, deep=True, keep_going=True)
-        watcher = Watcher(options, boundary=_execute.__code__, namespace=self._start.namespace)
-        latest = remembered_report()
+        return self._check(self._typed, replace(self._options, deep=True, keep_going=True))
+
+    def plain(self, edits: Edits) -> RunResult:
+        with self._edited(edits) as typed:
+            return self._run(typed, None)
+
+    def checked(self, edits: Edits) -> RunResult:
+        """Under a check that stops where PyTorch would."""
+        with self._edited(edits) as typed:
+            return self._check(typed, replace(self._options, keep_going=False))
+
+    def unreached(self, edits: Edits) -> str | None:
+        """The place of an edit whose new lines the cell does not run, if there is one."""
+        coverage = EditCoverage(edits)
+        if coverage.missed():
+            with self._edited(edits) as typed:
+                self._run(typed, None, coverage)
+        return coverage.missed()
+
+    def _check(self, typed: str, options: Options) -> RunResult:
+        traces: list[Trace] = []
+        namespace, latest = self._start.namespace, remembered_report()
+        watcher = Watcher(
+            options, boundary=_execute.__code__, namespace=namespace, on_trace=traces.append
+        )
         try:
-            return self._run(self._typed, watcher)
+            return replace(self._run(typed, watcher), trace=traces[0])
         finally:
             if latest is not None:
                 remember(latest)
 
-    def plain(self, edits: Edits) -> RunResult:
+    @contextlib.contextmanager
+    def _edited(self, edits: Edits) -> Iterator[str]:
+        """Gives the cell's text. The edits of other sources hold until the block ends."""
         typed = self._typed
         with contextlib.ExitStack() as undo:
             for text, changes in edits.items():
@@ -69,12 +96,15 @@ class Rerunner:
                 else:
                     functions, to_python = self._functions, self._shell.transform_cell
                     undo.enter_context(patched(text, changes, functions, to_python))
-            return self._run(typed, None)
+            yield typed
 
-    def _run(self, typed: str, watcher: Watcher | None) -> RunResult:
+    def _run(
+        self, typed: str, watcher: Watcher | None, coverage: EditCoverage | None = None
+    ) -> RunResult:
+        self.runs += 1
         result, namespace = RunResult(Outcome()), self._start.namespace
         with self._start.staged() as stage, self._compiled(typed) as code, _silence():
-            with result.outcome.recording():
+            with coverage.tracing() if coverage else result.outcome.recording():
                 result.error = self._try(code, watcher)
             if watcher:
                 result.report = watcher.report

@@ -1,21 +1,20 @@
-"""Tries a finding's fixes in turn against the true gradient."""
+"""Tries a finding's fixes in turn against the true gradient, or against the flows."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 from dataclasses import replace
 
-from inplace_magic.render.diff import local_edits
+from inplace_magic.render.diff import chosen_edits
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
-from inplace_magic.verify import outcome
+from inplace_magic.verify import outcome, structural
+from inplace_magic.verify.origins import Edits, TextLine
 from inplace_magic.verify.outcome import Difference
 from inplace_magic.verify.reachable import Unverifiable
-from inplace_magic.verify.rerun import Edits, Rerunner, RunResult
-
-# A source's text and a line in it. Its key would differ between two runs of a cell.
-BlamedLines = frozenset[tuple[str, int]]
+from inplace_magic.verify.rerun import Rerunner, RunResult
 
 
 def not_run(finding: Finding, reason: str) -> Finding:
@@ -32,25 +31,21 @@ def _without_verdict(fix: Fix, reason: str) -> Fix:
 
 
 class FixJudge:
-    """Gives the fixes of one report their verdicts, and counts the runs that this takes."""
+    """Gives the fixes of one report their verdicts."""
 
     def __init__(self, report: Report, rerunner: Rerunner) -> None:
         self._report, self._rerunner = report, rerunner
         self._unsteady: set[str] | None = None
-        self.runs = 0
 
     def examine(self, finding: Finding) -> Finding:
         if not (finding.kind == "silent" or any(fix.edits for fix in finding.fixes)):
             return finding
-        try:
-            self._require_reference(finding)
-            return self._with_verdicts(self._with_harm(finding))
-        except Unverifiable as reason:
-            return not_run(finding, str(reason))
+        with contextlib.suppress(Unverifiable):  # each fix gives the reason
+            finding = self._with_harm(finding)
+        return self._with_verdicts(finding)
 
     @functools.cached_property
     def _attempt(self) -> RunResult | Unverifiable:
-        self.runs += 1
         try:
             return self._rerunner.reference()
         except Unverifiable as reason:
@@ -99,7 +94,8 @@ class FixJudge:
         """A silent finding, with a note of how wrong its gradients are."""
         if finding.kind != "silent":
             return finding
-        plain = self._plain({})
+        self._require_reference(finding)
+        plain = self._rerunner.plain({})
         if plain.error:
             return finding
         worst = next(
@@ -118,7 +114,9 @@ class FixJudge:
     def _with_verdicts(self, finding: Finding) -> Finding:
         fixes: list[Fix] = []
         for fix in finding.fixes:
-            settled = any(each.verdict == "verified" for each in fixes)
+            # Local fixes all give the same values. The reader chooses among structural ones.
+            is_proven = any(each.verdict == "verified" and each.scope == "local" for each in fixes)
+            settled = is_proven and fix.scope == "local"
             if settled or not fix.edits:
                 fixes.append(fix)
                 continue
@@ -132,11 +130,16 @@ class FixJudge:
         edits: dict[Source, list[Edit]] = {}
         for edit in fix.edits:
             edits.setdefault(self._report.sources[edit.source], []).append(edit)
-        judged = self._verdict(fix, self._plain(edits))
+        if fix.scope == "structural" and any(each.role == "needed" for each in finding.labels):
+            faults = structural.training_faults(finding, self._report, self._true)
+            if faults:
+                return structural.FlowJudge(self._rerunner, self._true, faults).judge(fix, edits)
+        self._require_reference(finding)
+        judged = self._verdict(fix, self._rerunner.plain(edits))
         if judged.verdict == "verified" or not self._others(finding):
             return judged
         # The cell cannot come out right until its other faults are repaired too.
-        judged = self._verdict(fix, self._plain(self._with_other_fixes(fix, finding)))
+        judged = self._verdict(fix, self._rerunner.plain(self._with_other_fixes(fix, finding)))
         if judged.verdict != "verified":
             raise Unverifiable("the cell has another fault, which may be why the result differs")
         return replace(
@@ -150,10 +153,10 @@ class FixJudge:
         for edit in fix.edits:
             text = self._report.sources[edit.source].text.strip()
             edits.append(replace(edit, source=keys.get(text, edit.source)))
-        first = replace(finding, fixes=(replace(_without_verdict(fix, ""), edits=tuple(edits)),))
+        first = replace(finding, fixes=(Fix(fix.title, "local", edits=tuple(edits)),))
         sources = self._report.sources | self._true_report.sources
         both = Report(sources, (first, *self._others(finding)))
-        return {sources[key]: found for key, found in local_edits(both).items()}
+        return {sources[key]: found for key, found in chosen_edits(both).items()}
 
     def _verdict(self, fix: Fix, result: RunResult) -> Fix:
         if result.error:
@@ -177,17 +180,11 @@ class FixJudge:
             return found
         # Before blaming the edit, see whether the cell even agrees with itself.
         if self._unsteady is None:
-            self.runs += 1
             again = outcome.compare(self._true.outcome, self._rerunner.reference().outcome)
             self._unsteady = {each.what for each in again if each.matters}
         if self._unsteady & self._true.outcome.gradients.keys():
             raise Unverifiable("the cell gives other gradients each time, even from the same state")
         return outcome.compare(self._true.outcome, result.outcome, self._unsteady)
-
-    def _plain(self, edits: Edits) -> RunResult:
-        result = self._rerunner.plain(edits)
-        self.runs += 1
-        return result
 
 
 def _best_first(fixes: list[Fix]) -> tuple[Fix, ...]:
@@ -203,7 +200,7 @@ def _describe(difference: Difference) -> str:
     return f"{difference.what} is off by up to {difference.size:.2g}"
 
 
-def _blamed_lines(finding: Finding, report: Report) -> BlamedLines:
+def _blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
     labels = [label for label in finding.labels if label.role == "write"]
     if not labels:
         labels = [label for label in finding.labels if label.role == "saved"]

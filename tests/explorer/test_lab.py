@@ -298,6 +298,28 @@ def test_apply_edits_the_cell_which_then_runs_clean_and_undo_takes_it_back(lab):
     assert lab.text(0) == GATE
 
 
+def test_apply_moves_and_deletes_lines_in_two_cells(lab):
+    first = "x = 1\nunused = 2"
+    second = """\
+%%autograd_check -q
+x += 1
+print(x)
+y = 3"""
+    show = f"""\
+import inplace_magic
+from inplace_magic.report import *
+sources = {{"a": Source("In[1]", {first!r}), "b": Source("In[2]", {second!r})}}
+edits = Edit("a", 2, 2, ""), Edit("b", 2, 2, ""), Edit("b", 4, 4, "y = 3\\nx += 1")
+fix = Fix("move it", "structural", edits=edits)
+finding = Finding("freed-graph", "error", "oh", (Label("write", "b", 2),), (fix,))
+inplace_magic.explore(Report(sources, (finding,)))"""
+    lab.run(first, second, show)
+    action(lab.widget, "apply").click()
+    expect(lab.widget).to_contain_text("Applied to In[1] and In[2]")
+    assert lab.text(0) == "x = 1"
+    assert lab.text(1) == "%%autograd_check -q\nprint(x)\ny = 3\nx += 1"
+
+
 def test_apply_leaves_an_edited_cell_alone(lab):
     root = explorer(lab, GATE)
     lab.on_notebook("model.cells[0].source = value", GATE + "\nprint(1)")

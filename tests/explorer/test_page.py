@@ -13,6 +13,7 @@ from inplace_magic.report import Report, Source
 from tests.explorer.browser import Tab
 from tests.explorer.checks import SELECTED_LINE, action, box, exported, faint_text, in_view, line
 from tests.explorer.samples import long_loop, two_faults
+from tests.report.test_stored_reports import LOOP, stored
 
 pytestmark = pytest.mark.slow
 
@@ -105,6 +106,16 @@ def test_exports_the_whole_report(open_page):
 def test_text_is_legible(open_page, scheme):
     root = open_page(two_faults(), color_scheme=scheme)
     action(root, "memory").click()
+    assert faint_text(root) == []
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_row_of_the_loop_leads_to_its_line(open_page, scheme):
+    root = open_page(Report.from_dict(stored(LOOP)), color_scheme=scheme)
+    expect(root.locator(".im-loop")).to_contain_text("updates disc, from line 7")
+    root.locator(".im-loop").get_by_role("button", name="line 7").click()
+    expect(root.locator(SELECTED_LINE)).to_contain_text("d_loss.backward")
+    expect(root.locator('[data-sign="-"]').first).to_contain_text("opt_d.step()")
     assert faint_text(root) == []
 
 

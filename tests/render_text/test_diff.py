@@ -4,8 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inplace_magic.render.diff import apply_edits, diff_lines, edit_file, local_edits, patch
+from inplace_magic.programs.notebook_file import edit_notebook
+from inplace_magic.render.diff import (
+    apply_edits,
+    chosen_edits,
+    diff_lines,
+    edit_file,
+    edited_stretch,
+    patch,
+    shown_diff,
+)
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
+from tests.entry_points.helpers import notebook_json
 
 TEXT = "a = 1\nb += 'é'\nc = 3"
 EDIT = Edit("f", 2, 2, "with x:\n    b += 'é'")
@@ -72,7 +82,42 @@ def test_only_whole_local_fixes_of_errors_in_the_users_files_are_taken():
         finding(Edit("lib", 1, 1, "x")),
     )
     sources = {"f": Source("f", TEXT), "lib": Source("lib", TEXT, library=True)}
-    assert local_edits(Report(sources, findings)) == {"f": [EDIT]}
+    assert chosen_edits(Report(sources, findings)) == {"f": [EDIT]}
+
+
+def test_structural_fixes_are_taken_on_request_unless_they_interleave():
+    def finding(*lines):
+        edits = tuple(Edit("f", line, line, "") for line in lines)
+        return Finding("freed-graph", "error", "", (), (Fix("", "structural", edits=edits),))
+
+    report = Report({"f": Source("f", "a\n" * 9)}, (finding(1, 4), finding(2, 6), finding(7, 8)))
+    assert chosen_edits(report) == {}
+    assert [edit.line for edit in chosen_edits(report, structural=True)["f"]] == [1, 4, 7, 8]
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_an_empty_text_deletes_its_line_and_leaves_no_blank_one(form, number):
+    save, kept = SAVED_AS[form], TEXT.split("\n")
+    del kept[number - 1]
+    after = edit_file(save(TEXT), TEXT + "\n" * (form == "plain"), [Edit("f", number, number, "")])
+    assert after == save("\n".join(kept))
+
+
+def test_a_line_is_deleted_from_a_notebook():
+    content = notebook_json(TEXT).encode()
+    after = edit_notebook(content, {0: (Source("In[1]", TEXT), [Edit("f", 3, 3, "")])})
+    assert after.decode() == notebook_json("a = 1\nb += 'é'")
+
+
+def test_a_move_is_shown_with_the_lines_that_it_passes_and_a_far_edit_apart():
+    text = "\n".join("abcdefghij")
+    edits = (Edit("f", 1, 1, ""), Edit("f", 3, 3, "c\na"), Edit("f", 9, 9, "x"))
+    assert shown_diff(Fix("", "structural", edits=edits), text, edits) == [
+        [("-", 1, "a"), (" ", 1, "b"), (" ", 2, "c"), ("+", 3, "a")],
+        [("-", 9, "i"), ("+", 9, "x")],
+    ]
+    assert edited_stretch(text, edits[:2]) == "b\nc\na"
 
 
 some_lines = st.lists(st.text("ab \x0c\u2028", min_size=1, max_size=3), max_size=5)

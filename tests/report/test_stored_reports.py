@@ -11,10 +11,11 @@ from inplace_magic import Report, ReportError
 from inplace_magic.render.payload.builder import PayloadBuilder
 
 STORED = Path(__file__).parent / "stored"
+LOOP = "format_1_training_loop"
 
 
-def stored():
-    return json.loads((STORED / "format_1.json").read_text())
+def stored(name="format_1"):
+    return json.loads((STORED / f"{name}.json").read_text())
 
 
 def leaves(data, path=()):
@@ -28,6 +29,22 @@ def test_a_stored_report_loses_nothing():
     report = Report.from_dict(stored())
     assert set(leaves(stored())) <= set(leaves(report.to_dict()))
     assert "gate = gate * 2" in str(report) and "verified" in str(report)
+
+
+def test_a_stored_report_keeps_its_flows_its_loop_and_its_structural_edit():
+    data = stored(LOOP)
+    report = Report.from_dict(data)
+    assert set(leaves(data)) <= set(leaves(report.to_dict()))
+    assert report.flows.steps[0].backwards == (0,)
+    assert "updates `disc`, from line 7" in str(report) and "-     opt_d.step()" in str(report)
+
+
+@pytest.mark.parametrize("damage", [{"backwards": [9]}, {"source": "gone"}, {"line": 0}])
+def test_flows_that_refer_to_nothing_are_refused(damage):
+    data = stored(LOOP)
+    data["flows"]["steps"][0].update(damage)
+    with pytest.raises(ReportError, match="damaged"):
+        Report.from_dict(data)
 
 
 def test_fields_of_a_later_release_are_passed_over():
@@ -45,13 +62,16 @@ def test_the_fixed_fields_alone_make_a_report():
     )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(
-    st.sampled_from([path for path, _ in leaves(stored())]),
+    st.sampled_from(
+        [(name, path) for name in ("format_1", LOOP) for path, _ in leaves(stored(name))]
+    ),
     st.sampled_from([None, -1, 0, 10**6, "", "<b>", [], {}]),
 )
-def test_a_damaged_report_is_refused_or_can_be_shown(path, value):
-    data = inner = stored()
+def test_a_damaged_report_is_refused_or_can_be_shown(place, value):
+    name, path = place
+    data = inner = stored(name)
     for key in path[:-1]:
         inner = inner[key]
     inner[path[-1]] = value

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from inplace_magic.quantities import format_bytes
-from inplace_magic.render.diff import apply_edits, diff_lines
+from inplace_magic.render.diff import apply_edits, edited_stretch, shown_diff
 from inplace_magic.render.graph.marks import numbered
-from inplace_magic.render.kinds import words_for
+from inplace_magic.render.kinds import loop_word, words_for
 from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.report import Finding, Fix, Label, Moment, StackEntry
 
@@ -27,6 +27,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "advice": finding.advice,
         "labels": [_label(label, number, places) for label, number in steps],
         "timeline": [_moment(moment, steps, places) for moment in finding.timeline],
+        "loop": [_loop_row(moment, places) for moment in finding.loop],
         "fixes": [_fix(fix, places) for fix in finding.fixes],
     }
 
@@ -75,6 +76,15 @@ def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Place
     }
 
 
+def _loop_row(moment: Moment, places: Places) -> Payload:
+    return {
+        "role": moment.role,
+        "word": loop_word(moment.role),
+        "text": moment.text,
+        "place": places.place(moment.source, moment.line),
+    }
+
+
 def _fix(fix: Fix, places: Places) -> Payload:
     cost = measured = ""
     if fix.extra_bytes:
@@ -96,10 +106,13 @@ def _fix(fix: Fix, places: Places) -> Payload:
 
 def _change(fix: Fix, key: str, places: Places) -> Payload:
     source, edits = places.sources[key], [edit for edit in fix.edits if edit.source == key]
+    copy = "\n".join(edit.text for edit in edits)
+    if fix.scope == "structural":  # its new lines alone would not tell where they go
+        copy = edited_stretch(source.text, edits)
     return {
         "source": places.index[key],
-        "diff": [list(line) for line in diff_lines(source.text, edits)],
-        "copy": "\n".join(edit.text for edit in edits),
+        "hunks": [list(map(list, hunk)) for hunk in shown_diff(fix, source.text, edits)],
+        "copy": copy,
         # Only a cell is ever edited, so a file's new text is not even sent.
         "repaired": apply_edits(source.text, edits) if source.path is None else None,
     }

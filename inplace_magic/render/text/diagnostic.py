@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from inplace_magic.quantities import counted
-from inplace_magic.render.text.fixes import aside, help_lines
+from inplace_magic.render.text.fixes import aside, help_lines, shown_in_full
+from inplace_magic.render.text.loop import loop_lines
 from inplace_magic.render.text.snippet import snippets
 from inplace_magic.render.text.style import StyledLine, join, paragraph
 from inplace_magic.report import Finding, Report
@@ -29,13 +30,14 @@ def _finding(finding: Finding, report: Report, width: int) -> Iterator[StyledLin
     yield from snippets(finding, report.sources, gutter, width, alarm)
     for name, prose in _asides(finding):
         yield from aside(name, prose, gutter, width)
+    yield from loop_lines(finding, report.sources, gutter, width)
     yield from help_lines(finding, report.sources, gutter, width)
 
 
 def _gutter(finding: Finding) -> int:
     """Room for the largest line number, and a space before it."""
     numbers = [label.end_line or label.line for label in finding.labels]
-    for fix in finding.fixes[:1]:
+    for fix in shown_in_full(finding):
         added = sum(edit.text.count("\n") for edit in fix.edits)
         numbers += [edit.end_line + added for edit in fix.edits]
     return len(str(max(numbers, default=0))) + 1

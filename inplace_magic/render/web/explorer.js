@@ -2,7 +2,7 @@
 import { detailsPane, legend } from "./details.js";
 import { attempt, button, fill, h, paragraphs } from "./dom.js";
 import { exportButtons } from "./export.js";
-import { explanationPane, header, notesPane, stacksPane } from "./finding.js";
+import { explanationPane, header, loopPane, notesPane, stacksPane } from "./finding.js";
 import { fixesPane } from "./fixes.js";
 import { GraphPane } from "./graph.js";
 import { Search } from "./search.js";
@@ -38,6 +38,7 @@ export function createExplorer(opening, backend) {
         "div",
         { class: "im-right" },
         source.element,
+        loopPane(store),
         explanationPane(store),
         fixesPane(store),
         notesPane(store),

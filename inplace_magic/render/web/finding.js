@@ -1,5 +1,5 @@
 /** @import { Store } from "./store.js" */
-/** @import { Finding, Frame, Label, Moment } from "./types.js" */
+/** @import { Finding, Frame, Label, LoopRow, Moment } from "./types.js" */
 import { attempt, button, fill, h, paragraphs, prose, section, soft, step } from "./dom.js";
 
 /** The headline, and a chip for each finding. @param {Store} store @param {HTMLElement} notice */
@@ -36,6 +36,30 @@ export function explanationPane(store) {
     fill(element, timeline(finding, store), paragraphs("Why it matters", finding.reasons));
   });
   return element;
+}
+
+/** The order of the forward, the backwards and the steps. @param {Store} store */
+export function loopPane(store) {
+  const element = h("div");
+  store.watch(["finding"], () => {
+    const rows = (store.finding?.loop ?? []).flatMap((row) => loopCells(row, store));
+    const table = h("div", { class: "im-loop" }, ...rows);
+    fill(element, rows.length > 0 && section(["What ran, in order"], table));
+  });
+  return element;
+}
+
+/** @param {LoopRow} row @param {Store} store */
+function loopCells({ role, word, text, place }, store) {
+  const link =
+    place &&
+    button(
+      { class: "im-link", title: store.name(place) },
+      () => store.selectLine(place),
+      store.shortName(place),
+    );
+  const tone = role === "step" ? "write" : role === "needed" ? "error" : role;
+  return [link || h("span"), h("b", { "data-role": tone }, word), h("span", {}, ...prose(text))];
 }
 
 /** The finding's further notes. @param {Store} store */

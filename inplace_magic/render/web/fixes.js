@@ -75,19 +75,23 @@ function fixCard(fix, store) {
 }
 
 /** @param {Change} change @param {Store} store */
-function diffOf({ source, diff }, store) {
+function diffOf({ source, hunks }, store) {
+  const diff = hunks.flat();
   const width = Math.max(...diff.map(([, line]) => String(line).length));
   // Deep in a class, the indentation would push the change out of sight.
   const indent = Math.min(
     ...diff.filter(([, , text]) => text.trim()).map(([, , text]) => text.search(/\S/)),
   );
-  const rows = diff.map(([sign, line, text]) =>
-    h(
-      "div",
-      { "data-sign": sign },
-      `${String(line).padStart(width)} ${sign} ${text.slice(indent)}`,
+  const rows = hunks.flatMap((hunk, index) => [
+    index > 0 && h("div", { class: "im-soft im-hole" }, "⋯"),
+    ...hunk.map(([sign, line, text]) =>
+      h(
+        "div",
+        { "data-sign": sign },
+        `${String(line).padStart(width)} ${sign} ${text.slice(indent)}`,
+      ),
     ),
-  );
+  ]);
   const { sources } = store.summary;
   return [
     sources.length > 1 && soft(sources[source].label),

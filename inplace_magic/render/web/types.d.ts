@@ -34,6 +34,7 @@ export interface Finding {
   advice: string;
   labels: Label[];
   timeline: Moment[];
+  loop: LoopRow[];
   fixes: Fix[];
 }
 
@@ -61,6 +62,14 @@ export interface Moment {
   place: Place | null;
 }
 
+/** A forward, a backward or a step on the way to the fault. */
+export interface LoopRow {
+  role: string;
+  word: string;
+  text: string;
+  place: Place | null;
+}
+
 export interface Fix {
   title: string;
   scope: "local" | "structural";
@@ -73,7 +82,8 @@ export interface Fix {
 
 export interface Change {
   source: number;
-  diff: [sign: string, line: number, text: string][];
+  /** The diff, in stretches that lie apart. */
+  hunks: [sign: string, line: number, text: string][][];
   copy: string;
   /** The whole cell with the edits made. Null for a file. */
   repaired: string | null;

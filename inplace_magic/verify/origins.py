@@ -1,0 +1,108 @@
+"""Tells which backward or step of the code as written an edited run's backward or step is."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.code.source import Document, Place
+from inplace_magic.render.diff import apply_edits, growth
+from inplace_magic.report import Edit, Source
+
+# A source's text and a line in it. Its key would differ between two runs of a cell.
+TextLine = tuple[str, int]
+Edits = Mapping[Source, Sequence[Edit]]
+
+_BACKWARDS = ("backward", "manual_backward", "grad")
+
+
+def line_of(place: Place) -> TextLine:
+    text = place.document.source.text.strip() if place.document else place.filename
+    return text, place.node.lineno if place.node else place.line
+
+
+@dataclass(frozen=True)
+class _EditedText:
+    """One source before its edits."""
+
+    before: str
+    edits: Sequence[Edit]
+
+    def old_line(self, line: int) -> int | None:
+        """None for a line that an edit wrote."""
+        shift = 0
+        for edit in sorted(self.edits, key=lambda edit: edit.line):
+            if line < edit.line + shift:
+                break
+            shift += growth(edit)
+            if line <= edit.end_line + shift:
+                return None
+        return line - shift
+
+    def touches(self, call: ast.Call) -> bool:
+        last = call.end_lineno or call.lineno
+        return any(edit.line <= last and call.lineno <= edit.end_line for edit in self.edits)
+
+
+class Origins:
+    """A line that no edit wrote has only shifted. Any other is known by its loss or optimizer."""
+
+    def __init__(self, edits: Edits, trees: Mapping[str, ast.Module]) -> None:
+        """`trees` has the edited sources as they were written, by their stripped text."""
+        self._by_new_text: dict[str, _EditedText] = {}
+        self._replaced: list[tuple[TextLine, ast.Call]] = []
+        for source, changes in edits.items():
+            edited = _EditedText(source.text.strip(), changes)
+            self._by_new_text[apply_edits(source.text, changes).strip()] = edited
+            for call in _calls_in(trees.get(edited.before)):
+                if edited.touches(call):
+                    self._replaced.append(((edited.before, call.lineno), call))
+
+    def of(self, place: Place) -> frozenset[TextLine]:
+        """Several lines where an edit merged them, and none where it added the call."""
+        text, line = line_of(place)
+        edited = self._by_new_text.get(text)
+        if edited is None:
+            return frozenset({(text, line)})
+        old = edited.old_line(line)
+        if old is not None:
+            return frozenset({(edited.before, old)})
+        if not isinstance(place.node, ast.Call) or place.document is None:
+            return frozenset()
+        return frozenset(self._matches(place.node, self._written_in(place.document, edited)))
+
+    def _written_in(self, document: Document, edited: _EditedText) -> list[ast.Call]:
+        return [each for each in _calls_in(document.tree) if edited.old_line(each.lineno) is None]
+
+    def _matches(self, call: ast.Call, written: list[ast.Call]) -> list[TextLine]:
+        alike = [(line, old) for line, old in self._replaced if _kind(old) == _kind(call)]
+        same = [line for line, old in alike if _subject(old) == _subject(call)]
+        twins = [x for x in written if (_kind(x), _subject(x)) == (_kind(call), _subject(call))]
+        if len(same) == len(twins) and call in twins:
+            return [same[twins.index(call)]]
+        if same or _kind(call) != "backward":
+            return same
+        # A sum stands for the backwards that are gone, and for any whose loss it has as a term.
+        kept = {_subject(each) for each in written if _kind(each) == "backward"}
+        terms = {ast.unparse(x) for x in ast.walk(call) if isinstance(x, ast.expr)}
+        return [line for line, old in alike if _subject(old) not in kept or _subject(old) in terms]
+
+
+def _calls_in(tree: ast.Module | None) -> Iterator[ast.Call]:
+    """In the order of the text."""
+    if tree is not None:
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        yield from sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+
+
+def _kind(call: ast.Call) -> str:
+    name = ast.unparse(call.func).rpartition(".")[2]
+    return "backward" if name in _BACKWARDS else name
+
+
+def _subject(call: ast.Call) -> str:
+    """The call without its keywords: `loss` for `loss.backward(retain_graph=True)`."""
+    if call.args:
+        return ast.unparse(call.args[0])
+    return ast.unparse(getattr(call.func, "value", call.func))
