@@ -1,0 +1,395 @@
+"""Each edit of a training loop must train the weights that a repair written out here trains."""
+
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+from tests.fixes.bench import applied, assert_same, cells_of, run_plain
+
+NETWORKS = """\
+first = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+second = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+lstm = nn.LSTMCell(3, 3)
+opt1 = torch.optim.SGD(first.parameters(), lr=0.1)
+opt2 = torch.optim.SGD(second.parameters(), lr=0.1)
+both = torch.optim.SGD([*first.parameters(), *second.parameters(), *lstm.parameters(), v], lr=0.1)
+data = torch.randn(4, 3, 3)
+"""
+WEIGHTS = "result = [*first.parameters(), *second.parameters(), *lstm.parameters(), v]"
+
+
+class Case(NamedTuple):
+    """`program` is a diff: a line with `-` is only in the broken one, and `+` in the repaired."""
+
+    cause: str | None
+    title: str
+    program: str
+
+    def cells(self, dropped):
+        lines = textwrap.dedent(self.program).strip("\n").splitlines()
+        kept = [line[2:] for line in lines if not line.startswith(dropped)]
+        return [NETWORKS, *cells_of("\n".join(kept))[0]]
+
+
+EDITS = {
+    "the critic is asked again after its step": Case(
+        "optimizer-step",
+        "run the forward again after the step",
+        """
+          for x in data:
+              fake = first(x)
+              score = second(fake)
+              margin = score - 1
+              opt2.zero_grad()
+              margin.square().mean().backward(retain_graph=True)
+              opt2.step()
+        +     score = second(fake)
+        +     margin = score - 1
+              opt1.zero_grad()
+              margin.mean().backward()
+              opt1.step()
+        """,
+    ),
+    "a step that waits takes in no other loss": Case(
+        "optimizer-step",
+        "move `opt2.step()` after the backward, and limit that with `inputs=`",
+        """
+          for x in data:
+              score = second(first(x))
+              opt2.zero_grad()
+              score.square().mean().backward(retain_graph=True)
+        -     opt2.step()
+              opt1.zero_grad()
+        -     score.mean().backward()
+        +     score.mean().backward(inputs=list(first.parameters()))
+        +     opt2.step()
+              opt1.step()
+        """,
+    ),
+    "a step stands before its own backward": Case(
+        "optimizer-step",
+        "move `opt1.step()` after the backward",
+        """
+          for x in data:
+              loss = first(x).square().mean()
+        -     opt1.step()
+              opt1.zero_grad()
+              loss.backward()
+        +     opt1.step()
+        """,
+    ),
+    "a backward goes further than its step needs": Case(
+        "optimizer-step",
+        "limit `score.mean().backward()` to `second` with `inputs=`",
+        """
+          for x in data:
+              code = first(x)
+              score = second(code)
+              opt1.zero_grad()
+              code.square().mean().backward(retain_graph=True)
+              opt1.step()
+              opt2.zero_grad()
+        -     score.mean().backward()
+        +     score.mean().backward(inputs=list(second.parameters()))
+              opt2.step()
+        """,
+    ),
+    "state in a tuple, with a needless retain_graph": Case(
+        "carried-graph",
+        "detach `state` between iterations",
+        """
+          state = None
+          for x in data:
+              state = lstm(x, state)
+              both.zero_grad()
+        -     state[0].sum().backward(retain_graph=True)
+        +     state[0].sum().backward()
+              both.step()
+        +     state = (state[0].detach(), state[1].detach())
+        """,
+    ),
+    "state in an attribute, and a loop in another cell": Case(
+        "carried-graph",
+        "detach `cell.memory` between iterations",
+        """
+          class Cell(nn.Module):
+              def __init__(self):
+                  super().__init__()
+                  self.memory = torch.zeros(3, 3)
+              def forward(self, x):
+                  self.memory = first(x + self.memory)
+                  return second(self.memory)
+          cell = Cell()
+          ---
+          for x in data:
+              both.zero_grad()
+              cell(x).sum().backward()
+              both.step()
+        +     cell.memory = cell.memory.detach()
+        """,
+    ),
+    "state in a dict": Case(
+        "carried-graph",
+        "between iterations",
+        """
+          state = {"hidden": torch.zeros(3, 3), "steps": 0}
+          for x in data:
+              state["hidden"] = first(x + state["hidden"])
+              opt1.zero_grad()
+              state["hidden"].sum().backward()
+              opt1.step()
+        +     state["hidden"] = state["hidden"].detach()
+        """,
+    ),
+    "state whose maker learns only from the next loss": Case(
+        "carried-graph",
+        "after the step, on detached state",
+        """
+          memory = torch.zeros(3, 3)
+          for x in data:
+              loss = second(x + memory).square().mean()
+        -     memory = first(memory + x)
+              both.zero_grad()
+              loss.backward()
+              both.step()
+        +     memory = first(memory.detach() + x)
+        """,
+    ),
+    "a result from before the loop is computed in it": Case(
+        "computed-once",
+        "run the forward again",
+        """
+        - scale = v.exp()
+        - shifted = scale + 1
+          for x in data:
+        +     shifted = v.exp() + 1
+              both.zero_grad()
+              first(x * shifted).sum().backward()
+              both.step()
+        """,
+    ),
+    "a result from before the closure is computed in it": Case(
+        "computed-once",
+        "run the forward again",
+        """
+          solver = torch.optim.LBFGS(first.parameters(), max_iter=4)
+        - out = first(x)
+          def closure():
+              solver.zero_grad()
+        +     out = first(x)
+              loss = out.square().mean()
+              loss.backward()
+              return loss
+          solver.step(closure)
+        """,
+    ),
+    "a result from a constructor becomes a property": Case(
+        "computed-once",
+        "compute `self.scale` again whenever it is read",
+        """
+          class Scaled:
+              def __init__(self):
+                  self.raw = v
+        -         self.scale = self.raw.exp()
+          model = Scaled()
+          for x in data:
+              both.zero_grad()
+        -     (x * model.scale).square().mean().backward()
+        +     (x * v.exp()).square().mean().backward()
+              both.step()
+        """,
+    ),
+    "a target from before the loop": Case(
+        "target-with-graph",
+        "detach `target`",
+        """
+          teacher = nn.Linear(3, 3)
+        - target = teacher(x).tanh()
+        + target = teacher(x).tanh().detach()
+          for _ in range(3):
+              opt2.zero_grad()
+              F.mse_loss(second(x), target).backward()
+              opt2.step()
+        """,
+    ),
+    "an advantage whose critic has stepped": Case(
+        "target-with-graph",
+        "detach `advantage`",
+        """
+          for x in data:
+              advantage = x - second(x)
+              opt2.zero_grad()
+              advantage.square().mean().backward()
+              opt2.step()
+              log_prob = first(x).log_softmax(1)
+              opt1.zero_grad()
+        -     (-log_prob * advantage).mean().backward()
+        +     (-log_prob * advantage.detach()).mean().backward()
+              opt1.step()
+        """,
+    ),
+    "stored forwards get one step": Case(
+        "stored-graphs",
+        "step once, after the loop",
+        """
+          outputs = [first(x) for x in data]
+        + opt1.zero_grad()
+          for out in outputs:
+        -     opt1.zero_grad()
+              out.square().mean().backward()
+        -     opt1.step()
+        + opt1.step()
+        """,
+    ),
+    "two losses of one forward are added": Case(
+        None,
+        "call backward once, on the sum of the losses",
+        """
+          for x in data:
+              out = first(x)
+              fit, size = (out - x).square().mean(), out.abs().mean()
+              opt1.zero_grad()
+        -     fit.backward()
+        -     size.backward()
+        +     (fit + size).backward()
+              opt1.step()
+        """,
+    ),
+    "a table that a loop fills becomes a list": Case(
+        "slice-loop",
+        "collect the parts of `states` in a list",
+        """
+        - states = torch.zeros(4, 3)
+        + states = list(torch.zeros(4, 3))
+          for t in range(1, 4):
+              states[t] = first(states[t - 1])
+        + states = torch.stack(states)
+          states.square().sum().backward()
+          opt1.step()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EDITS.values(), ids=EDITS)
+def test_the_edited_loop_trains_the_same_weights_as_the_repair_that_was_meant(bench, case):
+    cells = case.cells("+")
+    report = bench.check(cells)
+    (finding,) = report.errors
+    assert case.cause is None or case.cause in [cause.name for cause in finding.causes]
+    (fix,) = [each for each in finding.fixes if case.title in each.title]
+    assert fix.scope == "structural" and fix.edits and fix.explanation
+    edited = applied(cells, report, fix)
+    assert "retain_graph" not in edited[-1] or "retain_graph" in case.cells("-")[-1]
+    assert_same(run_plain(edited, WEIGHTS)[2:], run_plain(case.cells("-"), WEIGHTS)[2:], edited)
+
+
+# Each with the words of an edit that would run, and train something else.
+REFUSALS = {
+    "a forward that counts its calls is not run twice": (
+        "run the forward again",
+        """
+        calls = []
+        def judge(x):
+            calls.append(1)
+            return second(x) * len(calls)
+        for x in data:
+            score = judge(first(x))
+            opt2.zero_grad()
+            score.square().mean().backward(retain_graph=True)
+            opt2.step()
+            opt1.zero_grad()
+            score.mean().backward()
+            opt1.step()
+        """,
+    ),
+    "an action is not drawn again after its reward is known": (
+        "run the forward again",
+        """
+        for x in data:
+            action = first(x) + torch.randn(3, 3)
+            reward = -action.detach().abs().sum()
+            opt1.zero_grad()
+            action.square().mean().backward(retain_graph=True)
+            opt1.step()
+            opt1.zero_grad()
+            (action * reward).mean().backward()
+            opt1.step()
+        """,
+    ),
+    "a generator's only result is not detached": (
+        "detach",
+        """
+        fake = first(x)
+        for _ in range(3):
+            both.zero_grad()
+            F.mse_loss(second(x), fake).backward()
+            both.step()
+        """,
+    ),
+    "state is not just detached where that starves its maker": (
+        "between iterations",
+        """
+        memory = torch.zeros(3, 3)
+        for x in data:
+            loss = second(x + memory).square().mean()
+            memory = first(memory + x)
+            both.zero_grad()
+            loss.backward()
+            both.step()
+        """,
+    ),
+    "a step does not move past the call that clears its gradients": (
+        "move",
+        """
+        for x in data:
+            score = second(first(x))
+            opt2.zero_grad()
+            score.square().mean().backward(retain_graph=True)
+            opt2.step()
+            both.zero_grad()
+            score.mean().backward()
+            opt1.step()
+        """,
+    ),
+    "losses with a step between them are not added": (
+        "sum of the losses",
+        """
+        for x in data:
+            out = first(x)
+            fit, size = (out - x).square().mean(), out.abs().mean()
+            fit.backward()
+            opt1.step()
+            opt1.zero_grad()
+            size.backward()
+            opt1.step()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize(("words", "program"), REFUSALS.values(), ids=REFUSALS)
+def test_an_edit_that_would_train_something_else_is_not_offered(bench, words, program):
+    (finding,) = bench.check([NETWORKS, *cells_of(program)[0]]).errors
+    assert finding.fixes
+    for fix in finding.fixes:
+        assert words not in fix.title or not (fix.edits or fix.example)
+
+
+def test_a_cached_result_is_not_taken_for_state(bench):
+    program = """
+        cache = {}
+        def scale():
+            if "scale" not in cache:
+                cache["scale"] = v.exp()
+            return cache["scale"]
+        for x in data:
+            both.zero_grad()
+            first(x * scale()).sum().backward()
+            both.step()
+    """
+    (finding,) = bench.check([NETWORKS, *cells_of(program)[0]]).errors
+    assert [cause.name for cause in finding.causes] == ["kept-result"]
+    (fix,) = finding.fixes
+    assert not fix.edits and "leave `v` without a gradient" in fix.explanation
