@@ -31,7 +31,7 @@ GAN = """
     result = [samples.mean(), samples.std(), D(samples).sigmoid().mean()]
 """
 
-# Each chunk of two starts with a 0, and what follows that depends on the chunk before.
+# What follows a 0 depends on the symbol before it, which can be in the chunk before.
 RNN = """
     sequence = torch.tensor([0, 1, 0, 2, 0, 3] * 400 + [0])
     inputs = F.one_hot(sequence).float()
@@ -39,9 +39,9 @@ RNN = """
     optimizer = torch.optim.Adam([*rnn.parameters(), *head.parameters()], lr=0.02)
     ---
     hidden = None
-    for start in range(0, 2400, 2):
-        output, hidden = rnn(inputs[start : start + 2], hidden)
-        loss = F.cross_entropy(head(output), sequence[start + 1 : start + 3])
+    for start in range(0, 2400, 5):
+        output, hidden = rnn(inputs[start : start + 5], hidden)
+        loss = F.cross_entropy(head(output), sequence[start + 1 : start + 6])
         optimizer.zero_grad()
         loss.backward(retain_graph=True)
         optimizer.step()
