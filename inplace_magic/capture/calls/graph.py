@@ -100,16 +100,16 @@ def leaves_behind(roots: Iterable[Node | None]) -> list[Tensor]:
     waiting = [root for root in roots if root is not None]
     seen = {None, *waiting}
     leaves = []
-    for visits, node in enumerate(waiting):
+    for node in waiting:
         edges = node.next_functions
         if not edges and is_leaf_node(node):
             leaves.append(node.variable)
-        if visits % _BRAKE_EVERY == 0:
-            add_brake(node)
         for child, _ in edges:
             if child not in seen:
                 seen.add(child)
                 waiting.append(child)
+    for node in waiting[::_BRAKE_EVERY]:
+        add_brake(node)
     return leaves
 
 

@@ -52,7 +52,10 @@ class Mode(torch.overrides.TorchFunctionMode):
             if monitor.hooking and _can_hook():
                 return _run_hooked(monitor, op, func, args, kwargs, _getframe().f_back)
             first_node = next_node_number()
-            result = func(*args, **kwargs)
+            if kwargs:
+                result = func(*args, **kwargs)
+            else:
+                result = func(*args)  # torch parses even an empty dict of keywords
             made = next_node_number() - first_node
             if made:
                 monitor.calls.record(op.name, first_node, made, result, _getframe().f_back)

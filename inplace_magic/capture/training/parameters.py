@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -64,7 +65,11 @@ class ParameterIndex:
         """Look for each leaf once. Its path in a module comes before a loop's variable."""
         wanted = {id(self.get(number)): number for number in self._unsearched}
         self._unsearched = []
-        found = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
+        # Most models are in a variable, and then no container needs to be opened.
+        found = itertools.chain.from_iterable(
+            variables.search(namespaces, budget=MAX_OBJECTS, depth=depth, in_modules=True)
+            for depth in (0, MAX_DEPTH)
+        )
         for variable in found:
             number = wanted.get(id(variable.value))
             if number is None:
