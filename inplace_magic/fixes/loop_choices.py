@@ -22,6 +22,7 @@ from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes.repair import Choice
 from inplace_magic.fixes.strategies import (
+    detach_handed,
     detach_state,
     detach_target,
     limit_backward,
@@ -42,7 +43,8 @@ AFTER_STEP = "after the step"
 def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
     match cause:
         case CarriedState():
-            cut, once = detach_state.repair(cause), step_once.for_state(cause)
+            cut = detach_state.repair(cause) or detach_handed.repair(cause)
+            once = step_once.for_state(cause)
             if cause.starved:
                 return _best(cut, once) or [step_once.in_words(), detach_state.in_words(cause)]
             return [cut or detach_state.in_words(cause), once or step_once.in_words()]
@@ -52,10 +54,17 @@ def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
                 return [rerun_forward.in_words(when, cause.carrier.name)]
             rerun = rerun_forward.each_time(cause.reuse, when)
             edit = rerun or make_property.repair(cause.reuse.graph, cause.reuse.older)
-            return [edit or rerun_forward.in_words(when, cause.carrier.name)]
+            if edit is not None:
+                return [edit]
+            words = [rerun_forward.in_words(when, cause.carrier.name)]
+            if not cause.reuse.graph.starved_without(cause.reuse.older):
+                words.append(detach_target.if_constant(cause.carrier.name))
+            return words
         case StoredGraphs():
             once = step_once.for_stored(cause.reuse, shares_a_graph=was_freed)
             rerun = rerun_forward.each_time(cause.reuse, EACH_BACKWARD)
+            if cause.reuse.is_one_forward():  # running that again keeps every update
+                return _best(rerun, once) or [step_once.in_words()]
             return _best(once, rerun) or [step_once.in_words()]
         case ConstantTarget():
             return [detach_target.repair(cause) or detach_target.in_words(cause)]

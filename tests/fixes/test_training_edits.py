@@ -200,6 +200,111 @@ EDITS = {
               both.step()
         """,
     ),
+    "a constructor's result beside a derivative in the loss": Case(
+        "computed-once",
+        "compute `self.edge` again whenever it is read",
+        """
+          class Problem:
+              def __init__(self):
+                  self.net, self.points = first, x.clone().requires_grad_()
+        -         self.edge = self.net(data[0])
+          problem = Problem()
+          for _ in range(3):
+              u = problem.net(problem.points)
+              (slope,) = torch.autograd.grad(u.sum(), problem.points, create_graph=True)
+              (curve,) = torch.autograd.grad(slope.sum(), problem.points, create_graph=True)
+              opt1.zero_grad()
+        -     (curve.square().mean() + problem.edge.square().mean()).backward()
+        +     (curve.square().mean() + first(data[0]).square().mean()).backward()
+              opt1.step()
+        """,
+    ),
+    "old log-probabilities stay as they were": Case(
+        "target-with-graph",
+        "detach `old`",
+        """
+        - old = first(x).log_softmax(1)
+        + old = first(x).log_softmax(1).detach()
+          for _ in range(3):
+              ratio = (first(x).log_softmax(1) - old).exp()
+              opt1.zero_grad()
+              (ratio * data[0]).mean().backward()
+              opt1.step()
+        """,
+    ),
+    "a closure's list of targets": Case(
+        "target-with-graph",
+        "detach `targets`",
+        """
+          teacher = nn.Linear(3, 3)
+          solver = torch.optim.LBFGS(first.parameters(), max_iter=4)
+        - targets = [teacher(each).tanh() for each in data]
+        + targets = [teacher(each).tanh().detach() for each in data]
+          def closure():
+              solver.zero_grad()
+              loss = sum(F.mse_loss(first(x), each) for each in targets)
+              loss.backward()
+              return loss
+          solver.step(closure)
+        """,
+    ),
+    "a bank of earlier results": Case(
+        "carried-graph",
+        "keep `keys` without the graph",
+        """
+          bank = []
+          for x in data:
+              keys = first(x)
+              opt1.zero_grad()
+              (keys @ torch.cat([keys, *bank]).T).logsumexp(1).mean().backward()
+              opt1.step()
+        -     bank.append(keys)
+        +     bank.append(keys.detach())
+        """,
+    ),
+    "a learned first state is no reason to keep the history": Case(
+        "carried-graph",
+        "detach `h` between iterations",
+        """
+          for _ in range(2):
+              h = v.expand(3, 3)
+              for x in data:
+                  h = first(x + h)
+                  both.zero_grad()
+                  h.square().mean().backward()
+                  both.step()
+        +         h = h.detach()
+        """,
+    ),
+    "retain_graph stays for a helper that has not run yet": Case(
+        "carried-graph",
+        "detach `h` between iterations",
+        """
+          def penalise(h):
+              h.abs().mean().backward()
+          h = torch.zeros(3, 3)
+          for step, x in enumerate(data):
+              h = first(x + h)
+              opt1.zero_grad()
+              h.square().mean().backward(retain_graph=True)
+              if step == 3:
+                  penalise(h)
+              opt1.step()
+        +     h = h.detach()
+        """,
+    ),
+    "a table that each batch looks into is computed for each": Case(
+        "stored-graphs",
+        "run the forward again",
+        """
+        - table = first(x)
+          for row in range(3):
+        +     table = first(x)
+              opt1.zero_grad()
+              table[row].square().sum().backward()
+              opt1.step()
+        """,
+    ),
     "a target from before the loop": Case(
         "target-with-graph",
         "detach `target`",
@@ -340,6 +445,17 @@ REFUSALS = {
             both.step()
         """,
     ),
+    "an encoder is not left with the first iteration's loss": (
+        "between iterations",
+        """
+        h = second[0](x)
+        for x in data:
+            h = first(x + h)
+            both.zero_grad()
+            h.square().mean().backward(retain_graph=True)
+            both.step()
+        """,
+    ),
     "a step does not move past the call that clears its gradients": (
         "move",
         """
@@ -375,6 +491,30 @@ def test_an_edit_that_would_train_something_else_is_not_offered(bench, words, pr
     assert finding.fixes
     for fix in finding.fixes:
         assert words not in fix.title or not (fix.edits or fix.example)
+
+
+def test_the_losses_of_different_optimizers_are_not_to_be_added(bench):
+    program = """
+        gap = second(first(x)).mean()
+        for optimizer, loss in [(opt2, gap), (opt1, -gap)]:
+            optimizer.zero_grad()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+    """
+    (finding,) = bench.check([NETWORKS, *cells_of(program)[0]]).errors
+    assert finding.fixes[0].title.startswith("run the forward again")
+    assert not any("add up" in fix.title for fix in finding.fixes)
+
+
+def test_a_graph_that_has_had_its_backward_is_not_told_to_take_it(bench):
+    program = """
+        loss = first(x).square().mean()
+        loss.backward(retain_graph=True)
+        opt1.step()
+    """
+    (finding,) = bench.check([NETWORKS, *cells_of(program)[0]]).findings
+    assert finding.severity == "latent"
+    assert ["nothing needs to change" in fix.explanation for fix in finding.fixes] == [True]
 
 
 def test_a_cached_result_is_not_taken_for_state(bench):

@@ -50,7 +50,7 @@ class Mode(torch.overrides.TorchFunctionMode):
 
             # The quick path.
             if monitor.hooking and _can_hook():
-                return _run_hooked(monitor, op, func, args, kwargs, _getframe().f_back)
+                return _run_hooked(monitor, op, func, args, kwargs, _getframe(1))
             first_node = next_node_number()
             if kwargs:
                 result = func(*args, **kwargs)
@@ -58,7 +58,8 @@ class Mode(torch.overrides.TorchFunctionMode):
                 result = func(*args)  # torch parses even an empty dict of keywords
             made = next_node_number() - first_node
             if made:
-                monitor.calls.record(op.name, first_node, made, result, _getframe().f_back)
+                # Any inner frame would do, since labels skip ours. The caller's costs least.
+                monitor.calls.record(op.name, first_node, made, result, _getframe(1))
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 errors.explain_call(monitor, error, op, args, kwargs)

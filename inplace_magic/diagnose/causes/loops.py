@@ -54,7 +54,7 @@ def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGrap
     target = _target(graph, repeated, carrier)
     if target is not None:
         return target
-    if repeated.is_taken_piece_by_piece():
+    if repeated.is_taken_piece_by_piece() and not repeated.steps_another_optimizer_each_time():
         return StoredGraphs(carrier, repeated)
     return ComputedOnce(carrier, made_at, retained, repeated)
 
@@ -68,7 +68,7 @@ def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> CarriedState:
     if variables:
         carrier = Carrier(variables[0].name, variables[0].name, variables[0].kind == "tuple")
     cause = CarriedState(carrier, graph.backward, retained, True, repeated, variables)
-    starved = graph.starved_without(repeated.older)
+    starved = repeated.starved_by_detaching()
     return cause.starving(graph.describe(starved)) if starved else cause
 
 

@@ -28,13 +28,21 @@ class BackwardGraph:
                 self.consumers[each].append(index)
         self.roots = frozenset(index for index, users in enumerate(self.consumers) if not users)
 
-    def time_of(self, index: int) -> int:
-        """An op from outside a check is older than any other."""
+    def name_of(self, index: int) -> str:
+        """The same for an op, its operator and its in-place form. Empty outside a check."""
         call = self.ops[index].call
-        return 0 if call is None else call.time
+        return call.op.strip("_") if call else ""
 
     def older_than(self, time: int) -> frozenset[int]:
-        return frozenset(index for index in range(len(self.ops)) if self.time_of(index) < time)
+        """An op without a call, as `create_graph=True` makes, is as old as the one before it."""
+        found = set()
+        latest = 0
+        for index, op in enumerate(self.ops):
+            if op.call is not None:
+                latest = op.call.time
+            if latest < time:
+                found.add(index)
+        return frozenset(found)
 
     def downstream(self, starts: Iterable[int]) -> set[int]:
         """These ops, and all that were computed from them."""

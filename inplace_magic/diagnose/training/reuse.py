@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from inplace_magic.code import effects, syntax
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph
-from inplace_magic.trace import Iteration, TensorValue, TorchCall
+from inplace_magic.trace import Iteration, Parameters, TensorValue, TorchCall
+
+# The ops that fit a learned first state to a batch.
+_COPYING = {
+    *("clone", "contiguous", "expand", "expand_as", "getitem", "repeat", "reshape", "tile", "to"),
+    *("unsqueeze", "view"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +54,42 @@ class Reuse:
                 if value.site == call.site and value.time > self.ended:
                     return True
         return False
+
+    def is_one_forward(self) -> bool:
+        """Whether the older graph was made in one go, and not in a loop of forwards."""
+        backward = self.graph.backward
+        for index in self.older:
+            call = self.graph.ops[index].call
+            depth = None if call is None else frames.fork(call, backward)
+            if call is None or depth is None:
+                return False
+            for each in call.iterations:
+                if each.loop not in backward.loops and frames.depth_of(call, each) <= depth:
+                    return False
+        return True
+
+    def steps_another_optimizer_each_time(self) -> bool:
+        """As in `for optimizer, loss in pairs`, whose losses are not meant to be added."""
+        if not isinstance(self.loop, ast.For):
+            return False
+        varying = effects.binds(self.loop)
+        steps = (call for call in effects.calls_in(self.loop) if syntax.called(call) == "step")
+        return any(effects.any_within(effects.reads(call), varying) for call in steps)
+
+    def starved_by_detaching(self) -> Parameters:
+        """The trained parameters that only the older graph leads to, apart from a first state.
+
+        A learned first state goes straight into a line that each iteration's own loss reaches.
+        An encoder is none: it is meant to learn from every iteration.
+        """
+        ops = self.graph.ops
+        fresh = {op.call.site for op in ops if op.call and op.call.time > self.ended}
+        repeated = {
+            index for index in self.older if (call := ops[index].call) and call.site in fresh
+        }
+        copies = {index for index in self.older if self.graph.name_of(index) in _COPYING}
+        first_state = self.graph.parameters_behind(repeated, self.older - repeated - copies)
+        return self.graph.starved_without(self.older) - first_state
 
     def is_taken_piece_by_piece(self) -> bool:
         """Whether the loop's own variables hand each iteration its share of the older graph."""

@@ -1,7 +1,8 @@
 """Tells a target, which a loss should treat as a constant, from a result that it should train.
 
 Detaching the wrong one runs without an error, and stops a network from learning what it should.
-So only the two well-known forms count: the other side of a comparison, and an advantage.
+So only the well-known forms count: the other side of a comparison, an advantage, and the old
+probability in a ratio of two.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 
 _DIFFERENCES = {"sub", "rsub"}
+_QUOTIENTS = {"div", "truediv"}
+_PROBABILITIES = {"softmax", "exp"}
 _MAGNITUDES = {"pow", "square", "abs", "norm"}
 
 
@@ -29,30 +32,42 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
         return frozenset()
     for entry in graph.entries(part):
         for join in set(graph.consumers[entry]) - part:
-            if not (_compares(graph, join) or _weighs_a_log_probability(graph, join, entry, part)):
+            is_constant = (
+                _compares(graph, join)
+                or _weighs_a_log_probability(graph, join, entry, part)
+                or (entry in older and _divides_probabilities(graph, join, entry))
+            )
+            if not is_constant:
                 return frozenset()
     return frozenset(part)
 
 
-def _name(graph: BackwardGraph, index: int) -> str:
-    call = graph.ops[index].call
-    return call.op.strip("_") if call else ""
-
-
 def _compares(graph: BackwardGraph, join: int) -> bool:
     """As `mse_loss(q, target)` or `(q - target) ** 2`."""
-    name = _name(graph, join)
+    name = graph.name_of(join)
     if name.endswith("_loss") or name == "kl_div":
         return True
-    measures = (_name(graph, each) for each in graph.consumers[join])
+    measures = (graph.name_of(each) for each in graph.consumers[join])
     return name in _DIFFERENCES and any(each in _MAGNITUDES for each in measures)
+
+
+def _divides_probabilities(graph: BackwardGraph, join: int, entry: int) -> bool:
+    """As `(new - old).exp()` or `new / old`, of one policy. Computed again, that is always 1."""
+    others = set(graph.ops[join].inputs) - {entry}
+    if graph.parameters_behind(others) != graph.parameters_behind([entry]):
+        return False
+    if graph.name_of(join) in _DIFFERENCES:
+        return any(graph.name_of(each) == "exp" for each in graph.consumers[join])
+    sides = (graph.upstream(others), graph.upstream([entry]))
+    are_probabilities = all(any(graph.name_of(op) in _PROBABILITIES for op in ops) for ops in sides)
+    return graph.name_of(join) in _QUOTIENTS and are_probabilities
 
 
 def _weighs_a_log_probability(graph: BackwardGraph, join: int, entry: int, part: Ops) -> bool:
     """As `log_prob * (returns - values)`, or with PPO's ratio."""
-    if _name(graph, join) != "mul":
+    if graph.name_of(join) != "mul":
         return False
     factor = graph.upstream(graph.ops[join].inputs, without=part)
-    has_logarithm = any("log" in _name(graph, each) for each in factor)
-    has_baseline = any(_name(graph, each) in _DIFFERENCES for each in graph.upstream([entry]))
+    has_logarithm = any("log" in graph.name_of(each) for each in factor)
+    has_baseline = any(graph.name_of(each) in _DIFFERENCES for each in graph.upstream([entry]))
     return has_logarithm and has_baseline

@@ -37,6 +37,8 @@ class OverwrittenPlan(Plan):
         if isinstance(deepest, OlderGraphCause):
             return loop_choices.for_older_graph(deepest, was_freed=False)
         assert isinstance(deepest, causes.EarlyStep)
+        if diagnosis.fault.needed is None and diagnosis.fault.severity == "latent":
+            return [rerun_forward.if_needed()]
         edits = loop_choices.for_early_step(diagnosis.graph, writes)
         rerun = rerun_forward.in_words(loop_choices.AFTER_STEP)
         earlier = reorder.in_words(deepest.call, diagnosis.fault)

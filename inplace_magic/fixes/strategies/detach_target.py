@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import effects
+from inplace_magic.code import effects, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.diagnose.causes import ConstantTarget
 from inplace_magic.diagnose.training import frames, holders
 from inplace_magic.diagnose.training.reuse import Reuse
@@ -35,6 +36,15 @@ def in_words(target: ConstantTarget) -> Choice:
     return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
 
 
+def if_constant(name: str | None) -> Choice:
+    """For a result from before a loop, where the run cannot tell what was meant."""
+    return Choice.in_words(
+        f"detach {quoted(name, 'it')} before the loop, if it is meant to stay as it was",
+        "That suits a target, or an earlier output to compare with. No gradient then goes back "
+        "through it, and every parameter still learns from another use.",
+    )
+
+
 def _effect(target: ConstantTarget) -> str:
     if target.makers is None:
         return "No step learns anything else, since no optimizer has the parameters that made it."
@@ -45,12 +55,23 @@ def _effect(target: ConstantTarget) -> str:
 
 
 def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
-    if reuse.loop is None or reuse.depth is None:
+    if reuse.depth is None:
         return []
     graph = reuse.graph
-    document = graph.backward.source_frames[reuse.depth].document
-    values = graph.snapshot.values[reuse.depth]
-    read, changed = effects.reads(reuse.loop), effects.changes(reuse.loop)
+    place = graph.backward.source_frames[reuse.depth]
+    document, values = place.document, graph.snapshot.values[reuse.depth]
+    if document is None or place.node is None:
+        return []
+    repeated: ast.AST | None = reuse.loop
+    anchor: ast.stmt | None = reuse.loop
+    if reuse.loop is None:
+        repeated = document.index.function_of(place.node)
+        anchor = _call_of_closure(reuse, document, repeated)
+    if repeated is None or anchor is None:
+        return []
+    statements = list(effects.statements_in(repeated))
+    read = effects.reads(repeated)
+    changed = set().union(effects.changes(repeated), *map(effects.changes, statements))
     variables = [
         each
         for each in holders.holding(values, lambda value: value.op in reuse.entries)
@@ -62,13 +83,26 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
         for name, value in values.items()
         if isinstance(value, TensorValue) and effects.any_within([name], names)
     }
-    if document is None or not reuse.entries <= held or graph.starved_without(reuse.older):
+    if not reuse.entries <= held or graph.starved_without(reuse.older):
         return []
     if effects.any_within(names, changed) or not all(each.assignable for each in variables):
         return []
-    rewrite.insert_before(document, reuse.loop, [detaching(each) for each in variables])
+    rewrite.insert_before(document, anchor, [detaching(each) for each in variables])
     rewrite.change(backward_call.drop_retain(reuse))
     return names
+
+
+def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt | None:
+    """The `optimizer.step(closure)` that repeats it, if both have the same variables."""
+    if not (reuse.depth and isinstance(closure, ast.FunctionDef)) or syntax.parameters(closure):
+        return None
+    caller = reuse.graph.backward.source_frames[reuse.depth - 1]
+    if caller.document is not document or caller.statement is None:
+        return None
+    index = document.index
+    if index.scope_of(caller.statement) is not index.scope_of(closure):
+        return None
+    return caller.statement
 
 
 def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> list[str]:

@@ -51,6 +51,14 @@ def in_words(when: str, result: str | None = None) -> Choice:
     )
 
 
+def if_needed() -> Choice:
+    """For a graph that a step has outdated, and that may have had its backward already."""
+    return Choice.in_words(
+        "run the forward again after the step, before any further backward through it",
+        "If no backward is to go through this graph, nothing needs to change.",
+    )
+
+
 def _rerun(
     graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
 ) -> Choice | None:

@@ -11,7 +11,7 @@ from inplace_magic.diagnose.causes import CarriedState
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.fixes.training.backward_call import BackwardCall
 from inplace_magic.fixes.training.rewrite import Rewrite
 
@@ -61,7 +61,7 @@ def for_state(state: CarriedState) -> Choice | None:
 
 def in_words() -> Choice:
     return Choice.in_words(
-        "add up the losses, and call backward and step once after the last",
+        "add up this loss over the loop, and call backward and step once after it",
         "That makes one update for them all, from the weights that their forwards used. Every "
         "graph stays in memory until then.",
     )
@@ -88,9 +88,10 @@ def _body_of(reuse: Reuse) -> _Body | None:
         return None
     if any(each.steps or not each.clears for each in actions[: len(before)]):
         return None
-    if any(map(schedule.trains, staying)) or any(
-        isinstance(each, ast.Return) for each in ast.walk(loop)
-    ):
+    for statement in staying:
+        if schedule.trains(statement) or callees.may_run_a_backward(backward.document, statement):
+            return None
+    if any(isinstance(each, ast.Return) for each in ast.walk(loop)):
         return None
     varying = set().union(effects.binds(effects.header_of(loop)), *map(effects.changes, staying))
     for statement in (*before, *after):

@@ -11,7 +11,7 @@ from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, Parameters, TensorValue, TorchCall, Values
 
 MOST_INPUTS = 4
@@ -115,9 +115,13 @@ def drop_retain(reuse: Reuse) -> Changes:
             continue
         later = _later_statements(place.document, place.statement)
         may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
-        if not (may_be_hidden or any(map(schedule.has_backward, later))):
+        in_sight = any(callees.may_run_a_backward(place.document, each) for each in later)
+        if not (may_be_hidden or in_sight):
             continue
-        if depth < backward.depth or _uses_the_graph(later, graph.snapshot.values[depth]):
+        is_direct = not in_sight or any(map(schedule.has_backward, later))
+        if depth < backward.depth or not is_direct:
+            return ()
+        if _uses_the_graph(later, graph.snapshot.values[depth]):
             return ()
     return backward.without_retain()
 

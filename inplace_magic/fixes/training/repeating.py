@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.code import effects, source, syntax
+from inplace_magic.code import effects, syntax
 from inplace_magic.code.source import Document
-from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
 
 _RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|sample|dropout|gumbel|choice")
@@ -18,7 +18,6 @@ _PURE = {
     *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
     *("items", "keys", "values", "parameters", "named_parameters"),
 }
-_MAX_FUNCTIONS = 200
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,11 @@ def behaviour_of(
     for call in effects.calls_in(statement):
         if call in seen or _only_computes(call, values):
             continue
-        definitions = _definitions(document, syntax.called(call))
+        definitions = callees.definitions(document, syntax.called(call))
         if not definitions:
             return None
         functions += definitions
-    functions = _with_helpers(document, functions)
+    functions = callees.with_helpers(document, functions)
     stores: set[str] = set()
     for function in functions:
         stored = _stored_by(function)
@@ -109,31 +108,6 @@ def _only_computes(call: ast.Call, values: Values) -> bool:
         return True  # a method of a result, or a change that the caller knows of
     held = (values.get(variable), values.get(ast.unparse(owner)))
     return any(isinstance(each, TensorValue) for each in held)
-
-
-def _definitions(document: Document, name: str) -> list[syntax.Function]:
-    documents = [document]
-    if document.source.path is None:
-        documents += source.known_cells()
-    found = []
-    for each in documents:
-        if f"def {name}" in each.source.text:
-            found += each.index.definitions(name)
-    return found
-
-
-def _with_helpers(document: Document, functions: list[syntax.Function]) -> list[syntax.Function]:
-    """A helper that made no op can still count, draw or append."""
-    found = dict.fromkeys(functions)
-    waiting = list(found)
-    while waiting and len(found) < _MAX_FUNCTIONS:
-        for call in effects.calls_in(waiting.pop()):
-            owner = syntax.receiver(call)
-            if isinstance(call.func, ast.Name) or (owner and effects.dotted(owner) == "self"):
-                fresh = set(_definitions(document, syntax.called(call))) - found.keys()
-                found.update(dict.fromkeys(fresh))
-                waiting += fresh
-    return list(found)
 
 
 def _stored_by(function: syntax.Function) -> set[str] | None:

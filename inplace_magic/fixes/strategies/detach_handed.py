@@ -1,0 +1,106 @@
+"""Detach a result where it is handed to a list or a meter, which a later loss reads."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.reuse import Reuse
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.training import backward_call, callees, schedule
+from inplace_magic.fixes.training.rewrite import Rewrite
+from inplace_magic.quantities import listed
+from inplace_magic.trace import TensorValue
+
+
+def repair(state: CarriedState) -> Choice | None:
+    """As in `bank.append(keys)`, where no loss of the same iteration reads the bank afterwards."""
+    reuse = state.reuse
+    if reuse is None or reuse.depth is None or state.starved:
+        return None
+    place = state.backward.source_frames[reuse.depth]
+    document, backward = place.document, place.statement
+    if document is None or backward is None:
+        return None
+    later = schedule.following(document, backward)
+    if any(callees.may_run_a_backward(document, each) for each in later):
+        return None
+    handed: dict[ast.Name, None] = {}
+    for entry in sorted(reuse.entries):
+        arguments = _arguments_for(reuse, entry, document, _after_the_forward(reuse, backward))
+        if not arguments:
+            return None
+        handed.update(dict.fromkeys(arguments))
+    rewrite = Rewrite()
+    rewrite.change(backward_call.drop_retain(reuse))
+    for argument in handed:
+        rewrite.change(changes.wrap(document, argument, "", ".detach()"))
+    names = listed([f"`{name}`" for name in dict.fromkeys(each.id for each in handed)])
+    return rewrite.finish(
+        f"keep {names} without the graph",
+        "Later iterations read the same values, as constants. Each step learns from its own "
+        "iteration only, and every parameter still gets a gradient.",
+    )
+
+
+def _after_the_forward(reuse: Reuse, backward: ast.stmt) -> list[ast.stmt]:
+    """The loop's simple statements after the last that made an op for this backward."""
+    assert reuse.depth is not None
+    if reuse.loop is None:
+        return []
+    end = (0, 0)
+    for op in reuse.graph.ops:
+        statement = frames.statement_at(op.call, reuse.depth)
+        if op.call and statement and not op.call.differing_iterations(reuse.graph.backward):
+            end = max(end, syntax.end(statement))
+    simple = filter(syntax.is_simple, effects.statements_in(reuse.loop))
+    return [each for each in simple if syntax.start(each) >= end and each is not backward]
+
+
+def _arguments_for(
+    reuse: Reuse, entry: int, document: Document, statements: list[ast.stmt]
+) -> list[ast.Name]:
+    """Those that hand this line's result to whatever took it. Empty if some taker has none."""
+    assert reuse.depth is not None
+    graph = reuse.graph
+    made = graph.ops[entry].call
+    values = graph.snapshot.values[reuse.depth]
+    found = []
+    for consumer in set(graph.consumers[entry]) - reuse.older:
+        taker = frames.statement_at(graph.ops[consumer].call, reuse.depth)
+        if made is None or taker is None:
+            return []
+        arguments = []
+        for statement, owner, argument in _handings(statements):
+            value = values.get(argument.id)
+            is_same = isinstance(value, TensorValue) and value.site == made.site
+            is_taken = taker is statement or effects.any_within(effects.reads(taker), [owner])
+            if is_same and is_taken and _is_as_it_was(document, argument, statements):
+                arguments.append(argument)
+        if not arguments:
+            return []
+        found += arguments
+    return found
+
+
+def _handings(statements: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str, ast.Name]]:
+    """Each statement like `owner.method(argument)`, with those two."""
+    for statement in statements:
+        if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+            continue
+        receiver = syntax.receiver(statement.value)
+        owner = receiver and effects.owner_of(receiver)
+        for argument in statement.value.args:
+            if owner and isinstance(argument, ast.Name):
+                yield statement, owner, argument
+
+
+def _is_as_it_was(document: Document, argument: ast.Name, statements: list[ast.stmt]) -> bool:
+    """Whether the name still holds the tensor that it held at the backward."""
+    born = flow.birth(document, argument, argument.id)
+    return born is not None and born not in statements

@@ -1,0 +1,48 @@
+"""The user's functions that a statement calls, found by their names in the source."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.code import effects, source, syntax
+from inplace_magic.code.source import Document
+from inplace_magic.fixes.training import schedule
+
+MAX_FUNCTIONS = 200
+
+
+def definitions(document: Document, name: str) -> list[syntax.Function]:
+    """In this file, or in any cell if it is a cell."""
+    documents = [document]
+    if document.source.path is None:
+        documents += source.known_cells()
+    found = []
+    for each in documents:
+        if f"def {name}" in each.source.text:
+            found += each.index.definitions(name)
+    return found
+
+
+def with_helpers(document: Document, functions: list[syntax.Function]) -> list[syntax.Function]:
+    """A helper that made no op can still count, draw or append."""
+    found = dict.fromkeys(functions)
+    waiting = list(found)
+    while waiting and len(found) < MAX_FUNCTIONS:
+        for call in effects.calls_in(waiting.pop()):
+            owner = syntax.receiver(call)
+            if isinstance(call.func, ast.Name) or (owner and effects.dotted(owner) == "self"):
+                fresh = set(definitions(document, syntax.called(call))) - found.keys()
+                found.update(dict.fromkeys(fresh))
+                waiting += fresh
+    return list(found)
+
+
+def may_run_a_backward(document: Document, statement: ast.stmt) -> bool:
+    """Itself or through a helper, also in a branch that has not run yet."""
+    called = []
+    for call in effects.calls_in(statement):
+        # `optimizer.step()` is not the user's `step`, which may hold this very statement.
+        for function in definitions(document, syntax.called(call)):
+            if statement not in effects.statements_in(function):
+                called.append(function)
+    return any(map(schedule.has_backward, [statement, *with_helpers(document, called)]))
