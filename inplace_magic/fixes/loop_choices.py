@@ -43,7 +43,7 @@ AFTER_STEP = "after the step"
 def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
     match cause:
         case CarriedState():
-            cut = detach_state.repair(cause) or detach_handed.repair(cause)
+            cut = detach_handed.repair(cause) or detach_state.repair(cause)
             once = step_once.for_state(cause)
             if cause.starved:
                 return _best(cut, once) or [step_once.in_words(), detach_state.in_words(cause)]

@@ -25,7 +25,8 @@ MAX_NODES = 50_000
 
 def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snapshot:
     """`broken` are the nodes that cannot be run as they are. The flows are those after `since`."""
-    backward, behind, calls = ended.outermost, ended.graph, ended.calls
+    backward, calls = ended.outermost, ended.calls
+    behind = _with_inner_nodes_placed(ended.graph)
     index = log.parameters
     groups = _by_call(behind)
     op_of = {node: position for position, group in enumerate(groups) for node in group}
@@ -47,6 +48,18 @@ def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snaps
     log.name_new()
     earlier = tuple(lines.locate(call) for call in log.recent if call is not backward)
     return Snapshot(ops, values, optimizers, earlier, log.flows(since))
+
+
+def _with_inner_nodes_placed(behind: graph.NodeCalls) -> graph.NodeCalls:
+    """A derivative's graph leads into the middle of a call, past the node that has its tag."""
+    placed = dict(behind)
+    call = None
+    for node in graph.newest_first(behind):
+        if behind[node] is not None:
+            call = behind[node]
+        elif call is not None and call.first_node <= nodes.node_number(node):
+            placed[node] = call
+    return placed
 
 
 def _by_call(behind: graph.NodeCalls) -> list[list[Node]]:

@@ -61,7 +61,7 @@ def for_state(state: CarriedState) -> Choice | None:
 
 def in_words() -> Choice:
     return Choice.in_words(
-        "add up this loss over the loop, and call backward and step once after it",
+        "add up every iteration's loss, and call backward and step once after the last",
         "That makes one update for them all, from the weights that their forwards used. Every "
         "graph stays in memory until then.",
     )
