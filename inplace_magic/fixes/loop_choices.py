@@ -14,6 +14,7 @@ from inplace_magic.diagnose.causes import (
     ComputedOnce,
     ConstantTarget,
     KeptResult,
+    NeverEmptied,
     SharedGraph,
     StoredGraphs,
 )
@@ -25,9 +26,11 @@ from inplace_magic.fixes.strategies import (
     detach_handed,
     detach_state,
     detach_target,
+    empty_lists,
     limit_backward,
     make_property,
     reorder,
+    rerun_before_return,
     rerun_forward,
     step_once,
     two_losses,
@@ -46,16 +49,19 @@ def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
             cut = detach_handed.repair(cause) or detach_state.repair(cause)
             once = step_once.for_state(cause)
             if cause.starved:
-                return _best(cut, once) or [step_once.in_words(), detach_state.in_words(cause)]
+                words = [detach_state.in_words(cause), step_once.in_words()]
+                return _best(cut, once) or (words[::-1] if was_freed else words)
             return [cut or detach_state.in_words(cause), once or step_once.in_words()]
+        case NeverEmptied():
+            return [empty_lists.choice(cause)]
         case ComputedOnce():
             when = "once for each step, inside the loop" if cause.retained else EACH_BACKWARD
             if cause.reuse is None:
                 return [rerun_forward.in_words(when, cause.carrier.name)]
             rerun = rerun_forward.each_time(cause.reuse, when)
             edit = rerun or make_property.repair(cause.reuse.graph, cause.reuse.older)
-            if edit is not None:
-                return [edit]
+            if edits := _best(detach_target.untrained(cause.reuse), edit):
+                return edits
             words = [rerun_forward.in_words(when, cause.carrier.name)]
             if not cause.reuse.graph.starved_without(cause.reuse.older):
                 words.append(detach_target.if_constant(cause.carrier.name))
@@ -63,9 +69,10 @@ def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
         case StoredGraphs():
             once = step_once.for_stored(cause.reuse, shares_a_graph=was_freed)
             rerun = rerun_forward.each_time(cause.reuse, EACH_BACKWARD)
+            fixed = detach_target.untrained(cause.reuse)
             if cause.reuse.is_one_forward():  # running that again keeps every update
-                return _best(rerun, once) or [step_once.in_words()]
-            return _best(once, rerun) or [step_once.in_words()]
+                return _best(fixed, rerun, once) or [step_once.in_words()]
+            return _best(fixed, once, rerun) or [step_once.in_words()]
         case ConstantTarget():
             return [detach_target.repair(cause) or detach_target.in_words(cause)]
         case KeptResult():
@@ -79,7 +86,7 @@ def for_early_step(graph: BackwardGraph | None, writes: Sequence[TorchCall]) -> 
     if graph is None:
         return []
     last = max(writes, key=lambda call: call.time)
-    rerun = rerun_forward.after(graph, last, AFTER_STEP)
+    rerun = rerun_forward.after(graph, last, AFTER_STEP) or rerun_before_return.repair(graph, last)
     later = reorder.after_backward(graph, writes)
     if reorder.is_swapped(graph, writes) or (rerun and rerun.draws_anew):
         return _best(limit_backward.this_one(graph), later, rerun)

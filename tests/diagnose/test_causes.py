@@ -225,7 +225,12 @@ def test_the_advice_and_the_first_fix_follow_from_the_same_cause(name):
 
 def test_every_cause_has_a_story():
     # These need the whole graph of a real backward. `tests/fixes/test_training_edits.py` has them.
-    from_a_graph = {causes.ConstantTarget, causes.KeptResult, causes.StoredGraphs}
+    from_a_graph = {
+        causes.ConstantTarget,
+        causes.KeptResult,
+        causes.NeverEmptied,
+        causes.StoredGraphs,
+    }
     told = {story[1] for story in STORIES.values()}
     assert told | from_a_graph == set(causes.TypedCause.__subclasses__())
 

@@ -17,7 +17,7 @@ def test_a_kind_that_is_not_handled_is_a_type_error(tmp_path):
     command += ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     # Each union gets one more member, in a copy that mypy reads in place of the file.
     for path, union, member in [
-        ("trace.py", "\nFault = ", "NewFault"),
+        ("trace/faults.py", "\nFault = ", "NewFault"),
         ("diagnose/kinds/__init__.py", "\nKindDiagnosis = ", "NewDiagnosis"),
     ]:
         text = (PACKAGE / path).read_text()

@@ -305,6 +305,147 @@ EDITS = {
               opt1.step()
         """,
     ),
+    "lists that are never emptied": Case(
+        "never-emptied",
+        "empty `log_probs` and `rewards` after each step",
+        """
+          log_probs, rewards, scores = [], [], []
+          for episode in data:
+        +     log_probs, rewards = [], []
+              for state in episode:
+                  log_probs.append(first(state).log_softmax(0)[0])
+                  rewards.append(float(state.sum()))
+                  scores.append(float(state.sum()))
+              returns = torch.tensor(rewards)
+              opt1.zero_grad()
+              (torch.stack(log_probs) * returns).mean().backward()
+              opt1.step()
+        """,
+    ),
+    "lists that methods fill and read": Case(
+        "never-emptied",
+        "empty `agent.log_probs` and `agent.rewards` after each step",
+        """
+          class Agent:
+              def __init__(self):
+                  self.log_probs, self.rewards = [], []
+              def act(self, state):
+                  self.log_probs.append(first(state).log_softmax(0)[0])
+                  self.rewards.append(float(state.sum()))
+              def learn(self):
+                  loss = sum(p * r for p, r in zip(self.log_probs, self.rewards))
+                  opt1.zero_grad()
+                  loss.backward()
+                  opt1.step()
+        +         self.log_probs, self.rewards = [], []
+          agent = Agent()
+          for episode in data:
+              for state in episode:
+                  agent.act(state)
+              agent.learn()
+        """,
+    ),
+    "a running total is given to each backward": Case(
+        "carried-graph",
+        "detach `total` between iterations",
+        """
+          total = 0
+          for x in data:
+        -     total += first(x).square().mean()
+        +     total = first(x).square().mean()
+              opt1.zero_grad(); total.backward(); opt1.step()
+        """,
+    ),
+    "the backward of a total is indented too far": Case(
+        "carried-graph",
+        "call backward on `total` once, after the loop",
+        """
+          total, h = 0, second(x)
+          for x in data:
+              h = first(x + h)
+              total += h.square().mean()
+        -     total.backward()
+        + total.backward()
+          both.step()
+        """,
+    ),
+    "what was drawn once stays as it was": Case(
+        "computed-once",
+        "run the forward again",
+        """
+        - reading = (torch.randn(3, 3) @ v).tanh()
+        + sensor = torch.randn(3, 3)
+          for x in data:
+        +     reading = (sensor @ v).tanh()
+              both.zero_grad()
+              (reading - x).square().mean().backward()
+              both.step()
+        """,
+    ),
+    "an object that was built from a stale result is built again": Case(
+        "computed-once",
+        "run the forward again",
+        """
+          from torch.distributions import Independent, Normal
+        - normal = Normal(0, v.exp())
+        - joint = Independent(normal, 1)
+          for x in data:
+        +     joint = Independent(Normal(0, v.exp()), 1)
+              both.zero_grad()
+              (-joint.log_prob(x)).mean().backward()
+              both.step()
+        """,
+    ),
+    "cached features of a network that no optimizer has": Case(
+        "stored-graphs",
+        "detach `features` before the loop",
+        """
+          backbone = nn.Linear(3, 3)
+        - features = [backbone(x).tanh() for x in data]
+        + features = [backbone(x).tanh().detach() for x in data]
+          for _ in range(2):
+              batches = iter(features)
+              for batch in batches:
+                  opt1.zero_grad()
+                  first(batch).square().mean().backward()
+                  opt1.step()
+        """,
+    ),
+    "targets from a replay buffer": Case(
+        "target-with-graph",
+        "detach `torch.stack(targets)`",
+        """
+          memory = []
+          def replay():
+              states, targets = zip(*memory[-3:])
+              opt1.zero_grad()
+              F.mse_loss(first(torch.stack(states)), torch.stack(targets)).backward()
+              opt1.step()
+          for x in data:
+        -     memory.append((x, 0.9 * first(x + 1).tanh()))
+        +     memory.append((x, 0.9 * first(x + 1).tanh().detach()))
+              replay()
+        """,
+    ),
+    "a function returns a score from before its step": Case(
+        "optimizer-step",
+        "run the forward again after the step",
+        """
+          def train_critic(fake):
+              score = second(fake).mean()
+              loss = score.square()
+              opt2.zero_grad()
+              loss.backward(retain_graph=True)
+              opt2.step()
+        +     score = second(fake).mean()
+              return score, loss.item()
+          for x in data:
+              score, _ = train_critic(first(x))
+              opt1.zero_grad()
+              score.backward()
+              opt1.step()
+        """,
+    ),
     "a target from before the loop": Case(
         "target-with-graph",
         "detach `target`",
@@ -453,6 +594,27 @@ REFUSALS = {
             h = first(x + h)
             both.zero_grad()
             h.square().mean().backward(retain_graph=True)
+            both.step()
+        """,
+    ),
+    "a bank of negatives is not emptied": (
+        "empty",
+        """
+        bank = []
+        for x in data:
+            bank.append(second(x))
+            both.zero_grad()
+            (first(x) @ torch.cat(bank).T).logsumexp(1).mean().backward()
+            both.step()
+        """,
+    ),
+    "a layer is not built anew in each iteration": (
+        "run the forward again",
+        """
+        code = nn.Linear(3, 3)(v).tanh()
+        for x in data:
+            both.zero_grad()
+            (code - x).square().mean().backward()
             both.step()
         """,
     ),

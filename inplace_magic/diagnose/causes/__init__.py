@@ -10,6 +10,7 @@ from inplace_magic.diagnose.causes.graphs import (
     ComputedOnce,
     ConstantTarget,
     KeptResult,
+    NeverEmptied,
     SharedGraph,
     StoredGraphs,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "EarlyStep",
     "InplaceFlag",
     "KeptResult",
+    "NeverEmptied",
     "OtherSlice",
     "SameValues",
     "SharedGraph",

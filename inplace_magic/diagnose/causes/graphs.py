@@ -12,6 +12,7 @@ from inplace_magic.code.source import Place
 from inplace_magic.diagnose.causes.base import TypedCause
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.training.holders import StateVariable
+from inplace_magic.diagnose.training.lists import GrowingLists
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.report import Cause
@@ -54,14 +55,33 @@ class CarriedState(TypedCause):
     def advice(self) -> str:
         if self.starved:
             return (
-                f"Compute {quoted(self.carrier.name, 'the state')} after the step, from its "
-                "detached earlier value, or call backward once, on the sum of the losses. Only "
-                f"detaching it would leave {self.starved} without a gradient."
+                f"Compute {quoted(self.carrier.name, 'the state')} after the step, or call "
+                "backward once, on the sum of the losses. Only detaching it would leave "
+                f"{self.starved} without a gradient from then on."
             )
         return (
             f"Detach {quoted(self.carrier.name, 'the state')} where it passes from one iteration "
             "to the next, or call backward once, on the sum of the losses."
         )
+
+
+@dataclass(frozen=True)
+class NeverEmptied(TypedCause):
+    """A list collects the terms of each loss, and still has those of the earlier ones."""
+
+    carrier: Carrier
+    reuse: Reuse
+    lists: GrowingLists
+
+    def reported(self) -> Cause:
+        text = (
+            f"{quoted(self.carrier.name, 'A list')} is never emptied, so this loss takes in items "
+            "that an earlier backward has used."
+        )
+        return Cause("never-emptied", text)
+
+    def advice(self) -> str:
+        return f"Empty {quoted(self.carrier.name, 'the list')} after each step."
 
 
 @dataclass(frozen=True)
@@ -156,7 +176,9 @@ class SharedGraph(TypedCause):
         )
 
 
-OlderGraphCause = CarriedState | ComputedOnce | KeptResult | StoredGraphs | ConstantTarget
+OlderGraphCause = (
+    CarriedState | NeverEmptied | ComputedOnce | KeptResult | StoredGraphs | ConstantTarget
+)
 
 
 def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> Carrier:

@@ -9,10 +9,11 @@ from inplace_magic.diagnose.causes.graphs import (
     ComputedOnce,
     ConstantTarget,
     KeptResult,
+    NeverEmptied,
     OlderGraphCause,
     StoredGraphs,
 )
-from inplace_magic.diagnose.training import frames, holders, reuse, targets
+from inplace_magic.diagnose.training import frames, holders, lists, reuse, targets
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.trace import OlderGraph, TensorValue, TorchCall
@@ -59,7 +60,7 @@ def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGrap
     return ComputedOnce(carrier, made_at, retained, repeated)
 
 
-def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> CarriedState:
+def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCause:
     graph = repeated.graph
     variables: tuple[holders.StateVariable, ...] = ()
     if repeated.depth is not None:
@@ -67,6 +68,11 @@ def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> CarriedState:
         variables = holders.of_carried(graph, entries, repeated.depth, repeated.loop)
     if variables:
         carrier = Carrier(variables[0].name, variables[0].name, variables[0].kind == "tuple")
+    growing = lists.find(repeated, variables)
+    if growing is not None:
+        return NeverEmptied(carrier, repeated, growing)
+    if not variables and (target := _target(graph, None, carrier)):
+        return target  # as from a replay buffer, which no line of the loop could detach
     cause = CarriedState(carrier, graph.backward, retained, True, repeated, variables)
     starved = repeated.starved_by_detaching()
     return cause.starving(graph.describe(starved)) if starved else cause

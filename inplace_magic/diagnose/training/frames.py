@@ -22,8 +22,18 @@ def fork(first: TorchCall, second: TorchCall) -> int | None:
 
 def is_same_code(first: TorchCall, second: TorchCall) -> bool:
     """Whether only torch's frames tell them apart, as for two calls of an L-BFGS closure."""
-    lines = [[(each.line, each.node) for each in call.source_frames] for call in (first, second)]
-    return first.op == second.op and lines[0] == lines[1]
+    return first.op == second.op and _lines(first) == _lines(second)
+
+
+def is_same_line(first: TorchCall, second: TorchCall) -> bool:
+    """Also for `total += x`, which is another op while `total` is still a number."""
+    if first.site == second.site:
+        return True
+    return isinstance(first.node, ast.AugAssign) and _lines(first) == _lines(second)
+
+
+def _lines(call: TorchCall) -> list[tuple[int, ast.AST | None]]:
+    return [(each.line, each.node) for each in call.source_frames]
 
 
 def differing_loop(first: TorchCall, second: TorchCall) -> Iteration | None:

@@ -10,8 +10,9 @@ from typing import Literal
 
 from inplace_magic.code import effects, flow, syntax
 from inplace_magic.code.source import Document
+from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
-from inplace_magic.trace import GroupValue, TensorValue, Values
+from inplace_magic.trace import GroupValue, TensorValue, TorchCall, Values
 
 _LAST_ITEM = re.compile(r"\[[^\[\]]+\]$")
 _LAST_ATTRIBUTE = re.compile(r"\.(\w+)(\[[^\[\]]+\])*$")
@@ -55,10 +56,10 @@ def of_carried(
     found: dict[str, StateVariable] = {}
     for entry in sorted(entries):
         call = graph.ops[entry].call
-        site = call.site if call else -1
+        sites = _sites_of_line(graph, call)
 
-        def is_same(value: TensorValue, entry: int = entry, site: int = site) -> bool:
-            return value.op == entry or value.site == site
+        def is_same(value: TensorValue, entry: int = entry, sites: set[int] = sites) -> bool:
+            return value.op == entry or value.site in sites
 
         attributes = _attributes_read_for(graph, entry)
         taken = [
@@ -66,10 +67,34 @@ def of_carried(
             for variable in holding(values, is_same)
             if _is_read_again(variable.name, document, loop, attributes)
         ]
-        if not taken:
+        if not taken or _pile_up(taken, document, call):
             return ()
         found.update((variable.name, variable) for variable in taken)
     return tuple(found.values())
+
+
+def _pile_up(
+    variables: list[StateVariable], document: Document | None, made: TorchCall | None
+) -> bool:
+    """Whether they are items of a growing container, so that the next has another index."""
+    containers = [each.name.partition("[")[0] for each in variables if "[" in each.name]
+    times = {each.time for each in variables if "[" in each.name}
+    if len(set(containers)) < len(containers) and made and min(times) <= made.time < max(times):
+        return True
+    endings = {each.rpartition(".")[2] for each in containers}
+    documents = {document, *(place.document for place in (made.source_frames if made else ()))}
+    for each in filter(None, documents):
+        for growing in each.index.calls_of("append"):
+            owner = syntax.receiver(growing)
+            if owner and ast.unparse(owner).rpartition(".")[2] in endings:
+                return True
+    return False
+
+
+def _sites_of_line(graph: BackwardGraph, call: TorchCall | None) -> set[int]:
+    if call is None:
+        return set()
+    return {op.call.site for op in graph.ops if op.call and frames.is_same_line(op.call, call)}
 
 
 def _attributes_read_for(graph: BackwardGraph, entry: int) -> set[str]:

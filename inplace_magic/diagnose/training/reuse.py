@@ -45,7 +45,7 @@ class Reuse:
         if call is None:
             return False
         for op in self.graph.ops:
-            if op.call and op.call.site == call.site and op.call.time > self.ended:
+            if op.call and op.call.time > self.ended and frames.is_same_line(op.call, call):
                 return True
         for values in self.graph.snapshot.values:
             for value in values.values():

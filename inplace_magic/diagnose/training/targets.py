@@ -10,6 +10,7 @@ from __future__ import annotations
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 
 _DIFFERENCES = {"sub", "rsub"}
+BATCHING = {"cat", "stack"}
 _QUOTIENTS = {"div", "truediv"}
 _PROBABILITIES = {"softmax", "exp"}
 _MAGNITUDES = {"pow", "square", "abs", "norm"}
@@ -26,7 +27,8 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
         op = graph.ops[index]
         if op.parameters and index not in older:
             return frozenset()  # it feeds a network
-        if all(each in part or each in behind for each in op.inputs):
+        is_batch = graph.name_of(index) in BATCHING  # of targets, some of which may be new
+        if is_batch or all(each in part or each in behind for each in op.inputs):
             part.add(index)
     if not part.isdisjoint(graph.roots) or graph.starved_without(part):
         return frozenset()

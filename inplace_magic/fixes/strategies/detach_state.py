@@ -47,7 +47,7 @@ def repair(state: CarriedState) -> Choice | None:
     return rewrite.finish(
         f"detach {names} between iterations",
         f"Each step then learns from its own iteration only: the values of {names} carry over, "
-        f"and the history does not. Every parameter still gets a gradient. {_TRUNCATED}",
+        f"and the history does not. Every parameter still gets a gradient. {_kind_of_cut(reuse)}",
     )
 
 
@@ -55,9 +55,10 @@ def in_words(state: CarriedState) -> Choice:
     name = quoted(state.carrier.name, "the state")
     if state.starved:
         return Choice.in_words(
-            f"compute {name} after the step, from its detached earlier value",
-            "The next loss then reaches back through that one update, and no further. Only "
-            f"detaching it would leave {state.starved} without a gradient.",
+            f"compute {name} after the step",
+            "If it is made from its own earlier value, detach that. The next loss then reaches "
+            "back through that one update, and no further. Only detaching the result would leave "
+            f"{state.starved} without a gradient from then on.",
         )
     return Choice.in_words(
         f"detach {name} between iterations",
@@ -74,6 +75,14 @@ def detaching(variable: StateVariable) -> str:
     if variable.kind == "list":
         return f"{name}[:] = [{part}.detach() for {part} in {name}]"
     return f"{name} = {name}.detach()"
+
+
+def _kind_of_cut(reuse: Reuse) -> str:
+    graph = reuse.graph
+    takers = graph.downstream(reuse.entries) - reuse.older
+    if all(graph.name_of(each) in ("add", "iadd", "radd") for each in takers):
+        return "If the total is not meant to add up over the iterations, set it to 0 there instead."
+    return _TRUNCATED
 
 
 def _names(variables: Sequence[StateVariable]) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import effects, syntax
+from inplace_magic.code import effects, flow, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.causes import ConstantTarget
-from inplace_magic.diagnose.training import frames, holders
+from inplace_magic.diagnose.training import frames, holders, targets
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes import changes
@@ -16,7 +16,9 @@ from inplace_magic.fixes.strategies.detach_state import detaching
 from inplace_magic.fixes.training import backward_call
 from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.quantities import listed
-from inplace_magic.trace import TensorValue
+from inplace_magic.trace import TensorValue, Values
+
+_NO_OPTIMIZER = "No step learns anything else, since no optimizer has the parameters that made it."
 
 
 def repair(target: ConstantTarget) -> Choice | None:
@@ -36,6 +38,19 @@ def in_words(target: ConstantTarget) -> Choice:
     return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
 
 
+def untrained(reuse: Reuse) -> Choice | None:
+    """For a result from before the loop whose makers no step updates, such as fixed features."""
+    graph = reuse.graph
+    if not graph.trained.isdisjoint(graph.parameters_behind(reuse.older)):
+        return None
+    rewrite = Rewrite()
+    names = _before_the_loop(reuse, rewrite)
+    if not names:
+        return None
+    spoken = listed([f"`{name}`" for name in names])
+    return rewrite.finish(f"detach {spoken} before the loop", _NO_OPTIMIZER)
+
+
 def if_constant(name: str | None) -> Choice:
     """For a result from before a loop, where the run cannot tell what was meant."""
     return Choice.in_words(
@@ -47,7 +62,7 @@ def if_constant(name: str | None) -> Choice:
 
 def _effect(target: ConstantTarget) -> str:
     if target.makers is None:
-        return "No step learns anything else, since no optimizer has the parameters that made it."
+        return _NO_OPTIMIZER
     return (
         f"The loss keeps its value. No gradient goes back through the target, and {target.makers} "
         "still learns from every other use."
@@ -62,12 +77,14 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
     document, values = place.document, graph.snapshot.values[reuse.depth]
     if document is None or place.node is None:
         return []
-    repeated: ast.AST | None = reuse.loop
-    anchor: ast.stmt | None = reuse.loop
+    repeated: ast.AST
+    anchor: ast.stmt | None
     if reuse.loop is None:
         repeated = document.index.function_of(place.node)
         anchor = _call_of_closure(reuse, document, repeated)
-    if repeated is None or anchor is None:
+    else:
+        repeated = anchor = _outermost_loop(reuse, document, reuse.loop)
+    if anchor is None:
         return []
     statements = list(effects.statements_in(repeated))
     read = effects.reads(repeated)
@@ -77,6 +94,8 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
         for each in holders.holding(values, lambda value: value.op in reuse.entries)
         if "." in each.name or effects.any_within(read, [effects.root_of(each.name)])
     ]
+    # A loop's own variable takes its value from one of the others.
+    variables = [each for each in variables if each.name not in _counters(statements, anchor)]
     names = [each.name for each in variables]
     held = {
         value.op
@@ -92,6 +111,22 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
     return names
 
 
+def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stmt:
+    """Of those around this one that began after the older graph was made."""
+    assert reuse.depth is not None
+    made = {frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.older}
+    for around in flow.loops_around(document, loop):
+        if not isinstance(around, ast.stmt) or not made.isdisjoint(effects.statements_in(around)):
+            break
+        loop = around
+    return loop
+
+
+def _counters(statements: list[ast.stmt], loop: ast.stmt) -> set[str]:
+    loops = [each for each in (loop, *statements) if isinstance(each, ast.For)]
+    return set().union(*(effects.binds(each.target) for each in loops))
+
+
 def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt | None:
     """The `optimizer.step(closure)` that repeats it, if both have the same variables."""
     if not (reuse.depth and isinstance(closure, ast.FunctionDef)) or syntax.parameters(closure):
@@ -103,6 +138,20 @@ def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.
     if index.scope_of(caller.statement) is not index.scope_of(closure):
         return None
     return caller.statement
+
+
+def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) -> int | None:
+    """The op whose result this variable holds, or which this `torch.stack(…)` is."""
+    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        value = values.get(ast.unparse(node))
+        if isinstance(value, TensorValue) and isinstance(node.ctx, ast.Load):
+            return value.op
+    if syntax.called(node) in targets.BATCHING:
+        for index in target.graph.entries(target.part):
+            call = target.graph.ops[index].call
+            if call and len(call.source_frames) == depth + 1 and call.node is node:
+                return index
+    return None
 
 
 def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> list[str]:
@@ -122,13 +171,9 @@ def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> list[str]:
         if document is None or statement is None or statement not in document.parents:
             return []
         for node in ast.walk(statement):
-            if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-                continue
-            value = values.get(ast.unparse(node))
-            if not (isinstance(value, TensorValue) and isinstance(node.ctx, ast.Load)):
-                continue
-            if value.op is not None and value.op in target.part:
+            op = _op_of(node, target, values, depth)
+            if op is not None and op in target.part and isinstance(node, ast.expr):
                 rewrite.change(changes.wrap(document, node, "", ".detach()"))
-                cut[ast.unparse(node)] = value.op
+                cut[ast.unparse(node)] = op
     still_needed = graph.upstream(graph.roots, without=set(cut.values()))
     return list(cut) if still_needed.isdisjoint(graph.broken) else []

@@ -6,12 +6,14 @@ Every backward then reaches the parameters that it reached before, so each step 
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
+from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes.changes import Changes
 from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import backward_call
+from inplace_magic.fixes.training import backward_call, fixed_draws
 from inplace_magic.fixes.training.forward_slice import CannotRerun, ForwardSlice, Part
 from inplace_magic.fixes.training.rewrite import Rewrite, one_level
 from inplace_magic.trace import TorchCall
@@ -21,9 +23,14 @@ _SAME_LOSSES = "Each step learns from the same losses as before"
 
 def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice | None:
     """Once, after the last step or backward that made the graph unusable."""
+    return _rerun(graph, stale_after(graph, culprit), culprit, when, ())
+
+
+def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
+    """The ops from before this call that have to be made anew."""
     outdated = set(graph.broken)
     if not outdated:
-        return None
+        return outdated
     # A layer that saved no weight raises nothing, and its result is as much out of date.
     for event in graph.snapshot.earlier:
         step = graph.snapshot.flows.of_step(event.site)
@@ -31,8 +38,7 @@ def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice | None:
             for index in graph.older_than(event.time):
                 if not step.updates.isdisjoint(graph.ops[index].parameters):
                     outdated.add(index)
-    stale = graph.downstream(outdated) & graph.older_than(culprit.time)
-    return _rerun(graph, stale, culprit, when, ())
+    return graph.downstream(outdated) & graph.older_than(culprit.time)
 
 
 def each_time(reuse: Reuse, when: str) -> Choice | None:
@@ -69,36 +75,45 @@ def _rerun(
     except CannotRerun:
         return None
     rewrite = Rewrite()
-    rewrite.insert_before(found.document, found.before, _lines(rewrite, found))
     moved = found.movable()
+    texts: dict[Part, list[str]] = {}
+    for part in found.parts:
+        if not (found.runs_more_often and fixed_draws.draws_in(part.statement)):
+            texts[part] = rewrite.lines_of(found.origin, part.statement)
+        elif part.statement in moved:
+            rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
+            texts[rest] = fixed_draws.left_in_place(rewrite, found.origin, part.statement)
+        else:
+            return None
+    rewrite.insert_before(found.document, found.before, _lines(found.origin, texts))
     for statement in moved:
         rewrite.delete(found.origin, statement)
     rewrite.change(retain)
     copied = [part for part in found.parts if part.statement not in moved]
-    repeated = found.parts if found.runs_more_often else copied
-    choice = rewrite.finish(f"run the forward again {when}", _effect(repeated))
+    repeated = list(texts) if found.runs_more_often else copied
+    choice = rewrite.finish(f"run the forward again {when}", effect(repeated))
     if choice is not None and any(part.behaviour.is_random for part in copied):
         return choice.drawing_anew()
     return choice
 
 
-def _lines(rewrite: Rewrite, found: ForwardSlice) -> list[str]:
+def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:
     lines = []
     open_contexts: tuple[ast.With, ...] = ()
-    for part in found.parts:
+    for part, text in texts.items():
         if part.contexts[: len(open_contexts)] != open_contexts:
             open_contexts = ()
         indent = ""
         for context in part.contexts:
             if context not in open_contexts:
                 lines.append(f"{indent}with {', '.join(map(ast.unparse, context.items))}:")
-            indent += one_level(found.origin, context)
+            indent += one_level(document, context)
         open_contexts = part.contexts
-        lines += [indent + line for line in rewrite.lines_of(found.origin, part.statement)]
+        lines += [indent + line for line in text]
     return lines
 
 
-def _effect(repeated: list[Part]) -> str:
+def effect(repeated: list[Part]) -> str:
     text = f"{_SAME_LOSSES}. This loss is now computed from the weights as they are by then."
     if repeated:
         text += " It costs another forward."

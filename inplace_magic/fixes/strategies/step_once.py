@@ -6,14 +6,13 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
-from inplace_magic.code.source import Document
 from inplace_magic.diagnose.causes import CarriedState
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.repair import Choice
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.fixes.training.backward_call import BackwardCall
-from inplace_magic.fixes.training.rewrite import Rewrite
+from inplace_magic.fixes.training.rewrite import Rewrite, unused_name
 
 _ONE_UPDATE = "The loop then makes one update, from the sum of its losses, in place of one for each"
 
@@ -54,8 +53,10 @@ def for_state(state: CarriedState) -> Choice | None:
     )
     loss = body.backward.loss
     names = [each.name for each in state.variables]
-    if loss is None or effects.dotted(loss) in names:
-        return None  # the loss is a running total already
+    if loss is None:
+        return None
+    if effects.dotted(loss) in names:
+        return _of_the_total(body)
     return _summed(body, effect)
 
 
@@ -130,12 +131,41 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
     return True
 
 
+def _of_the_total(body: _Body) -> Choice | None:
+    """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
+    backward = body.backward
+    document, loss = backward.document, backward.loss
+    assert loss is not None
+    total = ast.unparse(loss)
+    for statement in effects.statements_in(body.loop):
+        if total in effects.changes(effects.header_of(statement)) and not _adds_to(
+            statement, total
+        ):
+            return None
+    rewrite = Rewrite()
+    rewrite.delete(document, backward.statement)
+    _moved_out(body, rewrite, [f"{total}.backward()"])
+    effect = f"Each iteration's term of `{total}` then counts once, in one backward."
+    if body.after:
+        effect += f" {_ONE_UPDATE} iteration."
+    return rewrite.finish(f"call backward on `{total}` once, after the loop", effect)
+
+
+def _adds_to(statement: ast.stmt, total: str) -> bool:
+    match statement:
+        case ast.AugAssign(op=ast.Add() | ast.Sub()):
+            return True
+        case ast.Assign(value=ast.BinOp(left=left, op=ast.Add() | ast.Sub())):
+            return effects.dotted(left) == total
+    return False
+
+
 def _summed(body: _Body, effect: str) -> Choice | None:
     backward = body.backward
     document, loss = backward.document, backward.loss
     if loss is None:
         return None
-    total = _unused_name(document, "total_loss")
+    total = unused_name(document, "total_loss", "summed")
     term = document.text_of(loss)
     if not (syntax.is_variable(loss) or isinstance(loss, ast.Call)):
         term = f"({term})"
@@ -157,9 +187,3 @@ def _moved_out(
     for statement in (*body.before, *body.after):
         rewrite.delete(document, statement)
     return rewrite
-
-
-def _unused_name(document: Document, name: str) -> str:
-    while name in document.source.text:
-        name = f"summed_{name}"
-    return name

@@ -11,13 +11,16 @@ from inplace_magic.fixes.training import schedule
 MAX_FUNCTIONS = 200
 
 
-def definitions(document: Document, name: str) -> list[syntax.Function]:
-    """In this file, or in any cell if it is a cell."""
-    documents = [document]
+def documents_beside(document: Document) -> list[Document]:
+    """Those that share its global names: itself, and for a cell the other cells."""
     if document.source.path is None:
-        documents += source.known_cells()
+        return [document, *source.known_cells()]
+    return [document]
+
+
+def definitions(document: Document, name: str) -> list[syntax.Function]:
     found = []
-    for each in documents:
+    for each in documents_beside(document):
         if f"def {name}" in each.source.text:
             found += each.index.definitions(name)
     return found

@@ -203,6 +203,17 @@ class ForwardSlice:
             is_covered = effects.any_within([name], renewed) or name.rpartition(".")[2] in stored
             if "." not in name and not is_covered and effects.any_within(wanted, [root]):
                 yield from self._changers(root, self.parts[0].statement)[-1:]
+        for statement in self._between(self.parts[0].statement):
+            if self._wraps(statement, renewed):
+                yield statement
+
+    def _wraps(self, statement: ast.stmt, renewed: set[str]) -> bool:
+        """Whether it puts a stale result into a distribution, which makes no op."""
+        if not isinstance(statement, ast.Assign) or self._part_with(statement):
+            return False
+        is_earlier = self.changes_scope or syntax.start(statement) < syntax.start(self.before)
+        takes_it = effects.any_within(effects.reads(statement), renewed)
+        return is_earlier and takes_it and repeating.is_a_distribution(self.origin, statement.value)
 
     def _missing_for(self, part: Part, variable: str) -> Iterator[ast.stmt]:
         start = syntax.start(part.statement)

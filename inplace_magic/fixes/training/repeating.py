@@ -24,10 +24,13 @@ _PURE = {
 class Behaviour:
     """What a statement does besides what its own text binds and reads."""
 
-    is_random: bool
+    draws: int  # calls that draw random numbers
     updates_statistics: bool  # BatchNorm's, once more for each run
     stores: frozenset[str]  # attributes that its callees set, by their last names
-    loads: frozenset[str]  # attributes that it or its callees read
+
+    @property
+    def is_random(self) -> bool:
+        return self.draws > 0
 
 
 def callees_of(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
@@ -52,7 +55,9 @@ def behaviour_of(
     seen = {place.node for call in calls for place in call.source_frames}
     functions = callees_of(calls, depth)
     for call in effects.calls_in(statement):
-        if call in seen or _only_computes(call, values):
+        if _builds_a_layer(call):
+            return None
+        if call in seen or _only_computes(call, values) or is_a_distribution(document, call):
             continue
         definitions = callees.definitions(document, syntax.called(call))
         if not definitions:
@@ -69,10 +74,9 @@ def behaviour_of(
     names = [syntax.called(call) for tree in trees for call in effects.calls_in(tree)]
     names += [call.op for call in calls]
     return Behaviour(
-        is_random=any(map(_RANDOM.search, names)),
+        draws=len(list(filter(_RANDOM.search, names))),
         updates_statistics=any(call.op == "batch_norm" for call in calls),
         stores=frozenset(stores),
-        loads=frozenset().union(*map(effects.attributes_read, trees)),
     )
 
 
@@ -83,6 +87,31 @@ def _makes_a_leaf(statement: ast.stmt) -> bool:
             return True
         if syntax.keyword_of(call, "requires_grad"):
             return True
+    return False
+
+
+def _builds_a_layer(call: ast.Call) -> bool:
+    """As `nn.Linear(4, 2)(x)` does, with new weights each time."""
+    name = syntax.called(call)
+    is_class = name[:1].isupper() and not name.endswith("Loss")
+    return is_class and f".{ast.unparse(call.func)}".endswith(f".nn.{name}")
+
+
+def is_a_distribution(document: Document, call: ast.expr) -> bool:
+    """Whether it builds an object of `torch.distributions`, by whatever name that was imported."""
+    if not isinstance(call, ast.Call):
+        return False
+    if ast.unparse(call.func).startswith("torch.distributions."):
+        return True
+    root = effects.root_of(ast.unparse(call.func))
+    for each in callees.documents_beside(document):
+        for statement in each.tree.body if each.tree else ():
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                continue
+            for alias in statement.names:
+                path = f"{getattr(statement, 'module', None) or ''}.{alias.name}".lstrip(".")
+                if (alias.asname or alias.name) == root and path.startswith("torch.distributions"):
+                    return True
     return False
 
 

@@ -24,6 +24,12 @@ class Rewrite:
     def change(self, found: Iterable[Change]) -> None:
         self._changes += found
 
+    def mentions(self, name: str) -> bool:
+        return any(name in change.text for change in self._changes)
+
+    def rule_out(self) -> None:
+        self._is_possible = False
+
     def lines_of(self, document: Document, statement: ast.stmt) -> list[str]:
         """Its lines with their comments, without the indentation that they share."""
         indent = self._indent(document, statement)
@@ -42,7 +48,8 @@ class Rewrite:
         self._changes.append(changes.splice(document, at, at, text))
 
     def insert_after(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
-        text = "".join(f"\n{line}" for line in _indented(lines, self._indent(document, statement)))
+        indent = self._indent_of_line(document, statement)
+        text = "".join(f"\n{line}" for line in _indented(lines, indent))
         last = document.end_of(statement)[0]
         at = last, len(document.line(last))
         self._changes.append(changes.splice(document, at, at, text))
@@ -72,9 +79,24 @@ class Rewrite:
             self._is_possible = False
         return indent or ""
 
+    def _indent_of_line(self, document: Document, last: ast.stmt) -> str:
+        """Lines can follow `a; b`, where this is `b`."""
+        block = flow.block_of(document, last)
+        first = next((each for each in block if each.end_lineno == last.lineno), last)
+        indent = changes.indent_of(document, first)
+        if indent is None or not changes.ends_its_line(document, last):
+            self._is_possible = False
+        return indent or ""
+
     def _empties_a_block(self) -> bool:
         gone = {statement for _, statement in self._deleted}
         return any(set(flow.block_of(*each)) <= gone for each in self._deleted)
+
+
+def unused_name(document: Document, name: str, prefix: str) -> str:
+    while name in document.source.text:
+        name = f"{prefix}_{name}"
+    return name
 
 
 def one_level(document: Document, compound: ast.With | ast.FunctionDef) -> str:
