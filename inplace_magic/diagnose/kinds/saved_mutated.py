@@ -35,7 +35,11 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         if advice:
             return advice
         if not self.culprits:
-            return "Run the code that builds the graph, and all that follows it, under the check."
+            return (
+                f"Keep {quoted(self.variables.name, 'the tensor')} from changing between this "
+                "forward and its backward, with a lock if another thread uses it. If some code ran "
+                "unchecked in between, check that too, to find the write."
+            )
         if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
             return weights.change_later(self.variables)
         name = quoted(self.variables.written or self.variables.name, "the tensor")

@@ -82,7 +82,7 @@ def _kind_of_cut(reuse: Reuse) -> str:
     takers = graph.downstream(reuse.entries) - reuse.older
     if all(graph.name_of(each) in ("add", "iadd", "radd") for each in takers):
         return "If the total is not meant to add up over the iterations, set it to 0 there instead."
-    return _TRUNCATED
+    return f"{_TRUNCATED} If the values are not meant to carry over, reset them there instead."
 
 
 def _names(variables: Sequence[StateVariable]) -> str:
