@@ -14,7 +14,7 @@ lstm = nn.LSTMCell(3, 3)
 opt1 = torch.optim.SGD(first.parameters(), lr=0.1)
 opt2 = torch.optim.SGD(second.parameters(), lr=0.1)
 both = torch.optim.SGD([*first.parameters(), *second.parameters(), *lstm.parameters(), v], lr=0.1)
-data = torch.randn(4, 3, 3)
+data, criterion = torch.randn(4, 3, 3), nn.MSELoss()
 """
 WEIGHTS = "result = [*first.parameters(), *second.parameters(), *lstm.parameters(), v]"
 
@@ -61,8 +61,9 @@ EDITS = {
               score.square().mean().backward(retain_graph=True)
         -     opt2.step()
               opt1.zero_grad()
-        -     score.mean().backward()
-        +     score.mean().backward(inputs=list(first.parameters()))
+              loss = criterion(score, x)
+        -     loss.backward()
+        +     loss.backward(inputs=list(first.parameters()))
         +     opt2.step()
               opt1.step()
         """,
@@ -446,6 +447,94 @@ EDITS = {
               opt1.step()
         """,
     ),
+    "a list of pairs that is never emptied": Case(
+        "never-emptied",
+        "empty `pairs` after each step",
+        """
+          pairs = []
+          for episode in data:
+        +     pairs = []
+              for state in episode:
+                  out = first(state)
+                  pairs.append((out.log_softmax(0)[0], out[1]))
+              opt1.zero_grad()
+              sum(p * value for p, value in pairs).backward()
+              opt1.step()
+        """,
+    ),
+    "a perturbation becomes a leaf again": Case(
+        "carried-graph",
+        "detach `delta` between iterations",
+        """
+          delta = torch.zeros(3, 3, requires_grad=True)
+          for x in data:
+              delta.retain_grad()
+              opt1.zero_grad()
+              first(x + delta).square().mean().backward()
+              opt1.step()
+              delta = (delta + delta.grad).clamp(-0.1, 0.1)
+        +     delta = delta.detach().requires_grad_()
+        """,
+    ),
+    "a prediction slides into the next input": Case(
+        "carried-graph",
+        "keep `guess` without the graph",
+        """
+          window = x[0]
+          for _ in range(4):
+              guess = first(window)
+              opt1.zero_grad()
+              guess.square().sum().backward()
+              opt1.step()
+        -     window = torch.cat([window[1:], guess[:1]])
+        +     window = torch.cat([window[1:], guess[:1]]).detach()
+        """,
+    ),
+    "a total that is reset at each step": Case(
+        "carried-graph",
+        "detach `loss` between iterations",
+        """
+          loss = 0
+          for index, x in enumerate(data):
+        -     loss = loss + first(x).square().mean()
+        +     loss = first(x).square().mean()
+              loss.backward()
+              if index % 2:
+                  opt1.step()
+                  opt1.zero_grad()
+                  loss = 0
+        """,
+    ),
+    "a second forward gets the noise of the first": Case(
+        "optimizer-step",
+        "run the forward again after the step",
+        """
+          for x in data:
+        -     score = second(first(torch.randn(3, 3)) + x)
+        +     noise = torch.randn(3, 3)
+        +     score = second(first(noise) + x)
+              opt2.zero_grad()
+              score.square().mean().backward(retain_graph=True)
+              opt2.step()
+        +     score = second(first(noise) + x)
+              opt1.zero_grad()
+              score.mean().backward()
+              opt1.step()
+        """,
+    ),
+    "noise that is shaped like a moved result moves with it": Case(
+        "computed-once",
+        "run the forward again",
+        """
+        - mean = first(x)
+        - code = mean + 0 * torch.randn_like(mean)
+          for _ in range(3):
+        +     code = first(x)
+              both.zero_grad()
+              second(code).square().mean().backward()
+              both.step()
+        """,
+    ),
     "a target from before the loop": Case(
         "target-with-graph",
         "detach `target`",
@@ -616,6 +705,18 @@ REFUSALS = {
             both.zero_grad()
             (code - x).square().mean().backward()
             both.step()
+        """,
+    ),
+    "a list that is read after the loop is not emptied": (
+        "empty",
+        """
+        outputs = []
+        for x in data:
+            outputs.append(first(x))
+            opt1.zero_grad()
+            torch.cat(outputs).square().mean().backward()
+            opt1.step()
+        print(torch.cat(outputs).mean())
         """,
     ),
     "a step does not move past the call that clears its gradients": (

@@ -37,6 +37,7 @@ FINDINGS = {
         "gan-broken": (MUTATED, "critic_optimizer.step()"),
         "state-freed": ("error[freed-graph]", "state.square().sum().backward()"),
         "state-retained": (MUTATED, "optimizer.step()"),
+        "once-broken": ("error[freed-graph]", "loss.backward()"),
     },
     "04_silent_faults": {
         "data": ("error[silent]", "y.data -= 1"),
@@ -51,6 +52,10 @@ PRINTED = {
     "data": r"gradient: -0\.75",
     "training": r"final loss: 0\.0\d with the true gradients, 0\.[2-9]\d through",
     "numpy": r"255\., 510\., 765\.",
+    "gan-tempting": r"mean (?![12]\.)",
+    "gan-repaired": r"mean (1\.[89]|2\.[0-2]), spread 0\.[4-6]",
+    "flows": r"critic.* on \[9\]\n.*generator.* on \[14\]",
+    "once-compared": r"detached: loss 0\.[2-9]\d\ncomputed in the loop: loss 0\.00",
     "verdict": r"verified -> out = out \+ x",
     "memory": r"128 KiB +relu",
 }

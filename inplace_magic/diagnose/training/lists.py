@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training import frames
-from inplace_magic.diagnose.training.holders import StateVariable
 from inplace_magic.diagnose.training.reuse import Reuse
-from inplace_magic.trace import TorchCall
+from inplace_magic.trace import TensorValue, TorchCall
 
+_ITEM = re.compile(r"([\w.]+)\[\d+\]")
 _GROWING = ("append", "extend")
 _SHRINKING = ("clear", "pop", "popleft", "remove")
 # Ops that compare old items with new ones, as a loss does with a bank of negatives.
@@ -27,20 +28,17 @@ class GrowingLists:
     is_complete: bool  # False if one that grows along with them has no name in that frame
 
 
-def find(reuse: Reuse, variables: Sequence[StateVariable]) -> GrowingLists | None:
-    """`variables` are those that carry the older graph."""
-    if reuse.loop is None or reuse.depth is None or not variables:
+def find(reuse: Reuse) -> GrowingLists | None:
+    if reuse.loop is None or reuse.depth is None:
         return None
-    if any(each.kind != "list" or each.time < reuse.ended for each in variables):
-        return None  # it is filled after the backward, for the next iteration
     graph = reuse.graph
     takers = graph.downstream(reuse.entries) - reuse.older
     if any(graph.ops[each].parameters or graph.name_of(each) in _MIXING for each in takers):
         return None
     calls = [graph.backward, *(op.call for op in graph.ops if op.call)]
     code = [reuse.loop, *_functions_below(calls, reuse.depth)]
-    names = [each.name for each in variables]
-    if not all(_only_grows(_last_part(name), code) for name in names):
+    names = _holding(reuse, code)
+    if not names or not all(_only_grows(_last_part(name), code) for name in names):
         return None
     users = [graph.backward, *(graph.ops[each].call for each in takers)]
     in_the_loss = _feeding(users, code)
@@ -54,6 +52,34 @@ def find(reuse: Reuse, variables: Sequence[StateVariable]) -> GrowingLists | Non
             is_complete &= name is not None
             names += filter(None, [name])
     return GrowingLists(tuple(names), is_complete)
+
+
+def _holding(reuse: Reuse, code: list[ast.AST]) -> list[str]:
+    """The lists whose items lead into the older graph. Empty if something else does too."""
+    assert reuse.depth is not None
+    ops: dict[str, set[int | None]] = {}
+    newest: dict[str, int] = {}
+    for name, value in reuse.graph.snapshot.values[reuse.depth].items():
+        item = _ITEM.match(name)
+        if item and isinstance(value, TensorValue):
+            ops.setdefault(item[1], set()).add(value.op)
+            newest[item[1]] = max(value.time, newest.get(item[1], 0))
+    found = []
+    for name, held in ops.items():
+        # One that is filled after the backward is there for the next iteration.
+        if held & reuse.entries and newest[name] > reuse.ended and _grows(_last_part(name), code):
+            found.append(name)
+    # A long list is only looked into at its start, so an entry counts by its line.
+    calls = [reuse.graph.ops[each].call for each in reuse.entries]
+    held_calls = [reuse.graph.ops[op].call for name in found for op in ops[name] if op is not None]
+    sites = {call.site for call in held_calls if call}
+    return found if all(call and call.site in sites for call in calls) else []
+
+
+def _grows(last: str, code: list[ast.AST]) -> bool:
+    calls = (call for tree in code for call in effects.calls_in(tree))
+    growing = (call for call in calls if syntax.called(call) in _GROWING)
+    return any(_is_variable_called(syntax.receiver(call), last) for call in growing)
 
 
 def _last_part(variable: str) -> str:

@@ -30,9 +30,13 @@ def repair(state: CarriedState) -> Choice | None:
     later = schedule.following(document, backward)
     if any(callees.may_run_a_backward(document, each) for each in later):
         return None
+    statements = _after_the_forward(reuse, backward)
+    for op in reuse.graph.ops:
+        if op.parameters and frames.statement_at(op.call, reuse.depth) in statements:
+            return None  # what is kept would get a graph of its own
     handed: dict[ast.Name, None] = {}
     for entry in sorted(reuse.entries):
-        arguments = _arguments_for(reuse, entry, document, _after_the_forward(reuse, backward))
+        arguments = _arguments_for(reuse, entry, document, statements)
         if not arguments:
             return None
         handed.update(dict.fromkeys(arguments))
@@ -76,11 +80,10 @@ def _arguments_for(
         if made is None or taker is None:
             return []
         arguments = []
-        for statement, owner, argument in _handings(statements):
+        for argument in _handed_to(taker, statements):
             value = values.get(argument.id)
             is_same = isinstance(value, TensorValue) and value.site == made.site
-            is_taken = taker is statement or effects.any_within(effects.reads(taker), [owner])
-            if is_same and is_taken and _is_as_it_was(document, argument, statements):
+            if is_same and _is_as_it_was(document, argument, statements):
                 arguments.append(argument)
         if not arguments:
             return []
@@ -88,16 +91,19 @@ def _arguments_for(
     return found
 
 
-def _handings(statements: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str, ast.Name]]:
-    """Each statement like `owner.method(argument)`, with those two."""
+def _handed_to(taker: ast.stmt, statements: list[ast.stmt]) -> Iterator[ast.Name]:
+    """The names that this statement reads, or that go into an `owner.method(…)` which it reads."""
+    if taker in statements:
+        names = (each for each in ast.walk(taker) if isinstance(each, ast.Name))
+        yield from (each for each in names if isinstance(each.ctx, ast.Load))
+        return
     for statement in statements:
         if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
             continue
         receiver = syntax.receiver(statement.value)
-        owner = receiver and effects.owner_of(receiver)
-        for argument in statement.value.args:
-            if owner and isinstance(argument, ast.Name):
-                yield statement, owner, argument
+        owner = None if receiver is None else effects.owner_of(receiver)
+        if owner and effects.any_within(effects.reads(taker), [owner]):
+            yield from (each for each in statement.value.args if isinstance(each, ast.Name))
 
 
 def _is_as_it_was(document: Document, argument: ast.Name, statements: list[ast.stmt]) -> bool:

@@ -14,7 +14,7 @@ from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes import examples
 from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import backward_call, schedule
+from inplace_magic.fixes.training import backward_call, callees, schedule
 from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.quantities import listed
 
@@ -40,9 +40,14 @@ def repair(state: CarriedState) -> Choice | None:
     if state.starved:
         return _update_later(state, reuse, document, last, rewrite)
     anchor = _after_aliases(reuse, variables, document, last)
+    if anchor is not None and _may_be_reset(reuse, variables, anchor):
+        anchor = backward if _is_the_last_use(document, backward, variables) else None
     if anchor is None or _may_be_reset(reuse, variables, anchor):
         return None
-    rewrite.insert_after(document, anchor, [detaching(each) for each in variables])
+    lines = [_cut(each, reuse, schedule.following(document, anchor)) for each in variables]
+    if None in lines:
+        return None
+    rewrite.insert_after(document, anchor, list(filter(None, lines)))
     names = _names(variables)
     return rewrite.finish(
         f"detach {names} between iterations",
@@ -62,8 +67,8 @@ def in_words(state: CarriedState) -> Choice:
         )
     return Choice.in_words(
         f"detach {name} between iterations",
-        "Do that after each backward, or reset it there if it is not meant to carry over. Each "
-        f"step then learns from its own iteration only. {_TRUNCATED}",
+        "Do that where it is stored for a later iteration, or after each backward. Each step then "
+        "learns from its own iteration only. If it is not meant to carry over, reset it instead.",
     )
 
 
@@ -75,6 +80,39 @@ def detaching(variable: StateVariable) -> str:
     if variable.kind == "list":
         return f"{name}[:] = [{part}.detach() for {part} in {name}]"
     return f"{name} = {name}.detach()"
+
+
+def _cut(variable: StateVariable, reuse: Reuse, later: list[ast.stmt]) -> str | None:
+    """State whose own gradient the loop reads, as an attack's is, must become a leaf again."""
+    name = variable.name
+    if reuse.loop is None or not _needs_gradient(name, reuse.loop):
+        return detaching(variable)
+    if variable.kind != "tensor" or any(_needs_gradient(name, each) for each in later):
+        return None
+    return f"{detaching(variable)}.requires_grad_()"
+
+
+def _needs_gradient(name: str, code: ast.AST) -> bool:
+    if effects.any_within(effects.reads(code), [f"{name}.grad", f"{name}.retain_grad"]):
+        return True
+    for call in effects.calls_in(code):
+        if syntax.called(call) == "grad" and any(name in effects.reads(x) for x in call.args[1:2]):
+            return True
+    return False
+
+
+def _is_the_last_use(
+    document: Document, backward: ast.stmt, variables: Sequence[StateVariable]
+) -> bool:
+    """Whether the rest of the iteration has no backward, and at most resets the state."""
+    for statement in schedule.following(document, backward):
+        if callees.may_run_a_backward(document, statement):
+            return False
+        for variable in variables:
+            is_changed = effects.any_within([variable.name], effects.changes(statement))
+            if is_changed and not _only_resets(statement, variable):
+                return False
+    return True
 
 
 def _kind_of_cut(reuse: Reuse) -> str:

@@ -103,6 +103,7 @@ def _can_pass(
 ) -> bool:
     """Whether nothing in between sees the new weights, or changes the gradients of the step."""
     values = graph.snapshot.values[depth]
+    made_ops = _calls_straight_into_torch(graph, depth)
     for statement in passed:
         earlier = [each for each in moved if syntax.start(each) < syntax.start(statement)]
         touched = frozenset().union(*(schedule.action_of(each, values).touches for each in earlier))
@@ -113,7 +114,7 @@ def _can_pass(
             return False
         if action.has_backward and not _stays_out_of(graph, depth, statement, touched):
             return False
-        if not (action.clears or action.has_backward or _only_computes(statement)):
+        if not (action.clears or action.has_backward or _only_computes(statement, made_ops)):
             return False
         for each in earlier:
             if effects.any_within(effects.reads(statement), effects.changes(each)):
@@ -134,10 +135,16 @@ def _stays_out_of(
     return bool(flows) and all(each and touched.isdisjoint(each.reaches) for each in flows)
 
 
-def _only_computes(statement: ast.stmt) -> bool:
+def _calls_straight_into_torch(graph: BackwardGraph, depth: int) -> set[ast.AST | None]:
+    """Such as `criterion(…)`: those that made an op, with no code of the user's inside."""
+    calls = [op.call for op in graph.ops if op.call]
+    return {call.node for call in calls if len(call.source_frames) == depth + 1}
+
+
+def _only_computes(statement: ast.stmt, made_ops: set[ast.AST | None]) -> bool:
     """A scheduler's step or a call of the user's may depend on the order."""
     for call in effects.calls_in(statement):
-        if isinstance(call.func, ast.Name) and call.func.id != "print":
+        if isinstance(call.func, ast.Name) and call.func.id != "print" and call not in made_ops:
             return False
         if syntax.called(call) in ("step", "update"):
             return False

@@ -13,8 +13,9 @@ from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes.changes import Changes
 from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import backward_call, fixed_draws
-from inplace_magic.fixes.training.forward_slice import CannotRerun, ForwardSlice, Part
+from inplace_magic.fixes.training import backward_call, fixed_draws, moving, rerun_checks
+from inplace_magic.fixes.training.forward_slice import ForwardSlice, Part
+from inplace_magic.fixes.training.rerun_place import CannotRerun, RerunPlace
 from inplace_magic.fixes.training.rewrite import Rewrite, one_level
 from inplace_magic.trace import TorchCall
 
@@ -71,25 +72,26 @@ def _rerun(
     if not stale:
         return None
     try:
-        found = ForwardSlice(graph, stale, culprit)
+        place = RerunPlace(graph, stale, culprit)
+        found = ForwardSlice(place)
+        rerun_checks.check(found)
     except CannotRerun:
         return None
     rewrite = Rewrite()
-    moved = found.movable()
+    moved = moving.movable(found)
     texts: dict[Part, list[str]] = {}
     for part in found.parts:
-        if not (found.runs_more_often and fixed_draws.draws_in(part.statement)):
-            texts[part] = rewrite.lines_of(found.origin, part.statement)
-        elif part.statement in moved:
-            rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
-            texts[rest] = fixed_draws.left_in_place(rewrite, found.origin, part.statement)
+        draw = fixed_draws.draw_in(found, part)
+        if draw is None:
+            texts[part] = rewrite.lines_of(place.origin, part.statement)
         else:
-            return None
-    rewrite.insert_before(found.document, found.before, _lines(found.origin, texts))
+            rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
+            texts[rest] = fixed_draws.name_it(rewrite, found, draw, moves=part.statement in moved)
+    rewrite.insert_before(place.document, place.before, _lines(place.origin, texts))
     for statement in moved:
-        rewrite.delete(found.origin, statement)
+        rewrite.delete(place.origin, statement)
     rewrite.change(retain)
-    copied = [part for part in found.parts if part.statement not in moved]
+    copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
     choice = rewrite.finish(f"run the forward again {when}", effect(repeated))
     if choice is not None and any(part.behaviour.is_random for part in copied):

@@ -33,6 +33,10 @@ class Behaviour:
         return self.draws > 0
 
 
+def is_random(call: ast.Call) -> bool:
+    return _RANDOM.search(syntax.called(call)) is not None
+
+
 def callees_of(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
     """The functions that these calls went through, below the frame at `depth`."""
     found: dict[syntax.Function, None] = {}

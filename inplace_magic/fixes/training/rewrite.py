@@ -27,9 +27,6 @@ class Rewrite:
     def mentions(self, name: str) -> bool:
         return any(name in change.text for change in self._changes)
 
-    def rule_out(self) -> None:
-        self._is_possible = False
-
     def lines_of(self, document: Document, statement: ast.stmt) -> list[str]:
         """Its lines with their comments, without the indentation that they share."""
         indent = self._indent(document, statement)
