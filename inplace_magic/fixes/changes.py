@@ -61,6 +61,19 @@ def cloned(document: Document, node: ast.expr) -> Changes:
     return wrap(document, node, "(", ").clone()")
 
 
+def with_keyword(document: Document, call: ast.Call, keyword: str) -> Changes:
+    """Add `name=value` as the last argument."""
+    given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    if not given:
+        line, column = document.end_of(call)
+        at = line, column - 1
+        return (splice(document, at, at, keyword),)
+    at = document.end_of(max(given, key=syntax.end))
+    if document.line(at[0])[at[1] :].lstrip().startswith("))"):
+        return ()  # the last argument may be in brackets of its own
+    return (splice(document, at, at, f", {keyword}"),)
+
+
 def without_keyword(document: Document, call: ast.Call, name: str) -> Changes:
     """Drop a keyword argument, and the comma before it."""
     keyword = syntax.keyword_of(call, name)

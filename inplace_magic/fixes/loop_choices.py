@@ -26,6 +26,7 @@ from inplace_magic.fixes.strategies import (
     detach_handed,
     detach_state,
     detach_target,
+    differentiable_grad,
     empty_lists,
     limit_backward,
     make_property,
@@ -76,7 +77,7 @@ def for_older_graph(cause: OlderGraphCause, *, was_freed: bool) -> list[Choice]:
         case ConstantTarget():
             return [detach_target.repair(cause) or detach_target.in_words(cause)]
         case KeptResult():
-            return [_renew(cause)]
+            return [make_property.uncached(cause.made_at) or _renew(cause)]
         case _:
             assert_never(cause)
 
@@ -107,6 +108,7 @@ def for_shared_graph(
     edits = []
     if graph is not None and earlier is not None:
         edits = _best(
+            differentiable_grad.choice(earlier),
             limit_backward.earlier_one(graph, earlier),
             limit_backward.this_one(graph),
             two_losses.summed(graph, earlier),

@@ -67,10 +67,20 @@ def clone_first(target: Target) -> Changes:
     if target.root is None:
         return changes.cloned(document, syntax.chain(target.written)[-1])
     if target.is_statement:
+        if _saves_what_it_overwrites(target):
+            return ()
         return changes.before(document, target.statement, f"{target.name} = {target.name}.clone()")
     if only_result_is_used(target):
         return changes.cloned(document, target.root)
     return ()
+
+
+def _saves_what_it_overwrites(target: Target) -> bool:
+    """As `x[t] = layer(x[t - 1])` does. It would do the same to the clone."""
+    if target.saved_by is None or target.saved_by.differing_iterations(target.write.call):
+        return False
+    is_one_statement = any(each.statement is target.statement for each in target.saved_by.stack)
+    return is_one_statement and len(target.document.index.uses(target.statement, target.key)) > 1
 
 
 def clone_argument(target: Target) -> Changes:

@@ -38,7 +38,7 @@ class Comparison:
     def _starved(self) -> str | None:
         trained, waiting = _trained(self.before), self._waiting()
         if not trained | waiting:
-            raise Unverifiable("no parameter learns in the cell as written")
+            raise Unverifiable("the cell as written stops before any optimizer is seen to learn")
         fed: set[int] = set()
         for backward in self.after.backwards:
             fed |= backward.reaches - backward.discarded if self.after.steps else backward.reaches

@@ -41,6 +41,9 @@ def patched(
         shown = replace(shown, compiled=after, typed_lines=line_map(edited.text, after))
     filename = next(iter(own)).__code__.co_filename
     old, new = _functions_in(before, filename), _functions_in(after, filename)
+    added = {each.co_qualname for each in new} - {each.co_qualname for each in old}
+    if any("<" not in name for name in added):
+        raise Unverifiable(f"the edit adds a method in {text.label}: apply it and run that")
     new_ids = set(map(id, new))
 
     def resolve(code: CodeType) -> Document | None:

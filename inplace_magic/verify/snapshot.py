@@ -65,7 +65,7 @@ class Snapshot:
     def staged(self) -> Iterator[StagedCopy]:
         """Put a copy of the starting state in place of the present one."""
         stage, memo = StagedCopy(), _memo(Reachable.of(self._values))
-        values = copy.deepcopy(self._values, memo)
+        values = _deep_copy(self._values, memo)
         for tensor in self._cut:
             memo[id(tensor)].register_hook(lambda _: stage.doubts.append(_EARLIER_GRAPH))
         with contextlib.ExitStack() as undo:
@@ -94,7 +94,7 @@ class Snapshot:
         memo, copied = _memo(reachable), []
         for variable, value in zip(variables, values, strict=True):
             try:
-                copied.append(copy.deepcopy(value, memo))
+                copied.append(_deep_copy(value, memo))
             except Exception as error:
                 if variable.owner is not self.namespace:
                     raise Unverifiable(f"the starting state cannot be copied: {error}") from None
@@ -119,6 +119,20 @@ _EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
 def _held(values: list[Any]) -> list[Any]:
     reachable = Reachable.of(values)
     return [*reachable.tensors, *reachable.arrays]
+
+
+def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    """An optimizer's own copy drops its other attributes, without which L-BFGS cannot step."""
+    known = len(memo.get(id(memo), ()))
+    twin = copy.deepcopy(value, memo)
+    for original in memo.get(id(memo), [])[known:]:  # where `deepcopy` lists what it has copied
+        if isinstance(original, torch.optim.Optimizer):
+            attributes = vars(memo[id(original)])
+            for name, attribute in vars(original).items():
+                # A scheduler's wrapper of `step` would step the original.
+                if name not in attributes and not callable(attribute):
+                    attributes[name] = copy.deepcopy(attribute, memo)
+    return twin
 
 
 def _memo(reachable: Reachable) -> dict[int, Any]:

@@ -1,5 +1,6 @@
 """The widget in real JupyterLab and Notebook 7, with a real kernel."""
 
+import contextlib
 import json
 import re
 from xml.etree import ElementTree
@@ -388,8 +389,13 @@ def test_notebook_7_shows_the_widget_and_reaches_its_cells(browser, server):
     idle = tab.page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
     expect(idle).to_be_attached(timeout=PATIENCE * 1000)
     for index in range(2):
-        tab.page.locator(".cm-content").nth(index).press("ControlOrMeta+Enter")
         prompt = tab.page.locator(".jp-InputPrompt").nth(index)
+        # On a busy machine the page shows "idle" before it takes keys, and drops the first ones.
+        for _ in range(10):
+            tab.page.locator(".cm-content").nth(index).press("ControlOrMeta+Enter")
+            with contextlib.suppress(AssertionError):
+                expect(prompt).not_to_have_text("[ ]:", timeout=10_000)
+                break
         expect(prompt).to_have_text(f"[{index + 1}]:", timeout=PATIENCE * 1000)
     root = tab.page.locator(LIVE)
     root.locator(".node.saved").click(timeout=PATIENCE * 1000)

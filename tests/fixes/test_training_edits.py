@@ -535,6 +535,81 @@ EDITS = {
               both.step()
         """,
     ),
+    "a reference that the loop's own result is set against": Case(
+        "target-with-graph",
+        "detach `reference`",
+        """
+        - reference = first(x).sum(1)
+        + reference = first(x).sum(1).detach()
+          for _ in range(3):
+              margin = first(x).sum(1)
+              opt1.zero_grad()
+              F.softplus(reference - margin).mean().backward()
+              opt1.step()
+        """,
+    ),
+    "a critic's score of other data is no reference": Case(
+        "computed-once",
+        "run the forward again",
+        """
+        - real = first(x).mean()
+          for fake in data:
+        +     real = first(x).mean()
+              opt1.zero_grad()
+              (first(fake).mean() - real).backward()
+              opt1.step()
+        """,
+    ),
+    "a derivative that the loss learns from": Case(
+        None,
+        "take the derivative with `create_graph=True`",
+        """
+          def predict(positions):
+              energy = first(positions).sum()
+        -     (force,) = torch.autograd.grad(energy, positions)
+        +     (force,) = torch.autograd.grad(energy, positions, create_graph=True)
+              return energy, force
+          for x in data:
+              energy, force = predict(x.clone().requires_grad_())
+              opt1.zero_grad()
+              (energy.square() + force.square().sum()).backward()
+              opt1.step()
+        """,
+    ),
+    "a constructor that ran in an unchecked cell": Case(
+        "computed-once",
+        "compute `self.spread` again whenever it is read",
+        """
+          class Noisy:
+              def __init__(self):
+                  self.raw = v
+        -         self.spread = self.raw.exp()
+          model = Noisy()
+          ---
+          for x in data:
+              both.zero_grad()
+        -     (x * model.spread).square().mean().backward()
+        +     (x * v.exp()).square().mean().backward()
+              both.step()
+        """,
+    ),
+    "a cached property": Case(
+        "kept-result",
+        "compute `kernel` again whenever it is read",
+        """
+          import functools
+          class Process:
+        -     @functools.cached_property
+        +     @property
+              def kernel(self):
+                  return v.exp()
+          model = Process()
+          for x in data:
+              both.zero_grad()
+              (x * model.kernel).square().mean().backward()
+              both.step()
+        """,
+    ),
     "a target from before the loop": Case(
         "target-with-graph",
         "detach `target`",
@@ -719,6 +794,17 @@ REFUSALS = {
         print(torch.cat(outputs).mean())
         """,
     ),
+    "a limit that would still free the shared part": (
+        "limit",
+        """
+        leak = second(first(x)).square().mean()
+        leak.backward()
+        opt1.zero_grad()
+        (-leak).backward(inputs=list(first.parameters()))
+        opt1.step()
+        opt2.step()
+        """,
+    ),
     "a step does not move past the call that clears its gradients": (
         "move",
         """
@@ -796,3 +882,19 @@ def test_a_cached_result_is_not_taken_for_state(bench):
     assert [cause.name for cause in finding.causes] == ["kept-result"]
     (fix,) = finding.fixes
     assert not fix.edits and "leave `v` without a gradient" in fix.explanation
+
+
+def test_each_edit_of_a_line_that_reads_the_table_it_fills_gives_the_true_gradient(bench):
+    program = """
+        path = torch.ones(4, 3)
+        for t in range(1, 4):
+            path[t] = path[t - 1] + first(path[t - 1])
+        path.square().sum().backward()
+        result = [each.grad for each in first.parameters()]
+    """
+    cells = [NETWORKS, *cells_of(program)[0]]
+    report = bench.check(cells)
+    edited = [applied(cells, report, fix) for fix in report.errors[0].fixes]
+    assert len(edited) > 1
+    for each in edited:
+        assert_same(run_plain(each), run_plain(cells, cloning=True), each)

@@ -208,3 +208,36 @@ def test_tells_apart_the_losses_that_share_one_backward_line(verdict):
 def test_a_further_fault_is_not_held_against_the_edit(verdict):
     fix = verdict(GAN + "        score.sum().backward()\n", FORWARD_AGAIN)
     assert fix.verdict == "not-run" and "further" in fix.verdict_reason
+
+
+def test_an_edit_of_a_closure_is_verified_with_a_copy_of_its_optimizer(run_cell, check_cell):
+    run_cell(textwrap.dedent(NETWORKS) + "solver = torch.optim.LBFGS(gen.parameters())")
+    program = """
+        out = gen(x).tanh()
+        def closure():
+            solver.zero_grad()
+            loss = out.square().mean()
+            loss.backward()
+            return loss
+        solver.step(closure)
+    """
+    assert check_cell(program, "--verify").errors[0].fixes[0].verdict == "verified"
+
+
+def test_a_property_for_an_object_that_exists_already_is_not_called_wrong(run_cell, check_cell):
+    model = """
+    class Scaled:
+        def __init__(self):
+            self.raw = gen.bias
+            self.scale = self.raw.exp()
+    """
+    run_cell(textwrap.dedent(NETWORKS + model))
+    program = """
+        model = Scaled()
+        for _ in range(3):
+            opt_g.zero_grad()
+            (x * model.scale).sum().backward()
+            opt_g.step()
+    """
+    fix = check_cell(program, "--verify").errors[0].fixes[0]
+    assert fix.edits and fix.verdict == "not-run" and "adds a method" in fix.verdict_reason

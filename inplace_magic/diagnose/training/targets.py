@@ -1,12 +1,15 @@
 """Tells a target, which a loss should treat as a constant, from a result that it should train.
 
 Detaching the wrong one runs without an error, and stops a network from learning what it should.
-So only the well-known forms count: the other side of a comparison, an advantage, and the old
-probability in a ratio of two.
+So only the well-known forms count: the other side of a comparison, an advantage, the old
+probability in a ratio of two, and a reference that the loop's own result is set against.
 """
 
 from __future__ import annotations
 
+import ast
+
+from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 
 _DIFFERENCES = {"sub", "rsub"}
@@ -38,6 +41,7 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
                 _compares(graph, join)
                 or _weighs_a_log_probability(graph, join, entry, part)
                 or (entry in older and _divides_probabilities(graph, join, entry))
+                or (entry in older and _meets_its_own_repeat(graph, join, entry))
             )
             if not is_constant:
                 return frozenset()
@@ -63,6 +67,21 @@ def _divides_probabilities(graph: BackwardGraph, join: int, entry: int) -> bool:
     sides = (graph.upstream(others), graph.upstream([entry]))
     are_probabilities = all(any(graph.name_of(op) in _PROBABILITIES for op in ops) for ops in sides)
     return graph.name_of(join) in _QUOTIENTS and are_probabilities
+
+
+def _meets_its_own_repeat(graph: BackwardGraph, join: int, entry: int) -> bool:
+    """The other side is the same code on the same names. Computed again, the two would cancel."""
+    old = graph.ops[entry].call
+    if old is None or graph.name_of(join) not in _DIFFERENCES | _QUOTIENTS:
+        return False
+    for other in set(graph.ops[join].inputs) - {entry}:
+        new = graph.ops[other].call
+        depth = None if new is None else frames.fork(old, new)
+        if new is not None and depth is not None:
+            one, two = old.source_frames[depth].node, new.source_frames[depth].node
+            if one and two and one is not two and ast.unparse(one) == ast.unparse(two):
+                return True
+    return False
 
 
 def _weighs_a_log_probability(graph: BackwardGraph, join: int, entry: int, part: Ops) -> bool:

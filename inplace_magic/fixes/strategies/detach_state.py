@@ -212,5 +212,5 @@ def _update_later(
     return rewrite.finish(
         f"run `{examples.shortened(ast.unparse(update))}` after the step, on detached state",
         f"Each loss then reaches back through one update of {names}, made with the newest "
-        f"weights, so {state.starved} goes on learning. Only detaching would stop that.",
+        f"weights, so it still trains {state.starved}. Only detaching would stop that.",
     )

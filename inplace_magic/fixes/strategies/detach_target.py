@@ -64,8 +64,8 @@ def _effect(target: ConstantTarget) -> str:
     if target.makers is None:
         return _NO_OPTIMIZER
     return (
-        f"The loss keeps its value. No gradient goes back through the target, and {target.makers} "
-        "still learns from every other use."
+        "The loss keeps its value. No gradient goes back through the target, and every other "
+        f"use still trains {target.makers}."
     )
 
 

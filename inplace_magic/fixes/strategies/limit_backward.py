@@ -36,7 +36,9 @@ def earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Choice | None:
     flow = graph.snapshot.flows.of_backward(earlier.site)
     if backward is None or flow is None or frames.fork(earlier, graph.backward) != backward.depth:
         return None
-    if not _in_one_function(backward, graph.backward):
+    failing = BackwardCall.of(graph.backward)
+    # With `inputs=`, the graph at hand lacks the parameters that the earlier one still needs.
+    if failing is None or failing.has_inputs or not _in_one_function(backward, graph.backward):
         return None
     behind = graph.parameters_behind(graph.broken)
     wanted = (flow.reaches & graph.trained) - flow.discarded

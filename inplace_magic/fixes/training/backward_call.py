@@ -53,15 +53,7 @@ class BackwardCall:
         return syntax.keyword_of(self.node, "inputs") is not None
 
     def with_inputs(self, inputs: str) -> Changes:
-        given: list[ast.expr | ast.keyword] = [*self.node.args, *self.node.keywords]
-        if not given:
-            line, column = self.document.end_of(self.node)
-            at = line, column - 1
-            return (changes.splice(self.document, at, at, f"inputs={inputs}"),)
-        at = self.document.end_of(max(given, key=syntax.end))
-        if self.document.line(at[0])[at[1] :].lstrip().startswith("))"):
-            return ()  # the last argument may be in brackets of its own
-        return (changes.splice(self.document, at, at, f", inputs={inputs}"),)
+        return changes.with_keyword(self.document, self.node, f"inputs={inputs}")
 
     def without_retain(self) -> Changes:
         keyword = syntax.keyword_of(self.node, "retain_graph")

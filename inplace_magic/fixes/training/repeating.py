@@ -84,6 +84,17 @@ def behaviour_of(
     )
 
 
+def can_be_called_again(document: Document, function: syntax.Function) -> bool:
+    """Whether neither it nor a helper draws, keeps state, or makes a leaf or a layer."""
+    for each in callees.with_helpers(document, [function]):
+        calls = effects.calls_in(each)
+        if _stored_by(each) != set() or _makes_a_leaf(each):
+            return False
+        if any(map(is_random, calls)) or any(map(_builds_a_layer, calls)):
+            return False
+    return True
+
+
 def _makes_a_leaf(statement: ast.stmt) -> bool:
     """A new one would not be the one that the optimizer has."""
     for call in effects.calls_in(statement):

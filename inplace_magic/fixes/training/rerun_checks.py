@@ -14,10 +14,19 @@ from inplace_magic.trace import TorchCall
 
 def check(found: ForwardSlice) -> None:
     """Raises `CannotRerun`."""
+    _check_culprit_stays_out(found)
     _check_visible(found)
     _check_results_arrive(found)
     _check_nothing_is_overwritten(found)
     _check_draws_stay_paired(found)
+
+
+def _check_culprit_stays_out(found: ForwardSlice) -> None:
+    """A helper that spoils its own forward would do so again."""
+    place = found.place
+    statement = frames.statement_at(place.culprit, place.origin_depth)
+    if statement in place.origin.parents and found.part_with(known(statement)):
+        raise CannotRerun
 
 
 def _check_visible(found: ForwardSlice) -> None:

@@ -31,6 +31,7 @@ class RerunPlace:
     def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
         self.graph = graph
         self.stale = stale
+        self.culprit = culprit
         backward = graph.backward
         self.calls = {index: known(graph.ops[index].call) for index in sorted(stale)}
         origins = {frames.fork(call, backward) for call in self.calls.values()}

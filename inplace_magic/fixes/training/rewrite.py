@@ -60,7 +60,11 @@ class Rewrite:
         documents += [document for document, _ in self._deleted]
         if not (self._is_possible and changes.are_sound(self._changes)):
             return None
-        if any(document.source.library for document in documents) or self._empties_a_block():
+        if (
+            not documents
+            or any(document.source.library for document in documents)
+            or self._empties_a_block()
+        ):
             return None
         edits = list(changes.to_edits(self._changes))
         for document, statement in self._deleted:
