@@ -77,6 +77,8 @@ class FreedNodes(Detector):
             return
         call = ended.backward.call
         limit = self._nodes_to_mark(call.site)
+        if not limit:
+            return
         unmarked = ended.calls.walk(ended.roots, limit=limit, enter=lambda n, _: not _marked_by(n))
         for node in graph.inner_nodes(unmarked):
             if not ended.inputs or is_freed(node):

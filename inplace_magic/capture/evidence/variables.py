@@ -59,7 +59,12 @@ def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     """The variables of the user's own running frames, outermost first, for a healthy run."""
     frames = outward_from(calling_frame(), boundary)
     own = [frame for frame in frames if source.origin_of(frame.f_code.co_filename) == "user"]
-    return [visible_in(frame) for frame in reversed(own)]
+    found: list[Namespace] = []
+    for frame in reversed(own):
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            found.append(locals_of(frame))
+        found.append(frame.f_globals)
+    return found
 
 
 def visible_in(frame: types.FrameType) -> dict[str, Any]:
