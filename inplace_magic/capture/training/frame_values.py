@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from inplace_magic.capture.evidence import variables
 from inplace_magic.capture.evidence.variables import MAX_ITEMS, Namespace, is_tensor
 from inplace_magic.capture.torch_api.frames import members_of
-from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
+from inplace_magic.capture.training.parameters import ParameterIndex, parameters_in, parameters_of
 from inplace_magic.trace import GroupValue, OwnerValue, TensorValue, Value
 
 MAX_OBJECTS = 20_000
@@ -62,7 +62,7 @@ def _describe_other(found: _Found, index: ParameterIndex) -> Value | None:
     value = found.value
     kind = type(value)
     if issubclass(kind, nn.Module):
-        parameters = list(_parameters_in(value))
+        parameters = [each for _, each in parameters_in([(found.expression, value)])]
         has_frozen = not all(each.requires_grad for each in parameters)
         return OwnerValue("module", index.numbers(parameters), has_frozen)
     if issubclass(kind, torch.optim.Optimizer):
@@ -72,18 +72,6 @@ def _describe_other(found: _Found, index: ParameterIndex) -> Value | None:
         if all(map(is_tensor, items)):
             return GroupValue(_GROUPS[kind], found.assignable)
     return None
-
-
-def _parameters_in(module: nn.Module) -> Iterator[Tensor]:
-    waiting = [module]
-    seen = {id(module)}
-    while waiting:
-        members = members_of(waiting.pop())
-        yield from (each for each in members.parameters.values() if each is not None)
-        for child in members.modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                waiting.append(child)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any, bool]]:

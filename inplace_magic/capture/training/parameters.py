@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inplace_magic.capture.evidence import variables
 from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_OBJECTS
 from inplace_magic.capture.evidence.variables import Namespace
+from inplace_magic.capture.torch_api.frames import members_of
 
 
 class ParameterIndex:
@@ -66,10 +67,13 @@ class ParameterIndex:
         wanted = {id(self.get(number)): number for number in self._unsearched}
         self._unsearched = []
         # Most models are in a variable, and then no container needs to be opened.
-        found = itertools.chain.from_iterable(
-            variables.search(namespaces, budget=MAX_OBJECTS, depth=depth, in_modules=True)
-            for depth in (0, MAX_DEPTH)
-        )
+        for path, parameter in parameters_in(variables.modules_in(namespaces)):
+            number = wanted.pop(id(parameter), None)
+            if number is not None:
+                self.names[number] = path
+            if not wanted:
+                return
+        found = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
         for variable in found:
             number = wanted.get(id(variable.value))
             if number is None:
@@ -86,3 +90,21 @@ class ParameterIndex:
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def parameters_in(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
+    """With their paths, shortest first. Unlike `named_parameters`, it runs no user's code."""
+    waiting = deque(modules)
+    seen = set()
+    while waiting:
+        path, module = waiting.popleft()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        members = members_of(module)
+        for name, parameter in members.parameters.items():
+            if parameter is not None:
+                yield f"{path}.{name}", parameter
+        for name, child in members.modules.items():
+            if child is not None:
+                waiting.append((f"{path}.{name}", child))
