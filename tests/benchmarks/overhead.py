@@ -25,7 +25,7 @@ from tests.benchmarks.workloads import WORKLOADS, Recurrent, regression
 
 KERNEL_DEPTH = 20
 WARM_UP_STEPS = 3
-CLOSE_TO_PLAIN = ("plain", "empty-mode", "default")  # to tell these apart takes every round
+CLOSE_TO_PLAIN = ("plain", "empty-mode", "default", "later-steps")  # timed in every round
 
 
 class EmptyMode(torch.overrides.TorchFunctionMode):
@@ -37,6 +37,7 @@ MODES = {
     "plain": contextlib.nullcontext,
     "empty-mode": EmptyMode,
     "default": inplace_magic.check,
+    "later-steps": inplace_magic.check,
     "first-run": inplace_magic.check,
     "deep": lambda: inplace_magic.check(deep=True),
     "keep-going": lambda: inplace_magic.check(keep_going=True),
@@ -49,11 +50,23 @@ def timed(mode, step, steps, depth=KERNEL_DEPTH):
     """CPU seconds, leaving the check and building its report included."""
     if depth:
         return timed(mode, step, steps, depth - 1)
+    if mode == "later-steps":
+        return timed_after_first_steps(step, steps)
     # A copy of the code is as strange to the checker as a cell that has just been typed.
     cell = FunctionType(train.__code__.replace(), globals()) if mode == "first-run" else train
     started = time.process_time()
     cell(mode, step, steps)
     return time.process_time() - started
+
+
+def timed_after_first_steps(step, steps):
+    """What a step of a long run costs, once the check has seen who learns from what."""
+    with inplace_magic.check():
+        for number in range(WARM_UP_STEPS + steps):
+            if number == WARM_UP_STEPS:
+                started = time.process_time()
+            step()
+        return time.process_time() - started
 
 
 def train(mode, step, steps):
