@@ -140,6 +140,7 @@ def test_names_a_model_whose_function_has_returned():
     assert step.parameters == ("local.bias", "local.weight") and step.backwards == (0,)
 
 
+@pytest.mark.slow
 def test_under_lightning_the_lines_are_the_users():
     lightning = pytest.importorskip("lightning")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

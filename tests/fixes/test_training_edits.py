@@ -682,6 +682,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EDITS.values(), ids=EDITS)
 def test_the_edited_loop_trains_the_same_weights_as_the_repair_that_was_meant(bench, case):
     cells = case.cells("+")

@@ -7,6 +7,8 @@ import pytest
 from inplace_magic import fixes
 from inplace_magic.report import Edit, Fix
 
+pytestmark = pytest.mark.slow
+
 NETWORKS = """
     from torch import nn
     torch.manual_seed(0)
