@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from inplace_magic.code.source import Document, Place
-from inplace_magic.quantities import counted
+from inplace_magic.quantities import counted, listed
 from inplace_magic.report import BackwardLine, LineFlows, StepLine
 from inplace_magic.trace import Flows
 
@@ -55,12 +55,6 @@ def by_module(flows: Flows, parameters: Collection[int]) -> str:
     if unnamed:
         words.append(counted(unnamed, "unnamed tensor"))
     return listed(words)
-
-
-def listed(words: Sequence[str]) -> str:
-    if len(words) < 2:
-        return "".join(words)
-    return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
 def _paths(name: str) -> list[str]:

@@ -11,6 +11,7 @@ from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose import flows
 from inplace_magic.diagnose.kinds import KindDiagnosis
 from inplace_magic.diagnose.places import is_same, loss_of, pass_place, shown_place
+from inplace_magic.quantities import listed
 from inplace_magic.report import Moment
 from inplace_magic.trace import FreedGraph, Overwritten, Snapshot, TorchCall, Trace
 
@@ -145,9 +146,9 @@ class _Order:
         flow = self._snapshot.flows.of_backward(site)
         return flow.place if flow else None
 
-    def _other_writes(self, listed: list[_Row]) -> list[_Row]:
+    def _other_writes(self, known: list[_Row]) -> list[_Row]:
         """The culprits that no listed step or backward accounts for, such as a step by hand."""
-        lines = {str(row.place) for row in listed}
+        lines = {str(row.place) for row in known}
         rows = []
         for each in self._met:
             for call in each.culprits:
@@ -206,4 +207,4 @@ def _lines(places: list[Place], here: Place) -> str:
     numbers = [str(line) for line in sorted({each.line for each in places})]
     if len(numbers) == 1:
         return f"line {numbers[0]}"
-    return f"lines {flows.listed(numbers)}"
+    return f"lines {listed(numbers)}"

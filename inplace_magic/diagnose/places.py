@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 
+from inplace_magic.code import syntax
 from inplace_magic.code.source import Place
 from inplace_magic.trace import TorchCall
 
-_BACKWARDS = ("backward", "manual_backward")
+BACKWARDS = ("backward", "manual_backward")
 
 
 def shown_place(call: TorchCall) -> Place | None:
@@ -18,10 +19,10 @@ def shown_place(call: TorchCall) -> Place | None:
     place, own = call.place, call.user_place
     if own is None or own is place:
         return place
-    if call.op == "backward" and _called_name(own) in _BACKWARDS:
+    if call.op == "backward" and syntax.called(own.node) in BACKWARDS:
         return own
     is_in_optimizer = any(depth > call.stack.index(own) for depth in call.depths_of("optimizer"))
-    if is_in_optimizer and _called_name(own) == "step":
+    if is_in_optimizer and syntax.called(own.node) == "step":
         return own
     return place
 
@@ -43,8 +44,8 @@ def is_same(one: Place, other: Place) -> bool:
 
 def loss_of(place: Place) -> ast.expr | None:
     """What the backward at this place starts from, if its call shows that."""
-    call, name = place.node, _called_name(place)
-    if not isinstance(call, ast.Call) or name not in (*_BACKWARDS, "grad"):
+    call, name = place.node, syntax.called(place.node)
+    if not isinstance(call, ast.Call) or name not in (*BACKWARDS, "grad"):
         return None
     if not call.args:
         is_method = isinstance(call.func, ast.Attribute) and name == "backward"
@@ -52,11 +53,4 @@ def loss_of(place: Place) -> ast.expr | None:
     # In `y.backward(x)`, either can be the loss: `y` may be an accelerator.
     if name != "backward" or ast.unparse(call.func).endswith("autograd.backward"):
         return call.args[0]
-    return None
-
-
-def _called_name(place: Place) -> str | None:
-    match place.node:
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
-            return name
     return None

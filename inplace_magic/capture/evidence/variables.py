@@ -98,12 +98,8 @@ def tensors_near(namespace: Namespace) -> list[Tensor]:
 
 def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[str, nn.Module]]:
     """The variables that hold a module themselves."""
-    found = []
-    for namespace in {id(each): each for each in namespaces}.values():
-        for name, value in list(namespace.items()):
-            if issubclass(type(value), nn.Module) and _is_users_variable(name):
-                found.append((name, value))
-    return found
+    every = _public_variables(namespaces)
+    return [(each.name, each.value) for each in every if issubclass(type(each.value), nn.Module)]
 
 
 def is_tensor(value: object) -> bool:
@@ -144,12 +140,8 @@ def _public_variables(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
     distinct = {id(namespace): namespace for namespace in namespaces}
     for namespace in distinct.values():
         for name, value in list(namespace.items()):
-            if _is_users_variable(name):
+            if _is_public(name) and name.isidentifier() and name not in SHELL_NAMES:
                 yield Variable(name, value)
-
-
-def _is_users_variable(name: Any) -> bool:
-    return _is_public(name) and name.isidentifier() and name not in SHELL_NAMES
 
 
 def _is_public(name: object) -> bool:

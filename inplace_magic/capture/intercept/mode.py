@@ -55,7 +55,7 @@ class Mode(torch.overrides.TorchFunctionMode):
             if kwargs:
                 result = func(*args, **kwargs)
             else:
-                result = func(*args)  # torch parses even an empty dict of keywords
+                result = func(*args)  # even an empty `**kwargs` shows in the benchmark
             made = next_node_number() - first_node
             if made:
                 # Any inner frame would do, since labels skip ours. The caller's costs least.

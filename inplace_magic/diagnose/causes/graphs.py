@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
-from inplace_magic.code.source import Place
 from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.places import is_same
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.training.holders import StateVariable
 from inplace_magic.diagnose.training.lists import GrowingLists
@@ -236,15 +236,11 @@ def _read_alike(first: TorchCall, second: TorchCall) -> bool:
     return (one.code, one.function) == (other.code, other.function)
 
 
-def _is_same(one: Place, other: Place) -> bool:
-    return (one.filename, one.line, one.node) == (other.filename, other.line, other.node)
-
-
 def _fork(first: TorchCall, second: TorchCall) -> int | None:
     """The index in `source_frames` at which two calls part ways, if they do."""
     pairs = zip(first.source_frames, second.source_frames, strict=False)
     for depth, (one, other) in enumerate(pairs):
-        if not _is_same(one, other):
+        if not is_same(one, other):
             return depth
     return None
 

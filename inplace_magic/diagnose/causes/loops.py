@@ -61,6 +61,9 @@ def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGrap
 
 
 def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCause:
+    growing = lists.find(repeated)
+    if growing is not None:
+        return NeverEmptied(Carrier(growing.names[0], growing.names[0]), repeated, growing)
     graph = repeated.graph
     variables: tuple[holders.StateVariable, ...] = ()
     if repeated.depth is not None:
@@ -68,9 +71,6 @@ def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCau
         variables = holders.of_carried(graph, entries, repeated.depth, repeated.loop)
     if variables:
         carrier = Carrier(variables[0].name, variables[0].name, variables[0].kind == "tuple")
-    growing = lists.find(repeated)
-    if growing is not None:
-        return NeverEmptied(Carrier(growing.names[0], growing.names[0]), repeated, growing)
     if not variables and (target := _target(graph, None, carrier)):
         return target  # as from a replay buffer, which no line of the loop could detach
     cause = CarriedState(carrier, graph.backward, retained, True, repeated, variables)

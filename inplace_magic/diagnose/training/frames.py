@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import flow
+from inplace_magic.diagnose.places import is_same
 from inplace_magic.trace import Iteration, TorchCall
 
 
@@ -13,7 +14,7 @@ def fork(first: TorchCall, second: TorchCall) -> int | None:
     loop = differing_loop(first, second)
     pairs = zip(first.source_frames, second.source_frames, strict=False)
     for depth, (one, other) in enumerate(pairs):
-        if (one.filename, one.line, one.node) != (other.filename, other.line, other.node):
+        if not is_same(one, other):
             return depth
         if loop is not None and second.stack[loop.depth] is other:
             return depth

@@ -32,7 +32,7 @@ def find(reuse: Reuse) -> GrowingLists | None:
     if reuse.loop is None or reuse.depth is None:
         return None
     graph = reuse.graph
-    takers = graph.downstream(reuse.entries) - reuse.older
+    takers = reuse.takers()
     if any(graph.ops[each].parameters or graph.name_of(each) in _MIXING for each in takers):
         return None
     calls = [graph.backward, *(op.call for op in graph.ops if op.call)]

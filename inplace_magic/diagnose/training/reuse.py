@@ -30,6 +30,10 @@ class Reuse:
     older: frozenset[int]  # the ops from before then
     entries: frozenset[int]  # those of them that this iteration took
 
+    def takers(self) -> set[int]:
+        """The newer ops that were computed from the older graph."""
+        return self.graph.downstream(self.entries) - self.older
+
     def is_from_the_loop(self, index: int) -> bool:
         """Whether an earlier iteration made this op, as opposed to the code before the loop."""
         call = self.graph.ops[index].call

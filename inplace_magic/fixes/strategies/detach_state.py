@@ -116,9 +116,7 @@ def _is_the_last_use(
 
 
 def _kind_of_cut(reuse: Reuse) -> str:
-    graph = reuse.graph
-    takers = graph.downstream(reuse.entries) - reuse.older
-    if all(graph.name_of(each) in ("add", "iadd", "radd") for each in takers):
+    if all(reuse.graph.name_of(each) in ("add", "iadd", "radd") for each in reuse.takers()):
         return "If the total is not meant to add up over the iterations, set it to 0 there instead."
     return f"{_TRUNCATED} If the values are not meant to carry over, reset them there instead."
 

@@ -95,7 +95,8 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
         if "." in each.name or effects.any_within(read, [effects.root_of(each.name)])
     ]
     # A loop's own variable takes its value from one of the others.
-    variables = [each for each in variables if each.name not in _counters(statements, anchor)]
+    counters = _counters(statements, anchor)
+    variables = [each for each in variables if each.name not in counters]
     names = [each.name for each in variables]
     held = {
         value.op

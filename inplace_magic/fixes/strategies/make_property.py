@@ -11,7 +11,6 @@ from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.repair import Choice
 from inplace_magic.fixes.training import callees, repeating, schedule
-from inplace_magic.fixes.training.repeating import Behaviour
 from inplace_magic.fixes.training.rewrite import Rewrite, one_level
 from inplace_magic.trace import Parameters, TensorValue, TorchCall, Values
 
@@ -29,7 +28,8 @@ def repair(graph: BackwardGraph, stale: Ops) -> Choice | None:
     statement = statements.pop()
     if statements or document is None or not isinstance(statement, ast.Assign):
         return None
-    if not _is_pure(repeating.behaviour_of(document, statement, made, depth, {})):
+    behaviour = repeating.behaviour_of(document, statement, made, depth, {})
+    if behaviour is None or not behaviour.is_pure:
         return None
     return _as_property(graph, stale, document, statement)
 
@@ -81,7 +81,8 @@ def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Choice | None:
         for name, each in values.items()
         if name.startswith(f"{owner}.")
     }
-    if not _is_pure(repeating.behaviour_of(document, statement, [], depth, inside)):
+    behaviour = repeating.behaviour_of(document, statement, [], depth, inside)
+    if behaviour is None or not behaviour.is_pure:
         return None
     if not _leads_to(statement, inside, graph.parameters_behind(stale)):
         return None
@@ -107,10 +108,6 @@ def _setters(
 
 def _leads_to(statement: ast.Assign, values: Values, parameters: Parameters) -> bool:
     return not parameters.isdisjoint(schedule.parameters_named(effects.reads(statement), values))
-
-
-def _is_pure(behaviour: Behaviour | None) -> bool:
-    return behaviour is not None and not (behaviour.is_random or behaviour.stores)
 
 
 def _as_property(

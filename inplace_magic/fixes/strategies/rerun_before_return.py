@@ -54,7 +54,7 @@ def _parts(
         if not isinstance(statement, ast.Assign) or statement not in function.body:
             return []
         behaviour = repeating.behaviour_of(document, statement, made, depth, {})
-        if behaviour is None or behaviour.is_random or behaviour.stores:
+        if behaviour is None or not behaviour.is_pure:
             return []
         part = Part(statement, (), behaviour)
         if effects.any_within(part.reads, part.changes):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
 from inplace_magic.code.source import Document
+from inplace_magic.diagnose.places import BACKWARDS
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
@@ -33,7 +34,7 @@ class BackwardCall:
         if depth is None or place is None or place.document is None:
             return None
         node, statement = place.node, place.statement
-        if not (isinstance(node, ast.Call) and syntax.called(node) in schedule.BACKWARDS):
+        if not (isinstance(node, ast.Call) and syntax.called(node) in BACKWARDS):
             return None
         if not (isinstance(statement, ast.Expr) and statement.value is node):
             return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
 from inplace_magic.code.source import Document
+from inplace_magic.diagnose.places import BACKWARDS
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
 
@@ -31,6 +32,11 @@ class Behaviour:
     @property
     def is_random(self) -> bool:
         return self.draws > 0
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it gives the same result each time, and leaves nothing behind."""
+        return not (self.is_random or self.stores)
 
 
 def is_random(call: ast.Call) -> bool:
@@ -176,4 +182,4 @@ def _stored_by(function: syntax.Function) -> set[str] | None:
 def _advances(node: ast.AST) -> bool:
     if isinstance(node, ast.Global | ast.Nonlocal):
         return True
-    return syntax.called(node) in (*schedule.BACKWARDS, "step", "zero_grad", "next", "setattr")
+    return syntax.called(node) in (*BACKWARDS, "step", "zero_grad", "next", "setattr")

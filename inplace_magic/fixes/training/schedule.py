@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
 from inplace_magic.code.source import Document
+from inplace_magic.diagnose.places import BACKWARDS
 from inplace_magic.trace import OwnerValue, Parameters, TensorValue, Values
 
-BACKWARDS = ("backward", "manual_backward")
 _NONE: Parameters = frozenset()
 
 
