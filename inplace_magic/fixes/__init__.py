@@ -10,10 +10,13 @@ package only asks whether an edit is safe and how it is spelled.
 from inplace_magic.diagnose import Diagnosis
 from inplace_magic.diagnose.causes import EarlyStep
 from inplace_magic.fixes import joining
+from inplace_magic.fixes.assumptions import preferred_if_verified, without_assumptions
 from inplace_magic.fixes.kinds import plan_for
 from inplace_magic.fixes.repair import Choice
 from inplace_magic.report import Fix
 from inplace_magic.trace import TorchCall, Trace
+
+__all__ = ["preferred_if_verified", "suggest", "without_assumptions"]
 
 
 def suggest(diagnosis: Diagnosis, trace: Trace) -> tuple[Fix, ...]:
