@@ -114,7 +114,7 @@ class FaultLog:
 
     def close(self) -> Trace:
         trace = self.trace
-        trace.faults = [entry.counted() for entry in self._entries.values()]
+        trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
         trace.flows = self._flows.flows(since=self.began)
         trace.graph = self._builder.build()
         trace.documents = self._builder.documents
@@ -126,6 +126,13 @@ class FaultLog:
         self.namespace = {}
         self._listener = None
         return trace
+
+    def _up_to_date(self, fault: Fault) -> Fault:
+        """The run goes on after a silent fault, and its later passes count for an edit too."""
+        if not isinstance(fault, Overwritten):
+            return fault
+        writes = tuple(map(self.write_contexts.brought_up_to_date, fault.writes))
+        return dataclasses.replace(fault, writes=writes)
 
     def _gather_evidence(self, roots: Sequence[Node | None]) -> Evidence:
         self.trace.compiled |= has_compiled()

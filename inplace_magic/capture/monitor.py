@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.backwards import BackwardLog
@@ -22,10 +23,12 @@ from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
 from inplace_magic.capture.evidence.variables import Namespace, own_namespaces
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.open_checks import OpenChecks
+from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
+from inplace_magic.capture.torch_api.ops import Args, Op
 from inplace_magic.capture.training.flow_log import FlowLog
 
 DETECTORS = (StaleVersion, ChangedValues, ChangedReads, UnusedSpoiled, FreedNodes, RefusedWrite)
@@ -82,6 +85,13 @@ class Monitor:
             self.checks.count_copy(record, values.size_in_bytes(record.original))
         for detector in self.detectors:
             detector.on_copy(record)
+
+    @guarded
+    def note_write(self, op: Op, targets: list[Tensor], args: Args) -> None:
+        """An edit can be offered only for a call with one target."""
+        if len(targets) == 1:
+            for log in self.checks.logs:
+                log.write_contexts.note(op.name, targets[0], args)
 
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:

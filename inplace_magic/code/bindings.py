@@ -53,6 +53,25 @@ class BindingIndex:
         """The calls whose callee ends in this name."""
         return list(self._calls.get(name, ()))
 
+    def calls_in(self, scope: ast.AST) -> list[ast.Call]:
+        """Those of this very scope."""
+        return list(self._calls_by_scope.get(scope, ()))
+
+    def captured_in(self, scope: ast.AST) -> set[str]:
+        """The names that a function within this scope takes from outside itself."""
+        found = set()
+        for node in ast.walk(scope):
+            if isinstance(node, ast.Name):
+                inner = self.scope_of(node)
+                if inner is not scope and not self.is_own(inner, node.id):
+                    found.add(node.id)
+        return found
+
+    def runs_once(self, node: ast.AST) -> bool:
+        """Whether no loop or function lies around it, and it is none itself."""
+        repeats = syntax.Function | ast.Lambda | ast.For | ast.While | ast.comprehension
+        return not any(isinstance(each, repeats) for each in self.ancestors(node))
+
     def bindings(self, scope: ast.AST, name: str) -> list[ast.AST]:
         """The nodes that bind the variable in this very scope, in the order of the text."""
         return list(self._bindings.get((scope, name), ()))
@@ -87,7 +106,7 @@ class BindingIndex:
             return False
         if self.is_declared(scope, name):
             return False
-        return name in syntax.parameters(scope) or (scope, name) in self._bindings
+        return name in syntax.every_parameter(scope) or (scope, name) in self._bindings
 
     def is_declared(self, scope: ast.AST, name: str) -> bool:
         """Whether a `global` or a `nonlocal` in this scope has the name."""
@@ -135,6 +154,14 @@ class BindingIndex:
         for node in self._parents:
             if isinstance(node, ast.Call):
                 found[syntax.called(node)].append(node)
+        return dict(found)
+
+    @functools.cached_property
+    def _calls_by_scope(self) -> dict[ast.AST, list[ast.Call]]:
+        found: dict[ast.AST, list[ast.Call]] = defaultdict(list)
+        for calls in self._calls.values():
+            for call in calls:
+                found[self.scope_of(call)].append(call)
         return dict(found)
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from inplace_magic.code.syntax import Point, contains, end, start
 Loop = ast.For | ast.AsyncFor | ast.While
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
-_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
+METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def reads_global(document: Document, name: str) -> bool:
 
 def _reads_values(document: Document, use: ast.expr) -> bool:
     parent = document.parents[use]
-    is_metadata = isinstance(parent, ast.Attribute) and parent.attr in _METADATA
+    is_metadata = isinstance(parent, ast.Attribute) and parent.attr in METADATA
     return not is_metadata and syntax.called(parent) != "len"
 
 

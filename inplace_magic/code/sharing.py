@@ -6,13 +6,9 @@ Each answer errs towards "somebody else may see this tensor".
 from __future__ import annotations
 
 import ast
-import re
 
 from inplace_magic.code import flow, syntax
 from inplace_magic.code.source import Document
-
-# Source text that builds a layer which gives back its input.
-EMPTY_LAYER = r"Identity\(|Sequential\(\)|lambda (?P<x>\w+): (?P=x)\s*(?:[,)\]]|$)"
 
 _KEEPERS = {"append", "appendleft", "extend", "insert", "update", "setdefault", "put", "push"}
 _KEEPERS |= {"setattr", "register_buffer", "save_for_backward", "dict", "list", "tuple", "zip"}
@@ -35,28 +31,6 @@ def origins(value: ast.expr) -> list[ast.expr]:
     elif isinstance(base, ast.Call) and syntax.called(base) in _KEEPERS:
         parts = base.args
     return [origin for part in parts for origin in origins(part)]
-
-
-def handed_through(document: Document, value: ast.expr) -> list[ast.expr]:
-    """The arguments of a call that may give back its input on runs that were not seen."""
-    call = syntax.chain(value)[-1]
-    if not isinstance(call, ast.Call):
-        return []
-    callee, scope = ast.unparse(call.func), document.index.scope_of(call)
-    varies = (
-        (not isinstance(scope, ast.Module) and document.index.is_own(scope, callee))
-        or isinstance(call.func, ast.Subscript)
-        or any(syntax.binds(each, callee) for each in flow.loops_around(document, call))
-    )
-    empty = re.search(rf"{re.escape(callee)} *=.*({EMPTY_LAYER})", document.source.text, re.M)
-    if not (varies or empty):
-        return []
-    return [each for given in call.args for each in origins(given)]
-
-
-def possible_sources(document: Document, value: ast.expr) -> list[str]:
-    """The variables that this value can be another name for, or a view of, on any run."""
-    return [ast.unparse(each) for each in origins(value) + handed_through(document, value)]
 
 
 def keepers(document: Document, use: ast.expr) -> list[str] | None:

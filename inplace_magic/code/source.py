@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Literal
 
-from inplace_magic.code.bindings import BindingIndex
+from inplace_magic.code.bindings import BindingIndex, Scope
 from inplace_magic.report import Source
 
 Origin = Literal["user", "library", "torch"]
@@ -51,6 +51,11 @@ class Document:
         """A cell's execution count, and 0 for a file."""
         found = re.fullmatch(r"In\[(\d+)\]", self.source.label)
         return int(found[1]) if found else 0
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a whole module, as opposed to a cell that others will follow."""
+        return self.compiled is None and self.source.path is not None and not self.number
 
     @functools.cached_property
     def lines(self) -> list[str]:
@@ -125,6 +130,24 @@ class Document:
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node itself, then each one around it."""
         return self.index.ancestors(node)
+
+    def scope_of_code(self, code: CodeType) -> Scope | None:
+        """The function or the module whose body this code, or this comprehension, is a part of."""
+        if code.co_name == "<module>":
+            return self.tree
+        for line, end_line, column, end_column in reversed(list(code.co_positions())):
+            if line is None or end_line is None:
+                continue
+            node = self._spans.get(
+                (self.typed_line(line), self.typed_line(end_line), column, end_column)
+            )
+            if isinstance(node, ast.Name):
+                scope = self.index.scope_of(node)
+                is_named = (
+                    code.co_name.startswith("<") or getattr(scope, "name", "") == code.co_name
+                )
+                return scope if is_named else None
+        return None
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
         if span in self._spans:

@@ -9,7 +9,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Point = tuple[int, int]  # a line from 1, and a column in bytes
 
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
-_VIEW_CALLS = {
+VIEW_CALLS = {
     *("as_strided", "as_tensor", "asarray", "chunk", "contiguous", "cpu", "detach", "diagonal"),
     *("expand", "expand_as", "flatten", "float", "from_numpy", "movedim", "narrow", "numpy"),
     *("permute", "ravel", "reshape", "reshape_as", "select", "split", "squeeze", "t", "to"),
@@ -49,6 +49,13 @@ def is_slice(node: ast.AST | None) -> bool:
     if not isinstance(node, ast.Subscript):
         return False
     return not (isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str))
+
+
+def has_slice(node: ast.Subscript) -> bool:
+    """As in `x[:, 0]`, which no list or dict takes."""
+    if not isinstance(node.slice, ast.Tuple):
+        return False
+    return any(isinstance(each, ast.Slice) for each in node.slice.elts)
 
 
 def is_true(node: ast.AST) -> bool:
@@ -98,7 +105,7 @@ def viewed(node: ast.expr) -> ast.expr | None:
             return node.value
         case ast.Attribute() if node.attr in _VIEW_ATTRIBUTES:
             return node.value
-        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _VIEW_CALLS:
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in VIEW_CALLS:
             if ast.unparse(owner) in ("torch", "np", "numpy"):
                 return next(iter(node.args), None)
             return owner
@@ -177,6 +184,42 @@ def parameters(scope: ast.AST) -> list[str]:
         return []
     given = scope.args
     return [each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
+
+
+def every_parameter(scope: ast.AST) -> list[str]:
+    """With `*args` and `**kwargs`."""
+    if not isinstance(scope, Function | ast.Lambda):
+        return []
+    collecting = [each.arg for each in (scope.args.vararg, scope.args.kwarg) if each]
+    return parameters(scope) + collecting
+
+
+def optional_parameters(scope: ast.AST) -> list[str]:
+    """Those that have a default."""
+    if not isinstance(scope, Function | ast.Lambda):
+        return []
+    given = scope.args
+    positional = [*given.posonlyargs, *given.args]
+    found = positional[len(positional) - len(given.defaults) :]
+    found += (
+        each for each, default in zip(given.kwonlyargs, given.kw_defaults, strict=True) if default
+    )
+    return [each.arg for each in found]
+
+
+def iterated(names: ast.expr, values: ast.expr, name: str) -> ast.expr | None:
+    """What a loop takes this variable's values from, also through `zip` and `enumerate`."""
+    if isinstance(names, ast.Name):
+        return values
+    if not (isinstance(names, ast.Tuple) and isinstance(values, ast.Call)):
+        return None
+    skipped = {"zip": 0, "enumerate": 1}.get(called(values))
+    if skipped is None:
+        return None
+    for part, value in zip(names.elts[skipped:], values.args, strict=False):
+        if name in map(ast.unparse, flatten(part)):
+            return iterated(part, value, name)
+    return None
 
 
 def argument_for(function: ast.AST, call: ast.AST | None, name: str) -> ast.expr | None:

@@ -3,7 +3,7 @@
 - `between`: the run has shown that two names share memory, and the source only has to say how.
   The nearest assignments are followed, and offered only if they lead from one name to the other.
 - `spellings`: the other names of an operand, through the bindings that are sure to have run.
-- `sources`: all that a variable can be a view of on any run, which a safe edit must allow for.
+- `sources`: all that a variable is assigned from without a copy, in any branch.
 """
 
 from __future__ import annotations
@@ -49,11 +49,18 @@ def between(
     return ()
 
 
-def spellings(node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS) -> Iterator[str]:
+def spellings(node: ast.expr, frames: Sequence[Place]) -> Iterator[str]:
     """The variables that this operand can share memory with, here and in the callers."""
+    return (name for name, _ in scoped_spellings(node, frames))
+
+
+def scoped_spellings(
+    node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS
+) -> Iterator[tuple[str, Place]]:
+    """Each with the frame whose variable it is."""
     for part in syntax.chain(node):
         if syntax.is_variable(part):
-            yield ast.unparse(part)
+            yield ast.unparse(part), frames[-1]
     document = frames[-1].document
     if document is None or links == 0:
         return
@@ -63,20 +70,20 @@ def spellings(node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS) -
         value = born and syntax.value_of(born, name)
         if value:
             for each in sharing.origins(value):
-                yield from spellings(each, frames, links - 1)
+                yield from scoped_spellings(each, frames, links - 1)
         elif len(frames) > 1:
             given = syntax.argument_for(document.index.scope_of(node), frames[-2].node, name)
             if given:
-                yield from spellings(given, frames[:-1], links - 1)
+                yield from scoped_spellings(given, frames[:-1], links - 1)
 
 
 def sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:
     """The variables that this one can be another name for, or a view of, at `node`."""
-    found = []
+    found: list[str] = []
     for binding in flow.live_bindings(document, node, name):
         value = syntax.value_of(binding, name)
         if value:
-            found += sharing.possible_sources(document, value)
+            found += map(ast.unparse, sharing.origins(value))
     return tuple(found)
 
 

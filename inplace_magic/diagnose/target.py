@@ -75,11 +75,16 @@ class Target:
                 break
         return False
 
+    def is_assignable(self, context: WriteContext) -> bool:
+        """Whether the variable can be given another tensor, unlike an item of a tuple."""
+        own = self.root and _holder(self.root, context)
+        return not own or own.assignable
+
     def others(self, context: WriteContext) -> list[Holder]:
         """Those who held the tensor's memory, besides the variable."""
         if self.root is None:
             return list(context.holders)
-        own = _holder(self.root, self.node, context)
+        own = _holder(self.root, context)
         return [holder for holder in context.holders if holder is not own]
 
 
@@ -99,7 +104,7 @@ def target_of(
     parts = syntax.chain(written)
     root, sources = None, tuple[str, ...]()
     for part in parts:
-        if all(_holder(part, node, context) for context in write.contexts):
+        if all(_holder(part, context) for context in write.contexts):
             root, sources = part, aliases.sources(place.document, node, ast.unparse(part))
             break
     if root is None and syntax.is_variable(parts[-1]):
@@ -159,12 +164,19 @@ def _line_itself_writes(call: TorchCall) -> bool:
     return syntax.called(node) == call.op and _says_that_it_writes(node)
 
 
-def _holder(part: ast.expr, node: ast.AST, context: WriteContext) -> Holder | None:
+def _holder(part: ast.expr, context: WriteContext) -> Holder | None:
     pattern = re.escape(ast.unparse(part))
     # `states[i] += …` on a list: the run has shown which item that was.
-    is_updated = isinstance(node, ast.AugAssign) and part is node.target
-    if is_updated and isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Name):
-        pattern = re.escape(ast.unparse(part.value)) + r"\[[^\]]+\]"
     near = [each for each in context.holders if each.depth in (0, None)]
+    if isinstance(part, ast.Subscript) and _is_computed_index(part.slice):
+        pattern = re.escape(ast.unparse(part.value)) + r"\[[^\]]+\]"
     matches = [each for each in near if re.fullmatch(pattern, each.name)]
     return min(matches, key=lambda each: (each.depth is None, not each.same), default=None)
+
+
+def _is_computed_index(index: ast.expr) -> bool:
+    """Such as `-1` or `n - 1`, which gives the same item if it is written twice."""
+    if isinstance(index, ast.Constant):
+        return False
+    allowed = ast.Name | ast.Attribute | ast.Constant | ast.BinOp | ast.UnaryOp
+    return all(isinstance(each, allowed) for each in ast.walk(index) if isinstance(each, ast.expr))

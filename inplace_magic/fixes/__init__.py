@@ -19,16 +19,19 @@ from inplace_magic.trace import TorchCall, Trace
 __all__ = ["preferred_if_verified", "suggest", "without_assumptions"]
 
 
-def suggest(diagnosis: Diagnosis, trace: Trace) -> tuple[Fix, ...]:
-    """The fixes for one finding, best first. Any document they edit joins `trace.documents`."""
-    choices = _choices(diagnosis, trace)
+def suggest(diagnosis: Diagnosis, trace: Trace, *, to_verify: bool = False) -> tuple[Fix, ...]:
+    """The fixes for one finding, best first. Any document they edit joins `trace.documents`.
+
+    `to_verify` adds a removal of the write that only a run can show to be safe.
+    """
+    choices = _choices(diagnosis, trace, to_verify)
     for choice in choices:
         for document in choice.documents:
             trace.documents.setdefault(document.key, document)
     return tuple(choice.fix for choice in choices)
 
 
-def _choices(diagnosis: Diagnosis, trace: Trace) -> list[Choice]:
+def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice]:
     faults = diagnosis.faults
     if diagnosis.lead.fault.needed:
         faults = tuple(each for each in faults if each.fault.needed)
@@ -39,7 +42,7 @@ def _choices(diagnosis: Diagnosis, trace: Trace) -> list[Choice]:
     following = []
     if diagnosis.lead.fault.severity == "error":
         following = [each for each in diagnosis.others if each.fault.needed]
-    edits = joining.local_fixes(plans, following, trace)
+    edits = joining.local_fixes(faults, following, trace, to_verify)
     return plans[0].with_advice([Choice(fix) for fix in edits])
 
 

@@ -2,43 +2,73 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from inplace_magic.diagnose.kinds import KindDiagnosis
-from inplace_magic.fixes import changes
+from inplace_magic.fixes import assumptions, changes
 from inplace_magic.fixes.changes import Change
 from inplace_magic.fixes.kinds import plan_for
-from inplace_magic.fixes.kinds.base import Plan
-from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.quantities import counted
 from inplace_magic.report import Fix
 from inplace_magic.trace import Trace
 
 MAX_EDITED_WAYS = 3
+_REMOVALS = ("out-of-place", "flag")
+
+
+# Each finding asks for the repairs of the others' faults too.
+_repairs: weakref.WeakKeyDictionary[KindDiagnosis, list[Repair]] = weakref.WeakKeyDictionary()
 
 
 def local_fixes(
-    plans: Sequence[Plan], following: Sequence[KindDiagnosis], trace: Trace
+    faults: Sequence[KindDiagnosis],
+    following: Sequence[KindDiagnosis],
+    trace: Trace,
+    to_verify: bool,
 ) -> list[Fix]:
     """`following` are the faults of other findings that a backward needs."""
-    leading, *rest = (plan.repairs() for plan in plans)
-    must_be_whole = plans[0].must_be_whole
+    leading, *rest = (_offered(_repairs_of(each, trace), to_verify) for each in faults)
+    must_be_whole = plan_for(faults[0], trace).must_be_whole
     if not leading or (must_be_whole and not all(rest)):
         return []
-    further = [(each, plan_for(each, trace).repairs()) for each in following]
     fixes: dict[object, Fix] = {}
-    for first in leading[:MAX_EDITED_WAYS]:
+    for first in leading:
         chosen = [first]
         joined = [_join(chosen, _same_way(first, repairs)) for repairs in rest if repairs]
         if must_be_whole and not all(joined):
             continue
         own = len(chosen)
-        for diagnosis, repairs in further:
-            if repairs and _belongs(chosen, diagnosis, repairs[0]):
-                _join(chosen, repairs[0])
+        for diagnosis in following:
+            repairs = _repairs_of(diagnosis, trace)
+            best = next((each for each in repairs if each.rank < Rank.UNPROVEN), None)
+            if best and _belongs(chosen, diagnosis, best):
+                _join(chosen, best)
         fix = _fix(chosen, len(chosen) - own, trace)
         fixes.setdefault(fix.edits, fix)
     return list(fixes.values())
+
+
+def _repairs_of(diagnosis: KindDiagnosis, trace: Trace) -> list[Repair]:
+    if diagnosis not in _repairs:
+        _repairs[diagnosis] = plan_for(diagnosis, trace).repairs()
+    return _repairs[diagnosis]
+
+
+def _offered(repairs: list[Repair], to_verify: bool) -> list[Repair]:
+    """The best in the user's own code, and the best patch for an installed package."""
+    own = _worth_showing([each for each in repairs if not each.in_library])
+    upstream = _worth_showing([each for each in repairs if each.in_library])
+    offered = [*own[:MAX_EDITED_WAYS], *upstream[: 1 if own else MAX_EDITED_WAYS]]
+    if to_verify:
+        offered += (each for each in repairs if each.way in _REMOVALS and each not in offered)
+    return offered
+
+
+def _worth_showing(repairs: list[Repair]) -> list[Repair]:
+    good = [each for each in repairs if each.rank < Rank.LAST_RESORT]
+    return good or [each for each in repairs if each.rank < Rank.UNPROVEN]
 
 
 def _changes_of(repairs: list[Repair]) -> list[Change]:
@@ -80,7 +110,10 @@ def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
         faults = counted(further, "more fault")
         explanation += f" It also repairs {faults} that this backward would meet."
     if any(each.in_library for each in chosen):
-        explanation += " The line is in an installed package, so override it in your own code."
+        explanation += " The line is in an installed package: this is the patch for its authors."
+    assumed = dict.fromkeys(each.assumes for each in chosen if each.assumes)
+    if assumed:
+        explanation += assumptions.sentence(", and ".join(assumed))
     sizes = [each.extra_bytes for each in chosen]
     return Fix(
         chosen[0].title,

@@ -31,6 +31,8 @@ class Intent(Enum):
 
 def intent_of(target: Target, trace: Trace) -> Intent | None:
     """None where both readings fit, or neither does."""
+    if _sets_up_a_module(target):
+        return Intent.UPDATE
     is_update, is_forward = _is_update(target, trace), _is_forward(target)
     if is_update and (not is_forward or syntax.mentions_gradient(target.statement)):
         return Intent.UPDATE
@@ -47,7 +49,19 @@ def table_creation(target: Target) -> ast.Call | None:
     for context in target.contexts:
         if not context.other_leaves or context.has_gradient or context.is_parameter:
             return None
+        if target.others(context):
+            return None  # whoever has it may train it, or read its gradient
     return made
+
+
+def _sets_up_a_module(target: Target) -> bool:
+    """A constructor gives a parameter its starting values, whatever it does with them next."""
+    call = target.write.call
+    if call.modules or not target.is_statement:
+        return False
+    if not all(each.is_parameter and not each.other_leaves for each in target.contexts):
+        return False
+    return any(place.function.endswith(".__init__") for place in call.stack)
 
 
 def _assigned_value(target: Target) -> ast.expr | None:
@@ -72,10 +86,26 @@ def _later_reads(target: Target) -> list[ast.expr]:
 def _is_trained(target: Target) -> bool:
     """Whether the code asks for the leaf's gradient, or gives it to an optimizer."""
     document = target.document
-    uses = document.index.uses(target.scope, target.key)
-    return any(
-        _is_differentiated(document, use) or _goes_to_optimizer(document, use) for use in uses
-    )
+    names = [target.key]
+    for name in names:
+        for use in document.index.uses(target.scope, name):
+            if _is_differentiated(document, use) or _goes_to_optimizer(document, use):
+                return True
+            names += (each for each in _collected_in(document, use) if each not in names)
+    return False
+
+
+def _collected_in(document: Document, use: ast.expr) -> list[str]:
+    """The lists and dicts that this use puts the variable in, as in `groups = [{"params": x}]`."""
+    node = document.parents[use]
+    while isinstance(node, ast.List | ast.Tuple | ast.Dict | ast.Starred):
+        node = document.parents[node]
+    owner = syntax.receiver(node)
+    if owner and syntax.called(node) in ("append", "extend"):
+        return [ast.unparse(owner)]
+    if node is document.parents[use] or not isinstance(node, ast.Assign | ast.AugAssign):
+        return []
+    return syntax.assigned_names(node)
 
 
 def _is_differentiated(document: Document, use: ast.expr) -> bool:
@@ -142,8 +172,14 @@ def _value_reads(target: Target, name: str) -> bool:
 def _differentiates_updates(target: Target) -> bool:
     for place in target.write.call.stack:
         document = place.document
-        if place.origin == "user" and document and "create_graph=True" in document.source.text:
-            return True
+        if place.origin != "user" or document is None:
+            continue
+        for call in (*document.index.calls_of("grad"), *document.index.calls_of("backward")):
+            keyword = syntax.keyword_of(call, "create_graph")
+            if keyword and not (
+                isinstance(keyword.value, ast.Constant) and not keyword.value.value
+            ):
+                return True
     return False
 
 
@@ -191,7 +227,7 @@ def _is_read_on(target: Target) -> bool:
 
 def _is_forward(target: Target) -> bool:
     if not _is_read_on(target):
-        return _splices_into_a_local(target)
+        return _splices_into_a_local(target) or _is_a_layers_result(target)
     if not any(context.is_parameter for context in target.contexts):
         return _origin_is_left_alone(target)
     # `w = self.weight; w.clamp_()` may well be meant to last. A running sum is not.
@@ -214,6 +250,18 @@ def _splices_into_a_local(target: Target) -> bool:
     if any(isinstance(parents[use], ast.Return | ast.Tuple) for use in _later_reads(target)):
         return False
     return proof.is_private(target)
+
+
+def _is_a_layers_result(target: Target) -> bool:
+    """A forward has got a leaf that nobody else holds, so nobody trains it or reads `.grad`."""
+    made = _creation(target)
+    if made is None or not target.write.call.modules or syntax.is_package(made.func):
+        return False
+    if any(target.others(context) or context.is_parameter for context in target.contexts):
+        return False
+    return (
+        isinstance(target.root, ast.Name) and proof.is_private(target) and not _is_trained(target)
+    )
 
 
 def _scales_an_operand(target: Target) -> bool:

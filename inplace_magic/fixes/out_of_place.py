@@ -7,7 +7,7 @@ import re
 
 from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import changes
+from inplace_magic.fixes import changes, value_kinds
 from inplace_magic.fixes.changes import Change, Changes
 
 # Each operator with how tightly it binds.
@@ -35,16 +35,24 @@ METHODS = {
 }
 VIEWS = {"squeeze", "swapaxes", "t", "transpose", "unsqueeze"}  # still the same memory
 _FLOAT_ONLY = {"cumsum"}  # it widens small integers
+# Autocast gives these no other dtype than the in-place form has.
+_SAME_UNDER_AUTOCAST = {"add", "sub", "mul", "div", "relu", "masked_fill", "clamp"}
+# These return a contiguous tensor, where the in-place form keeps the strides.
+_MAKE_CONTIGUOUS = {"addmm", "cumsum", "masked_fill", "masked_scatter", "scatter", "scatter_add"}
+_MAKE_CONTIGUOUS |= {"index_add", "index_copy", "index_fill", "index_put", "tril", "triu"}
 _NUMBER_KEYWORDS = {"alpha", "value", "dim", "dim0", "dim1", "diagonal", "decimals"}
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
 def rewrite(target: Target) -> Changes:
-    """The out-of-place form. Nothing where there is none, or where it could change the dtype."""
+    """The out-of-place form. Nothing where there is none, or where dtype or strides differ."""
     node = target.node
     if isinstance(node, ast.Subscript):
         return _masked(target, node)
-    if not target.is_whole or any(context.promotes for context in target.contexts):
+    operands, op = target.write.passes.operands, target.write.call.op.strip("_")
+    if not target.is_whole or operands.promotes:
+        return ()
+    if operands.autocast and op not in _SAME_UNDER_AUTOCAST:
         return ()
     if isinstance(node, ast.AugAssign) and node.target is target.root:
         return _operator(target, node)
@@ -142,8 +150,11 @@ def _masked(target: Target, node: ast.Subscript) -> Changes:
         return ()
     if node.value is not target.root or statement.lineno != statement.end_lineno:
         return ()
-    if not (_is_number(statement.value) and all(each.full_mask for each in target.contexts)):
+    operands = target.write.passes.operands
+    if operands.partial_mask or operands.strided or not _is_number(statement.value):
         return ()
+    if not value_kinds.has_one_source(document, node.slice):
+        return ()  # `masked_fill` would spread a mask of rows over the columns
     mask, value = document.text_of(node.slice), document.text_of(statement.value)
     text = f"{target.name} = {target.name}.masked_fill({mask}, {value})"
     return (changes.replace(document, statement, text),)
@@ -155,11 +166,21 @@ def _is_number(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) or syntax.called(node) == "float"
 
 
+def _is_number_keyword(keyword: ast.keyword) -> bool:
+    """Only the dtypes of positional operands were compared."""
+    return keyword.arg in _NUMBER_KEYWORDS or _is_number(keyword.value)
+
+
 def _call(target: Target, node: ast.Call) -> Changes:
     if syntax.keyword_of(node, "out"):
-        # `out` decides the dtype, and is not among the operands whose dtypes were compared.
+        # `out` decides the dtype and the strides. Without it, sums of integers are widened.
+        operands = target.write.passes.operands
         fits = syntax.called(node) in METHODS | {"matmul", "mm", "bmm"} and target.is_statement
-        if not fits or any(context.mixed for context in target.contexts):
+        if not fits or operands.mixed or operands.strided or operands.autocast:
+            return ()
+        if operands.integral and syntax.called(node) in _FLOAT_ONLY:
+            return ()
+        if not all(map(_is_number_keyword, (k for k in node.keywords if k.arg != "out"))):
             return ()
         return changes.without_keyword(target.document, node, "out")
     flag = syntax.keyword_of(node, "inplace")
@@ -181,7 +202,7 @@ def _without_underscore(target: Target, call: ast.AST) -> Change | None:
         return None
     if not (syntax.is_in_place(call) and _has_twin(target, call.func.attr.removesuffix("_"))):
         return None
-    if not all(each.arg in _NUMBER_KEYWORDS or _is_number(each.value) for each in call.keywords):
+    if not all(map(_is_number_keyword, call.keywords)):
         return None
     line, column = target.document.end_of(call.func)
     return changes.splice(target.document, (line, column - 1), (line, column), "")
@@ -190,6 +211,9 @@ def _without_underscore(target: Target, call: ast.AST) -> Change | None:
 def _has_twin(target: Target, method: str) -> bool:
     if method in VIEWS:
         return target.is_only_write
-    if method in _FLOAT_ONLY:
-        return target.tensor is not None and "float" in target.tensor.info.dtype
+    operands = target.write.passes.operands
+    if method in _FLOAT_ONLY and operands.integral:
+        return False
+    if method in _MAKE_CONTIGUOUS and operands.strided:
+        return False
     return method in METHODS

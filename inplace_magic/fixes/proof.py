@@ -1,18 +1,20 @@
 """Whether a write may go to a new tensor, which only its own variable will then see.
 
-The run shows who held the tensor on a few runs of the line. The source has to vouch for the rest.
+The reference counts show who held the tensor on the passes that did harm. For the other passes,
+and for the branches that did not run, `other_passes` reads the source.
 """
 
 from __future__ import annotations
 
 import ast
-import re
 from dataclasses import dataclass
 
 from inplace_magic.code import flow, sharing, source, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
-from inplace_magic.trace import Holder, WriteContext
+from inplace_magic.fixes import checkpoints, other_passes
+from inplace_magic.fixes.repair import Rank
+from inplace_magic.trace import UNNAMED, Holder, WriteContext
 
 # No write to these ever reached their base, so no program can rely on one.
 _SHARED_BY_ACCIDENT = {"function-view", "expanded"}
@@ -23,37 +25,48 @@ _SPLITTERS = {"chunk", "split", "tensor_split", "unbind"}
 class Proof:
     """That no code which can be seen reads the tensor through another name after the write."""
 
-    sole: bool  # nothing else can hold the tensor, whoever calls this code
+    rank: Rank  # NATURAL if that is shown for every pass
     unread: tuple[str, ...] = ()  # other holders, which will keep the old values
+    is_callers: bool = False  # the tensor can be one that a caller has passed
+
+    @property
+    def effect(self) -> str:
+        """What no longer changes, as sentences to add to an explanation."""
+        text = ""
+        if self.is_callers:
+            text += " The tensor that the caller passes is no longer changed."
+        if self.unread and self.rank > Rank.NATURAL:
+            names = ", ".join(f"`{name}`" for name in self.unread)
+            text += (
+                f" The write no longer reaches {names}, which the code so far does not read again."
+            )
+        return text
 
 
 def of_rebinding(target: Target) -> Proof | None:
     """None unless every name that would lose sight of the write is never read again."""
     if not _can_rebind(target):
         return None
-    kept = _keepers(target)
-    if kept is None:
-        return None
     if _in_custom_backward(target) or target.refusal in _SHARED_BY_ACCIDENT:
-        return Proof(sole=True) if is_private(target) else None
+        return Proof(Rank.NATURAL) if is_private(target) else None
+    if checkpoints.writes_to_its_input(target):
+        return _of_checkpoints_input(target)
     parts = siblings(target)
-    for name in {*kept, *target.sources} - {target.key} - parts:
-        if not name.isidentifier() or flow.later_reads(target.document, target.node, name):
-            return None
     holders = _unread_holders(target, parts)
     if holders is None:
         return None
-    borrowed = any(_is_parameter(target, name) for name in (target.key, *target.sources))
-    if borrowed and not (_is_passed_on(target) and _is_called_once(target)):
+    is_callers = other_passes.is_callers(target)
+    if is_callers and not _is_passed_on(target):
         return None
-    if isinstance(target.root, ast.Attribute | ast.Subscript) and not _stays_put(target):
+    rank = other_passes.rank_of(target, parts)
+    if rank is None:
         return None
     unread = tuple(dict.fromkeys(holder.name for holder in holders))
     if _leaves_a_global_behind(target):
-        return Proof(sole=False, unread=(target.name, *unread))
-    outlives = any(holder.depth != 0 for holder in holders)
-    is_any_item = isinstance(getattr(target.root, "slice", None), ast.Name)
-    return Proof(not (outlives or borrowed or is_any_item), unread)
+        return Proof(max(rank, Rank.LAST_RESORT), (target.name, *unread))
+    if any(_outlives_what_is_known(holder, target) for holder in holders):
+        rank = max(rank, Rank.LAST_RESORT)
+    return Proof(rank, unread, is_callers)
 
 
 def is_private(target: Target) -> bool:
@@ -71,7 +84,7 @@ def siblings(target: Target) -> set[str]:
         return set()
     document = target.document
     found = flow.live_bindings(document, target.node, target.key)
-    if len(found) != 1 or syntax.called(getattr(found[0], "value", None)) not in _SPLITTERS:
+    if len(found) != 1 or not _deals_out_parts(found[0], target):
         return set()
     names = set(syntax.target_names(found[0]))
     alive = flow.lifetime(document, target.node, target.key)
@@ -82,15 +95,42 @@ def siblings(target: Target) -> set[str]:
     return names
 
 
+def _deals_out_parts(binding: ast.AST, target: Target) -> bool:
+    value = getattr(binding, "value", None)
+    if syntax.called(value) in _SPLITTERS:
+        return True
+    # Unpacking a tensor is an `unbind`, and PyTorch says so when it refuses the write.
+    is_unpacked = len(syntax.targets_of(binding)) > len(getattr(binding, "targets", ()))
+    return is_unpacked and target.refusal == "multi-view" and not isinstance(value, ast.Tuple)
+
+
 def _may_alias(binding: ast.AST) -> bool:
     value = getattr(binding, "value", None)
     return value is None or bool(sharing.origins(value))
 
 
+def _of_checkpoints_input(target: Target) -> Proof | None:
+    """The checkpoint holds its input in ways that cannot be counted, and needs it unchanged."""
+    if not (is_private(target) and checkpoints.inputs_are_unread(target.write.call, target)):
+        return None
+    if _unread_holders(target, {UNNAMED.name}) is None and not target.refusal:
+        return None
+    return Proof(Rank.LAST_RESORT, is_callers=True)
+
+
 def _leaves_a_global_behind(target: Target) -> bool:
     """As `y = x.relu_()` does in a cell, after which a later cell may still look at `x`."""
-    is_global = target.root is not None and isinstance(target.scope, ast.Module)
-    return is_global and not target.is_statement and not syntax.binds(target.statement, target.key)
+    if target.root is None or not isinstance(target.scope, ast.Module) or target.is_statement:
+        return False
+    return not syntax.binds(target.statement, target.key) and not target.document.is_file
+
+
+def _outlives_what_is_known(holder: Holder, target: Target) -> bool:
+    """A cell that has not been typed yet can read a global."""
+    if holder.depth is not None:
+        return holder.depth >= len(target.contexts[0].aliasing)
+    outermost = target.contexts[0].frames[-1].document
+    return outermost is None or not outermost.is_file
 
 
 def _is_passed_on(target: Target) -> bool:
@@ -119,6 +159,8 @@ def _can_rebind(target: Target) -> bool:
     if needs_graph and not target.write.grad_enabled and not _in_custom_backward(target):
         return False
     if isinstance(root, ast.Name) and not target.document.index.is_local(target.scope, root.id):
+        return False
+    if not all(map(target.is_assignable, target.contexts)):
         return False
     # A checkpoint looks its variables up again in backward, and would find the new tensor.
     if target.saved_by and target.saved_by.runs_inside("checkpoint"):
@@ -151,48 +193,6 @@ def _keepers(target: Target) -> list[str] | None:
         if isinstance(binding, ast.Assign) and len(binding.targets) > 1:
             found += syntax.target_names(binding)
     return found
-
-
-def _is_parameter(target: Target, name: str) -> bool:
-    """Whether the name can still hold what the caller passed."""
-    for statement in flow.earlier(target.document, target.node):
-        if isinstance(statement, ast.Assign) and syntax.binds(statement, name):
-            value = syntax.value_of(statement, name)
-            if value and name not in sharing.possible_sources(target.document, value):
-                return False
-    return name in syntax.parameters(target.scope)
-
-
-def _is_called_once(target: Target) -> bool:
-    """A caller that did no harm was not looked at, and may rely on the write."""
-    callers = [context.frames[1] for context in target.contexts if len(context.frames) > 1]
-    if not callers or not isinstance(target.scope, syntax.Function):
-        return False
-    documents = {target.document.key: target.document}
-    seen = set()
-    for caller in callers:
-        if caller.document:
-            documents[caller.document.key] = caller.document
-            seen.add((caller.document.key, caller.line))
-    for key, document in documents.items():
-        calls = document.index.calls_of(syntax.called(callers[0].node))
-        if any((key, call.lineno) not in seen for call in calls):
-            return False
-    return True
-
-
-def _stays_put(target: Target) -> bool:
-    """Whether no known code hands on the tensor in this attribute or item."""
-    ending = re.sub(r"^\w+", "", target.key)
-    documents = {each.key: each for each in (*source.known_cells(), target.document)}
-    for document in documents.values():
-        if ending.strip(".[]'") not in document.source.text:
-            continue
-        for read in document.index.reads_ending(ending):
-            is_returned = isinstance(document.parents[read], ast.Return | ast.Tuple)
-            if is_returned or sharing.keepers(document, read) != []:
-                return False
-    return True
 
 
 def _unread_holders(target: Target, parts: set[str]) -> list[Holder] | None:

@@ -10,7 +10,7 @@ from inplace_magic.code.source import Document
 from inplace_magic.fixes.changes import Changes
 from inplace_magic.report import Fix
 
-SAME_VALUES = "The forward values stay the same, and backward gets the values that were saved."
+NO_OTHER_READER = "that no other code needs to see the write"
 REACHES_BASE = "The write still reaches the whole tensor, and autograd can follow it."
 
 
@@ -21,6 +21,8 @@ class Rank(IntEnum):
     COPY = 1  # safe whoever else holds the tensor
     CLUMSY = 2  # safe, but longer or dearer
     LAST_RESORT = 3  # others hold the tensor, and none of the code that we can see reads them
+    BLUNT = 4  # safe, and copies all that a statement saves
+    UNPROVEN = 5  # nothing in the run speaks against it. It is offered only to be verified
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Repair:
     rank: Rank
     title: str
     changes: Changes
-    extra_bytes: int | None = None
-    explanation: str = SAME_VALUES
+    extra_bytes: int | None
+    explanation: str
+    assumes: str = ""  # what the run and the source could not show, as a clause
 
     @property
     def in_library(self) -> bool:

@@ -6,15 +6,16 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
+from inplace_magic.code.aliasing import Aliasing
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.kinds.overwritten import OverwrittenDiagnosis
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import SAME_VALUES, Rank, Repair
+from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.trace import Overwritten, TorchCall
 
 # These write to an operand without saying so, and the write would go to the clone.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu")
-_EVERYONE_SEES = f"{SAME_VALUES} Every name for the tensor still sees the write."
+_EVERYONE_SEES = "Backward gets a copy, and every name for the tensor still sees the write."
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,24 @@ class Save:
         return any(
             each < self.call.stack.index(place) for each in self.call.depths_of("checkpoint")
         )
+
+    @property
+    def passes_hooks(self) -> bool:
+        """Whether the line calls a module with hooks, which can keep or change what goes through."""
+        place = self.call.place
+        depths = self.call.depths_of("module-hooks")
+        return place is not None and any(each > self.call.stack.index(place) for each in depths)
+
+    @property
+    def aliasing(self) -> Aliasing | None:
+        """Of the line's function, if that was running at the write."""
+        scope = self.document.index.scope_of(self.node)
+        for write in self.diagnosis.fault.writes:
+            for context in write.contexts:
+                for each in context.aliasing:
+                    if each and each.scope is scope:
+                        return each
+        return None
 
     @property
     def spoken(self) -> str:
@@ -79,11 +98,11 @@ class Save:
                 found = self._arguments(self.node)
         return [part for each in found for part in syntax.flatten(each)]
 
-    def repair(self, way: str, title: str, changes: Changes) -> Repair:
+    def repair(self, way: str, title: str, changes: Changes, assumes: str) -> Repair:
         """A repair that copies the spoiled tensor."""
         tensor = self.diagnosis.tensor
         size = tensor.nbytes if tensor else None
-        return Repair(way, Rank.COPY, title, changes, size, _EVERYONE_SEES)
+        return Repair(way, Rank.COPY, title, changes, size, _EVERYONE_SEES, assumes)
 
     def _arguments(self, node: ast.Call) -> list[ast.expr]:
         found = [*node.args, *(k.value for k in node.keywords if k.arg not in (None, "out"))]

@@ -12,7 +12,6 @@ from inplace_magic.trace.faults import (
     BaseFault,
     Fault,
     FreedGraph,
-    Holder,
     LeafWrite,
     OlderGraph,
     Overwritten,
@@ -23,8 +22,6 @@ from inplace_magic.trace.faults import (
     SilentWrite,
     TensorFacts,
     ViewWrite,
-    Write,
-    WriteContext,
 )
 from inplace_magic.trace.training import (
     BackwardFlow,
@@ -39,8 +36,19 @@ from inplace_magic.trace.training import (
     Value,
     Values,
 )
+from inplace_magic.trace.writes import (
+    MODULE_HOOKS,
+    UNNAMED,
+    Holder,
+    Operands,
+    Passes,
+    Write,
+    WriteContext,
+)
 
 __all__ = [
+    "MODULE_HOOKS",
+    "UNNAMED",
     "BackwardFlow",
     "BaseFault",
     "CalledModule",
@@ -53,9 +61,11 @@ __all__ = [
     "Iteration",
     "LeafWrite",
     "OlderGraph",
+    "Operands",
     "Overwritten",
     "OwnerValue",
     "Parameters",
+    "Passes",
     "Refusal",
     "Route",
     "SavedMutated",

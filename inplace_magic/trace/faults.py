@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from inplace_magic.code.source import Place
 from inplace_magic.report import Kind, Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
+from inplace_magic.trace.writes import Write
 
 # How a write got past PyTorch's version check.
 Route = Literal[
@@ -54,46 +54,6 @@ class TensorFacts:
 
 
 @dataclass(frozen=True, slots=True)
-class Holder:
-    """An expression that gave a tensor or an array on the memory that was being written to."""
-
-    name: str
-    depth: int | None  # in frames outside torch, from the one that writes; None for a global
-    same: bool  # the written tensor itself, not another view of its memory
-
-
-@dataclass(frozen=True, slots=True)
-class WriteContext:
-    """The holders and operands at one run of a write that did harm or was refused."""
-
-    holders: tuple[Holder, ...] = ()
-    frames: tuple[Place, ...] = ()  # outside torch, innermost first
-    nbytes: int = 0
-    base_bytes: int = 0  # of the tensor that the written one is a view of
-    promotes: bool = False  # the out-of-place form could have a wider dtype
-    mixed: bool = False  # some operand has another dtype
-    full_mask: bool = False  # the first operand is a boolean mask of the tensor's own shape
-    requires_grad: bool = False
-    is_parameter: bool = False
-    has_gradient: bool = False  # it is a leaf, or a view of one, whose `.grad` is set
-    other_leaves: bool = False  # a refused write's value depends on some other leaf
-    filled_dimension: int | None = None  # `x[:, t] = y` has 1, if `y` is just like that slice
-    knows_torch: bool = False  # the name `torch` is bound at that line
-
-
-@dataclass(frozen=True, slots=True)
-class Write:
-    """A call that wrote to the tensor, or tried to."""
-
-    call: TorchCall
-    before: int | None = None  # the version counter, where the write moved it
-    after: int | None = None
-    recorded: bool = False  # autograd recorded it, as opposed to a write under no_grad or detach
-    grad_enabled: bool = True
-    contexts: tuple[WriteContext, ...] = ()  # of the first few runs of its line in this check
-
-
-@dataclass(frozen=True, slots=True)
 class Saving:
     """How a tensor came to be kept for backward."""
 
@@ -101,6 +61,7 @@ class Saving:
     node: str | None = None  # autograd's name for the node that saved
     slot: str | None = None  # autograd's name for what it saved, or the `ctx` attribute's
     is_result: bool = False  # the op saved its own result, not an input
+    gave_several: bool = False  # on some pass, the op's result was not one tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,7 @@ def write(call, holder=None, recorded=True, **evidence):
     """With a `holder`, the run showed that this global alone held the tensor."""
     holders = (Holder(holder, None, True),) if holder else ()
     frames = tuple(reversed(call.source_frames))
-    context = WriteContext(holders, frames, 12, 12, knows_torch=True, **evidence)
+    context = WriteContext(holders, frames, nbytes=12, base_bytes=12, knows_torch=True, **evidence)
     return Write(call, 0, 1, recorded, contexts=(context,))
 
 

@@ -48,12 +48,16 @@ class CallRecorder:
         self._stamp(call, site)
         return call
 
-    def tag(self, call: Call, result: Any, *, hooked: bool = False) -> list[Tensor]:
+    def tag(
+        self, call: Call, result: Any, written: Any = (), *, hooked: bool = False
+    ) -> list[Tensor]:
         """Mark the nodes that a placed call made, and return the tensors that hold them.
 
         Unless its saved tensors are `hooked`, they must be found again when a write nears them.
         """
-        tagged = graph.tag(result, call)
+        if not issubclass(type(result), Tensor):
+            call.site.gave_several = True
+        tagged = graph.tag([result, written] if written else result, call)
         if not hooked:
             self.journal.remember(tagged)
         return tagged

@@ -50,6 +50,7 @@ class Site:
         self.op = op
         self.boundary = boundary
         self.whole_statement = False  # only the innermost frame's line is known
+        self.gave_several = False  # some run's result was not one tensor
 
         # What the tracker has seen: how the loops move on from each earlier site, and the site
         # that came next last time.

@@ -94,10 +94,10 @@ class RefusedWrite(Detector):
         write = LoggedWrite(call, grad_enabled=torch.is_grad_enabled())
         node = _node_of(tensor)
         roots = _roots(node, tensor, failed.arguments)
-        # An edit of a hook or of a recomputation is not known to be safe, so none is prepared.
-        if tensor is not None and self.services.backwards.running is None:
+        if tensor is not None:
+            running = RunningWrite(tensor, failed.args, failed.arguments, roots)
             for log in self.services.checks.logs:
-                log.write_contexts.look(write, RunningWrite(tensor, failed.args, roots))
+                log.write_contexts.look(write, running)
         incident: Incident
         if _is_about_a_leaf(refusal, tensor):
             incident = LeafIncident(refusal=refusal, tensor=tensor, write=write)

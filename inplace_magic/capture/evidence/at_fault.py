@@ -55,8 +55,10 @@ class Evidence:
         return None if call is None else self.draw(call, "backward", from_roots=from_roots)
 
     def saving(self, saver: Saver) -> Saving:
-        call = None if saver.call is None else self.draw(saver.call, "op")
-        return Saving(call, saver.node, saver.slot, saver.is_result)
+        if saver.call is None:
+            return Saving(None, saver.node, saver.slot, saver.is_result)
+        call, gave_several = self.draw(saver.call, "op"), saver.call.site.gave_several
+        return Saving(call, saver.node, saver.slot, saver.is_result, gave_several)
 
     def write(self, write: LoggedWrite, *, from_roots: bool = False) -> Write:
         return Write(
@@ -65,7 +67,7 @@ class Evidence:
             write.after,
             write.recorded,
             write.grad_enabled,
-            self.contexts.of(write),
+            *self.contexts.of(write),
         )
 
     def node(self, number: int | None) -> Node | None:

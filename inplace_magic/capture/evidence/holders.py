@@ -2,37 +2,64 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
-import math
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.variables import SHELL_NAMES, is_tensor_or_array, locals_of
-from inplace_magic.capture.saved import values
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.evidence import lines, references, variables
+from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_NAMES, MAX_OBJECTS
+from inplace_magic.capture.evidence.references import Census
+from inplace_magic.capture.evidence.variables import SHELL_NAMES, is_tensor, locals_of
+from inplace_magic.capture.saved import records, values
+from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.frames import drops_its_input, part_of
 from inplace_magic.code import source
-from inplace_magic.trace import Holder
-
-MAX_REFERENCES = 200_000
-UNNAMED = Holder("<unnamed>", None, False)
-_CLOSED = (type, ModuleType, FrameType, CodeType, torch.autograd.function.FunctionCtx)
-_PLAIN = {int, float, str, bytes, bool, type(None)}
-_TOOLS = ("IPython", "ipykernel", "logging", "inplace_magic", "_pytest")
+from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder
 
 
-def holders_of(target: Tensor, frames: list[FrameType]) -> tuple[Holder, ...]:
-    """Its holders among the variables of these frames, which come innermost first."""
-    variables = _as_one_namespace(frames)
-    facts = Names([variables]).facts(target)
-    named = [_holder(key, same=True) for key in facts.names]
-    named += [_holder(key, same=False) for key in facts.aliases]
-    if _count_references(target, variables, frames) > len(named):
-        named.append(UNNAMED)
-    return tuple(named)
+def holders_of(
+    target: Tensor, arguments: list[Tensor], boundary: CodeType | None
+) -> tuple[Holder, ...]:
+    """`arguments` are the tensors that the writing call was given, the target among them."""
+    frames = lines.frames_outside_torch(boundary)
+    census = Census()
+    census.include(target)
+    found = _named(target, frames, census)
+    saved = records.all_records_on(target)
+    if saved is None or len(found) > MAX_NAMES or not references.CAN_COUNT:
+        return (*found[:MAX_NAMES], UNNAMED)
+    census.include_records(saved)
+    for frame in frames:
+        census.allow_snapshot(frame)
+    found += _in_torchs_frames(census, boundary)
+    census.allow_operands(references.operands_on_stack(calling_frame(), arguments))
+    # `h[0] += 1` keeps `h` on the stack, to store the row again.
+    is_part = not any(holder.same for holder in found)
+    spare = int(is_part and bool(frames) and references.is_operator(frames[0]))
+    if not census.is_complete(spare):
+        found.append(UNNAMED)
+    return tuple(found)
+
+
+def _named(target: Tensor, frames: list[FrameType], census: Census) -> list[Holder]:
+    memory = values.memory_of(target)
+    namespaces = [_as_one_namespace(frames)]
+    found = []
+    for each in variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True):
+        if each.value is not target and not values.lies_in(each.value, memory):
+            continue
+        prefix, _, name = each.name.partition("_")
+        depth = int(prefix[1:]) if prefix.startswith("d") else None
+        found.append(Holder(name, depth, each.value is target, each.assignable))
+        if is_tensor(each.value) and tensors.storage_of(each.value) is tensors.storage_of(target):
+            # A variable that a function shares with the one around it is that one's reference.
+            is_shared = depth is not None and name in frames[depth].f_code.co_freevars
+            census.include(each.value, references=int(not is_shared))
+    return found
 
 
 def _as_one_namespace(frames: list[FrameType]) -> dict[str, Any]:
@@ -55,35 +82,20 @@ def _as_one_namespace(frames: list[FrameType]) -> dict[str, Any]:
     return merged
 
 
-def _holder(key: str, *, same: bool) -> Holder:
-    prefix, _, name = key.partition("_")
-    depth = int(prefix[1:]) if prefix.startswith("d") else None
-    return Holder(name, depth, same)
+def _in_torchs_frames(census: Census, boundary: CodeType | None) -> list[Holder]:
+    """Those that only hand the tensor on are allowed for. Any other stays unexplained."""
+    found = []
+    for frame in _passing_frames(boundary):
+        if census.allow_frame(frame) and part_of(frame.f_code) == "module-hooks":
+            found = [MODULE_HOOKS]
+    return found
 
 
-def _count_references(target: Tensor, variables: dict[str, Any], frames: list[FrameType]) -> float:
-    """Also where no name is given: in a closure, a private attribute or a long list."""
-    memory = values.memory_of(target)
-    count = 0
-    waiting = list(variables.values())
-    seen = {id(frame.f_globals) for frame in frames}
-    for _ in range(MAX_REFERENCES):
-        if not waiting:
-            return count
-        value = waiting.pop()
-        if is_tensor_or_array(value):
-            if value is target or values.lies_in(value, memory):
-                count += 1
-        elif id(value) not in seen and gc.is_tracked(value):
-            seen.add(id(value))
-            waiting += _referents(value)
-    return math.inf
-
-
-def _referents(value: Any) -> list[Any]:
-    kind = type(value)
-    if kind is FunctionType:
-        return [value.__closure__, value.__defaults__]
-    if issubclass(kind, _CLOSED) or str(kind.__module__).startswith(_TOOLS):
-        return []
-    return [each for each in gc.get_referents(value) if type(each) not in _PLAIN]
+def _passing_frames(boundary: CodeType | None) -> Iterator[FrameType]:
+    is_innermost = True  # the function that writes, and the layer that has called it
+    for frame in outward_from(calling_frame(), boundary):
+        is_module_call = part_of(frame.f_code) in ("module-call", "module-hooks")
+        if is_module_call or source.origin_of(frame.f_code.co_filename) != "torch":
+            is_innermost = False
+        if is_innermost or is_module_call or drops_its_input(frame.f_code):
+            yield frame

@@ -39,6 +39,7 @@ class Variable(NamedTuple):
     value: Any
     role: Role = ""  # as which an `nn.Module` has registered it
     depth: int = 0  # the containers and plain attributes on the way to it
+    assignable: bool = True
 
 
 def visible_namespaces(
@@ -83,11 +84,20 @@ def locals_of(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     found = dict(snapshot)
     # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.
-    # A debugger writes it back to the variables, and `locals()` hands out the very same one.
-    shared = sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names)
-    if sys.version_info < (3, 13) and not shared:
+    if sys.version_info < (3, 13) and not keeps_snapshot(frame):
         snapshot.clear()
     return found
+
+
+def keeps_snapshot(frame: types.FrameType) -> bool:
+    """Whether a function's frame goes on holding a second reference to each of its values.
+
+    A debugger writes them back to the variables, and `locals()` hands out the very same dict.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return False
+    return bool(sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(code.co_names))
 
 
 def tensors_near(namespace: Namespace) -> list[Tensor]:
@@ -132,8 +142,10 @@ def search(
         if is_module and in_modules:
             queue += _registered_in(variable)
         if variable.depth < depth:
+            assignable = takes_assignments(variable.value)
             for suffix, part in parts_of(variable.value):
-                queue.append(Variable(variable.name + suffix, part, "", variable.depth + 1))
+                name = variable.name + suffix
+                queue.append(Variable(name, part, "", variable.depth + 1, assignable))
 
 
 def _public_variables(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
@@ -152,7 +164,7 @@ def _registered_in(module: Variable) -> Iterator[Variable]:
     roles: tuple[Role, ...] = ("module", "parameter", "buffer")
     for role, members in zip(roles, members_of(module.value), strict=True):
         for key, member in members.items():
-            yield Variable(f"{module.name}.{key}", member, role, module.depth)
+            yield Variable(f"{module.name}.{key}", member, role, module.depth, role == "buffer")
 
 
 def parts_of(value: Any) -> list[tuple[str, Any]]:
@@ -166,6 +178,16 @@ def parts_of(value: Any) -> list[tuple[str, Any]]:
         pairs = itertools.islice(dict.items(value), MAX_ITEMS)
         return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
     return [(f".{key}", item) for key, item in attributes_of(value).items() if _is_public(key)]
+
+
+def takes_assignments(value: Any) -> bool:
+    """Whether an assignment to one of its parts plainly replaces that part."""
+    kind: Any = type(value)
+    if issubclass(kind, list | tuple | dict):
+        return type(getattr(kind, "__setitem__", None)) is types.WrapperDescriptorType
+    return kind.__setattr__ is nn.Module.__setattr__ or (
+        type(kind.__setattr__) is types.WrapperDescriptorType
+    )
 
 
 def attributes_of(value: Any) -> dict[Any, Any]:

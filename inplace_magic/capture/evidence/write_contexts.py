@@ -1,10 +1,12 @@
-"""The holders and operands of each write that did harm, which show whether an edit is safe."""
+"""What each line that writes was seen to do, which shows whether an edit of it is safe."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from types import CodeType
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -12,19 +14,26 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Instruction, Site
-from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.evidence import lines, operands, variables
+from inplace_magic.capture.evidence.callees import Callees
 from inplace_magic.capture.evidence.holders import holders_of
-from inplace_magic.capture.saved import values
+from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.frames import passes_call_on
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
-from inplace_magic.trace import WriteContext
+from inplace_magic.code import source
+from inplace_magic.code.aliasing import Aliasing
+from inplace_magic.trace import UNNAMED, Operands, Passes, Write, WriteContext
 
-# A look walks all of the user's variables, so a line that does harm for ever gets only a few.
-LOOKS_PER_SITE = 2
-LOOKS_PER_INSTRUCTION = 8
-MAX_INSTRUCTIONS = 1000
+# A look walks all of the user's variables, so a pass gets one only if its reference counts or its
+# callers are new.
+MAX_LOOKS = 24  # for one line
+MAX_LINES = 1000
+ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
 
 
 class RunningWrite(NamedTuple):
@@ -32,32 +41,134 @@ class RunningWrite(NamedTuple):
 
     target: Tensor
     args: Args
+    arguments: list[Tensor]  # the tensors among `args` and the keywords
     roots: Sequence[Node | None] = ()  # of the operands' graphs, for a write that was refused
+
+
+@dataclass
+class _Line:
+    """One instruction that writes."""
+
+    op: str
+    code: CodeType | None = None
+    passes: int = 0
+    harmful_passes: int = 0
+    operands: set[Operands] = field(default_factory=set)
+    signatures: set[Hashable] = field(default_factory=set)
+    looks: list[tuple[Site, WriteContext]] = field(default_factory=list)
 
 
 class WriteContexts:
     """What one check has seen. Another check may have run the same line with other holders."""
 
     def __init__(self) -> None:
-        self._seen: dict[Instruction, list[tuple[Site, WriteContext]]] = {}
+        self._lines: dict[Instruction, _Line] = {}
+        self._callees = Callees()
+        self._by_site: dict[int, LoggedWrite] = {}  # the writes that are in faults
+
+    def note(self, op: str, target: Tensor, args: Args) -> None:
+        """For every write, since an edit also changes the passes that did no harm."""
+        for frame in outward_from(sys._getframe(1)):
+            code = frame.f_code
+            if source.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
+                break
+        line = self._line((id(code), frame.f_lasti), op)
+        if line is not None:
+            line.code = code
+            line.passes += 1
+            line.operands.add(operands.describe(target, args))
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
-        """Describe the write that is running, unless its line has been seen often enough."""
+        """Describe the running write, which has done harm or was refused."""
         site = write.call.site
-        if site.instruction not in self._seen and len(self._seen) >= MAX_INSTRUCTIONS:
+        line = self._line(site.instruction, site.op)
+        if line is None:
             return
-        seen = self._seen.setdefault(site.instruction, [])
-        looks_here = sum(each is site for each, _ in seen)
-        if looks_here < LOOKS_PER_SITE and len(seen) < LOOKS_PER_INSTRUCTION:
-            seen.append((site, _context_of(running, site.boundary)))
-        write.contexts = seen
+        line.harmful_passes += 1
+        write.contexts = line.looks
+        signature = _signature(site, running.target)
+        if signature in line.signatures or len(line.looks) > MAX_LOOKS:
+            return
+        line.signatures.add(signature)
+        context = self._context_of(running, site)
+        if len(line.looks) == MAX_LOOKS:  # it stands for all that will get no look
+            context = dataclasses.replace(context, holders=(*context.holders, UNNAMED))
+        line.looks.append((site, context))
 
-    def of(self, write: LoggedWrite) -> tuple[WriteContext, ...]:
+    def of(self, write: LoggedWrite) -> tuple[tuple[WriteContext, ...], Passes]:
         """An edit changes the line for all of its callers, so what each one showed counts."""
-        seen = self._seen.get(write.call.site.instruction, [])
+        site = write.call.site
+        self._by_site[id(site)] = write
+        line = self._lines.get(site.instruction)
+        looks = [] if line is None else line.looks
         # The write may be from an earlier check, whose graph this one has run backward on.
-        earlier = [pair for pair in write.contexts if pair not in seen]
-        return tuple(_with_frames(context, site) for site, context in [*seen, *earlier])
+        if write.contexts is not looks:
+            looks = [*looks, *write.contexts]
+        contexts = tuple(_with_frames(context, site) for site, context in looks)
+        kinds = {context.operands for context in contexts}
+        if line is None:
+            return contexts, Passes(Operands.of_any(kinds), some_harmless=True)
+        documents = []
+        if site.modules:
+            codes = {each.code for each in self._lines.values() if each.op == line.op}
+            documents = list(filter(None, map(source.document_of, filter(None, codes))))
+        every_kind = Operands.of_any(kinds | line.operands)
+        return contexts, Passes(every_kind, line.passes > line.harmful_passes, tuple(documents))
+
+    def brought_up_to_date(self, write: Write) -> Write:
+        """With the passes that came after the fault was first met."""
+        contexts, passes = self.of(self._by_site[write.call.site])
+        return dataclasses.replace(write, contexts=contexts, passes=passes)
+
+    def _line(self, instruction: Instruction, op: str) -> _Line | None:
+        line = self._lines.get(instruction)
+        if line is None and len(self._lines) < MAX_LINES:
+            line = self._lines[instruction] = _Line(op)
+        return line
+
+    def _context_of(self, running: RunningWrite, site: Site) -> WriteContext:
+        target = running.target
+        holders = holders_of(target, running.arguments, site.boundary)
+        base = tensors.base_or_self(target)
+        others = [each for each in tensors_in(running.args) if each is not target]
+        frames = lines.frames_outside_torch(site.boundary)
+        is_parameter = isinstance(base, nn.Parameter)
+        modules = [each.reference() for each in site.modules]
+        model = next(iter(modules), None)
+        aliasing: list[Aliasing | None] = []
+        if running.roots or not is_parameter:  # no edit sends a weight's update to a new tensor
+            aliasing = [self._callees.in_frame(each, model) for each in frames[:ANALYSED_FRAMES]]
+        return WriteContext(
+            holders,
+            aliasing=tuple(aliasing),
+            operands=operands.describe(target, running.args),
+            gets_new_input=self._callees.gets_new_input(modules),
+            leaves=_leaves_in(frames[0]) if running.roots and frames else frozenset(),
+            nbytes=values.size_in_bytes(target),
+            base_bytes=values.size_in_bytes(base),
+            requires_grad=target.requires_grad or base.requires_grad,
+            is_parameter=is_parameter,
+            has_gradient=base.is_leaf and base.grad is not None,
+            other_leaves=_depends_on_another_leaf(others, running.roots, base),
+            filled_dimension=operands.filled_dimension(target, running.args),
+            knows_torch=bool(frames) and frames[0].f_globals.get("torch") is torch,
+        )
+
+
+def _signature(site: Site, target: Tensor) -> Hashable:
+    """Equal for two passes only if nothing suggests that the tensor has other holders."""
+    saved = [record.tensor for record in records.all_records_on(target) or ()]
+    callers = tuple((id(code), offset) for code, offset in site.frames)
+    counts = []
+    for tensor in (target, tensors.base_or_self(target)):
+        counts.append(sys.getrefcount(tensor) - 2 * sum(each is tensor for each in saved))
+    twins = {id(each) for each in saved if each is not None} - {id(target)}
+    return callers, *counts, tensors.tensors_on_storage(target) - len(twins)
+
+
+def _leaves_in(frame: FrameType) -> frozenset[str]:
+    found = Names([variables.visible_in(frame)]).tensors
+    return frozenset(name for name, tensor in found if tensors.is_or_views_leaf(tensor))
 
 
 def _with_frames(context: WriteContext, site: Site) -> WriteContext:
@@ -66,58 +177,10 @@ def _with_frames(context: WriteContext, site: Site) -> WriteContext:
     return dataclasses.replace(context, frames=frames)
 
 
-def _context_of(running: RunningWrite, boundary: CodeType | None) -> WriteContext:
-    target = running.target
-    base = tensors.base_or_self(target)
-    operands = [each for each in tensors_in(running.args) if each is not target]
-    dtypes = {each.dtype for each in operands}
-    autocast = _is_autocast_on(target.device.type)
-    frames = lines.frames_outside_torch(boundary)
-    return WriteContext(
-        holders_of(target, frames),
-        nbytes=values.size_in_bytes(target),
-        base_bytes=values.size_in_bytes(base),
-        promotes=autocast or any(_widens(each, target.dtype) for each in dtypes),
-        mixed=autocast or not dtypes <= {target.dtype},
-        full_mask=len(running.args) > 1 and _is_full_mask(running.args[1], target),
-        requires_grad=target.requires_grad or base.requires_grad,
-        is_parameter=isinstance(base, nn.Parameter),
-        has_gradient=base.is_leaf and base.grad is not None,
-        other_leaves=_depends_on_another_leaf(operands, running.roots, base),
-        filled_dimension=_filled_dimension(target, running.args),
-        knows_torch=bool(frames) and frames[0].f_globals.get("torch") is torch,
-    )
-
-
-def _is_autocast_on(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-
-
-def _widens(operand: torch.dtype, target: torch.dtype) -> bool:
-    return torch.promote_types(operand, target) != target
-
-
-def _is_full_mask(mask: object, target: Tensor) -> bool:
-    return type(mask) is Tensor and mask.dtype is torch.bool and mask.shape == target.shape
-
-
-def _filled_dimension(target: Tensor, args: Args) -> int | None:
-    if len(args) != 3 or type(args[2]) is not Tensor or args[2].dtype != target.dtype:
-        return None
-    indices = args[1] if type(args[1]) is tuple else (args[1],)
-    taken = [
-        at for at, each in enumerate(indices) if not (type(each) is slice and each == slice(None))
-    ]
-    if len(taken) != 1 or type(indices[taken[0]]) is not int:
-        return None
-    shape = [size for at, size in enumerate(target.shape) if at != taken[0]]
-    return taken[0] if list(args[2].shape) == shape and args[2].device == target.device else None
-
-
 def _depends_on_another_leaf(
-    operands: list[Tensor], roots: Sequence[Node | None], base: Tensor
+    others: list[Tensor], roots: Sequence[Node | None], base: Tensor
 ) -> bool:
-    if any(map(tensors.is_or_views_leaf, operands)):
+    if any(map(tensors.is_or_views_leaf, others)):
         return True
     behind = graph.walk(roots, journal=None)
     return any(is_leaf_node(node) and node.variable is not base for node in behind)

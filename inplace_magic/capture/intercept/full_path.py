@@ -73,7 +73,7 @@ class _WatchedCall:
             self._targets = tensor_arguments(args, kwargs)
         self._writing = None
         if self._targets:
-            self._writing = Writing(monitor, op, args, self._targets)
+            self._writing = Writing(monitor, op, args, kwargs, self._targets)
             self._writing.prepare()
 
         self._call = Call(next_node_number())
@@ -108,7 +108,7 @@ class _WatchedCall:
             monitor.calls.operations += 1
             written = [] if op.role == "unknown" else self._targets
             hooked = self.packer is not None and monitor.hooking
-            monitor.calls.tag(call, [result, written], hooked=hooked)
+            monitor.calls.tag(call, result, written, hooked=hooked)
         finished = FinishedCall(
             op, call, self._args, self._kwargs, result, self._targets, self._checkpoint
         )

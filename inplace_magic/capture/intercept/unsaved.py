@@ -32,7 +32,10 @@ def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool
         targets = op.written(args, kwargs)
         if not all(map(_is_unsaved, targets)):
             return False
-        return not torch.is_grad_enabled() or _can_be_recorded(op, targets, args, kwargs)
+        if torch.is_grad_enabled() and not _can_be_recorded(op, targets, args, kwargs):
+            return False
+        monitor.note_write(op, targets, args)
+        return True
     except Exception as error:
         note_own_fault(error)
         return False

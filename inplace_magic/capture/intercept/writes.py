@@ -15,7 +15,7 @@ from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite
-from inplace_magic.capture.torch_api.ops import Args, Op
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 from inplace_magic.capture.torch_api.tensors import shares_counter, version_or_none
 
 # A tensor that PyTorch will refuse anyway is copied only to tell whether its values survived.
@@ -35,10 +35,13 @@ class _Target:
 class Writing:
     """Copies the saved tensors that a call could spoil, and then blames it for those it did."""
 
-    def __init__(self, monitor: Monitor, op: Op, args: Args, written: list[Tensor]) -> None:
+    def __init__(
+        self, monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, written: list[Tensor]
+    ) -> None:
         self._monitor = monitor
         self._op = op
         self._args = args
+        self._kwargs = kwargs
         self._written = written
         self._targets: list[_Target] = []
 
@@ -53,6 +56,7 @@ class Writing:
             self._targets.append(
                 _Target(tensor, version_or_none(tensor), records.may_be_saved(tensor))
             )
+        self._monitor.note_write(self._op, self._written, self._args)
         if not self.matters:
             return
         adopt.adopt_live_graphs(self._monitor)
@@ -88,8 +92,10 @@ class Writing:
                 self._judge(record, write)
             # An edit can be offered only for a call with one target.
             if len(self._targets) == 1 and any(record.writes for record in target.at_risk):
+                arguments = tensor_arguments(self._args, self._kwargs)
+                running = RunningWrite(target.tensor, self._args, arguments)
                 for log in self._monitor.checks.logs:
-                    log.write_contexts.look(write, RunningWrite(target.tensor, self._args))
+                    log.write_contexts.look(write, running)
 
     def _consider(self, record: SavedRecord, target: _Target) -> None:
         if self._op.role != "rebind":

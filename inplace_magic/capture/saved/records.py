@@ -21,6 +21,7 @@ from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.trace import Route
 
 MAX_WRITES = 16  # distinct lines that are blamed for one tensor
+MAX_COUNTED = 1000  # records on one storage, past which its holders are not counted
 
 
 class Saver(NamedTuple):
@@ -156,10 +157,12 @@ class TrackedStorage:
             # A callback written in Python could swallow the user's Ctrl-C.
             self._storage = weakref.ref(storage, functools.partial(_tracked.pop, id(storage)))
         self._records: WeakList[SavedRecord] = WeakList()
+        self.every_record: WeakList[SavedRecord] = WeakList()  # also those that are spoiled
         self.write_log = WriteLog()
 
     def add(self, record: SavedRecord) -> None:
         self._records.add(record)
+        self.every_record.add(record)
 
     def records(self) -> list[SavedRecord]:
         """Those that a write could still spoil."""
@@ -197,6 +200,21 @@ def records_on(tensor: Tensor) -> list[SavedRecord]:
     """The records that a write to this tensor's storage could spoil."""
     _file_records()
     return tracked_storage(tensor).records()
+
+
+def all_records_on(tensor: Tensor) -> list[SavedRecord] | None:
+    """Each that may hold a tensor on this one's storage. None if there are too many."""
+    _file_records()
+    tracked = tracked_storage(tensor)
+    if tracked is _WITHOUT_STORAGE or len(tracked.every_record) > MAX_COUNTED:
+        return None
+    alive = dict.fromkeys(tracked.every_record.alive())
+    # `.data =` moves a tensor to another storage, and its record with it.
+    found = [
+        each for each in alive if each.tensor is None or tracked_storage(each.tensor) is tracked
+    ]
+    tracked.every_record.replace(found)
+    return found
 
 
 def may_be_saved(tensor: Tensor, owners: int = 0) -> bool:

@@ -16,6 +16,10 @@ class WeakList(Generic[_T]):
         self._refs: list[weakref.ref[_T]] = []
         self._prune_at = _SLACK
 
+    def __len__(self) -> int:
+        """Items that have died may still be counted."""
+        return len(self._refs)
+
     def add(self, item: _T) -> None:
         self._refs.append(weakref.ref(item))
         if len(self._refs) > self._prune_at:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from types import CodeType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,9 @@ _PARTS_BY_PATH: dict[str, TorchPart] = {
     "_dynamo/": "compiler",
     "_functorch/_aot": "compiler",
 }
+_FUNCTION_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch.nn.init"}
+_FUNCTION_MODULES |= {"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Members(NamedTuple):
@@ -41,6 +44,24 @@ def members_of(module: torch.nn.Module) -> Members:
         attributes.get("_parameters", {}),
         attributes.get("_buffers", {}),
     )
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of this module runs any hook, of its own or one for all modules."""
+    own, for_all = vars(module), vars(torch.nn.modules.module)
+    return any(own.get(name) or for_all[f"_global{name}"] for name in _HOOKS)
+
+
+def is_torch_function(callee: object) -> bool:
+    """Whether it is one of torch's operations on tensors, which keep nothing but for backward."""
+    if type(callee) not in (BuiltinFunctionType, FunctionType):
+        return False
+    return callee.__module__ in _FUNCTION_MODULES
+
+
+def drops_its_input(code: CodeType) -> bool:
+    """Whether this code goes on with the result of the layer that it is calling, and no more."""
+    return code is torch.nn.Sequential.forward.__code__
 
 
 def passes_call_on(code: CodeType) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ _tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
 def base_or_self(tensor: Tensor) -> Tensor:
@@ -125,6 +127,44 @@ def unshared_storage(tensor: Tensor, owners: int = 0) -> torch.UntypedStorage | 
     if holders == 1 or (holders == 2 and _has_accumulator(tensor)):
         return storage
     return None
+
+
+def python_references(tensors: Mapping[int, Tensor], key: int) -> int:
+    """How many references to this tensor Python code has, besides the mapping's."""
+    # Newer versions of torch hold one themselves, while anything in C++ uses the tensor.
+    torchs_own = _HELD_WHILE_USED if _tensor_users(tensors[key]) > 1 else 0
+    return sys.getrefcount(tensors[key]) - 2 - torchs_own
+
+
+def has_only_these_users(tensor: Tensor, users: int) -> bool:
+    """Whether no more than this many views and nodes hold it, besides its own accumulator."""
+    others = _tensor_users(tensor) - 1 - users
+    return others <= 0 or (others == 1 and tensor.is_leaf and tensor.requires_grad)
+
+
+def tensors_on_storage(tensor: Tensor) -> int:
+    """How many tensors use its storage, or 0 if it has none."""
+    storage = storage_of(tensor)
+    return 0 if storage is None else int(_storage_users(storage._cdata)) - 1
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """False where NumPy, a mapped file or another process can have the same memory."""
+    storage = storage_of(tensor)
+    return (
+        storage is not None and storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+    )
+
+
+@unobserved
+def _references_while_used() -> int:
+    tensor = torch.empty(1, device="cpu")
+    alone = sys.getrefcount(tensor)
+    view = tensor[:]
+    return sys.getrefcount(tensor) - alone if base_of(view) is not None else 0
+
+
+_HELD_WHILE_USED = _references_while_used()
 
 
 def _has_accumulator(tensor: Tensor) -> bool:

@@ -79,16 +79,15 @@ def _parts(value: Any) -> Iterator[tuple[str, Any, bool]]:
     kind = type(value)
     if issubclass(kind, list | tuple | dict):
         for suffix, item in variables.parts_of(value):
-            yield suffix, item, not issubclass(kind, tuple)
+            yield suffix, item, variables.takes_assignments(value)
         return
     if str(kind.__module__).startswith(_SKIPPED_PACKAGES):
         return
     if issubclass(kind, nn.Module):
         yield from _registered(value)
-    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     for name, attribute in variables.attributes_of(value).items():
         if _is_name(name) and name not in _TORCHS_OWN:
-            yield f".{name}", attribute, not is_frozen
+            yield f".{name}", attribute, variables.takes_assignments(value)
 
 
 def _registered(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+from inplace_magic.code.source import Place
 from inplace_magic.diagnose import aliases, notes, wording
 from inplace_magic.diagnose.causes import TypedCause, graphs, loops, weights, writes
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis, joining_label, write_moments
@@ -78,8 +79,21 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         """Whether this operand of the op that saved can be the spoiled tensor, or a view of it."""
         if self.saved_by is None:
             return False
-        spellings = aliases.spellings(operand, self.saved_by.source_frames)
-        return not self.memory_names.isdisjoint(spellings)
+        for name, place in aliases.scoped_spellings(operand, self.saved_by.source_frames):
+            if name in self.memory_names and self._means_the_same(name, place):
+                return True
+        return False
+
+    def _means_the_same(self, name: str, place: Place) -> bool:
+        """A local variable of a function that had returned by the write is not the writer's."""
+        if place.document is None or place.node is None or not name.isidentifier():
+            return True
+        scope = place.document.index.scope_of(place.node)
+        if isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name):
+            return True
+        calls = filter(None, (*self.culprits, self.fault.needed))
+        running = {(each.filename, each.function) for call in calls for each in call.stack}
+        return (place.filename, place.function) in running
 
     def reason(self) -> str:
         return wording.why_saved(self.fault.saving, self.tensor)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice, Rank, Repair
+from inplace_magic.fixes.repair import Choice, Repair
 from inplace_magic.trace import TorchCall
 
 
@@ -33,11 +33,9 @@ class Plan:
         return edits
 
     def repairs(self) -> list[Repair]:
-        """The sound candidates, best first."""
+        """The sound candidates, best first, and those in the user's own code before any other."""
         if self.needs_a_choice:
             return []
         found = [each for each in self.candidates() if changes.are_sound(each.changes)]
         found.sort(key=lambda each: (each.in_library, each.rank))
-        if found and found[0].rank < Rank.LAST_RESORT:
-            return [each for each in found if each.rank < Rank.LAST_RESORT]
         return found

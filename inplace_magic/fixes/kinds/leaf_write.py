@@ -7,10 +7,17 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose.causes import InplaceFlag
 from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
+from inplace_magic.fixes import checkpoints
 from inplace_magic.fixes.kinds.base import Plan
 from inplace_magic.fixes.leaf_intent import Intent, intent_of
 from inplace_magic.fixes.repair import Choice, Repair
-from inplace_magic.fixes.strategies import clone_leaf, no_grad, plain_table
+from inplace_magic.fixes.strategies import (
+    clone_leaf,
+    inplace_flag,
+    new_tensor,
+    no_grad,
+    plain_table,
+)
 from inplace_magic.trace import Trace
 
 
@@ -24,7 +31,8 @@ class LeafWritePlan(Plan):
     def candidates(self) -> Iterator[Repair]:
         target = self.diagnosis.target
         if self.diagnosis.fault.needed:
-            return  # it was refused during a backward, where its holders were not looked at
+            yield from self._in_recomputation()
+            return
         if target is None:
             yield from clone_leaf.for_a_layer(self.diagnosis.cause(InplaceFlag))
             return
@@ -36,9 +44,20 @@ class LeafWritePlan(Plan):
             return
         intent = intent_of(target, self.trace)
         if intent is Intent.UPDATE:
-            yield no_grad.repair(target)
+            yield from no_grad.repairs(target)
         elif intent is Intent.FORWARD:
             yield from clone_leaf.repairs(target)
+
+    def _in_recomputation(self) -> Iterator[Repair]:
+        """A reentrant checkpoint makes a leaf of its input. Other writes in backward get none."""
+        target, write = self.diagnosis.target, self.diagnosis.fault.write
+        if not write.call.runs_inside("checkpoint"):
+            return
+        if target is None or checkpoints.writes_to_its_input(target):
+            flag = self.diagnosis.cause(InplaceFlag)
+            yield from inplace_flag.repairs(flag, target, self.diagnosis.fault.refusal)
+            if target:
+                yield from new_tensor.repairs(target)
 
     def with_advice(self, edits: list[Choice]) -> list[Choice]:
         target = self.diagnosis.target

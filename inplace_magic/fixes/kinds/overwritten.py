@@ -11,6 +11,7 @@ from inplace_magic.fixes import loop_choices
 from inplace_magic.fixes.kinds.base import Plan
 from inplace_magic.fixes.repair import Choice, Repair
 from inplace_magic.fixes.strategies import (
+    copy_all_saved,
     inplace_flag,
     list_and_stack,
     new_tensor,
@@ -68,6 +69,11 @@ class OverwrittenPlan(Plan):
 
     def _instead_of_edits(self) -> list[Choice]:
         return []
+
+    def _copy_all(self) -> Iterator[Repair]:
+        repair = copy_all_saved.repair(self.diagnosis)
+        if repair:
+            yield repair
 
     def _at_the_write(self) -> Iterator[Repair]:
         target = self.diagnosis.target

@@ -23,6 +23,7 @@ class SavedMutatedPlan(OverwrittenPlan):
         # A write that was not seen would spoil the tensor still.
         if not fault.unseen_writes:
             yield from self._at_the_write()
+        yield from self._copy_all()
         save = Save.of(self.diagnosis)
         if save is None:
             return

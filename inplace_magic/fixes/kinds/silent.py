@@ -17,6 +17,9 @@ from inplace_magic.fixes.strategies import (
     save_for_backward,
 )
 
+# A pack hook would not be given these tensors, or would take the place of the user's own.
+_OUT_OF_REACH = ("checkpoint", "attribute", "hooks")
+
 
 @dataclass
 class SilentPlan(OverwrittenPlan):
@@ -31,6 +34,8 @@ class SilentPlan(OverwrittenPlan):
         # A write that may have come earlier would spoil the tensor still.
         if not fault.suspects:
             yield from self._at_the_write()
+        if fault.route not in _OUT_OF_REACH:
+            yield from self._copy_all()
         save = Save.of(self.diagnosis)
         if save is None or (fault.route == "checkpoint" and not save.is_recomputed):
             return

@@ -39,7 +39,7 @@ class ViewWritePlan(Plan):
         if fault.noticed_at_read:
             return  # the base was written to and the view read later: should it see the write?
         if fault.needed:
-            return  # it was refused during a backward, where its holders were not looked at
+            return  # it was refused in a hook or a recomputation, which no edit is known to suit
         if fault.refusal in _WANTS_A_NEW_TENSOR and not fault.unseen_writes:
             flag = self.diagnosis.cause(InplaceFlag)
             yield from inplace_flag.repairs(flag, target, fault.refusal)

@@ -9,26 +9,29 @@ from collections.abc import Iterator
 from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.causes import InplaceFlag
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import changes, examples, out_of_place
+from inplace_magic.fixes import assumptions, changes, examples, out_of_place
 from inplace_magic.fixes.changes import Changes
 from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.report import Fix
 
 _EFFECT = "The leaf keeps its values, and its gradient passes through the write."
+_ASSUMED = "that the write is a step of the forward pass, and is not meant to change the leaf"
 
 
 def repairs(target: Target) -> Iterator[Repair]:
     size = max(context.base_bytes for context in target.contexts)
     rewritten = out_of_place.rewrite(target)
     if rewritten:
-        title = "make a new tensor instead"
-        yield Repair("out-of-place", Rank.NATURAL, title, rewritten, size, _EFFECT)
+        title = assumptions.OUT_OF_PLACE
+        yield Repair("out-of-place", Rank.NATURAL, title, rewritten, size, _EFFECT, _ASSUMED)
     else:
         title = f"write to a clone of `{target.name}`"
-        yield Repair("clone-first", Rank.NATURAL, title, _clone_once(target), size, _EFFECT)
+        yield Repair(
+            "clone-first", Rank.NATURAL, title, _clone_once(target), size, _EFFECT, _ASSUMED
+        )
     if target.document.source.library:
         title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
-        yield Repair("clone-argument", Rank.COPY, title, passed, size, _EFFECT)
+        yield Repair("clone-argument", Rank.COPY, title, passed, size, _EFFECT, _ASSUMED)
 
 
 def for_a_layer(flag: InplaceFlag | None) -> Iterator[Repair]:
@@ -45,7 +48,9 @@ def for_a_layer(flag: InplaceFlag | None) -> Iterator[Repair]:
     if names & set(map(ast.unparse, syntax.chain(given))):
         title = f"give the {flag.module.kind} a clone to write to"
         found = changes.cloned(place.document, given)
-        yield Repair("clone-argument", Rank.NATURAL, title, found, context.nbytes, _EFFECT)
+        yield Repair(
+            "clone-argument", Rank.NATURAL, title, found, context.nbytes, _EFFECT, _ASSUMED
+        )
 
 
 def advice(target: Target) -> Fix:

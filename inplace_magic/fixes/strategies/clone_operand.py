@@ -5,18 +5,26 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import sharing, syntax
-from inplace_magic.fixes import changes, custom_functions
+from inplace_magic.fixes import changes, custom_functions, value_kinds
 from inplace_magic.fixes.repair import Repair
 from inplace_magic.fixes.saves import Save
 
 _LEFT_SLOTS, _RIGHT_SLOTS = {"self", "mat1"}, {"other", "mat2", "vec", "tensor"}
+_SLOTS = _LEFT_SLOTS | _RIGHT_SLOTS
+_ASSUMED = "that what is cloned is a tensor on every pass"
 _READERS = {"float", "int", "len", "range", "max", "min", "abs", "sum", "mean", "norm", "size"}
 _READERS |= {"sigmoid", "tanh", "exp", "log", "sqrt", "pow", "softmax", "clamp", "clone", "std"}
 
 
 def by_name(save: Save) -> list[ast.expr]:
     """The operands that go by one of the spoiled tensor's names."""
-    return [each for each in _candidates(save) if save.diagnosis.may_hold(each)]
+    named = [each for each in _candidates(save) if save.diagnosis.may_hold(each)]
+    # One name can mean two tensors in two functions, so autograd's own word comes first.
+    if isinstance(save.node, ast.BinOp) and save.diagnosis.fault.saving.slot in _SLOTS:
+        certain = by_position(save)
+        if certain and named and not set(certain) & set(named):
+            return certain
+    return named
 
 
 def by_position(save: Save) -> list[ast.expr]:
@@ -46,9 +54,24 @@ def repair(save: Save, operands: list[ast.expr], *, never_written: bool = False)
         return None
     if not never_written and _may_be_written_on_the_way(save, operands[0]):
         return None
+    if save.passes_hooks or not all(_is_always_a_tensor(save, each) for each in operands):
+        return None
     found = [change for each in operands for change in changes.cloned(save.document, each)]
     name = " ".join(save.document.text_of(operands[0]).split())
-    return save.repair("clone-operand", f"let {save.spoken} save a clone of `{name}`", tuple(found))
+    title = f"let {save.spoken} save a clone of `{name}`"
+    return save.repair("clone-operand", title, tuple(found), _ASSUMED)
+
+
+def _is_always_a_tensor(save: Save, operand: ast.expr) -> bool:
+    """It was one on the pass that saved it. On another it could be None, or a number."""
+    node = save.node
+    if isinstance(node, ast.Call):
+        is_method = syntax.receiver(node) and syntax.called(node) == save.call.op
+        if operand is syntax.receiver(node) or (not is_method and operand in node.args[:1]):
+            return True
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+        return True
+    return value_kinds.is_always_a_tensor(save.call.source_frames, operand)
 
 
 def _candidates(save: Save) -> list[ast.expr]:

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
 
-from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code import source, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.causes import InplaceFlag
 from inplace_magic.diagnose.target import Target, calls_inplace_module
-from inplace_magic.fixes import changes, out_of_place, proof
+from inplace_magic.fixes import (
+    assumptions,
+    changes,
+    checkpoints,
+    module_callers,
+    out_of_place,
+    proof,
+)
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.proof import Proof
+from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
 from inplace_magic.trace import CalledModule, Refusal, TorchCall, Write
 
 # These can hand on their input itself, so the next layer's write would reach the caller.
-_PASS_THROUGH = re.compile(r"Identity|Flatten|Unflatten|Dropout|Sequential")
-_SAME_VALUES = "The module's output stays the same, and it leaves its input alone."
+_PASS_THROUGH = ("Identity", "Flatten", "Unflatten", "Dropout", "Sequential")
+_SAME_OUTPUT = "The module's output stays the same, and it leaves its input alone."
 
 
 def repairs(
@@ -30,18 +39,19 @@ def repairs(
     if not (write.contexts and call.node and _is_torchs(call)):
         return
     direct = calls_inplace_module(call)
-    rank = _rank_when_called(target) if direct else _rank_in_sequence(write, refusal)
-    if rank is None:
+    found = _when_called(target) if direct else _in_sequence(write, refusal)
+    if found is None:
         return
-    size = write.contexts[0].nbytes
-    built = _at_constructor(call, direct=direct, every=not direct and refusal is not None)
+    rank, size = found.rank, write.contexts[0].nbytes
+    words = _SAME_OUTPUT + found.effect, NO_OTHER_READER
+    built = _at_constructor(call, direct=direct, every=not direct and refusal == "function-view")
     if built:
-        title = f"build the {module.kind} with `inplace=False`"
-        yield Repair("flag", rank, title, built, size, _SAME_VALUES)
+        title = f"build the {module.kind} {assumptions.FLAG_OFF}"
+        yield Repair("flag", rank, title, built, size, *words)
     switched = _from_outside(call, module)
     if switched:
         title = f"switch `inplace` off on `{_indexed(module.path)}`"
-        yield Repair("flag-outside", max(rank, Rank.CLUMSY), title, switched, size, _SAME_VALUES)
+        yield Repair("flag-outside", max(rank, Rank.CLUMSY), title, switched, size, *words)
 
 
 def _is_torchs(call: TorchCall) -> bool:
@@ -50,56 +60,33 @@ def _is_torchs(call: TorchCall) -> bool:
     return bool(forwards) and forwards[-1].origin == "torch"
 
 
-def _rank_when_called(target: Target | None) -> Rank | None:
+def _when_called(target: Target | None) -> Proof | None:
     """The flag holds for every line that calls the module, so each must use only its result."""
     if target is None or not isinstance(target.node, ast.Call):
         return None
     found = proof.of_rebinding(target)
     if found is None or not out_of_place.only_result_is_used(target):
         return None
-    document = target.document
-    around = document.ancestors(target.node)
-    owner = next(each for each in around if isinstance(each, ast.ClassDef | ast.Module))
-    for use in document.index.uses(owner, ast.unparse(target.node.func)):
-        call = document.parents[use]
-        if call is not target.node and not _writes_to_its_own(document, call):
-            return None
-    return Rank.NATURAL if found.sole else Rank.LAST_RESORT
+    rank = module_callers.rank_of_others(target, target.node)
+    if rank is None:
+        return None
+    return dataclasses.replace(found, rank=max(rank, found.rank))
 
 
-def _writes_to_its_own(document: Document, call: ast.AST) -> bool:
-    if not (isinstance(call, ast.Call) and len(call.args) == 1):
-        return False
-    if isinstance(document.parents[call], ast.Expr):
-        return False
-    given = sharing.origins(call.args[0])
-    return all(_is_fresh_and_unshared(document, call, ast.unparse(each)) for each in given)
-
-
-def _is_fresh_and_unshared(document: Document, call: ast.Call, name: str) -> bool:
-    index = document.index
-    scope, alive = index.scope_of(call), flow.lifetime(document, call, name)
-    made = [binding for binding in index.bindings(scope, name) if binding in alive]
-    if not any(syntax.end(binding) < syntax.start(call) for binding in made):
-        return False
-    for binding in made:
-        value = syntax.value_of(binding, name)
-        if value is None or sharing.origins(value):
-            return False
-    if flow.later_reads(document, call, name):
-        return False
-    uses = [use for use in index.uses(scope, name) if use in alive]
-    return all(sharing.keepers(document, use) == [] for use in uses)
-
-
-def _rank_in_sequence(write: Write, refusal: Refusal | None) -> Rank | None:
+def _in_sequence(write: Write, refusal: Refusal | None) -> Proof | None:
     """Between two layers, nobody has a name for the tensor."""
     modules = write.call.modules
     if len(modules) < 2 or modules[-2].kind != "Sequential":
         return None
-    if any(context.holders for context in write.contexts) and refusal != "function-view":
+    if refusal == "function-view":
+        return Proof(Rank.NATURAL)
+    if refusal == "leaf" and checkpoints.inputs_are_unread(write.call):
+        return Proof(Rank.LAST_RESORT, is_callers=True)
+    if any(context.holders for context in write.contexts):
         return None
-    return Rank.NATURAL
+    if all(context.gets_new_input for context in write.contexts):
+        return Proof(Rank.NATURAL)
+    return Proof(Rank.UNPROVEN, is_callers=True)
 
 
 def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
@@ -138,8 +125,9 @@ def _later_flags(document: Document, flag: ast.expr, module: CalledModule) -> li
 def _makes_a_new_tensor(layer: ast.expr) -> bool:
     if not (isinstance(layer, ast.Call) and syntax.is_package(layer.func)):
         return False
-    flagged = re.search(r"(inplace=|\(|, )True", ast.unparse(layer))
-    return not flagged and not _PASS_THROUGH.search(syntax.called(layer))
+    if syntax.keyword_of(layer, "inplace") or any(map(syntax.is_true, layer.args)):
+        return False
+    return not any(word in syntax.called(layer) for word in _PASS_THROUGH)
 
 
 def _flag(constructor: ast.Call, module: CalledModule) -> ast.expr | None:
@@ -169,9 +157,10 @@ def _is_layer(document: Document, node: ast.AST, modules: tuple[CalledModule, ..
     parent, index = document.parents[node], modules[-1].path.rpartition(".")[2]
     if not (isinstance(parent, ast.Call) and syntax.called(parent) == "Sequential"):
         return False
-    if node not in parent.args[1:] or str(parent.args.index(node)) != index:
+    if node not in parent.args or str(parent.args.index(node)) != index:
         return False
-    if not _makes_a_new_tensor(parent.args[int(index) - 1]):
+    # A first layer is edited only for a checkpoint, whose input no layer may write to.
+    if index != "0" and not _makes_a_new_tensor(parent.args[int(index) - 1]):
         return False
     is_assigned = isinstance(document.parents[parent], ast.Assign)
     return not is_assigned or _is_named(document, parent, modules[:-1])

@@ -8,7 +8,7 @@ import re
 from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
 
 _OWN_BUFFERS = re.compile(r"(?:list\()?([\w.]+)\.named_buffers\(recurse=False\)\)?")
 
@@ -36,4 +36,6 @@ def repair(target: Target) -> Repair | None:
         f"setattr({listed[1]}, {names[0]}, {target.key})",
     )
     title = "give the module a new buffer to write to"
-    return Repair("new-buffer", Rank.CLUMSY, title, found, target.contexts[0].base_bytes)
+    size = target.contexts[0].base_bytes
+    effect = "The buffer takes the same values, and backward gets those that were saved."
+    return Repair("new-buffer", Rank.CLUMSY, title, found, size, effect, NO_OTHER_READER)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import changes, out_of_place, proof
+from inplace_magic.fixes import assumptions, changes, out_of_place, proof
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import SAME_VALUES, Rank, Repair
+from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
 from inplace_magic.fixes.strategies import hook_result, new_buffer
 
 
@@ -19,26 +19,24 @@ def repairs(target: Target) -> Iterator[Repair]:
         # Somebody else needs the new tensor, and these two can hand it over.
         yield from filter(None, (new_buffer.repair(target), hook_result.repair(target)))
         return
-    explanation = _explanation(target, found)
-    natural, clumsy = Rank.LAST_RESORT, Rank.LAST_RESORT
-    if found.sole:
-        natural, clumsy = Rank.NATURAL, Rank.CLUMSY
+    words = _explanation(target) + found.effect, NO_OTHER_READER
+    natural, clumsy = found.rank, max(found.rank, Rank.CLUMSY)
     size = whole = max(context.base_bytes for context in target.contexts)
     if target.is_whole:
         size = max(context.nbytes for context in target.contexts)
     if parts := _clone_every_part(target):
         title = "write to clones of the parts"
-        yield Repair("clone-parts", natural, title, parts, whole, explanation)
+        yield Repair("clone-parts", natural, title, parts, whole, *words)
     if rewritten := out_of_place.rewrite(target):
         is_view = target.write.call.op.removesuffix("_") in out_of_place.VIEWS
-        title, cost = "make a new tensor instead", 0 if is_view else size
-        yield Repair("out-of-place", natural, title, rewritten, cost, explanation)
+        title, cost = assumptions.OUT_OF_PLACE, 0 if is_view else size
+        yield Repair("out-of-place", natural, title, rewritten, cost, *words)
     elif copied := out_of_place.clone_first(target):
         title = f"write to a clone of `{target.name}`"
-        yield Repair("clone-first", clumsy, title, copied, size, explanation)
+        yield Repair("clone-first", clumsy, title, copied, size, *words)
     if target.document.source.library:
         title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
-        yield Repair("clone-argument", Rank.LAST_RESORT, title, passed, size, explanation)
+        yield Repair("clone-argument", max(natural, Rank.LAST_RESORT), title, passed, size, *words)
 
 
 def _clone_every_part(target: Target) -> Changes:
@@ -52,13 +50,9 @@ def _clone_every_part(target: Target) -> Changes:
     return changes.wrap(target.document, born.value, "map(torch.Tensor.clone, ", ")")
 
 
-def _explanation(target: Target, found: proof.Proof) -> str:
-    text = SAME_VALUES
+def _explanation(target: Target) -> str:
     if target.refusal:
-        text = (
+        return (
             f"`{target.name}` gets the new values, and the tensor that it came from is untouched."
         )
-    if found.unread and not found.sole:
-        names = ", ".join(f"`{name}`" for name in found.unread)
-        text += f" The write no longer reaches {names}, which the code so far does not read again."
-    return text
+    return "The same values go to a new tensor, and backward gets those that were saved."

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 
-from inplace_magic.code import flow, syntax
+from inplace_magic.code import flow, source, syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes, examples
 from inplace_magic.fixes.repair import Rank, Repair
 from inplace_magic.report import Fix
 
+_ASSUMED = "that the write is meant to last, and that nothing is to be learned through it"
 _WEIGHTS = re.compile(r"\.(weight|bias)\w*\b")
 
 
-def repair(target: Target) -> Repair:
+def repairs(target: Target) -> Iterator[Repair]:
     document, first = target.document, target.statement
+    if _differentiates(target, first):
+        return
     around = document.parents[first]
     if isinstance(around, ast.For) and around.body == [first] and around.lineno == first.lineno:
         first = around  # `for p in parameters: p.clamp_()`
     block = flow.block_of(document, first)
     statements = [first]
     for statement in block[block.index(first) + 1 :]:
-        if not _is_alike(target, statement):
+        if not _is_alike(target, statement) or _differentiates(target, statement):
             break
         statements.append(statement)
     head = "with torch.no_grad():"
@@ -34,7 +38,7 @@ def repair(target: Target) -> Repair:
         f"`{target.name}` takes the new values and stays a leaf. The write is not differentiated."
     )
     title = f"update `{target.name}` under `torch.no_grad()`"
-    return Repair("no-grad", Rank.NATURAL, title, found, 0, effect)
+    yield Repair("no-grad", Rank.NATURAL, title, found, 0, effect, _ASSUMED)
 
 
 def advice(target: Target) -> Fix:
@@ -59,11 +63,31 @@ def _is_alike(target: Target, statement: ast.stmt) -> bool:
         return False
     if name == target.key or name.endswith(".grad"):
         return True
+    if not all(_as_registered(name) in context.leaves for context in target.contexts):
+        return False  # a write to any other tensor is a part of the graph
     if target.document.index.uses(statement, f"{name}.grad"):
         return True
     if _step_size(statement) is not None and _step_size(statement) == _step_size(target.statement):
         return True
     return bool(_WEIGHTS.search(name) and _WEIGHTS.search(target.key))
+
+
+def _as_registered(name: str) -> str:
+    return re.sub(r"\[(\d+)\](?=\.)", r".\1", name)
+
+
+def _differentiates(target: Target, statement: ast.stmt) -> bool:
+    """Whether it runs a forward of its own to take a gradient, which `no_grad` would prevent."""
+    documents = source.documents_near(target.write.call.stack)
+    waiting: list[ast.AST] = [statement]
+    seen = {""}
+    for node in waiting:
+        for name in set(map(syntax.called, ast.walk(node))) - seen:
+            if name in ("grad", "backward"):
+                return True
+            seen.add(name)
+            waiting += (each for document in documents for each in document.index.definitions(name))
+    return False
 
 
 def _step_size(statement: ast.stmt) -> str | None:

@@ -76,21 +76,7 @@ def _dealt_out(binding: ast.stmt | None, name: str) -> ast.expr | None:
     if isinstance(binding, ast.Assign) and isinstance(binding.targets[0], ast.Tuple | ast.List):
         return binding.value
     if isinstance(binding, ast.For):
-        return _iterated(binding.target, binding.iter, name)
-    return None
-
-
-def _iterated(names: ast.expr, values: ast.expr, name: str) -> ast.expr | None:
-    if isinstance(names, ast.Name):
-        return values
-    if not (isinstance(names, ast.Tuple) and isinstance(values, ast.Call)):
-        return None
-    skipped = {"zip": 0, "enumerate": 1}.get(syntax.called(values))
-    if skipped is None:
-        return None
-    for part, value in zip(names.elts[skipped:], values.args, strict=False):
-        if name in map(ast.unparse, syntax.flatten(part)):
-            return _iterated(part, value, name)
+        return syntax.iterated(binding.target, binding.iter, name)
     return None
 
 

@@ -16,4 +16,6 @@ def repair(target: Target) -> Repair | None:
         return None
     title = f"create `{target.name}` without `requires_grad`"
     effect = f"`{target.name}` joins the graph through what is written into it, and has no `.grad`."
-    return Repair("table", Rank.NATURAL, title, found, 0, effect)
+    return Repair(
+        "table", Rank.NATURAL, title, found, 0, effect, "that it is not meant to be trained"
+    )

@@ -1,0 +1,51 @@
+"""Let autograd keep a copy of all that one statement saves. It needs to know nothing about it."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.code import syntax
+from inplace_magic.code.source import Document, Place
+from inplace_magic.diagnose.kinds.overwritten import OverwrittenDiagnosis
+from inplace_magic.fixes import changes
+from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.trace import Overwritten
+
+_BLOCK = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):"
+_TITLE = "let this statement save copies for backward"
+_EFFECT = "Backward gets a copy of each tensor that the statement saves, weights too, and the write stays."
+_ASSUMED = "that the statement never runs in a checkpoint or under `torch.func`"
+
+
+def repair(diagnosis: OverwrittenDiagnosis[Overwritten]) -> Repair | None:
+    call = diagnosis.saved_by
+    if call is None or call.runs_inside("checkpoint") or call.runs_inside("compiler"):
+        return None
+    for place in reversed(call.stack):
+        document, statement = place.document, place.statement
+        if place.origin != "user" or document is None or statement is None:
+            continue
+        if not _runs_within(place, statement):
+            continue
+        head = _BLOCK if _knows_torch(document) else f"import torch\n{_BLOCK}"
+        found = changes.in_block(document, [statement], head)
+        if found:
+            return Repair("copy-all", Rank.BLUNT, _TITLE, found, None, _EFFECT, _ASSUMED)
+    return None
+
+
+def _runs_within(place: Place, statement: ast.stmt) -> bool:
+    """Whether the op runs while the statement does, and nothing else is let into the block."""
+    if not syntax.is_simple(statement) or place.function.endswith(("<lambda>", "<genexpr>")):
+        return False
+    pauses = ast.Yield | ast.YieldFrom | ast.Await
+    return not any(isinstance(node, pauses) for node in ast.walk(statement))
+
+
+def _knows_torch(document: Document) -> bool:
+    """An import inside a function would hide a global `torch` from the lines above it."""
+    if document.tree is None or document.index.uses(document.tree, "torch"):
+        return True
+    imports = (node for node in document.tree.body if isinstance(node, ast.Import))
+    names = (alias for node in imports for alias in node.names if not alias.asname)
+    return any(alias.name.partition(".")[0] == "torch" for alias in names)
