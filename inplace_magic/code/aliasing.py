@@ -229,6 +229,7 @@ class _Walk:
     def _update(self, node: ast.AugAssign) -> None:
         tokens, added = self._value(node.target), self._value(node.value)
         self._note_state(node)
+        self._note_state(node.target)
         if isinstance(node.value, _DISPLAYS) or self._is_container(tokens, node.target):
             self._add_items(tokens, added, node)
         elif isinstance(node.target, ast.Name) and not tokens:  # a number so far

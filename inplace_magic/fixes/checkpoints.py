@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 
 from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import other_passes
 from inplace_magic.trace import TorchCall
@@ -37,12 +39,19 @@ def inputs_are_unread(write: TorchCall, target: Target | None = None) -> bool:
         position = parameters.index(target.key)
     found = False
     for document in source.documents_near(write.stack):
-        for call in document.index.calls_of("checkpoint"):
+        for call, first in _checkpoints_in(document):
             found = True
-            for argument in call.args[1 + position : 2 + position]:
+            for argument in call.args[first + position : first + position + 1]:
                 if isinstance(argument, ast.Starred):
                     return False
                 given = sharing.origins(argument)
                 if any(flow.later_reads(document, call, ast.unparse(each)) for each in given):
                     return False
     return found
+
+
+def _checkpoints_in(document: Document) -> Iterator[tuple[ast.Call, int]]:
+    """Each with the position of its first input."""
+    for name, first in (("checkpoint", 1), ("checkpoint_sequential", 2)):
+        for call in document.index.calls_of(name):
+            yield call, first

@@ -9,6 +9,7 @@ from inplace_magic.code import flow, source, syntax
 from inplace_magic.code.aliasing import Aliasing, Sharing
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
+from inplace_magic.fixes import value_kinds
 from inplace_magic.fixes.repair import Rank
 from inplace_magic.trace import WriteContext
 
@@ -23,6 +24,8 @@ def rank_of(target: Target, siblings: set[str]) -> Rank | None:
         ranks.append(rank)
     if _is_stored_outside(target):
         ranks.append(Rank.NATURAL if _stays_put(target) else Rank.UNPROVEN)
+    if _may_get_another_owner(target) or _may_get_other_operands(target):
+        ranks.append(Rank.LAST_RESORT)
     return max(ranks)
 
 
@@ -46,6 +49,28 @@ def aliasing_in(target: Target, document: Document, node: ast.AST) -> Aliasing:
 
 def is_read_later(document: Document, node: ast.AST, names: frozenset[str]) -> bool:
     return any(flow.later_reads(document, node, name) for name in names)
+
+
+def _may_get_another_owner(target: Target) -> bool:
+    """`pair.gate.mul_(2)` works on a named tuple too, which `pair.gate = …` does not."""
+    if not isinstance(target.root, ast.Attribute) or isinstance(target.node, ast.AugAssign):
+        return False
+    owner = target.root.value
+    while isinstance(owner, ast.Attribute | ast.Subscript):
+        owner = owner.value
+    return ast.unparse(owner) != "self" and not value_kinds.has_one_source(target.document, owner)
+
+
+def _may_get_other_operands(target: Target) -> bool:
+    """A caller that has not run yet may pass a wider dtype, which a new tensor would take on.
+
+    What goes through a module's `forward` has the dtype of the model's weights.
+    """
+    if getattr(target.scope, "name", "forward") == "forward":
+        return False
+    given = set(syntax.parameters(target.scope)) - {"self", target.key}
+    names = {each.id for each in ast.walk(target.node) if isinstance(each, ast.Name)}
+    return bool(given & names) and not _are_all_callers_seen(target, 1)
 
 
 def _sharing(target: Target, context: WriteContext) -> Sharing | None:
@@ -144,8 +169,18 @@ def _are_all_callers_seen(target: Target, depth: int) -> bool:
         for name in names if is_forward else {*names, method}:
             if not seen.issuperset(document.index.calls_of(name)):
                 return False
+        if not is_forward and _is_handed_on(document, method):
+            return False
         instances += len(document.index.calls_of(owner.rpartition(".")[2])) if is_forward else 0
     return instances <= len(seen)
+
+
+def _is_handed_on(document: Document, function: str) -> bool:
+    """As in `map(function, rows)`, where the calls cannot be seen."""
+    for read in document.index.reads_ending(function):
+        if getattr(document.parents[read], "func", None) is not read:
+            return True
+    return False
 
 
 def _documents(target: Target) -> list[Document]:

@@ -49,7 +49,7 @@ class Save:
 
     @property
     def passes_hooks(self) -> bool:
-        """Whether the line calls a module with hooks, which can keep or change what goes through."""
+        """Whether the line calls a module with hooks, which can keep or change its tensors."""
         place = self.call.place
         depths = self.call.depths_of("module-hooks")
         return place is not None and any(each > self.call.stack.index(place) for each in depths)

@@ -126,7 +126,8 @@ def _stored_as(document: Document, attribute: str) -> list[ast.expr]:
                 if getattr(store, "attr", "") == attribute:
                     found.append(syntax.value_of(node, ast.unparse(store)))
         elif isinstance(node, ast.Call) and syntax.called(node).startswith("register_"):
-            if node.args and getattr(node.args[0], "value", None) == attribute:
+            names = [getattr(each, "value", None) for each in node.args[:1]]
+            if attribute in names:
                 found += node.args[1:2]
     return list(filter(None, found))
 

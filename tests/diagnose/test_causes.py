@@ -101,9 +101,10 @@ def inplace_layer():
         below = [("Sequential.forward", None), (f"{module.kind}.forward", None)]
         return program.call(op, "net(x)", modules=modules, below=below)
 
+    relu = layer("relu", CalledModule("net.1", "ReLU", inplace=True))
     return SavedMutated(
         saving=Saving(layer("sigmoid", CalledModule("net.0", "Sigmoid")), is_result=True),
-        writes=(write(layer("relu", CalledModule("net.1", "ReLU", inplace=True))),),
+        writes=(write(relu, gets_new_input=True),),
         needed=program.call("backward", "net(x).backward()"),
     )
 

@@ -5,6 +5,9 @@ import itertools
 import textwrap
 
 from inplace_magic import diagnose
+from inplace_magic.code import syntax
+from inplace_magic.code.aliasing import Aliasing
+from inplace_magic.code.handling import of_torch
 from inplace_magic.code.source import Document, Place
 from inplace_magic.report import Source, TensorInfo
 from inplace_magic.reporting import report_from
@@ -54,8 +57,19 @@ def write(call, holder=None, recorded=True, **evidence):
     """With a `holder`, the run showed that this global alone held the tensor."""
     holders = (Holder(holder, None, True),) if holder else ()
     frames = tuple(reversed(call.source_frames))
-    context = WriteContext(holders, frames, nbytes=12, base_bytes=12, knows_torch=True, **evidence)
+    aliasing = tuple(map(_aliasing, frames))
+    facts = {"nbytes": 12, "base_bytes": 12, "knows_torch": True, **evidence}
+    context = WriteContext(holders, frames, aliasing, **facts)
     return Write(call, 0, 1, recorded, contexts=(context,))
+
+
+def _aliasing(frame):
+    """Every method that is called is taken to be a tensor's."""
+    index = frame.document.index
+    scope = index.scope_of(frame.node)
+    methods = filter(syntax.receiver, index.calls_in(scope))
+    handlings = {each: of_torch(syntax.called(each), each, is_method=True) for each in methods}
+    return Aliasing(frame.document, scope, handlings)
 
 
 def tensor(*names, **facts):

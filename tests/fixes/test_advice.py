@@ -35,7 +35,7 @@ def test_a_step_of_the_forward_pass_is_never_told_to_wait_for_the_backward(bench
         layer(w).square().sum().backward()
     """
     (error,) = bench.check(cells_of(program)[0]).errors
-    assert not error.fixes and "inplace=False" in error.advice
+    assert [fix.scope for fix in error.fixes] == ["local"] and "inplace=False" in error.advice
 
 
 # Programs with two backwards and no loop, and the state that passes between them, if any.

@@ -126,7 +126,10 @@ class Callees:
     def _of_call(self, call: ast.Call, lookup: _Lookup, model: Any, depth: int) -> Handling:
         callees = lookup.objects(call.func)
         if callees is not None:
-            return handling.either(self._of_callee(each, call, model, depth) for each in callees)
+            found = [self._of_callee(each, call, model, depth) for each in callees]
+            if _differs_by_instance(lookup.document, call):
+                found.append(PASSES_ON)
+            return handling.either(found)
         if not isinstance(call.func, ast.Attribute) or not hasattr(Tensor, call.func.attr):
             return UNKNOWN
         owners = lookup.objects(call.func.value)
@@ -205,6 +208,18 @@ class _Lookup:
         if value is None or len(syntax.targets_of(binding)) > 1:
             return None
         return self.objects(value)
+
+
+def _differs_by_instance(document: Document, call: ast.Call) -> bool:
+    """Whether the constructor has a choice of layers, so that another model may have an Identity."""
+    name = ast.unparse(call.func)
+    if not name.startswith("self."):
+        return False
+    owner = next((n for n in document.ancestors(call) if isinstance(n, ast.ClassDef)), None)
+    values = []
+    for method in getattr(owner, "body", ()):
+        values += (syntax.value_of(each, name) for each in document.index.bindings(method, name))
+    return len(values) > 1 or not all(isinstance(each, ast.Call) for each in values)
 
 
 def _like(owner: Any, model: nn.Module | None) -> list[Any]:

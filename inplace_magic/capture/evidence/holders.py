@@ -86,8 +86,9 @@ def _in_torchs_frames(census: Census, boundary: CodeType | None) -> list[Holder]
     """Those that only hand the tensor on are allowed for. Any other stays unexplained."""
     found = []
     for frame in _passing_frames(boundary):
-        if census.allow_frame(frame) and part_of(frame.f_code) == "module-hooks":
+        if part_of(frame.f_code) == "module-hooks" and census.is_visible_in(frame):
             found = [MODULE_HOOKS]
+        census.allow_frame(frame)
     return found
 
 

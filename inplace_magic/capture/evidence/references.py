@@ -36,6 +36,7 @@ class Census:
         self._tensors: dict[int, Tensor] = {}
         self._in_python: Counter[int] = Counter()
         self._in_autograd: Counter[int] = Counter()
+        self._checkpoints = 0  # that have read the memory, and may hold it as their input
         self._opened: set[int] = set()  # several frames can have the same tuple of arguments
 
     def include(self, tensor: Tensor, references: int = 0) -> None:
@@ -51,15 +52,20 @@ class Census:
             if isinstance(record, PackedRecord) and is_tensor(record.user_packed):
                 self._in_python[id(record.user_packed)] += 1
             if record.tensor is None:
+                self._checkpoints += record.route == "checkpoint"
                 continue
             self.include(record.tensor, references=1)
             if record.route == "attribute":
                 self._in_python[id(record.tensor)] += not record.is_result
-            elif not isinstance(record, PackedRecord) and not record.read_only_if_replayed:
+            elif not isinstance(record, PackedRecord):
                 self._in_autograd[id(record.tensor)] += 1
 
-    def allow_frame(self, frame: FrameType) -> int:
-        """Allow for a frame that only passes the tensor on. Gives how many references it has."""
+    def is_visible_in(self, frame: FrameType) -> bool:
+        values = variables.locals_of(frame).values()
+        return any(id(each) in self._tensors for each in _reached(values, set()))
+
+    def allow_frame(self, frame: FrameType) -> None:
+        """Allow for a frame that only passes the tensor on."""
         found = [id(each) for each in _reached(_own_values(frame), self._opened)]
         found = [each for each in found if each in self._tensors]
         self._in_python.update(found)
@@ -67,7 +73,6 @@ class Census:
             # `module(x)` has `x` on its caller's stack, and in a tuple that Python has made.
             self._in_python.update(found * 2)
         self.allow_snapshot(frame)
-        return len(found)
 
     def allow_snapshot(self, frame: FrameType) -> None:
         if variables.keeps_snapshot(frame):
@@ -93,7 +98,7 @@ class Census:
         known = list(self._tensors.values())
         views = Counter(id(tensors.base_of(tensor)) for tensor in known)
         for tensor in known:
-            expected = views[id(tensor)] + self._in_autograd[id(tensor)]
+            expected = views[id(tensor)] + self._in_autograd[id(tensor)] + self._checkpoints
             if not tensors.has_only_these_users(tensor, expected):
                 return False
         return tensors.tensors_on_storage(known[0]) == len(known)

@@ -136,7 +136,8 @@ class WriteContexts:
         modules = [each.reference() for each in site.modules]
         model = next(iter(modules), None)
         aliasing: list[Aliasing | None] = []
-        if running.roots or not is_parameter:  # no edit sends a weight's update to a new tensor
+        is_update = is_parameter and not modules  # which no edit sends to a new tensor
+        if running.roots or not is_update:
             aliasing = [self._callees.in_frame(each, model) for each in frames[:ANALYSED_FRAMES]]
         return WriteContext(
             holders,

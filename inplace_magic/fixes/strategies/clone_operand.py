@@ -96,18 +96,21 @@ def _may_be_written_on_the_way(save: Save, operand: ast.expr) -> bool:
     # The clone is taken before the operands to its right run.
     for child in ast.iter_child_nodes(save.node):
         value = child.value if isinstance(child, ast.keyword) else child
-        if syntax.start(value) >= syntax.end(operand) and not _is_pure(value):
+        if syntax.start(value) >= syntax.end(operand) and not _is_pure(save, value):
             return True
     return False
 
 
-def _is_pure(node: ast.AST) -> bool:
-    return all(_only_reads(each) for each in ast.walk(node) if isinstance(each, ast.Call))
+def _is_pure(save: Save, node: ast.AST) -> bool:
+    return all(_only_reads(save, each) for each in ast.walk(node) if isinstance(each, ast.Call))
 
 
-def _only_reads(call: ast.Call) -> bool:
+def _only_reads(save: Save, call: ast.Call) -> bool:
     if syntax.is_in_place(call) or any(each.arg in ("out", "inplace") for each in call.keywords):
         return False
+    does = save.aliasing.handlings.get(call) if save.aliasing else None
+    if does and does.is_method:
+        return True
     if syntax.is_package(call.func) or syntax.called(call) in _READERS:
         return True
     return syntax.viewed(call) is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import syntax
+from inplace_magic.code import source, syntax
 from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose.kinds.overwritten import OverwrittenDiagnosis
 from inplace_magic.fixes import changes
@@ -13,7 +13,7 @@ from inplace_magic.trace import Overwritten
 
 _BLOCK = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):"
 _TITLE = "let this statement save copies for backward"
-_EFFECT = "Backward gets a copy of each tensor that the statement saves, weights too, and the write stays."
+_EFFECT = "The write stays, and backward gets a copy of all that the statement saves, weights too."
 _ASSUMED = "that the statement never runs in a checkpoint or under `torch.func`"
 
 
@@ -27,7 +27,8 @@ def repair(diagnosis: OverwrittenDiagnosis[Overwritten]) -> Repair | None:
             continue
         if not _runs_within(place, statement):
             continue
-        head = _BLOCK if _knows_torch(document) else f"import torch\n{_BLOCK}"
+        documents = [document] if document.is_file else [document, *source.known_cells()]
+        head = _BLOCK if any(map(_knows_torch, documents)) else f"import torch\n{_BLOCK}"
         found = changes.in_block(document, [statement], head)
         if found:
             return Repair("copy-all", Rank.BLUNT, _TITLE, found, None, _EFFECT, _ASSUMED)

@@ -30,13 +30,25 @@ def repairs(target: Target) -> Iterator[Repair]:
     if rewritten := out_of_place.rewrite(target):
         is_view = target.write.call.op.removesuffix("_") in out_of_place.VIEWS
         title, cost = assumptions.OUT_OF_PLACE, 0 if is_view else size
-        yield Repair("out-of-place", natural, title, rewritten, cost, *words)
+        assumed = NO_OTHER_READER
+        if _has_variable_operands(target):
+            assumed += f", and that no operand ever has a wider dtype than `{target.name}`"
+        yield Repair("out-of-place", natural, title, rewritten, cost, words[0], assumed)
     elif copied := out_of_place.clone_first(target):
         title = f"write to a clone of `{target.name}`"
         yield Repair("clone-first", clumsy, title, copied, size, *words)
     if target.document.source.library:
         title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
         yield Repair("clone-argument", max(natural, Rank.LAST_RESORT), title, passed, size, *words)
+
+
+def _has_variable_operands(target: Target) -> bool:
+    node = target.node
+    if isinstance(node, ast.AugAssign):
+        operands = [node.value]
+    else:
+        operands = getattr(node, "args", []) if syntax.receiver(node) else []
+    return any(isinstance(part, ast.Name) for each in operands for part in ast.walk(each))
 
 
 def _clone_every_part(target: Target) -> Changes:
