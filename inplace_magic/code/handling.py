@@ -34,7 +34,7 @@ _MAY_RETURN_INPUT = syntax.VIEW_CALLS | {
     *("moveaxis", "new", "pin_memory", "positive", "real", "resolve_conj", "resolve_neg", "short"),
     *("split_with_sizes", "sum_to_size", "swapaxes", "swapdims", "tensor_split", "to_dense"),
     *("type", "type_as", "unsafe_chunk", "unsafe_split", "values", "view_as_complex", "vsplit"),
-    *("view_as_real", "xpu"),
+    *("slice", "view_as_real", "xpu"),
 }
 _FOLLOW_WRITES = {"retain_grad", "register_hook"}  # and would not follow a new tensor
 

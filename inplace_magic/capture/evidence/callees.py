@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from inplace_magic.capture.evidence.variables import MAX_ITEMS, is_tensor, locals_of
 from inplace_magic.capture.torch_api.frames import has_hooks, is_torch_function, members_of
@@ -125,6 +126,10 @@ class Callees:
 
     def _of_call(self, call: ast.Call, lookup: _Lookup, model: Any, depth: int) -> Handling:
         callees = lookup.objects(call.func)
+        if callees and call.args and all(each is checkpoint for each in callees):
+            callees = lookup.objects(call.args[0])  # it keeps the inputs only for backward
+            if callees is None:
+                return UNKNOWN
         if callees is not None:
             found = [self._of_callee(each, call, model, depth) for each in callees]
             if _differs_by_instance(lookup.document, call):
@@ -211,7 +216,7 @@ class _Lookup:
 
 
 def _differs_by_instance(document: Document, call: ast.Call) -> bool:
-    """Whether the constructor has a choice of layers, so that another model may have an Identity."""
+    """Whether the constructor has a choice of layers, so another model may have an Identity."""
     name = ast.unparse(call.func)
     if not name.startswith("self."):
         return False

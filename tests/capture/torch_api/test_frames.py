@@ -126,3 +126,40 @@ def test_a_modules_members_are_read_by_their_role():
 
 def test_a_module_that_is_not_built_yet_has_no_members():
     assert frames.members_of(nn.Linear.__new__(nn.Linear)) == frames.Members({}, {}, {})
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda module, hook: nn.modules.module.register_module_forward_hook(hook),
+        lambda module, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+    ],
+)
+def test_a_module_has_hooks_while_any_is_registered(register):
+    module = nn.Tanh()
+    with register(module, lambda *given: None):
+        assert frames.has_hooks(module)
+    assert not frames.has_hooks(module)
+
+
+def test_torchs_operations_are_told_from_other_callables():
+    functional = nn.functional
+    operations = [torch.sin, torch.einsum, functional.relu, functional.linear, torch.linalg.norm]
+    assert all(map(frames.is_torch_function, operations))
+    assert not any(map(frames.is_torch_function, [print, checkpoint, nn.Tanh(), torch.save]))
+
+
+def test_a_sequential_keeps_no_input_of_a_layer_that_has_returned():
+    held = []
+
+    def look():
+        frame = next(each for each in running_frames() if frames.drops_its_input(each.f_code))
+        held.extend(value for value in frame.f_locals.values() if torch.is_tensor(value))
+
+    batch = torch.ones(3)
+    nn.Sequential(nn.Tanh(), Calling(look))(batch)
+    assert len(held) == 1 and held[0] is not batch

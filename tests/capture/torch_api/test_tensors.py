@@ -126,3 +126,44 @@ def test_a_leaf_that_was_saved_while_frozen_is_shared():
     product = leaf() * weight
     assert tensors.unshared_storage(weight.requires_grad_()) is None
     assert product.requires_grad
+
+
+def test_autocast_is_noticed():
+    assert not tensors.is_any_autocast_on()
+    with torch.autocast("cpu"):
+        assert tensors.is_any_autocast_on()
+
+
+def test_python_references_are_counted_the_same_while_a_view_uses_the_tensor():
+    held = {0: torch.ones(3)}
+    assert tensors.python_references(held, 0) == 0
+    twice = [held[0], held[0]]
+    assert tensors.python_references(held, 0) == len(twice)
+    view = held[0][1:]
+    assert tensors.python_references(held, 0) == len(twice)
+    assert tensors.tensors_on_storage(view) == 2
+
+
+def test_views_nodes_and_grads_are_users_of_a_tensor_and_its_accumulator_is_not():
+    data, weight = torch.ones(3), torch.ones(3, requires_grad=True)
+    assert tensors.has_only_these_users(data, 0)
+    users = [data[1:], weight * data]
+    assert not tensors.has_only_these_users(data, 1)
+    assert tensors.has_only_these_users(data, len(users))
+    assert tensors.has_only_these_users(weight, 0)
+    weight.grad = data
+    assert not tensors.has_only_these_users(data, len(users))
+
+
+def test_a_detached_tensor_and_an_array_are_counted_on_the_storage():
+    data = torch.ones(3)
+    assert tensors.tensors_on_storage(data) == 1
+    others = [data.detach(), data.numpy()]
+    assert tensors.tensors_on_storage(data) == 1 + len(others)
+    assert tensors.tensors_on_storage(data.to_sparse()) == 0
+
+
+def test_memory_of_numpys_or_of_other_processes_is_not_a_tensors_own():
+    assert tensors.owns_its_memory(torch.ones(3))
+    assert not tensors.owns_its_memory(torch.from_numpy(torch.ones(3).numpy().copy()))
+    assert not tensors.owns_its_memory(torch.ones(3).share_memory_())
