@@ -16,10 +16,11 @@ from inplace_magic import magic_flags
 from inplace_magic.code import cells
 from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
 from inplace_magic.magic_flags import MagicFlags
-from inplace_magic.output import terminal
+from inplace_magic.output import selection, terminal
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.cell import run_body
 from inplace_magic.report import Report
+from inplace_magic.tracebacks.shell import ShortTracebacks
 from inplace_magic.watcher import Watcher, is_autograd_error, remember, remembered_report
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
@@ -48,6 +49,10 @@ class CellCheck:
         except UnsupportedTorch as error:
             raise UsageError(str(error)) from None
 
+    def raised_for_a_finding(self) -> bool:
+        """Whether the report explains an error that PyTorch raises. This ends the recording."""
+        return any(finding.kind != "silent" for finding in self.watcher.stop().errors)
+
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
         report = self.watcher.stop()
         if self._pending:
@@ -60,10 +65,24 @@ class CellCheck:
             verify.offer(self.shell, self._typed, self.flags.options, report)
         if report.findings or not automatic:  # or the next clean cell would replace the files
             self.flags.files.write(report)
-        if show and (report.findings or not (self.flags.quiet or automatic)):
+        if show:
             with terminal.never_fatal("show the report"):
-                self._show(report)
+                self._show_what_matters(report, automatic)
         return report
+
+    def _show_what_matters(self, report: Report, automatic: bool) -> None:
+        if automatic:
+            if report.errors:
+                self._show(selection.errors_only(report))
+            return
+        report, old_graphs = selection.without_old_graphs(report)
+        if old_graphs and not (report.findings or report.notes or report.accepted):
+            terminal.write(f"autograd-check: no error. {old_graphs}", sys.stdout)
+            return
+        if old_graphs:
+            report = replace(report, notes=(*report.notes, old_graphs))
+        if report.findings or old_graphs or not self.flags.quiet:
+            self._show(report)
 
     def _show(self, report: Report) -> None:
         if getattr(self.shell, "kernel", None) is None:
@@ -71,7 +90,7 @@ class CellCheck:
         elif report.findings:
             from inplace_magic import explorer
 
-            explorer.show(report)
+            explorer.show(report, static=self.flags.static)
         else:
             terminal.write(str(report), sys.stdout)
 
@@ -191,6 +210,18 @@ class AutogradMagics(Magics):
         if error and is_autograd_error(error) and not self._was_diagnosed():
             terminal.write(POINTER, sys.stdout)
 
+    def _explains(self, error: BaseException) -> bool:
+        """For the error that has ended the running cell, just before IPython shows it."""
+        if not is_autograd_error(error):
+            return False
+        cell, explained = self._running_cell(), False
+        with terminal.never_fatal("shorten the traceback"):
+            for check in (*reversed(self._checks), self._automatic):
+                if check is None or check.cell is not cell:
+                    break
+                explained |= check.raised_for_a_finding()
+        return explained
+
     def _was_diagnosed(self) -> bool:
         """By a `check()` inside the cell, or by the command line around it."""
         report = remembered_report()
@@ -201,6 +232,7 @@ class AutogradMagics(Magics):
         cells.register(self.shell)
         self.shell.register_magics(self)
         self.shell.input_transformers_post.append(self.transform)
+        self._tracebacks = ShortTracebacks(self.shell, self._explains)
         for event in _EVENTS:
             self.shell.events.register(event, getattr(self, event))
 
@@ -208,6 +240,7 @@ class AutogradMagics(Magics):
         self._finish(lambda cell: True)
         for event in _EVENTS:
             self.shell.events.unregister(event, getattr(self, event))
+        self._tracebacks.remove()
         self.shell.input_transformers_post.remove(self.transform)
         self.shell.configurables.remove(self)
         del self.shell.magics_manager.registry[type(self).__name__]

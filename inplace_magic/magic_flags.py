@@ -21,7 +21,7 @@ The cell gives the same values and the same exceptions as without the magic.
 Only --keep-going and --eager change what it does.
 
 %%autograd_check [flags]       check this cell
-%autograd_check on [flags]     check every cell, and speak only when there is a finding
+%autograd_check on [flags]     check every cell, and speak only when there is an error
 %autograd_check off            stop checking every cell
 
 inplace_magic.last_report() returns the latest report. To accept a deliberate
@@ -36,6 +36,7 @@ class MagicFlags:
     options: Options
     files: ReportFiles
     verify: bool
+    static: bool
     quiet: bool
     output: bool
 
@@ -50,7 +51,8 @@ def parse(line: str) -> MagicFlags:
         raise UsageError(str(error)) from None
     except (ValueError, UsageError) as error:
         raise UsageError(f"{error} (`%%autograd_check?` lists the flags)") from None
-    return MagicFlags(Options.from_flags(flags), files, flags.verify, flags.quiet, flags.output)
+    options = Options.from_flags(flags)
+    return MagicFlags(options, files, flags.verify, flags.static, flags.quiet, flags.output)
 
 
 def help_text() -> str:
@@ -67,6 +69,11 @@ def _parser() -> MagicArgumentParser:
         "--verify",
         action="store_true",
         help="Run the cell again with each fix, and compare its gradients with the true ones.",
+    )
+    parser.add_argument(
+        "--static",
+        action="store_true",
+        help="Show the text and the picture with no widget, for a notebook that goes to GitHub.",
     )
     parser.add_argument(
         "-q", "--quiet", action="store_true", help="Show nothing when there is no finding."

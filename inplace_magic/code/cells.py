@@ -162,15 +162,33 @@ def unregister() -> None:
 def remember_cell(shell: InteractiveShell, info: ExecutionInfo, number: int | None = None) -> None:
     index, typed = register(shell), info.raw_cell or ""
     if info.store_history or not index.is_captured(typed):
-        index.remember(typed, getattr(info, "cell_id", None), number)
+        cell_id = getattr(info, "cell_id", None)
+        if cell_id is None and info.store_history:  # a nested cell is not the notebook's
+            cell_id = running_cell_id(shell)
+        index.remember(typed, cell_id, number)
+
+
+def running_cell_id(shell: Any) -> str | None:
+    """The notebook's id of the cell that the kernel is running, where the front end sent one."""
+    request = getattr(shell, "parent_header", None) or {}
+    metadata = request.get("metadata") or {}
+    cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+    return cell_id
+
+
+def running_shell() -> Any:
+    """None outside IPython, which is not imported for this."""
+    module = sys.modules.get("IPython.core.interactiveshell")
+    if module is None or not module.InteractiveShell.initialized():
+        return None
+    return module.InteractiveShell.instance()
 
 
 def register_running_shell() -> None:
     """Let a check name cells also where the extension was never loaded."""
-    module = sys.modules.get("IPython.core.interactiveshell")
-    if module is None or not module.InteractiveShell.initialized():
+    shell = running_shell()
+    if shell is None:
         return
-    shell = module.InteractiveShell.instance()
     register(shell)
     if running := shell.displayhook.exec_result:
         remember_cell(shell, running.info, running.execution_count)

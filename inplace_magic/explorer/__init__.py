@@ -31,7 +31,7 @@ def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str
     return Explorer(_as_report(subject))
 
 
-def show(report: Report) -> None:
+def show(report: Report, *, static: bool = False) -> None:
     """Display a report in a notebook. One without findings gets a line, and no widget."""
     from IPython.display import display
 
@@ -42,6 +42,9 @@ def show(report: Report) -> None:
         show_text()
         return
     try:
+        if static:
+            display(mime_bundle(report), raw=True)
+            return
         widget = explore(report)
     except Exception:
         show_text()  # a fault in the drawing must not cost the user the diagnosis

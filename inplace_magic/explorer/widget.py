@@ -11,6 +11,7 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
+from inplace_magic.code.cells import running_cell_id
 from inplace_magic.render import assets
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
@@ -54,10 +55,11 @@ class Explorer(anywidget.AnyWidget):
 
     def replace_earlier_runs(self) -> None:
         """Close what this cell showed before. ipywidgets would keep every report for ever."""
-        request = getattr(get_ipython(), "parent_header", None) or {}
-        cell, run = request.get("metadata", {}).get("cellId"), request.get("msg_id", "")
+        shell: Any = get_ipython()
+        cell = running_cell_id(shell)
         if cell is None:
             return
+        run = shell.parent_header.get("msg_id", "")
         earlier_run, widgets = _shown.get(cell, (run, []))
         while widgets and earlier_run != run:
             widgets.pop().close()

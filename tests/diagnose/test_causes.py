@@ -233,7 +233,15 @@ def test_every_cause_has_a_story():
         causes.StoredGraphs,
     }
     told = {story[1] for story in STORIES.values()}
+    told.add(causes.OldGraph)  # it has no advice of its own, and is tested below
     assert told | from_a_graph == set(causes.TypedCause.__subclasses__())
+
+
+def test_a_graph_is_old_only_while_no_backward_meets_it():
+    fault = changed_weight("add_", "opt.step()", IN_STEP)
+    doomed = dataclasses.replace(fault, severity="latent")
+    assert causes.OldGraph not in causes_of(fault) + causes_of(doomed)
+    assert causes.OldGraph in causes_of(dataclasses.replace(doomed, needed=None))
 
 
 def test_state_with_no_loop_is_told_of_no_loop():

@@ -243,7 +243,8 @@ def test_loading_twice_checks_once_and_unloading_leaves_nothing(shell, capsys):
         magics = shell.magics_manager
         lists = (*shell.events.callbacks.values(), shell.input_transformers_post, source.resolvers)
         ours = [name for table in (*magics.magics.values(), magics.registry) for name in table]
-        return [list(each) for each in lists], [name for name in ours if "utograd" in name]
+        names = [name for name in ours if "utograd" in name]
+        return [list(each) for each in lists], names, shell.showtraceback
 
     before = state()
     shell.run_cell("%load_ext inplace_magic\n%load_ext inplace_magic\n%reload_ext inplace_magic")
@@ -259,7 +260,7 @@ def test_loading_twice_checks_once_and_unloading_leaves_nothing(shell, capsys):
 def test_the_help_names_every_flag(run_cell, capsys):
     run_cell("%%autograd_check?")
     shown = capsys.readouterr().out
-    flags = "--deep --keep-going --eager --verify --ignore --html --json -q -o on off"
+    flags = "--deep --keep-going --eager --verify --ignore --html --json --static -q -o on off"
     assert [flag for flag in flags.split() if f" {flag}" not in shown] == []
 
 

@@ -14,6 +14,7 @@ from nbconvert import HTMLExporter
 import inplace_magic
 from inplace_magic.explorer import explore, show
 from inplace_magic.report import Graph, ReportError
+from tests.entry_points.helpers import SILENT
 from tests.explorer.browser import ROOT
 from tests.explorer.samples import two_faults
 
@@ -128,3 +129,26 @@ def test_no_widget_is_made_for(executed, cell):
 def test_nbconvert_keeps_the_static_report(executed):
     page, _ = HTMLExporter().from_notebook_node(executed)
     assert page.count('<img alt="The autograd graph"') == 3
+
+
+@pytest.mark.slow
+def test_static_shows_the_text_and_the_picture_and_leaves_no_widget_state():
+    cells = ["%load_ext inplace_magic", "%%autograd_check --static\n" + SILENT]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, resources={"metadata": {"path": str(ROOT)}}).execute()
+    (output,) = notebook.cells[1].outputs
+    assert set(output.data) == {"text/plain", "text/html"}
+    assert "gate.data.mul_(2)" in output.data["text/plain"]
+    assert "data:image/svg+xml" in output.data["text/html"]
+    assert "widgets" not in notebook.metadata
+
+
+@pytest.mark.parametrize(
+    "metadata", [{"cellId": "a"}, {"colab": {"cell_id": "a"}}], ids=["Jupyter", "Colab"]
+)
+def test_running_a_cell_again_closes_its_earlier_widget(shell, metadata):
+    widgets = [explore(two_faults()) for _ in range(3)]
+    for widget, run in zip(widgets, ("first", "second", "second"), strict=True):
+        shell.parent_header = {"msg_id": run, "metadata": metadata}
+        widget.replace_earlier_runs()
+    assert [widget.comm is None for widget in widgets] == [True, False, False]

@@ -14,7 +14,7 @@ from inplace_magic.diagnose.causes.graphs import (
     SharedGraph,
     StoredGraphs,
 )
-from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep
+from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep, OldGraph
 from inplace_magic.diagnose.causes.writes import (
     BufferRefresh,
     InplaceFlag,
@@ -33,6 +33,7 @@ __all__ = [
     "InplaceFlag",
     "KeptResult",
     "NeverEmptied",
+    "OldGraph",
     "OtherSlice",
     "SameValues",
     "SharedGraph",

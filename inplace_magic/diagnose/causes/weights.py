@@ -9,7 +9,7 @@ from inplace_magic.diagnose.causes.base import TypedCause
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.report import Cause
-from inplace_magic.trace import Overwritten, TorchCall
+from inplace_magic.trace import Overwritten, SilentWrite, TorchCall
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,27 @@ class ChangedWeight(TypedCause):
     call: TorchCall
 
 
+@dataclass(frozen=True)
+class OldGraph(TypedCause):
+    """Training has moved on from a graph that is still alive, and that no backward has entered."""
+
+    def reported(self) -> Cause:
+        text = (
+            "The model has been updated since this graph was built. That does no harm unless "
+            "backward is called on it."
+        )
+        return Cause("old-graph", text)
+
+
+def old_graph(fault: Overwritten) -> OldGraph | None:
+    if fault.severity != "latent" or fault.needed:
+        return None
+    is_update = any(_is_update(write.call, fault) for write in fault.writes)
+    if is_update or changed_weight(fault) or _updates_a_buffer(fault):
+        return OldGraph()
+    return None
+
+
 def change_later(variables: Variables) -> str:
     name = quoted(variables.written or variables.name, "the tensor")
     return f"Change {name} only after the backward, or run the forward again afterwards."
@@ -86,3 +107,12 @@ def _is_optimizer_step(call: TorchCall) -> bool:
 
 def _is_leaf(fault: Overwritten) -> bool:
     return fault.tensor is not None and fault.tensor.is_leaf
+
+
+def _updates_a_buffer(fault: Overwritten) -> bool:
+    """Any other write by a module's own forward may well spoil every graph that it builds."""
+    if isinstance(fault, SilentWrite) and fault.route == "statistics":
+        return True
+    if fault.tensor is None or fault.tensor.owner != "buffer" or not fault.writes:
+        return False
+    return not any(write.call.modules for write in fault.writes)

@@ -57,6 +57,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             writes.slice_loop(fault, variables.written, target),
             weights.changed_weight(fault),
             last_cause,
+            weights.old_graph(fault),
         ]
         names = {*variables.known, *more_names}
         if fault.writes:
