@@ -22,7 +22,7 @@ class BindingIndex:
 
     def __init__(self, parents: dict[ast.AST, ast.AST]) -> None:
         self._parents = parents
-        self._uses: dict[str, list[ast.expr]] = {}
+        self._uses: dict[str, dict[ast.AST, list[ast.expr]]] = {}  # by each node around them
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node itself, then each one around it."""
@@ -88,8 +88,12 @@ class BindingIndex:
     def uses(self, within: ast.AST, name: str) -> list[ast.expr]:
         """Each place that reads the variable. An augmented assignment reads its target."""
         if name not in self._uses:
-            self._uses[name] = [each for each in self._like(name) if ast.unparse(each) == name]
-        return [each for each in self._uses[name] if self.is_inside(each, within)]
+            self._uses[name] = defaultdict(list)
+            for use in self._like(name):
+                if ast.unparse(use) == name:
+                    for around in self.ancestors(use):
+                        self._uses[name][around].append(use)
+        return list(self._uses[name].get(within, ()))
 
     def reads_ending(self, ending: str) -> list[ast.expr]:
         """Each place that loads a variable with this ending, such as `.state`, whoever owns it."""

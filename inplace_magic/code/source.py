@@ -6,7 +6,6 @@ import ast
 import contextlib
 import functools
 import importlib.util
-import itertools
 import linecache
 import os
 import re
@@ -244,8 +243,7 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def locate(code: CodeType, offset: int) -> Place:
     """The place of the instruction at `offset`, a frame's `f_lasti`."""
     origin = origin_of(code.co_filename)
-    position = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
-    line, end_line, column, end_column = position
+    line, end_line, column, end_column = _positions(code, id(code))[max(offset, 0) // 2]
     line = line or code.co_firstlineno
     document = None
     if origin != "torch":
@@ -255,6 +253,12 @@ def locate(code: CodeType, offset: int) -> Place:
     line, end_line = document.typed_line(line), document.typed_line(end_line or line)
     node = document.node_at((line, end_line, column, end_column))
     return Place(code.co_filename, code.co_qualname, origin, line, document, node)
+
+
+@functools.lru_cache(maxsize=128)
+def _positions(code: CodeType, identity: int) -> list[Span]:
+    """Code objects can compare equal and stand at other columns, so the identity is in the key."""
+    return list(code.co_positions())
 
 
 def document_of(code: CodeType) -> Document | None:

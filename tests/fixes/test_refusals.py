@@ -261,6 +261,59 @@ REPAIRABLE = {
         """,
         {"t.mul_": "t.mul"},
     ),
+    "sums unpacked from one tensor": (
+        """
+        def spread(t):
+            low, high = torch.zeros(2)
+            for row in t:
+                low += row.min()
+                high += row.max()
+            return high - low
+        spread(w).backward()
+        """,
+        {"torch.zeros(2)": "0, 0"},
+    ),
+    "bias set through a view in a constructor": (
+        """
+        class Head(nn.Linear):
+            def __init__(self):
+                super().__init__(3, 4)
+                halves = self.bias.view(2, 2)
+                halves[0] += 3
+        head = Head()
+        head(w).square().sum().backward()
+        result = [head.bias, head.bias.grad]
+        """,
+        {"self.bias.view": "self.bias.data.view"},
+    ),
+    "in-place layer at the start of a checkpoint": (
+        """
+        tail = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3))
+        checkpoint(tail, w * 2, use_reentrant=True).square().sum().backward()
+        """,
+        {"inplace=True": "inplace=False"},
+    ),
+    "in-place layer where checkpoint_sequential cuts": (
+        """
+        from torch.utils.checkpoint import checkpoint_sequential
+        net = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Linear(3, 3))
+        checkpoint_sequential(net, 3, w * 2, use_reentrant=True).square().sum().backward()
+        """,
+        {"inplace=True": "inplace=False"},
+    ),
+    "leaf that a hook has made": (
+        """
+        table = nn.Embedding(3, 3).requires_grad_(False)
+        table.register_forward_hook(lambda module, given, output: output.requires_grad_())
+        class Embed(nn.Module):
+            def forward(self, ids):
+                rows = table(ids)
+                rows += w
+                return rows
+        Embed()(torch.arange(3)).square().sum().backward()
+        """,
+        {"rows += w": "rows = rows + w"},
+    ),
     "overlapping shift": (
         """
         h = v * 1

@@ -76,12 +76,15 @@ def _when_called(target: Target | None) -> Proof | None:
 def _in_sequence(write: Write, refusal: Refusal | None) -> Proof | None:
     """Between two layers, nobody has a name for the tensor."""
     modules = write.call.modules
-    if len(modules) < 2 or modules[-2].kind != "Sequential":
+    in_sequential = len(modules) > 1 and modules[-2].kind == "Sequential"
+    # `checkpoint_sequential` calls the layers itself.
+    is_checkpointed = (in_sequential or len(modules) == 1) and refusal == "leaf"
+    if is_checkpointed and checkpoints.inputs_are_unread(write.call):
+        return Proof(Rank.LAST_RESORT, is_callers=True)
+    if not in_sequential:
         return None
     if refusal == "function-view":
         return Proof(Rank.NATURAL)
-    if refusal == "leaf" and checkpoints.inputs_are_unread(write.call):
-        return Proof(Rank.LAST_RESORT, is_callers=True)
     if any(context.holders for context in write.contexts):
         return None
     if all(context.gets_new_input for context in write.contexts):
@@ -91,7 +94,7 @@ def _in_sequence(write: Write, refusal: Refusal | None) -> Proof | None:
 
 def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
     """With `every`, also the later layers of its kind, which a refusal kept from running."""
-    module = call.modules[-1]
+    module, modules = call.modules[-1], _with_owner(call, direct=direct)
     builds_it = _is_named if direct else _is_layer
     for document in source.documents_near(call.stack):
         if module.kind not in document.source.text:
@@ -99,7 +102,7 @@ def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
         flags = []
         for constructor in document.index.calls_of(module.kind):
             flag = _flag(constructor, module)
-            if flag and builds_it(document, constructor, call.modules):
+            if flag and builds_it(document, constructor, modules):
                 flags.append(flag)
         if len(flags) > 1:
             return ()
@@ -108,6 +111,17 @@ def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
                 flags += _later_flags(document, flags[0], module)
             return tuple(changes.replace(document, flag, "False") for flag in flags)
     return ()
+
+
+def _with_owner(call: TorchCall, *, direct: bool) -> tuple[CalledModule, ...]:
+    """In a checkpoint's recomputation, the module that has the layer is not being called."""
+    if len(call.modules) > 1 or call.place is None:
+        return call.modules
+    path, kind = call.modules[0].path.rpartition(".")[0], "Sequential"
+    if direct:
+        is_own = ast.unparse(getattr(call.node, "func", call.node)).startswith("self.")
+        kind = call.place.function.split(".")[-2:][0] if is_own else ""
+    return CalledModule(path, kind), *call.modules
 
 
 def _later_flags(document: Document, flag: ast.expr, module: CalledModule) -> list[ast.expr]:
