@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,11 +19,14 @@ from inplace_magic.output.announcer import Announcer
 from inplace_magic.output.diff import print_patch
 from inplace_magic.output.files import ReportFiles, add_file_flags
 from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs import loading, script
+from inplace_magic.programs import loading
+from inplace_magic.programs.loading import Command
 from inplace_magic.programs.program import Program
+from inplace_magic.report import Report
 from inplace_magic.watcher import Watcher
 
 FOUND_ERROR, WRONG_CALL = 1, 2
+KILLED = 128  # plus the signal's number, as a shell has it
 _INTERRUPTED = object()
 
 USAGE = "%(prog)s [flags] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS]"
@@ -35,6 +39,7 @@ examples:
   autograd-check train.py --epochs 1
   autograd-check --html report.html analysis.ipynb
   autograd-check --diff train.py | git apply
+  autograd-check --verify --diff train.py | git apply
   torchrun --nproc-per-node 2 -m inplace_magic --json report.json train.py
 
 exit status: 1 with an error finding, 2 for a wrong call, otherwise the program's own
@@ -47,8 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         files = ReportFiles.checked(flags.html, flags.json)
         if flags.module:
-            return _check(script.Module(flags.module, target), flags, files)
-        return _check(loading.open_program(target[0], target[1:]), flags, files)
+            command = Command(flags.module, tuple(target), is_module=True)
+        else:
+            command = Command(target[0], tuple(target[1:]))
+        if flags.verify:
+            return _verify(command, flags, files)
+        return _check(command.open(), flags, files)
     except BadFile as error:
         terminal.say(str(error))
         return WRONG_CALL
@@ -80,6 +89,30 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
         if flags.diff:
             with terminal.never_fatal("make the patch"):
                 print_patch(report, target.edit_cells, folder, structural=flags.structural)
+    return _final_status(outcome, report, written)
+
+
+def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
+    from inplace_magic.verify.processes import program
+
+    if obstacle := program.obstacle_to(command):
+        program.say_cannot_verify(obstacle)
+        return _check(command.open(), flags, files)
+    with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
+        verification = program.ProgramVerification(command, Options.from_flags(flags), Path(folder))
+        first = verification.run_first()
+        if isinstance(first, int):  # it was killed, and left no report
+            return first if first >= 0 else KILLED - first
+        report = verification.judged()
+        Announcer().final(report)
+        written = files.write(report)
+        if flags.diff:
+            with terminal.never_fatal("make the patch"):
+                verification.print_patch(report, structural=flags.structural)
+    return _final_status(_INTERRUPTED if first.interrupted else first.outcome, report, written)
+
+
+def _final_status(outcome: object, report: Report, written: bool) -> int:
     status = _exit_status(outcome, bool(report.errors))
     if status == 0 and not written:
         return WRONG_CALL
@@ -152,6 +185,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-m", dest="module", type=_importable, help="Run a module, as python -m.")
     add_flags(parser.add_argument)
     add_file_flags(parser)
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="Stop the program soon after its fault, run it again with each fix, and compare its "
+        "gradients with the true ones. With --diff, go on to the next fault.",
+    )
     parser.add_argument(
         "--diff",
         action="store_true",

@@ -21,7 +21,7 @@ from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.cell import run_body
 from inplace_magic.report import Report
 from inplace_magic.tracebacks.shell import ShortTracebacks
-from inplace_magic.watcher import Watcher, is_autograd_error, remember, remembered_report
+from inplace_magic.watcher import VerifiableWatcher, is_autograd_error, remember, remembered_report
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 
@@ -40,10 +40,10 @@ class CellCheck:
         self.shell, self.flags, self.cell = shell, flags, cell
         self._typed, self._pending = typed, None
         if flags.verify and typed:
-            from inplace_magic import verify
+            from inplace_magic.verify import cells as verify
 
             self._pending = verify.prepare(shell, typed, flags.options)
-        self.watcher = Watcher(flags.options, boundary=boundary, namespace=shell.user_ns)
+        self.watcher = VerifiableWatcher(flags.options, boundary=boundary, namespace=shell.user_ns)
         try:
             self.watcher.start()
         except UnsupportedTorch as error:
@@ -57,12 +57,12 @@ class CellCheck:
         report = self.watcher.stop()
         if self._pending:
             with terminal.never_fatal("verify the fixes"):
-                report = self._pending.finish(report)
+                report = self._pending.finish(report, self.watcher.unproven)
                 remember(report)
         if report.findings and self._typed:
-            from inplace_magic import verify
+            from inplace_magic.verify import cells as verify
 
-            verify.offer(self.shell, self._typed, self.flags.options, report)
+            verify.offer(self.shell, self._typed, self.flags.options, report, self.watcher)
         if report.findings or not automatic:  # or the next clean cell would replace the files
             self.flags.files.write(report)
         if show:

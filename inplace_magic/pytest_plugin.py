@@ -6,27 +6,35 @@ Its hook wrappers are of the old style, which any pytest accepts.
 
 from __future__ import annotations
 
-import unittest
 from collections.abc import Generator
-from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from inplace_magic.options import KEYWORDS, Options, add_flags
 from inplace_magic.own_faults import UnsupportedTorch
+from inplace_magic.programs.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
 from inplace_magic.report import Report
+
+if TYPE_CHECKING:
+    from inplace_magic.watcher import VerifiableWatcher
 
 TITLE = "autograd-check"
 FLAG_PREFIX = "autograd-check-"
 MARKER = f"autograd_check({', '.join(f'{name}={value!r}' for name, value in KEYWORDS.items())})"
 
-_REPORT = pytest.StashKey[Report]()
+_WATCHER: pytest.StashKey[VerifiableWatcher] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup(TITLE, "in-place writes that break a PyTorch backward pass")
     group.addoption("--autograd-check", action="store_true", help="Check every test.")
+    group.addoption(
+        "--autograd-check-verify",
+        action="store_true",
+        help="Check every test. Run one that fails again with each fix, and compare its gradients "
+        "with the true ones.",
+    )
     add_flags(group.addoption, FLAG_PREFIX)
 
 
@@ -39,12 +47,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if not _is_checked(item):
         yield
         return
-    from inplace_magic.watcher import Watcher
+    from inplace_magic.watcher import VerifiableWatcher
 
-    namespace = None
-    if isinstance(item, pytest.Function):
-        namespace = vars(item.module)
-    watcher = Watcher(_options(item), boundary=_boundary(item), namespace=namespace)
+    watcher = VerifiableWatcher(
+        _options(item), boundary=boundary_of(item), namespace=namespace_of(item)
+    )
     try:
         watcher.start()
     except UnsupportedTorch as error:
@@ -52,7 +59,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     try:
         yield
     finally:
-        item.stash[_REPORT] = watcher.stop()
+        watcher.stop()
+        item.stash[_WATCHER] = watcher
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -67,10 +75,15 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, Any, None]:
-    report = item.stash.get(_REPORT, None)
-    if report is not None:
-        del item.stash[_REPORT]
-    fails_it = report is not None and call.excinfo is None and _went_unnoticed(report)
+    watcher = item.stash.get(_WATCHER, None)
+    if watcher is None:
+        yield
+        return
+    del item.stash[_WATCHER]
+    report = watcher.report
+    fails_it = call.excinfo is None and _went_unnoticed(report)
+    if report.errors and (fails_it or _has_failed(item, call)):
+        report = _with_verdicts(item, watcher, call.duration)
     if fails_it:
         # Before pytest makes its report, so that `xfail` and other plugins see a failure.
         with pytest.raises(pytest.fail.Exception) as failure:
@@ -78,7 +91,7 @@ def pytest_runtest_makereport(
         call.excinfo = failure
     result = (yield).get_result()
     # A result that has passed may yet become a failure, by one of its subtests.
-    if report is not None and report.errors:
+    if report.errors:
         result.autograd_check = str(report)  # an attribute travels from a pytest-xdist worker
         if not (fails_it and call.excinfo is failure) and hasattr(result.longrepr, "addsection"):
             result.longrepr.addsection(TITLE, result.autograd_check)
@@ -98,9 +111,24 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 
 def _is_checked(item: pytest.Item) -> bool:
-    return bool(
-        item.config.getoption("autograd_check") or item.get_closest_marker("autograd_check")
-    )
+    if item.config.pluginmanager.has_plugin(RERUN_PLUGIN):
+        return False
+    option = item.config.option
+    every_test = option.autograd_check or option.autograd_check_verify
+    return bool(every_test or item.get_closest_marker("autograd_check"))
+
+
+def _has_failed(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
+    # pytest keeps the exception of a `unittest.TestCase` on the item, until it makes the report.
+    return bool(call.excinfo or getattr(item, "_excinfo", None))
+
+
+def _with_verdicts(item: pytest.Item, watcher: VerifiableWatcher, seconds: float) -> Report:
+    if not item.config.option.autograd_check_verify:
+        return watcher.report
+    from inplace_magic.verify.processes.tests import verified
+
+    return verified(item, watcher, _options(item), seconds)
 
 
 def _went_unnoticed(report: Report) -> bool:
@@ -119,16 +147,3 @@ def _options(item: pytest.Item) -> Options:
         return options.updated(marker.kwargs)
     except TypeError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-
-
-def _boundary(item: pytest.Item) -> CodeType:
-    """The frame that calls the test, so that pytest's own stay out of the report."""
-    caller: Any = type(item).runtest
-    if isinstance(getattr(item, "instance", None), unittest.TestCase):
-        caller = unittest.TestCase.run
-    elif isinstance(item, pytest.Function):
-        caller = getattr(
-            item.config.pluginmanager.get_plugin("python"), "pytest_pyfunc_call", caller
-        )
-    code: CodeType = caller.__code__
-    return code

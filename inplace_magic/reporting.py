@@ -4,16 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from inplace_magic import diagnose, fixes
 from inplace_magic.own_faults import own_fault_note
-from inplace_magic.report import Report
-from inplace_magic.trace import Trace
+from inplace_magic.report import Fix, Report, Source
+from inplace_magic.trace import Fault, Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class UnprovenFixes:
+    """Edits that only a run can show to be safe.
+
+    They travel beside the report, so that nothing can show or apply one before it is verified.
+    """
+
+    by_finding: Mapping[int, tuple[Fix, ...]] = dataclasses.field(default_factory=dict)
+    sources: Mapping[str, Source] = dataclasses.field(default_factory=dict)  # those that they edit
 
 
 def report_from(trace: Trace) -> Report:
     """A fault of ours costs the report one finding, or one finding's fixes, and adds a note."""
+    return diagnose.assemble(trace, _diagnoses(trace))
+
+
+def report_to_verify(trace: Trace) -> tuple[Report, UnprovenFixes]:
+    """The same report, and the further edits that verification may try."""
+    diagnoses = _diagnoses(trace)
+    report = diagnose.assemble(trace, diagnoses)
+    by_finding = {}
+    for index, diagnosis in enumerate(each for each in diagnoses if not each.accepted):
+        if diagnosis.finding.severity != "error":
+            continue
+        offered = {fix.edits for fix in diagnosis.finding.fixes}
+        with _own_fault_as_note(trace):
+            every = fixes.suggest(diagnosis, trace, to_verify=True)
+            by_finding[index] = tuple(x for x in every if x.edits and x.edits not in offered)
+    edited = {edit.source for found in by_finding.values() for fix in found for edit in fix.edits}
+    return report, UnprovenFixes(by_finding, {key: trace.documents[key].source for key in edited})
+
+
+def is_error(fault: Fault, trace: Trace) -> bool:
+    """Whether a report will have this fault among its errors: neither latent nor deliberate."""
+    if fault.severity != "error":
+        return False
+    with _own_fault_as_note(trace):
+        return not diagnose.examine(fault, trace).is_accepted(trace.options)
+    return False
+
+
+def _diagnoses(trace: Trace) -> list[diagnose.Diagnosis]:
     examined = []
     for fault in trace.faults:
         with _own_fault_as_note(trace):
@@ -22,7 +62,7 @@ def report_from(trace: Trace) -> Report:
     for group in diagnose.grouped(examined):
         with _own_fault_as_note(trace):
             diagnoses.append(diagnose.explain(group, examined, trace))
-    return diagnose.assemble(trace, [_with_fixes(each, trace) for each in diagnoses])
+    return [_with_fixes(each, trace) for each in diagnoses]
 
 
 def _with_fixes(diagnosis: diagnose.Diagnosis, trace: Trace) -> diagnose.Diagnosis:

@@ -13,8 +13,8 @@ from inplace_magic.code.cells import register_running_shell
 from inplace_magic.options import Options
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
-from inplace_magic.reporting import report_from
-from inplace_magic.trace import Trace
+from inplace_magic.reporting import UnprovenFixes, is_error, report_from, report_to_verify
+from inplace_magic.trace import Fault, Trace
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,7 +62,7 @@ class Watcher:
             finally:
                 check.withdraw()
                 self._check = None
-            self._report = remember(report_from(trace))
+            self._report = remember(self._final_report(trace))
             if self._on_trace:
                 self._on_trace(trace)
         return self.report
@@ -107,12 +107,15 @@ class Watcher:
     def _namespace_for(self, caller: FrameType) -> Mapping[str, Any]:
         return caller.f_globals
 
+    def _final_report(self, trace: Trace) -> Report:
+        return report_from(trace)
+
     def _start(self, boundary: CodeType | None, namespace: Mapping[str, Any]) -> None:
         if self._check is not None:
             raise RuntimeError("this check is already running: call check() again to nest another")
         register_running_shell()
         on_fault = self._announce if self._on_finding else None
-        check = _capture().Check(self._options, boundary, namespace, on_fault)
+        check = import_capture().Check(self._options, boundary, namespace, on_fault)
         try:
             self._check, self._report = check, None
             check.start()
@@ -125,6 +128,25 @@ class Watcher:
         report = report_from(trace)
         if self._on_finding and report.findings:
             self._on_finding(report)
+
+
+class VerifiableWatcher(Watcher):
+    """A check that is started once, and whose fixes may be verified afterwards."""
+
+    unproven = UnprovenFixes()  # of its report
+    _faults_told = 0
+
+    def new_errors(self) -> list[Fault]:
+        """The distinct errors that the running check has met since this was last asked."""
+        if self._check is None:
+            return []
+        trace = self._check.so_far()
+        fresh, self._faults_told = trace.faults[self._faults_told :], len(trace.faults)
+        return [fault for fault in fresh if is_error(fault, trace)]
+
+    def _final_report(self, trace: Trace) -> Report:
+        report, self.unproven = report_to_verify(trace)
+        return report
 
 
 class _Invocation(Watcher):
@@ -157,7 +179,7 @@ def remember(report: Report) -> Report:
 def report_of(tensor: Tensor) -> Report:
     """A report with no findings that holds this tensor's graph."""
     register_running_shell()
-    return report_from(_capture().trace_of(tensor))
+    return report_from(import_capture().trace_of(tensor))
 
 
 def is_autograd_error(error: BaseException) -> bool:
@@ -165,12 +187,12 @@ def is_autograd_error(error: BaseException) -> bool:
     if "torch" not in sys.modules:
         return False
     try:
-        return bool(_capture().is_autograd_error(error))
+        return bool(import_capture().is_autograd_error(error))
     except UnsupportedTorch:
         return False
 
 
-def _capture() -> ModuleType:
+def import_capture() -> ModuleType:
     """The capture package, imported on first use since it imports torch."""
     import torch
 

@@ -31,6 +31,7 @@ The glossary.
     write log   the writes that moved the version counters of one storage
     stale       at another version than it was saved at, so that PyTorch would raise
     spoiled     stale, or with other values than it was saved with
+    holder      a variable, container or object through which a tensor's memory can be read
     route       how a write got past PyTorch's version check
     replay      a checkpoint's recomputation, or a custom backward that reads from `ctx`
     flow        the parameters that a backward reaches, or the backwards that feed a step
@@ -42,19 +43,24 @@ from inplace_magic.capture.check import Check
 from inplace_magic.capture.evidence.variables import SHELL_NAMES
 from inplace_magic.capture.inspection import is_checking, leaves_behind, named_tensors, trace_of
 from inplace_magic.capture.saved.values import memory_of
+from inplace_magic.capture.torch_api.dropout import dropout_drawn_alike
+from inplace_magic.capture.torch_api.engine import EndedBackward, backwards_observed
 from inplace_magic.capture.torch_api.messages import is_autograd_error
-from inplace_magic.capture.torch_api.modes import overrides_disabled
-from inplace_magic.capture.torch_api.ops import tensors_in
+from inplace_magic.capture.torch_api.modes import unobserved
+from inplace_magic.capture.torch_api.plain_values import plain_values
 
 __all__ = [
     "SHELL_NAMES",
     "Check",
+    "EndedBackward",
+    "backwards_observed",
+    "dropout_drawn_alike",
     "is_autograd_error",
     "is_checking",
     "leaves_behind",
     "memory_of",
     "named_tensors",
-    "overrides_disabled",
-    "tensors_in",
+    "plain_values",
     "trace_of",
+    "unobserved",
 ]

@@ -70,6 +70,10 @@ class Check:
         trace.notes += safety.take_own_faults()
         return trace
 
+    def so_far(self) -> Trace:
+        """The faults that have been met until now, without the graph or the flows."""
+        return self._log.so_far()
+
     def withdraw(self) -> None:
         """Safe to repeat, and finishes even if it is interrupted."""
         try:

@@ -112,6 +112,10 @@ class FaultLog:
         for entry in fresh.values():
             self._announce(entry.counted())
 
+    def so_far(self) -> Trace:
+        faults = [entry.fault for entry in self._entries.values()]
+        return dataclasses.replace(self.trace, faults=faults, documents={}, notes=[])
+
     def close(self) -> Trace:
         trace = self.trace
         trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]

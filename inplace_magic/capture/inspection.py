@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
@@ -30,9 +32,9 @@ def trace_of(tensor: Tensor) -> Trace:
     return Trace(graph=builder.build(), documents=builder.documents)
 
 
-def leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
-    """The leaves that a backward from these tensors reaches."""
-    return graph.leaves_behind(output.grad_fn for output in outputs)
+def leaves_behind(outputs: Iterable[object]) -> list[Tensor]:
+    """The leaves that a backward from these tensors or gradient edges reaches."""
+    return graph.leaves_behind(map(nodes.node_of, outputs))
 
 
 def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:

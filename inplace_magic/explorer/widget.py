@@ -108,7 +108,7 @@ class Explorer(anywidget.AnyWidget):
         raise ValueError(f"unknown request {message.get('method')!r}")
 
     def _verify(self) -> Payload:
-        from inplace_magic.verify import verifier_for
+        from inplace_magic.verify.cells import verifier_for
 
         verifier = verifier_for(self._payloads.report)
         if verifier is None:

@@ -1,4 +1,4 @@
-"""From a diagnosis to edits and advice. An edit is offered only where the trace shows it is safe.
+"""From a diagnosis to edits and advice. Each edit says what the trace could not show.
 
 `kinds/` says which strategies apply to each kind of fault, and `strategies/` has one file for
 each. A strategy gives a `Repair`, which is a local edit, or a `Choice`, which is structural and

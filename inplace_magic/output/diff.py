@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from inplace_magic.output.terminal import say
@@ -21,22 +21,33 @@ def print_patch(report: Report, edit_cells: CellEditor, folder: Path, *, structu
     """To standard output, with paths from `folder`, where the command was given."""
     if report.rank:
         return  # ranks share standard output, and a patch that is given twice does not apply
-    changes = {}
+    changes = []
     edits = diff.chosen_edits(report, structural=structural)
-    for path, before, after in _changes(report, edits, edit_cells):
-        if after is None:
-            say(f"no patch for {path}: it has changed, or its encoding cannot hold the fix")
+    for change in _changes(report, edits, edit_cells):
+        if change.after is None:
+            say(f"no patch for {change.path}: it has changed, or its encoding cannot hold the fix")
         else:
-            changes[path.resolve()] = before, after  # git does not patch through a link
-    if not changes:
-        say(f"no patch: {_why_none(report, structural)}")
-        return
+            changes.append(change)
+    if changes:
+        print_changes(changes, folder)
+    else:
+        say_why_no_patch(report, structural)
+
+
+def print_changes(edited: Iterable[FileChange], folder: Path) -> None:
+    """As one patch, to standard output."""
+    # git does not patch through a link.
+    changes = {path.resolve(): (before, after or b"") for path, before, after in edited}
     root = folder.resolve()
     if not all(path.is_relative_to(root) for path in changes):
         root = Path(os.path.commonpath([path.parent for path in changes]))
         say(f"apply the patch in {root}")
     parts = [diff.patch(path.relative_to(root).as_posix(), *pair) for path, pair in changes.items()]
     _to_standard_output(b"".join(parts))
+
+
+def say_why_no_patch(report: Report, structural: bool) -> None:
+    say(f"no patch: {_why_none(report, structural)}")
 
 
 def _why_none(report: Report, structural: bool) -> str:

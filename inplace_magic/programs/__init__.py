@@ -5,5 +5,7 @@ loading.py        reads a file, and tells a script from a notebook
 script.py         a script or a module, as `python` runs it
 notebook.py       a notebook, in an IPython shell inside this process
 notebook_file.py  a notebook's JSON
+pytest_item.py    where one test's own code begins
+failure.py        the exception that ended a run, as plain data
 cell.py           one cell's body, where IPython does not run it for the magic
 """

@@ -4,21 +4,38 @@ from __future__ import annotations
 
 import codecs
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 from inplace_magic.bad_file import BadFile
 from inplace_magic.programs.program import Program
-from inplace_magic.programs.script import Script
+from inplace_magic.programs.script import Module, Script
 
 MEGABYTE = 1_000_000
 LARGEST_SCRIPT = 10 * MEGABYTE
 LARGEST_NOTEBOOK = 200 * MEGABYTE  # mostly stored outputs, which are read and dropped
 
 
-def open_program(name: str, arguments: list[str]) -> Program:
+@dataclass(frozen=True)
+class Command:
+    """The program that the command line names, with its arguments."""
+
+    name: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+    def open(self, content: bytes | None = None) -> Program:
+        """Ready to run, with `content` in place of its file's if given. Raises `BadFile`."""
+        if self.is_module:
+            return Module(self.name, list(self.arguments))
+        return open_program(self.name, list(self.arguments), content)
+
+
+def open_program(name: str, arguments: list[str], content: bytes | None = None) -> Program:
     """A script or a notebook, ready to run. Raises `BadFile`."""
     is_notebook = name.lower().endswith(".ipynb")
-    content = _read(name, LARGEST_SCRIPT if name.endswith(".py") else LARGEST_NOTEBOOK)
+    if content is None:
+        content = _read(name, LARGEST_SCRIPT if name.endswith(".py") else LARGEST_NOTEBOOK)
     # A notebook that was downloaded as .json or .txt is often a valid Python expression.
     if is_notebook or _holds_notebook(content):
         from inplace_magic.programs.notebook import Notebook  # scripts start without IPython

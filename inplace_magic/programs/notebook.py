@@ -13,7 +13,8 @@ from traitlets.config import Config
 
 from inplace_magic.code import cells
 from inplace_magic.output import terminal
-from inplace_magic.programs.notebook_file import CodeCell, code_cells, edit_notebook
+from inplace_magic.programs.failure import Failure
+from inplace_magic.programs.notebook_file import CodeCell, code_cells, notebook_changes
 from inplace_magic.render.diff import FileChange
 from inplace_magic.report import Edit, Source
 
@@ -38,9 +39,10 @@ class Notebook:
 
     def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
         self._name, self._content, self._arguments = name, content, arguments
-        self._cells = code_cells(name, content)
+        self._code_cells = code_cells(name, content)
         self._path = Path(name).absolute()
-        self._indices: dict[str, int] = {}  # of each code cell that ran, by its label
+        self.cells: dict[str, int] = {}
+        self.failure: Failure | None = None
         self.boundary = InteractiveShell.run_code.__code__
         config = Config(HistoryManager={"enabled": False})
         self._shell: Any = BatchShell.instance(config=config, colors="nocolor")
@@ -54,7 +56,9 @@ class Notebook:
         if not sys.flags.safe_path:
             del sys.path[:1]  # the folder of our own command
         sys.path.insert(0, "")
-        runnable = [(index, cell) for index, cell in enumerate(self._cells) if _is_runnable(cell)]
+        runnable = [
+            (index, cell) for index, cell in enumerate(self._code_cells) if _is_runnable(cell)
+        ]
         for count, (index, cell) in enumerate(runnable, 1):
             if sys.stderr.isatty():
                 terminal.say(f"cell {count} of {len(runnable)}")
@@ -62,23 +66,19 @@ class Notebook:
             if isinstance(error, KeyboardInterrupt):
                 raise error
             if isinstance(error, SystemExit):
+                self.failure = Failure.of(error)
                 return error.code
             if error and "raises-exception" not in cell.tags:
+                self.failure = Failure.of(error)
                 terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
                 return 1
         return 0
 
     def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
-        by_index = {}
-        for source, edits in edited:
-            if source.label in self._indices:
-                by_index[self._indices[source.label]] = source, edits
-        if not by_index:
-            return []
-        return [FileChange(self._path, self._content, edit_notebook(self._content, by_index))]
+        return notebook_changes(self._path, self._content, self.cells, edited)
 
     def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
-        self._indices[f"In[{self._shell.execution_count}]"] = index
+        self.cells[f"In[{self._shell.execution_count}]"] = index
         cells.register(self._shell).remember(cell.text, cell.cell_id)
         result = self._shell.run_cell(cell.text, store_history=True, cell_id=cell.cell_id)
         with contextlib.suppress(OSError, ValueError):

@@ -7,12 +7,13 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import nbformat
 
 from inplace_magic.bad_file import BadFile
-from inplace_magic.render.diff import apply_edits
+from inplace_magic.render.diff import FileChange, apply_edits
 from inplace_magic.report import Edit, Source
 
 _CELL_TYPES = ("code", "markdown", "raw", "heading", "html", "plaintext")
@@ -47,6 +48,19 @@ def code_cells(name: str, content: bytes) -> list[CodeCell]:
     if "python" not in language.lower():
         raise BadFile(f"cannot run {name}: its language is {language}, not Python")
     return cells
+
+
+def notebook_changes(
+    path: Path, content: bytes, cells: Mapping[str, int], edited: list[tuple[Source, list[Edit]]]
+) -> list[FileChange]:
+    """What edits of cells do to the file. `cells` has each code cell's index, by its label."""
+    by_index = {}
+    for source, edits in edited:
+        if source.label in cells:
+            by_index[cells[source.label]] = source, edits
+    if not by_index:
+        return []
+    return [FileChange(path, content, edit_notebook(content, by_index))]
 
 
 def edit_notebook(

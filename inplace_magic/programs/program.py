@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CodeType
 from typing import Any, Protocol
 
+from inplace_magic.programs.failure import Failure
 from inplace_magic.render.diff import FileChange
 from inplace_magic.report import Edit, Source
 
@@ -14,6 +15,8 @@ class Program(Protocol):
 
     boundary: CodeType  # of the frame just outside the program's own
     namespace: dict[str, Any]
+    failure: Failure | None  # what ended the run early, once it has ended
+    cells: dict[str, int]  # for a notebook, the index of each code cell that ran, by its label
 
     def run(self) -> object:
         """Run to the end, show any traceback, and return what `sys.exit` would be given.

@@ -14,6 +14,7 @@ from typing import Any
 
 from inplace_magic.bad_file import BadFile
 from inplace_magic.code import source
+from inplace_magic.programs.failure import Failure
 
 
 class _Main(abc.ABC):
@@ -25,6 +26,8 @@ class _Main(abc.ABC):
         self.namespace: dict[str, Any] = vars(self._module)
         self.namespace.update(__builtins__=builtins, __annotations__={})
         self.boundary = _Main.run.__code__
+        self.failure: Failure | None = None
+        self.cells: dict[str, int] = {}
 
     def run(self) -> object:
         sys.modules["__main__"] = self._module
@@ -38,8 +41,10 @@ class _Main(abc.ABC):
         except BadFile:
             raise
         except SystemExit as request:
+            self.failure = Failure.of(request)
             return request.code
         except BaseException as error:
+            self.failure = Failure.of(error)
             _show_traceback(error)
             if isinstance(error, KeyboardInterrupt):
                 raise
@@ -60,12 +65,12 @@ class Script(_Main):
     def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
         _check_text(name, content)
         super().__init__([name, *arguments], os.path.dirname(os.path.realpath(name)))
-        self._path, self._content = os.path.join(os.getcwd(), name), content
+        self.path, self._content = os.path.join(os.getcwd(), name), content
 
     def _load(self) -> types.CodeType:
-        loader = importlib.machinery.SourceFileLoader("__main__", self._path)
-        self.namespace.update(__file__=self._path, __cached__=None, __loader__=loader)
-        return compile(self._content, self._path, "exec", dont_inherit=True)
+        loader = importlib.machinery.SourceFileLoader("__main__", self.path)
+        self.namespace.update(__file__=self.path, __cached__=None, __loader__=loader)
+        return compile(self._content, self.path, "exec", dont_inherit=True)
 
 
 class Module(_Main):

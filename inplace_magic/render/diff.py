@@ -123,12 +123,13 @@ def edit_file(content: bytes, text: str, edits: Iterable[Edit]) -> bytes | None:
         return None
 
 
-def chosen_edits(report: Report, *, structural: bool = False) -> dict[str, list[Edit]]:
-    """By source, the edits of each error's best fix. Unless `structural`, only local fixes count.
+def chosen_fixes(report: Report, *, structural: bool = False) -> list[Fix]:
+    """Each error's best fix. Unless `structural`, only local fixes count.
 
     A fix that overlaps an earlier one is left out whole, since half a fix is a wrong one. Two
     structural fixes must not even interleave: each holds for the order of the lines as written.
     """
+    fixes: list[Fix] = []
     chosen: list[Edit] = []
     reordered: list[Edit] = []
     for finding in report.errors:
@@ -138,11 +139,20 @@ def chosen_edits(report: Report, *, structural: bool = False) -> dict[str, list[
             continue
         fresh = [edit for edit in best.edits if edit not in chosen]
         spans = _spans(best.edits) if best.scope == "structural" else []
-        if not (_any_overlap(fresh, chosen) or _any_overlap(spans, reordered)):
+        if fresh and not (_any_overlap(fresh, chosen) or _any_overlap(spans, reordered)):
+            fixes.append(best)
             chosen += fresh
             reordered += spans
-    keys = dict.fromkeys(edit.source for edit in chosen)
-    return {key: [edit for edit in chosen if edit.source == key] for key in keys}
+    return fixes
+
+
+def chosen_edits(report: Report, *, structural: bool = False) -> dict[str, list[Edit]]:
+    """By source, the edits of the chosen fixes. One that two of them share is there once."""
+    fixes = chosen_fixes(report, structural=structural)
+    by_source: dict[str, list[Edit]] = {}
+    for edit in dict.fromkeys(edit for fix in fixes for edit in fix.edits):
+        by_source.setdefault(edit.source, []).append(edit)
+    return by_source
 
 
 def patch(path: str, before: bytes, after: bytes) -> bytes:

@@ -14,7 +14,7 @@ from inplace_magic.code.source import Place
 from inplace_magic.diagnose.flows import by_module
 from inplace_magic.trace import BackwardFlow, Flows, Snapshot, StepFlow
 from inplace_magic.verify.origins import Origins, TextLine, line_of
-from inplace_magic.verify.reachable import Unverifiable
+from inplace_magic.verify.runs import Unverifiable
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Comparison:
     def _starved(self) -> str | None:
         trained, waiting = _trained(self.before), self._waiting()
         if not trained | waiting:
-            raise Unverifiable("the cell as written stops before any optimizer is seen to learn")
+            raise Unverifiable("the code as written stops before any optimizer is seen to learn")
         fed: set[int] = set()
         for backward in self.after.backwards:
             fed |= backward.reaches - backward.discarded if self.after.steps else backward.reaches
@@ -122,7 +122,7 @@ class Comparison:
                     f"gradient of line {line[1]} from one more caller"
                 )
                 if self.stopped:
-                    raise Unverifiable(f"{gain}, which the cell as written stops too soon to show")
+                    raise Unverifiable(f"{gain}, which the code as written stops too soon to show")
                 yield gain
 
     def _lines_used_by(self, steps: list[StepFlow]) -> set[TextLine]:
@@ -139,7 +139,7 @@ class Comparison:
         is_behind = step.document is backward.document and step.line > backward.line
         if not (was_ahead and is_behind):
             raise Unverifiable(
-                f"a step takes the gradient of line {old[1]}, and the cell as written stops before "
+                f"a step takes the gradient of line {old[1]}, and the code as written stops before "
                 "it shows whether that is meant"
             )
 

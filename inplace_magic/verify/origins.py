@@ -1,4 +1,4 @@
-"""Tells which backward or step of the code as written an edited run's backward or step is."""
+"""Tells which line, backward or step of the code as written one of an edited run is."""
 
 from __future__ import annotations
 
@@ -22,6 +22,29 @@ def line_of(place: Place) -> TextLine:
     return text, place.node.lineno if place.node else place.line
 
 
+def lines_before(line: TextLine, edits: Edits) -> frozenset[TextLine]:
+    """The lines as written that this line of an edited run stands for."""
+    text, number = line
+    edited = _edited_text(text, edits)
+    if edited is None:
+        return frozenset({line})
+    return frozenset((edited.before, old) for old in edited.old_lines(number))
+
+
+def is_written_by(line: TextLine, edits: Edits) -> bool:
+    """Whether an edit wrote this line of an edited run."""
+    text, number = line
+    edited = _edited_text(text, edits)
+    return edited is not None and edited.old_line(number) is None
+
+
+def _edited_text(new_text: str, edits: Edits) -> _EditedText | None:
+    for source, changes in edits.items():
+        if apply_edits(source.text, changes).strip() == new_text:
+            return _EditedText(source.text.strip(), changes)
+    return None
+
+
 @dataclass(frozen=True)
 class _EditedText:
     """One source before its edits."""
@@ -31,13 +54,24 @@ class _EditedText:
 
     def old_line(self, line: int) -> int | None:
         """None for a line that an edit wrote."""
+        found = self._origin(line)
+        return None if isinstance(found, Edit) else found
+
+    def old_lines(self, line: int) -> range:
+        """For a line that an edit wrote, all that the edit replaced."""
+        found = self._origin(line)
+        if isinstance(found, Edit):
+            return range(found.line, found.end_line + 1)
+        return range(found, found + 1)
+
+    def _origin(self, line: int) -> Edit | int:
         shift = 0
         for edit in sorted(self.edits, key=lambda edit: edit.line):
             if line < edit.line + shift:
                 break
             shift += growth(edit)
             if line <= edit.end_line + shift:
-                return None
+                return edit
         return line - shift
 
     def touches(self, call: ast.Call) -> bool:

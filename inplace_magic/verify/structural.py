@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from inplace_magic.code.source import Place
 from inplace_magic.diagnose.places import shown_place
-from inplace_magic.report import Finding, Fix, Report
+from inplace_magic.quantities import counted
+from inplace_magic.report import Finding, Report
 from inplace_magic.trace import Fault, FreedGraph, Overwritten, TorchCall, Trace
 from inplace_magic.verify.learning import Comparison
-from inplace_magic.verify.origins import Edits, Origins, TextLine, line_of
-from inplace_magic.verify.reachable import Unverifiable
-from inplace_magic.verify.rerun import Rerunner, RunResult
+from inplace_magic.verify.matching import Verdict, require_same_ending
+from inplace_magic.verify.origins import Edits, Origins, TextLine, is_written_by, line_of
+from inplace_magic.verify.rerunner import Rerunner
+from inplace_magic.verify.runs import RunResult, Unverifiable
 
-_KEPT = (
-    "the edited cell runs clean, every parameter that learned still does, and no step gains a loss"
-)
-_WHOLE = "compared with the cell as written under --keep-going"
-_PARTIAL = "compared with what the cell as written did until it stopped"
+_KEPT = "every parameter that learned still does, and no step gains a loss"
+_WHOLE = "compared with the {} as written under --keep-going"
+_PARTIAL = "compared with what the {} as written did until it stopped"
 
 
 def training_faults(finding: Finding, report: Report, reference: RunResult) -> list[Fault]:
@@ -46,7 +46,7 @@ class FlowJudge:
     reference: RunResult
     faults: list[Fault]
 
-    def judge(self, fix: Fix, edits: Edits) -> Fix:
+    def judge(self, edits: Edits) -> Verdict:
         """Raises `Unverifiable` where neither verdict would be certain."""
         before, needed = self.reference.trace, self.faults[0].needed
         if before is None or needed is None or needed.time not in before.snapshots:
@@ -54,40 +54,54 @@ class FlowJudge:
         result = self.rerunner.checked(edits)
         assert result.trace is not None
         origins = Origins(edits, _trees(before))
-        stopped = bool(self.reference.error)
+        stopped = bool(self.reference.failure)
         snapshot = before.snapshots[needed.time]
-        harm = self._fault_in(result, origins)
+        harm = self._fault_in(result, edits, origins)
         if harm is None:
             harm = Comparison(before.flows, result.trace.flows, snapshot, origins, stopped).harm()
         if harm is not None:
-            return replace(fix, verdict="failed", verdict_reason=harm, largest_difference=None)
+            return Verdict("failed", harm)
         missed = self.rerunner.unreached(edits)
+        subject = self.rerunner.subject
         if missed:
-            raise Unverifiable(f"the cell does not reach the edit of {missed}")
-        reason = f"{_KEPT}, {_PARTIAL if stopped else _WHOLE}"
-        return replace(fix, verdict="verified", verdict_reason=reason, largest_difference=None)
+            raise Unverifiable(f"the {subject} does not reach the edit of {missed}")
+        clean = f"the edited {subject} runs clean"
+        if result.stopped:
+            clean += f" for {counted(result.backwards, 'backward')}"
+        against = (_PARTIAL if stopped else _WHOLE).format(subject)
+        return Verdict("verified", f"{clean}, {_KEPT}, {against}")
 
-    def _fault_in(self, result: RunResult, origins: Origins) -> str | None:
+    def _fault_in(self, result: RunResult, edits: Edits, origins: Origins) -> str | None:
         """What the edit left or broke. A run stops at one fault, so it may show a further one."""
         assert result.report is not None
+        subject = self.rerunner.subject
         errors = _errors(result.trace) if result.report.errors else []
         if any(self._is_at_hand(fault, origins) for fault in errors):
             return (
                 f"with this edit the same backward still fails: {result.report.errors[0].message}"
             )
         known = {fault.kind for fault in _errors(self.reference.trace)}
-        if errors and (self.reference.error or {fault.kind for fault in errors} <= known):
+        if errors and (self.reference.failure or {fault.kind for fault in errors} <= known):
             raise Unverifiable(
-                "this fault is gone, but the cell has a further one, to be repaired next: "
+                f"this fault is gone, but the {subject} has a further one, to be repaired next: "
                 f"{result.report.errors[0].message}"
             )
         if errors:
-            return f"with this edit the cell has a new fault: {result.report.errors[0].message}"
-        if result.error and result.error == self.reference.error:
-            raise Unverifiable(f"with this edit or without, the cell raises {result.error}")
-        if result.error:
-            return f"with this edit the cell raises {result.error}"
-        return None
+            return (
+                f"with this edit the {subject} has a new fault: {result.report.errors[0].message}"
+            )
+        if result.failure is None:
+            return None
+        if str(result.failure) == str(self.reference.failure):
+            raise Unverifiable(f"with this edit or without, the {subject} raises {result.failure}")
+        if not (result.failure.line and is_written_by(result.failure.line, edits)):
+            if self.reference.failure or self.reference.stopped:
+                raise Unverifiable(
+                    f"with this edit the {subject} raises {result.failure}, and as written it "
+                    "may not have got that far"
+                )
+            require_same_ending(self.rerunner)
+        return f"with this edit the {subject} raises {result.failure}"
 
     def _is_at_hand(self, fault: Fault, origins: Origins) -> bool:
         place = _place(fault.needed)

@@ -3,205 +3,247 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from dataclasses import replace
 
-from inplace_magic.render.diff import chosen_edits
+from inplace_magic import fixes
+from inplace_magic.quantities import counted
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
-from inplace_magic.verify import outcome, structural
-from inplace_magic.verify.origins import Edits, TextLine
-from inplace_magic.verify.outcome import Difference
-from inplace_magic.verify.reachable import Unverifiable
-from inplace_magic.verify.rerun import Rerunner, RunResult
+from inplace_magic.reporting import UnprovenFixes
+from inplace_magic.verify import structural
+from inplace_magic.verify.blame import Blame
+from inplace_magic.verify.matching import (
+    Verdict,
+    describe,
+    differences_in,
+    require_same_side_values,
+    require_same_values,
+    verdict_on,
+)
+from inplace_magic.verify.origins import Edits, is_written_by
+from inplace_magic.verify.rerunner import Rerunner
+from inplace_magic.verify.runs import RunResult, Unverifiable
+
+INTERRUPTED = "verification was interrupted"
+_LATENT = "no backward has needed this tensor"
 
 
-def not_run(finding: Finding, reason: str) -> Finding:
-    fixes = []
-    for fix in finding.fixes:
-        if fix.edits:
-            fix = _without_verdict(fix, reason)
-        fixes.append(fix)
-    return replace(finding, fixes=tuple(fixes))
+def not_run(report: Report, reason: str) -> Report:
+    """The report, with this reason on each of its edits."""
+    verdict, findings = Verdict("not-run", reason), []
+    for finding in report.findings:
+        told = tuple(verdict.given_to(fix) if fix.edits else fix for fix in finding.fixes)
+        findings.append(replace(finding, fixes=told))
+    return replace(report, findings=tuple(findings))
 
 
-def _without_verdict(fix: Fix, reason: str) -> Fix:
-    return replace(fix, verdict="not-run", verdict_reason=reason, largest_difference=None)
+def why_no_true_gradient(reference: RunResult) -> str | None:
+    """Why this run's gradients cannot stand for the true ones, if so."""
+    assert reference.report is not None
+    spoiled = (each for each in reference.report.errors if _is_spoiled_tensor(each))
+    if not all(each.true_gradient for each in spoiled):
+        return (
+            "cloning saved tensors cannot give the true gradient here: backward reads a tensor "
+            "that autograd did not save, such as an attribute of `ctx`"
+        )
+    if reference.fault_unread and reference.failure:
+        return f"even with saved tensors cloned, backward raises {reference.failure}"
+    if reference.fault_unread:
+        return "the backward that meets the fault leaves no gradient that can be compared"
+    return None
 
 
 class FixJudge:
     """Gives the fixes of one report their verdicts."""
 
-    def __init__(self, report: Report, rerunner: Rerunner) -> None:
-        self._report, self._rerunner = report, rerunner
-        self._unsteady: set[str] | None = None
+    def __init__(self, report: Report, unproven: UnprovenFixes, rerunner: Rerunner) -> None:
+        self._report, self._unproven, self._rerunner = report, unproven, rerunner
+        self._sources = {**unproven.sources, **report.sources}
+        self._subject = rerunner.subject
+        self.interrupted = False
 
-    def examine(self, finding: Finding) -> Finding:
-        if not (finding.kind == "silent" or any(fix.edits for fix in finding.fixes)):
-            return finding
-        with contextlib.suppress(Unverifiable):  # each fix gives the reason
-            finding = self._with_harm(finding)
-        return self._with_verdicts(finding)
-
-    @functools.cached_property
-    def _attempt(self) -> RunResult | Unverifiable:
+    def judged(self) -> Report:
+        """After Ctrl-C, the verdicts that were reached stay, and `interrupted` is set."""
+        if not self._report.errors:
+            return not_run(self._report, _LATENT)
+        findings = list(not_run(self._report, INTERRUPTED).findings)
         try:
-            return self._rerunner.reference()
-        except Unverifiable as reason:
-            return reason.with_traceback(None)
+            for index, finding in enumerate(self._report.findings):
+                with contextlib.suppress(Unverifiable):  # each fix gives the reason
+                    finding = self._with_harm(finding)
+                unproven = self._unproven.by_finding.get(index, ())
+                findings[index] = self._with_verdicts(finding, unproven)
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return self._with_sources(replace(self._report, findings=tuple(findings)))
 
-    @property
-    def _true(self) -> RunResult:
-        if isinstance(self._attempt, Unverifiable):
-            raise Unverifiable(str(self._attempt))
-        return self._attempt
-
-    @property
-    def _true_report(self) -> Report:
-        assert self._true.report is not None
-        return self._true.report
-
-    def _require_reference(self, finding: Finding) -> None:
-        if finding.kind in ("leaf-write", "view-write"):
-            raise Unverifiable("PyTorch refuses the write, so the cell has no gradient to compare")
-        if finding.severity == "latent":
-            raise Unverifiable("no backward has needed this tensor")
-        if self._true.error:
-            raise Unverifiable(
-                f"even with saved tensors cloned, the cell raises {self._true.error}"
-            )
-        if len(self._others(finding)) == len(self._true_report.errors):
-            raise Unverifiable("the fault did not come back when the cell ran again")
-        if not all(each.true_gradient for each in self._true_report.errors):
-            raise Unverifiable(
-                "cloning saved tensors cannot give the true gradient here: backward reads a tensor "
-                "that autograd did not save, such as an attribute of `ctx`"
-            )
-        if not self._true.outcome.gradients:
-            raise Unverifiable("the cell computes no gradient")
-
-    def _others(self, finding: Finding) -> list[Finding]:
-        """The errors of the reference run that are not this one."""
-        own = _blamed_lines(finding, self._report)
-        return [
-            each
-            for each in self._true_report.errors
-            if not own & _blamed_lines(each, self._true_report)
-        ]
+    def _with_sources(self, report: Report) -> Report:
+        """An edit that has only now been proven can be in a file that the report did not hold."""
+        edits = (edit for each in report.findings for fix in each.fixes for edit in fix.edits)
+        lacking = {edit.source for edit in edits} - report.sources.keys()
+        if not lacking:
+            return report
+        added = {key: self._sources[key] for key in sorted(lacking)}
+        return replace(report, sources=report.sources | added)
 
     def _with_harm(self, finding: Finding) -> Finding:
         """A silent finding, with a note of how wrong its gradients are."""
         if finding.kind != "silent":
             return finding
-        self._require_reference(finding)
-        plain = self._rerunner.plain({})
-        if plain.error:
+        self._blame(finding)
+        true = self._rerunner.reference
+        if why_no_true_gradient(true):
             return finding
-        worst = next(
-            (each for each in self._compare(plain) if each.matters and each.is_gradient), None
-        )
-        if worst is None:
-            harm = "the gradients are within rounding of the true ones"
+        plain = self._rerunner.as_written
+        if plain.has_own_check or str(plain.failure) != str(true.failure):
+            return finding
+        wrong = [each for each in differences_in(plain, self._rerunner) if each.is_gradient]
+        if wrong:
+            harm = describe(wrong[0])
+            if math.isfinite(wrong[0].relative):
+                measure = "true norm" if wrong[0].is_estimate else "largest true value"
+                harm += f", which is {wrong[0].relative:.0%} of its {measure}"
         else:
-            harm = _describe(worst)
-            if math.isfinite(worst.relative):
-                harm += f", which is {worst.relative:.0%} of its largest true value"
-        return replace(
-            finding, notes=tuple(dict.fromkeys((*finding.notes, f"As written, {harm}.")))
-        )
+            harm = "the gradients are within rounding of the true ones"
+            if true.stopped:
+                harm += f" in the first {counted(true.backwards, 'backward')}"
+        notes = dict.fromkeys((*finding.notes, f"As written, {harm}."))
+        return replace(finding, notes=tuple(notes))
 
-    def _with_verdicts(self, finding: Finding) -> Finding:
-        fixes: list[Fix] = []
-        for fix in finding.fixes:
+    def _with_verdicts(self, finding: Finding, unproven: tuple[Fix, ...]) -> Finding:
+        """Of the `unproven` fixes, it gains only one that is verified."""
+        offered = {fix.edits for fix in finding.fixes}
+        found = list(finding.fixes)
+        if self._why_no_reference(finding) is None:
+            found += (fix for fix in unproven if fix.edits not in offered)
+        is_proven = False
+        for index in sorted(range(len(found)), key=lambda index: self._turn_of(found[index])):
+            fix = found[index]
             # Local fixes all give the same values. The reader chooses among structural ones.
-            is_proven = any(each.verdict == "verified" and each.scope == "local" for each in fixes)
-            settled = is_proven and fix.scope == "local"
-            if settled or not fix.edits:
-                fixes.append(fix)
+            if not fix.edits or (is_proven and fix.scope == "local"):
                 continue
             try:
-                fixes.append(self._judge(fix, finding))
+                verdict = self._judge(fix, finding)
             except Unverifiable as reason:
-                fixes.append(_without_verdict(fix, str(reason)))
-        return replace(finding, fixes=_best_first(fixes))
+                verdict = Verdict("not-run", str(reason))
+            found[index] = verdict.given_to(fix)
+            if verdict.answer == "verified":
+                found[index] = fixes.without_assumptions(found[index])
+                is_proven |= fix.scope == "local"
+        shown = [fix for fix in found if fix.edits in offered or fix.verdict == "verified"]
+        return replace(finding, fixes=_best_first(shown))
 
-    def _judge(self, fix: Fix, finding: Finding) -> Fix:
+    def _turn_of(self, fix: Fix) -> tuple[bool, bool]:
+        """A removal of the write is tried first, but never a package's before the user's edit."""
+        is_installed = any(self._sources[edit.source].library for edit in fix.edits)
+        return is_installed, not fixes.preferred_if_verified(fix)
+
+    def _why_no_reference(self, finding: Finding) -> str | None:
+        """Where the kind of fault alone shows that there are no true gradients."""
+        if finding.kind == "freed-graph":
+            return f"backward raises, so the {self._subject} has no gradient to compare"
+        if not _is_spoiled_tensor(finding):
+            return f"PyTorch refuses the write, so the {self._subject} has no gradient to compare"
+        return None
+
+    def _judge(self, fix: Fix, finding: Finding) -> Verdict:
         edits: dict[Source, list[Edit]] = {}
         for edit in fix.edits:
-            edits.setdefault(self._report.sources[edit.source], []).append(edit)
+            edits.setdefault(self._sources[edit.source], []).append(edit)
+        true = self._rerunner.reference
         if fix.scope == "structural" and any(each.role == "needed" for each in finding.labels):
-            faults = structural.training_faults(finding, self._report, self._true)
+            faults = structural.training_faults(finding, self._report, true)
             if faults:
-                return structural.FlowJudge(self._rerunner, self._true, faults).judge(fix, edits)
-        self._require_reference(finding)
-        judged = self._verdict(fix, self._rerunner.plain(edits))
-        if judged.verdict == "verified" or not self._others(finding):
-            return judged
-        # The cell cannot come out right until its other faults are repaired too.
-        judged = self._verdict(fix, self._rerunner.plain(self._with_other_fixes(fix, finding)))
-        if judged.verdict != "verified":
-            raise Unverifiable("the cell has another fault, which may be why the result differs")
-        return replace(
-            judged, verdict_reason=f"with the other faults fixed too, {judged.verdict_reason}"
-        )
+                return structural.FlowJudge(self._rerunner, true, faults).judge(edits)
+        blame = self._blame(finding)
+        if why := self._why_no_reference(finding) or why_no_true_gradient(true):
+            return self._without_reference(why, edits, blame)
+        verdict, result = self._by_values(edits, blame)
+        if verdict.answer == "verified":
+            require_same_side_values(result, edits, self._rerunner)
+        return verdict
 
-    def _with_other_fixes(self, fix: Fix, finding: Finding) -> Edits:
-        # The reference run has its own key for the same cell.
-        keys = {text.text.strip(): key for key, text in self._true_report.sources.items()}
-        edits = []
-        for edit in fix.edits:
-            text = self._report.sources[edit.source].text.strip()
-            edits.append(replace(edit, source=keys.get(text, edit.source)))
-        first = replace(finding, fixes=(Fix(fix.title, "local", edits=tuple(edits)),))
-        sources = self._report.sources | self._true_report.sources
-        both = Report(sources, (first, *self._others(finding)))
-        return {sources[key]: found for key, found in chosen_edits(both).items()}
+    def _blame(self, finding: Finding) -> Blame:
+        """Raises `Unverifiable` unless the reference run has met this fault."""
+        true = self._rerunner.reference
+        assert true.report is not None
+        blame = Blame.of(finding, self._report, true.report)
+        if blame.same:
+            return blame
+        if finding.severity == "latent":
+            raise Unverifiable(_LATENT)
+        reason = f"the fault did not come back when the {self._subject} ran again"
+        if true.failure:
+            reason += f": it raised {true.failure}"
+        elif true.stopped:
+            reason += f", for {counted(true.backwards, 'backward')}"
+        raise Unverifiable(reason)
 
-    def _verdict(self, fix: Fix, result: RunResult) -> Fix:
-        if result.error:
-            reason = f"with this edit the cell raises {result.error}"
-            return replace(_without_verdict(fix, reason), verdict="failed")
-        found = self._compare(result)
-        largest = max((each.size for each in found), default=0.0)
-        size = largest if math.isfinite(largest) else None
-        if not (found and found[0].matters):
-            reason = f"values and gradients match the true ones, largest difference {largest:.2g}"
-            return replace(fix, verdict="verified", verdict_reason=reason, largest_difference=size)
-        if self._true_report.accepted:
-            raise Unverifiable("the cell has deliberate silent writes, which cloning undoes too")
-        return replace(
-            fix, verdict="failed", verdict_reason=_describe(found[0]), largest_difference=size
-        )
+    def _by_values(self, edits: Edits, blame: Blame) -> tuple[Verdict, RunResult]:
+        """The verdict, and the edited run that it rests on."""
+        true = self._rerunner.reference
+        assert true.report is not None
+        if self._rerunner.has_repeated:  # or each further edit would cost a run that says nothing
+            require_same_values(self._rerunner)
+        if not (true.report.accepted or any(map(_is_spoiled_tensor, blame.others))):
+            result = self._rerunner.plain(edits)
+            if not result.has_own_check:
+                return verdict_on(result, self._rerunner), result
+        result = self._rerunner.cloning(edits)
+        return self._beside_other_writes(result, edits, blame), result
 
-    def _compare(self, result: RunResult) -> list[Difference]:
-        found = outcome.compare(self._true.outcome, result.outcome)
-        if not (found and found[0].matters):
-            return found
-        # Before blaming the edit, see whether the cell even agrees with itself.
-        if self._unsteady is None:
-            again = outcome.compare(self._true.outcome, self._rerunner.reference().outcome)
-            self._unsteady = {each.what for each in again if each.matters}
-        if self._unsteady & self._true.outcome.gradients.keys():
-            raise Unverifiable("the cell gives other gradients each time, even from the same state")
-        return outcome.compare(self._true.outcome, result.outcome, self._unsteady)
+    def _beside_other_writes(self, result: RunResult, edits: Edits, blame: Blame) -> Verdict:
+        """Plain PyTorch would stumble over them.
+
+        Cloning hides this fault as well, so the run's check has to show that it is gone.
+        """
+        assert result.report is not None
+        for error, lines in blame.lines_of(result.report, edits):
+            if lines & blame.own_lines and lines & blame.other_lines:
+                raise Unverifiable(f"a fault remains that may be this one: {error.message}")
+            if lines & blame.own_lines:
+                return Verdict("failed", f"with this edit the fault remains: {error.message}")
+            if not lines & blame.other_lines:
+                reason = f"with this edit the {self._subject} has a new fault: {error.message}"
+                return Verdict("failed", reason)
+        verdict = verdict_on(result, self._rerunner)
+        if verdict.answer == "verified":
+            lead = "this fault is gone, and with saved tensors cloned against any other write"
+            return replace(verdict, reason=f"{lead}, {verdict.reason}")
+        return verdict
+
+    def _without_reference(self, why: str, edits: Edits, blame: Blame) -> Verdict:
+        """No values can be compared, but the edit can still be seen to fail, or to run."""
+        try:
+            result = self._rerunner.checked(edits)
+        except Unverifiable:
+            return Verdict("not-run", why)
+        assert result.report is not None
+        subject, failure = self._subject, result.failure
+        errors = blame.lines_of(result.report, edits)
+        for error, lines in errors:
+            if lines & blame.own_lines and error.message in {each.message for each in blame.same}:
+                return Verdict("failed", f"with this edit the fault remains: {error.message}")
+        if errors:
+            seen = f"has a further fault: {errors[0][0].message}"
+        elif failure:
+            seen = f"raises {failure}"
+            if failure.line and is_written_by(failure.line, edits):
+                return Verdict("failed", f"with this edit the {subject} {seen}")
+        elif result.stopped:
+            seen = f"runs clean for {counted(result.backwards, 'backward')}"
+        else:
+            seen = "runs clean"
+        return Verdict("not-run", f"{why}. With this edit the {subject} {seen}")
 
 
-def _best_first(fixes: list[Fix]) -> tuple[Fix, ...]:
+def _is_spoiled_tensor(finding: Finding) -> bool:
+    return finding.kind in ("saved-mutated", "silent")
+
+
+def _best_first(found: list[Fix]) -> tuple[Fix, ...]:
     """Advice that came before every edit stays there, and a failed edit goes last."""
-    lead = len(list(itertools.takewhile(lambda fix: not fix.edits, fixes)))
+    lead = len(list(itertools.takewhile(lambda fix: not fix.edits, found)))
     order = ("verified", "not-run", "failed")
-    return (*fixes[:lead], *sorted(fixes[lead:], key=lambda fix: order.index(fix.verdict)))
-
-
-def _describe(difference: Difference) -> str:
-    if math.isinf(difference.size):
-        return f"{difference.what} is missing, or has another shape, dtype or range"
-    return f"{difference.what} is off by up to {difference.size:.2g}"
-
-
-def _blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
-    labels = [label for label in finding.labels if label.role == "write"]
-    if not labels:
-        labels = [label for label in finding.labels if label.role == "saved"]
-    return frozenset((report.sources[each.source].text.strip(), each.line) for each in labels)
+    return (*found[:lead], *sorted(found[lead:], key=lambda fix: order.index(fix.verdict)))

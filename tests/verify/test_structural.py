@@ -145,7 +145,7 @@ def verdict(run_cell, check_cell, monkeypatch):
     """Offer one structural edit of the source that has the backward, and give its verdict."""
 
     def verdict(body, changes, setup=""):
-        def suggest(diagnosis, trace):
+        def suggest(diagnosis, trace, to_verify=False):
             document = diagnosis.lead.fault.needed and diagnosis.lead.fault.needed.place.document
             if offered or not document:
                 return ()

@@ -43,12 +43,13 @@ def offer_first(monkeypatch):
     suggest = fixes.suggest
 
     def offer(line, text):
-        def with_ours(diagnosis, trace):
+        def with_ours(diagnosis, trace, **keywords):
             key = diagnosis.lead.fault.needed.place.document.key
             ours = Fix("from a forum", "local", edits=(Edit(key, line, line, text),))
-            return ours, *suggest(diagnosis, trace)
+            return ours, *suggest(diagnosis, trace, **keywords)
 
         monkeypatch.setattr(fixes, "suggest", with_ours)
+        monkeypatch.setattr(fixes, "preferred_if_verified", lambda fix: False)
 
     return offer
 

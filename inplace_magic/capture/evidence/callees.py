@@ -221,7 +221,7 @@ def _differs_by_instance(document: Document, call: ast.Call) -> bool:
     if not name.startswith("self."):
         return False
     owner = next((n for n in document.ancestors(call) if isinstance(n, ast.ClassDef)), None)
-    values = []
+    values: list[ast.expr | None] = []
     for method in getattr(owner, "body", ()):
         values += (syntax.value_of(each, name) for each in document.index.bindings(method, name))
     return len(values) > 1 or not all(isinstance(each, ast.Call) for each in values)

@@ -119,7 +119,8 @@ def _with_owner(call: TorchCall, *, direct: bool) -> tuple[CalledModule, ...]:
         return call.modules
     path, kind = call.modules[0].path.rpartition(".")[0], "Sequential"
     if direct:
-        is_own = ast.unparse(getattr(call.node, "func", call.node)).startswith("self.")
+        node = call.node
+        is_own = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("self.")
         kind = call.place.function.split(".")[-2:][0] if is_own else ""
     return CalledModule(path, kind), *call.modules
 

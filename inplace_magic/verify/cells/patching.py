@@ -13,7 +13,8 @@ from inplace_magic.code.cell_text import line_map
 from inplace_magic.code.source import Document
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
-from inplace_magic.verify.reachable import Unverifiable, Variable
+from inplace_magic.verify.cells.reachable import Variable
+from inplace_magic.verify.runs import Unverifiable
 
 
 @contextlib.contextmanager

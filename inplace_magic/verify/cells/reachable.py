@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import gc
+import inspect
 import io
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -18,18 +21,19 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from inplace_magic.capture import SHELL_NAMES
 from inplace_magic.code import source
+from inplace_magic.verify.cells.caches import CACHED_FUNCTION
+from inplace_magic.verify.cells.stand_in import StandIn
+from inplace_magic.verify.runs import Unverifiable
 
 MISSING = object()
 MAX_OBJECTS = 2_000_000
 
 _SCALARS = (int, float, complex, str, bytes, bool, type(None), CodeType)
 _OUTSIDE = (logging.Logger, InteractiveShell, io.TextIOBase)  # an effect on these happens again
+# These hold no values of the user's, so a copy can use the very same ones.
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), StandIn)
 _STATEFUL = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, MethodType)
 _CONTAINERS = (list, dict, set, collections.deque, torch.Tensor)
-
-
-class Unverifiable(Exception):
-    """A fix cannot be judged. The message is the reason for the verdict `not-run`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,23 @@ class Variable:
     @property
     def key(self) -> tuple[int, str]:
         return id(self.owner), self.name
+
+    @property
+    def written(self) -> str | None:
+        """As the user would write it. None for a closure's."""
+        if isinstance(self.owner, CellType):
+            return None
+        if isinstance(self.owner, type | FunctionType):
+            return f"{self.owner.__name__}.{self.name}"
+        module = self.owner.get("__name__", "__main__")
+        if module == "__main__":
+            return self.name
+        return f"{module}.{self.name}"
+
+    def __str__(self) -> str:
+        if self.written is None:
+            return "a variable of a closure"
+        return f"`{self.written}`"
 
     def get(self) -> Any:
         if isinstance(self.owner, dict):
@@ -75,21 +96,28 @@ class Reachable:
     arrays: list[Any] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
     shared: list[Any] = field(default_factory=list)  # what a copy should keep as it is
+    classes: list[type] = field(default_factory=list)  # the user's own
+    cached: list[Any] = field(default_factory=list)  # the user's functions under `lru_cache`
+    wrapped_methods: list[Any] = field(default_factory=list)  # static and class methods
+    thread_locals: list[Any] = field(default_factory=list)
+    bound_methods: list[Any] = field(default_factory=list)  # such as a stored `log.append`
+    # By its id, each object with the variable through which it was first reached.
+    objects: dict[int, tuple[Any, Variable | None]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, roots: Iterable[Any]) -> Reachable:
-        reachable, queue = cls(), list(roots)
-        seen: dict[int, Any] = {}
+        reachable = cls()
+        queue: list[tuple[Any, Variable | None]] = [(root, None) for root in roots]
         while queue:
-            value = queue.pop()
-            if isinstance(value, Variable):
+            value, through = queue.pop()
+            if type(value) is Variable:
                 if value.key not in reachable.variables:
                     reachable.variables[value.key] = value
-                    queue.append(value.get())
-            elif type(value) not in _SCALARS and id(value) not in seen:
-                seen[id(value)] = value
-                queue += reachable._open(value)
-            if len(seen) > MAX_OBJECTS:
+                    queue.append((value.get(), value))
+            elif type(value) not in _SCALARS and id(value) not in reachable.objects:
+                reachable.objects[id(value)] = value, through
+                queue += ((part, through) for part in reachable._open(value))
+            if len(reachable.objects) > MAX_OBJECTS:
                 raise Unverifiable("the cell can reach too many objects to copy them")
         return reachable
 
@@ -101,23 +129,34 @@ class Reachable:
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self.arrays.append(value)
             return ()
-        if issubclass(kind, (ModuleType, *_OUTSIDE)):
+        if issubclass(kind, (ModuleType, *_OUTSIDE, *_STATELESS)):
             self.shared.append(value)
             if _is_users(value):
                 return globals_in(vars(value), vars(value))
             return ()
         if issubclass(kind, type):
-            if _is_users(sys.modules.get(value.__module__)):
-                return _in_class(value)
-            return ()
+            if not _is_users(sys.modules.get(value.__module__)):
+                return ()
+            self.classes.append(value)
+            return _in_class(value)
         if kind is FunctionType:
             return list(self._in_function(value))
-        if kind is BuiltinMethodType and isinstance(value.__self__, _CONTAINERS):
-            raise Unverifiable(f"a stored `{value.__qualname__}` cannot be copied with its object")
+        if kind is CACHED_FUNCTION:
+            if not _is_own_function(inspect.unwrap(value)):
+                return ()
+            self.cached.append(value)
+        elif kind in (staticmethod, classmethod):
+            self.wrapped_methods.append(value)
+        elif issubclass(kind, threading.local):
+            self.thread_locals.append(value)
+            return [kind, *vars(value).values()]
+        elif kind is BuiltinMethodType and issubclass(type(value.__self__), _CONTAINERS):
+            self.bound_methods.append(value)
+            return ()
         return gc.get_referents(value)
 
     def _in_function(self, function: FunctionType) -> Iterator[Any]:
-        own = source.origin_of(function.__code__.co_filename) == "user"
+        own = _is_own_function(function)
         for variable in map(_of_cell, function.__closure__ or ()):
             if own or isinstance(variable.get(), _STATEFUL):
                 yield variable
@@ -125,7 +164,8 @@ class Reachable:
                 yield variable.get()
         if own:
             self.functions.append(function)
-            yield from (Variable(function, "__defaults__"), Variable(function, "__kwdefaults__"))
+            for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+                yield Variable(function, name)
             names = (name for code in source.codes_in(function.__code__) for name in code.co_names)
             yield from globals_in(function.__globals__, names)
 
@@ -139,6 +179,12 @@ def _of_cell(cell: CellType) -> Variable:
     return Variable(cell, "cell_contents")
 
 
+def _is_own_function(function: object) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    return source.origin_of(function.__code__.co_filename) == "user"
+
+
 def _is_users(module: object) -> bool:
     if not isinstance(module, ModuleType):
         return False
@@ -148,11 +194,22 @@ def _is_users(module: object) -> bool:
     )
 
 
-def _in_class(kind: type) -> list[Any]:
-    methods, attributes = [], []
+def attributes_of(kind: type) -> list[Variable]:
+    """Those that can hold state: neither plain methods, nor the workings of the class itself."""
+    found = []
     for name, value in vars(kind).items():
-        if hasattr(type(value), "__get__"):
-            methods.append(value)
-        elif not name.startswith("_"):
-            attributes.append(Variable(kind, name))
+        is_machinery = name.startswith("__") or name == "_abc_impl"
+        if is_machinery or (issubclass(kind, enum.Enum) and name.startswith("_")):
+            continue
+        inner = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        if type(inner) is CACHED_FUNCTION or not hasattr(type(value), "__get__"):
+            found.append(Variable(kind, name))
+    return found
+
+
+def _in_class(kind: type) -> list[Any]:
+    attributes = attributes_of(kind)
+    names = {each.name for each in attributes}
+    others = (value for name, value in vars(kind).items() if name not in names)
+    methods = [value for value in others if hasattr(type(value), "__get__")]
     return [*kind.__bases__, *methods, *attributes]

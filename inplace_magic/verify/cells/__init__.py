@@ -1,0 +1,16 @@
+"""Runs a cell again in its own shell, on a copy of the state that it started from.
+
+offers.py     begins and ends the verification of a cell, for the magic and for the widget
+rerun.py      one more run of the cell
+patching.py   an edit of another cell or of a file, for one run
+snapshot.py   the starting state, and putting a copy of it in place
+copying.py    copies of what `deepcopy` gets wrong or refuses
+caches.py     a copy of a function's `lru_cache`
+stand_in.py   what takes the place of an object that cannot be copied
+reachable.py  which variables and objects the snapshot needs
+figures.py    keeps matplotlib's figures of the extra runs off the screen
+"""
+
+from inplace_magic.verify.cells.offers import offer, prepare, verifier_for
+
+__all__ = ["offer", "prepare", "verifier_for"]

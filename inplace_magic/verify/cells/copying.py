@@ -1,0 +1,94 @@
+"""Deep copies of the user's objects, including those that `deepcopy` gets wrong or refuses."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from inplace_magic.verify.cells import caches
+from inplace_magic.verify.cells.reachable import MISSING, Reachable
+
+
+class Copier:
+    """Makes one copy of each object, however many values lead to it."""
+
+    def __init__(self, reachable: Reachable, replacements: Mapping[int, object]) -> None:
+        """`replacements` has what to put in the place of some objects, by their ids."""
+        self._reachable = reachable
+        self._memo: dict[int, Any] = {id(each): each for each in (MISSING, *reachable.shared)}
+        self._memo.update(replacements)
+
+    def twin_of(self, original: object) -> Any:
+        return self._memo.get(id(original))
+
+    def copies(self, values: list[Any]) -> list[Any]:
+        """Call this once, with the values from which `reachable` was found."""
+        reachable, memo = self._reachable, self._memo
+        plain = [each for each in reachable.tensors if type(each) in (Tensor, nn.Parameter)]
+        tensors, threads_own = self._new(plain), self._new(reachable.thread_locals)
+        twins = [(each, caches.CacheTwin(each)) for each in self._new(reachable.cached)]
+        # First the empty twins, since what they hold can lead back to any of them.
+        for tensor in tensors:
+            memo[id(tensor)] = self._bare(tensor)
+        for local in threads_own:
+            memo[id(local)] = threading.local.__new__(type(local))
+        for cached, twin in twins:
+            memo[id(cached)] = twin.function
+        for method in reachable.wrapped_methods:
+            memo[id(method)] = type(method)(memo.get(id(method.__func__), method.__func__))
+        for each in (*tensors, *threads_own):
+            vars(memo[id(each)]).update(self._copy(dict(vars(each))))
+        for tensor in tensors:
+            self._copy_gradient(tensor)
+        copied = [self._copy(value) for value in values]
+        for cached, twin in twins:  # last, since a key must be whole to be hashed
+            twin.fill(self._copy(caches.entries_of(cached)))
+        return copied
+
+    def _new(self, objects: list[Any]) -> list[Any]:
+        return [each for each in objects if id(each) not in self._memo]
+
+    def _bare(self, tensor: Tensor) -> Tensor:
+        """`deepcopy` by itself refuses a tensor with a graph."""
+        twin: Tensor = copy.deepcopy(tensor.detach(), self._memo)  # views keep sharing one storage
+        if type(tensor) is nn.Parameter:
+            twin = nn.Parameter(twin, requires_grad=False)
+        return twin.requires_grad_(tensor.requires_grad)
+
+    def _copy_gradient(self, tensor: Tensor) -> None:
+        """`deepcopy` by itself drops a parameter's."""
+        if tensor.is_leaf and tensor.grad is not None:
+            gradient = self._memo.get(id(tensor.grad))
+            if gradient is None:
+                gradient = copy.deepcopy(tensor.grad.detach(), self._memo)
+            self._memo[id(tensor)].grad = gradient
+
+    def _copy(self, value: Any) -> Any:
+        """An optimizer's own copy drops its other attributes, without which L-BFGS cannot step."""
+        memo = self._memo
+        known = len(memo.get(id(memo), ()))
+        twin = copy.deepcopy(value, memo)
+        for original in memo.get(id(memo), [])[known:]:  # where `deepcopy` lists what it has copied
+            if issubclass(type(original), torch.optim.Optimizer):
+                attributes = vars(memo[id(original)])
+                for name, attribute in vars(original).items():
+                    # A scheduler's wrapper of `step` would step the original.
+                    if name not in attributes and not callable(attribute):
+                        attributes[name] = copy.deepcopy(attribute, memo)
+        return twin
+
+
+def objects_in_copy_at(error: BaseException) -> list[object]:
+    """What `deepcopy` was in the middle of when it raised, outermost first."""
+    found, entry = [], error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if code is copy.deepcopy.__code__:
+            found.append(entry.tb_frame.f_locals[code.co_varnames[0]])
+        entry = entry.tb_next
+    return found

@@ -1,0 +1,238 @@
+"""The state that a cell starts from. Extra runs get copies of it, and never the user's objects.
+
+Putting values back into the user's tensors would move their version counters, and could not
+undo a write that autograd has recorded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture import memory_of
+from inplace_magic.verify.cells.copying import Copier, objects_in_copy_at
+from inplace_magic.verify.cells.figures import figures_set_aside
+from inplace_magic.verify.cells.reachable import (
+    MISSING,
+    Reachable,
+    Variable,
+    attributes_of,
+    globals_in,
+)
+from inplace_magic.verify.cells.stand_in import StandIn
+from inplace_magic.verify.runs import Unverifiable
+
+# Each object that cannot be copied costs a fresh start. After this many, whole variables give way.
+MOST_SINGLE_STAND_INS = 16
+
+_EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
+
+
+class Snapshot:
+    """A copy of all that a cell can reach, with the random generators and torch's switches."""
+
+    def __init__(self, namespace: dict[str, Any], typed: str) -> None:
+        self.namespace = namespace
+        self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
+        self._settings = _settings()
+        self._variables: list[Variable] = []
+        self._values: list[Any] = []
+        self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
+        self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
+        self._doubts: list[str] = []
+        reachable = Reachable.of(globals_in(namespace, self.names))
+        self.functions, self._classes = reachable.functions, reachable.classes
+        self._keep(list(reachable.variables.values()), reachable)
+
+    def add_what_the_cell_made(self) -> Reachable:
+        """Cover the modules that it imported and the attributes that it added to classes.
+
+        Gives what the cell can reach now.
+        """
+        known = {variable.key for variable in self._variables}
+        for kind in self._classes:
+            for variable in attributes_of(kind):
+                if variable.key not in known:
+                    known.add(variable.key)
+                    self._variables.append(variable)
+                    self._values.append(MISSING)
+        reachable = Reachable.of(globals_in(self.namespace, self.names))
+        fresh = []
+        for variable in reachable.variables.values():
+            if variable.key not in known and self._is_in_other_module(variable):
+                fresh.append(variable)
+        self._keep(fresh, reachable)
+        self._classes = list({id(x): x for x in (*self._classes, *reachable.classes)}.values())
+        return reachable
+
+    def present_values(self) -> dict[str, Any]:
+        """What the cell names or can reach, as it is now, by the name that the user would write."""
+        found = {}
+        for variable in (*globals_in(self.namespace, self.names), *self._variables):
+            if variable.written and variable.get() is not MISSING:
+                found[variable.written] = variable.get()
+        return found
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[list[str]]:
+        """Put a copy of the starting state in place of the present one.
+
+        Afterwards, the list that this gives has the reasons why the copy was not good enough.
+        """
+        self._doubts.clear()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(figures_set_aside())
+            copier = Copier(Reachable.of(self._values), {})
+            values = copier.copies(self._values)
+            for tensor in self._cut:
+                _EarlierGraph.attach(copier.twin_of(tensor), self._doubts)
+            undo.callback(_apply, _settings())
+            undo.callback(_reset, self.namespace, dict(self.namespace))
+            for kind in self._classes:
+                undo.callback(_drop_new_attributes, kind, set(vars(kind)))
+            for variable, value in zip(self._variables, values, strict=True):
+                undo.callback(variable.set, variable.get())
+                variable.set(value)
+            _apply(self._settings)
+            yield self._doubts
+        if not all(_equal(each, copier.twin_of(each)) for each in self._entangled):
+            self._doubts.append("the cell writes to memory that a NumPy array shared before it")
+
+    def _is_in_other_module(self, variable: Variable) -> bool:
+        """What the cell itself defines, it defines again in each run."""
+        owner = variable.owner
+        if isinstance(owner, dict):
+            return owner is not self.namespace
+        return getattr(owner, "__module__", "__main__") != "__main__"
+
+    def _keep(self, variables: list[Variable], whole: Reachable) -> None:
+        values = [variable.get() for variable in variables]
+        reachable = Reachable.of(values)
+        with figures_set_aside():  # the copy of an open figure would open too
+            copier, copied = self._copy(values, reachable, whole)
+        self._variables += variables
+        self._values += copied
+        kept = Reachable.of(copied).objects
+        twins = ((each, copier.twin_of(each)) for each in (*reachable.tensors, *reachable.arrays))
+        pairs = [(x, twin) for x, twin in twins if id(twin) in kept and type(twin) is not StandIn]
+        self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]
+        self._entangled += _entangled(pairs)
+
+    def _copy(
+        self, values: list[Any], reachable: Reachable, whole: Reachable
+    ) -> tuple[Copier, list[Any]]:
+        """`whole` knows the variables that lead to the objects, and so their names."""
+        stand_ins: dict[int, object] = {}
+        for method in reachable.bound_methods:
+            stand_ins[id(method)] = self._stand_in(method, whole, "it would act on the original")
+        while True:
+            copier = Copier(reachable, stand_ins)  # a failed copy leaves half-built objects in one
+            try:
+                return copier, copier.copies(values)
+            except Exception as error:
+                open_now = [x for x in objects_in_copy_at(error) if id(x) in reachable.objects]
+                if not open_now:
+                    raise Unverifiable(f"the starting state cannot be copied: {error}") from None
+                culprit = open_now[-1 if len(stand_ins) < MOST_SINGLE_STAND_INS else 0]
+                stand_ins[id(culprit)] = self._stand_in(culprit, whole, str(error))
+
+    def _stand_in(self, original: object, whole: Reachable, why: str) -> StandIn:
+        _, variable = whole.objects.get(id(original), (None, None))
+        name = f"a `{type(original).__name__}`"
+        if variable is not None and variable.get() is original:
+            name = str(variable)
+        elif variable is not None:
+            name += f" in {variable}"
+        reason = f"the cell needs {name}, which cannot be copied: {why}"
+        return StandIn(type(original), reason, self._doubts)
+
+
+class _EarlierGraph(torch.autograd.Function):
+    """Stands for the graph behind a tensor from an earlier cell.
+
+    Without it the tensor's copy would be a leaf, to which PyTorch refuses any write.
+    """
+
+    @classmethod
+    def attach(cls, twin: Tensor, doubts: list[str]) -> None:
+        with torch.enable_grad():
+            anchor = torch.zeros((), requires_grad=True)
+            cls.apply(twin.requires_grad_(False), anchor, doubts)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def forward(ctx: Any, twin: Tensor, _anchor: Tensor, doubts: list[str]) -> Tensor:
+        ctx.mark_dirty(twin)  # so that the very same tensor comes back
+        ctx.doubts = doubts
+        return twin
+
+    @staticmethod
+    def backward(ctx: Any, *_gradients: Tensor) -> tuple[None, None, None]:
+        ctx.doubts.append(_EARLIER_GRAPH)
+        return None, None, None
+
+
+def _drop_new_attributes(kind: type, before: set[str]) -> None:
+    for name in vars(kind).keys() - before:
+        delattr(kind, name)
+
+
+def _entangled(pairs: list[tuple[Any, Any]]) -> list[Any]:
+    spans = [(span, each, twin) for each, twin in pairs if (span := _addresses(each))]
+    arrays = [entry for entry in spans if not isinstance(entry[1], Tensor)]
+    found = []
+    for (one, _, first), (other, _, second) in itertools.product(arrays, spans):
+        if first is not second and one.start < other.stop and other.start < one.stop:
+            found += [first, second]
+    return found
+
+
+def _addresses(value: Any) -> range | None:
+    memory = memory_of(value)
+    if memory is None or isinstance(value, Tensor):
+        return memory
+    extents = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
+    low, high = sum(min(each, 0) for each in extents), sum(max(each, 0) for each in extents)
+    return range(memory.start + low, memory.start + high + value.itemsize)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+
+
+def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:
+    for name in namespace.keys() - content.keys():
+        del namespace[name]
+    namespace.update(content)
+
+
+def _settings() -> list[Callable[[], object]]:
+    """Each call puts one global generator or switch back as it is now."""
+    pairs: list[tuple[Callable[[Any], object], Any]] = [
+        (random.setstate, random.getstate()),
+        (torch.set_rng_state, torch.get_rng_state()),
+        (torch.set_grad_enabled, torch.is_grad_enabled()),
+        (torch.set_default_dtype, torch.get_default_dtype()),
+    ]
+    if numpy := sys.modules.get("numpy"):
+        pairs.append((numpy.random.set_state, numpy.random.get_state()))
+    # A device's generator has to be read even before its first use, which the cell may make.
+    for device in (torch.cuda, torch.xpu):
+        if device.is_available():
+            pairs.append((device.set_rng_state_all, device.get_rng_state_all()))
+    if torch.backends.mps.is_available():
+        pairs.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
+    return [functools.partial(restore, state) for restore, state in pairs]
+
+
+def _apply(settings: list[Callable[[], object]]) -> None:
+    for restore in settings:
+        restore()

@@ -1,0 +1,120 @@
+"""Judges a run by its values: the losses and gradients of its backwards, and its variables."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from inplace_magic.quantities import counted
+from inplace_magic.report import Fix
+from inplace_magic.verify.origins import Edits
+from inplace_magic.verify.rerunner import Rerunner
+from inplace_magic.verify.runs import Difference, RunResult, Unverifiable
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a fix is told."""
+
+    answer: Literal["not-run", "verified", "failed"]
+    reason: str
+    largest_difference: float | None = None
+
+    def given_to(self, fix: Fix) -> Fix:
+        return replace(
+            fix,
+            verdict=self.answer,
+            verdict_reason=self.reason,
+            largest_difference=self.largest_difference,
+        )
+
+
+def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit") -> Verdict:
+    """For a run that was compared with the reference. Raises `Unverifiable`."""
+    true, subject = rerunner.reference, rerunner.subject
+    if ending := _other_ending(result, rerunner):
+        return Verdict("failed", f"with {change} the {subject} {ending}")
+    found = differences_in(result, rerunner)
+    largest = max([result.gaps.largest_rounding, *(each.size for each in found)])
+    if found:
+        return Verdict("failed", describe(found[0]), largest if math.isfinite(largest) else None)
+    reason = "values and gradients match the true ones"
+    if true.stopped:
+        reason += f" in the first {counted(true.backwards, 'backward')}"
+    reason += f", largest difference {largest:.2g}"
+    if true.failure:
+        reason += f", up to where the {subject} raises, with {change} or without, {true.failure}"
+    if true.stopped:
+        reason += "; what runs later was not compared"
+    return Verdict("verified", reason, largest)
+
+
+def differences_in(result: RunResult, rerunner: Rerunner) -> list[Difference]:
+    """Those that can be blamed on the run: named tensors first, and then the earliest."""
+    found = result.gaps.differences
+    if found:
+        require_same_values(rerunner)
+        unsteady = rerunner.repeated.gaps.differences
+        ignored = {each.what for each in unsteady}  # such as a timing, or a `torch.empty`
+        found = [each for each in found if each.what not in ignored]
+    named = sorted((each for each in found if each.is_variable), key=lambda each: -each.size)
+    return named + [each for each in found if not each.is_variable]
+
+
+def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner) -> None:
+    """Raises `Unverifiable`, and fails no edit, since a duration can repeat itself by chance."""
+    true = rerunner.reference.side_values
+    changed = [what for what in true if result.side_values.get(what, true[what]) != true[what]]
+    changed = [what for what in changed if rerunner.repeated.side_values.get(what) == true[what]]
+    if changed and result.report is None:  # a plain run is also faster, and takes less memory
+        alike = rerunner.cloning(edits).side_values
+        changed = [what for what in changed if alike.get(what) != true[what]]
+    if changed:
+        raise Unverifiable(f"the gradients match, but with this edit {changed[0]} changes")
+
+
+def require_same_values(rerunner: Rerunner) -> None:
+    """Raises `Unverifiable` for code that does not agree with itself."""
+    require_same_ending(rerunner)
+    if any(each.is_gradient or not each.is_variable for each in rerunner.repeated.gaps.differences):
+        raise Unverifiable(
+            f"the {rerunner.subject} gives other gradients each time, even from the same state"
+        )
+
+
+def require_same_ending(rerunner: Rerunner) -> None:
+    """Before an edit is blamed: an earlier run may have left a file that changes the next."""
+    true, again = rerunner.reference, rerunner.repeated
+    if again.failure and not true.failure:
+        raise Unverifiable(f"when it runs once more, the {rerunner.subject} raises {again.failure}")
+    if again.backwards != true.backwards or bool(again.failure) != bool(true.failure):
+        raise Unverifiable(f"the {rerunner.subject} ends in another way each time that it runs")
+
+
+def describe(difference: Difference) -> str:
+    if math.isinf(difference.size):
+        return f"{difference.what} is missing, or has another shape, dtype or range"
+    if difference.is_estimate:
+        return f"{difference.what} is off by about {difference.size:.2g} in norm"
+    return f"{difference.what} is off by up to {difference.size:.2g}"
+
+
+def _other_ending(result: RunResult, rerunner: Rerunner) -> str | None:
+    """How the run ended, if the reference did not end that way."""
+    true, failure = rerunner.reference, result.failure
+    as_many = result.backwards == true.backwards or (true.stopped and result.stopped)
+    if as_many and str(failure) == str(true.failure):
+        return None
+    if failure and failure.is_autograd_error and not true.failure:
+        return f"raises {failure}"
+    if true.failure and result.backwards >= true.backwards:
+        raise Unverifiable(
+            f"even with saved tensors cloned, the {rerunner.subject} raises {true.failure}"
+        )
+    require_same_ending(rerunner)
+    if failure:
+        return f"raises {failure}"
+    if result.backwards > true.backwards:
+        return f"runs more than {counted(true.backwards, 'backward')}"
+    return f"runs {counted(result.backwards, 'backward')}, and not {true.backwards:,}"

@@ -1,0 +1,156 @@
+"""One run, from the inside: checked or plain, with its backwards recorded, and stopped in time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inplace_magic import capture
+from inplace_magic.capture import EndedBackward
+from inplace_magic.own_faults import own_fault_note
+from inplace_magic.programs.failure import Failure
+from inplace_magic.report import Report
+from inplace_magic.trace import Overwritten, Trace
+from inplace_magic.verify.coverage import EditCoverage
+from inplace_magic.verify.runs import Order, RunResult
+from inplace_magic.verify.values import gradients, side_values
+from inplace_magic.verify.values.record import Comparer, Keeper
+from inplace_magic.watcher import VerifiableWatcher
+
+
+class ObservedRun:
+    """Carries out an order around code that its host runs between `start` and `finish`.
+
+    `on_due` is called after the backward at which the order stops the run, and must not return.
+    """
+
+    def __init__(
+        self,
+        order: Order,
+        boundary: CodeType,
+        namespace: Mapping[str, Any],
+        on_due: Callable[[], None],
+        on_finding: Callable[[Report], None] | None = None,
+    ) -> None:
+        self.result = RunResult()
+        self._order, self._on_due = order, on_due
+        self._owner = os.getpid(), threading.get_ident()
+        self._undo = contextlib.ExitStack()
+        self._values: Keeper | Comparer | None = None
+        self._nested: list[Tensor] = []
+        self._was_due = False
+        self._coverage = EditCoverage(order.covered) if order.covered else None
+        self._watcher = None
+        if order.options is not None:
+            self._watcher = VerifiableWatcher(
+                order.options,
+                boundary=boundary,
+                namespace=namespace,
+                on_finding=on_finding,
+                on_trace=self._keep_trace,
+            )
+
+    def start(self) -> None:
+        order = self._order
+        with contextlib.ExitStack() as undo:
+            if order.keep:
+                self._values = Keeper(order.keep, self.result)
+            elif order.compare:
+                self._values = Comparer(order.compare, self.result)
+            if self._values:
+                undo.callback(self._values.close)
+                # On CUDA only the out-of-place form is fused, so the two draw different masks.
+                if accelerator := torch.accelerator.current_accelerator():
+                    undo.enter_context(capture.dropout_drawn_alike(accelerator.type))
+            if self._watcher:
+                self._watcher.start()
+                undo.callback(self._watcher.stop)
+            undo.enter_context(capture.backwards_observed(self._after_backward))
+            if self._coverage:
+                undo.enter_context(self._coverage.tracing())
+            self._undo = undo.pop_all()
+
+    def add_variables(self, variables: Mapping[str, Any]) -> None:
+        """Keep or compare the tensors that the run has ended with. Only the first call counts."""
+        if self._values:
+            with self._recording():
+                capture.unobserved(self._variables)(self._values, variables)
+        self._values = None
+
+    def finish(self, failure: Failure | None) -> RunResult:
+        result = self.result
+        try:
+            self._count_errors()
+        finally:
+            self._undo.close()
+        result.failure = failure
+        if self._watcher:
+            result.report, result.unproven = self._watcher.report, self._watcher.unproven
+        if self._coverage:
+            result.missed = self._coverage.missed()
+        return result
+
+    def _keep_trace(self, trace: Trace) -> None:
+        self.result.trace = trace
+
+    def _after_backward(self, ended: EndedBackward) -> None:
+        process, thread = self._owner
+        if os.getpid() != process:  # a forked worker, which shares our files
+            return
+        if self.result.stopped:  # the code has caught what was to stop it
+            self._on_due()
+        with self._recording():
+            capture.unobserved(self._record)(ended)
+        if ended.nested or threading.get_ident() != thread:
+            return
+        result, was_due = self.result, self._was_due
+        self._was_due = self._order.stop.is_due(result.backwards, result.errors, result.last_error)
+        # A backward that raised will most likely end the run, and that tells more than a stop.
+        if self._was_due and (was_due or ended.returned is not None):
+            result.stopped = True
+            self._on_due()
+
+    def _record(self, ended: EndedBackward) -> None:
+        if ended.nested:
+            if self._values:
+                self._nested += gradients.receivers_of(ended)
+            return
+        result = self.result
+        result.backwards += 1
+        result.has_own_check |= self._watcher is None and capture.is_checking()
+        new_fault = self._count_errors()
+        nested, self._nested = self._nested, []
+        if self._values:
+            items = gradients.of_backward(ended, result.backwards, nested)
+            self._values.backward(items, new_fault=new_fault)
+
+    def _variables(self, values: Keeper | Comparer, variables: Mapping[str, Any]) -> None:
+        values.variables(gradients.of_variables(variables))
+        self.result.side_values |= side_values.in_variables(variables)
+
+    def _count_errors(self) -> bool:
+        """Whether a new one among them is a spoiled tensor."""
+        fresh = self._watcher.new_errors() if self._watcher else []
+        if fresh:
+            self.result.errors += len(fresh)
+            self.result.last_error = self.result.backwards
+        return any(isinstance(fault, Overwritten) for fault in fresh)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """An exception of ours must not reach the code, or it would count against the edit."""
+        try:
+            yield
+        except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+            self.result.doubt = f"there is no room to keep the values: {error}"
+            self._values = None
+        except Exception as error:
+            self.result.doubt = own_fault_note(error)
+            self._values = None

@@ -1,0 +1,86 @@
+"""What the parent asks of a child, and what comes back. Both pass through a private folder."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inplace_magic.code.source import Document
+from inplace_magic.programs.loading import Command
+from inplace_magic.verify.runs import Order, RunResult
+
+JOB, REPLY = "job", "reply"
+READS_INPUT = "it reads standard input, which cannot be given to it a second time"
+
+
+@dataclass(frozen=True)
+class OneTest:
+    """A test, and the arguments of the pytest that collected it."""
+
+    arguments: tuple[str, ...]
+    path: Path
+    names: tuple[str, ...]  # of its classes, and its own
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """Where the global generators start. A state that is None starts from the seed 0."""
+
+    torch: int = 0
+    python: Any = None
+    numpy: Any = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run."""
+
+    target: Command | OneTest
+    order: Order
+    seeds: Seeds | None = None  # None for the first run, which is the user's own
+    files: Mapping[Path, bytes] = field(default_factory=dict)  # by their resolved paths
+
+
+@dataclass
+class Reply:
+    """What a child found."""
+
+    result: RunResult = field(default_factory=RunResult)
+    cells: dict[str, int] = field(default_factory=dict)  # a notebook's, as `Program` has them
+    printed: str = ""  # the start of a rerun's standard output, which the parent adds
+    # The rest is only for the first run.
+    outcome: int | str | None = None  # what `sys.exit` would be given
+    interrupted: bool = False
+    seeds: Seeds = Seeds()  # as it happened to start, so that a rerun meets the same faults
+    reads_input: bool = False
+    refusal: str = ""  # why it could not be run at all
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out what a document has worked out, except the tree that its places point into."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Document:
+            return NotImplemented
+        arguments = value.key, value.source, value.compiled, value.typed_lines
+        return Document, arguments, {"tree": value.tree}
+
+
+def save(message: Job | Reply, path: Path) -> None:
+    """The file appears whole or not at all."""
+    partial, limit = path.with_suffix(".partial"), sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 10_000))  # a long chain of `elif` is a deep tree
+    try:
+        with partial.open("wb") as file:
+            _Pickler(file).dump(message)
+    finally:
+        sys.setrecursionlimit(limit)
+    partial.replace(path)
+
+
+def load(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())

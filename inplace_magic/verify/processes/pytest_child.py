@@ -1,0 +1,88 @@
+"""Runs one test under pytest, as it was collected before, and leaves none of pytest's files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Mapping
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import pytest
+
+from inplace_magic.programs import pytest_item
+from inplace_magic.programs.failure import Failure
+from inplace_magic.verify.processes.jobs import OneTest
+
+Begin = Callable[[CodeType, Mapping[str, Any]], None]
+End = Callable[[Failure | None], None]
+
+_HAS_RUN = pytest.StashKey[bool]()
+# Options that would wait for somebody, run the test elsewhere or twice, or overwrite a report.
+_SWITCHED_OFF: dict[str, object] = {
+    "usepdb": False,
+    "trace": False,
+    "numprocesses": None,
+    "distload": False,
+    "dist": "no",
+    "tx": [],
+    "looponfail": False,
+    "forked": False,
+    "reruns": 0,
+    "xmlpath": None,
+    "htmlpath": None,
+    "report_log": None,
+    "pastebin": None,
+    "log_file": os.devnull,
+}
+
+
+def run_test(test: OneTest, folder: Path, begin: Begin, end: End) -> None:
+    # pytest's own importer, which rewrites assertions, would read the files from disk.
+    ours = [
+        "--assert=plain",
+        f"--basetemp={folder / 'temp'}",
+        "-o",
+        f"cache_dir={folder / 'cache'}",
+    ]
+    arguments = list(test.arguments)
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    arguments[at:at] = ours
+    pytest.main(arguments, plugins=[_OnlyOneTest(test, begin, end)])
+
+
+class _OnlyOneTest:
+    """The plugin. Under its name, the usual one checks nothing."""
+
+    __name__ = pytest_item.RERUN_PLUGIN
+
+    def __init__(self, test: OneTest, begin: Begin, end: End) -> None:
+        self._test, self._begin, self._end = test, begin, end
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
+        vars(config.option).update(_SWITCHED_OFF)
+        config.args = [str(self._test.path)]
+        config.option.pyargs = False
+        yield
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
+        wanted = [item for item in items if pytest_item.names_of(item) == self._test.names]
+        yield
+        items[:] = wanted[:1]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        self._begin(pytest_item.boundary_of(item), pytest_item.namespace_of(item))
+        yield
+        item.stash[_HAS_RUN] = True
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
+        yield  # only now is the exception of a `unittest.TestCase` in `call`
+        if item.stash.get(_HAS_RUN, False):  # and this is not the report of a subtest
+            del item.stash[_HAS_RUN]
+            self._end(Failure.of(call.excinfo.value) if call.excinfo else None)

@@ -1,0 +1,67 @@
+"""Gives this process the edited text of some files, in place of what is on disk."""
+
+from __future__ import annotations
+
+import importlib.util
+import linecache
+import os
+from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType
+
+from inplace_magic.code import source
+from inplace_magic.report import Source
+
+
+class FileServer:
+    """It stays in place for the rest of the process. Edited text never meets a .pyc file."""
+
+    def __init__(self, files: Mapping[Path, bytes]) -> None:
+        self._files = files
+        self._served: set[Path] = set()
+        self._documents: dict[str, source.Document] = {}  # by the name that the code was given
+
+    def install(self) -> None:
+        from_disk = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            filename = loader.get_filename(name)
+            content = self.python_for(filename)
+            if content is None:
+                return from_disk(loader, name)
+            return loader.source_to_code(content, filename)
+
+        if self._files:
+            SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
+            source.resolvers.append(lambda code: self._documents.get(code.co_filename))
+
+    def content_for(self, filename: str) -> bytes | None:
+        """None for a file that has no edit."""
+        path = Path(filename).resolve()
+        if path not in self._files:
+            return None
+        self._served.add(path)
+        return self._files[path]
+
+    def python_for(self, filename: str) -> bytes | None:
+        """The same, and from now on `inspect`, TorchScript and the check read it too."""
+        content = self.content_for(filename)
+        if content is None:
+            return None
+        text, path = importlib.util.decode_source(content), os.path.abspath(filename)
+        lines = [f"{line}\n" for line in source.split_lines(text.removesuffix("\n"))]
+        linecache.cache[filename] = len(text), None, lines, filename  # with no time, it stays
+        shown = Source(source.short_path(path), text, path, source.origin_of(path) == "library")
+        self._documents[filename] = source.Document(path, shown)
+        return content
+
+    def doubt(self) -> str:
+        """Why the run did not have the edits, if it did not."""
+        for path in self._files:
+            if path not in self._served:
+                return (
+                    f"the edited {path.name} was never imported: the run ended before that, or "
+                    "the file is loaded in another way"
+                )
+        return ""

@@ -1,0 +1,54 @@
+"""Gives the fixes in a failed test's report their verdicts."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from inplace_magic.options import Options
+from inplace_magic.output.terminal import never_fatal
+from inplace_magic.programs.pytest_item import names_of
+from inplace_magic.report import Report
+from inplace_magic.verify.processes.jobs import OneTest, Seeds
+from inplace_magic.verify.processes.overlay import Overlay
+from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
+from inplace_magic.verify.runs import StopRule
+from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
+from inplace_magic.watcher import VerifiableWatcher
+
+
+def verified(
+    item: pytest.Item, watcher: VerifiableWatcher, options: Options, seconds: float
+) -> Report:
+    """`seconds` is how long the test took. After Ctrl-C, pytest reports this test and stops."""
+    config, report = item.config, watcher.report
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+
+    def progress(message: str) -> None:
+        if reporter:
+            reporter.write_line(f"autograd-check: {item.name}: {message}")
+            reporter.flush()
+
+    test = OneTest(_arguments(config), item.path, names_of(item))
+    with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
+        cwd = config.invocation_params.dir
+        children = Children(test, options, Seeds(), cwd, Path(folder), progress, seconds)
+        judge = FixJudge(report, watcher.unproven, ProcessRerunner(children, Overlay(), StopRule()))
+        try:
+            with never_fatal("verify the fixes"):
+                report = judge.judged()
+        except pytest.fail.Exception as reason:  # a plugin's time limit for the test
+            report = not_run(report, str(reason))
+    if judge.interrupted:
+        item.session.shouldstop = INTERRUPTED
+    return replace(report, notes=(*report.notes, *children.notes()))
+
+
+def _arguments(config: pytest.Config) -> tuple[str, ...]:
+    arguments = tuple(map(str, config.invocation_params.args))
+    if hasattr(config.option, "no_cov"):  # pytest-cov starts before any plugin of ours is asked
+        return ("--no-cov", *arguments)
+    return arguments

@@ -1,0 +1,110 @@
+"""The runs that a verdict can ask for. A subclass carries them out, in a shell or in a child."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from inplace_magic.options import Options
+from inplace_magic.verify.coverage import EditCoverage
+from inplace_magic.verify.origins import Edits
+from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
+
+# An edit of a loop can change how many backwards an iteration has, so its run goes on for longer.
+FURTHER_BACKWARDS = 20
+
+
+class Rerunner(abc.ABC):
+    """Runs the same code as often as asked, each time from the same state.
+
+    Each method raises `Unverifiable` for a run that cannot be made or trusted.
+    """
+
+    subject: str  # what the user calls the code: "cell", "program" or "test"
+
+    def __init__(self, options: Options, stop: StopRule, folder: Path) -> None:
+        """`stop` is for the reference run, whose values are kept in the empty `folder`."""
+        self._options, self._stop, self._folder = options, stop, folder
+        self._cloning = replace(options, deep=True, keep_going=True)
+
+    @abc.abstractmethod
+    def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
+        """`purpose` is a few words for whoever is waiting."""
+
+    @property
+    def reference(self) -> RunResult:
+        """As written, with each saved tensor cloned. It runs once."""
+        if isinstance(self._reference, str):
+            raise Unverifiable(self._reference)
+        return self._reference
+
+    @functools.cached_property
+    def repeated(self) -> RunResult:
+        """The reference once more, to see whether the code even agrees with itself."""
+        return self._trusted(self._comparing(self._cloning), {}, "to see if it repeats itself")
+
+    @property
+    def has_repeated(self) -> bool:
+        """Whether `repeated` would cost no further run."""
+        return "repeated" in vars(self)
+
+    @functools.cached_property
+    def as_written(self) -> RunResult:
+        """On plain PyTorch, compared with the reference."""
+        return self._trusted(self._comparing(None), {}, "to see how wrong its gradients are")
+
+    def plain(self, edits: Edits) -> RunResult:
+        """On plain PyTorch, compared with the reference."""
+        return self._trusted(self._comparing(None), edits, _with(edits))
+
+    def cloning(self, edits: Edits) -> RunResult:
+        """Like the reference, and compared with it, for code that has further faults."""
+        return self._trusted(self._comparing(self._cloning), edits, _with(edits))
+
+    def checked(self, edits: Edits) -> RunResult:
+        """Under a check that stops where PyTorch would."""
+        options = replace(self._options, keep_going=False)
+        return self._trusted(Order(options, self._further()), edits, _with(edits))
+
+    def unreached(self, edits: Edits) -> str | None:
+        """The place of an edit whose new lines do not run, if there is one."""
+        if EditCoverage(edits).missed() is None:
+            return None
+        order = Order(None, self._further(), covered=edits)
+        return self._trusted(order, edits, "to see if the edited lines run").missed
+
+    @functools.cached_property
+    def _reference(self) -> RunResult | str:
+        order = Order(self._cloning, self._stop, keep=self._folder)
+        try:
+            return self._trusted(order, {}, "as written, with saved tensors cloned")
+        except Unverifiable as reason:
+            return str(reason)
+
+    def _comparing(self, options: Options | None) -> Order:
+        latest = self.reference.backwards
+        if not self.reference.stopped:
+            latest += 1  # one too many is enough to tell
+        return Order(options, StopRule(latest), compare=self._folder)
+
+    def _further(self) -> StopRule:
+        if self._stop.latest is None:
+            return self._stop
+        latest = self.reference.backwards + max(self._stop.after, FURTHER_BACKWARDS)
+        if not (self.reference.stopped or self.reference.failure):
+            latest += self.reference.backwards
+        return StopRule(latest)
+
+    def _trusted(self, order: Order, edits: Edits, purpose: str) -> RunResult:
+        result = self._run(order, edits, purpose)
+        if result.doubt:
+            raise Unverifiable(result.doubt)
+        return result
+
+
+def _with(edits: Edits) -> str:
+    for text, changes in edits.items():
+        return f"with the edit of {text.label}, line {min(edit.line for edit in changes)}"
+    return "as written"

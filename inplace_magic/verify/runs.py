@@ -1,0 +1,88 @@
+"""What one more run is asked to do, and what it gives. All of it can pass between processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from inplace_magic.options import Options
+from inplace_magic.programs.failure import Failure
+from inplace_magic.report import Report
+from inplace_magic.reporting import UnprovenFixes
+from inplace_magic.trace import Trace
+from inplace_magic.verify.origins import Edits
+
+AFTER_FAULT = 10  # backwards that a program goes on for after its last new error
+
+
+class Unverifiable(Exception):
+    """A fix cannot be judged. The message is the reason for the verdict `not-run`."""
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """After which backward a run is stopped. The default lets it end by itself."""
+
+    latest: int | None = None
+    errors: int | None = None  # stop sooner, once this many distinct errors have been met
+    earliest: int = 0  # but not before this backward
+    after: int = AFTER_FAULT  # and never within this many backwards of a new error
+
+    def is_due(self, backwards: int, errors: int, last_error: int) -> bool:
+        if self.errors is not None and errors:
+            if backwards < last_error + self.after:
+                return False
+            if errors >= self.errors and backwards >= self.earliest:
+                return True
+        return self.latest is not None and backwards >= self.latest
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to do in one run."""
+
+    options: Options | None = None  # of its check. None for plain PyTorch
+    stop: StopRule = StopRule()
+    keep: Path | None = None  # the folder to keep its values in, as the true ones
+    compare: Path | None = None  # the folder of true values to compare its own with
+    covered: Edits | None = None  # edits of which to note whether they ran
+
+
+class Difference(NamedTuple):
+    """A value or a gradient that is further from the true one than rounding explains."""
+
+    what: str  # words that can stand in a sentence
+    size: float
+    relative: float  # to the largest true value
+    is_gradient: bool
+    is_variable: bool  # as opposed to a loss or a gradient of one backward
+    is_estimate: bool = False  # only a summary of the true tensor was kept
+
+
+@dataclass
+class ValueGaps:
+    """How a run's values differ from the true ones."""
+
+    differences: list[Difference] = field(default_factory=list)
+    largest_rounding: float = 0.0
+
+
+@dataclass
+class RunResult:
+    """What one run gave. Only a checked run has a report and a trace."""
+
+    failure: Failure | None = None
+    backwards: int = 0
+    stopped: bool = False  # by its `StopRule`
+    errors: int = 0  # distinct ones that its check met
+    last_error: int = 0  # the backward by whose end it had met them all
+    report: Report | None = None
+    unproven: UnprovenFixes = field(default_factory=UnprovenFixes)
+    trace: Trace | None = None
+    gaps: ValueGaps = field(default_factory=ValueGaps)
+    side_values: dict[str, str] = field(default_factory=dict)  # see `values/side_values.py`
+    fault_unread: bool = False  # a backward met a new spoiled tensor, and gave nothing to keep
+    has_own_check: bool = False  # it was to be plain, and the code itself started a check
+    missed: str | None = None  # the place of a covered edit that did not run
+    doubt: str = ""  # why none of this can be trusted
