@@ -28,7 +28,7 @@ from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
-from inplace_magic.capture.torch_api.ops import Args, Op
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 from inplace_magic.capture.training.flow_log import FlowLog
 
 DETECTORS = (StaleVersion, ChangedValues, ChangedReads, UnusedSpoiled, FreedNodes, RefusedWrite)
@@ -87,11 +87,12 @@ class Monitor:
             detector.on_copy(record)
 
     @guarded
-    def note_write(self, op: Op, targets: list[Tensor], args: Args) -> None:
+    def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
         """An edit can be offered only for a call with one target."""
         if len(targets) == 1:
+            arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:
-                log.write_contexts.note(op.name, targets[0], args)
+                log.write_contexts.note(op.name, targets[0], args, arguments)
 
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:

@@ -216,15 +216,19 @@ class _Walk:
             self.exits[token.origin].add(value)
 
     def _assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
-        tokens = self._value(value)
+        self._value(value)
         for target in targets:
-            names, parts = syntax.flatten(target), syntax.flatten(value)
-            has_star = any(isinstance(each, ast.Starred) for each in (*names, *parts))
-            if len(names) > 1 and len(names) == len(parts) and not has_star:
-                for name, part in zip(names, parts, strict=True):
-                    self._assign(name, self.values[part])
-            else:
-                self._assign(target, tokens)
+            self._unpack(target, value)
+
+    def _unpack(self, target: ast.expr, value: ast.expr) -> None:
+        """In `a, b = x, y`, each name gets only its own part."""
+        names, parts = getattr(target, "elts", []), getattr(value, "elts", [])
+        has_star = any(isinstance(each, ast.Starred) for each in (*names, *parts))
+        if names and len(names) == len(parts) and not has_star and not isinstance(value, ast.Set):
+            for name, part in zip(names, parts, strict=True):
+                self._unpack(name, part)
+        else:
+            self._assign(target, self.values[value])
 
     def _update(self, node: ast.AugAssign) -> None:
         tokens, added = self._value(node.target), self._value(node.value)

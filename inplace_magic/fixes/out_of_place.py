@@ -40,7 +40,6 @@ _SAME_UNDER_AUTOCAST = {"add", "sub", "mul", "div", "relu", "masked_fill", "clam
 # These return a contiguous tensor, where the in-place form keeps the strides.
 _MAKE_CONTIGUOUS = {"addmm", "cumsum", "masked_fill", "masked_scatter", "scatter", "scatter_add"}
 _MAKE_CONTIGUOUS |= {"index_add", "index_copy", "index_fill", "index_put", "tril", "triu"}
-_NUMBER_KEYWORDS = {"alpha", "value", "dim", "dim0", "dim1", "diagonal", "decimals"}
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
@@ -166,11 +165,6 @@ def _is_number(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) or syntax.called(node) == "float"
 
 
-def _is_number_keyword(keyword: ast.keyword) -> bool:
-    """Only the dtypes of positional operands were compared."""
-    return keyword.arg in _NUMBER_KEYWORDS or _is_number(keyword.value)
-
-
 def _call(target: Target, node: ast.Call) -> Changes:
     if syntax.keyword_of(node, "out"):
         # `out` decides the dtype and the strides. Without it, sums of integers are widened.
@@ -179,8 +173,6 @@ def _call(target: Target, node: ast.Call) -> Changes:
         if not fits or operands.mixed or operands.strided or operands.autocast:
             return ()
         if operands.integral and syntax.called(node) in _FLOAT_ONLY:
-            return ()
-        if not all(map(_is_number_keyword, (k for k in node.keywords if k.arg != "out"))):
             return ()
         return changes.without_keyword(target.document, node, "out")
     flag = syntax.keyword_of(node, "inplace")
@@ -201,8 +193,6 @@ def _without_underscore(target: Target, call: ast.AST) -> Change | None:
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
         return None
     if not (syntax.is_in_place(call) and _has_twin(target, call.func.attr.removesuffix("_"))):
-        return None
-    if not all(map(_is_number_keyword, call.keywords)):
         return None
     line, column = target.document.end_of(call.func)
     return changes.splice(target.document, (line, column - 1), (line, column), "")

@@ -502,6 +502,43 @@ REPAIRABLE = {
         net(w).square().sum().backward()
         """,
     ),
+    "bounds given by keyword": (
+        "h = h.clamp(min=low, max=1 - low)",
+        """
+        low = 0.3
+        h = w.sigmoid()
+        h.clamp_(min=low, max=1 - low)
+        h.square().sum().backward()
+        """,
+    ),
+    "bound of a wider dtype given by keyword": (
+        "clone()",
+        """
+        low = torch.full((3,), 0.3, dtype=torch.float64)
+        h = w.sigmoid()
+        h.clamp_(min=low)
+        h.square().sum().backward()
+        """,
+    ),
+    "sum that starts beside an empty list": (
+        "total = total + w[step]",
+        """
+        def run():
+            total, terms = torch.zeros(3), []
+            for step in range(3):
+                terms.append(total * v)
+                total += w[step]
+            return sum(terms)
+        run().sum().backward()
+        """,
+    ),
+    "in-place layer after an in-place layer": (
+        "nn.Dropout(0.5, inplace=False)",
+        """
+        net = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Dropout(0.5, inplace=True))
+        net(w).square().sum().backward()
+        """,
+    ),
     "one-line body": (
         "",
         """

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api import tensors
-from inplace_magic.capture.torch_api.ops import Args, tensors_in
+from inplace_magic.capture.torch_api.ops import Args
 from inplace_magic.trace import Operands
 
 
-def describe(target: Tensor, args: Args) -> Operands:
+def describe(target: Tensor, args: Args, arguments: list[Tensor]) -> Operands:
+    """`arguments` are the tensors among `args` and the keywords."""
     dtype = target.dtype
-    others = {each.dtype for each in tensors_in(args)} - {dtype}
+    others = {each.dtype for each in arguments} - {dtype}
     return Operands(
         promotes=any(torch.promote_types(each, dtype) != dtype for each in others),
         mixed=bool(others),

@@ -66,7 +66,7 @@ class WriteContexts:
         self._callees = Callees()
         self._by_site: dict[int, LoggedWrite] = {}  # the writes that are in faults
 
-    def note(self, op: str, target: Tensor, args: Args) -> None:
+    def note(self, op: str, target: Tensor, args: Args, arguments: list[Tensor]) -> None:
         """For every write, since an edit also changes the passes that did no harm."""
         for frame in outward_from(sys._getframe(1)):
             code = frame.f_code
@@ -76,7 +76,7 @@ class WriteContexts:
         if line is not None:
             line.code = code
             line.passes += 1
-            line.operands.add(operands.describe(target, args))
+            line.operands.add(operands.describe(target, args, arguments))
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
         """Describe the running write, which has done harm or was refused."""
@@ -142,7 +142,7 @@ class WriteContexts:
         return WriteContext(
             holders,
             aliasing=tuple(aliasing),
-            operands=operands.describe(target, running.args),
+            operands=operands.describe(target, running.args, running.arguments),
             gets_new_input=self._callees.gets_new_input(modules),
             leaves=_leaves_in(frames[0]) if running.roots and frames else frozenset(),
             nbytes=values.size_in_bytes(target),

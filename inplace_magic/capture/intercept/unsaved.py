@@ -34,7 +34,7 @@ def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool
             return False
         if torch.is_grad_enabled() and not _can_be_recorded(op, targets, args, kwargs):
             return False
-        monitor.note_write(op, targets, args)
+        monitor.note_write(op, targets, args, kwargs)
         return True
     except Exception as error:
         note_own_fault(error)

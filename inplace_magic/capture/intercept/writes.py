@@ -56,7 +56,7 @@ class Writing:
             self._targets.append(
                 _Target(tensor, version_or_none(tensor), records.may_be_saved(tensor))
             )
-        self._monitor.note_write(self._op, self._written, self._args)
+        self._monitor.note_write(self._op, self._written, self._args, self._kwargs)
         if not self.matters:
             return
         adopt.adopt_live_graphs(self._monitor)

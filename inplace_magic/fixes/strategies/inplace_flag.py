@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -26,7 +25,7 @@ from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
 from inplace_magic.trace import CalledModule, Refusal, TorchCall, Write
 
 # These can hand on their input itself, so the next layer's write would reach the caller.
-_PASS_THROUGH = ("Identity", "Flatten", "Unflatten", "Dropout", "Sequential")
+_PASS_THROUGH = ("Identity", "Flatten", "Unflatten", "Dropout")
 _SAME_OUTPUT = "The module's output stays the same, and it leaves its input alone."
 
 
@@ -128,21 +127,26 @@ def _with_owner(call: TorchCall, *, direct: bool) -> tuple[CalledModule, ...]:
 def _later_flags(document: Document, flag: ast.expr, module: CalledModule) -> list[ast.expr]:
     sequence = document.index.calls_around(flag)[1]
     found = []
-    for previous, layer in itertools.pairwise(sequence.args):
+    for position, layer in enumerate(sequence.args):
         if not isinstance(layer, ast.Call) or syntax.span(layer) <= syntax.span(flag):
             continue
         later = _flag(layer, module)
-        if later and _makes_a_new_tensor(previous):
+        if later and _make_a_new_tensor(sequence.args[:position]):
             found.append(later)
     return found
 
 
-def _makes_a_new_tensor(layer: ast.expr) -> bool:
-    if not (isinstance(layer, ast.Call) and syntax.is_package(layer.func)):
-        return False
-    if syntax.keyword_of(layer, "inplace") or any(map(syntax.is_true, layer.args)):
-        return False
-    return not any(word in syntax.called(layer) for word in _PASS_THROUGH)
+def _make_a_new_tensor(layers: list[ast.expr]) -> bool:
+    """Whether one of these layers does, and those after it at most hand that on."""
+    for layer in reversed(layers):
+        if not (isinstance(layer, ast.Call) and syntax.is_package(layer.func)):
+            return False
+        if syntax.called(layer) == "Sequential":
+            return False  # it can hold a layer that keeps its result
+        in_place = syntax.keyword_of(layer, "inplace") or any(map(syntax.is_true, layer.args))
+        if not (in_place or any(word in syntax.called(layer) for word in _PASS_THROUGH)):
+            return True
+    return False
 
 
 def _flag(constructor: ast.Call, module: CalledModule) -> ast.expr | None:
@@ -168,14 +172,14 @@ def _is_named(document: Document, node: ast.AST, modules: tuple[CalledModule, ..
 
 
 def _is_layer(document: Document, node: ast.AST, modules: tuple[CalledModule, ...]) -> bool:
-    """Other sequences come from the same line, so the layer before must make a new tensor."""
+    """Other sequences come from the same line, so a layer before it must make a new tensor."""
     parent, index = document.parents[node], modules[-1].path.rpartition(".")[2]
     if not (isinstance(parent, ast.Call) and syntax.called(parent) == "Sequential"):
         return False
     if node not in parent.args or str(parent.args.index(node)) != index:
         return False
     # A first layer is edited only for a checkpoint, whose input no layer may write to.
-    if index != "0" and not _makes_a_new_tensor(parent.args[int(index) - 1]):
+    if index != "0" and not _make_a_new_tensor(parent.args[: int(index)]):
         return False
     is_assigned = isinstance(document.parents[parent], ast.Assign)
     return not is_assigned or _is_named(document, parent, modules[:-1])

@@ -47,7 +47,9 @@ def _has_variable_operands(target: Target) -> bool:
     if isinstance(node, ast.AugAssign):
         operands = [node.value]
     else:
-        operands = getattr(node, "args", []) if syntax.receiver(node) else []
+        operands = []
+        if isinstance(node, ast.Call) and syntax.receiver(node):
+            operands = [*node.args, *(keyword.value for keyword in node.keywords)]
     return any(isinstance(part, ast.Name) for each in operands for part in ast.walk(each))
 
 
