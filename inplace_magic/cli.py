@@ -77,7 +77,7 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
         terminal.say(str(error))
         return WRONG_CALL
     try:
-        outcome = target.run()
+        outcome = target.run(watcher.explains)
     except KeyboardInterrupt:
         outcome = _INTERRUPTED
     if os.getpid() != process:  # a child that the program forked has reached the end

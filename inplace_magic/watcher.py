@@ -67,6 +67,13 @@ class Watcher:
                 self._on_trace(trace)
         return self.report
 
+    def explains(self, error: BaseException) -> bool:
+        """Whether the running check has met a fault for which PyTorch raises such an error."""
+        if self._check is None or not is_autograd_error(error):
+            return False
+        faults = self._check.so_far().faults
+        return any(fault.severity == "error" and fault.kind != "silent" for fault in faults)
+
     def __enter__(self) -> Watcher:
         caller = sys._getframe().f_back
         assert caller is not None

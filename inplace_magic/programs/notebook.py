@@ -15,8 +15,10 @@ from inplace_magic.code import cells
 from inplace_magic.output import terminal
 from inplace_magic.programs.failure import Failure
 from inplace_magic.programs.notebook_file import CodeCell, code_cells, notebook_changes
+from inplace_magic.programs.program import IsExplained
 from inplace_magic.render.diff import FileChange
 from inplace_magic.report import Edit, Source
+from inplace_magic.tracebacks.shell import ShortTracebacks
 
 
 class BatchShell(InteractiveShell):
@@ -48,8 +50,9 @@ class Notebook:
         self._shell: Any = BatchShell.instance(config=config, colors="nocolor")
         self.namespace: dict[str, Any] = self._shell.user_ns
 
-    def run(self) -> object:
+    def run(self, is_explained: IsExplained) -> object:
         """In the notebook's folder, as Jupyter does, and up to the first cell that fails."""
+        ShortTracebacks(self._shell, is_explained, "library frames are left out")
         os.chdir(self._path.parent)
         os.environ.setdefault("MPLBACKEND", "agg")  # or `plt.show()` would wait on a window
         sys.argv = [self._name, *self._arguments]

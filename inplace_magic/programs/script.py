@@ -15,6 +15,8 @@ from typing import Any
 from inplace_magic.bad_file import BadFile
 from inplace_magic.code import source
 from inplace_magic.programs.failure import Failure
+from inplace_magic.programs.program import IsExplained
+from inplace_magic.tracebacks.plain import print_short
 
 
 class _Main(abc.ABC):
@@ -29,7 +31,7 @@ class _Main(abc.ABC):
         self.failure: Failure | None = None
         self.cells: dict[str, int] = {}
 
-    def run(self) -> object:
+    def run(self, is_explained: IsExplained) -> object:
         sys.modules["__main__"] = self._module
         sys.argv = self._argv
         if not sys.flags.safe_path:
@@ -45,7 +47,7 @@ class _Main(abc.ABC):
             return request.code
         except BaseException as error:
             self.failure = Failure.of(error)
-            _show_traceback(error)
+            _show_traceback(error, short=is_explained(error))
             if isinstance(error, KeyboardInterrupt):
                 raise
             return 1
@@ -126,8 +128,12 @@ def _keep_text(code: types.CodeType) -> None:
         source.resolvers.append(lambda other: document if other.co_filename == filename else None)
 
 
-def _show_traceback(error: BaseException) -> None:
+def _show_traceback(error: BaseException, *, short: bool) -> None:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_code.co_filename == __file__:
         traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    error.__traceback__ = traceback
+    if short:
+        print_short(error, traceback)
+    else:
+        sys.excepthook(type(error), error, traceback)

@@ -77,6 +77,9 @@ class ObservedRun:
                 undo.enter_context(self._coverage.tracing())
             self._undo = undo.pop_all()
 
+    def explains(self, error: BaseException) -> bool:
+        return self._watcher is not None and self._watcher.explains(error)
+
     def add_variables(self, variables: Mapping[str, Any]) -> None:
         """Keep or compare the tensors that the run has ended with. Only the first call counts."""
         if self._values:

@@ -49,6 +49,15 @@ def test_a_program_sees_what_it_sees_under_python(tmp_path, target):
     assert checked.stderr.startswith("autograd-check: no in-place fault")
 
 
+@pytest.mark.slow
+def test_only_an_explained_error_loses_its_library_frames(tmp_path):
+    (tmp_path / "other.py").write_text(SILENT + "torch.nn.Linear(2, 2)(x)")
+    (tmp_path / "a.ipynb").write_text(notebook_json(BROKEN))
+    assert "linear.py" in run(COMMAND, "other.py", cwd=tmp_path).stderr
+    explained = run(COMMAND, "a.ipynb", cwd=tmp_path).stderr
+    assert "----> 5 gate.sum().backward()" in explained and "_engine_run_backward" not in explained
+
+
 def test_a_fault_gives_the_traceback_the_diagnosis_the_files_and_status_1(tmp_path):
     (tmp_path / "train.py").write_text(BROKEN)
     flags = ["--json", "r.json", "--html=r.html"]
@@ -57,6 +66,7 @@ def test_a_fault_gives_the_traceback_the_diagnosis_the_files_and_status_1(tmp_pa
     assert done.stderr.startswith(
         f'Traceback (most recent call last):\n  File "{tmp_path}/train.py"'
     )
+    assert "_engine_run_backward" not in done.stderr and "library frames left out" in done.stderr
     assert "--> train.py, line 4" in done.stderr
     assert "\x1b" not in done.stderr
     assert labelled(read_report(tmp_path / "r.json")) == [("train.py", 4, "gate *= 2")]

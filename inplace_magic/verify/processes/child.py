@@ -98,9 +98,10 @@ class Child:
         standard_input.before_each_read(self._reads_input)
         self._seed()
         self.begin(program.boundary, program.namespace)
+        assert self._run is not None
         outcome = None
         try:
-            outcome = program.run()
+            outcome = program.run(self._run.explains)
         except KeyboardInterrupt:
             reply.interrupted = True
         reply.outcome = outcome if outcome is None or type(outcome) is int else _plain(outcome)
