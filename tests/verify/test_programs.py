@@ -161,6 +161,12 @@ def test_an_edit_that_the_rerun_did_not_load_gets_no_verdict(verify, tmp_path):
     assert fix["verdict"] == "not-run" and "never imported" in fix["verdict_reason"]
 
 
+def test_a_program_that_resumes_past_its_fault_is_not_said_to_run_clean(verify):
+    resumes = "import os, sys\nif os.path.exists('done'): sys.exit()\nopen('done', 'w').close()\n"
+    done = verify({"train.py": resumes + BROKEN}, "--diff", "train.py")
+    assert "0 verified. With it the program ends after 0 backwards" in done.stderr
+
+
 def test_a_missing_file_is_a_wrong_call(verify):
     done = verify({})
     assert done.returncode == 2 and "there is no such file" in done.stderr

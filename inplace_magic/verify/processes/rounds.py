@@ -55,7 +55,8 @@ class Rounds:
             terminal.say(f"{self._contents()}. They were not run together: {reason}")
             return self._overlay
         together = self._together(last)
-        terminal.say(f"{self._contents()}. With it the program {_ending(last)}. {together}".strip())
+        ending = _ending(last, self._last_error)
+        terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
         return self._overlay
 
     def _go_on(self, report: Report, structural: bool) -> RunResult:
@@ -135,7 +136,8 @@ def _faults_in(report: Report) -> set[tuple[str, str]]:
     return found
 
 
-def _ending(last: RunResult) -> str:
+def _ending(last: RunResult, last_error: int) -> str:
+    """`last_error` is the backward by which an earlier run had met its faults."""
     assert last.report is not None
     if last.report.errors:
         return f"still has {counted(len(last.report.errors), 'error')}"
@@ -143,4 +145,7 @@ def _ending(last: RunResult) -> str:
         return f"has no in-place fault until it raises {last.failure}"
     if last.stopped:
         return f"runs clean for {counted(last.backwards, 'backward')}"
+    if last.backwards < last_error:  # as when it resumes from what an earlier run has saved
+        ran = counted(last.backwards, "backward")
+        return f"ends after {ran}, and it took {last_error:,} to meet the fault"
     return "runs clean"
