@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -46,6 +47,7 @@ class ObservedRun:
         self._values: Keeper | Comparer | None = None
         self._nested: list[Tensor] = []
         self._was_due = False
+        self._began = time.monotonic()
         self._coverage = EditCoverage(order.covered) if order.covered else None
         self._watcher = None
         if order.options is not None:
@@ -114,7 +116,8 @@ class ObservedRun:
         if ended.nested or threading.get_ident() != thread:
             return
         result, was_due = self.result, self._was_due
-        self._was_due = self._order.stop.is_due(result.backwards, result.errors, result.last_error)
+        stop, seconds = self._order.stop, time.monotonic() - self._began
+        self._was_due = stop.is_due(result.backwards, result.errors, result.last_error, seconds)
         # A backward that raised will most likely end the run, and that tells more than a stop.
         if self._was_due and (was_due or ended.returned is not None):
             result.stopped = True

@@ -28,14 +28,17 @@ class StopRule:
     errors: int | None = None  # stop sooner, once this many distinct errors have been met
     earliest: int = 0  # but not before this backward
     after: int = AFTER_FAULT  # and never within this many backwards of a new error
+    least_seconds: float = 0  # that a run without an error is given, whatever `latest` says
 
-    def is_due(self, backwards: int, errors: int, last_error: int) -> bool:
+    def is_due(self, backwards: int, errors: int, last_error: int, seconds: float) -> bool:
         if self.errors is not None and errors:
             if backwards < last_error + self.after:
                 return False
             if errors >= self.errors and backwards >= self.earliest:
                 return True
-        return self.latest is not None and backwards >= self.latest
+        return (
+            self.latest is not None and backwards >= self.latest and seconds >= self.least_seconds
+        )
 
 
 @dataclass(frozen=True)

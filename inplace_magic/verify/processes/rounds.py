@@ -23,6 +23,7 @@ from inplace_magic.verify.verdicts import FixJudge, why_no_true_gradient
 
 MOST_ROUNDS = 20
 LOOKING_AHEAD = 100  # backwards beyond the last fault, in which another is looked for
+LOOKING_SECONDS = 10  # or for this long, in which a small program reaches its end
 
 
 def stop_rule_after(met: RunResult) -> StopRule:
@@ -62,7 +63,8 @@ class Rounds:
     def _go_on(self, report: Report, structural: bool) -> RunResult:
         """Gives the checked run of the whole patch."""
         for number in range(1, MOST_ROUNDS + 1):
-            order = Order(self._children.options, StopRule(self._last_error + LOOKING_AHEAD, 1))
+            stop = StopRule(self._last_error + LOOKING_AHEAD, 1, least_seconds=LOOKING_SECONDS)
+            order = Order(self._children.options, stop)
             purpose = "with the edits so far, to look for a further fault"
             result = self._children.run(order, self._overlay, purpose)
             assert result.report is not None
@@ -132,7 +134,7 @@ def _faults_in(report: Report) -> set[tuple[str, str]]:
     for finding in report.errors:
         for label in finding.labels:
             lines = split_lines(report.sources[label.source].text)
-            found.add((finding.message, lines[label.line - 1].strip()))
+            found.add((finding.kind, lines[label.line - 1].strip()))
     return found
 
 
