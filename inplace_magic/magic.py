@@ -14,7 +14,9 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 
 from inplace_magic import magic_flags
 from inplace_magic.code import cells
+from inplace_magic.code.cell_history import History
 from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
+from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.magic_flags import MagicFlags
 from inplace_magic.output import selection, terminal
 from inplace_magic.own_faults import UnsupportedTorch
@@ -39,6 +41,7 @@ class CellCheck:
     ) -> None:
         self.shell, self.flags, self.cell = shell, flags, cell
         self._typed, self._pending = typed, None
+        self._history: History | None = None
         if flags.verify and typed:
             from inplace_magic.verify import cells as verify
 
@@ -55,6 +58,9 @@ class CellCheck:
 
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
         report = self.watcher.stop()
+        with terminal.never_fatal("look for older runs of the cells"):
+            if older_runs := self._older_runs(report, automatic):
+                report = remember(older_runs.explained())
         if self._pending:
             with terminal.never_fatal("verify the fixes"):
                 report = self._pending.finish(report, self.watcher.unproven)
@@ -69,6 +75,15 @@ class CellCheck:
             with terminal.never_fatal("show the report"):
                 self._show_what_matters(report, automatic)
         return report
+
+    def _older_runs(self, report: Report, automatic: bool = False) -> OlderRuns | None:
+        """None unless the report is worth reading the history for, and the cell is in it."""
+        findings = report.errors if automatic else report.findings
+        if not (findings and self.cell and self.cell.store_history):
+            return None
+        if self._history is None:
+            self._history = History(cells.register(self.shell).runs())
+        return OlderRuns(report, self._history, self.shell.user_ns)
 
     def _show_what_matters(self, report: Report, automatic: bool) -> None:
         if automatic:
@@ -90,7 +105,7 @@ class CellCheck:
         elif report.findings:
             from inplace_magic import explorer
 
-            explorer.show(report, static=self.flags.static)
+            explorer.show(report, static=self.flags.static, older_runs=self._older_runs(report))
         else:
             terminal.write(str(report), sys.stdout)
 

@@ -87,6 +87,18 @@ class CellIndex:
             if compiled.strip()
         ]
 
+    def runs(self) -> list[list[Document]]:
+        """The latest runs in the history, oldest first: the cell, and the parts that magics ran."""
+        ids = {cell.number: cell.cell_id for cell in self._seen}
+        typed, compiled = self._history("raw"), self._history("parsed")
+        found = []
+        for number in range(1, min(len(typed), len(compiled)))[-REMEMBERED_CELLS:]:
+            cell, python = Cell(typed[number], number, ids.get(number)), compiled[number]
+            found.append([_document(cell, number, python, line_map(cell.typed, python))])
+            for part in self._parts(cell, python):
+                found[-1].append(_document(cell, number, part.compiled, part.typed_lines))
+        return found
+
     def _whole_cell(self, filename: str) -> Document | None:
         named = _CELL_FILE.search(filename)
         number = getattr(self._shell.compile, "_filename_map", {}).get(filename)

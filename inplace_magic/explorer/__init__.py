@@ -16,6 +16,7 @@ from inplace_magic.report import Report, ReportError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from inplace_magic.diagnose.older_runs import OlderRuns
     from inplace_magic.explorer.widget import Explorer
 
 __all__ = ["explore", "show"]
@@ -31,9 +32,11 @@ def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str
     return Explorer(_as_report(subject))
 
 
-def show(report: Report, *, static: bool = False) -> None:
+def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None = None) -> None:
     """Display a report in a notebook. One without findings gets a line, and no widget."""
     from IPython.display import display
+
+    from inplace_magic.explorer.widget import Explorer
 
     def show_text() -> None:
         display(mime_bundle(dataclasses.replace(report, graph=None)), raw=True)
@@ -45,7 +48,7 @@ def show(report: Report, *, static: bool = False) -> None:
         if static:
             display(mime_bundle(report), raw=True)
             return
-        widget = explore(report)
+        widget = Explorer(report, older_runs)
     except Exception:
         show_text()  # a fault in the drawing must not cost the user the diagnosis
         raise

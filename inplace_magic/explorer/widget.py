@@ -12,10 +12,11 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from inplace_magic.code.cells import running_cell_id
+from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.render import assets
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
-from inplace_magic.render.payload.builder import PayloadBuilder, pack
+from inplace_magic.render.payload.builder import MOST_FINDINGS, PayloadBuilder, pack
 from inplace_magic.render.payload.places import Payload
 from inplace_magic.report import Report, ReportError
 
@@ -34,23 +35,32 @@ class Explorer(anywidget.AnyWidget):
 
     _esm = assets.script("widget.js")
     _css = assets.style()
-    # All that the first view needs, so that it shows while the kernel is busy or gone.
+    # All that each finding's first view needs, so that it shows while the kernel is busy or gone.
     opening = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, older_runs: OlderRuns | None = None) -> None:
         self._payloads = payloads = PayloadBuilder(report)
-        (scene,) = payloads.scenes([Request()])
-        cited = [label.source for finding in report.findings[:1] for label in finding.labels]
+        findings = report.findings[:MOST_FINDINGS]
+        scene, *others = payloads.scenes([Request(index) for index in range(len(findings) or 1)])
+        cited = [label.source for finding in findings for label in finding.labels]
+        cited += [key for key, source in report.sources.items() if source.path is None]
         cited += [key for key, source in report.sources.items() if not source.library][:1]
         indices = {payloads.places.index[key] for key in cited}
+        reruns = []
+        if older_runs:
+            reruns = [payloads.reruns(older_runs.after_an_edit(each)) for each in findings]
+        model_id = uuid.uuid4().hex
         opening = {
             "summary": payloads.summary(),
             "scene": scene,
+            "otherScenes": pack(others),
             "listings": {str(index): payloads.listing(index) for index in indices},
+            "reruns": reruns,
             "pictureStyle": assets.picture_style(),
-            "staticClass": f"inplace-magic-{uuid.uuid4().hex}",
+            "staticClass": f"inplace-magic-{model_id}",
+            "modelId": model_id,
         }
-        super().__init__(opening=opening)
+        super().__init__(opening=opening, model_id=model_id)
         self.on_msg(self._hear)
 
     def replace_earlier_runs(self) -> None:

@@ -11,7 +11,7 @@ import jinja2
 
 _WEB = Path(__file__).with_name("web")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
-_COLOUR = re.compile(r"(--im-[\w-]+): (?:var\(--jp-[\w-]+, )?(#\w+)")
+_COLOUR = re.compile(r"(--im-[\w-]+): (#\w+)")
 
 
 def template(name: str) -> jinja2.Template:
@@ -26,9 +26,14 @@ def style() -> str:
 @functools.cache
 def picture_style() -> str:
     """The graph's rules in the light theme's own colours: few SVG viewers know CSS variables."""
-    light = dict(reversed(_COLOUR.findall(_read("theme.css"))))
-    rules = re.sub(r"/\*.*?\*/", "", _read("graph.css"), flags=re.DOTALL)
-    return " ".join(re.sub(r"var\((--im-[\w-]+)\)", lambda name: light[name[1]], rules).split())
+    return _picture_rules(dict(reversed(_COLOUR.findall(_read("theme.css")))))
+
+
+@functools.cache
+def dark_picture_style() -> str:
+    """For an image, in which the query follows the `color-scheme` of the element that shows it."""
+    rules = _picture_rules(dict(_COLOUR.findall(_read("theme.css"))))
+    return f" @media (prefers-color-scheme: dark) {{ {rules} }}"
 
 
 @functools.cache
@@ -47,6 +52,11 @@ def script(entry: str) -> str:
             waiting += imports[name]
     order = graphlib.TopologicalSorter(imports).static_order()
     return "\n".join(_IMPORT.sub("", _read(name)) for name in order)
+
+
+def _picture_rules(colours: dict[str, str]) -> str:
+    rules = re.sub(r"/\*.*?\*/", "", _read("graph.css"), flags=re.DOTALL)
+    return " ".join(re.sub(r"var\((--im-[\w-]+)\)", lambda name: colours[name[1]], rules).split())
 
 
 def _read(name: str) -> str:

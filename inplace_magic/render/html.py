@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import base64
+from typing import NamedTuple
 
 from inplace_magic.render import assets
 from inplace_magic.render.graph.dot import layout_dot
 from inplace_magic.render.graph.layout import LayoutError, lay_out
-from inplace_magic.render.graph.svg import draw
+from inplace_magic.render.graph.marks import STEP_ROLES
+from inplace_magic.render.graph.svg import draw, width_of
 from inplace_magic.render.graph.view import Request, Viewer
+from inplace_magic.render.links import editor_link
 from inplace_magic.render.payload import offline
-from inplace_magic.render.payload.builder import PayloadBuilder, pack
+from inplace_magic.render.payload.builder import MOST_FINDINGS, PayloadBuilder, pack
 from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
 _STATIC_BOXES = 16  # an image cannot be panned, so it has fewer than the widget
+_STATIC_COLUMNS = 76  # of text, which fit beside JupyterLab's side bar in a window of 900 px
+_LEGIBLE_ZOOM = 0.84  # at which the picture's smallest type is 9 px high
+
+
+class _Picture(NamedTuple):
+    """The graph as an image, and the width below which it is scrolled and not shrunk."""
+
+    base64: str
+    least_width: int
 
 
 def mime_bundle(report: Report) -> dict[str, str]:
@@ -25,18 +37,25 @@ def mime_bundle(report: Report) -> dict[str, str]:
 def static_bundle(
     payloads: PayloadBuilder, name: str = "", problem: str | None = None
 ) -> dict[str, str]:
-    """`name` is a class for the root. `problem` says why the caller already got no picture."""
-    picture = None
-    text = _text(payloads)
+    """`name` is a class for the root, by which a widget hides its static copy.
+
+    `problem` says why the caller already got no picture.
+    """
+    picture, note = None, ""
     if payloads.viewer and not problem:
         try:
             picture = _picture(payloads.viewer)
         except LayoutError as error:
             problem = f"The graph is not drawn: {error}."
     if payloads.viewer and problem:
-        text += f"\n\nnote: {problem}"
-    html = assets.template("static.html").render(name=name, text=text, picture=picture)
-    return {"text/plain": text, "text/html": html}
+        note = f"\n\nnote: {problem}"
+    html = assets.template("static.html").render(
+        name=name,
+        text=_text(payloads, width=_STATIC_COLUMNS) + note,
+        picture=picture,
+        links=_links(payloads.report),
+    )
+    return {"text/plain": _text(payloads) + note, "text/html": html}
 
 
 def render_page(report: Report) -> str:
@@ -58,13 +77,25 @@ def render_page(report: Report) -> str:
     )
 
 
-def _text(payloads: PayloadBuilder) -> str:
+def _text(payloads: PayloadBuilder, width: int = 88) -> str:
     if payloads.viewer and not payloads.report.findings:
         return payloads.headline()
-    return render_text(payloads.report)
+    return render_text(payloads.report, width=width)
 
 
-def _picture(viewer: Viewer) -> str:
+def _picture(viewer: Viewer) -> _Picture:
     view = viewer.view(Request(budget=_STATIC_BOXES))
     (layout,) = lay_out([layout_dot(view)])
-    return base64.b64encode(draw(view, layout, standalone=True).encode()).decode()
+    svg = draw(view, layout, standalone=True)
+    return _Picture(base64.b64encode(svg.encode()).decode(), round(width_of(svg) * _LEGIBLE_ZOOM))
+
+
+def _links(report: Report) -> list[tuple[str, str]]:
+    """The text and the target of a link to each line that saved, wrote or needed a tensor."""
+    links = {}
+    for finding in report.findings[:MOST_FINDINGS]:
+        for label in finding.labels:
+            source = report.sources[label.source]
+            if label.role in STEP_ROLES and (link := editor_link(source)):
+                links[f"{source.label}, line {label.line} ({label.role})"] = f"{link}{label.line}"
+    return list(links.items())

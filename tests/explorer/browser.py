@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 PATIENCE = 120  # seconds; a loaded machine is slow to import torch
 LIVE = ".inplace-magic[data-live]"
+SETUP = "%load_ext inplace_magic\nimport inplace_magic, torch"
 
 expect.set_options(timeout=30_000)
 
@@ -112,7 +113,7 @@ class Lab(Tab):
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         self.cells = self.page.locator(".jp-Notebook .jp-CodeCell")
         self.widget = self.page.locator(LIVE).last
-        self.run("%load_ext inplace_magic\nimport inplace_magic, torch")
+        self.run(SETUP)
 
     def wait_until(self, condition):
         script = (
@@ -157,6 +158,29 @@ class Lab(Tab):
 
     def text(self, index):
         return self.on_notebook("return model.cells[value].source", index)
+
+    def edit(self, index, text):
+        self.on_notebook(f"model.cells[{index}].source = value", text)
+
+    def labels(self):
+        return self.on_notebook("return model.cells.map((cell) => `In[${cell.execution_count}]`)")
+
+    def explorer(self, *cells):
+        """Run these cells, and give the last widget once it has its picture."""
+        self.run(*cells)
+        expect(self.widget.locator("svg .node").first).to_be_visible()
+        return self.widget
+
+    def expect_cursor(self, index, line):
+        editor = "panel.content.activeCell.editor"
+        self.wait_until(
+            f"panel.content.activeCellIndex === {index} && {editor}?.hasFocus()"
+            f" && {editor}.getCursorPosition().line === {line - 1}"
+        )
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_until("panel.sessionContext.session.kernel.status === 'idle'")
 
     def save(self):
         self.command("docmanager:save")

@@ -1,5 +1,10 @@
 """What several browser tests look at."""
 
+import io
+
+from matplotlib.image import imread
+from playwright.sync_api import expect
+
 SELECTED_LINE = '[aria-current="true"]'
 
 # For each visible text, its colour against the ground behind it. Gives those under 4.5.
@@ -51,6 +56,29 @@ def in_view(box, root):
         outer[edge] <= inner[edge] and inner[edge] + inner[size] <= outer[edge] + outer[size]
         for edge, size in (("x", "width"), ("y", "height"))
     )
+
+
+def is_unwrapped(text):
+    """Whether each line of a `pre` takes one line on the screen."""
+    return text.evaluate("""(pre) => {
+        const range = new Range();
+        range.selectNodeContents(pre);
+        const tops = new Set([...range.getClientRects()].map(({ top }) => Math.round(top)));
+        return tops.size <= pre.textContent.split("\\n").length;
+    }""")
+
+
+def image_zoom(image):
+    return image.evaluate("(image) => image.decode().then(() => image.width / image.naturalWidth)")
+
+
+def is_dark(element):
+    """By the pixels on the screen, since a page cannot look into an image."""
+    return imread(io.BytesIO(element.screenshot()))[..., :3].mean() < 0.3
+
+
+def expect_line(root, number):
+    expect(root.locator(SELECTED_LINE)).to_have_attribute("data-line", str(number))
 
 
 def action(root, name):

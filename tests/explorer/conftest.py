@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.explorer.browser import CHROMIUM, chromium
+from tests.explorer.browser import CHROMIUM, Lab, Server, chromium
 
 
 # Playwright keeps an event loop running, which must be gone before other modules' tests start.
@@ -13,3 +13,20 @@ def browser():
         stop("browser tests need `chromium` on the path")
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("jupyter")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def shared_lab(browser, server):
+    return Lab(browser, server)
+
+
+@pytest.fixture
+def lab(shared_lab):
+    yield shared_lab
+    assert shared_lab.outside == []

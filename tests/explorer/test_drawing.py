@@ -32,6 +32,10 @@ def texts(svg):
     return ["".join(text.itertext()) for text in ElementTree.fromstring(svg).iter(f"{SVG}text")]
 
 
+def pre(bundle):
+    return re.search("<pre.*?>(.*)</pre>", bundle["text/html"], re.DOTALL)[1]
+
+
 def picture(bundle):
     found = re.search(r'src="data:image/svg\+xml;base64,([^"]+)"', bundle["text/html"])
     return found and base64.b64decode(found[1]).decode()
@@ -61,7 +65,7 @@ def test_the_static_copy_has_the_diagnosis_and_a_picture_that_needs_no_page():
     report = two_faults()
     bundle = mime_bundle(report)
     assert bundle["text/plain"] == str(report)
-    assert str(report) in html.unescape(bundle["text/html"])
+    assert str(report).split() == html.unescape(pre(bundle)).split()
     assert "overwrites" in texts(picture(bundle))
     assert "var(" not in picture(bundle)
 

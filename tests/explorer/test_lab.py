@@ -5,19 +5,25 @@ import json
 import re
 from xml.etree import ElementTree
 
+import nbformat
 import pygraphviz
 import pytest
 from playwright.sync_api import expect
 
 from inplace_magic.report import Report
-from tests.explorer.browser import LIVE, PATIENCE, Lab, Server, Tab
+from tests.explorer.browser import LIVE, PATIENCE, SETUP, Tab
+from tests.explorer.cells import CALLS_HELPER, GATE, HELPER, NET, REPAIRED, TRAIN, TWO_FAULTS
 from tests.explorer.checks import (
     SELECTED_LINE,
     action,
     box,
+    expect_line,
     exported,
     faint_text,
+    image_zoom,
     in_view,
+    is_dark,
+    is_unwrapped,
     line,
     smallest_type,
 )
@@ -25,60 +31,11 @@ from tests.explorer.models import MODELS, rnn
 
 pytestmark = pytest.mark.slow
 
-GATE = """\
-%%autograd_check
-scores = torch.randn(8, 16, requires_grad=True)
-gate = torch.sigmoid(scores)
-gate *= 2
-gate.sum().backward()"""
-REPAIRED = GATE.replace("gate *= 2", "gate = gate * 2")
-TWO_FAULTS = """\
-%%autograd_check
-layer = torch.nn.Linear(16, 4)
-h = torch.relu(layer(torch.randn(8, 16)))
-h += 1  # a comment
-probs = h.softmax(1)
-probs *= 100
-unrelated = layer.bias.cos()
-(h.mean() + unrelated.sum()).backward()"""
-HELPER = "def double(values):\n    values *= 2\n    return values"
-CALLS_HELPER = GATE.replace("gate *= 2", "gate = double(gate)")
 SELECTED = re.compile(r"\bselected\b")
-CURSOR = """
-    const editor = view.activeCell.editor;
-    return [view.activeCellIndex, editor.getCursorPosition().line + 1, editor.hasFocus()];
-"""
-
-
-@pytest.fixture(scope="module")
-def server(browser, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("jupyter")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def shared_lab(browser, server):
-    return Lab(browser, server)
-
-
-@pytest.fixture
-def lab(shared_lab):
-    yield shared_lab
-    assert shared_lab.outside == []
-
-
-def explorer(lab, *cells):
-    lab.run(*cells)
-    expect(lab.widget.locator("svg .node").first).to_be_visible()
-    return lab.widget
-
-
-def expect_line(root, number):
-    expect(root.locator(SELECTED_LINE)).to_have_attribute("data-line", str(number))
 
 
 def test_boxes_and_lines_select_each_other(lab):
-    root = explorer(lab, GATE)
+    root = lab.explorer(GATE)
     root.locator(".node.saved").click()
     expect_line(root, 3)
     root.locator(".node.write").click()
@@ -90,7 +47,7 @@ def test_boxes_and_lines_select_each_other(lab):
 
 
 def test_a_selected_box_shows_its_details(lab):
-    root = explorer(lab, TWO_FAULTS)
+    root = lab.explorer(TWO_FAULTS)
     expect(box(root, "linear")).to_contain_text("layer.weight")
     box(root, "h = relu").click()
     for text in ("Relu", "8×4", "float32", "cpu", "128 B", "overwritten"):
@@ -98,7 +55,7 @@ def test_a_selected_box_shows_its_details(lab):
 
 
 def test_each_finding_has_a_chip_a_timeline_a_reason_and_stacks(lab):
-    root = explorer(lab, TWO_FAULTS)
+    root = lab.explorer(TWO_FAULTS)
     root.get_by_role("button", name="Latent probs").click()
     expect_line(root, 6)
     expect(root.locator(".im-section", has_text="Why it matters")).to_contain_text("softmax")
@@ -116,7 +73,7 @@ loss = net(torch.randn(2, 4)).sum()
 loss.backward(retain_graph=True)
 optimizer.step()
 loss.backward()"""
-    root = explorer(lab, cell)
+    root = lab.explorer(cell)
     root.locator(".node.saved").first.click()
     root.locator(".node.write").click()
     expect_line(root, 6)
@@ -128,7 +85,7 @@ loss.backward()"""
 
 
 def test_open_in_cell_scrolls_to_an_earlier_cell_and_puts_the_cursor_on_the_line(lab):
-    root = explorer(lab, HELPER, *["pass\n" * 40] * 3, CALLS_HELPER)
+    root = lab.explorer(HELPER, *["pass\n" * 40] * 3, CALLS_HELPER)
     root.locator(".node.saved").click()
     expect(root.locator(SELECTED_LINE)).to_contain_text("sigmoid")
     root.locator(".node.write").click()
@@ -136,26 +93,53 @@ def test_open_in_cell_scrolls_to_an_earlier_cell_and_puts_the_cursor_on_the_line
     expect(lab.cells.first).not_to_be_in_viewport()
     action(root, "open-in-cell").click()
     expect(lab.cells.first).to_be_in_viewport()
-    assert lab.on_notebook(CURSOR) == [0, 2, True]
+    lab.expect_cursor(0, 2)
 
 
-def test_open_in_cell_says_when_the_cell_was_edited_or_deleted(lab):
+def test_open_in_cell_follows_the_line_through_edits_and_says_when_the_cell_is_gone(lab):
     lab.write(HELPER, CALLS_HELPER, HELPER)  # the twin, never run, must not stand in
     lab.run_cell(0)
     lab.run_cell(1)
     root = lab.widget
-    lab.on_notebook("model.cells[0].source = '# new\\n' + value", HELPER)
+    lab.edit(0, f"# new\n\n{HELPER}")
     action(root, "open-in-cell").click()
-    expect(root).to_contain_text("has been edited since")
+    lab.expect_cursor(0, 4)
+    lab.edit(0, f"# new\n{HELPER}".replace("*= 2", "= values * 2"))
+    action(root, "open-in-cell").click()
+    expect(root).to_contain_text("That line is no longer in")
+    lab.expect_cursor(0, 3)
     lab.on_notebook("model.deleteCell(0)")
     action(root, "open-in-cell").click()
     expect(root).to_contain_text("has been deleted since")
     expect(root.locator(SELECTED_LINE)).to_contain_text("values *= 2")
 
 
+@pytest.mark.parametrize("name", ["open-in-cell", "apply"])
+@pytest.mark.parametrize(
+    "hide", ["view.widgets[1].inputHidden = true", "view.widgets[0].headingCollapsed = true"]
+)
+def test_a_collapsed_cell_is_revealed(lab, hide, name):
+    root = lab.explorer(HELPER, CALLS_HELPER)
+    heading = 'model.insertCell(value, { cell_type: "markdown", source: "# Part" })'
+    lab.on_notebook(heading, 1)
+    lab.on_notebook(heading, 0)
+    editor = lab.cells.first.locator(".cm-content")
+    expect(lab.page.locator(".jp-MarkdownCell h1")).to_have_count(2)
+    lab.on_notebook(hide)
+    expect(lab.page.locator(".cm-content:visible", has_text="def double")).to_have_count(0)
+    action(root, name).click()
+    if name == "apply":
+        expect(root).to_contain_text("Applied to")
+        lab.on_notebook("view.scrollToItem(1)")
+    else:
+        lab.expect_cursor(1, 2)
+    expect(editor).to_be_visible()
+    expect(editor).to_contain_text("def double")
+
+
 def test_a_box_selects_its_line_in_a_file_which_is_never_edited(lab):
     lab.path.with_name("helpers.py").write_text(HELPER)
-    root = explorer(lab, "from helpers import double", CALLS_HELPER)
+    root = lab.explorer("from helpers import double", CALLS_HELPER)
     line(root, 1).click()
     root.locator(".node.write").click()
     expect(root.locator(SELECTED_LINE)).to_contain_text("values *= 2")
@@ -164,7 +148,7 @@ def test_a_box_selects_its_line_in_a_file_which_is_never_edited(lab):
 
 
 def test_a_fold_opens_on_a_double_click_and_closes_again(lab):
-    root = explorer(lab, *rnn(200))
+    root = lab.explorer(*rnn(200))
     before = root.locator(".node").count()
     root.locator(".node.folded", has_text="× line 4").first.dblclick()
     expect(root.locator(".node")).not_to_have_count(before)
@@ -173,14 +157,14 @@ def test_a_fold_opens_on_a_double_click_and_closes_again(lab):
 
 
 def test_all_adds_what_is_off_the_path(lab):
-    root = explorer(lab, TWO_FAULTS)
+    root = lab.explorer(TWO_FAULTS)
     expect(box(root, "cos")).to_have_count(0)
     action(root, "scope-all").click()
     expect(box(root, "cos")).to_have_count(1)
 
 
 def test_the_wheel_scrolls_the_page_and_zooms_only_with_control(lab):
-    root = explorer(lab, GATE, "pass\n" * 80)
+    root = lab.explorer(GATE, "pass\n" * 80)
     write, page = root.locator(".node.write"), lab.page
     write.hover()
     before = write.bounding_box()
@@ -202,7 +186,7 @@ def test_the_wheel_scrolls_the_page_and_zooms_only_with_control(lab):
 
 
 def test_a_drag_pans_and_selects_nothing(lab):
-    root = explorer(lab, GATE)
+    root = lab.explorer(GATE)
     saved, mouse = root.locator(".node.saved"), lab.page.mouse
     saved.hover()
     before = saved.bounding_box()
@@ -213,8 +197,22 @@ def test_a_drag_pans_and_selects_nothing(lab):
     expect_line(root, 4)
 
 
+def test_after_a_drag_the_keys_stay_with_the_graph(lab):
+    root, page = lab.explorer(GATE, "pass"), lab.page
+    viewport = root.locator(".im-viewport")
+    viewport.drag_to(viewport, source_position={"x": 5, "y": 5})
+    assert not all(in_view(node, root) for node in root.locator(".node").all())
+    page.keyboard.type("00dd")
+    assert all(in_view(node, root) for node in root.locator(".node").all())
+    root.locator(".im-headline").click()
+    page.keyboard.type("00dd")
+    lab.run_cell(1)  # by then, a dialog would be up
+    expect(page.locator(".jp-Dialog")).to_have_count(0)
+    expect(lab.cells).to_have_count(2)
+
+
 def test_works_from_the_keyboard_without_triggering_the_notebooks_shortcuts(lab):
-    root, keys = explorer(lab, *rnn(200)), lab.page.keyboard
+    root, keys = lab.explorer(*rnn(200)), lab.page.keyboard
     before = root.locator(".node").count()
     root.get_by_role("combobox", name="Search").focus()
     for _ in range(7):  # past the toolbar
@@ -232,13 +230,13 @@ def test_works_from_the_keyboard_without_triggering_the_notebooks_shortcuts(lab)
     root.locator(".im-listing").press("End")
     expect(box(root, "backward")).to_have_class(SELECTED)
     keys.press("Enter")
-    assert lab.on_notebook(CURSOR) == [1, 8, True]
+    lab.expect_cursor(1, 8)
 
 
 @pytest.mark.parametrize("theme", ["Dark", "Light"])
 def test_all_text_has_enough_contrast(lab, theme):
     lab.theme(theme)
-    root = explorer(lab, TWO_FAULTS)
+    root = lab.explorer(TWO_FAULTS)
     root.evaluate("root => root.querySelectorAll('details').forEach(each => each.open = true)")
     assert faint_text(root) == []
     action(root, "memory").click()
@@ -255,7 +253,7 @@ x = torch.randn(256, 256, requires_grad=True)
 y = x.exp()
 z = y.sin()
 loss = z.sum()"""
-    root = explorer(lab, cell, "inplace_magic.explore(loss)")
+    root = lab.explorer(cell, "inplace_magic.explore(loss)")
     box(root, "sin").click()
     expect_line(root, 4)
     action(root, "memory").click()
@@ -265,32 +263,32 @@ loss = z.sum()"""
 
 
 def test_exports_svg_dot_and_json_which_opens_again(lab):
-    root = explorer(lab, GATE)
+    root = lab.explorer(GATE)
     assert "gate = sigmoid" in "".join(ElementTree.fromstring(exported(root, "svg")).itertext())
     assert len(pygraphviz.AGraph(string=exported(root, "dot"))) == root.locator(".node").count()
     text = exported(root, "json")
     assert Report.from_dict(json.loads(text)).errors
     lab.path.with_name("saved.json").write_text(text)
-    expect_line(explorer(lab, "inplace_magic.explore('saved.json')"), 4)
+    expect_line(lab.explorer("inplace_magic.explore('saved.json')"), 4)
 
 
 def test_markup_in_a_cell_stays_text(lab):
     markup = "<img src=x onerror='window.ran=1'>"
     cell = GATE.replace("gate *= 2", f'held = {{"{markup}": gate}}; held["{markup}"] *= 2')
-    root = explorer(lab, cell)
+    root = lab.explorer(cell)
     expect(line(root, 4)).to_contain_text(markup)
     assert lab.page.evaluate("[document.querySelector('img[src=x]'), window.ran]") == [None, None]
 
 
 def test_copy_puts_the_fix_on_the_clipboard(lab):
-    root = explorer(lab, GATE)
+    root = lab.explorer(GATE)
     action(root, "copy").click()
     expect(root).to_contain_text("Copied.")
     assert lab.page.evaluate("navigator.clipboard.readText()") == "gate = gate * 2"
 
 
 def test_apply_edits_the_cell_which_then_runs_clean_and_undo_takes_it_back(lab):
-    action(explorer(lab, GATE), "apply").click()
+    action(lab.explorer(GATE), "apply").click()
     expect(lab.widget).to_contain_text("Applied")
     assert lab.text(0) == REPAIRED
     lab.run_cell(0)
@@ -322,15 +320,63 @@ inplace_magic.explore(Report(sources, (finding,)))"""
 
 
 def test_apply_leaves_an_edited_cell_alone(lab):
-    root = explorer(lab, GATE)
-    lab.on_notebook("model.cells[0].source = value", GATE + "\nprint(1)")
+    root = lab.explorer(GATE)
+    lab.edit(0, GATE + "\nprint(1)")
     action(root, "apply").click()
     expect(root).to_contain_text("has been edited since")
     assert lab.text(0) == GATE + "\nprint(1)"
 
 
+def test_apply_knows_its_own_edits_and_repairs_a_second_finding(lab):
+    second = "other = scores.exp()\nother += 1\n(gate + other).sum().backward()"
+    cell = GATE.replace("check", "check --keep-going").replace("gate.sum().backward()", second)
+    root = lab.explorer(cell)
+    action(root, "apply").click()
+    expect(root).to_contain_text("Applied to")
+    action(root, "apply").click()
+    expect(root).to_contain_text("This fix is already in")
+    root.get_by_text("Or: ").first.click()
+    action(root.locator("details[open]"), "apply").click()
+    expect(root).to_contain_text("has another of these fixes already")
+    root.locator('.im-chip[aria-pressed="false"]').click()
+    expect(root).not_to_contain_text("already")
+    action(root, "apply").click()
+    expect(root).to_contain_text("Applied to")
+    repaired = cell.replace("gate *= 2", "gate = gate * 2").replace("r += 1", "r = other + 1")
+    assert lab.text(0) == repaired
+
+
+def test_apply_names_the_cells_to_run_again_and_so_does_a_run_that_skips_one(lab):
+    root = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN)
+    net, _, model, _ = lab.labels()
+    action(root, "apply").click()
+    expect(root.locator(".im-fix .im-notice").first).to_contain_text(
+        f"Applied to {net}. Run again, in this order: {net}, {model}, and then this cell."
+    )
+    root.locator(".im-fix").get_by_role("button", name=model).click()
+    lab.expect_cursor(2, 1)
+    lab.run_cell(0)
+    lab.run_cell(3)
+    expect(root.locator("[data-stale]")).to_contain_text(f"model still comes from the Net of {net}")
+    expect(root.locator("[data-stale]")).to_contain_text(f"order: {model}, and then this cell.")
+    expect(action(root, "apply")).to_have_count(0)
+    lab.run_cell(2)
+    lab.run_cell(3)
+    expect(lab.cells.last).to_contain_text("no in-place fault")
+
+
+def test_an_edit_by_hand_gets_the_cells_to_run_again(lab):
+    notice = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN).locator("[data-stale]")
+    net, _, model, _ = lab.labels()
+    expect(notice).to_be_empty()
+    lab.edit(0, NET.replace("h *= 2", "h = 2 * h"))
+    expect(notice).to_contain_text(f"order: {net}, {model}, and then this cell.")
+    lab.run_cell(0)
+    expect(notice).to_contain_text(f"order: {model}, and then this cell.")
+
+
 def test_apply_offers_the_repaired_cell_where_no_editor_can_be_reached(lab):
-    explorer(lab, GATE)
+    lab.explorer(GATE)
     lab.command("notebook:create-output-view")
     root = lab.page.locator(f".jp-LinkedOutputView {LIVE}")
     action(root, "apply").click()
@@ -344,7 +390,7 @@ def test_apply_offers_the_repaired_cell_where_no_editor_can_be_reached(lab):
 
 
 def test_verify_gives_a_verdict(lab):
-    root = explorer(lab, GATE)
+    root = lab.explorer(GATE)
     action(root, "verify").click()
     expect(root.locator('[data-verdict="verified"]').first).to_be_visible()
     expect(root).to_contain_text("Verification ran the cell")
@@ -352,7 +398,7 @@ def test_verify_gives_a_verdict(lab):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_large_model_opens_on_its_fault(lab, name):
-    root = explorer(lab, *MODELS[name])
+    root = lab.explorer(*MODELS[name])
     assert root.locator(".node").count() <= 60
     for faulty in (root.locator(".node.saved").first, root.locator(".node.write")):
         assert in_view(faulty, root)
@@ -361,25 +407,36 @@ def test_a_large_model_opens_on_its_fault(lab, name):
 
 
 def test_search_brings_a_box_out_of_its_folds(lab):
-    root = explorer(lab, *MODELS["GPT-2"])
+    root = lab.explorer(*MODELS["GPT-2"])
     root.get_by_role("combobox", name="Search").fill("h.2.attn.c_proj addmm")
     lab.page.keyboard.press("Enter")
     expect(root.locator(".im-details")).to_contain_text("h.2.attn.c_proj")
     assert in_view(root.locator(".node.selected:not(.folded)"), root)
 
 
-def test_a_reopened_notebook_shows_the_static_report(lab, browser, server):
-    explorer(lab, GATE)
-    lab.save()
-    lab.path.with_name("copy.ipynb").write_bytes(lab.path.read_bytes())
+@pytest.mark.parametrize("trusted", [True, False], ids=["trusted", "untrusted"])
+def test_a_reopened_notebook_has_a_legible_report_and_says_what_to_do(
+    lab, browser, server, trusted
+):
+    lab.explorer(TWO_FAULTS)
+    lab.theme("Dark")
+    notebook, name = lab.save(), f"copy{trusted:d}"
+    if not trusted:
+        notebook.cells[0].source += " "  # the signature is of the content
+    nbformat.write(notebook, lab.path.with_stem(name))
     tab = Tab(browser)
-    tab.page.goto(server.url("lab/workspaces/copy/tree/copy.ipynb"))
+    tab.page.set_viewport_size({"width": 900, "height": 1100})
+    tab.page.goto(server.url(f"lab/workspaces/{name}/tree/{name}.ipynb"))
     static = tab.page.locator(".inplace-magic:visible")
-    expect(static).to_contain_text("gate *= 2", timeout=PATIENCE * 1000)
-    assert (
-        static.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-    )
+    expect(static).to_contain_text("probs *= 100", timeout=PATIENCE * 1000)
+    expect(tab.page.locator("#jupyterlab-splash")).to_have_count(0)
+    expect(static).to_contain_text('"model not found", run the cell again')
+    expect(static.get_by_text("Go to:")).to_be_hidden()
+    assert is_unwrapped(static.locator("pre"))
+    assert image_zoom(static.locator("img")) * 11 >= 9
+    assert is_dark(static.locator("img"))
     tab.context.close()
+    lab.theme("Light")
 
 
 def test_notebook_7_shows_the_widget_and_reaches_its_cells(browser, server):
@@ -416,3 +473,19 @@ def test_running_a_cell_again_frees_its_earlier_widget(lab):
     lab.run_cell(0)
     lab.run_cell(2)
     expect(lab.cells.nth(2).locator(".jp-OutputArea-output")).to_have_text(before)
+
+
+def test_after_a_restart_the_findings_stay_and_the_rest_says_what_to_do(lab):
+    root = lab.explorer(TWO_FAULTS)
+    action(root, "scope-all").click()
+    expect(box(root, "cos")).to_have_count(1)
+    lab.restart()
+    root.get_by_role("button", name="Latent probs").click()
+    expect(root.locator(".im-headline")).to_contain_text("probs was overwritten")
+    expect_line(root, 6)
+    assert "softmax" in exported(root, "svg")
+    action(root, "export-json").click()
+    expect(root).to_contain_text(re.compile("Exporting JSON needs the kernel.*Run the cell again"))
+    root.get_by_role("combobox", name="Search").fill("relu")
+    expect(root).to_contain_text("Search needs the kernel")
+    lab.run(SETUP)

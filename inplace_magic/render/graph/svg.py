@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render import assets
 from inplace_magic.render.graph.geometry import LABEL_WIDTH, Curve, Rectangle, overwrite_curve
@@ -26,6 +28,11 @@ def draw(view: View, layout: Layout, *, standalone: bool = False) -> str:
         nodes=zip(view.nodes, boxes, [shade(size, max(sizes)) for size in sizes], strict=True),
         edges=[Curve(layout.splines[edge]) for edge in view.edges if edge in layout.splines],
         arrows=arrows,
-        style=assets.picture_style() if standalone else None,
+        style=assets.picture_style() + assets.dark_picture_style() if standalone else None,
         format_bytes=format_bytes,
     )
+
+
+def width_of(svg: str) -> int:
+    """In pixels, of a picture from `draw`."""
+    return int(re.findall(r' width="(\d+)"', svg)[0])

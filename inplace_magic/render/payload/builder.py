@@ -7,7 +7,7 @@ import functools
 import gzip
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render.graph.captions import SourceLine
@@ -16,6 +16,7 @@ from inplace_magic.render.graph.layout import LayoutError, lay_out
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
+from inplace_magic.render.links import editor_link
 from inplace_magic.render.payload.findings import finding_data
 from inplace_magic.render.payload.listing import highlighted
 from inplace_magic.render.payload.nodes import node_data, search_index
@@ -92,6 +93,13 @@ class PayloadBuilder:
             },
         }
 
+    def reruns(self, by_source: Mapping[str, Sequence[Source]]) -> Payload:
+        """The cells to run again once a source is edited, by that source's index."""
+        return {
+            str(self.places.index[key]): [_source_name(cell) for cell in cells]
+            for key, cells in by_source.items()
+        }
+
     def index(self) -> list[Payload]:
         if not self.viewer:
             return []
@@ -120,6 +128,7 @@ def _source_name(source: Source) -> Payload:
         "cell": source.path is None,
         "cellId": source.cell_id,
         "library": source.library,
+        "editorLink": editor_link(source),
     }
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from inplace_magic.code.source import split_lines
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import apply_edits, edited_stretch, shown_diff
 from inplace_magic.render.graph.marks import numbered
 from inplace_magic.render.kinds import loop_word, words_for
 from inplace_magic.render.payload.places import Payload, Places
-from inplace_magic.report import Finding, Fix, Label, Moment, StackEntry
+from inplace_magic.report import Edit, Finding, Fix, Label, Moment, StackEntry
+
+_OLDER_RUN = "older-run"  # the cause that goes under the headline, since it outranks the rest
 
 
 def finding_data(finding: Finding, places: Places) -> Payload:
@@ -22,7 +25,8 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "chip": _chip(finding),
         "variable": finding.variable,
         "tensor": str(finding.tensor or ""),
-        "reasons": [finding.reason, *(cause.text for cause in finding.causes)],
+        "olderRun": " ".join(x.text for x in finding.causes if x.name == _OLDER_RUN),
+        "reasons": [finding.reason, *(x.text for x in finding.causes if x.name != _OLDER_RUN)],
         "notes": finding.notes,
         "advice": finding.advice,
         "labels": [_label(label, number, places) for label, number in steps],
@@ -113,9 +117,17 @@ def _change(fix: Fix, key: str, places: Places) -> Payload:
         "source": places.index[key],
         "hunks": [list(map(list, hunk)) for hunk in shown_diff(fix, source.text, edits)],
         "copy": copy,
+        "edits": [_replacement(edit) for edit in sorted(edits, key=lambda edit: edit.line)],
         # Only a cell is ever edited, so a file's new text is not even sent.
         "repaired": apply_edits(source.text, edits) if source.path is None else None,
     }
+
+
+def _replacement(edit: Edit) -> Payload:
+    lines = split_lines(edit.text)
+    if not lines[-1]:  # an empty text deletes, and a final line end starts no line
+        lines.pop()
+    return {"start": edit.line - 1, "end": edit.end_line, "lines": lines}
 
 
 def _sentence(text: str) -> str:

@@ -5,6 +5,7 @@ import { exportButtons } from "./export.js";
 import { explanationPane, header, loopPane, notesPane, stacksPane } from "./finding.js";
 import { fixesPane } from "./fixes.js";
 import { GraphPane } from "./graph.js";
+import { StaleNotice } from "./reruns.js";
 import { Search } from "./search.js";
 import { SourcePane } from "./source.js";
 import { Store } from "./store.js";
@@ -14,6 +15,7 @@ import { Store } from "./store.js";
 export function createExplorer(opening, backend) {
   const store = new Store(opening, backend);
   const [graph, source] = [new GraphPane(store), new SourcePane(store)];
+  const stale = new StaleNotice(store);
   const notes = h("div");
   store.watch(["summary"], () => fill(notes, paragraphs("Notes", store.summary.notes)));
   const element = h(
@@ -21,8 +23,11 @@ export function createExplorer(opening, backend) {
     {
       class: "inplace-magic im-explorer",
       "data-live": backend.live ? "" : null,
+      // So that a click anywhere inside leaves the keys here, and not with the notebook.
+      tabindex: -1,
     },
     header(store, graph.notice),
+    stale.element,
     toolbar(store, graph.notice),
     h(
       "div",
@@ -53,7 +58,12 @@ export function createExplorer(opening, backend) {
     const forHost = event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter");
     if (!forHost) event.stopPropagation();
   });
+  // A notebook builds its outputs before it attaches them.
+  const attachment = new ResizeObserver(() => stale.follow());
+  attachment.observe(element);
   const dispose = () => {
+    attachment.disconnect();
+    stale.dispose();
     graph.resizes.disconnect();
     source.resizes?.disconnect();
   };

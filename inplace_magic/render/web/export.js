@@ -12,7 +12,7 @@ export function exportButtons(store, notice) {
   };
   const buttons = Object.entries(formats).map(([name, make]) => {
     const save = () =>
-      attempt(notice, async () => download(await make(), `autograd-check.${name}`));
+      attempt(notice, async () => download(await make(), `autograd-check.${name}`, notice));
     const element = button({ "data-action": `export-${name}` }, save, name.toUpperCase());
     store.watch(["scene"], () => (element.hidden = name !== "json" && !store.scene.svg));
     return element;
@@ -60,9 +60,12 @@ export function unpack(packed) {
   ).blob();
 }
 
-/** @param {Blob} blob @param {string} name */
-function download(blob, name) {
-  const href = URL.createObjectURL(blob);
-  h("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+/** @param {Blob} blob @param {string} name @param {HTMLElement} near an element on the page */
+function download(blob, name, near) {
+  const link = h("a", { href: URL.createObjectURL(blob), download: name, hidden: "" });
+  // VS Code saves the file itself, and only hears a click that bubbles up to the body.
+  near.after(link);
+  link.click();
+  link.remove();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }

@@ -8,7 +8,7 @@ export function header(store, notice) {
   const chips = store.summary.findings.map(({ severity, chip }, finding) =>
     button(
       { class: "im-chip", "data-role": severity },
-      () => attempt(notice, () => store.restart({ finding })),
+      () => attempt(notice, () => store.showFinding(finding)),
       h("b", {}, severity === "error" ? "✕ Error " : "▲ Latent "),
       chip,
     ),

@@ -1,8 +1,9 @@
 /** @import { Store } from "./store.js" */
 /** @import { Change, Fix } from "./types.js" */
+import { applyFix } from "./apply.js";
 import { attempt, button, fill, h, notice, prose, section, soft } from "./dom.js";
 import { copyText } from "./export.js";
-import { findEditor, hasEditors, replaceText } from "./notebook.js";
+import { nextSteps } from "./reruns.js";
 
 const VERDICTS = {
   verified: "✓ Verified. ",
@@ -40,7 +41,7 @@ function fixCard(fix, store) {
   const editable = store.backend.live && fix.changes.length > 0;
   const applicable =
     editable && fix.verdict !== "failed" && fix.changes.every(({ repaired }) => repaired !== null);
-  const apply = () => attempt(status, () => applyFix(fix, store, status, offer));
+  const apply = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
   const verify = () =>
     attempt(status, () => {
       fill(status, "Verifying: the cell is running again…");
@@ -114,33 +115,28 @@ function copyButton(name, text, status) {
 }
 
 /**
- * Edit every cell of the fix, or none. Where that cannot be done, offer the repaired cells.
+ * Where the notebook's cells cannot be reached, offer their repaired text.
  * @param {Fix} fix @param {Store} store @param {HTMLElement} status @param {HTMLElement} offer
  */
-async function applyFix({ changes }, store, status, offer) {
-  const sources = changes.map(({ source }) => store.summary.sources[source]);
-  const labels = sources.map(({ label }) => label);
-  const repaired = changes.map((change) => change.repaired ?? "");
+async function applyOrOffer(fix, store, status, offer) {
+  const sources = fix.changes.map(({ source }) => source);
+  const labels = sources.map((source) => store.summary.sources[source].label);
+  const notebook = await store.backend.notebook();
+  const next = nextSteps(store, sources, notebook);
   fill(offer);
-  if (!hasEditors(status)) {
-    fill(
-      status,
-      "This front end gives no access to its cells. Paste the repaired cell into a new one.",
-    );
-    fill(
-      offer,
-      ...repaired.flatMap((text, index) => [
-        codeBlock(text),
-        copyButton(`Copy the repaired ${labels[index]}`, text, status),
-      ]),
-    );
+  if (notebook) {
+    const lead = (await applyFix(fix, store, notebook)) ? "Applied to" : "This fix is already in";
+    const done = `${lead} ${labels.join(" and ")}. `;
+    fill(status, done, ...next, " Undo in the cell takes the edit back.");
     return;
   }
-  const listings = await Promise.all(changes.map(({ source }) => store.listing(source)));
-  const editors = listings.map(({ text }, index) => findEditor(status, sources[index], text ?? ""));
-  for (const [index, editor] of editors.entries()) replaceText(editor, repaired[index]);
+  const paste = `Paste the repaired text over ${labels.join(" and ")}. `;
+  fill(status, "This front end gives no access to its cells. ", paste, ...next);
   fill(
-    status,
-    `Applied to ${labels.join(" and ")}. Run it again. Undo in the cell takes the edit back.`,
+    offer,
+    ...fix.changes.flatMap(({ repaired }, index) => [
+      codeBlock(repaired ?? ""),
+      copyButton(`Copy the repaired ${labels[index]}`, repaired ?? "", status),
+    ]),
   );
 }

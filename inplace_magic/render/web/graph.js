@@ -13,7 +13,12 @@ const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], Ar
 /** The picture: selecting, opening folds, and getting around. */
 export class GraphPane {
   notice = notice();
-  viewport = h("div", { class: "im-viewport", role: "group", "aria-label": KEYS_HINT });
+  viewport = h("div", {
+    class: "im-viewport",
+    role: "group",
+    "aria-label": KEYS_HINT,
+    tabindex: -1,
+  });
   signposts = h("div", { class: "im-signposts" });
   camera = new Camera(this.viewport, () => this.#postSigns());
   /** In the order of the scene's nodes. @type {SVGGElement[]} */
@@ -185,7 +190,9 @@ export class GraphPane {
 
   /** @param {KeyboardEvent} event */
   #key(event) {
-    const index = this.boxes.indexOf(/** @type {SVGGElement} */ (event.target));
+    // After a drag or a click beside the boxes, it is the viewport that has the keys.
+    const box = event.target === this.viewport ? this.#current() : event.target;
+    const index = this.boxes.indexOf(/** @type {SVGGElement} */ (box));
     const direction = DIRECTIONS[event.key];
     /** @type {Record<string, (() => void) | undefined>} */
     const actions = {

@@ -1,72 +1,96 @@
-// All that reaches into JupyterLab's page. None of it is public API, so each step is checked.
-/** @import { Editor, SourceName } from "./types.js" */
+// All that reaches into JupyterLab's notebook. Its widgets, unlike its page, have every cell:
+// one that is collapsed or off the screen has no editor in the page.
+/** @import { Cell, LuminoWidget, Model, Notebook, SourceName } from "./types.js" */
 
-/** Whether this element is in a notebook whose cells can be edited. @param {Element} element */
-export function hasEditors(element) {
-  return cellsAround(element).length > 0;
+/**
+ * The notebook in which this element is an output, or null in any other front end.
+ * @param {Model} model @param {HTMLElement} element @returns {Promise<Notebook | null>}
+ */
+export async function notebookAround(model, element) {
+  try {
+    const whole = await model.widget_manager.get_model(model.get("opening").modelId);
+    const views = await Promise.all(Object.values(whole.views));
+    const view = views.find(({ el }) => el.contains(element));
+    /** @type {LuminoWidget | null | undefined} */
+    let widget = view?.luminoWidget ?? view?.pWidget;
+    while (widget && !("activeCellIndex" in widget && "scrollToItem" in widget))
+      widget = widget.parent;
+    return /** @type {Notebook | undefined} */ (widget) ?? null;
+  } catch {
+    return null; // not every host gives a widget its manager
+  }
+}
+
+/** @param {Cell} cell */
+export function textOf(cell) {
+  return cell.model.sharedModel.getSource();
+}
+
+/** @param {Notebook} notebook @param {SourceName} source */
+export function cellById(notebook, { cellId }) {
+  return notebook.widgets.find(({ model }) => model.id === cellId);
 }
 
 /**
- * The editor of the cell that was checked. Throws, with the reason, unless its text is unchanged.
- * @param {Element} element @param {SourceName} source @param {string} text
+ * The cell that was checked, whatever its text is now. Throws, with the reason, if there is none.
+ * @param {Notebook} notebook @param {SourceName} source
+ * @param {(text: string) => boolean} isItsText how to know a cell that has no id
  */
-export function findEditor(element, { label, cellId }, text) {
-  const cells = cellsAround(element);
-  if (!cells.length)
-    throw new Error("This front end gives no access to its cells, so the line is shown here.");
-  // Where ids are known, a twin with the same text cannot stand in for the cell.
-  const byId = cellId !== null && cells.every(({ id }) => id);
-  const candidates = byId ? cells.filter(({ id }) => id === cellId) : cells;
-  const same = candidates.filter(
-    ({ editor }) => editor.state.doc.toString().trimEnd() === text.trimEnd(),
+export function findCell(notebook, source, isItsText) {
+  const { label, cellId } = source;
+  const found = notebook.widgets.filter((cell) =>
+    // Where the id is known, a twin with the same text cannot stand in for the cell.
+    cellId ? cell.model.id === cellId : cell.model.type === "code" && isItsText(textOf(cell)),
   );
-  const found = same.length === 1 ? same[0] : same.find(({ cell }) => cell.contains(element));
-  if (found) return found.editor;
-  if (same.length) throw new Error(`Several cells have the text of ${label}, so it is shown here.`);
-  const fate = !byId ? "edited or deleted" : candidates.length ? "edited" : "deleted";
+  if (found.length === 1) return found[0];
+  if (found.length)
+    throw new Error(`Several cells have the text of ${label}, so it is shown here.`);
+  const fate = cellId ? "deleted" : "edited or deleted";
   throw new Error(
     `${label} has been ${fate} since this check. The source pane shows it as it was.`,
   );
 }
 
-/** @param {Editor} editor @param {number} line */
-export function placeCursor(editor, line) {
-  const { from, text } = editor.state.doc.line(Math.min(line, editor.state.doc.lines));
-  editor.dom.scrollIntoView({ block: "nearest" });
-  editor.dispatch({
-    selection: { anchor: from + text.length - text.trimStart().length },
-    scrollIntoView: true,
-  });
-  editor.focus();
+/** Open a cell that is collapsed, or that lies under a collapsed heading.
+ * @param {Notebook} notebook @param {Cell} cell */
+export function uncover(notebook, cell) {
+  let level = Infinity;
+  for (const above of notebook.widgets.slice(0, notebook.widgets.indexOf(cell)).reverse()) {
+    const own = above.headingInfo?.level ?? 0;
+    if (own < 1 || own >= level) continue;
+    level = own;
+    if (above.headingCollapsed) above.headingCollapsed = false;
+  }
+  cell.inputHidden = false;
 }
 
-/** One transaction over just the part that differs, so that one undo takes it back.
- * @param {Editor} editor @param {string} text */
-export function replaceText(editor, text) {
-  const [before, after] = [editor.state.doc.toString(), text].map((each) =>
-    each.trimEnd().split("\n"),
-  );
+/** @param {Notebook} notebook @param {Cell} cell @param {number} line */
+export async function placeCursor(notebook, cell, line) {
+  uncover(notebook, cell);
+  const index = notebook.widgets.indexOf(cell);
+  notebook.deselectAll();
+  notebook.activeCellIndex = index;
+  await notebook.scrollToItem(index, "start").catch(() => undefined);
+  await cell.ready;
+  const position = {
+    line: line - 1,
+    column: Math.max(textOf(cell).split("\n")[line - 1].search(/\S/), 0),
+  };
+  notebook.mode = "edit";
+  cell.editor?.setCursorPosition(position);
+  cell.editor?.focus();
+  cell.editor?.revealPosition(position);
+}
+
+/** One change, of just the lines that differ, so that one undo takes it back.
+ * @param {Cell} cell @param {string[]} after */
+export function replaceLines(cell, after) {
+  const before = textOf(cell).trimEnd().split("\n");
   let [head, tail] = [0, 0];
   const shorter = Math.min(before.length, after.length);
   while (head < shorter - 1 && before[head] === after[head]) head++;
   while (head + tail < shorter - 1 && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
-  const from = editor.state.doc.line(head + 1).from;
+  const from = before.slice(0, head).reduce((sum, text) => sum + text.length + 1, 0);
   const to = from + before.slice(head, before.length - tail).join("\n").length;
-  editor.dispatch({
-    changes: { from, to, insert: after.slice(head, after.length - tail).join("\n") },
-  });
-}
-
-/** @param {Element} element */
-function cellsAround(element) {
-  const cells = element.closest(".jp-Notebook")?.querySelectorAll(".jp-CodeCell") ?? [];
-  return [...cells].flatMap((cell) => {
-    /** @type {(Element & { cmTile?: { root?: { view?: Editor } }, cmView?: { view?: Editor } }) | null} */
-    const content = cell.querySelector(".jp-InputArea-editor .cm-content");
-    // CodeMirror renamed this link; the second is the older name.
-    const editor = content?.cmTile?.root?.view ?? content?.cmView?.view;
-    // The editor is bound to the cell's shared text, whose parent has the cell's id.
-    const ids = editor?.plugins?.map(({ value }) => value?._ytext?.parent?.get?.("id"));
-    return editor ? [{ cell, editor, id: ids?.find(Boolean) }] : [];
-  });
+  cell.model.sharedModel.updateSource(from, to, after.slice(head, after.length - tail).join("\n"));
 }

@@ -39,6 +39,7 @@ const pageBackend = {
   listing: async (source) => pageData.listings[source],
   index: async () => pageData.index,
   packedJson: async () => pageData.packedJson,
+  notebook: async () => null,
 };
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");

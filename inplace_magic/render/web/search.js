@@ -40,7 +40,10 @@ export class Search {
 
   async #search() {
     this.#index ??= this.store.backend.index();
-    const entries = await this.#index;
+    const entries = await this.#index.catch((error) => {
+      this.#index = null;
+      throw error;
+    });
     const words = this.input.value.toLowerCase().split(/\s+/).filter(Boolean);
     const found = entries.filter(({ title, module, hidden }) => {
       const text = `${title} ${module} ${hidden}`.toLowerCase();

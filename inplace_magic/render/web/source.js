@@ -1,7 +1,8 @@
 /** @import { Store } from "./store.js" */
 /** @import { Label, Listing } from "./types.js" */
 import { attempt, button, fill, h, notice, prose, step } from "./dom.js";
-import { findEditor, placeCursor } from "./notebook.js";
+import { followLine, linesOf } from "./edits.js";
+import { findCell, placeCursor, textOf } from "./notebook.js";
 
 /** One cell or file, with the finding's labels on its lines. */
 export class SourcePane {
@@ -10,6 +11,8 @@ export class SourcePane {
   opener = button({ class: "im-link im-end", "data-action": "open-in-cell" }, () =>
     this.#openInCell(),
   );
+  /** In place of the button, in VS Code, which follows links to its cells and files. */
+  link = h("a", { class: "im-link im-end", "data-action": "open-in-editor", hidden: "" });
   lines = h("div", {
     class: "im-listing",
     tabindex: 0,
@@ -25,7 +28,14 @@ export class SourcePane {
     this.store = store;
     const { sources } = store.summary;
     const heading = h("span", { class: "im-heading" }, "Source");
-    const bar = h("div", { class: "im-row im-source-bar" }, heading, this.chooser, this.opener);
+    const bar = h(
+      "div",
+      { class: "im-row im-source-bar" },
+      heading,
+      this.chooser,
+      this.opener,
+      this.link,
+    );
     const none = h("p", { class: "im-source-bar im-soft" }, ...prose(NO_SOURCE));
     this.element = h("div", {}, ...(sources.length ? [bar, this.notice, this.lines] : [none]));
     if (!sources.length) return;
@@ -59,19 +69,51 @@ export class SourcePane {
     const source = store.place?.[0] ?? this.#wanted;
     this.#wanted = source;
     if (source !== this.#shown) {
-      const listing = await store.listing(source);
+      this.chooser.value = String(source);
+      const listing = await this.#listing(source);
       if (source !== this.#wanted) return;
       this.#shown = source;
-      this.chooser.value = String(source);
       this.lines.replaceChildren();
       for (let line = 1; line <= listing.lines.length; line++)
         this.lines.append(this.#row(listing, source, line));
     }
     this.#selected()?.removeAttribute("aria-current");
     this.lines.children[(store.place?.[1] ?? 0) - 1]?.setAttribute("aria-current", "true");
-    this.opener.hidden = !(store.backend.live && store.place && store.summary.sources[source].cell);
-    fill(this.opener, `Open line ${store.place?.[1]} in cell ↗`);
+    this.#showOpener(source);
     this.#scrollToSelection();
+  }
+
+  /** If it fails or is slow, the lines of another source must not stay under its name.
+   * @param {number} source */
+  async #listing(source) {
+    const clear = () => {
+      if (source !== this.#wanted) return;
+      this.#shown = null;
+      this.lines.replaceChildren();
+      this.opener.hidden = this.link.hidden = true;
+    };
+    const slow = setTimeout(clear, 300);
+    try {
+      return await this.store.listing(source);
+    } catch (error) {
+      clear();
+      throw error;
+    } finally {
+      clearTimeout(slow);
+    }
+  }
+
+  /** @param {number} source */
+  #showOpener(source) {
+    const { backend, place, summary } = this.store;
+    const { cell, editorLink } = summary.sources[source];
+    const linked = Boolean(editorLink) && document.body.matches('[class*="vscode-"]');
+    const text = `Open line ${place?.[1]} in ${cell ? "cell" : "file"} ↗`;
+    this.opener.hidden = !(backend.live && place && cell) || linked;
+    this.link.hidden = !(place && linked);
+    if (linked) this.link.href = `${editorLink}${place?.[1]}`;
+    fill(this.opener, text);
+    fill(this.link, text);
   }
 
   /** @param {Listing} listing @param {number} source @param {number} line */
@@ -153,7 +195,8 @@ export class SourcePane {
     const target = targets[event.key];
     if (target !== undefined)
       this.store.selectLine([this.#wanted, Math.min(Math.max(target, 1), last)]);
-    else if (event.key === "Enter" && !event.shiftKey && !this.opener.hidden) this.#openInCell();
+    else if (event.key === "Enter" && !event.shiftKey)
+      [this.opener, this.link].find(({ hidden }) => !hidden)?.click();
     else return;
     event.preventDefault();
   }
@@ -162,8 +205,16 @@ export class SourcePane {
     const { place, summary } = this.store;
     if (!place) return;
     attempt(this.notice, async () => {
-      const { text } = await this.store.listing(place[0]);
-      placeCursor(findEditor(this.element, summary.sources[place[0]], text ?? ""), place[1]);
+      const notebook = await this.store.backend.notebook();
+      if (!notebook)
+        throw new Error("This front end gives no access to its cells, so the line is shown here.");
+      const source = summary.sources[place[0]];
+      const checked = linesOf((await this.store.listing(place[0])).text ?? "");
+      const cell = findCell(notebook, source, (text) => text.trimEnd() === checked.join("\n"));
+      const { line, found } = followLine(checked, linesOf(textOf(cell)), place[1]);
+      await placeCursor(notebook, cell, line);
+      if (!found)
+        fill(this.notice, `That line is no longer in ${source.label}. The cursor is where it was.`);
     });
   }
 }

@@ -24,6 +24,7 @@ export class Store {
     this.summary = opening.summary;
     this.scene = opening.scene;
     this.pictureStyle = opening.pictureStyle;
+    this.reruns = opening.reruns ?? [];
     this.backend = backend;
     this.#selectFault();
   }
@@ -95,6 +96,15 @@ export class Store {
     this.pivot = null;
     this.#selectFault();
     this.#tell("finding", "scene", "selection");
+  }
+
+  /** In its first view, if the present scope needs a kernel that is gone. @param {number} finding */
+  async showFinding(finding) {
+    try {
+      await this.restart({ finding });
+    } catch {
+      await this.restart({ finding, scope: "path" });
+    }
   }
 
   /** Open a fold, or bring a box out of the folds around it. @param {Span} span */

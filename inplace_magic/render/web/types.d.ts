@@ -20,6 +20,8 @@ export interface SourceName {
   cell: boolean;
   cellId: string | null;
   library: boolean;
+  /** VS Code's link to it, less the line's number. */
+  editorLink: string | null;
 }
 
 export interface Finding {
@@ -29,6 +31,8 @@ export interface Finding {
   chip: string;
   variable: string | null;
   tensor: string;
+  /** Empty unless the fault comes from an older run of a cell. */
+  olderRun: string;
   reasons: string[];
   notes: string[];
   advice: string;
@@ -85,8 +89,16 @@ export interface Change {
   /** The diff, in stretches that lie apart. */
   hunks: [sign: string, line: number, text: string][][];
   copy: string;
+  edits: Replacement[];
   /** The whole cell with the edits made. Null for a file. */
   repaired: string | null;
+}
+
+/** New lines for those from `start` up to `end`, counted from 0. */
+export interface Replacement {
+  start: number;
+  end: number;
+  lines: string[];
 }
 
 export interface SceneRequest {
@@ -136,6 +148,8 @@ export interface Opening {
   summary: Summary;
   scene: Scene;
   pictureStyle: string;
+  /** For each finding and each source's index: the cells to run again once that is edited. */
+  reruns?: Record<string, SourceName[] | undefined>[];
 }
 
 /** A kernel, or the data inside an exported page. A rejection's message is for the user. */
@@ -145,6 +159,7 @@ export interface Backend {
   listing(source: number): Promise<Listing>;
   index(): Promise<Entry[]>;
   packedJson(): Promise<string>;
+  notebook(): Promise<Notebook | null>;
   verify?(): Promise<Summary>;
 }
 
@@ -158,7 +173,10 @@ export interface PageData extends Opening {
 
 export interface WidgetData extends Opening {
   listings: Record<string, Listing | undefined>;
+  /** The first view of each further finding, packed. */
+  otherScenes: string;
   staticClass: string;
+  modelId: string;
 }
 
 export interface Reply {
@@ -173,19 +191,51 @@ export interface Model {
   send(content: object): void;
   on(event: "msg:custom", callback: (reply: Reply) => void): void;
   off(event: "msg:custom", callback: (reply: Reply) => void): void;
+  widget_manager: {
+    get_model(id: string): Promise<{ views: Record<string, Promise<WidgetView>> }>;
+  };
 }
 
-/** The part of CodeMirror's EditorView that is used. */
-export interface Editor {
-  state: {
-    doc: {
-      lines: number;
-      toString(): string;
-      line(number: number): { from: number; text: string };
+/** ipywidgets 7 has the older name. */
+export interface WidgetView {
+  el: HTMLElement;
+  luminoWidget?: LuminoWidget;
+  pWidget?: LuminoWidget;
+}
+
+export interface LuminoWidget {
+  parent: LuminoWidget | null;
+}
+
+/** The part of JupyterLab's `Notebook` widget that is used. */
+export interface Notebook extends LuminoWidget {
+  widgets: Cell[];
+  activeCellIndex: number;
+  mode: "command" | "edit";
+  model: { contentChanged: Record<"connect" | "disconnect", (slot: () => void) => void> } | null;
+  deselectAll(): void;
+  scrollToItem(index: number, align: "start"): Promise<void>;
+}
+
+/** The part of JupyterLab's `Cell` widget that is used. */
+export interface Cell {
+  model: {
+    id: string;
+    type: string;
+    executionCount?: number | null;
+    sharedModel: {
+      getSource(): string;
+      updateSource(start: number, end: number, text: string): void;
     };
   };
-  dispatch(transaction: object): void;
-  focus(): void;
-  plugins?: { value?: { _ytext?: { parent?: { get?(key: "id"): string } } } }[];
-  dom: HTMLElement;
+  ready: Promise<void>;
+  inputHidden: boolean;
+  /** Only in a Markdown cell. The level is below 1 if it has no heading. */
+  headingInfo?: { level: number };
+  headingCollapsed?: boolean;
+  editor: {
+    setCursorPosition(position: { line: number; column: number }): void;
+    revealPosition(position: { line: number; column: number }): void;
+    focus(): void;
+  } | null;
 }

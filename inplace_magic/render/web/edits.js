@@ -1,0 +1,75 @@
+// Compares a cell as it was checked with the cell as it is now.
+/** @import { Replacement } from "./types.js" */
+
+/** @param {string} text */
+export function linesOf(text) {
+  return text.trimEnd().split(/\r?\n/);
+}
+
+/** @param {string[]} lines @param {Replacement[]} edits */
+export function withEdits(lines, edits) {
+  const edited = [...lines];
+  for (const { start, end, lines: added } of [...edits].sort((a, b) => b.start - a.start))
+    edited.splice(start, end - start, ...added);
+  return edited;
+}
+
+/** @param {Replacement} one @param {Replacement} other */
+export function isSameEdit(one, other) {
+  return JSON.stringify(one) === JSON.stringify(other);
+}
+
+/** @param {Replacement} one @param {Replacement} other */
+export function overlap(one, other) {
+  return one.start === other.start || (one.start < other.end && other.start < one.end);
+}
+
+/**
+ * Which of these edits turn the one text into the other. Null if they do not account for it all.
+ * @param {string[]} before @param {string[]} now @param {Replacement[]} candidates
+ * @returns {Replacement[] | null}
+ */
+export function editsMade(before, now, candidates) {
+  /** Ways to have read `old` lines of the one and `index` of the other. */
+  const waiting = [{ old: 0, index: 0, made: /** @type {Replacement[]} */ ([]) }];
+  const seen = new Set();
+  for (const { old, index, made } of waiting) {
+    if (seen.has(`${old} ${index}`)) continue;
+    seen.add(`${old} ${index}`);
+    if (old >= before.length && index === now.length) return made;
+    if (old < before.length && before[old] === now[index])
+      waiting.push({ old: old + 1, index: index + 1, made });
+    for (const edit of candidates) {
+      if (edit.start === old && edit.lines.every((text, at) => text === now[index + at]))
+        waiting.push({ old: edit.end, index: index + edit.lines.length, made: [...made, edit] });
+    }
+  }
+  return null;
+}
+
+/**
+ * Where a line has moved to. If it is gone, the place after the nearest line above that is not.
+ * @param {string[]} before @param {string[]} now @param {number} line
+ */
+export function followLine(before, now, line) {
+  for (let old = line - 1; old >= 0; old--) {
+    const index = old === line - 1 || before[old].trim() ? bestMatch(before, now, old) : -1;
+    if (index < 0) continue;
+    if (old === line - 1) return { line: index + 1, found: true };
+    return { line: Math.min(index + 2, now.length), found: false };
+  }
+  return { line: 1, found: false };
+}
+
+/** Of equal lines, the one with the most neighbours in common, and then the nearest.
+ * @param {string[]} before @param {string[]} now @param {number} old */
+function bestMatch(before, now, old) {
+  /** @param {number} index @param {number} shift */
+  const agree = (index, shift) => before[old + shift]?.trim() === now[index + shift]?.trim();
+  /** @param {number} index */
+  const score = (index) =>
+    [-2, -1, 1, 2].filter((shift) => agree(index, shift)).length -
+    Math.abs(index - old) / (before.length + now.length);
+  const equal = [...now.keys()].filter((index) => agree(index, 0));
+  return equal.sort((a, b) => score(b) - score(a)).at(0) ?? -1;
+}
