@@ -58,13 +58,13 @@ class CellCheck:
 
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
         report = self.watcher.stop()
-        with terminal.never_fatal("look for older runs of the cells"):
-            if older_runs := self._older_runs(report, automatic):
-                report = remember(older_runs.explained())
         if self._pending:
             with terminal.never_fatal("verify the fixes"):
                 report = self._pending.finish(report, self.watcher.unproven)
                 remember(report)
+        with terminal.never_fatal("look for older runs of the cells"):
+            if older_runs := self._older_runs(report, automatic):
+                report = remember(older_runs.explained())
         if report.findings and self._typed:
             from inplace_magic.verify import cells as verify
 

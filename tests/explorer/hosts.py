@@ -31,8 +31,8 @@ def fetch_packages(folder):
         with tarfile.open(folder / json.loads(packed.stdout)[0]["filename"]) as archive:
             archive.extractall(folder / name, filter="data")
     shutil.copy(Path(__file__).with_name("host.html"), folder)
-    with importlib.resources.path("anywidget.nbextension", "index.js") as module:
-        shutil.copy(module, folder / "anywidget.js")
+    module = importlib.resources.files("anywidget") / "nbextension" / "index.js"
+    (folder / "anywidget.js").write_bytes(module.read_bytes())
 
 
 class Host:

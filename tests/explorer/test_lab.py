@@ -119,22 +119,23 @@ def test_open_in_cell_follows_the_line_through_edits_and_says_when_the_cell_is_g
     "hide", ["view.widgets[1].inputHidden = true", "view.widgets[0].headingCollapsed = true"]
 )
 def test_a_collapsed_cell_is_revealed(lab, hide, name):
-    root = lab.explorer(HELPER, CALLS_HELPER)
+    root = lab.explorer(f"{NET}\nmodel, x = Net(), torch.ones(4)", TRAIN)
     heading = 'model.insertCell(value, { cell_type: "markdown", source: "# Part" })'
     lab.on_notebook(heading, 1)
     lab.on_notebook(heading, 0)
     editor = lab.cells.first.locator(".cm-content")
     expect(lab.page.locator(".jp-MarkdownCell h1")).to_have_count(2)
     lab.on_notebook(hide)
-    expect(lab.page.locator(".cm-content:visible", has_text="def double")).to_have_count(0)
+    expect(lab.page.locator(".cm-content:visible", has_text="class Net")).to_have_count(0)
     action(root, name).click()
     if name == "apply":
         expect(root).to_contain_text("Applied to")
-        lab.on_notebook("view.scrollToItem(1)")
+        assert "h = h * 2" in lab.text(1)
+        lab.page.get_by_role("heading", name="Part").first.scroll_into_view_if_needed()
     else:
-        lab.expect_cursor(1, 2)
+        lab.expect_cursor(1, 7)
     expect(editor).to_be_visible()
-    expect(editor).to_contain_text("def double")
+    expect(editor).to_contain_text("class Net")
 
 
 def test_a_box_selects_its_line_in_a_file_which_is_never_edited(lab):
@@ -366,7 +367,9 @@ def test_apply_names_the_cells_to_run_again_and_so_does_a_run_that_skips_one(lab
 
 
 def test_an_edit_by_hand_gets_the_cells_to_run_again(lab):
-    notice = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN).locator("[data-stale]")
+    notice = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN).locator(
+        "[data-stale]"
+    )
     net, _, model, _ = lab.labels()
     expect(notice).to_be_empty()
     lab.edit(0, NET.replace("h *= 2", "h = 2 * h"))
