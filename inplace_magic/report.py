@@ -141,6 +141,8 @@ class Finding:
     damaged: tuple[int, ...] = ()  # every box whose saved tensor this fault spoiled
     true_gradient: bool = False  # --keep-going gave backward the values as they were saved
     loop: tuple[Moment, ...] = ()  # the forwards, backwards and steps that led to it, in order
+    # For `silent`: how far off the saving op's gradient is, relative to the true one, if measured.
+    gradient_error: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,10 +41,13 @@ class _Entry:
 
     fault: Fault
     count: int = 0
+    runs: int = 0
     boxes: list[int] = field(default_factory=list)
 
     def counted(self) -> Fault:
-        return dataclasses.replace(self.fault, count=self.count, boxes=tuple(self.boxes))
+        return dataclasses.replace(
+            self.fault, count=self.count, runs=self.runs, boxes=tuple(self.boxes)
+        )
 
 
 class FaultLog:
@@ -95,6 +98,7 @@ class FaultLog:
         `ended` is the backward that met them, if one did.
         """
         fresh: dict[IncidentKey, _Entry] = {}
+        occasions: set[tuple[IncidentKey, object]] = set()
         evidence = None
         for incident in incidents:
             key = incident.key
@@ -104,7 +108,11 @@ class FaultLog:
                     continue
                 evidence = evidence or self._gather_evidence(roots)
                 self._entries[key] = fresh[key] = _Entry(incident.to_fault(evidence))
-            self._entries[key].count += 1
+            entry, occasion = self._entries[key], (key, incident.occasion)
+            entry.fault = incident.added_to(entry.fault)
+            entry.count += 1
+            entry.runs += occasion not in occasions
+            occasions.add(occasion)
             if key in fresh:
                 self._mark_box(fresh[key], incident.saver)
         if ended is not None and any(_concerns_training(each.fault) for each in fresh.values()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,9 +43,19 @@ class Incident(abc.ABC):
     def to_fault(self, evidence: Evidence) -> Fault:
         """Work out the plain data for the trace. This is asked once for each `key`."""
 
+    def added_to(self, fault: Fault) -> Fault:
+        """The fault of an earlier incident with the same `key`, with what this one adds."""
+        return fault
+
     def also_broken(self, behind: NodeCalls) -> set[Node]:
         """The other nodes in its backward's graph that have the same fault, if it can tell."""
         return set()
+
+    @property
+    def occasion(self) -> Hashable:
+        """Equal for the incidents that one run of the user's line has caused."""
+        call = self.culprits[0] if self.culprits else self.backward
+        return None if call is None else call.run_of_line
 
     @property
     def key(self) -> IncidentKey:

@@ -82,7 +82,7 @@ class Monitor:
         can_be_given = not (record.read_only_if_replayed or record.protected)
         if self.checks.options.keep_going and can_be_given and record.original is not None:
             record.protected = True
-            self.checks.count_copy(record, values.size_in_bytes(record.original))
+            self.checks.count_copy(record.original, values.size_in_bytes(record.original))
         for detector in self.detectors:
             detector.on_copy(record)
 

@@ -21,6 +21,7 @@ class OpenChecks:
         self._backwards = backwards
         self._waiting: list[Incident] = []
         self._copied_bytes = 0
+        self._counted: set[int] = set()
 
     def set_logs(self, logs: list[FaultLog]) -> None:
         self.logs = logs
@@ -52,12 +53,16 @@ class OpenChecks:
         for log in self.logs:
             log.note(text)
 
-    def count_copy(self, owner: object, size: int) -> None:
-        """Count memory that --keep-going takes, for as long as `owner` lives."""
+    def count_copy(self, copy: object, size: int) -> None:
+        """Count memory that --keep-going takes, once, and for as long as the copy lives."""
+        if id(copy) in self._counted:
+            return
+        self._counted.add(id(copy))
         self._copied_bytes += size
-        weakref.finalize(owner, self._uncount_copy, size).atexit = False
+        weakref.finalize(copy, self._uncount_copy, id(copy), size).atexit = False
         for log in self.logs:
             log.trace.copied_bytes = max(log.trace.copied_bytes, self._copied_bytes)
 
-    def _uncount_copy(self, size: int) -> None:
+    def _uncount_copy(self, identity: int, size: int) -> None:
+        self._counted.discard(identity)
         self._copied_bytes -= size

@@ -16,7 +16,7 @@ from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
-from inplace_magic.trace import Overwritten, Trace
+from inplace_magic.trace import Overwritten, SilentWrite, Trace
 
 MAX_SAVED_LABELS = 4
 
@@ -79,7 +79,7 @@ def _finding(group: Group, trace: Trace) -> Finding:
         lead.fault.severity,
         lead.headline(),
         labeller.labels([*_saves(met, trace), *_with_other_steps(group)]),
-        count=sum(each.fault.count for each in met),
+        count=max(each.fault.runs for each in met),
         variable=lead.variables.name,
         tensor=_named_tensor(lead),
         reason=lead.reason(),
@@ -90,7 +90,12 @@ def _finding(group: Group, trace: Trace) -> Finding:
         damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
         true_gradient=all(each.true_gradient for each in met),
         loop=loop.order_of(group, trace),
+        gradient_error=_error_size(lead),
     )
+
+
+def _error_size(diagnosis: KindDiagnosis) -> float | None:
+    return diagnosis.fault.error_size if isinstance(diagnosis.fault, SilentWrite) else None
 
 
 def _named_tensor(lead: KindDiagnosis) -> TensorInfo | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from inplace_magic.diagnose.flows import SourceLine
 from inplace_magic.diagnose.kinds import KindDiagnosis
 from inplace_magic.diagnose.places import shown_place
-from inplace_magic.trace import SavedMutated
+from inplace_magic.trace import SavedMutated, SilentWrite
 
 Group = Sequence[KindDiagnosis]
 
@@ -18,7 +18,7 @@ def grouped(examined: Group) -> list[Group]:
     The steps that spoil one backward's graph are one group too, since one repair serves them all.
     """
     groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
-    for each in sorted(examined, key=lambda d: (d.fault.severity != "error", -len(d.culprits))):
+    for each in sorted(examined, key=_claim_to_lead):
         lines = lines_to_change(each)
         for known, group in groups:
             alike = type(group[0]) is type(each) and bool(group[0].culprits) == bool(each.culprits)
@@ -28,6 +28,12 @@ def grouped(examined: Group) -> list[Group]:
         else:
             groups.append((lines, [each]))
     return _steps_folded(sorted((group for _, group in groups), key=_order))
+
+
+def _claim_to_lead(diagnosis: KindDiagnosis) -> tuple[bool, int, float]:
+    fault = diagnosis.fault
+    size = fault.error_size if isinstance(fault, SilentWrite) else None
+    return fault.severity != "error", -len(diagnosis.culprits), -(size or 0)
 
 
 def _steps_folded(groups: Sequence[Group]) -> list[Group]:

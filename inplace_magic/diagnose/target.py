@@ -128,7 +128,7 @@ def written_expression(call: TorchCall) -> ast.expr | None:
         return None
     if _says_that_it_writes(node) and not calls_inplace_module(call):
         return next(iter(syntax.written_by(node)), None)
-    if call.in_inplace_module:
+    if calls_inplace_module(call):
         return next(iter(node.args), None)
     return None
 

@@ -22,6 +22,7 @@ _LAYER = "{op} needs its input for the weight's gradient, and its weight for the
 _POSITIONS = "{op} needs the indices to send each gradient to the element that it came from"
 _NORM = "{op} needs its input and its weight to differentiate through the mean and the variance"
 _LOSS = "{op}'s gradient is computed from both the prediction and the target"
+_DIVISION = "The gradient of a division is computed from its numerator and its divisor"
 
 # By the op as the user called it. `{op}` is its name.
 _BY_OP = {
@@ -34,13 +35,28 @@ _BY_OP = {
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "cross_entropy", "nll_loss"), _LOSS),
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), _LOSS),
     "relu": "relu passes the gradient only where its result was positive",
-    "div": "The gradient of a division is computed from its numerator and its divisor",
+    "div": _DIVISION,
     "pow": "The gradient of a power is computed from its base",
     "square": "The gradient of a square is twice its input",
     "log": "log's gradient is one over its input",
     "abs": "abs's gradient is the sign of its input",
     "norm": "norm's gradient is its input divided by its result",
     "clamp": "clamp passes the gradient only where its input lay within the bounds",
+}
+_LAYERS_INPUT = "{op} needs its input for its weight's gradient"
+_LAYERS_WEIGHT = "{op} needs its weight for its input's gradient"
+# For a sentence that speaks of several operands, by autograd's name for the one that was spoiled.
+_BY_OPERAND: dict[tuple[str, str | None], str] = {
+    **{(_LAYER, slot): _LAYERS_INPUT for slot in ("input", "self", "mat1")},
+    **{(_LAYER, slot): _LAYERS_WEIGHT for slot in ("weight", "mat2")},
+    (_NORM, "input"): "{op} needs its input to differentiate through the mean and the variance",
+    (_NORM, "weight"): _LAYERS_WEIGHT,
+    (_LOSS, "self"): "{op} keeps the prediction for its gradient",
+    (_LOSS, "result"): "{op}'s gradient is computed from the log-probabilities",
+    (_LOSS, "target"): "{op}'s gradient is computed from the target",
+    (_LOSS, "weight"): "{op}'s gradient is scaled by its weights",
+    (_DIVISION, "self"): "The divisor's gradient is computed from the numerator",
+    (_DIVISION, "other"): "The gradient of a division is computed from its divisor",
 }
 # By autograd's name for the saved tensor, which decides where it is one of these.
 _BY_SLOT = {
@@ -56,6 +72,16 @@ def quoted(name: str | None, otherwise: str = "a tensor") -> str:
     if not name:
         return otherwise
     return f"`{name}`"
+
+
+def how_far_off(error: float, *, at_worst: bool) -> str:
+    """`error` is relative to the true value."""
+    if error >= 100:
+        return "off by more than 100 times its true size"
+    if error < 0.0001:
+        return "off by less than 0.01%"
+    percent = f"{100 * error:,.0f}" if error >= 0.1 else f"{100 * error:.2g}"
+    return f"off by up to {percent}%" if at_worst else f"off by {percent}%"
 
 
 def op_name(call: TorchCall) -> str:
@@ -82,6 +108,7 @@ def why_saved(saving: Saving, tensor: TensorFacts | None) -> str:
         sentence = _BY_SLOT[saving.slot]
     elif op.rstrip("_") in _BY_OP:
         sentence = _BY_OP[op.rstrip("_")]
+        sentence = _BY_OPERAND.get((sentence, saving.slot), sentence)
     elif saving.is_result:
         sentence = _FROM_RESULT
     else:

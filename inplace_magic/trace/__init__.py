@@ -9,6 +9,7 @@ from inplace_magic.options import Options
 from inplace_magic.report import Graph
 from inplace_magic.trace.calls import CalledModule, Iteration, TorchCall, TorchPart
 from inplace_magic.trace.faults import (
+    LARGEST_ERROR,
     BaseFault,
     Fault,
     FreedGraph,
@@ -47,6 +48,7 @@ from inplace_magic.trace.writes import (
 )
 
 __all__ = [
+    "LARGEST_ERROR",
     "MODULE_HOOKS",
     "UNNAMED",
     "BackwardFlow",

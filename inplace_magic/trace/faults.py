@@ -9,6 +9,8 @@ from inplace_magic.report import Kind, Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
 from inplace_magic.trace.writes import Write
 
+LARGEST_ERROR = 1e6  # stands for any larger one too, as when the true gradient is zero
+
 # How a write got past PyTorch's version check.
 Route = Literal[
     "data",  # through `.data`, or another alias with a version counter of its own
@@ -83,7 +85,8 @@ class BaseFault:
     # The backward that met the fault. For a latent fault, the failed one that would have. For a
     # view whose base was written to, the read that PyTorch refused.
     needed: TorchCall | None = None
-    count: int = 1
+    count: int = 1  # of the saved tensors that it spoiled
+    runs: int = 1  # of the line that is to blame
     boxes: tuple[int, ...] = ()  # of the ops whose saved tensors it spoiled
 
 
@@ -117,6 +120,8 @@ class SilentWrite(Overwritten):
     kind: ClassVar[Kind] = "silent"
     route: Route
     suspects: tuple[TorchCall, ...] = ()  # ran while another thread may have written
+    # Of the saving op's gradient, at its worst, relative to the true one. None if not measured.
+    error_size: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,22 +14,27 @@ from inplace_magic.capture.torch_api import patches
 from tests.capture.helpers import checked, compiled, labelled
 
 DAMPING = [
-    "def damp(logits, history):",
+    "def damp(logits):",
     "    share = logits.softmax(0)",
-    "    remember(history, share)",
     "    share *= 0.5",
     "    share.sum().backward()",
 ]
 
 
-def remember(history, tensor):
-    if history is not None:
-        history.append(tensor)
+class Remembering(torch.overrides.TorchFunctionMode):
+    """Holds each result, which no reading of the source could show."""
+
+    def __init__(self, history):
+        self.history = history
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.history.append(func(*args, **(kwargs or {})))
+        return self.history[-1]
 
 
 def new_damp():
     """The same lines in a code object that no check has seen."""
-    namespace = {"remember": remember, "__name__": "damping"}
+    namespace = {"__name__": "damping"}
     exec(compiled(DAMPING), namespace)
     return namespace["damp"]
 
@@ -39,7 +44,8 @@ def edits_of(report):
 
 
 def edits_for(damp, history):
-    return edits_of(checked(lambda: damp(torch.ones(3, requires_grad=True), history))[1])
+    with contextlib.nullcontext() if history is None else Remembering(history):
+        return edits_of(checked(lambda: damp(torch.ones(3, requires_grad=True)))[1])
 
 
 @pytest.mark.parametrize("outer", [contextlib.nullcontext, inplace_magic.check])

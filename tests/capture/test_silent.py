@@ -74,7 +74,7 @@ def assert_silent_fault(check_cell, run_cell, shell, forward, write, flags):
     report = check_cell(cell(forward, write), flags)
     assert [finding.kind for finding in report.findings] == ["silent"]
     assert labelled(report, "write") == [write]
-    assert "PyTorch raised nothing, and the gradient is wrong" in report.errors[0].message
+    assert "PyTorch raised nothing" in report.errors[0].message
     gradients = [shell.user_ns["w"].grad]
     for line in (write, "pass"):
         run_cell(SETUP)
@@ -82,6 +82,11 @@ def assert_silent_fault(check_cell, run_cell, shell, forward, write, flags):
         gradients.append(shell.user_ns["w"].grad)
     assert torch.equal(gradients[0], gradients[1]), "the check changed the gradient"
     assert not torch.equal(gradients[0], gradients[2]), "the gradient was not wrong"
+    size = report.errors[0].gradient_error
+    assert (size is None) == any(word in forward for word in (".apply(", "checkpoint("))
+    if size is not None and "norm" not in forward:  # there, the weight's is further off than `w`'s
+        true = gradients[2]
+        assert size == pytest.approx(float((gradients[0] - true).norm() / true.norm()), rel=1e-4)
 
 
 @pytest.mark.parametrize("flags", ["", "--deep"])
@@ -263,4 +268,4 @@ def test_keep_going_reports_every_write_and_what_it_cost(check_cell):
 def test_keep_going_owns_up_where_it_has_no_copy(check_cell):
     report = check_cell(cell(*THROUGH_TORCH["ctx"]), "--keep-going")
     assert not report.errors[0].true_gradient
-    assert "the gradient is wrong" in report.errors[0].message
+    assert "backward was given the changed values" in report.errors[0].message

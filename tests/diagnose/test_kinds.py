@@ -53,7 +53,7 @@ def test_a_write_that_was_not_seen_blames_no_line():
 
 def test_a_silent_write_says_why_pytorch_did_not_notice():
     finding = finding_of(gate_fault(SilentWrite, route="hooks"))
-    assert finding.message.endswith("PyTorch raised nothing, and the gradient is wrong")
+    assert finding.message.endswith("raised nothing, and backward was given the changed values")
     assert labels_of(finding)[-1] == ("needed", 3, "used here, with the wrong values")
     assert "turn off PyTorch's version check" in finding.notes[0]
 

@@ -48,6 +48,19 @@ class EngineRun:
         needed = graph.leading_to(behind, wanted)
         return {node: call for node, call in behind.items() if node in needed}
 
+    def nodes_of(self, call: Call | None, node_number: int | None) -> list[Node]:
+        """Those that this call made, and the one with this number."""
+        return [*self._by_maker.get(call, ()), *self._by_maker.get(node_number, ())]
+
+    @functools.cached_property
+    def _by_maker(self) -> dict[Call | int | None, list[Node]]:
+        found: dict[Call | int | None, list[Node]] = {}
+        for node in graph.inner_nodes(self.graph):
+            for key in (self.graph[node], nodes.node_number(node)):
+                if key is not None:
+                    found.setdefault(key, []).append(node)
+        return found
+
 
 class BackwardLog:
     """The outermost backwards. One that runs inside another, as a checkpoint's, is part of it."""
@@ -55,6 +68,7 @@ class BackwardLog:
     def __init__(self) -> None:
         self.count = 0
         self.running: Backward | None = None
+        self.runs: list[EngineRun] = []  # the running one's, then those inside it
         self.ended: deque[Backward] = deque(maxlen=MAX_BACKWARDS)
         # Raises the running backward's error again, where the graph shows no way to do that.
         self.retry: Callable[[], object] | None = None

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import weakref
+from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, pass
 from inplace_magic.code import source
 
 LESSONS = 3  # runs of a site that must make the same nodes, before the journal takes over
+MAX_FRAMES = 150  # the innermost. Without a bound, a recursion costs the square of its depth
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Instruction = tuple[int, int]  # the id of a code object, and an offset in it
@@ -65,16 +67,17 @@ class Site:
         patterns = self.read(frame)[::-1]
         self.frames = [(code, offset) for code, offset, _ in patterns]  # outermost first
         # As `frames`, but two modules that share their code are told apart.
-        self._path = [
+        self.path = [
             (id(code if module is None else module()), offset) for code, offset, module in patterns
         ]
-        self.loops = self._find_loops()  # outermost first
+        self.is_cut_off = len(patterns) == MAX_FRAMES
+        self.loops = () if self.is_cut_off else self._find_loops()  # outermost first
 
     def read(self, innermost: FrameType | None) -> list[FramePattern]:
         """Learn to recognise this stack and its modules. Gives its frames, innermost first."""
         patterns: list[FramePattern] = []
         called: list[Any] = []
-        for frame in outward_from(innermost, self.boundary):
+        for frame in itertools.islice(outward_from(innermost, self.boundary), MAX_FRAMES):
             reference = None
             if frame.f_code is MODULE_CALL:
                 called.insert(0, frame.f_locals["self"])
@@ -99,10 +102,18 @@ class Site:
     @functools.cached_property
     def instruction(self) -> Instruction:
         """The innermost instruction outside torch, which is where a label stands."""
-        for code, offset in reversed(self.frames):
+        if not self.depth_outside_torch:
+            return 0, 0
+        code, offset = self.frames[self.depth_outside_torch - 1]
+        return id(code), offset
+
+    @functools.cached_property
+    def depth_outside_torch(self) -> int:
+        """How many frames there are up to that of `instruction`."""
+        for depth, (code, _) in reversed(list(enumerate(self.frames, 1))):
             if not passes_call_on(code) and source.origin_of(code.co_filename) != "torch":
-                return id(code), offset
-        return 0, 0
+                return depth
+        return 0
 
     def move_from(self, earlier: Site) -> Move | None:
         """What happens to the loops' counts when this site follows that one. None for nothing."""
@@ -117,15 +128,16 @@ class Site:
         return kept - 1, int(starts_again), (1,) * (len(self.loops) - kept)
 
     def _find_loops(self) -> tuple[Loop, ...]:
-        loops = []
+        loops, callers = [], 0
         for depth, (code, offset) in enumerate(self.frames):
             for start in starts_of_loops_around(code, offset):
-                loops.append(Loop(hash((*self._path[:depth], id(code), start)), depth))
+                loops.append(Loop(hash((callers, id(code), start)), depth))
+            callers = hash((callers, self.path[depth]))
         return tuple(loops)
 
     def _starts_again(self, earlier: Site, loop: Loop) -> bool:
         """Whether a new iteration of the loop has begun since the earlier site."""
-        for depth, (old, new) in enumerate(zip(earlier._path, self._path, strict=False)):
+        for depth, (old, new) in enumerate(zip(earlier.path, self.path, strict=False)):
             (old_callee, old_offset), (new_callee, new_offset) = old, new
             if old_callee != new_callee:
                 return depth == loop.depth + 1  # one call in the loop's body, another callee
@@ -152,6 +164,13 @@ class Call:
 
     def __init__(self, first_node: int) -> None:
         self.first_node = first_node  # the number of the first node that it can have made
+
+    @property
+    def run_of_line(self) -> Hashable:
+        """Equal for the calls that torch makes for one run of a line, as in an optimizer's step."""
+        depth = self.site.depth_outside_torch
+        loops = sum(loop.depth < depth for loop in self.site.loops)
+        return tuple(self.site.path[:depth]), self.counts[:loops]
 
 
 def _frames_up_to_a_loop(patterns: list[FramePattern]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from inplace_magic.capture.calls.bookmarks import Bookmark
 from inplace_magic.capture.calls.loops import Counts, Move
-from inplace_magic.capture.calls.sites import Site
+from inplace_magic.capture.calls.sites import MAX_FRAMES, Site
 from inplace_magic.capture.torch_api.frames import MODULE_CALL
 
 MAX_SITES = 20_000
@@ -38,6 +38,8 @@ class Tracker:
             site, move = guess
         else:
             site, move = self._look_up(op, innermost)
+            if site.is_cut_off:
+                return site  # its loops are not known, so it leaves the counts alone
         if self.counting:
             self.site = site
             if move is not None:
@@ -55,6 +57,8 @@ class Tracker:
             site = _new_site(key, Site(op, innermost, self.boundary))
         elif any(each.reference() is None for each in site.modules):
             site.read(innermost)  # a new module has been given a dead one's id
+        if site.is_cut_off:
+            return site, None
         earlier = self.site
         if earlier not in site.moves:
             site.moves[earlier] = site.move_from(earlier)
@@ -92,7 +96,9 @@ def _is_under(looping: FrameType, bookmark: Bookmark) -> bool:
 def _key_of(op: str, frame: FrameType | None, boundary: CodeType | None) -> tuple[Any, ...]:
     """Of ids, because code objects hash slowly, and equal ones can come from different files."""
     parts: list[Any] = [op, id(boundary)]
-    while frame is not None:
+    for _ in range(MAX_FRAMES):
+        if frame is None:
+            break
         code = frame.f_code
         callee = frame.f_locals["self"] if code is MODULE_CALL else code
         parts += id(callee), frame.f_lasti

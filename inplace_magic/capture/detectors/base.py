@@ -15,7 +15,7 @@ from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
-from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 
 
@@ -57,7 +57,11 @@ class Use(NamedTuple):
         node = nodes.running_node()
         if node is None:
             return saver
-        return saver._replace(node=node.name(), node_number=nodes.node_number(node))
+        slot = saver.slot
+        if slot is None and slots.SLOTS_ARE_OPEN:
+            holding = (each for each in slots.slots_of(node) or () if each.content is self.packed)
+            slot = next((each.name for each in holding), None)
+        return saver._replace(node=node.name(), node_number=nodes.node_number(node), slot=slot)
 
 
 class BackwardError(NamedTuple):
@@ -107,6 +111,9 @@ class Detector:
         """Says whether it has explained the error."""
         return False
 
+    def before_backward(self, run: EngineRun) -> None:
+        """The engine is about to run, perhaps inside another backward."""
+
     def on_use(self, use: Use) -> bool:
         """Says whether it has found the tensor spoiled."""
         return False
@@ -117,6 +124,9 @@ class Detector:
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         """Says whether it has explained the error."""
         return False
+
+    def at_backward_end(self) -> None:
+        """The outermost backward has ended, in whatever way."""
 
     def at_check_end(self, log: FaultLog) -> None:
         """One check is ending, and its frames are still there. Outer ones may go on."""

@@ -32,7 +32,7 @@ class LineTracer:
 
     def start(self) -> bool:
         """False if another trace function is in the way."""
-        if self.is_on or threading.get_ident() != self._thread:
+        if self._is_tracing() or threading.get_ident() != self._thread:
             return True
         if sys.gettrace() is not None:
             return False
@@ -45,7 +45,7 @@ class LineTracer:
         return True
 
     def stop(self) -> None:
-        if self.is_on and sys.gettrace() == self._on_call:
+        if self._is_tracing():
             sys.settrace(None)
         for frame in outward_from(calling_frame()):
             if frame.f_trace == self._on_line:
@@ -55,7 +55,7 @@ class LineTracer:
 
     def running_frame(self) -> FrameType | None:
         """The innermost frame that is being traced."""
-        return _innermost_traced(calling_frame()) if self.is_on else None
+        return _innermost_traced(calling_frame()) if self._is_tracing() else None
 
     def is_alone(self) -> bool:
         """Whether every other thread belongs to the notebook or the test runner."""
@@ -67,6 +67,10 @@ class LineTracer:
                 if packages.isdisjoint(_HOST_THREADS):
                     return False
         return True
+
+    def _is_tracing(self) -> bool:
+        """A debugger replaces our trace function, and its `continue` leaves none."""
+        return self.is_on and sys.gettrace() == self._on_call
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         if not _is_traced(frame):

@@ -16,6 +16,7 @@ from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.exposure import Exposure
 from inplace_magic.capture.detectors.line_tracer import LineTracer
 from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.variables import variables_of
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.records import SavedRecord
@@ -25,8 +26,8 @@ from inplace_magic.capture.torch_api.nodes import next_node_number
 from inplace_magic.code import source
 
 _CANNOT_TRACE = (
-    "A debugger or coverage tool is tracing this thread, so --deep cannot name the line of a "
-    "write that is made outside torch."
+    "A debugger or coverage tool has taken over the tracing of this thread, so --deep cannot name "
+    "the line of a write that is made outside torch."
 )
 
 
@@ -55,6 +56,8 @@ class OutsideWrites(Detector):
             frame = self._tracer.running_frame()
             if frame is not None:
                 self._blame(record, frame, frame.f_lasti)
+            elif record.exposed:
+                self.services.checks.note(_CANNOT_TRACE)
 
     def close(self) -> None:
         self._tracer.stop()
@@ -113,7 +116,7 @@ def _statement_touches(frame: FrameType, offset: int, record: SavedRecord) -> bo
     used = set()
     for part in _assigned_in(statement) or [statement]:
         used |= {node.id for node in ast.walk(part) if isinstance(node, ast.Name)}
-    scope = {**frame.f_globals, **frame.f_locals}
+    scope = {**frame.f_globals, **variables_of(frame)}
     near = Names([{name: scope[name] for name in used if name in scope}])
     memory = values.memory_of(record.current())
     return any(values.lies_in(variable.value, memory) for variable in near.variables)

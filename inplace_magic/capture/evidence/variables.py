@@ -50,9 +50,9 @@ def visible_namespaces(
     for frame in outward_from(calling_frame(), boundary):
         origin = source.origin_of(frame.f_code.co_filename)
         if origin == "user":
-            found[:0] = [frame.f_globals, frame.f_locals]
+            found[:0] = [frame.f_globals, variables_of(frame)]
         elif libraries and origin == "library" and frame.f_code is not boundary:
-            found.insert(0, frame.f_locals)
+            found.insert(0, variables_of(frame))
     return found
 
 
@@ -77,6 +77,13 @@ def visible_in(frame: types.FrameType) -> dict[str, Any]:
         if _is_public(name) and name not in SHELL_NAMES:
             found.setdefault(name, value)
     return {name: value for name, value in found.items() if name.isidentifier()}
+
+
+def variables_of(frame: types.FrameType) -> Namespace:
+    """Its own, whether it runs a function, a class's body or a module."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return locals_of(frame)
+    return frame.f_locals
 
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def relax(monitor: Monitor) -> None:
 def adopt_live_graphs(monitor: Monitor) -> None:
     journal = monitor.calls.journal
     is_first = monitor.adopted_below is None
+    running = [root for run in monitor.backwards.runs for root in run.roots]
     if not (is_first or journal.outputs) or in_transform() or not hooks_allowed():
         return
     outputs = journal.take_outputs()
@@ -41,12 +42,14 @@ def adopt_live_graphs(monitor: Monitor) -> None:
     def enter(node: Node, call: Call | None) -> bool:
         if call is None and not slots.SLOTS_ARE_OPEN:
             return False  # it may have the user's hooks, which a look at its slots would run
-        if nodes.node_number(node) < floor or slots.is_freed(node):
+        if nodes.node_number(node) < floor:
             return False
+        if slots.is_freed(node):
+            return bool(running)  # a backward that is under way has yet to reach what is behind it
         _adopt(monitor, node, call)
         return True
 
-    monitor.calls.walk(map(nodes.anchor, outputs), enter=enter)
+    monitor.calls.walk([*map(nodes.anchor, outputs), *running], enter=enter)
     # A hooked op leaves no output in the journal, which would lose its way to the older nodes.
     if monitor.hooking or journal.is_full:
         monitor.calls.settle()

@@ -63,12 +63,14 @@ class _RunningBackward:
 
     def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
-        replay = inside.replay
+        replay, outer_runs = inside.replay, monitor.backwards.runs
         # The mode is off here, and would miss hooks, custom backward code and recomputation.
         mode_was_off = not modes.is_on_stack(monitor.mode)
         failure = None
         try:
             self._set_running(self._outer or self._backward)
+            monitor.backwards.runs = [*outer_runs, self._run]
+            self._announce()
             if mode_was_off:
                 modes.push_mode(monitor.mode)
             gradients = engine(*args, **kwargs)
@@ -83,6 +85,7 @@ class _RunningBackward:
                 self._tell_detectors(failure)
             finally:
                 failure = None  # its traceback holds this frame
+                monitor.backwards.runs = outer_runs
                 self._set_running(self._outer)
                 self._end()
         if self._request.makes_graph:
@@ -94,6 +97,11 @@ class _RunningBackward:
         monitor.backwards.running = backward
         monitor.calls.tracker.counting = backward is None
         monitor.choose_path()
+
+    @guarded
+    def _announce(self) -> None:
+        for detector in self._monitor.detectors:
+            detector.before_backward(self._run)
 
     @guarded
     def _tell_detectors(self, error: RuntimeError | None) -> None:
@@ -114,6 +122,8 @@ class _RunningBackward:
             return
         monitor = self._monitor
         try:
+            for detector in monitor.detectors:
+                detector.at_backward_end()
             monitor.flows.end_backward(self._backward.call)
             monitor.checks.hand_out_waiting(self._run)
         finally:

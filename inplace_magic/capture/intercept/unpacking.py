@@ -16,7 +16,7 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.intercept import errors
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved import unpacked, values
 from inplace_magic.capture.saved.packed import PackedRecord
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage
@@ -35,14 +35,19 @@ def unpack(record: PackedRecord) -> Tensor:
         with overrides_disabled():
             if version(tensor) == record.version:
                 return tensor
+    if unpacked.substitutes.tensors is not None:
+        return unpacked.substitutes.tensors[record]
     try:
         if tensor is None:
-            return _unpack_for_user(record)
-        with overrides_disabled():
-            return _unpack_at_risk(record, tensor)
+            tensor = _unpack_for_user(record)
+        else:
+            with overrides_disabled():
+                tensor = _unpack_at_risk(record, tensor)
     except BaseException as error:
         hide_own_frames(error)
         raise
+    unpacked.keep(record, tensor)
+    return tensor
 
 
 never_compile(unpack)

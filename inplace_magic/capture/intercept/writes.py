@@ -60,9 +60,10 @@ class Writing:
         if not self.matters:
             return
         adopt.adopt_live_graphs(self._monitor)
+        index = self._args[1] if self._op.name == "__setitem__" else ...
         for target in self._targets:
             if target.may_be_saved:
-                for record in records.records_on(target.tensor):
+                for record in records.records_in_reach(target.tensor, index):
                     self._consider(record, target)
 
     @guarded

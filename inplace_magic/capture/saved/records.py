@@ -12,6 +12,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.reach import Reach
 from inplace_magic.capture.saved.values import Layout
 from inplace_magic.capture.saved.weak_list import WeakList
 from inplace_magic.capture.saved.write_log import LoggedWrite, WriteLog
@@ -22,6 +23,7 @@ from inplace_magic.trace import Route
 
 MAX_WRITES = 16  # distinct lines that are blamed for one tensor
 MAX_COUNTED = 1000  # records on one storage, past which its holders are not counted
+MANY = 32  # records on one storage, from which a `Reach` is quicker than a look at each
 
 
 class Saver(NamedTuple):
@@ -107,7 +109,7 @@ class SavedRecord:
         if self.original is None:
             tensor = self.current()
             if tensor is not None:
-                self.original = values.copy_of(tensor)
+                self.original = tracked_storage(tensor).copy_of(tensor)
 
     def blame(self, write: LoggedWrite) -> None:
         instruction = write.call.site.instruction
@@ -144,7 +146,7 @@ class SavedRecord:
             self.latest = None
             self.writes = ()
             return False
-        self.latest = values.copy_of(tensor)
+        self.latest = tracked_storage(tensor).copy_of(tensor)
         return True
 
 
@@ -159,9 +161,15 @@ class TrackedStorage:
         self._records: WeakList[SavedRecord] = WeakList()
         self.every_record: WeakList[SavedRecord] = WeakList()  # also those that are spoiled
         self.write_log = WriteLog()
+        self._reach: Reach | None = None  # only once there are many records
+        self._not_in_reach: WeakList[SavedRecord] = WeakList()
+        self._copies: dict[Layout, weakref.ref[Tensor]] = {}  # the latest of each region
+        self._prune_at = MANY
 
     def add(self, record: SavedRecord) -> None:
         self._records.add(record)
+        if self._reach is not None:
+            self._not_in_reach.add(record)
         self.every_record.add(record)
 
     def records(self) -> list[SavedRecord]:
@@ -169,6 +177,38 @@ class TrackedStorage:
         following = [record for record in self._records.alive() if record.storage is self]
         self._records.replace(following)
         return following
+
+    def within_reach_of(self, target: Tensor, index: object) -> list[SavedRecord]:
+        """`records`, or none if a write to `target[index]` is sure to spare them all."""
+        if len(self._records) < MANY or not tensors.is_dense(target):
+            self._reach = None
+            return self.records()
+        fresh = self._not_in_reach.drain()
+        if self._reach is None:
+            self._reach, fresh = Reach(target), self.records()
+        for record in fresh:
+            tensor = record.current()
+            if tensor is not None:
+                self._reach.add(tensor, has_version=record.tensor is not None)
+        if self._reach.is_spared_by(target, index):
+            return []
+        self._reach = None  # it may have marks for records that have died
+        return self.records()
+
+    def copy_of(self, tensor: Tensor) -> Tensor | None:
+        """A copy that nobody may write to: a weight that 200 steps have saved gets only one."""
+        if not tensors.is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+            return values.copy_of(tensor)
+        layout = Layout.of(tensor)
+        copy = self._copies[layout]() if layout in self._copies else None
+        if copy is None or values.differ(copy, tensor):
+            copy = values.copy_of(tensor)
+        if copy is not None:
+            self._copies[layout] = weakref.ref(copy)
+        if len(self._copies) > self._prune_at:
+            self._copies = {key: ref for key, ref in self._copies.items() if ref() is not None}
+            self._prune_at = 2 * len(self._copies) + MANY
+        return copy
 
     def log(self, tensor: Tensor, write: LoggedWrite) -> None:
         if self._storage is not None:
@@ -181,13 +221,13 @@ class TrackedStorage:
 
 # These outlive a check, as graphs do: a later cell can run the backward.
 _tracked: dict[int, TrackedStorage] = {}
-_WITHOUT_STORAGE = TrackedStorage(None)  # sparse tensors and the like, told apart by their records
+_WITHOUT_STORAGE = TrackedStorage(None)  # nested tensors and the like, told apart by their records
 # Most saved tensors are freed before anything is written, and never need their storage looked up.
 unfiled: WeakList[SavedRecord] = WeakList()
 
 
 def tracked_storage(tensor: Tensor) -> TrackedStorage:
-    storage = tensors.storage_of(tensor)
+    storage = tensors.storage_of(tensors.dense_part(tensor))
     if storage is None:
         return _WITHOUT_STORAGE
     tracked = _tracked.get(id(storage))
@@ -202,11 +242,17 @@ def records_on(tensor: Tensor) -> list[SavedRecord]:
     return tracked_storage(tensor).records()
 
 
+def records_in_reach(target: Tensor, index: object) -> list[SavedRecord]:
+    """The records that a write to `target[index]` could spoil, and perhaps others."""
+    _file_records()
+    return tracked_storage(target).within_reach_of(target, index)
+
+
 def all_records_on(tensor: Tensor) -> list[SavedRecord] | None:
     """Each that may hold a tensor on this one's storage. None if there are too many."""
     _file_records()
     tracked = tracked_storage(tensor)
-    if tracked is _WITHOUT_STORAGE or len(tracked.every_record) > MAX_COUNTED:
+    if tensors.storage_of(tensor) is None or len(tracked.every_record) > MAX_COUNTED:
         return None
     alive = dict.fromkeys(tracked.every_record.alive())
     # `.data =` moves a tensor to another storage, and its record with it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.tensors import is_dense, is_real
+from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_real
+from inplace_magic.trace import LARGEST_ERROR
 
 
 class Layout(NamedTuple):
@@ -42,14 +44,18 @@ class Layout(NamedTuple):
 
 
 def overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
+    return max(first.start, second.start) < min(first.stop, second.stop)
 
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors on one storage can have an element in common."""
-    if not (is_dense(first) and is_dense(second)):
-        return False
-    return overlap(Layout.of(first).extent, Layout.of(second).extent)
+    return overlap(extent_of(first), extent_of(second))
+
+
+def extent_of(tensor: Tensor) -> range:
+    """The bytes of its storage that its values lie among. Empty where that is not known."""
+    tensor = dense_part(tensor)
+    return Layout.of(tensor).extent if is_dense(tensor) else range(0)
 
 
 def memory_of(value: object) -> range | None:
@@ -96,6 +102,7 @@ def copy_of(tensor: Tensor) -> Tensor | None:
 @unobserved
 def differ(copy: Tensor, tensor: Tensor) -> bool:
     """False too where the two cannot be compared, since that is no evidence of a fault."""
+    copy, tensor = dense_part(copy), dense_part(tensor)
     if not is_readable(tensor) or not is_dense(copy):
         return False
     if copy.shape != tensor.shape:
@@ -103,10 +110,35 @@ def differ(copy: Tensor, tensor: Tensor) -> bool:
     tensor = tensor.detach().to(copy.device)
     if copy.dtype != tensor.dtype:
         return True
+    if copy.is_complex():  # some ops are missing for ComplexHalf
+        copy, tensor = _as_real(copy), _as_real(tensor)
     if torch.equal(copy, tensor):
         return False
     both_nan = (copy != copy) & (tensor != tensor)
     return not bool(((copy == tensor) | both_nan).all())
+
+
+@unobserved
+def relative_error(true: Tensor, found: Tensor) -> float:
+    """The norm of the difference over the true norm, up to `LARGEST_ERROR`. A NaN equals a NaN."""
+    true, found = _as_real(true.to_dense()), _as_real(found.to_dense())
+    if not differ(true, found):
+        return 0.0
+    if true.shape != found.shape:
+        return LARGEST_ERROR
+    if true.dtype is not torch.float64:
+        true, found = true.float(), found.float()  # on their own device, which may have no float64
+    same = (true == found) | (true.isnan() & found.isnan())
+    gaps, finite = (true - found).masked_fill(same, 0), true.nan_to_num(0, 0, 0)
+    scale = gaps.abs().max()  # so that no square underflows
+    error = float((gaps / scale).norm() / (finite / scale).norm())
+    if math.isnan(error):
+        return LARGEST_ERROR
+    return min(max(error, sys.float_info.min), LARGEST_ERROR)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 @unobserved

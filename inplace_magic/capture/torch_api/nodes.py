@@ -127,6 +127,22 @@ def run_by_hand(node: Node) -> None:
         node(*zeros)
 
 
+def is_built_in(node: Node) -> bool:
+    """Whether its backward is torch's own, and not that of a Function in Python or in C++."""
+    return getattr(_C._functions, type(node).__name__, None) is type(node)
+
+
+def wanted_gradients(node: Node, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Call a built-in node. None stands for each result that the running backward would drop."""
+    results = node(*incoming)
+    if not isinstance(results, tuple):
+        results = (results,)
+    wanted = []
+    for result, (child, _) in zip(results, node.next_functions, strict=True):
+        wanted.append(result if child is not None and gets_gradient(child) else None)
+    return wanted
+
+
 def gets_gradient(node: Node) -> bool:
     """Whether the running backward sends this node a gradient."""
     try:

@@ -67,7 +67,9 @@ class Slot(NamedTuple):
     @property
     def values_unused(self) -> bool:
         """In training, BatchNorm's backward gets the running statistics and does not use them."""
-        return self.name.startswith("running_") and getattr(self.node, "_saved_training", False)
+        if not self.name.startswith("running_"):
+            return False
+        return any(getattr(self.node, name, False) for name in ("_saved_training", "_saved_train"))
 
     def unpack(self) -> Tensor | None:
         """Read the slot as backward would."""

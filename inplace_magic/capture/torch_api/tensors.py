@@ -18,6 +18,7 @@ _C: Any = torch._C
 _set_versions = _C._autograd._unsafe_set_version_counter
 _storage_users = _C._storage_Use_Count
 _tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
@@ -88,6 +89,18 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether its values lie in one storage, at strides."""
     special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
     return not special and is_real(tensor) and _C._has_storage(tensor)
+
+
+def dense_part(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, on the same memory, and any other tensor itself."""
+    if tensor.layout is torch.strided or tensor.layout not in _SPARSE or not is_real(tensor):
+        return tensor
+    return _sparse_values(tensor)
+
+
+@unobserved
+def _sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
 
 def is_number(tensor: Tensor) -> bool:

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api.messages import VERSION_ERROR
+from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.capture.torch_api.tensors import version
 
 _TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+_LAYOUTS = {torch.sparse_coo: "Sparse", **dict.fromkeys(_COMPRESSED, "SparseCsr")}
 
 
 def version_error(tensor: Tensor, expected: int, node: str | None, output: int) -> RuntimeError:
@@ -37,13 +40,22 @@ def version_error(tensor: Tensor, expected: int, node: str | None, output: int) 
 
 def _type_text(tensor: Tensor) -> str:
     """C++'s name for the type, of which PyTorch translates only the oldest into Python's."""
-    scalar = tensor.type().rpartition(".")[2].removesuffix("Tensor")
-    device = tensor.device.type
-    if scalar in _TRANSLATED and device in ("cpu", "cuda"):
-        return tensor.type()
-    layout = "Sparse" if tensor.is_sparse else ""
-    backend = "Meta" if device == "meta" else device.upper()
-    return f"{layout}{backend}{scalar}Type"
+    scalar, device = _scalar_name(tensor.dtype), tensor.device.type
+    layout = _LAYOUTS.get(tensor.layout, "")
+    if scalar not in _TRANSLATED or device not in ("cpu", "cuda"):
+        backend = "Meta" if device == "meta" else device.upper()
+        return f"{layout}{backend}{scalar}Type"
+    module = "torch.cuda" if device == "cuda" else "torch"
+    if tensor.is_sparse:
+        return f"{module}.sparse.{scalar}Tensor"
+    return f"{layout}{module}.{scalar}Tensor"
+
+
+@unobserved
+def _scalar_name(dtype: torch.dtype) -> str:
+    """From a view, since to make a tensor of some dtypes gives a warning."""
+    sample = torch.empty(16, dtype=torch.uint8, device="cpu").view(dtype)
+    return sample.type().removeprefix("torch.").removesuffix("Tensor")
 
 
 def _size_text(tensor: Tensor) -> str:

@@ -11,7 +11,7 @@ from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.training.graph import BackwardGraph
-from inplace_magic.diagnose.wording import op_name
+from inplace_magic.diagnose.wording import how_far_off, op_name
 from inplace_magic.options import Options
 from inplace_magic.trace import Route, SilentWrite, Trace
 
@@ -86,8 +86,18 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             text = self._overwritten_after()
         if fault.severity == "latent":
             return f"{text}; {overwritten.LATENT}"
-        wrong = "would be wrong without --keep-going" if fault.true_gradient else "is wrong"
-        return f"{text}: PyTorch raised nothing, and the gradient {wrong}"
+        return f"{text}: PyTorch raised nothing, and {self._harm()}"
+
+    def _harm(self) -> str:
+        fault = self.fault
+        if fault.error_size is None:
+            if fault.true_gradient:
+                return "without --keep-going backward would get the changed values"
+            return "backward was given the changed values"
+        size = how_far_off(fault.error_size, at_worst=fault.count > 1)
+        if fault.true_gradient:
+            return f"without --keep-going {self._saver}'s gradient would be {size}"
+        return f"{self._saver}'s gradient is {size}"
 
     def advice(self) -> str:
         for_route = f"{_ROUTES[self.fault.route].advice}."

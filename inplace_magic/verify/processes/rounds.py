@@ -130,7 +130,7 @@ class Rounds:
 
 def _faults_in(report: Report) -> set[tuple[str, str]]:
     """In a form that stays the same when an edit only moves their lines."""
-    found = set()
+    found: set[tuple[str, str]] = set()
     for finding in report.errors:
         for label in finding.labels:
             lines = split_lines(report.sources[label.source].text)

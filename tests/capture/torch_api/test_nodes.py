@@ -193,3 +193,17 @@ def test_a_compiled_graphs_function_is_recognised():
     node = torch.compile(lambda tensor: tensor.sin(), backend="aot_eager")(leaf()).grad_fn
     assert nodes.is_compiled_function(nodes.custom_function_of(node))
     assert not nodes.is_compiled_function(Product)
+
+
+def test_a_built_in_node_is_told_from_a_custom_one():
+    assert nodes.is_built_in(leaf().exp().grad_fn)
+    assert not nodes.is_built_in(Same.apply(leaf()).grad_fn)
+
+
+def test_a_node_that_is_called_in_a_backward_gives_only_the_gradients_that_it_asks_for():
+    first, second = leaf(), leaf()
+    product, seen = first * second, []
+    node = product.grad_fn
+    node.register_hook(lambda _, incoming: seen.extend(nodes.wanted_gradients(node, incoming)))
+    product.sum().backward(inputs=[second])
+    assert seen[0] is None and torch.equal(seen[1], first)

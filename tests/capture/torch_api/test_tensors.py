@@ -167,3 +167,11 @@ def test_memory_of_numpys_or_of_other_processes_is_not_a_tensors_own():
     assert tensors.owns_its_memory(torch.ones(3))
     assert not tensors.owns_its_memory(torch.from_numpy(torch.ones(3).numpy().copy()))
     assert not tensors.owns_its_memory(torch.ones(3).share_memory_())
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_the_dense_part_of_a_sparse_tensor_is_its_own_memory(layout):
+    sparse, dense = torch.eye(2).to_sparse(layout=layout), torch.eye(2)
+    tensors.dense_part(sparse).mul_(3)
+    assert torch.equal(sparse.to_dense(), 3 * dense)
+    assert tensors.dense_part(dense) is dense
