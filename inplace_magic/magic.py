@@ -52,8 +52,9 @@ class CellCheck:
         except UnsupportedTorch as error:
             raise UsageError(str(error)) from None
 
-    def raised_for_a_finding(self) -> bool:
+    def raised_for_a_finding(self, error: BaseException) -> bool:
         """Whether the report explains an error that PyTorch raises. This ends the recording."""
+        self.watcher.explains(error)
         return any(finding.kind != "silent" for finding in self.watcher.stop().errors)
 
     def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
@@ -91,12 +92,13 @@ class CellCheck:
                 self._show(selection.errors_only(report))
             return
         report, old_graphs = selection.without_old_graphs(report)
-        if old_graphs and not (report.findings or report.notes or report.accepted):
+        has_more = report.findings or report.notes or report.accepted or report.inconclusive
+        if old_graphs and not has_more:
             terminal.write(f"autograd-check: no error. {old_graphs}", sys.stdout)
             return
         if old_graphs:
             report = replace(report, notes=(*report.notes, old_graphs))
-        if report.findings or old_graphs or not self.flags.quiet:
+        if report.findings or report.inconclusive or old_graphs or not self.flags.quiet:
             self._show(report)
 
     def _show(self, report: Report) -> None:
@@ -151,6 +153,9 @@ class AutogradMagics(Magics):
         check = CellCheck(self.shell, flags, None, typed, run_body.__code__)
         try:
             value = run_body(self.shell, typed)
+        except RuntimeError as error:
+            check.watcher.explains(error)
+            raise
         finally:
             report = check.finish()
         if flags.output:
@@ -234,7 +239,7 @@ class AutogradMagics(Magics):
             for check in (*reversed(self._checks), self._automatic):
                 if check is None or check.cell is not cell:
                     break
-                explained |= check.raised_for_a_finding()
+                explained |= check.raised_for_a_finding(error)
         return explained
 
     def _was_diagnosed(self) -> bool:

@@ -2,6 +2,8 @@
 
 import os
 
+OWN_FAULT = "inplace-magic met a fault of its own"
+
 
 class UnsupportedTorch(RuntimeError):
     """The installed torch lacks some private API that a check relies on."""
@@ -24,6 +26,6 @@ def own_fault_note(error: Exception) -> str:
     if is_strict():
         raise error
     return (
-        f"inplace-magic met a fault of its own ({type(error).__name__}: {error}). "
+        f"{OWN_FAULT} ({type(error).__name__}: {error}). "
         "Your code ran as usual, but this report may be incomplete."
     )

@@ -226,6 +226,7 @@ class Report:
     backwards: int = 0
     rank: int | None = None
     flows: LineFlows = LineFlows()
+    inconclusive: tuple[str, ...] = ()  # why a lack of findings would be no all-clear
 
     @property
     def errors(self) -> tuple[Finding, ...]:

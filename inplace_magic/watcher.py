@@ -68,11 +68,17 @@ class Watcher:
         return self.report
 
     def explains(self, error: BaseException) -> bool:
-        """Whether the running check has met a fault for which PyTorch raises such an error."""
+        """Whether the running check has met a fault for which PyTorch raises such an error.
+
+        Ask this of the error that ends the checked code. If none has, there is no all-clear.
+        """
         if self._check is None or not is_autograd_error(error):
             return False
         faults = self._check.so_far().faults
-        return any(fault.severity == "error" and fault.kind != "silent" for fault in faults)
+        if any(fault.severity == "error" and fault.kind != "silent" for fault in faults):
+            return True
+        self._check.note_unexplained(error)
+        return False
 
     def __enter__(self) -> Watcher:
         caller = sys._getframe().f_back
@@ -86,6 +92,8 @@ class Watcher:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error is not None:
+            self.explains(error)
         report = self.stop()
         if error is not None and report.errors and is_autograd_error(error):
             diagnosis = f"\n{report}"

@@ -7,6 +7,7 @@ The map. Each part imports only from those below it.
     monitor.py                what nested checks share, and the list of detectors
     detectors/                one for each way that a fault is found, with its own state
     open_checks.py            hands what is found to each running check
+    tasks.py                  which of those checks belong to the running asyncio task
     fault_log.py              one check's faults, and the evidence that it owns
     incident.py               a fault as it is met
     training/                 who learns from what, and a snapshot of a loop that went wrong

@@ -49,6 +49,7 @@ class Check:
     def start(self) -> None:
         """Call `withdraw` if this raises, as it does with `UnsupportedTorch`."""
         monitor = self._monitor
+        monitor.checks.tasks.enter(self._log)
         monitor.set_checks([*monitor.checks.logs, self._log])
         if self._log.trace.options.eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -73,6 +74,10 @@ class Check:
     def so_far(self) -> Trace:
         """The faults that have been met until now, without the graph or the flows."""
         return self._log.so_far()
+
+    def note_unexplained(self, error: BaseException) -> None:
+        """For an error of autograd that has ended the checked code, and that no fault explains."""
+        self._log.note_unexplained(str(error))
 
     def withdraw(self) -> None:
         """Safe to repeat, and finishes even if it is interrupted."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,8 @@ SilentFaultListener = Callable[[Trace], None]
 
 MAX_FAULTS = 200  # distinct ones, by their lines
 MAX_GRAPHS = 8
+MAX_UNEXPLAINED = 3
+MAX_QUOTED = 120  # characters of an error
 
 
 @dataclass
@@ -82,6 +85,12 @@ class FaultLog:
     def note(self, text: str) -> None:
         if text not in self.trace.notes:
             self.trace.notes.append(text)
+
+    def note_unexplained(self, message: str) -> None:
+        first_line = textwrap.shorten(message.partition("\n")[0], MAX_QUOTED, placeholder=" …")
+        unexplained = self.trace.unexplained
+        if first_line not in unexplained and len(unexplained) < MAX_UNEXPLAINED:
+            unexplained.append(first_line)
 
     def names(self) -> Names:
         """What the check's namespace and the running frames hold now."""

@@ -1,4 +1,4 @@
-"""The checks that are running on one thread. Whatever is found goes to each of them."""
+"""The checks that are running on one thread. What is found goes to each that it concerns."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.tasks import TaskChecks
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.options import Options
 
@@ -18,6 +19,7 @@ class OpenChecks:
     def __init__(self, backwards: BackwardLog) -> None:
         self.logs: list[FaultLog] = []  # outermost first
         self.options = Options()
+        self.tasks = TaskChecks()
         self._backwards = backwards
         self._waiting: list[Incident] = []
         self._copied_bytes = 0
@@ -25,6 +27,7 @@ class OpenChecks:
 
     def set_logs(self, logs: list[FaultLog]) -> None:
         self.logs = logs
+        self.tasks.keep_only(logs)
         self.options = Options(
             deep=any(log.trace.options.deep for log in logs),
             keep_going=any(log.trace.options.keep_going for log in logs),
@@ -32,11 +35,21 @@ class OpenChecks:
         if not logs:
             self._waiting = []
 
+    def concerned(self) -> list[FaultLog]:
+        """The checks that the running code is under."""
+        others = self.tasks.of_other_tasks()
+        return [log for log in self.logs if log.began not in others]
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the running code is under --keep-going."""
+        return any(log.trace.options.keep_going for log in self.concerned())
+
     def report(self, incident: Incident, roots: Sequence[Node | None] = ()) -> None:
         """Inside a backward it waits, since the user's frames may be on another thread."""
         running = self._backwards.running
         if running is None:
-            for log in self.logs:
+            for log in self.concerned():
                 log.add([incident], roots)
         else:
             incident.backward = running.call
@@ -46,12 +59,16 @@ class OpenChecks:
         """Once the outermost backward has ended."""
         waiting, self._waiting = self._waiting, []
         if waiting:
-            for log in self.logs:
+            for log in self.concerned():
                 log.add(waiting, ended.roots, ended)
 
     def note(self, text: str) -> None:
         for log in self.logs:
             log.note(text)
+
+    def note_unexplained(self, message: str) -> None:
+        for log in self.concerned():
+            log.note_unexplained(message)
 
     def count_copy(self, copy: object, size: int) -> None:
         """Count memory that --keep-going takes, once, and for as long as the copy lives."""

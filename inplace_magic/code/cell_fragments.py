@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from types import CodeType
 
 from inplace_magic.code.cell_text import Transform, line_map, magic_call
-from inplace_magic.code.source import codes_in, split_lines
+from inplace_magic.code.running_code import codes_in
+from inplace_magic.code.source import split_lines
 
 FILENAMES = {
     "time": ("<timed exec>", "<timed eval>"),

@@ -19,6 +19,7 @@ from types import CodeType
 from typing import Literal
 
 from inplace_magic.code.bindings import BindingIndex, Scope
+from inplace_magic.code.running_code import is_outdated
 from inplace_magic.report import Source
 
 Origin = Literal["user", "library", "torch"]
@@ -187,6 +188,7 @@ class Place:
     line: int
     document: Document | None = None  # None in torch, and for code whose text is gone
     node: ast.expr | ast.stmt | None = None
+    edited: bool = False  # its file has changed since this code was compiled
 
     @property
     def label(self) -> str:
@@ -206,6 +208,8 @@ class Place:
     def code(self) -> str:
         if self.document:
             return self.document.line(self.line).strip()
+        if self.edited:
+            return ""
         return linecache.getline(self.filename, self.line).strip()
 
     @property
@@ -232,24 +236,17 @@ def documents_near(stack: Sequence[Place]) -> list[Document]:
     return [place.document for place in reversed(stack) if place.document] + known_cells()
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """This code, and that of every function within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
 def locate(code: CodeType, offset: int) -> Place:
     """The place of the instruction at `offset`, a frame's `f_lasti`."""
     origin = origin_of(code.co_filename)
     line, end_line, column, end_column = _positions(code, id(code))[max(offset, 0) // 2]
     line = line or code.co_firstlineno
-    document = None
-    if origin != "torch":
-        document = document_of(code)
-    if document is None:
+    if origin == "torch":
         return Place(code.co_filename, code.co_qualname, origin, line)
+    document = document_of(code)
+    if document is None:
+        edited = _on_disk(code.co_filename) is not None
+        return Place(code.co_filename, code.co_qualname, origin, line, edited=edited)
     line, end_line = document.typed_line(line), document.typed_line(end_line or line)
     node = document.node_at((line, end_line, column, end_column))
     return Place(code.co_filename, code.co_qualname, origin, line, document, node)
@@ -262,17 +259,24 @@ def _positions(code: CodeType, identity: int) -> list[Span]:
 
 
 def document_of(code: CodeType) -> Document | None:
+    """The text that this code was compiled from, if it can still be had."""
     for resolver in reversed(resolvers):
         if document := resolver(code):
             return document
     filename = code.co_filename
-    with contextlib.suppress(OSError, ValueError, SyntaxError):
-        status = os.stat(filename)
-        return _read_file(os.path.abspath(filename), status.st_mtime_ns, status.st_size)
+    if document := _on_disk(filename):
+        return None if is_outdated(code, document.source.text) else document
     text = "".join(linecache.getlines(filename))
     if not text:
         return None
     return _from_text(filename, text)
+
+
+def _on_disk(filename: str) -> Document | None:
+    with contextlib.suppress(OSError, ValueError, SyntaxError):
+        status = os.stat(filename)
+        return _read_file(os.path.abspath(filename), status.st_mtime_ns, status.st_size)
+    return None
 
 
 @functools.lru_cache(maxsize=4096)

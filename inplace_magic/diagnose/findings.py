@@ -67,6 +67,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
         backwards=trace.backwards,
         rank=trace.rank,
         flows=line_flows,
+        inconclusive=tuple(notes.reasons_for_doubt(trace)),
     )
 
 
@@ -85,7 +86,11 @@ def _finding(group: Group, trace: Trace) -> Finding:
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
-        notes=(*lead.notes(trace), *_outcome(group, trace.options)),
+        notes=(
+            *notes.edited_files(lead.calls),
+            *lead.notes(trace),
+            *_outcome(group, trace.options),
+        ),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
         true_gradient=all(each.true_gradient for each in met),

@@ -66,6 +66,8 @@ class Labeller:
 
     def _labels_of(self, event: Event) -> Iterator[Label]:
         call, role = event.call, event.role
+        if call and call.edited_place and role in _INSIDE_CALLER:
+            yield from self._calling(call.user_place, role)
         place = shown_place(call) if call else None
         if call is None or place is None or place.document is None:
             return
@@ -80,14 +82,17 @@ class Labeller:
             node = place.statement
         label = self._span(role, place.document, place.line, node, event.text)
         yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
-        caller = _caller(call, place, always=role == "write")
-        if caller and caller.document and role in _INSIDE_CALLER:
-            text = f"the {_INSIDE_CALLER[role]} happens inside this call"
-            yield self._span("caller", caller.document, caller.line, caller.node, text)
+        if role in _INSIDE_CALLER:
+            yield from self._calling(_caller(call, place, always=role == "write"), role)
         within = event.within
         if within and within.document and within is not place:
             text = "it was saved in this forward pass"
             yield self._span("caller", within.document, within.line, within.node, text)
+
+    def _calling(self, caller: Place | None, role: str) -> Iterator[Label]:
+        if caller and caller.document:
+            text = f"the {_INSIDE_CALLER[role]} happens inside this call"
+            yield self._span("caller", caller.document, caller.line, caller.node, text)
 
     def _span(
         self, role: str, document: Document, line: int, node: ast.expr | ast.stmt | None, text: str

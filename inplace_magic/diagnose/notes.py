@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from inplace_magic.diagnose.variables import Variables
+from inplace_magic.own_faults import OWN_FAULT
 from inplace_magic.quantities import format_bytes
 from inplace_magic.trace import SavedMutated, TorchCall, Trace
 
@@ -24,6 +25,13 @@ def about_run(trace: Trace) -> Iterator[str]:
         yield f"The copies for --keep-going took {format_bytes(trace.copied_bytes)} at their peak."
     if trace.options.eager:
         yield "--eager ran any compiled code uncompiled, so results can differ from a plain run's."
+
+
+def reasons_for_doubt(trace: Trace) -> Iterator[str]:
+    for message in trace.unexplained:
+        yield f'PyTorch raised an error that this check cannot explain ("{message}")'
+    if any(note.startswith(OWN_FAULT) for note in trace.notes):
+        yield OWN_FAULT
 
 
 def _departure(trace: Trace) -> Iterator[str]:
@@ -43,7 +51,7 @@ def aliasing(variables: Variables) -> Iterator[str]:
     if variables.links:
         chain = "; ".join(link.text for link in variables.links)
         yield f"{chain[0].upper()}{chain[1:]}."
-    elif variables.saved and variables.written and variables.saved != variables.written:
+    elif variables.saved != variables.written and variables.both_were_seen:
         yield f"`{variables.written}` and `{variables.saved}` share the same memory."
 
 
@@ -78,12 +86,16 @@ def compiled_code(culprits: Sequence[TorchCall], trace: Trace, *, unseen: bool) 
         yield "Writes inside `torch.compile` cannot be seen. Add --eager to get their lines."
 
 
-def missing_source(culprits: Sequence[TorchCall], *, has_positions: bool = True) -> Iterator[str]:
-    """Without `has_positions`, only the lines of the calls were recorded."""
+def missing_source(culprits: Sequence[TorchCall]) -> Iterator[str]:
     for call in culprits:
-        place = call.place
-        if place is None or place.document is None:
+        if call.place is None and call.edited_place is None:
             yield f"The write (`{call.op}`) was made by code whose source is not available."
-        elif has_positions and place.node is None and place.document.source.path:
-            # The running code's position matches no expression in the file.
-            yield f"{place.label} may have been edited since it was imported."
+
+
+def edited_files(calls: Sequence[TorchCall]) -> Iterator[str]:
+    places = filter(None, (call.edited_place for call in calls))
+    for label in dict.fromkeys(place.label for place in places):
+        yield (
+            f"{label} has changed since it was imported, so none of its lines is blamed. Restart "
+            "Python, or reload the module and make its objects anew, and run the check again."
+        )

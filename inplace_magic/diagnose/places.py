@@ -17,7 +17,7 @@ def shown_place(call: TorchCall) -> Place | None:
     A line like `trainer.fit()` is neither, so there the library's line stands.
     """
     place, own = call.place, call.user_place
-    if own is None or own is place:
+    if own is None or place is None or own is place:
         return place
     if call.op == "backward" and syntax.called(own.node) in BACKWARDS:
         return own

@@ -23,6 +23,12 @@ class Variables:
     written: str | None = None
     links: tuple[aliases.Link, ...] = ()  # how the two came to share memory
     known: tuple[str, ...] = ()  # all that gave its memory when the fault was met
+    held: tuple[str, ...] = ()  # and all that did at the write
+
+    @property
+    def both_were_seen(self) -> bool:
+        """Whether the run showed the memory under both the saved name and the written one."""
+        return {self.saved, self.written} <= {*self.known, *self.held}
 
 
 def of_overwritten(fault: Overwritten) -> Variables:
@@ -38,7 +44,8 @@ def of_overwritten(fault: Overwritten) -> Variables:
         if written in fault.tensor.names:
             saved = written
     links = _links(fault.writes, written, saved, fault.saving.call, known)
-    return Variables(_lead(saved or written, known, fault.writes), saved, written, links, known)
+    name = _lead(saved or written, known, fault.writes)
+    return Variables(name, saved, written, links, known, _held(fault.writes))
 
 
 def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables:
@@ -48,7 +55,7 @@ def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables
     if member:
         written = _from_outside(written, member)
     links = _links(writes, written, member, None, known)
-    return Variables(_lead(written, known, writes), member, written, links, known)
+    return Variables(_lead(written, known, writes), member, written, links, known, _held(writes))
 
 
 def held_at(write: Write) -> list[str]:
@@ -65,6 +72,10 @@ def spelled_at(write: Write) -> list[str]:
     if len(written) != 1:
         return []
     return list(aliases.spellings(written[0], write.call.source_frames))
+
+
+def _held(writes: Sequence[Write]) -> tuple[str, ...]:
+    return tuple(name for write in writes for name in held_at(write))
 
 
 def _known(tensor: TensorFacts | None) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ _SPOKEN = {
     "__rtruediv__": "div",
     "__iter__": "unbind",
     "data": ".data =",
+    "set_real": ".real =",
+    "set_imag": ".imag =",
 }
 
 _FROM_INPUT = "{op}'s gradient is computed from the values that it was given"

@@ -33,6 +33,8 @@ def suggest(diagnosis: Diagnosis, trace: Trace, *, to_verify: bool = False) -> t
 
 def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice]:
     faults = diagnosis.faults
+    if any(place.edited for each in faults for call in each.calls for place in call.stack):
+        return []  # whether an edit is safe depends on code that can no longer be read
     if diagnosis.lead.fault.needed:
         faults = tuple(each for each in faults if each.fault.needed)
     plans = [plan_for(each, trace) for each in faults]

@@ -99,6 +99,7 @@ class Trace:
     graph: Graph | None = None
     documents: dict[str, Document] = field(default_factory=dict)  # those that the graph cites
     notes: list[str] = field(default_factory=list)
+    unexplained: list[str] = field(default_factory=list)  # the first lines of autograd's errors
     operations: int = 0
     backwards: int = 0
     copied_bytes: int = 0  # the most that --keep-going's copies held at one time

@@ -52,10 +52,20 @@ class TorchCall:
 
     @property
     def place(self) -> Place | None:
-        """The innermost line outside torch."""
+        """The innermost line outside torch. None if its text is gone, for an edit to its file."""
+        if self.edited_place:
+            return None
         for place in reversed(self.stack):
             if place.document:
                 return place
+        return None
+
+    @property
+    def edited_place(self) -> Place | None:
+        """The innermost line outside torch, if its file has changed since it was imported."""
+        for place in reversed(self.stack):
+            if place.document or place.edited:
+                return place if place.edited else None
         return None
 
     @property

@@ -38,6 +38,9 @@ Refusal = Literal[
     "out",
     "resize",
     "detach-view",
+    "captured",  # by a `torch.func` transform
+    "unbatched",  # under `vmap`
+    "unbatched-statistics",
 ]
 
 

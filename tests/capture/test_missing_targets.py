@@ -28,6 +28,8 @@ def hide(target, monkeypatch):
     vars(module).pop("__getattr__", None)
     if target.holder is None:
         delattr(module, target.name)
+    elif target.name.startswith("__"):  # every class has it, so the class goes
+        delattr(module, target.holder)
     else:
         setattr(module, target.holder, type(target.holder, (), {}))
     monkeypatch.setitem(sys.modules, target.module, module)

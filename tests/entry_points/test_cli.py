@@ -46,7 +46,7 @@ def test_a_program_sees_what_it_sees_under_python(tmp_path, target):
     checked = run(COMMAND, *words, cwd=tmp_path, input="typed\n")
     assert (checked.returncode, checked.stdout) == (plain.returncode, plain.stdout)
     assert plain.returncode == 7
-    assert checked.stderr.startswith("autograd-check: no in-place fault")
+    assert checked.stderr.startswith("autograd-check: nothing was tested")
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from inplace_magic.capture.torch_api.nodes import (
     node_number,
 )
 from inplace_magic.capture.torch_api.ops import tensors_in
-from inplace_magic.capture.torch_api.tensors import base_of
+from inplace_magic.capture.torch_api.tensors import base_of, layers_of
 
 NodeCalls = dict[Node, Call | None]  # each node with the call that made it, if that is known
 
@@ -30,7 +31,8 @@ _BRAKE_EVERY = 61  # a prime, so that no loop's length keeps the brakes on one o
 def tag(result: Any, call: Call) -> list[Tensor]:
     """Mark the nodes of the tensors that this call made, and return those tensors."""
     tagged = []
-    for tensor in tensors_in(result):
+    # Under `vmap`, the node belongs to the tensor inside the wrapper.
+    for tensor in itertools.chain.from_iterable(map(layers_of, tensors_in(result))):
         if _tag_node(tensor.grad_fn, call):
             tagged.append(tensor)
         # A write to a view puts its node on the base, and drops the view's own from the graph.

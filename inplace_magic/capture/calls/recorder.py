@@ -21,6 +21,7 @@ from inplace_magic.capture.torch_api.nodes import (
     node_number,
     node_or_anchor,
 )
+from inplace_magic.capture.torch_api.tensors import is_wrapped
 
 
 class CallRecorder:
@@ -58,7 +59,7 @@ class CallRecorder:
         if not issubclass(type(result), Tensor):
             call.site.gave_several = True
         tagged = graph.tag([result, written] if written else result, call)
-        if not hooked:
+        if not hooked or self.journal.outputs:  # it may lead to others that have no hooks
             self.journal.remember(tagged)
         return tagged
 
@@ -119,7 +120,7 @@ class CallRecorder:
         call = Call(first_node)
         self._stamp(call, site)
         self.tag(call, result)
-        if site.lessons_left and type(result) is Tensor:
+        if site.lessons_left and type(result) is Tensor and not is_wrapped(result):
             numbers = range(first_node, first_node + made)
             nodes = self.walk([result.grad_fn], enter=lambda node, _: node_number(node) in numbers)
             types = {node_number(node): type(node) for node in nodes}

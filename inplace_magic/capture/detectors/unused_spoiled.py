@@ -28,6 +28,7 @@ class UnusedSpoiled(Detector):
         self._its_calls: set[int] = set()  # the time of each call in its graph
 
     def after_write(self, record: SavedRecord) -> None:
+        record.hidden_from = self.services.checks.tasks.of_other_tasks()
         self._spoiled.add(record)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
@@ -39,6 +40,8 @@ class UnusedSpoiled(Detector):
     def at_check_end(self, log: FaultLog) -> None:
         incidents = []
         for record in self._spoiled.alive():
+            if log.began in record.hidden_from:
+                continue
             incident = _incident_of(record)
             if incident is not None and not _has_raised(incident, log):
                 incident.severity = "latent"

@@ -115,6 +115,8 @@ class _RunningBackward:
         for detector in monitor.detectors:
             if detector.on_backward_error(self._run, raised):
                 errors.mark_explained(error)
+        if self._outer is None and not errors.is_explained(error):
+            monitor.checks.note_unexplained(str(error))
 
     @guarded
     def _end(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from inplace_magic.capture.detectors.base import FailedCall
 from inplace_magic.capture.monitor import Monitor
 from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.torch_api import messages
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 
 _MARK = "inplace_magic_seen"
@@ -29,3 +30,5 @@ def explain_call(
     for detector in monitor.detectors:
         if detector.on_call_error(failed):
             mark_explained(error)
+    if not is_explained(error) and messages.speaks_of_a_write(failed.message):
+        monitor.checks.note_unexplained(failed.message)

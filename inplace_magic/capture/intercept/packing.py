@@ -116,6 +116,21 @@ def hook_slots(slots: list[Slot], call: Call | None) -> list[PackedRecord]:
     return records
 
 
+def hand_over(record: PackedRecord, hooks: Hooks) -> None:
+    """Do for a slot that has our hooks what `register_hooks` does for one that has none."""
+    tensor = record.tensor
+    assert tensor is not None
+    with torch.no_grad():
+        with overrides_disabled():
+            detached = tensor.detach()
+        record.user_packed = hooks[0](detached)
+    record.user_unpack = hooks[1]
+    record.route = "hooks"
+    record.tensor = record.version = None
+    record.doomed = False  # any hook turns off PyTorch's version check
+    guarded(record.follow)(tensor)
+
+
 def _are_ours(hooks: Hooks | None) -> bool:
     return hooks is not None and hooks[1] is unpack
 

@@ -8,12 +8,20 @@ from typing import Any
 
 import torch
 
-from inplace_magic.capture.intercept import backward, custom_functions, optimizers, warning_places
+from inplace_magic.capture.intercept import (
+    backward,
+    custom_functions,
+    optimizers,
+    packing,
+    scripts,
+    warning_places,
+)
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.monitor import current_monitor
-from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved import records
-from inplace_magic.capture.torch_api import modes, ops, patches
+from inplace_magic.capture.saved.packed import PackedRecord
+from inplace_magic.capture.torch_api import modes, ops, patches, slots
 
 _forget_contents = guarded(records.forget_contents)
 
@@ -71,6 +79,52 @@ def _through_the_mode(broadcast: Callable[..., None]) -> Callable[..., None]:
     return broadcast_buffers
 
 
+@functools.cache
+def _assigning_through_the_mode(set_attribute: Callable[..., None]) -> Callable[..., None]:
+    """The setters of `real` and `imag` ask no mode. Dynamo keeps the properties in a table."""
+    setters = {}
+    for part, op in ops.PART_ASSIGNMENTS.items():
+        setters[part] = functools.partial(_assign, set_attribute, part)
+        ops.known[setters[part]] = op
+
+    def __setattr__(tensor: torch.Tensor, name: str, value: Any) -> None:
+        try:
+            is_a_part = name in setters and not torch.compiler.is_compiling()
+            mode = own_mode_on_top() if is_a_part else None
+            if mode is None:
+                set_attribute(tensor, name, value)
+            else:
+                arguments = (tensor, value)
+                modes.without_mode(mode, mode.__torch_function__, setters[name], (), arguments)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    modes.never_compile(__setattr__, callees=False)
+    return __setattr__
+
+
+def _assign(set_attribute: Callable[..., None], name: str, tensor: Any, value: Any) -> None:
+    set_attribute(tensor, name, value)
+
+
+def _sharing_the_slot(register: Callable[..., None]) -> Callable[..., None]:
+    """A slot takes one pair of hooks, and ours may be there already."""
+
+    def register_hooks(raw: Any, pack_hook: Any, unpack_hook: Any, /) -> None:
+        record = slots.packed_in(raw)
+        try:
+            if isinstance(record, PackedRecord) and record.tensor is not None:
+                packing.hand_over(record, (pack_hook, unpack_hook))
+            else:
+                register(raw, pack_hook, unpack_hook)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return register_hooks
+
+
 PATCHES = patches.Patches(
     {
         patches.ENGINE: backward.watched,
@@ -79,6 +133,9 @@ PATCHES = patches.Patches(
         patches.SWAP_TENSORS: _dropping_weak_references,
         patches.RESIZE_STORAGE: _forgetting_contents,
         patches.BROADCAST_BUFFERS: _through_the_mode,
+        patches.SET_ATTRIBUTE: _assigning_through_the_mode,
+        patches.REGISTER_SLOT_HOOKS: _sharing_the_slot,
+        **dict.fromkeys(patches.SCRIPT_CALLS, scripts.recorded),
         patches.SHOW_WARNING: warning_places.relocating,
         **dict.fromkeys(patches.PARAMETER_UPDATES, optimizers.unwatched_if_unsaved),
     }

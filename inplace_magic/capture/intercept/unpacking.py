@@ -83,7 +83,7 @@ def _true_values_if_spoiled(
     monitor: Monitor, record: SavedRecord, tensor: Tensor, packed: PackedRecord
 ) -> Tensor | None:
     """Report a spoiled tensor, and give what --keep-going hands to backward in its place."""
-    can_go_on = monitor.checks.options.keep_going and (record.protected or record.values_unused)
+    can_go_on = monitor.checks.goes_on and (record.protected or record.values_unused)
     if not (show_to_detectors(monitor, Use(record, tensor, packed, can_go_on)) and can_go_on):
         return None
     if record.protected and record.original is not None:

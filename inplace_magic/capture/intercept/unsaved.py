@@ -60,7 +60,7 @@ def can_be_updated(parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
 
 
 def _can_be_recorded(op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> bool:
-    if op.name == "__setitem__":  # its node hides what it saves
+    if op.name in ops.THROUGH_A_VIEW:
         return False
     given = list(map(id, ops.tensor_arguments(args, kwargs)))
     # `x *= x` saves what it overwrites.

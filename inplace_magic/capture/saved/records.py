@@ -65,6 +65,7 @@ class SavedRecord:
     suspects: tuple[Call, ...] = ()  # lines that ran while another thread may have written
     doomed = False  # a write that we saw moved its version
     reported = False  # a backward has needed it since it was spoiled
+    hidden_from: frozenset[int] = frozenset()  # the checks of other tasks than the writer's
     exposed = False  # code outside torch can reach it, so --deep compares it after every line
 
     @property

@@ -13,6 +13,7 @@ VERSION_ERROR = (
 _FREED_ERROR = "Trying to backward through the graph a second time"
 _REFUSED_READ = "its base or another view of its base has been modified inplace"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+_IN_PLACE = re.compile(r"\bin-?place\b", re.IGNORECASE)
 
 # What PyTorch says when it refuses a write. The first match wins.
 _REFUSALS: dict[Refusal, str] = {
@@ -29,6 +30,9 @@ _REFUSALS: dict[Refusal, str] = {
     "out": "functions with out=... arguments don't support automatic differentiation",
     "resize": "cannot resize variables that require grad",
     "detach-view": "Can't detach views in-place",
+    "captured": "that would mutate a captured Tensor",
+    "unbatched": "vmap: inplace arithmetic(self, *extra_args) is not possible",
+    "unbatched-statistics": "Batch norm got a batched tensor as input while the running_mean",
 }
 
 
@@ -45,6 +49,11 @@ def is_autograd_error(error: BaseException) -> bool:
         return False
     message = str(error)
     return is_version_error(message) or is_freed_error(message) or refusal_in(message) is not None
+
+
+def speaks_of_a_write(message: str) -> bool:
+    """Whether an error may be about a write, in words that are not known here."""
+    return _IN_PLACE.search(message) is not None
 
 
 def is_version_error(message: str) -> bool:

@@ -126,6 +126,11 @@ _HIDDEN_WRITES: dict[Any, tuple[Targets, Route | None]] = {
 # What DistributedDataParallel calls to refresh its buffers, which are the second argument.
 BUFFER_BROADCAST = Op("broadcast", "compute", _always({(1, "tensors")}))
 
+# What `z.real = x` and `z.imag = x` do, which reach no mode by themselves.
+PART_ASSIGNMENTS = {name: Op(f"set_{name}", "compute", first_argument) for name in ("real", "imag")}
+# Each writes through a view of its target, and so makes a node that hides what it saves.
+THROUGH_A_VIEW = {"__setitem__", *(op.name for op in PART_ASSIGNMENTS.values())}
+
 known: dict[Any, Op] = {}  # the rows so far, by function
 
 

@@ -46,6 +46,12 @@ HAS_TORCH_FUNCTION = Target("torch.overrides", "has_torch_function")
 SWAP_TENSORS = Target("torch.utils", "swap_tensors")
 RESIZE_STORAGE = Target("torch", "resize_", "UntypedStorage")
 BROADCAST_BUFFERS = Target("torch.distributed", "_broadcast_coalesced")
+SET_ATTRIBUTE = Target("torch", "__setattr__", "Tensor")
+REGISTER_SLOT_HOOKS = Target("torch._C._autograd", "register_hooks", "SavedTensor")
+SCRIPT_CALLS = (
+    Target("torch._C", "__call__", "ScriptFunction"),
+    Target("torch._C", "__call__", "ScriptMethod"),
+)
 SHOW_WARNING = Target("warnings", "_showwarnmsg")
 
 # These run none of the user's code. Each writes only to the tensors in the lists that it is given,

@@ -104,6 +104,11 @@ class Slot(NamedTuple):
         _register_hooks(self.raw, functools.partial(_ignore_tensor, packed), unpack)
 
 
+def packed_in(raw: Any) -> object:
+    """What a hook has packed in a `_raw_saved_…` attribute. None where that cannot be seen."""
+    return raw.data if SLOTS_ARE_OPEN and raw.unpack_hook is not None else None
+
+
 def _ignore_tensor(packed: object, _detached: Tensor) -> object:
     """What a late pack hook is given is detached, and would hide a later `.data =`."""
     return packed

@@ -79,6 +79,14 @@ def is_wrapped(tensor: Tensor) -> bool:
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def layers_of(tensor: Tensor) -> list[Tensor]:
+    """The tensor, then each one that `torch.func` transforms have wrapped in it."""
+    layers = [tensor]
+    while is_wrapped(layers[-1]):
+        layers.append(_C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
 def is_real(tensor: Tensor) -> bool:
     """Whether it has values that can be copied without running anybody's Python code."""
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

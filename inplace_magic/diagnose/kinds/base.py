@@ -38,6 +38,11 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     true_gradient: bool = False
     graph: BackwardGraph | None = None  # of the backward, where the fault concerns training
 
+    @property
+    def calls(self) -> list[TorchCall]:
+        """Those that saved, wrote and needed the tensor, as far as they were seen."""
+        return list(filter(None, (self.saved_by, *self.culprits, self.fault.needed)))
+
     def cause(self, kind: type[CauseT]) -> CauseT | None:
         """The cause of this type, if the fault has one."""
         for each in self.causes:

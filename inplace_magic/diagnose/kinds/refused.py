@@ -36,6 +36,11 @@ _UPDATE_OR_COPY = (
     "part of the computation, write to a `.clone()`"
 )
 _CLONE_FIRST = "Use the out-of-place form, or write to a `.clone()` of {name}"
+_BATCH_NORM = (
+    "Call `.eval()` on the model first, to normalise by the running statistics. To normalise by "
+    "the batch's own, as in training, use `torch.func.replace_all_batch_norm_modules_(model)`, "
+    "which deletes the running ones"
+)
 _LEAF_HEADLINE = "{name} is a leaf that requires grad, and was written to in place"
 
 _SENTENCES: dict[Refusal, _Sentences] = {
@@ -99,6 +104,22 @@ _SENTENCES: dict[Refusal, _Sentences] = {
         "A view's history belongs to its base, so it cannot be cut in place",
         "Assign the result of `.detach()` instead",
     ),
+    "captured": _Sentences(
+        "{name} comes from outside a `torch.func` transform, and was written to inside it",
+        "A transform differentiates a function of its arguments, and refuses a write to any "
+        "tensor that the function has taken from elsewhere",
+        "Make a new tensor instead, or make the write outside the transformed function",
+    ),
+    "unbatched": _Sentences(
+        "{name} has no batch dimension under `vmap`, and was written to with values that have one",
+        "It has no room for a different value in each row of the batch",
+        "Use the out-of-place form, or make the tensor from a batched one, as with `x.new_zeros`",
+    ),
+    "unbatched-statistics": _Sentences(
+        "BatchNorm's running statistics were updated under `vmap`",
+        "They have no room for a different value in each row of the batch",
+        _BATCH_NORM,
+    ),
 }
 
 
@@ -114,6 +135,9 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         return f"{_SENTENCES[self.fault.refusal].reason}."
 
     def advice(self) -> str:
+        modules = filter(None, (call.module for call in self.culprits))
+        if self.fault.refusal == "captured" and any("BatchNorm" in each.kind for each in modules):
+            return f"{_BATCH_NORM}."
         name = quoted(self.variables.written or self.variables.name, "the tensor")
         return f"{_SENTENCES[self.fault.refusal].advice.format(name=name)}."
 

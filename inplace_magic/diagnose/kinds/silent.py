@@ -144,7 +144,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         if self.fault.log_overflowed:
             yield overwritten.LOG_OVERFLOWED
         yield from notes.compiled_code(self.culprits, trace, unseen=not self.culprits)
-        yield from notes.missing_source(self.culprits, has_positions=not from_outside)
+        yield from notes.missing_source(self.culprits)
 
     def is_accepted(self, options: Options) -> bool:
         return accepted.are_deliberate(self.culprits, options)

@@ -60,7 +60,7 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
 def _footer(report: Report, width: int) -> Iterator[StyledLine]:
     if len(report.findings) != 1:
         lead = [(f"{_rank(report)}autograd-check: ", "dim")]
-        style = "" if report.findings else "dim"
+        style = "" if report.findings or report.inconclusive else "dim"
         yield from paragraph(lead, _summary(report), width, style, indent=2)
     for finding in report.accepted:
         yield from paragraph([("accepted: ", "bold")], _accepted(finding, report), width)
@@ -74,6 +74,10 @@ def _summary(report: Report) -> str:
         counts = ((errors, "error"), (latent, "latent finding"))
         return " and ".join(counted(count, noun) for count, noun in counts if count)
     operations, backwards = counted(report.operations, "op"), report.backwards
+    if report.inconclusive:
+        return f"no verdict: {'; '.join(report.inconclusive)}"
+    if not backwards:
+        return f"nothing was tested: autograd recorded {operations}, and no backward ran"
     return f"no in-place fault in {operations} and {counted(backwards, 'backward call')}"
 
 

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 
 from inplace_magic.code import source
 from inplace_magic.code.cell_text import line_map
+from inplace_magic.code.running_code import codes_in
 from inplace_magic.code.source import Document
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
@@ -73,7 +74,7 @@ def _can_be_patched(document: Document, edit: Edit) -> bool:
 
 def _functions_in(python: str, filename: str) -> list[CodeType]:
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return list(source.codes_in(compile(python, filename, "exec", flags, dont_inherit=True)))
+    return list(codes_in(compile(python, filename, "exec", flags, dont_inherit=True)))
 
 
 def _counterpart(code: CodeType, old: list[CodeType], new: list[CodeType]) -> CodeType:

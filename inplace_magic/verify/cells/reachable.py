@@ -21,6 +21,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from inplace_magic.capture import SHELL_NAMES
 from inplace_magic.code import source
+from inplace_magic.code.running_code import codes_in
 from inplace_magic.verify.cells.caches import CACHED_FUNCTION
 from inplace_magic.verify.cells.stand_in import StandIn
 from inplace_magic.verify.runs import Unverifiable
@@ -166,7 +167,7 @@ class Reachable:
             self.functions.append(function)
             for name in ("__defaults__", "__kwdefaults__", "__dict__"):
                 yield Variable(function, name)
-            names = (name for code in source.codes_in(function.__code__) for name in code.co_names)
+            names = (name for code in codes_in(function.__code__) for name in code.co_names)
             yield from globals_in(function.__globals__, names)
 
 

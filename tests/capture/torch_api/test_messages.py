@@ -29,6 +29,15 @@ def write_over_the_operand():
     whole[1:].add_(whole[:-1])
 
 
+def write_to_a_captured_tensor():
+    total = torch.zeros(3)
+    torch.func.grad(lambda x: total.add_(x).sum())(torch.ones(3))
+
+
+def normalise_under_vmap():
+    torch.vmap(torch.nn.BatchNorm1d(3))(torch.ones(2, 4, 3))
+
+
 REFUSED = {
     "leaf": lambda: leaf().add_(1),
     "leaf-view": lambda: leaf()[1:].add_(1),
@@ -43,6 +52,9 @@ REFUSED = {
     "out": lambda: torch.add(leaf(), 1, out=torch.ones(3)),
     "resize": lambda: leaf().resize_(5),
     "detach-view": lambda: torch.ones(3)[1:].detach_(),
+    "captured": write_to_a_captured_tensor,
+    "unbatched": lambda: torch.vmap(torch.ones(3).copy_)(torch.ones(2, 3)),
+    "unbatched-statistics": normalise_under_vmap,
 }
 
 
@@ -110,3 +122,8 @@ def test_a_second_backward_is_recognised():
 def test_other_errors_are_not_ours_to_explain():
     assert not messages.is_autograd_error(RuntimeError(error_of(lambda: leaf(2) + leaf(3))))
     assert not messages.is_autograd_error(ValueError(messages.VERSION_ERROR))
+
+
+def test_an_error_about_a_write_is_told_by_its_words():
+    assert messages.speaks_of_a_write(error_of(REFUSED["leaf"]))
+    assert not messages.speaks_of_a_write(error_of(lambda: leaf(2) + leaf(3)))

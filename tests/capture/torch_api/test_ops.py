@@ -173,3 +173,11 @@ def test_tensors_are_found_in_nested_arguments():
     assert list(map(id, found)) == [id(first), id(second), id(third)]
     assert ops.first_argument((first,), {"other": second}) is first
     assert ops.first_argument((), {"input": second}) is second
+
+
+@pytest.mark.parametrize("part", ops.PART_ASSIGNMENTS)
+def test_assigning_a_part_writes_through_a_view(part):
+    number = torch.ones(2, dtype=torch.cfloat, requires_grad=True) * 2
+    setattr(number, part, torch.ones(2))
+    assert (number._version, number.grad_fn.name().endswith("CopySlices")) == (1, True)
+    assert ops.PART_ASSIGNMENTS[part].name in ops.THROUGH_A_VIEW

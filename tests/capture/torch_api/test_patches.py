@@ -143,3 +143,26 @@ def test_a_double_passes_for_its_builtin_in_both_compilers_tables():
     assert builtin in {double: None}
     assert double in TorchInGraphFunctionVariable._get_handlers()
     assert _find_builtin(double) == "aten::has_torch_function"
+
+
+def test_assigning_a_real_part_passes_through_setattr():
+    number = torch.zeros(2, dtype=torch.cfloat)
+    ((tensor, name, _),) = calls_of(patches.SET_ATTRIBUTE, lambda: setattr(number, "real", 1.0))
+    assert (tensor is number, name, number.real.tolist()) == (True, "real", [1, 1])
+
+
+def test_a_slot_is_given_hooks_through_the_target():
+    result = leaf().sin()
+    raw = result.grad_fn._raw_saved_self
+    assert calls_of(patches.REGISTER_SLOT_HOOKS, lambda: raw.register_hooks(torch.clone, abs))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_functions_and_modules_are_called_through_the_targets():
+    of_functions, of_methods = patches.SCRIPT_CALLS
+    function = torch.jit.trace(torch.sin, torch.ones(1))
+    module = torch.jit.script(nn.Tanh())
+    ((called, _),) = calls_of(of_functions, lambda: function(leaf()))
+    assert called.name == "sin"
+    ((called, _),) = calls_of(of_methods, lambda: module(leaf()))
+    assert called.name == "forward"

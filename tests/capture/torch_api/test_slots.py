@@ -114,3 +114,12 @@ def test_only_a_real_unhooked_tensor_at_its_version_is_intact():
     assert names(product) == []
     assert names(leaf() * 2.0) == []
     assert inside_grad(lambda wrapped: names(wrapped.sin())) == []
+
+
+@pytest.mark.skipif(not slots.SLOTS_ARE_OPEN, reason="a slot shows nothing without unpacking")
+def test_what_a_hook_has_packed_can_be_seen():
+    result = leaf().sin()
+    raw = result.grad_fn._raw_saved_self
+    assert slots.packed_in(raw) is None
+    raw.register_hooks(lambda _: "packed", lambda _: leaf())
+    assert slots.packed_in(raw) == "packed"

@@ -175,3 +175,13 @@ def test_the_dense_part_of_a_sparse_tensor_is_its_own_memory(layout):
     tensors.dense_part(sparse).mul_(3)
     assert torch.equal(sparse.to_dense(), 3 * dense)
     assert tensors.dense_part(dense) is dense
+
+
+def test_under_vmap_the_node_is_on_the_inner_layer():
+    def has_nodes(row):
+        found.extend(layer.grad_fn is not None for layer in tensors.layers_of(row.sin()))
+        return row
+
+    found = []
+    torch.vmap(has_nodes)(leaf(2, 3))
+    assert found == [False, True]
