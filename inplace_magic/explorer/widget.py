@@ -21,10 +21,6 @@ from inplace_magic.render.payload.places import Payload
 from inplace_magic.report import Report, ReportError
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_NO_VERIFIER = (
-    "This report has no cell here that can be run again. To verify the fix, run its code "
-    "under `%%autograd_check --verify`."
-)
 
 # By the notebook's id of a cell: the request that last ran it, and the widgets shown in that run.
 _shown: dict[str, tuple[str, list[Explorer]]] = {}
@@ -84,11 +80,11 @@ class Explorer(anywidget.AnyWidget):
             display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
 
     def _hear(self, _widget: object, message: Payload, _buffers: object) -> None:
-        # ipykernel 7 hears messages on a thread of its own, even while a cell runs. Verifying
-        # runs the user's code, so it waits its turn on the main thread.
-        loop = getattr(_kernel(), "io_loop", None)
+        # Over a subshell, ipykernel 7 hears the widget on a thread of its own, even while a cell
+        # runs. Verifying runs the user's code, so it waits its turn on the main thread.
         aside = threading.current_thread() is not threading.main_thread()
-        if message.get("method") == "verify" and aside and loop:
+        loop = getattr(_kernel(), "io_loop", None)
+        if aside and loop and message.get("method") in ("wait", "verify"):
             loop.add_callback(self._reply, message)
         else:
             self._reply(message)
@@ -113,20 +109,23 @@ class Explorer(anywidget.AnyWidget):
                 return self._payloads.index()
             case {"method": "json"}:
                 return pack(self._payloads.report.to_dict())
-            case {"method": "verify"}:
-                return self._verify()
+            case {"method": "wait"}:  # the reply itself says that the kernel is free
+                return None
+            case {"method": "verify", "finding": finding, "fix": fix}:
+                return self._verify(message.get("id"), finding, fix)
         raise ValueError(f"unknown request {message.get('method')!r}")
 
-    def _verify(self) -> Payload:
-        from inplace_magic.verify.cells import verifier_for
+    def _verify(self, request: str | None, finding: int, fix: int) -> Payload:
+        from inplace_magic.explorer.verifying import verify_fix  # this imports torch
 
-        verifier = verifier_for(self._payloads.report)
-        if verifier is None:
-            raise ReportError(_NO_VERIFIER)
-        self._payloads = PayloadBuilder(verifier())
+        def tell(progress: str) -> None:
+            self.send({"id": request, "progress": progress})
+
+        report, remark = verify_fix(self._payloads.report, finding, fix, tell)
+        self._payloads = PayloadBuilder(report)
         summary = self._payloads.summary()
         self.opening = {**self.opening, "summary": summary}
-        return summary
+        return {"summary": summary, "remark": remark}
 
 
 def _kernel() -> object:

@@ -141,7 +141,7 @@ class Lab(Tab):
         """
         self.on_notebook(script, list(cells))
 
-    def run_cell(self, index):
+    def start_cell(self, index):
         self.on_notebook("view.deselectAll(); view.activeCellIndex = value", index)
         # The command rejects when the cell fails, as most cells here are meant to.
         self.on_notebook("""
@@ -149,6 +149,9 @@ class Lab(Tab):
             jupyterapp.commands.execute("notebook:run-cell").catch(() => 0)
                 .then(() => { window.finished = true; });
         """)
+
+    def run_cell(self, index):
+        self.start_cell(index)
         self.wait_until("window.finished")
 
     def run(self, *cells):

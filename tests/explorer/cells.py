@@ -27,4 +27,16 @@ class Net(torch.nn.Linear):
         h = super().forward(x).sigmoid()
         h *= 2
         return h"""
+# Each run after the first waits for as long as the file `hold` exists.
+HOLDS = """\
+%%autograd_check
+import os, time
+runs.append(1)
+scores = torch.randn(8, 16, requires_grad=True)
+scores.sum().backward()
+while len(runs) > 1 and os.path.exists("hold"):
+    time.sleep(0.02)
+gate = torch.sigmoid(scores)
+gate *= 2
+gate.sum().backward()"""
 TRAIN = "%%autograd_check\nmodel(x).sum().backward()"

@@ -30,3 +30,12 @@ def shared_lab(browser, server):
 def lab(shared_lab):
     yield shared_lab
     assert shared_lab.outside == []
+
+
+@pytest.fixture
+def hold(lab):
+    """A file in the kernel's folder, for which a cell can wait."""
+    path = lab.path.with_name("hold")
+    path.touch()
+    yield path
+    path.unlink(missing_ok=True)

@@ -89,7 +89,7 @@ def test_a_request_that_fails_is_answered_all_the_same():
 
 
 def test_verify_explains_itself_for_a_report_that_cannot_be_run_again():
-    assert "--verify" in ask(explore(two_faults()), method="verify")["error"]
+    assert "--verify" in ask(explore(two_faults()), method="verify", finding=0, fix=0)["error"]
 
 
 def test_the_diagnosis_is_shown_even_if_drawing_raises(shell, capsys):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from inplace_magic.render.links import editor_link
 from inplace_magic.report import Report, Source
 from tests.explorer.browser import LIVE
-from tests.explorer.cells import CALLS_HELPER, GATE, HELPER, REPAIRED, TWO_FAULTS
+from tests.explorer.cells import CALLS_HELPER, GATE, HELPER, HOLDS, REPAIRED, TWO_FAULTS
 from tests.explorer.checks import action, box, faint_text, is_dark
 from tests.explorer.hosts import Host, fetch_packages
 
@@ -109,6 +109,18 @@ def test_apply_offers_the_repaired_cell_and_verify_gives_a_verdict(open_host):
     expect(root).to_contain_text(REPAIRED)
     action(root, "verify").click()
     expect(root.locator('[data-verdict="verified"]')).to_be_visible()
+
+
+@slow
+def test_verifying_is_cancelled_by_the_hosts_own_interrupt(open_host, hold):
+    host, root = open_host()
+    host.run("runs = []")
+    host.run(HOLDS)
+    action(root, "verify").click()
+    expect(root).to_contain_text("1 backward so far… To cancel, interrupt the kernel.")
+    expect(action(root, "cancel")).to_be_hidden()
+    host.frame.evaluate("kernel.interrupt()")
+    expect(root).to_contain_text("Cancelled.")
 
 
 @slow

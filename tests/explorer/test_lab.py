@@ -392,13 +392,6 @@ def test_apply_offers_the_repaired_cell_where_no_editor_can_be_reached(lab):
     lab.cells.first.locator(".jp-InputPrompt").click()
 
 
-def test_verify_gives_a_verdict(lab):
-    root = lab.explorer(GATE)
-    action(root, "verify").click()
-    expect(root.locator('[data-verdict="verified"]').first).to_be_visible()
-    expect(root).to_contain_text("Verification ran the cell")
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_large_model_opens_on_its_fault(lab, name):
     root = lab.explorer(*MODELS[name])

@@ -1,9 +1,12 @@
 """An edit that changes anything that the cell computes is not verified, however late or little."""
 
+import signal
+from pathlib import Path
+
 import pytest
 
 from inplace_magic import fixes
-from inplace_magic.verify.cells import verifier_for
+from inplace_magic.verify.cells import Cancelled, RunControl, verifier_for
 from tests.verify.forum import ASSUMPTION, REMOVAL, offering
 
 # `kept` sees the write only with the first.
@@ -122,14 +125,61 @@ def test_an_unproven_edit_is_never_seen_otherwise(judged, keywords, answer):
     assert verdicts(report) == [(RIGHT, answer)]
 
 
-def test_the_verify_button_proves_an_edit_and_takes_it_back_when_it_no_longer_holds(judged, shell):
+def pressed(report, fix):
+    """What the widget's Verify button gives for a fix of the first finding."""
+    control = RunControl()
+    with control.taking_interrupts():
+        return verifier_for(report)(0, fix, control)
+
+
+def test_the_verify_button_judges_only_its_own_fix_and_moves_none(judged):
+    use, removal = "loss = loss + kept.sum()", f"{RIGHT}  # removal"
+    report = judged([REBOUND, RIGHT], [removal], use=use, flags="")
+    assert verdicts(pressed(report, 1).report) == [(REBOUND, "not-run"), (RIGHT, "verified")]
+    report = pressed(report, 0).report
+    assert verdicts(report) == [(REBOUND, "failed"), (RIGHT, "not-run")]
+    assert verdicts(pressed(report, 1).report) == [(REBOUND, "failed"), (RIGHT, "verified")]
+
+
+def test_the_verify_button_takes_back_a_verdict_that_no_longer_holds(judged, shell):
     removal = f"{REBOUND}  # removal"
     use = "loss = loss + share * kept.sum()"
-    report = judged([RIGHT], [removal], use=use, setup="share = 0", flags="")
-    report = verifier_for(report)()
+    report = judged([RIGHT], [removal], use=use, setup="share = 0")
     assert verdicts(report)[0] == (removal, "verified")
     shell.user_ns["share"] = 1
-    assert verdicts(verifier_for(report)()) == [(RIGHT, "verified")]
+    assert verdicts(pressed(report, 0).report)[0] == (removal, "failed")
+
+
+def test_a_failed_fix_stays_failed_when_the_verify_button_reaches_no_verdict(judged, shell):
+    report = judged([REBOUND], use="loss = loss + kept.sum()", setup="start = 0", first="start")
+    shell.user_ns["start"] = 9
+    report, remark = pressed(report, 0)
+    assert verdicts(report) == [(REBOUND, "failed")]
+    assert "the fault did not come back" in remark
+
+
+@pytest.mark.parametrize("caught", ["KeyboardInterrupt", "BaseException"])
+def test_an_interrupt_cancels_the_verify_button_even_if_the_cell_catches_it(judged, shell, caught):
+    setup = f"""
+import signal
+armed, log = False, []
+def wait():
+    log.append(1)
+    try:
+        if armed:
+            signal.raise_signal(signal.SIGINT)
+    except {caught}:
+        open("caught", "w").close()
+"""
+    report = judged([RIGHT], use="wait()", setup=setup, flags="")
+    shell.user_ns["armed"], handler = True, signal.getsignal(signal.SIGINT)
+    with pytest.raises(Cancelled):
+        pressed(report, 0)
+    assert shell.user_ns["log"] == [1]
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert Path("caught").exists() == (caught == "BaseException")
+    shell.user_ns["armed"] = False
+    assert verdicts(pressed(report, 0).report) == [(RIGHT, "verified")]
 
 
 def test_a_fault_that_does_not_come_back_verifies_nothing(judged):

@@ -65,7 +65,9 @@ function loopCells({ role, word, text, place }, store) {
 /** The finding's further notes. @param {Store} store */
 export function notesPane(store) {
   const element = h("div");
-  store.watch(["finding"], () => fill(element, paragraphs("Also", store.finding?.notes ?? [])));
+  store.watch(["finding", "summary"], () =>
+    fill(element, paragraphs("Also", store.finding?.notes ?? [])),
+  );
   return element;
 }
 

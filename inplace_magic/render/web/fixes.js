@@ -4,72 +4,84 @@ import { applyFix } from "./apply.js";
 import { attempt, button, fill, h, notice, prose, section, soft } from "./dom.js";
 import { copyText } from "./export.js";
 import { nextSteps } from "./reruns.js";
+import { VerifyControls } from "./verify.js";
 
 const VERDICTS = {
   verified: "✓ Verified. ",
   failed: "✕ Failed verification. ",
   "not-run": "Not verified. ",
 };
-const VERIFY_HINT =
-  "Runs the cell again on copies of your variables. Its outside effects happen again.";
 
 /** The best fix, with the others folded under it. @param {Store} store */
 export function fixesPane(store) {
   const element = h("div");
-  store.watch(["finding", "summary"], () => {
-    const { fixes = [], advice = "" } = store.finding ?? {};
-    const [best, ...others] = fixes.map((fix) => fixCard(fix, store));
-    const more = others.map((card, index) =>
-      h("details", {}, h("summary", {}, "Or: ", ...prose(fixes[index + 1].title)), card),
-    );
-    const focused = element.contains(document.activeElement);
-    if (best)
-      fill(
-        element,
-        section(["Suggested fix"], h("p", {}, h("b", {}, ...prose(fixes[0].title))), best, ...more),
-      );
-    else fill(element, advice && section(["What to do"], h("p", {}, ...prose(advice))));
-    if (focused) element.querySelector("button")?.focus({ preventScroll: true });
+  /** Kept, since a verification goes on while another finding is read. @type {HTMLElement[]} */
+  const sections = [];
+  store.watch(["finding"], () => {
+    const { finding } = store.scene;
+    sections[finding] ??= fixesOf(finding, store);
+    fill(element, sections[finding]);
   });
   return element;
 }
 
-/** @param {Fix} fix @param {Store} store */
-function fixCard(fix, store) {
+/** @param {number} finding @param {Store} store */
+function fixesOf(finding, store) {
+  const { fixes = [], advice = "" } = store.summary.findings.at(finding) ?? {};
+  const [best, ...others] = fixes.map((_, index) => fixCard(finding, index, store));
+  if (!best) return advice ? section(["What to do"], h("p", {}, ...prose(advice))) : h("div");
+  const more = others.map((card, index) =>
+    h("details", {}, h("summary", {}, "Or: ", ...prose(fixes[index + 1].title)), card),
+  );
+  return section(
+    ["Suggested fix"],
+    h("p", {}, h("b", {}, ...prose(fixes[0].title))),
+    best,
+    ...more,
+  );
+}
+
+/** @param {number} finding @param {number} index @param {Store} store */
+function fixCard(finding, index, store) {
+  const latest = () => store.summary.findings[finding].fixes[index];
+  const fix = latest();
   const [status, offer] = [notice(), h("div", { class: "im-fix" })];
+  const [explanation, verdict] = [h("p"), h("p", { role: "status" })];
   const text = fix.changes.map(({ copy }) => copy).join("\n") || fix.example;
   const editable = store.backend.live && fix.changes.length > 0;
-  const applicable =
-    editable && fix.verdict !== "failed" && fix.changes.every(({ repaired }) => repaired !== null);
-  const apply = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
-  const verify = () =>
-    attempt(status, () => {
-      fill(status, "Verifying: the cell is running again…");
-      return store.verify();
-    });
+  const applicable = editable && fix.changes.every(({ repaired }) => repaired !== null);
+  const applyIt = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
+  const apply = button({ "data-action": "apply", class: "im-primary" }, applyIt, "Apply");
+  const verify = new VerifyControls(store, finding, index);
+  const hint = soft("Verify runs the cell again.");
+  store.watch(["summary"], () => {
+    const now = latest();
+    const told = Boolean(now.reason) || now.verdict !== "not-run";
+    fill(explanation, ...prose(now.explanation));
+    fill(verdict);
+    if (told) {
+      verdict.dataset.verdict = now.verdict;
+      fill(verdict, h("b", {}, VERDICTS[now.verdict]), ...prose(now.reason));
+    }
+    apply.hidden = now.verdict === "failed";
+    hint.hidden = told;
+  });
   return h(
     "div",
     { class: "im-fix" },
     ...fix.changes.flatMap((change) => diffOf(change, store)),
     !fix.changes.length && fix.example && codeBlock(fix.example),
-    fix.explanation && h("p", {}, ...prose(fix.explanation)),
+    explanation,
     fix.scope === "structural" &&
       soft("This changes the structure of the code, so the choice is yours."),
-    (fix.reason || fix.verdict !== "not-run") &&
-      h(
-        "p",
-        { "data-verdict": fix.verdict },
-        h("b", {}, VERDICTS[fix.verdict]),
-        ...prose(fix.reason),
-      ),
+    verdict,
     h(
       "div",
       { class: "im-row" },
       text && copyButton("Copy", text, status),
-      editable && button({ "data-action": "verify", title: VERIFY_HINT }, verify, "Verify"),
-      applicable && button({ "data-action": "apply", class: "im-primary" }, apply, "Apply"),
-      editable && fix.verdict === "not-run" && soft("Verify runs the cell again."),
+      ...(editable ? [verify.start, applicable && apply, verify.cancel, hint] : []),
     ),
+    verify.status,
     status,
     offer,
   );

@@ -1,4 +1,4 @@
-/** @import { Backend, GraphNode, Listing, Opening, Place, Scene, SceneRequest, Span } from "./types.js" */
+/** @import { Backend, FixIndex, GraphNode, Listing, Opening, Place, Scene, SceneRequest, Span, Waiter } from "./types.js" */
 
 /** @typedef {"summary" | "finding" | "scene" | "selection" | "memory"} Topic */
 
@@ -136,10 +136,13 @@ export class Store {
     return listing;
   }
 
-  async verify() {
-    if (!this.backend.verify) return;
-    this.summary = await this.backend.verify();
+  /** Gives the kernel's remark, if it has one. @param {FixIndex} asked @param {Waiter} waiter */
+  async verify(asked, waiter) {
+    if (!this.backend.verify) return "";
+    const { summary, remark } = await this.backend.verify(asked, waiter);
+    this.summary = summary;
     this.#tell("summary");
+    return remark;
   }
 
   /** False if a later request has overtaken this one. @param {Partial<SceneRequest>} change */

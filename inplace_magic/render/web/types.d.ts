@@ -160,7 +160,25 @@ export interface Backend {
   index(): Promise<Entry[]>;
   packedJson(): Promise<string>;
   notebook(): Promise<Notebook | null>;
-  verify?(): Promise<Summary>;
+  /** The remark says why the fix still has its earlier verdict, if so. */
+  verify?(asked: FixIndex, waiter: Waiter): Promise<{ summary: Summary; remark: string }>;
+}
+
+export interface FixIndex {
+  finding: number;
+  fix: number;
+}
+
+/** Follows a request that takes long, and may cancel it. */
+export interface Waiter {
+  signal: AbortSignal;
+  onProgress(progress: Progress): void;
+}
+
+export interface Progress {
+  text: string;
+  /** How the user can stop it now. */
+  cancel: "button" | "interrupt" | "none";
 }
 
 export interface PageData extends Opening {
@@ -183,6 +201,8 @@ export interface Reply {
   id: string;
   result?: unknown;
   error?: string;
+  /** More replies follow. */
+  progress?: string;
 }
 
 /** The part of anywidget's model that is used. */
@@ -190,8 +210,12 @@ export interface Model {
   get(name: "opening"): WidgetData;
   send(content: object): void;
   on(event: "msg:custom", callback: (reply: Reply) => void): void;
+  /** Comes when the kernel is restarted or lost. */
+  on(event: "comm_live_update", callback: () => void): void;
   off(event: "msg:custom", callback: (reply: Reply) => void): void;
+  off(event: "comm_live_update", callback: () => void): void;
   widget_manager: {
+    kernel?: { interrupt(): Promise<void> } | null;
     get_model(id: string): Promise<{ views: Record<string, Promise<WidgetView>> }>;
   };
 }

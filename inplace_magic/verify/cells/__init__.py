@@ -2,6 +2,7 @@
 
 offers.py     begins and ends the verification of a cell, for the magic and for the widget
 rerun.py      one more run of the cell
+control.py    progress and cancelling, for the widget
 patching.py   an edit of another cell or of a file, for one run
 snapshot.py   the starting state, and putting a copy of it in place
 copying.py    copies of what `deepcopy` gets wrong or refuses
@@ -11,6 +12,7 @@ reachable.py  which variables and objects the snapshot needs
 figures.py    keeps matplotlib's figures of the extra runs off the screen
 """
 
-from inplace_magic.verify.cells.offers import offer, prepare, verifier_for
+from inplace_magic.verify.cells.control import Cancelled, RunControl
+from inplace_magic.verify.cells.offers import Judged, offer, prepare, verifier_for
 
-__all__ = ["offer", "prepare", "verifier_for"]
+__all__ = ["Cancelled", "Judged", "RunControl", "offer", "prepare", "verifier_for"]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from inplace_magic.options import Options
 from inplace_magic.report import Finding, Report, Source
 from inplace_magic.reporting import UnprovenFixes
+from inplace_magic.verify.cells.control import RunControl
 from inplace_magic.verify.cells.rerun import CellRerunner
 from inplace_magic.verify.cells.snapshot import Snapshot
 from inplace_magic.verify.runs import Unverifiable
@@ -36,7 +37,9 @@ class PendingVerification:
         except Exception as error:  # such as too little memory. The cell must run all the same
             self._start = f"the starting state cannot be copied: {error}"
 
-    def finish(self, report: Report, unproven: UnprovenFixes) -> Report:
+    def finish(
+        self, report: Report, unproven: UnprovenFixes, control: RunControl | None = None
+    ) -> Report:
         """The report with verdicts. The user's own objects are not touched."""
         start, self._start = self._start, "the starting state has been used already"
         if not report.findings:
@@ -46,7 +49,13 @@ class PendingVerification:
         try:
             with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
                 rerunner = CellRerunner(
-                    self._shell, self._typed, self._options, start, report.backwards, Path(folder)
+                    self._shell,
+                    self._typed,
+                    self._options,
+                    start,
+                    report.backwards,
+                    Path(folder),
+                    control or RunControl(),
                 )
                 judged = FixJudge(report, unproven, rerunner).judged()
         except (Unverifiable, KeyboardInterrupt) as reason:
@@ -69,10 +78,16 @@ class _Offer(NamedTuple):
 
     sources: dict[str, Source]  # a report keeps this very dict when it is given verdicts
     findings: tuple[Finding, ...]  # before any verdict, since an earlier one may no longer hold
-    unproven: UnprovenFixes
     shell: weakref.ref[Any]
     typed: str
     options: Options
+
+
+class Judged(NamedTuple):
+    """What came of verifying one fix."""
+
+    report: Report
+    remark: str  # why the fix still has its earlier verdict, if so
 
 
 _offers: deque[_Offer] = deque(maxlen=OFFERED_REPORTS)
@@ -87,17 +102,15 @@ def offer(
     shell: Any, raw_cell: str, options: Options, report: Report, watcher: VerifiableWatcher
 ) -> None:
     """Remember which cell made this report, for `verifier_for`. No tensor is kept."""
-    findings, unproven = watcher.report.findings, watcher.unproven
-    _offers.append(
-        _Offer(report.sources, findings, unproven, weakref.ref(shell), raw_cell, options)
-    )
+    findings = watcher.report.findings
+    _offers.append(_Offer(report.sources, findings, weakref.ref(shell), raw_cell, options))
 
 
-def verifier_for(report: Report) -> Callable[[], Report] | None:
-    """A function that gives this report verdicts. None unless a cell of a live shell made it.
+def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | None:
+    """A function that judges one fix of one finding. None unless a live shell's cell made it.
 
     It starts from the variables as they are when it is called, as running the repaired cell
-    would. So a check that is never verified pays for no copy.
+    would. So a check that is never verified pays for no copy. It raises `Cancelled`.
     """
     found = next((each for each in _offers if each.sources is report.sources), None)
     if found is None:
@@ -106,12 +119,29 @@ def verifier_for(report: Report) -> Callable[[], Report] | None:
     if shell is None:
         return None
 
-    def verify() -> Report:
+    def verify(finding: int, fix: int, control: RunControl) -> Judged:
+        # Given the others, the judge would choose among the fixes, and put them in its own order.
+        findings = [replace(each, fixes=()) for each in found.findings]
+        findings[finding] = replace(findings[finding], fixes=(report.findings[finding].fixes[fix],))
         origin = "the variables as they are now"
         pending = PendingVerification(shell, found.typed, found.options, origin)
-        judged = pending.finish(replace(report, findings=found.findings), found.unproven)
-        if judged.sources is not report.sources:  # a newly proven edit has brought its file
-            _offers.append(found._replace(sources=judged.sources))
-        return judged
+        asked = replace(report, findings=tuple(findings))
+        judged = pending.finish(asked, UnprovenFixes(), control)
+        return _with_verdict(report, finding, fix, judged)
 
     return verify
+
+
+def _with_verdict(report: Report, finding: int, fix: int, judged: Report) -> Judged:
+    """Every fix stays in its place, so that Apply still makes the edit that the user is reading."""
+    findings = list(report.findings)
+    fixes = list(findings[finding].fixes)
+    (told,) = judged.findings[finding].fixes
+    if told.verdict == "not-run" and fixes[fix].verdict != "not-run":
+        # Or a fix that has failed would get its Apply button back.
+        remark = f"This time there is no verdict: {told.verdict_reason}."
+        return Judged(replace(report, notes=judged.notes), remark)
+    fixes[fix] = told
+    notes = judged.findings[finding].notes
+    findings[finding] = replace(findings[finding], fixes=tuple(fixes), notes=notes)
+    return Judged(replace(report, findings=tuple(findings), notes=judged.notes), "")

@@ -21,6 +21,7 @@ from inplace_magic.options import Options
 from inplace_magic.programs.failure import Failure
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Source
+from inplace_magic.verify.cells.control import RunControl
 from inplace_magic.verify.cells.patching import patched
 from inplace_magic.verify.cells.snapshot import Snapshot
 from inplace_magic.verify.observed import ObservedRun
@@ -52,6 +53,7 @@ class CellRerunner(Rerunner):
         start: Snapshot,
         backwards: int,
         folder: Path,
+        control: RunControl,
     ) -> None:
         """`backwards` is how many the cell's own run had."""
         if is_checking():
@@ -59,6 +61,7 @@ class CellRerunner(Rerunner):
         stop = StopRule(2 * backwards + AFTER_FAULT, 1, earliest=backwards + 1, after=AFTER_FAULT)
         super().__init__(options, stop, folder)
         self._shell, self._typed, self._start = shell, typed, start
+        self._control = control
         self._functions = start.add_what_the_cell_made().functions + start.functions
         self.runs = 0
 
@@ -72,13 +75,13 @@ class CellRerunner(Rerunner):
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             doubts = undo.enter_context(self._start.staged())
             self.runs += 1
-            result = self._observed(order, code)
+            result = self._observed(order, code, f"run {self.runs}, {purpose}")
         if doubts:
             raise Unverifiable(doubts[0])
         result.side_values |= side_values.printed(output.stdout)
         return result
 
-    def _observed(self, order: Order, code: CodeType) -> RunResult:
+    def _observed(self, order: Order, code: CodeType, doing: str) -> RunResult:
         namespace = self._start.namespace
 
         def add_variables() -> None:
@@ -92,7 +95,8 @@ class CellRerunner(Rerunner):
         run.start()
         try:
             try:
-                _execute(code, namespace)
+                with self._control.running(code, doing, run.result):
+                    _execute(code, namespace)
             except _Stopped:
                 pass
             except (Exception, SystemExit) as error:
