@@ -27,7 +27,7 @@ from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.training import snapshot
 from inplace_magic.capture.training.flow_log import FlowLog
 from inplace_magic.options import Options
-from inplace_magic.trace import Fault, FreedGraph, Overwritten, SilentWrite, Trace
+from inplace_magic.trace import Fault, FreedGraph, Overwritten, Trace
 
 # Gets a trace of each silent fault alone, when it is first met. Nothing else would stop the run.
 SilentFaultListener = Callable[[Trace], None]
@@ -192,7 +192,7 @@ class FaultLog:
             entry.boxes.append(box)
 
     def _announce(self, fault: Fault) -> None:
-        if self._listener and isinstance(fault, SilentWrite) and fault.severity == "error":
+        if self._listener and fault.kind == "silent" and fault.severity == "error":
             self._listener(
                 dataclasses.replace(
                     self.trace, faults=[fault], documents={}, notes=[], copied_bytes=0, rank=_rank()

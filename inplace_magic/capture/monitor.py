@@ -18,7 +18,10 @@ from inplace_magic.capture.detectors.changed_values import ChangedValues
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
 from inplace_magic.capture.detectors.refused_write import RefusedWrite
+from inplace_magic.capture.detectors.shared_gradients import SharedGradients
+from inplace_magic.capture.detectors.stale_casts import StaleCasts
 from inplace_magic.capture.detectors.stale_version import StaleVersion
+from inplace_magic.capture.detectors.unmarked_writes import UnmarkedWrites
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
 from inplace_magic.capture.evidence.variables import Namespace, own_namespaces
 from inplace_magic.capture.fault_log import FaultLog
@@ -31,7 +34,17 @@ from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 from inplace_magic.capture.training.flow_log import FlowLog
 
-DETECTORS = (StaleVersion, ChangedValues, ChangedReads, UnusedSpoiled, FreedNodes, RefusedWrite)
+DETECTORS = (
+    StaleVersion,
+    ChangedValues,
+    ChangedReads,
+    UnusedSpoiled,
+    FreedNodes,
+    RefusedWrite,
+    SharedGradients,
+    StaleCasts,
+    UnmarkedWrites,
+)
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 
 
@@ -88,8 +101,9 @@ class Monitor:
 
     @guarded
     def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
-        """An edit can be offered only for a call with one target."""
-        if len(targets) == 1:
+        for detector in self.detectors:
+            detector.on_write(op, targets)
+        if len(targets) == 1:  # an edit can be offered only for such a call
             arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:
                 log.write_contexts.note(op.name, targets[0], args, arguments)

@@ -16,7 +16,7 @@ from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
-from inplace_magic.trace import Overwritten, SilentWrite, Trace
+from inplace_magic.trace import Overwritten, SilentWrite, Trace, UnsavedWrite
 
 MAX_SAVED_LABELS = 4
 
@@ -100,7 +100,8 @@ def _finding(group: Group, trace: Trace) -> Finding:
 
 
 def _error_size(diagnosis: KindDiagnosis) -> float | None:
-    return diagnosis.fault.error_size if isinstance(diagnosis.fault, SilentWrite) else None
+    fault = diagnosis.fault
+    return fault.error_size if isinstance(fault, SilentWrite | UnsavedWrite) else None
 
 
 def _named_tensor(lead: KindDiagnosis) -> TensorInfo | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inplace_magic.code import syntax
 from inplace_magic.diagnose import aliases
 from inplace_magic.diagnose.target import written_expression
-from inplace_magic.trace import Overwritten, Saving, TensorFacts, TorchCall, Write
+from inplace_magic.trace import Overwritten, Saving, TensorFacts, TorchCall, UnsavedWrite, Write
 
 MAX_NAME = 48
 
@@ -56,6 +56,16 @@ def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables
         written = _from_outside(written, member)
     links = _links(writes, written, member, None, known)
     return Variables(_lead(written, known, writes), member, written, links, known, _held(writes))
+
+
+def of_unsaved(fault: UnsavedWrite) -> Variables:
+    """Leads with a weight's path, or else with the name that was written to."""
+    known = _known(fault.tensor)
+    written = _written([fault.write], known)
+    preferred = _member(fault.tensor) or written
+    if fault.receiver is not None:
+        preferred = fault.receiver[1]
+    return Variables(_lead(preferred, known, ()), written=written, known=known)
 
 
 def held_at(write: Write) -> list[str]:

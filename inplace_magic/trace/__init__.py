@@ -13,6 +13,7 @@ from inplace_magic.trace.faults import (
     BaseFault,
     Fault,
     FreedGraph,
+    Harm,
     LeafWrite,
     OlderGraph,
     Overwritten,
@@ -22,6 +23,7 @@ from inplace_magic.trace.faults import (
     Saving,
     SilentWrite,
     TensorFacts,
+    UnsavedWrite,
     ViewWrite,
 )
 from inplace_magic.trace.training import (
@@ -59,6 +61,7 @@ __all__ = [
     "FreedGraph",
     "GraphOp",
     "GroupValue",
+    "Harm",
     "Holder",
     "Iteration",
     "LeafWrite",
@@ -80,6 +83,7 @@ __all__ = [
     "TorchCall",
     "TorchPart",
     "Trace",
+    "UnsavedWrite",
     "Value",
     "Values",
     "ViewWrite",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from inplace_magic.code.source import Place
 from inplace_magic.report import Kind, Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
 from inplace_magic.trace.writes import Write
@@ -21,6 +22,13 @@ Route = Literal[
     "hooks",  # under the user's saved-tensor hooks
     "checkpoint",  # to what a checkpoint reads or recomputes
     "attribute",  # to what a custom Function keeps on `ctx`
+]
+
+# How a write to a tensor that nobody saved can mislead backward.
+Harm = Literal[
+    "shared-gradient",  # another branch of the graph holds the same gradient
+    "stale-cast",  # autocast goes on with its copy of the weight
+    "unmarked",  # a custom Function wrote to its input without `mark_dirty`
 ]
 
 # Why PyTorch refused a write.
@@ -161,4 +169,20 @@ class ViewWrite(BaseFault):
     unseen_writes: bool = False  # the base's version moved more often than `writes` explain
 
 
-Fault = SavedMutated | SilentWrite | FreedGraph | LeafWrite | ViewWrite
+@dataclass(frozen=True, kw_only=True)
+class UnsavedWrite(BaseFault):
+    """A write misleads backward, although no op has saved the tensor. PyTorch does not notice."""
+
+    kind: ClassVar[Kind] = "silent"
+    harm: Harm
+    tensor: TensorFacts | None = None
+    write: Write
+    # The op that shared the gradient, or the Function that did not mark the tensor.
+    origin: TorchCall | None = None
+    misled: TorchCall | None = None  # the op that gets the changed gradient, or uses the tensor
+    error_size: float | None = None  # of the shared gradient, relative to the true one
+    # The hook or custom backward that was given the gradient, and its parameter for that.
+    receiver: tuple[Place, str] | None = None
+
+
+Fault = SavedMutated | SilentWrite | UnsavedWrite | FreedGraph | LeafWrite | ViewWrite

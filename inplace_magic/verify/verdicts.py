@@ -44,8 +44,8 @@ def why_no_true_gradient(reference: RunResult) -> str | None:
     spoiled = (each for each in reference.report.errors if _is_spoiled_tensor(each))
     if not all(each.true_gradient for each in spoiled):
         return (
-            "cloning saved tensors cannot give the true gradient here: backward reads a tensor "
-            "that autograd did not save, such as an attribute of `ctx`"
+            "cloning saved tensors cannot give the true gradient here: backward relies on a "
+            "tensor that autograd did not save, such as an attribute of `ctx` or a gradient"
         )
     if reference.fault_unread and reference.failure:
         return f"even with saved tensors cloned, backward raises {reference.failure}"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.capture.helpers import assert_unchanged_and_quiet
+from tests.capture.helpers import assert_unchanged_and_quiet, checked, labelled
 
 FIRST_COMPILE_IN_A_CHECK = """
 import torch, inplace_magic
@@ -43,3 +43,25 @@ def test_a_transformer_layer_can_be_compiled_inside_a_check(compiler):
         return compiler(layer)(torch.randn(2, 3, 4))
 
     assert_unchanged_and_quiet(program)
+
+
+def scaled_after_use(x, weight):
+    hidden = x * weight
+    energy = hidden.pow(3).sum()
+    hidden[0] = 0
+    return energy + hidden.sum()
+
+
+def through_a_helper(x, weight):
+    return scaled_after_use(x, weight).exp()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("function", [scaled_after_use, through_a_helper])
+def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(function):
+    torch.compiler.reset()
+    fast = torch.compile(function, backend="aot_eager")
+    result, report = checked(lambda: fast(torch.ones(3), torch.ones(3, requires_grad=True)))
+    assert "modified by an inplace operation" in result
+    assert labelled(report, "saved") == ["energy = hidden.pow(3).sum()"]
+    assert labelled(report, "write") == ["hidden[0] = 0"]

@@ -145,3 +145,34 @@ def test_both_ways_that_are_advised_for_batchnorm_under_a_transform_work(transfo
     assert transform(model.eval())(batch).isfinite().all()
     torch.func.replace_all_batch_norm_modules_(model.train())
     assert transform(model)(batch).isfinite().all()
+
+
+@EVERY_START
+@pytest.mark.parametrize("times", [1, 3])
+def test_a_backward_that_adds_to_a_saved_grad_is_the_write(hooked, options, times):
+    def program():
+        weight, rate = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        if hooked:
+            start_hooks()
+        weight.sum().backward()
+        step = rate * weight.grad
+        for _ in range(times):
+            weight.exp().sum().backward()
+        step.sum().backward()
+
+    _, report = checked(program, **options)
+    assert labelled(report, "write") == ["weight.exp().sum().backward()"]
+    assert not any("not seen" in note for note in report.errors[0].notes)
+
+
+def test_no_backward_is_blamed_where_it_is_not_known_which_added_to_the_grad():
+    def program():
+        weight, rate = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        weight.sum().backward()
+        step = rate * weight.grad
+        weight.exp().sum().backward()
+        rate.exp().sum().backward()
+        step.sum().backward()
+
+    _, report = checked(program)
+    assert (len(report.errors), labelled(report, "write")) == (1, [])

@@ -13,6 +13,7 @@ from tests.capture.helpers import assert_identical, checked, labelled, outcome, 
 pytestmark = pytest.mark.slow
 
 SAMPLES = 2
+MOST_OPERANDS = 5
 # Private, or each check would search all of these for the holders of the tensor that it writes to.
 _OPS = [
     op
@@ -28,6 +29,10 @@ def fresh(tensor):
 
 def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def operands_of(sample):
+    return tensors((sample.input, sample.args, sample.kwargs))
 
 
 def dense(tensor):
@@ -103,3 +108,71 @@ def test_a_check_changes_no_bit_and_names_a_planted_write(op):
                 compare(op, sample, plant, in_place=False)
                 if index == 0 and op.inplace_variant and op.supports_inplace_autograd:
                     compare(op.inplace_variant, sample, plant, in_place=True)
+
+
+def other_values(tensor):
+    """Other values that the op would have accepted too, such as indices that are in range."""
+    if tensor.is_floating_point():
+        return tensor.detach() * torch.rand(tensor.shape).add(0.5)
+    if tensor.dtype is torch.bool:
+        return ~tensor
+    return tensor.flatten().roll(1).reshape(tensor.shape)
+
+
+def silent_program(function, sample, differentiated, written):
+    """Both of those are positions among the tensors that the op is given."""
+
+    def run():
+        given = (sample.input, sample.args, sample.kwargs)
+        first, args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), given)
+        inputs = tensors((first, args, kwargs))
+        leaves = [inputs[position].requires_grad_() for position in differentiated]
+        outputs = [dense(out) for out in tensors(function(first, *args, **kwargs))]
+        losses = [(out * torch.rand(out.shape)).sum().real for out in outputs if out.requires_grad]
+        if not losses:
+            return []
+        if written is not None:
+            inputs[written].data.copy_(other_values(inputs[written]))
+        gradients = torch.autograd.grad(sum(losses), leaves, allow_unused=True)
+        return [dense(each) for each in gradients if each is not None]
+
+    return run
+
+
+def are_identical(first, second):
+    try:
+        assert_identical(first, second)
+    except AssertionError:
+        return False
+    return True
+
+
+def choices_among(positions):
+    for count in range(1, len(positions) + 1):
+        yield from itertools.combinations(positions, count)
+
+
+@pytest.mark.parametrize("op", _OPS, ids=lambda op: op.formatted_name)
+def test_a_silent_write_is_reported_exactly_when_the_gradient_changes(op):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        every = op.sample_inputs("cpu", torch.float32, requires_grad=True)
+        # The first samples are often empty or have a single element.
+        sample = max(
+            itertools.islice(every, 8),
+            key=lambda each: sum(min(x.numel(), 9) for x in operands_of(each)),
+        )
+        operands = operands_of(sample)[:MOST_OPERANDS]
+        for differentiated in choices_among([i for i, x in enumerate(operands) if x.requires_grad]):
+            healthy = silent_program(op, sample, differentiated, None)
+            true = outcome(healthy)
+            if isinstance(true, str):  # this op has no gradient for that choice
+                continue
+            for written, operand in enumerate(operands):
+                if operand.layout is not torch.strided:
+                    continue
+                result, report = checked(silent_program(op, sample, differentiated, written))
+                if isinstance(result, str):  # backward refuses the new values
+                    continue
+                if bool(report.errors) == are_identical(result, true):
+                    assert not is_repeatable(healthy, true), (differentiated, written, str(report))

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from tests.capture.helpers import checked, labelled
+from tests.capture.helpers import checked, labelled, outcome
 
 SETUP = """
 import numpy as np
@@ -269,3 +270,34 @@ def test_keep_going_owns_up_where_it_has_no_copy(check_cell):
     report = check_cell(cell(*THROUGH_TORCH["ctx"]), "--keep-going")
     assert not report.errors[0].true_gradient
     assert "backward was given the changed values" in report.errors[0].message
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("use", ["statistic", "dropped result", "added last", "scale", "number"])
+def test_a_checkpoints_read_is_a_fault_exactly_when_it_feeds_a_gradient(reentrant, use):
+    def program(changes):
+        weight, counter, logged = torch.randn(3, requires_grad=True), torch.ones(3), []
+
+        def body(hidden):
+            hidden = hidden.sin()
+            if use == "statistic":
+                logged.append(hidden.detach() * counter)
+            elif use == "dropped result":
+                logged.append(hidden * counter)
+            elif use == "scale":
+                hidden = hidden * counter.sqrt()
+            elif use == "number":
+                hidden = hidden * counter.sum().item()
+            hidden = hidden.exp()
+            return hidden + counter if use == "added last" else hidden
+
+        result = checkpoint(body, weight * 1, use_reentrant=reentrant)
+        if changes:
+            counter.data.add_(1)
+        result.sum().backward()
+        return weight.grad
+
+    result, report = checked(lambda: program(True))
+    is_wrong = not torch.equal(result, outcome(lambda: program(False)))
+    assert is_wrong == (use in ("scale", "number"))
+    assert labelled(report, "write") == ["counter.data.add_(1)"] * is_wrong

@@ -22,6 +22,7 @@ class Backward(NamedTuple):
 
     call: Call
     keeps_graph: bool
+    accumulates: bool  # it adds to `.grad`s, which `autograd.grad` does not
 
 
 @dataclass
@@ -47,6 +48,15 @@ class EngineRun:
                 wanted.add(node)
         needed = graph.leading_to(behind, wanted)
         return {node: call for node, call in behind.items() if node in needed}
+
+    @functools.cached_property
+    def arrivals(self) -> dict[tuple[Node, int], list[Node]]:
+        """For each node and each result of its op, the nodes that send that result a gradient."""
+        found: dict[tuple[Node, int], list[Node]] = {}
+        for node in self.graph:
+            for edge in node.next_functions:
+                found.setdefault(edge, []).append(node)
+        return found
 
     def nodes_of(self, call: Call | None, node_number: int | None) -> list[Node]:
         """Those that this call made, and the one with this number."""

@@ -49,6 +49,26 @@ class CallRecorder:
         self._stamp(call, site)
         return call
 
+    def glimpse(self, op: str) -> Call:
+        """Place the running call without counting it, since it may yet be placed in earnest."""
+        tracker = self.tracker
+        counting = tracker.counting
+        call = Call(next_node_number())
+        try:
+            tracker.counting = False
+            self.place(call, op)
+        finally:
+            tracker.counting = counting
+        return call
+
+    def imagine(self, op: str, frames: list[tuple[CodeType, int]]) -> Call:
+        """A call that these frames would make, if the user's running line went on into them."""
+        site = Site(op, calling_frame(), self.boundary)
+        site.go_on_into(frames)
+        call = Call(next_node_number())
+        self._stamp(call, site)
+        return call
+
     def tag(
         self, call: Call, result: Any, written: Any = (), *, hooked: bool = False
     ) -> list[Tensor]:

@@ -89,6 +89,13 @@ class Site:
         self.bookmark = bookmarks.for_stack(patterns[split:])  # stands for the rest
         return patterns
 
+    def go_on_into(self, frames: list[tuple[CodeType, int]]) -> None:
+        """Put these in place of torch's innermost frames. Only for a site that is never met."""
+        kept = self.depth_outside_torch
+        del self.depth_outside_torch
+        self.frames = [*self.frames[:kept], *frames]
+        self.path = [*self.path[:kept], *((id(code), offset) for code, offset in frames)]
+
     def learn(self, node_types: tuple[type | None, ...]) -> None:
         """Note what a run made. A site whose runs differ never goes into the journal."""
         if self.node_types and node_types != self.node_types:

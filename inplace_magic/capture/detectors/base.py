@@ -1,4 +1,4 @@
-"""The events that a detector can listen to. An op that can spoil nothing causes none of them."""
+"""The events that a detector can listen to. An op that only reads causes none of them."""
 
 from __future__ import annotations
 
@@ -92,6 +92,9 @@ class Detector:
     def __init__(self, services: Services) -> None:
         self.services = services
 
+    def on_write(self, op: Op, targets: list[Tensor]) -> None:
+        """A torch call is about to write to these tensors, whether or not anybody saved them."""
+
     def before_write(self, record: SavedRecord) -> None:
         """A torch call is about to write to this saved tensor's memory."""
 
@@ -106,6 +109,12 @@ class Detector:
 
     def after_call(self, finished: FinishedCall) -> None:
         """A call off the quick path has made nodes, written, or run in a checkpoint or replay."""
+
+    def before_function(self, call: Call, arguments: list[Tensor]) -> None:
+        """The forward of a custom Function is about to run."""
+
+    def after_function(self, call: Call) -> None:
+        """It has returned or raised."""
 
     def on_call_error(self, failed: FailedCall) -> bool:
         """Says whether it has explained the error."""

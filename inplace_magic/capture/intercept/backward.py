@@ -50,7 +50,7 @@ class _RunningBackward:
         call = Call(nodes.next_node_number())
         monitor.calls.place(call, "backward")
         monitor.calls.journal.saw_backward = True
-        self._backward = Backward(call, bool(request.keeps_graph))
+        self._backward = Backward(call, bool(request.keeps_graph), request.accumulates)
         if self._outer is None:
             monitor.backwards.count += 1
         roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]

@@ -45,6 +45,7 @@ class _Applying:
         self._call = Call(nodes.next_node_number())
         self._packer: packing.Packer | None = None
         self._checkpoint: Reads | None = None
+        self._is_ordinary = False
         monitor.calls.place(self._call, function.__name__)  # ahead of the calls in its forward
         if nodes.is_compiled_function(function):
             for log in monitor.checks.logs:
@@ -55,6 +56,8 @@ class _Applying:
             self._packer = packing.Packer(self._call, user_hooks)
         if nodes.is_checkpoint_function(function):
             self._checkpoint = Reads(is_checkpoint=True)
+        else:
+            self._is_ordinary = True
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
@@ -65,6 +68,7 @@ class _Applying:
                 monitor.quick = False
             if self._packer is not None:
                 self._packer.push()
+            self._announce(args)
             result = nodes.apply_function(self._function, args, kwargs)
         except RuntimeError as error:
             errors.explain_call(monitor, error, Op(self._function.__name__), args, {}, placed=True)
@@ -73,8 +77,22 @@ class _Applying:
             inside.first_run = outer
             monitor.choose_path()
             packed = self._packer.pop() if self._packer else []
+            self._announce_end()
         self._finish(result, packed)
         return result
+
+    @guarded
+    def _announce(self, args: Args) -> None:
+        if self._is_ordinary:
+            arguments = [each for each in args if isinstance(each, torch.Tensor)]
+            for detector in self._monitor.detectors:
+                detector.before_function(self._call, arguments)
+
+    @guarded
+    def _announce_end(self) -> None:
+        if self._is_ordinary:
+            for detector in self._monitor.detectors:
+                detector.after_function(self._call)
 
     @guarded
     def _finish(self, result: Any, packed: list[PackedRecord]) -> None:

@@ -17,6 +17,7 @@ from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api import modes
+from inplace_magic.capture.torch_api.autocast import is_in_autocast_region
 from inplace_magic.capture.torch_api.hook_stack import top_hooks
 from inplace_magic.capture.torch_api.ops import Args, Kwargs
 
@@ -51,6 +52,8 @@ def _mode_to_leave(args: Args, kwargs: Kwargs) -> Mode | None:
         return None
     # A checkpoint must know of each write in its body, and of each in its recomputation.
     if mode.inplace_magic_monitor.backwards.running or inside.first_run or top_hooks():
+        return None
+    if is_in_autocast_region():  # a write there can leave its cached casts stale
         return None
     if not (args and type(args[0]) is list):
         return None

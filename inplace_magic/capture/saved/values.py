@@ -164,3 +164,22 @@ def is_all_zero(tensor: Tensor) -> bool:
 
 def size_in_bytes(tensor: Tensor) -> int:
     return 0 if tensor.is_nested else int(tensor.numel()) * tensor.element_size()
+
+
+@unobserved
+def fingerprint(tensor: Tensor) -> Tensor:
+    """The sum of a float32 tensor's bits. It stays on its device, so nothing has to wait for it."""
+    return tensor.detach().view(torch.int32).sum()
+
+
+@unobserved
+def changed_elements(copy: Tensor, tensor: Tensor) -> Tensor:
+    return (copy != tensor) & ~(copy.isnan() & tensor.isnan())
+
+
+@unobserved
+def is_zero_at(tensor: Tensor, mask: Tensor) -> bool:
+    """True too where the two do not fit together, since that is no evidence of a fault."""
+    if not is_readable(tensor) or tensor.shape != mask.shape:
+        return True
+    return not tensor[mask].any()

@@ -14,6 +14,10 @@ from inplace_magic.trace import TorchPart
 MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 # The code through which a torch function that is written in Python reaches a mode.
 DISPATCH: CodeType = torch.overrides.handle_torch_function.__code__
+# The code that starts the engine. On the CPU, hooks and custom backwards are called from there.
+ENGINE_ENTRY: CodeType = torch.autograd.graph._engine_run_backward.__code__
+# The code that calls a custom backward. Its variable `args` holds the gradients.
+CUSTOM_BACKWARD: CodeType = torch.autograd.function.BackwardCFunction.apply.__code__
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _PARTS_BY_PATH: dict[str, TorchPart] = {

@@ -169,6 +169,15 @@ def tensors_on_storage(tensor: Tensor) -> int:
     return 0 if storage is None else int(_storage_users(storage._cdata)) - 1
 
 
+def other_holders(tensor: Tensor) -> int:
+    """How many things in C++ hold this tensor, its base, or any other tensor on its storage."""
+    base = base_of(tensor)
+    others = _tensor_users(tensor) - 1 + tensors_on_storage(tensor) - 1
+    if base is not None:
+        others += _tensor_users(base) - 3  # its Python object, this view, and itself on the storage
+    return others
+
+
 def owns_its_memory(tensor: Tensor) -> bool:
     """False where NumPy, a mapped file or another process can have the same memory."""
     storage = storage_of(tensor)

@@ -6,6 +6,7 @@ from inplace_magic.diagnose.kinds.freed_graph import FreedGraphDiagnosis
 from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
 from inplace_magic.diagnose.kinds.saved_mutated import SavedMutatedDiagnosis
 from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
+from inplace_magic.diagnose.kinds.unsaved import UnsavedDiagnosis
 from inplace_magic.diagnose.kinds.view_write import ViewWriteDiagnosis
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.trace import (
@@ -15,12 +16,14 @@ from inplace_magic.trace import (
     SavedMutated,
     SilentWrite,
     Trace,
+    UnsavedWrite,
     ViewWrite,
 )
 
 KindDiagnosis = (
     SavedMutatedDiagnosis
     | SilentDiagnosis
+    | UnsavedDiagnosis
     | FreedGraphDiagnosis
     | LeafWriteDiagnosis
     | ViewWriteDiagnosis
@@ -37,6 +40,8 @@ def examine(fault: Fault, trace: Trace) -> KindDiagnosis:
             return SavedMutatedDiagnosis.of(fault, graph)
         case SilentWrite():
             return SilentDiagnosis.of(fault, graph)
+        case UnsavedWrite():
+            return UnsavedDiagnosis.of(fault)
         case FreedGraph():
             return FreedGraphDiagnosis.of(fault, graph)
         case LeafWrite():

@@ -40,6 +40,8 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
                 "forward and its backward, with a lock if another thread uses it. If some code ran "
                 "unchecked in between, check that too, to find the write."
             )
+        if all(call.op == "backward" for call in self.culprits):
+            return "Compute with a `.clone()` of the gradient, and not with the `.grad` itself."
         if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
             return weights.change_later(self.variables)
         name = quoted(self.variables.written or self.variables.name, "the tensor")
@@ -49,6 +51,8 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         yield from self.variables.links
         for write in self.fault.writes:
             detail = op_name(write.call)
+            if write.call.op == "backward":
+                detail = "it is a `.grad`, which backward adds to"
             if write.before is not None and write.before != write.after:
                 detail += f", version {write.before} -> {write.after}"
             yield Event("write", write.call, f"overwritten here ({detail})")

@@ -163,3 +163,20 @@ def test_a_sequential_keeps_no_input_of_a_layer_that_has_returned():
     batch = torch.ones(3)
     nn.Sequential(nn.Tanh(), Calling(look))(batch)
     assert len(held) == 1 and held[0] is not batch
+
+
+def test_a_custom_backward_is_called_from_the_engine_with_its_gradients():
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            caller = sys._getframe(1)
+            seen.extend([caller.f_code, caller.f_locals["args"][0] is gradient])
+            seen.append(caller.f_back and caller.f_back.f_code)
+            return gradient
+
+    seen = []
+    Looking.apply(torch.ones(1, requires_grad=True)).backward()
+    assert seen[:2] == [frames.CUSTOM_BACKWARD, True]
+    assert seen[2] in (frames.ENGINE_ENTRY, None)  # the latter on a device's thread

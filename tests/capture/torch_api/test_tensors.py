@@ -185,3 +185,14 @@ def test_under_vmap_the_node_is_on_the_inner_layer():
     found = []
     torch.vmap(has_nodes)(leaf(2, 3))
     assert found == [False, True]
+
+
+def test_other_holders_are_counted_for_a_tensor_and_for_a_view():
+    tensor = torch.ones(3)
+    assert tensors.other_holders(tensor) == 0
+    view = torch.ones(3)[1:]
+    assert tensors.other_holders(view) == 0
+    kept = leaf() * tensor, view[1:]
+    assert tensors.other_holders(tensor) == 1
+    assert tensors.other_holders(view) > 0
+    assert kept

@@ -1,0 +1,148 @@
+"""Finds `silent`: a custom Function writes to its input, and does not call `mark_dirty`.
+
+The input keeps the history of its old values. That does harm only if the caller goes on with it,
+and a gradient then flows into an element that was changed.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.error_size import Gradients
+from inplace_magic.capture.detectors.unsaved import Trial, UnsavedIncident
+from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.weak_list import WeakList
+from inplace_magic.capture.torch_api import nodes, tensors
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import Op
+
+_UNMARKED = "inplace_magic_unmarked"  # the key in the metadata of the input's node
+
+
+@dataclass
+class _Input:
+    """One with a history, or the base of one that is a view."""
+
+    tensor: Tensor
+    node: Node
+    write: Call
+    before: Tensor | None
+
+
+@dataclass
+class _Forward:
+    """A Function's forward that is running."""
+
+    call: Call
+    arguments: list[Tensor]
+    written: dict[int, _Input] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Unmarked:
+    """It lives in the metadata of the input's node, and dies with the graph."""
+
+    function: Call
+    write: Call
+    result_number: int
+    changed: Tensor  # a mask
+    first_later_node: int
+
+
+class UnmarkedWrites(Detector):
+    """Copies an input before forward writes to it, and later looks at the gradients it is sent."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._running: list[_Forward] = []
+        self._unmarked: WeakList[_Unmarked] = WeakList()
+        self._hooks: list[RemovableHandle] = []
+        self._marking: set[object] = set()  # the sites of calls that were seen to mark an input
+        self._trial = Trial()
+
+    def before_function(self, call: Call, arguments: list[Tensor]) -> None:
+        self._running.append(_Forward(call, arguments))
+
+    def on_write(self, op: Op, targets: list[Tensor]) -> None:
+        if not self._running or op.role == "rebind":
+            return
+        forward = self._running[-1]
+        storages = list(map(tensors.storage_of, targets))
+        for base in map(tensors.base_or_self, forward.arguments):
+            if base.grad_fn is None or id(base) in forward.written or not tensors.is_dense(base):
+                continue
+            if not any(base.untyped_storage() is each for each in storages):
+                continue
+            site = forward.call.site
+            if site not in self._marking and self._trial.admits(site):
+                write = self.services.calls.glimpse(op.name)
+                forward.written[id(base)] = _Input(base, base.grad_fn, write, values.copy_of(base))
+
+    def after_function(self, call: Call) -> None:
+        if not self._running or self._running[-1].call is not call:
+            return
+        written = self._running.pop().written.values()
+        unmarked = [each for each in written if each.tensor.grad_fn is each.node]
+        if written and not unmarked:
+            self._marking.add(call.site)
+        for each in unmarked:
+            if each.before is not None and each.before.shape == each.tensor.shape:
+                changed = values.changed_elements(each.before, each.tensor)
+                later = nodes.next_node_number()
+                found = _Unmarked(call, each.write, each.tensor.output_nr, changed, later)
+                each.node.metadata.setdefault(_UNMARKED, []).append(found)
+                self._unmarked.add(found)
+
+    def before_backward(self, run: EngineRun) -> None:
+        alive = self._unmarked.alive()
+        self._unmarked.replace(alive)
+        if not alive:
+            return
+        for node in run.graph:
+            for unmarked in node.metadata.get(_UNMARKED, ()):
+                edge = node, unmarked.result_number
+                for user in dict.fromkeys(run.arrivals.get(edge, ())):
+                    if nodes.node_number(user) >= unmarked.first_later_node:
+                        self._watch(user, run.graph[user], edge, unmarked)
+
+    def at_backward_end(self) -> None:
+        self._trial.count_backward()
+        self.close()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _watch(
+        self, user: Node, call: Call | None, edge: tuple[Node, int], unmarked: _Unmarked
+    ) -> None:
+        positions = [at for at, each in enumerate(user.next_functions) if each == edge]
+        hook = functools.partial(self._after_user, unmarked, call, positions)
+        self._hooks.append(user.register_hook(hook))
+
+    @guarded
+    def _after_user(
+        self,
+        unmarked: _Unmarked,
+        user: Call | None,
+        positions: list[int],
+        sent: Gradients,
+        _incoming: Gradients,
+    ) -> None:
+        gradients = (sent[at] for at in positions)
+        if all(each is None or values.is_zero_at(each, unmarked.changed) for each in gradients):
+            return
+        self._trial.convict(unmarked.function.site)
+        self.services.checks.report(
+            UnsavedIncident(
+                harm="unmarked", write=unmarked.write, origin=unmarked.function, misled=user
+            )
+        )

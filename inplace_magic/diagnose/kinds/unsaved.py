@@ -1,0 +1,124 @@
+"""A write misleads backward although no op saved the tensor, and PyTorch does not notice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inplace_magic.diagnose import accepted, notes, variables
+from inplace_magic.diagnose.aliases import Link
+from inplace_magic.diagnose.kinds.base import FaultDiagnosis
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
+from inplace_magic.options import Options
+from inplace_magic.trace import Harm, Trace, UnsavedWrite
+
+
+class _Sentences(NamedTuple):
+    """What a finding says about one kind of harm."""
+
+    headline: str
+    reason: str
+    advice: str
+    at_origin: str
+    at_write: str
+    at_misled: str
+    at_backward: str
+
+
+_SENTENCES: dict[Harm, _Sentences] = {
+    "shared-gradient": _Sentences(
+        "{name} was overwritten during backward, while another branch held the same gradient: "
+        "PyTorch raised nothing, and {outcome}",
+        "Autograd passes a gradient on without copying it, so a hook or a custom backward must "
+        "not write to the one that it is given",
+        "Make a new tensor instead of writing to the gradient, and return that",
+        "{origin} passes one gradient to both branches",
+        "overwritten here",
+        "{misled}'s backward is given the overwritten gradient",
+        "the write happens during this backward",
+    ),
+    "stale-cast": _Sentences(
+        "{name} was updated inside an autocast region: PyTorch raised nothing, and the forward "
+        "and backward went on with its old values",
+        "Autocast casts each weight once, and uses that copy until its outermost region ends",
+        "Put only the forward and the loss inside `torch.autocast`, and leave the region before "
+        "each update",
+        "",
+        "updated here",
+        "after the update, {misled} still gets the old copy",
+        "this backward uses the old copy too",
+    ),
+    "unmarked": _Sentences(
+        "{name} was overwritten by {origin} without `ctx.mark_dirty`: PyTorch raised nothing, and "
+        "its gradient went past {origin}'s backward",
+        "Autograd records nothing inside a custom Function, so an input that is not marked keeps "
+        "the history of its old values",
+        "Call `ctx.mark_dirty` on the input in `forward`, and return that input",
+        "",
+        "overwritten here, and not marked",
+        "{misled} uses it afterwards, as if {origin} had not run",
+        "this backward takes the old history",
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
+    """The diagnosis of a shared gradient, a stale cast, or a write that was not marked."""
+
+    @classmethod
+    def of(cls, fault: UnsavedWrite) -> UnsavedDiagnosis:
+        return cls(
+            fault=fault,
+            variables=variables.of_unsaved(fault),
+            causes=(),
+            culprits=(fault.write.call,),
+            tensor=fault.tensor,
+        )
+
+    def headline(self) -> str:
+        return self._filled(self._sentences.headline)
+
+    def reason(self) -> str:
+        return f"{self._sentences.reason}."
+
+    def advice(self) -> str:
+        return f"{self._sentences.advice}."
+
+    def labels(self) -> Iterator[Event | Link]:
+        fault, sentences = self.fault, self._sentences
+        if sentences.at_origin:
+            yield Event("made", fault.origin, self._filled(sentences.at_origin))
+        write = fault.write.call
+        yield Event("write", write, f"{sentences.at_write} ({op_name(write)})")
+        yield Event("also", fault.misled, self._filled(sentences.at_misled))
+        yield Event("needed", fault.needed, sentences.at_backward)
+
+    def timeline(self) -> Iterator[Event]:
+        """No version was saved, so there is no history to tell."""
+        return iter(())
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        return notes.missing_source(self.culprits)
+
+    def is_accepted(self, options: Options) -> bool:
+        return accepted.are_deliberate(self.culprits, options)
+
+    @property
+    def _sentences(self) -> _Sentences:
+        return _SENTENCES[self.fault.harm]
+
+    def _filled(self, sentence: str) -> str:
+        fault = self.fault
+        outcome = "that branch got the changed values"
+        if fault.error_size is not None:
+            size = how_far_off(fault.error_size, at_worst=fault.count > 1)
+            outcome = f"that branch's gradient is {size}"
+        return sentence.format(
+            name=quoted(self.variables.name),
+            origin=op_name(fault.origin) if fault.origin else "an op",
+            misled=op_name(fault.misled) if fault.misled else "an op",
+            outcome=outcome,
+        )
