@@ -40,6 +40,21 @@ _FAINT_TEXT = """(root) => {
 _SMALLEST_TYPE = """(box) => Math.min(...[...box.querySelectorAll("text, tspan")].map(
     (text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a))"""
 
+_BOXES_UNDER_ARROWS = """(root) => {
+    const points = [...root.querySelectorAll(".overwrites path")].flatMap((path) =>
+        Array.from({ length: path.getTotalLength() }, (_, at) =>
+            path.getPointAtLength(at).matrixTransform(path.getScreenCTM())));
+    return [...root.querySelectorAll(".node .face")].filter((face) => {
+        const { left, right, top, bottom } = face.getBoundingClientRect();
+        return points.some(({ x, y }) =>
+            x > left + 4 && x < right - 4 && y > top + 4 && y < bottom - 4);
+    }).map((face) => face.parentNode.textContent);
+}"""
+
+
+def boxes_under_arrows(root):
+    return root.evaluate(_BOXES_UNDER_ARROWS)
+
 
 def faint_text(root):
     return root.evaluate(_FAINT_TEXT)

@@ -58,3 +58,37 @@ MODELS = {
     ),
     "RNN": rnn(1000),
 }
+
+# Both networks call their layers `a` and `b`, and the discriminator steps too early.
+GAN = (
+    """\
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.a, self.b = nn.Linear(inputs, 32), nn.Linear(32, outputs)
+
+    def forward(self, x):
+        return self.b(torch.relu(self.a(x)))
+
+
+gen, disc = Net(8, 2), Net(2, 1)
+opt_g, opt_d = torch.optim.Adam(gen.parameters()), torch.optim.Adam(disc.parameters())
+bce, ones, zeros = nn.BCEWithLogitsLoss(), torch.ones(64, 1), torch.zeros(64, 1)""",
+    """\
+%%autograd_check
+for real in torch.randn(3, 64, 2):
+    fake = gen(torch.randn(64, 8))
+    d_fake = disc(fake)
+    d_loss = bce(disc(real), ones) + bce(d_fake, zeros)
+    g_loss = bce(d_fake, ones)
+    opt_d.zero_grad()
+    d_loss.backward(retain_graph=True)
+    opt_d.step()
+    opt_g.zero_grad()
+    g_loss.backward()
+    opt_g.step()""",
+)

@@ -3,7 +3,9 @@
 import base64
 import dataclasses
 import html
+import itertools
 import os
+import random
 import re
 import sys
 from xml.etree import ElementTree
@@ -15,13 +17,15 @@ from hypothesis import strategies as st
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.render.graph import layout
-from inplace_magic.render.graph.dot import export_dot
+from inplace_magic.render.graph.arrows import overwrite_curve
+from inplace_magic.render.graph.dot import export_dot, layout_dot
+from inplace_magic.render.graph.geometry import Rectangle
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.html import mime_bundle, render_page
 from inplace_magic.render.payload.listing import highlighted
 from inplace_magic.report import Box, Graph, Report
-from tests.explorer.samples import two_faults
+from tests.explorer.samples import op, two_faults
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 awkward = st.text(st.sampled_from("<>&\"'\\{}|;#Nnl/ab\n\r\x00\x0c界"), min_size=1, max_size=20)
@@ -59,6 +63,26 @@ def test_a_name_stays_text_in_svg_and_in_dot(name):
 def test_highlighting_keeps_every_line_and_column(text):
     lines = ["".join(piece for _, piece in line) for line in highlighted(text + "\nend")]
     assert lines == split_lines(text + "\nend")
+
+
+def random_view(seed):
+    chance, boxes = random.Random(seed), []
+    for index in range(12):
+        inputs = tuple(chance.sample(range(index), min(index, chance.randrange(3))))
+        parameters = ("weight",) * chance.randrange(2)
+        boxes.append(op(index, "f" * chance.randrange(1, 24), inputs, 2, parameters=parameters))
+    return Viewer(Graph(tuple(boxes)), []).view(Request())
+
+
+@pytest.mark.slow
+def test_the_arrow_keeps_off_every_box_between_any_two_of_them():
+    views = list(map(random_view, range(3)))
+    for view, places in zip(views, layout.lay_out(list(map(layout_dot, views))), strict=True):
+        boxes = [Rectangle(*places.centres[i], *node.size) for i, node in enumerate(view.nodes)]
+        for write, saved in itertools.permutations(boxes, 2):
+            curve = overwrite_curve(write, saved, boxes)
+            assert not any(box.holds(point) for point in curve.samples() for box in boxes)
+            assert not any(box.meets(Rectangle(*curve.label, 60, 10)) for box in boxes)
 
 
 def test_the_static_copy_has_the_diagnosis_and_a_picture_that_needs_no_page():

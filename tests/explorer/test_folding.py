@@ -10,7 +10,7 @@ from inplace_magic.quantities import format_bytes
 from inplace_magic.render.graph.folding import MOST_BOXES
 from inplace_magic.render.graph.memory import Memory
 from inplace_magic.render.graph.view import FIRST_VIEW, Request, Viewer
-from inplace_magic.report import Box, Graph
+from inplace_magic.report import Box, Graph, TensorInfo
 from tests.explorer.samples import fault, kept, long_loop, op, two_faults
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -97,7 +97,7 @@ def test_a_long_loop_folds_on_both_sides_of_the_fault():
     view = viewer_of(long_loop(1000, bad=400)).view(Request())
     assert [title for title in titles(view) if "⊞" in title] == [
         "⊞ 398 × lines 3–4",
-        "⊞ 598 × lines 3–4",
+        "⊞ 597 × lines 3–4",
     ]
     assert len(view.nodes) <= FIRST_VIEW
 
@@ -149,6 +149,37 @@ def test_memory_counts_a_shared_storage_once_and_leaves_out_what_is_not_kept():
     memory = Memory(chain({"saved": (slot,), "callers": (("cell", 1),)} for slot in slots))
     assert memory.by_box == [2048, 0, 0, 0, 10]
     assert memory.by_line() == {("cell", 1): 2058, ("cell", 2): 2058}
+
+
+def test_memory_charges_batches_their_own_bytes_but_never_more_than_their_data_set():
+    batches = ({"saved": (kept(1, size=5000),), "iteration": (step,)} for step in range(4))
+    assert Memory(chain(batches)).by_box == [2048, 2048, 904, 0]
+
+
+def test_memory_charges_a_slice_of_an_ops_result_the_whole_result():
+    whole = Box(0, "op", "linear", tensor=TensorInfo((8, 192), "float32", "cpu"))
+    assert Memory((whole, op(1, "sin", (0,), 2, saved=(kept(1, size=6144),)))).total == 6144
+
+
+def test_a_chain_too_tall_to_read_is_folded_but_keeps_its_fault_and_its_loss():
+    boxes = chain([{}] * 23 + [{"variable": "loss"}, {}])
+    view = Viewer(Graph(boxes), [fault(boxes[2], boxes[3], boxes[-1])]).view(Request())
+    assert [node.span[0] for node in view.nodes if node.marks] == [2, 3, 24]
+    assert "loss = linear" in titles(view)
+    assert len(view.nodes) < 14
+
+
+@pytest.mark.parametrize(
+    ("parameters", "shown"),
+    [
+        (["net.a.weight", "net.b.weight"], ["a.weight", "b.weight"]),
+        (["gen.a.weight", "disc.a.weight"], ["gen.a.weight", "disc.a.weight"]),
+        (["gen.main.a.weight", "disc.main.a.weight"], ["gen…a.weight", "disc…a.weight"]),
+    ],
+)
+def test_a_parameter_names_its_network_where_there_are_several(parameters, shown):
+    view = Viewer(Graph(chain({"parameters": (name,)} for name in parameters)), []).view(Request())
+    assert [node.rows[0][1] for node in view.nodes] == shown
 
 
 def test_sizes_are_short():

@@ -17,6 +17,7 @@ from tests.explorer.checks import (
     SELECTED_LINE,
     action,
     box,
+    boxes_under_arrows,
     expect_line,
     exported,
     faint_text,
@@ -27,7 +28,7 @@ from tests.explorer.checks import (
     line,
     smallest_type,
 )
-from tests.explorer.models import MODELS, rnn
+from tests.explorer.models import GAN, MODELS, rnn
 
 pytestmark = pytest.mark.slow
 
@@ -351,7 +352,7 @@ def test_apply_names_the_cells_to_run_again_and_so_does_a_run_that_skips_one(lab
     root = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN)
     net, _, model, _ = lab.labels()
     action(root, "apply").click()
-    expect(root.locator(".im-fix .im-notice").first).to_contain_text(
+    expect(root.locator(".im-fix").first).to_contain_text(
         f"Applied to {net}. Run again, in this order: {net}, {model}, and then this cell."
     )
     root.locator(".im-fix").get_by_role("button", name=model).click()
@@ -399,15 +400,76 @@ def test_a_large_model_opens_on_its_fault(lab, name):
     for faulty in (root.locator(".node.saved").first, root.locator(".node.write")):
         assert in_view(faulty, root)
         assert smallest_type(faulty) >= 9
+    assert in_view(box(root, "backward()"), root)
+    assert boxes_under_arrows(root) == []
     assert len(json.dumps(lab.save())) < 2_000_000
 
 
-def test_search_brings_a_box_out_of_its_folds(lab):
-    root = lab.explorer(*MODELS["GPT-2"])
-    root.get_by_role("combobox", name="Search").fill("h.2.attn.c_proj addmm")
-    lab.page.keyboard.press("Enter")
-    expect(root.locator(".im-details")).to_contain_text("h.2.attn.c_proj")
-    assert in_view(root.locator(".node.selected:not(.folded)"), root)
+@pytest.mark.parametrize("width", [1280, 900])
+def test_a_gan_fits_the_first_view_and_its_networks_can_be_told_apart(lab, width):
+    size = lab.page.viewport_size
+    lab.page.set_viewport_size({**size, "width": width})
+    try:
+        root = lab.explorer(*GAN)
+        expect(root.locator(".node.saved")).to_have_count(3)
+        for name in ("gen.a.weight", "disc.a.weight", "g_loss = "):
+            expect(box(root, name).first).to_be_visible()
+        for each in root.locator(".node, .overwrites").all():
+            assert in_view(each, root)
+            assert smallest_type(each) >= 9
+        assert boxes_under_arrows(root) == []
+    finally:
+        lab.page.set_viewport_size(size)
+
+
+def test_search_ranks_classes_and_indexed_modules_and_zooms_to_the_box(lab):
+    root, keys = lab.explorer(*MODELS["GPT-2"]), lab.page.keyboard
+    search, hits = root.get_by_role("combobox", name="Search"), root.locator("[role=option]")
+    search.fill("GPT2MLP")
+    expect(hits.first).to_contain_text("h.0.mlp")
+    search.fill("h[1]")  # a part of h.10 and h.11 too
+    expect(hits.first).to_contain_text("h.1.")
+    search.fill("mul_")
+    expect(hits.first).to_contain_text("hidden.mul_")
+    for _ in range(4):
+        root.get_by_role("button", name="Zoom out").click()
+    search.fill("h[3].attn.c_proj addmm")
+    keys.press("Enter")
+    expect(root.locator(".im-details")).to_contain_text("h.3.attn.c_proj")
+    found = root.locator(".node.selected:not(.folded)")
+    assert in_view(found, root)
+    assert smallest_type(found) >= 11
+    action(root, "fit").click()
+    search.fill("loss cross_entropy")  # which is in no fold
+    keys.press("Enter")
+    expect(found).to_contain_text("cross_entropy")
+    assert in_view(found, root)
+    assert smallest_type(found) >= 11
+
+
+def test_a_click_on_another_findings_box_selects_that_finding(lab):
+    root = lab.explorer(TWO_FAULTS)
+    box(root, "softmax").click()
+    expect(root.locator(".im-headline")).to_contain_text("probs was overwritten")
+    expect_line(root, 5)
+    expect(box(root, "softmax")).to_be_focused()
+    box(root, "linear").click()  # in neither finding
+    expect_line(root, 3)
+    expect(root.locator(".im-headline")).to_contain_text("probs was overwritten")
+    box(root, "add_").click()
+    expect(root.locator(".im-headline")).to_contain_text("h was overwritten")
+
+
+def test_the_memory_view_counts_a_batch_and_not_its_data_set_and_says_what_was_freed(lab):
+    forward = "data = torch.randn(40_000, 32)\nloss = torch.nn.Linear(32, 1)(data[:64]).sum()"
+    root = lab.explorer(f"{forward}\ninplace_magic.explore(loss)")
+    action(root, "memory").click()
+    expect(root.locator(".bytes:visible")).to_have_text(["8 KiB"])
+    root.locator(".node:has(.bytes)").click()
+    expect(root.locator(".im-details")).to_contain_text("8 KiB of a storage of 4.88 MiB")
+    root = lab.explorer("loss.backward()\ninplace_magic.explore(loss)")
+    action(root, "memory").click()
+    expect(root.locator(".im-legend")).to_contain_text("0 B kept for backward. A backward has")
 
 
 @pytest.mark.parametrize("trusted", [True, False], ids=["trusted", "untrusted"])

@@ -30,7 +30,8 @@ def as_named(outline: Outline, position: int) -> Box:
     return box
 
 
-def box_title(box: Box) -> str:
+def box_title(box: Box, longest: int | None = None) -> str:
+    """Beyond `longest`, an op's name loses its last words. A variable's name never does."""
     if box.kind == "input":
         return box.variable or box.op
     if box.kind == "backward" or box.op.endswith("()"):
@@ -39,22 +40,45 @@ def box_title(box: Box) -> str:
             called = short_name(called, 1)
         return f"{called}()"
     if not box.variable:
-        return box.op
+        return _first_words(box.op, longest)
     if box.op in _WRITES:
         return _WRITES[box.op].format(name=box.variable)
     if box.op.endswith("_"):
         return f"{box.variable}.{box.op}"
-    return f"{box.variable} = {box.op}"
+    return f"{box.variable} = {_first_words(box.op, longest and longest - len(box.variable) - 3)}"
 
 
-def parameter_names(box: Box) -> str:
+def _first_words(op: str, room: int | None) -> str:
+    if room is None or len(op) <= room:
+        return op
+    words = op.split("_")
+    kept = len(words)
+    while kept > 2 and len("_".join(words[:kept])) >= room:
+        kept -= 1
+    if kept == len(words):
+        return op
+    return "_".join(words[:kept]) + "…"
+
+
+def parameter_names(box: Box, outline: Outline) -> str:
     """`fc.weight, bias`: an owner is named once."""
     names, owner = [], None
-    for name in map(short_name, box.parameters):
+    for parameter in box.parameters:
+        name = _in_its_network(short_name(parameter), parameter, outline)
         own, _, last = name.rpartition(".")
         names.append(last if own == owner else name)
         owner = own
     return ", ".join(names)
+
+
+def _in_its_network(short: str, dotted: str, outline: Outline) -> str:
+    """Two networks often give their layers the same names."""
+    network, _, rest = dotted.partition(".")
+    if len(outline.networks) < 2 or short == dotted:
+        return short
+    if short == rest:
+        return dotted
+    return f"{network}…{short}"
 
 
 def whereabouts(box: Box) -> str:
@@ -64,8 +88,13 @@ def whereabouts(box: Box) -> str:
     if numbers and not (box.parameters and len(parts) < 3):  # or their names have told it
         return f"in {short_name(box.module, len(parts) - numbers[0])}"
     if box.iteration:
-        return f"loop pass {box.iteration[-1]:,}"
+        return f"loop pass {loop_pass(box)}"
     return ""
+
+
+def loop_pass(box: Box) -> str:
+    """Outermost loop first."""
+    return " / ".join(f"{number:,}" for number in box.iteration)
 
 
 def shape(tensor: TensorInfo | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphviz
 
-from inplace_magic.render.graph.view import Node, View
+from inplace_magic.render.graph.view import ROW_GAP, Node, View
 
 POINTS = 72  # to the inch, which is Graphviz's unit
 
@@ -22,8 +22,10 @@ def layout_dot(view: View) -> str:
     # A write is drawn close below what it spoiled, also when it has no edge of its own, as an
     # optimizer step has none. These ties are laid out and then not drawn.
     ties = {(arrow.saved, arrow.write) for arrow in view.arrows}
-    for tail, head in sorted({*view.edges, *ties}):
-        graph.edge(str(tail), str(head), weight="3" if (tail, head) in ties else "2")
+    weights = dict.fromkeys(ties, 1) | dict.fromkeys(view.edges, 2)
+    weights |= dict.fromkeys(ties.intersection(view.edges), 3)
+    for (tail, head), weight in sorted(weights.items()):
+        graph.edge(str(tail), str(head), weight=str(weight))
     return str(graph.source)
 
 
@@ -41,7 +43,7 @@ def export_dot(view: View) -> str:
 
 
 def _digraph() -> graphviz.Digraph:
-    settings = {"newrank": "true", "ranksep": "0.26", "nodesep": "0.25"}
+    settings = {"newrank": "true", "ranksep": f"{ROW_GAP / POINTS:.2f}", "nodesep": "0.25"}
     return graphviz.Digraph(graph_attr=settings, node_attr={"shape": "box"})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from inplace_magic.render.graph.marks import STEP_ROLES, boxes_of
 from inplace_magic.render.graph.outline import Outline, Span
@@ -43,12 +43,14 @@ class Folding:
     def unfolded(self) -> set[int]:
         return set(self.members)
 
-    def around(self, wanted: Iterable[int], budget: int, cuts: Iterable[int] = ()) -> set[int]:
+    def around(
+        self, wanted: Iterable[int], fits: Callable[[list[Span]], bool], cuts: Iterable[int] = ()
+    ) -> set[int]:
         """Cuts that show as many of the wanted boxes as fit, the first ones first."""
         cuts = set(cuts)
         for at in itertools.islice(wanted, _MOST_TRIES):
             more = cuts | self.outline.cuts_around((at, at + 1))
-            if len(self.spans(more)) <= budget:
+            if fits(self.spans(more)):
                 cuts = more
         return cuts
 

@@ -19,6 +19,7 @@ _OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}
 class Mark:
     """What a box says of its part in a finding."""
 
+    finding: int
     role: str
     text: str
     number: int | None = None  # only in the finding that is being shown
@@ -58,7 +59,7 @@ def marks_by_position(
     """At most one mark for each role of a box. The finding that is shown has the first say."""
     marks: dict[int, dict[str, Mark]] = defaultdict(dict)
     for index in sorted(range(len(findings)), key=lambda index: index != shown):
-        for box, mark in _marks(findings[index], index == shown):
+        for box, mark in _marks(findings[index], index, index == shown):
             marks[position[box]].setdefault(mark.role, mark)
     return {at: list(by_role.values()) for at, by_role in marks.items()}
 
@@ -70,7 +71,7 @@ def arrows(finding: Finding, position: Mapping[int, int]) -> list[Arrow]:
     return [Arrow(position[w], position[s], text, latent) for w, s in pairs[:_MOST_ARROWS]]
 
 
-def _marks(finding: Finding, shown: bool) -> Iterator[tuple[int, Mark]]:
+def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Mark]]:
     words, latent = words_for(finding.kind), finding.severity == "latent"
     saved = f"✕ {words.saved}"
     if latent:
@@ -78,6 +79,7 @@ def _marks(finding: Finding, shown: bool) -> Iterator[tuple[int, Mark]]:
     for label, number in numbered(finding):
         texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
         if label.box is not None and label.role in texts:
-            yield label.box, Mark(label.role, texts[label.role], number if shown else None, latent)
+            step = number if shown else None
+            yield label.box, Mark(index, label.role, texts[label.role], step, latent)
     for box in finding.damaged:
-        yield box, Mark("saved", saved, None, latent)
+        yield box, Mark(index, "saved", saved, None, latent)

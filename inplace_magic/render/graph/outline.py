@@ -55,6 +55,12 @@ class Outline:
                 users[source].append(position)
         return users
 
+    @functools.cached_property
+    def networks(self) -> set[str]:
+        """The variables that lead to the modules with parameters."""
+        names = {name for box in self.boxes for name in box.parameters}
+        return {name.partition(".")[0] for name in names if "." in name}
+
     def cuts_around(self, span: Span) -> set[int]:
         """The cuts that set this span apart, and leave only whole groups beside it."""
         cuts = set(span)

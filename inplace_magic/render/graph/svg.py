@@ -6,7 +6,8 @@ import re
 
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render import assets
-from inplace_magic.render.graph.geometry import LABEL_WIDTH, Curve, Rectangle, overwrite_curve
+from inplace_magic.render.graph.arrows import LABEL_WIDTH, overwrite_curve
+from inplace_magic.render.graph.geometry import Curve, Rectangle
 from inplace_magic.render.graph.layout import Layout
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.view import View

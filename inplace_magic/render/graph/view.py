@@ -26,10 +26,13 @@ from inplace_magic.report import Box, Finding, Graph
 Scope = Literal["path", "all"]
 
 FIRST_VIEW = 30
+ROW_GAP = 19  # pixels
 _ALL_VIEW = 60
 _AT_A_GLANCE = 14  # a chain of more boxes than this is not legible without panning
+_LEGIBLE_HEIGHT = 690  # pixels, which fit the explorer's stage at its smallest legible zoom
 _CONTEXT = 3  # edges from the fault, within which boxes are shown while they fit at a glance
 _LONGEST_TEXT = 42
+_LONGEST_TITLE = 24  # of a box. One wide box pushes the others out of the first view
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,46 +102,65 @@ class Viewer:
 
     def view(self, request: Request) -> View:
         folding, position = self.foldings[request.scope], self.outline.position
-        spans = folding.spans(folding.opened(self._first_cuts(request), request.opened))
         marks = marks_by_position(self.findings, request.finding, position)
+        spans = folding.spans(folding.opened(self._first_cuts(request, marks), request.opened))
         nodes = tuple(self._node(request.scope, span, marks) for span in spans)
         alone = {node.span[0]: index for index, node in enumerate(nodes) if node.box}
+        shown_first = [*self.findings[request.finding :], *self.findings[: request.finding]]
         drawn = (
             Arrow(alone[arrow.write], alone[arrow.saved], arrow.text, arrow.latent)
-            for finding in self.findings
+            for finding in shown_first
             for arrow in arrows(finding, position)
             if arrow.write in alone and arrow.saved in alone
         )
         return View(nodes, _edges(nodes), tuple(dict.fromkeys(drawn)))
 
-    def _first_cuts(self, request: Request) -> set[int]:
+    def _first_cuts(self, request: Request, marks: Mapping[int, list[Mark]]) -> set[int]:
         folding = self.foldings[request.scope]
-        everything = request.scope == "all" and bool(self.findings)
-        most_unfolded, overview_budget = request.budget, request.budget
-        if everything:
-            most_unfolded, overview_budget = MOST_BOXES, _ALL_VIEW
-        if len(folding.members) <= most_unfolded:
+        if not self.findings:
+            if len(folding.members) <= request.budget:
+                return folding.unfolded()
+            return folding.overview(set(), request.budget)
+        if request.scope == "path":
+            return self._cuts_around_the_fault(request, marks)
+        if len(folding.members) <= MOST_BOXES:
             return folding.unfolded()
-        stories = [story(finding, self.outline) for finding in self.findings]
-        own = stories[request.finding] if stories else []
-        cuts = folding.around(own[:3], _ALL_VIEW)
+        return folding.overview(self._cuts_around_the_fault(request, marks), _ALL_VIEW)
+
+    def _cuts_around_the_fault(self, request: Request, marks: Mapping[int, list[Mark]]) -> set[int]:
+        """The finding's steps, and as much around them as can be read without panning."""
+        folding, outline = self.foldings[request.scope], self.outline
+        stories = [story(finding, outline) for finding in self.findings]
+        own = stories[request.finding]
+        steps = folding.around(own[:3], lambda spans: len(spans) <= _ALL_VIEW)
+
+        def height(spans: Sequence[Span]) -> float:
+            if len(folding.members) > MOST_BOXES:  # each try would take a pass over all the boxes
+                return 0
+            return _height([self._node(request.scope, span, marks) for span in spans])
+
+        tallest = max(_LEGIBLE_HEIGHT, height(folding.spans(steps)))
+
+        def fits(spans: Sequence[Span]) -> bool:
+            return len(spans) <= request.budget and height(spans) <= tallest
+
+        if len(folding.members) <= request.budget and fits(folding.spans(folding.unfolded())):
+            return folding.unfolded()
+        if not own:
+            return folding.overview(set(), request.budget)
+        loss = neighbours(outline, own[2:3], 1)
         others = [at for other in stories for at in other[:2]]
-        wanted = [*own[3:], *neighbours(self.outline, own[:2], 1), *others]
-        cuts = folding.around(wanted, request.budget, cuts)
-        farther = neighbours(self.outline, own[:2], _CONTEXT)
-        cuts = folding.around(farther, min(request.budget, _AT_A_GLANCE), cuts)
-        if everything or not own:
-            return folding.overview(cuts, overview_budget)
-        return cuts
+        wanted = [*own[3:], *loss, *neighbours(outline, own[:2], 1), *others]
+        cuts = folding.around(wanted, fits, steps)
+        farther = neighbours(outline, own[:2], _CONTEXT)
+        return folding.around(farther, lambda x: len(x) <= _AT_A_GLANCE and fits(x), cuts)
 
     def _node(self, scope: Scope, span: Span, marks: Mapping[int, list[Mark]]) -> Node:
         if (scope, span) not in self._contents:
             self._contents[scope, span] = self._read(self.foldings[scope], span)
         contents = self._contents[scope, span]
         if contents.count == 1:
-            return _box_node(
-                span, captions.as_named(self.outline, span[0]), marks.get(span[0], []), contents
-            )
+            return _box_node(span, self.outline, marks.get(span[0], []), contents)
         hidden = [mark for at, some in marks.items() if span[0] <= at < span[1] for mark in some]
         return _fold_node(span, self.outline, hidden, contents)
 
@@ -154,8 +176,9 @@ class Viewer:
         )
 
 
-def _box_node(span: Span, box: Box, marks: Sequence[Mark], contents: Contents) -> Node:
-    rows = [("detail", captions.parameter_names(box))]
+def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Contents) -> Node:
+    box = captions.as_named(outline, span[0])
+    rows = [("detail", captions.parameter_names(box, outline))]
     if marks and box.kind != "backward":
         rows.append(("detail", captions.whereabouts(box)))
     rows += [(mark.role, mark.text) for mark in marks]
@@ -167,7 +190,7 @@ def _box_node(span: Span, box: Box, marks: Sequence[Mark], contents: Contents) -
     return Node(
         span,
         box,
-        _fit(captions.box_title(box)),
+        _fit(captions.box_title(box, _LONGEST_TITLE)),
         _fit(captions.shape(box.tensor)),
         tuple((style, _fit(text)) for style, text in rows if text),
         tuple(classes),
@@ -202,6 +225,17 @@ def _edges(nodes: Sequence[Node]) -> tuple[tuple[int, int], ...]:
             if tail >= 0 and source < nodes[tail].span[1]:
                 edges.add((tail, head))
     return tuple(sorted(edges))
+
+
+def _height(nodes: Sequence[Node]) -> float:
+    """About what Graphviz will make of these: each box in the row below its lowest input."""
+    rows = [0] * len(nodes)
+    for tail, head in _edges(nodes):
+        rows[head] = max(rows[head], rows[tail] + 1)
+    heights: dict[int, float] = {}
+    for node, row in zip(nodes, rows, strict=True):
+        heights[row] = max(heights.get(row, 0), node.size[1])
+    return sum(heights.values()) + ROW_GAP * (len(heights) - 1)
 
 
 def _fit(text: str) -> str:

@@ -19,8 +19,9 @@ from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.links import editor_link
 from inplace_magic.render.payload.findings import finding_data
 from inplace_magic.render.payload.listing import highlighted
-from inplace_magic.render.payload.nodes import node_data, search_index
+from inplace_magic.render.payload.nodes import node_data
 from inplace_magic.render.payload.places import Payload, Places
+from inplace_magic.render.payload.search import search_index
 from inplace_magic.report import Report, Source
 
 MOST_FINDINGS = 40
@@ -40,13 +41,15 @@ class PayloadBuilder:
     def summary(self) -> Payload:
         """All that is shown outside the picture and the source pane."""
         report = self.report
-        boxes = kept_bytes = 0
+        boxes, memory = 0, ""
         if self.viewer:
-            boxes, kept_bytes = len(self.viewer.outline.boxes), self.viewer.memory.total
+            boxes, kept = len(self.viewer.outline.boxes), format_bytes(self.viewer.memory.total)
+            why = _freed(self.viewer) or " Shared storage counts once, and parameters not at all."
+            memory = f"{kept} kept for backward.{why}"
         return {
             "headline": self.headline(),
             "boxes": boxes,
-            "memory": format_bytes(kept_bytes),
+            "memory": memory,
             "findings": [finding_data(x, self.places) for x in report.findings[:MOST_FINDINGS]],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
@@ -58,7 +61,7 @@ class PayloadBuilder:
             return "No in-place fault. To draw a healthy graph, call `explore(loss)`."
         boxes, kept = self.viewer.outline.boxes, format_bytes(self.viewer.memory.total)
         ops = counted(sum(box.kind == "op" for box in boxes), "op")
-        return f"A graph of {ops}, keeping {kept} for backward."
+        return f"A graph of {ops}, keeping {kept} for backward.{_freed(self.viewer)}"
 
     def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
@@ -115,6 +118,16 @@ class PayloadBuilder:
 def pack(data: object) -> str:
     """JSON, gzipped and in base64. Graphs repeat themselves, and shrink to a small part."""
     return base64.b64encode(gzip.compress(json.dumps(data).encode(), 4, mtime=0)).decode()
+
+
+def _freed(viewer: Viewer) -> str:
+    """Why the graph keeps less than its reader expects, if so."""
+    if not viewer.memory.freed_ops:
+        return ""
+    return (
+        f" A backward has already freed what {counted(viewer.memory.freed_ops, 'op')} saved. "
+        "To count that, call `explore(loss)` before the backward."
+    )
 
 
 def _scene(request: Request, **parts: object) -> Payload:

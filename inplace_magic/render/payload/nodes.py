@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.graph import captions
+from inplace_magic.render.graph.memory import own_bytes
 from inplace_magic.render.graph.outline import Outline
-from inplace_magic.render.graph.view import Node, Viewer
+from inplace_magic.render.graph.view import Node
 from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.report import Box, SavedTensor
 
@@ -37,32 +36,10 @@ def node_data(node: Node, outline: Outline, places: Places) -> Payload:
         "lines": places.places(sorted(node.contents.lines)),
         "callers": places.places(callers),
         "steps": [mark.number for mark in node.marks if mark.number],
+        "findings": list(dict.fromkeys(mark.finding for mark in node.marks)),
         "facts": [(name, text) for name, text in facts if text],
         "saved": saved,
     }
-
-
-def search_index(viewer: Viewer, places: Places) -> list[Payload]:
-    """One entry for all the boxes that read alike, so a long loop adds nothing to its size."""
-    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    for at, box in enumerate(viewer.outline.boxes):
-        alike[box.op, box.variable, box.module, box.parameters, box.source, box.line].append(at)
-    entries = []
-    for positions in alike.values():
-        on_path = next((at for at in positions if at in viewer.foldings["path"]), None)
-        box = captions.as_named(viewer.outline, positions[0])
-        entries.append(
-            {
-                "title": captions.box_title(box),
-                "module": box.module,
-                "hidden": " ".join([*box.parameters, box.node or ""]),
-                "place": places.place(box.source, box.line),
-                "position": positions[0] if on_path is None else on_path,
-                "onPath": on_path is not None,
-                "count": len(positions),
-            }
-        )
-    return entries
 
 
 def _facts(box: Box) -> list[tuple[str, str]]:
@@ -77,7 +54,7 @@ def _facts(box: Box) -> list[tuple[str, str]]:
         facts.append(("Device", tensor.device))
     facts.append(("Module", box.module))
     facts.append(("Parameters", ", ".join(box.parameters)))
-    facts.append(("Loop pass", " / ".join(f"{number:,}" for number in box.iteration)))
+    facts.append(("Loop pass", captions.loop_pass(box)))
     return facts
 
 
@@ -85,7 +62,10 @@ def _saved(saved: SavedTensor) -> Payload:
     about = []
     if saved.tensor:
         about.append(str(saved.tensor))
-    if saved.storage_bytes:
+    if own_bytes(saved) < saved.storage_bytes:
+        sizes = map(format_bytes, (own_bytes(saved), saved.storage_bytes))
+        about.append("{} of a storage of {}".format(*sizes))
+    elif saved.storage_bytes:
         about.append(format_bytes(saved.storage_bytes))
     if saved.parameter:
         about.append("parameter")

@@ -3,7 +3,7 @@
 const SMALLEST_ZOOM = 0.02;
 const LARGEST_ZOOM = 3;
 // At this zoom the picture's smallest type, of 11px, is still over 9px high.
-const LEGIBLE_ZOOM = 0.84;
+export const LEGIBLE_ZOOM = 0.84;
 const PADDING = 20;
 
 /** Pans and zooms a picture in its viewport. An area is in the picture's own pixels. */
@@ -50,6 +50,13 @@ export class Camera {
     if (!this.picture) return;
     const whole = this.areaOf([this.picture]);
     this.#centre(whole, Math.min(this.#zoomFor(whole), 1.1));
+    this.moved = true;
+  }
+
+  /** Put the area in the middle, at a size that can be read. @param {Area} area */
+  closeIn(area) {
+    this.#centre(area, Math.max(this.scale, 1));
+    this.#keepFilled();
     this.moved = true;
   }
 

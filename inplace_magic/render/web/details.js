@@ -1,6 +1,6 @@
 /** @import { Store } from "./store.js" */
 /** @import { GraphNode } from "./types.js" */
-import { button, fill, h, soft } from "./dom.js";
+import { button, fill, h, prose, soft } from "./dom.js";
 
 /** What is known of the selected box. @param {Store} store */
 export function detailsPane(store) {
@@ -36,10 +36,7 @@ export function legend(store) {
         (each) => each.severity === severity && each.labels.some(({ role }) => role === "saved"),
       );
     if (store.memory) {
-      fill(
-        element,
-        `${memory} kept for backward. Shared storage counts once, and parameters not at all.`,
-      );
+      fill(element, h("span", {}, ...prose(memory)));
       return;
     }
     fill(

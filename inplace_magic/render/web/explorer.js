@@ -52,6 +52,7 @@ export function createExplorer(opening, backend) {
     ),
     notes,
   );
+  element.style.setProperty("--im-picture-width", `${graph.legibleWidth()}px`);
   store.watch(["memory"], () => element.classList.toggle("im-memory", store.memory));
   // JupyterLab would take the arrows for its own, and `dd` would delete the cell.
   element.addEventListener("keydown", (event) => {

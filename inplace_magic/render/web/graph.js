@@ -1,5 +1,5 @@
 /** @import { Store } from "./store.js" */
-import { Camera } from "./camera.js";
+import { Camera, LEGIBLE_ZOOM } from "./camera.js";
 import { attempt, button, fill, h, notice, step } from "./dom.js";
 
 const PAN_STEP = 60;
@@ -35,12 +35,21 @@ export class GraphPane {
     this.viewport.addEventListener("keydown", (event) => this.#key(event));
     store.watch(["scene"], () => this.#draw());
     store.watch(["selection"], () => this.#showSelection());
+    store.watch(["spotlight"], () => {
+      const box = this.#current();
+      if (box && this.viewport.clientWidth) this.camera.closeIn(this.camera.areaOf([box]));
+    });
     store.watch(["memory", "scene"], () => {
       this.camera.picture?.classList.toggle("im-memory", store.memory);
     });
     // A notebook builds its outputs before it attaches them, and until then they have no size.
     this.resizes = new ResizeObserver(() => this.camera.moved || this.#frameFault());
     this.resizes.observe(this.viewport);
+  }
+
+  /** The pixels that the present picture needs to be legible. */
+  legibleWidth() {
+    return Math.ceil((this.camera.picture?.width.baseVal.value ?? 0) * LEGIBLE_ZOOM);
   }
 
   zoomButtons() {
@@ -82,8 +91,13 @@ export class GraphPane {
     box.setAttribute("aria-label", texts.join(", "));
     box.setAttribute("tabindex", "-1");
     if (node.folded) box.setAttribute("aria-expanded", "false");
-    box.addEventListener("click", () => this.store.selectNode(node));
+    box.addEventListener("click", () => this.#choose(index));
     box.addEventListener("dblclick", () => this.#open(index));
+  }
+
+  /** @param {number} index */
+  #choose(index) {
+    attempt(this.notice, () => this.store.choose(this.store.scene.nodes[index]));
   }
 
   /** @param {number} index */
@@ -124,6 +138,7 @@ export class GraphPane {
     const choices = [
       [picture],
       [...this.boxes, ...picture.querySelectorAll(".overwrites")],
+      [...told, ...picture.querySelectorAll(".node.saved"), ...arrow],
       [...told, ...arrow],
       [...saved, ...write, ...arrow],
       [...saved, ...write],
@@ -145,6 +160,8 @@ export class GraphPane {
       box.setAttribute("tabindex", "-1");
     });
     this.#current()?.setAttribute("tabindex", "0");
+    if (this.boxes.some((box) => box === document.activeElement))
+      this.#current()?.focus({ preventScroll: true });
     const selected = this.boxes.filter((_, index) => chosen[index]);
     const hidden = selected.length && !selected.some((box) => this.#offset(box) === "");
     if (hidden && this.viewport.clientWidth)
@@ -196,8 +213,8 @@ export class GraphPane {
     const direction = DIRECTIONS[event.key];
     /** @type {Record<string, (() => void) | undefined>} */
     const actions = {
-      Enter: () => (this.store.scene.nodes[index].folded ? this.#open(index) : this.#go(index)),
-      " ": () => this.#go(index),
+      Enter: () => (this.store.scene.nodes[index].folded ? this.#open(index) : this.#choose(index)),
+      " ": () => this.#choose(index),
       Backspace: () => this.store.back(),
       Home: () => this.#go(0),
       End: () => this.#go(this.boxes.length - 1),

@@ -1,9 +1,10 @@
 /** @import { Store } from "./store.js" */
 /** @import { Entry } from "./types.js" */
 import { attempt, fill, h, soft } from "./dom.js";
+import { ranked } from "./ranking.js";
 
 const MOST_HITS = 30;
-const SEARCH_HINT = "Search ops, modules, variables";
+const SEARCH_HINT = "Search ops, modules, classes";
 
 /** Finds boxes, also inside folds, and brings the chosen one out. */
 export class Search {
@@ -44,14 +45,8 @@ export class Search {
       this.#index = null;
       throw error;
     });
-    const words = this.input.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const found = entries.filter(({ title, module, hidden }) => {
-      const text = `${title} ${module} ${hidden}`.toLowerCase();
-      return words.every((word) => text.includes(word));
-    });
-    /** @param {Entry} entry */
-    const named = ({ title }) => Number(words.every((word) => title.toLowerCase().includes(word)));
-    this.#hits = words.length ? found.sort((a, b) => named(b) - named(a)).slice(0, MOST_HITS) : [];
+    const found = ranked(entries, this.input.value);
+    this.#hits = found.slice(0, MOST_HITS);
     const rest = found.length - this.#hits.length;
     const footer = found.length
       ? rest > 0 && `${rest} more. Type more to narrow them down.`
@@ -61,7 +56,7 @@ export class Search {
       ...this.#hits.map((hit, index) => this.#option(hit, index)),
       footer && h("p", {}, soft(footer)),
     );
-    this.#expand(words.length > 0);
+    this.#expand(this.input.value.trim() !== "");
     this.#activate(0);
   }
 
@@ -69,6 +64,7 @@ export class Search {
   #option(hit, index) {
     const about = [
       hit.module,
+      hit.classes[0],
       hit.place && `line ${hit.place[1]}`,
       hit.count > 1 && `first of ${hit.count}`,
     ];
@@ -114,9 +110,10 @@ export class Search {
     this.#expand(false);
     const scope = hit.onPath ? store.scene.scope : "all";
     const node = store.nodeAt(hit.position);
-    if (node && !node.folded) return store.selectNode(node);
+    if (node && !node.folded) return store.spotlight(node);
     attempt(this.notice, async () => {
       await store.open([hit.position, hit.position + 1], scope);
+      if (store.node) store.spotlight(store.node);
       if (!store.node?.folded) return;
       if (hit.place) store.selectLine(hit.place);
       throw new Error("That box is inside the selected fold, deeper than this file holds.");

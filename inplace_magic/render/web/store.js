@@ -1,6 +1,6 @@
 /** @import { Backend, FixIndex, GraphNode, Listing, Opening, Place, Scene, SceneRequest, Span, Waiter } from "./types.js" */
 
-/** @typedef {"summary" | "finding" | "scene" | "selection" | "memory"} Topic */
+/** @typedef {"summary" | "finding" | "scene" | "selection" | "spotlight" | "memory"} Topic */
 
 /** What is shown and what is selected. The panes change it, and redraw when it has changed. */
 export class Store {
@@ -105,6 +105,22 @@ export class Store {
     } catch {
       await this.restart({ finding, scope: "path" });
     }
+  }
+
+  /** Select a box, and its finding if that is not the one on show. @param {GraphNode} node */
+  async choose(node) {
+    this.selectNode(node);
+    if (!node.findings.length || node.findings.includes(this.scene.finding)) return;
+    await this.showFinding(node.findings[0]);
+    const same = this.nodeAt(node.span[0]);
+    if (same && !same.folded) this.selectNode(same);
+  }
+
+  /** Select a box that was searched for, and have it shown large enough to read.
+   * @param {GraphNode} node */
+  spotlight(node) {
+    this.selectNode(node);
+    this.#tell("spotlight");
   }
 
   /** Open a fold, or bring a box out of the folds around it. @param {Span} span */

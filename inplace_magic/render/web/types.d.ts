@@ -9,6 +9,7 @@ export type Scope = "path" | "all";
 export interface Summary {
   headline: string;
   boxes: number;
+  /** What the memory view counts, in words. */
   memory: string;
   findings: Finding[];
   sources: SourceName[];
@@ -123,6 +124,8 @@ export interface GraphNode {
   lines: Place[];
   callers: Place[];
   steps: number[];
+  /** Those that mark this box. */
+  findings: number[];
   facts: [name: string, value: string][];
   saved: { name: string; about: string; state: string }[];
 }
@@ -137,6 +140,8 @@ export interface Listing {
 export interface Entry {
   title: string;
   module: string;
+  /** Those whose methods were running, innermost first. */
+  classes: string[];
   hidden: string;
   place: Place | null;
   position: number;
