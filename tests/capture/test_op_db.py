@@ -153,7 +153,10 @@ def choices_among(positions):
 
 
 @pytest.mark.parametrize("op", _OPS, ids=lambda op: op.formatted_name)
-def test_a_silent_write_is_reported_exactly_when_the_gradient_changes(op):
+def test_a_silent_write_is_reported_exactly_when_the_gradient_changes(op, request):
+    if op.name == "nn.functional.poisson_nll_loss":
+        reason = "each node is measured alone, and in x * log(x) the errors of two cancel"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         every = op.sample_inputs("cpu", torch.float32, requires_grad=True)

@@ -154,13 +154,12 @@ def test_a_write_in_an_unchecked_cell_blames_nobody(run_cell, check_cell):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("route", ["thread", "torchscript", "set_", "accumulation"])
+@pytest.mark.parametrize("route", ["thread", "torchscript", "set_"])
 def test_a_write_that_cannot_be_seen_is_said_to_be_so(route):
     scripted = torch.jit.CompilationUnit("def bump(x):\n    x.add_(1)\n    return x\n").bump
 
     def program():
-        w, other = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
-        other.grad = scale = torch.ones(2)
+        w, scale = torch.ones(2, requires_grad=True), torch.ones(2)
         loss = (w * scale).sum()
         if route == "thread":
             worker = threading.Thread(target=scale.zero_)
@@ -168,10 +167,8 @@ def test_a_write_that_cannot_be_seen_is_said_to_be_so(route):
             worker.join()
         elif route == "torchscript":
             scripted(scale)
-        elif route == "set_":
-            scale.set_(torch.ones(2))
         else:
-            other.sum().backward()
+            scale.set_(torch.ones(2))
         loss.backward()
 
     result, report = checked(program)

@@ -97,8 +97,13 @@ class Site:
         self.path = [*self.path[:kept], *((id(code), offset) for code, offset in frames)]
 
     def learn(self, node_types: tuple[type | None, ...]) -> None:
-        """Note what a run made. A site whose runs differ never goes into the journal."""
-        if self.node_types and node_types != self.node_types:
+        """Note what a run made. A site whose runs differ never goes into the journal.
+
+        The first may make fewer nodes, as when the tensor that it writes to has no history yet.
+        """
+        follows_the_first = self.lessons_left == LESSONS - 1
+        has_grown = follows_the_first and len(node_types) > len(self.node_types)
+        if self.node_types and node_types != self.node_types and not has_grown:
             self.lessons_left = 0
             return
         self.node_types = node_types

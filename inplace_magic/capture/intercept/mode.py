@@ -59,7 +59,8 @@ class Mode(torch.overrides.TorchFunctionMode):
             made = next_node_number() - first_node
             if made:
                 # Any inner frame would do, since labels skip ours. The caller's costs least.
-                monitor.calls.record(op.name, first_node, made, result, _getframe(1))
+                holder = args[0] if result is None and args else result  # as for `x[i] = y`
+                monitor.calls.record(op.name, first_node, made, holder, _getframe(1))
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 errors.explain_call(monitor, error, op, args, kwargs)
@@ -94,7 +95,7 @@ def _run_hooked(
         if top_hooks() is not None:  # an interrupt can come before the push
             pop_hooks()
     if next_node_number() != call.first_node:
-        _record_hooked(monitor, op, call, result, caller)
+        _record_hooked(monitor, op, call, args[0] if result is None and args else result, caller)
     return result
 
 

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inplace_magic.capture.calls.stack import calling_frame
+from inplace_magic.capture.evidence.variables import variables_of
 from inplace_magic.capture.monitor import Monitor
 from inplace_magic.capture.safety import note_own_fault
-from inplace_magic.capture.saved.records import may_be_saved
+from inplace_magic.capture.saved.records import is_followed, may_be_saved
 from inplace_magic.capture.torch_api import ops
 from inplace_magic.capture.torch_api.modes import has_override, in_transform, is_jit_tracing
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
-from inplace_magic.capture.torch_api.tensors import base_of
+from inplace_magic.capture.torch_api.tensors import base_of, has_only_idle_views
 
 _ORDINARY = (Tensor, nn.Parameter)
+MAX_VARIABLES = 500  # that are looked through for a write
 
 
 def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool:
@@ -30,8 +33,11 @@ def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool
         return False
     try:
         targets = op.written(args, kwargs)
-        if not all(map(_is_unsaved, targets)):
-            return False
+        for target in targets:
+            if not _is_ordinary(target):
+                return False
+            if may_be_saved(target) and not _has_only_idle_views(target):
+                return False
         if torch.is_grad_enabled() and not _can_be_recorded(op, targets, args, kwargs):
             return False
         monitor.note_write(op, targets, args, kwargs)
@@ -61,14 +67,14 @@ def can_be_updated(parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
 
 def _can_be_recorded(op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> bool:
     if op.name in ops.THROUGH_A_VIEW:
-        return False
+        return ops.assigns_a_slice(op, args)
     given = list(map(id, ops.tensor_arguments(args, kwargs)))
     # `x *= x` saves what it overwrites.
     return all(given.count(id(target)) <= 1 for target in targets)
 
 
 def _takes_any_write(tensor: Any, owners: int = 0) -> bool:
-    if not _is_unsaved(tensor, owners):
+    if not _is_ordinary(tensor) or may_be_saved(tensor, owners):
         return False
     # PyTorch refuses a write to an inference tensor or an expanded one, and the mode must be there
     # to explain that.
@@ -77,9 +83,19 @@ def _takes_any_write(tensor: Any, owners: int = 0) -> bool:
     return bool(tensor.is_contiguous() or not (tensor.is_nested or 0 in tensor.stride()))
 
 
-def _is_unsaved(tensor: Any, owners: int = 0) -> bool:
-    """This is not `guarded`, so it first makes sure that nobody would see its questions."""
+def _has_only_idle_views(tensor: Tensor) -> bool:
+    """A buffer that is filled row by row often has a view in a variable, which nothing saved."""
+    variables = variables_of(calling_frame())
+    if len(variables) > MAX_VARIABLES:
+        return False
+    views = {id(x): x for x in variables.values() if type(x) is Tensor and base_of(x) is tensor}
+    if not (views and has_only_idle_views(tensor, list(views.values()))):
+        return False
+    return not is_followed(tensor.untyped_storage())
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """Nothing here is `guarded`, so this first makes sure that nobody would see its questions."""
     if type(tensor) not in _ORDINARY or has_override(tensor) or in_transform():
         return False
-    # A write to a view makes a node that hides what it saves.
-    return base_of(tensor) is None and not may_be_saved(tensor, owners)
+    return base_of(tensor) is None  # a write to a view makes a node that hides what it saves

@@ -270,9 +270,11 @@ def may_be_saved(tensor: Tensor, owners: int = 0) -> bool:
     `owners` counts the tensors that are known to hold this one as their `.grad`.
     """
     storage = tensors.unshared_storage(tensor, owners)
-    if storage is None:
-        return True
-    # Hooks and `ctx` hold tensors from Python, which torch's reference counts do not show.
+    return storage is None or is_followed(storage)
+
+
+def is_followed(storage: torch.UntypedStorage) -> bool:
+    """Hooks and `ctx` hold tensors from Python, which torch's reference counts do not show."""
     _file_records()
     tracked = _tracked.get(id(storage))
     return tracked is not None and bool(tracked.write_log or tracked.records())

@@ -28,6 +28,7 @@ Role = Literal[
 ]
 
 _BUILTIN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_BASIC_INDICES = (int, slice, types.EllipsisType, types.NoneType)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _IN_PLACE_OPERATORS = {
     *("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"),
@@ -84,6 +85,14 @@ def first_argument(args: Args, kwargs: Kwargs) -> Any:
     if args:
         return args[0]
     return next(iter(kwargs.values()), None)
+
+
+def assigns_a_slice(op: Op, args: Args) -> bool:
+    """Whether this is `x[i] = y` with only numbers and slices in `i`, which saves nothing."""
+    if op.name != "__setitem__":
+        return False
+    indices = args[1] if type(args[1]) is tuple else (args[1],)
+    return all(type(each) in _BASIC_INDICES for each in indices)
 
 
 def _value_of(argument: Argument, args: Args, kwargs: Kwargs) -> Any:

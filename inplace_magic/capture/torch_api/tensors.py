@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,8 @@ _C: Any = torch._C
 _set_versions = _C._autograd._unsafe_set_version_counter
 _storage_users = _C._storage_Use_Count
 _tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
+_creation = _C._autograd._get_creation_meta
+_ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -148,6 +150,17 @@ def unshared_storage(tensor: Tensor, owners: int = 0) -> torch.UntypedStorage | 
     if holders == 1 or (holders == 2 and _has_accumulator(tensor)):
         return storage
     return None
+
+
+def has_only_idle_views(tensor: Tensor, views: Sequence[Tensor]) -> bool:
+    """Whether these are all the other tensors on its storage, and no node holds any of them or it.
+
+    PyTorch must also go on accepting them after a write to the tensor.
+    """
+    count = 1 + len(views)
+    if _tensor_users(tensor) != count or tensors_on_storage(tensor) != count:
+        return False
+    return all(_tensor_users(view) == 1 and _creation(view) == _ORDINARY_VIEW for view in views)
 
 
 def python_references(tensors: Mapping[int, Tensor], key: int) -> int:

@@ -181,3 +181,12 @@ def test_assigning_a_part_writes_through_a_view(part):
     setattr(number, part, torch.ones(2))
     assert (number._version, number.grad_fn.name().endswith("CopySlices")) == (1, True)
     assert ops.PART_ASSIGNMENTS[part].name in ops.THROUGH_A_VIEW
+
+
+@pytest.mark.parametrize("index", [0, (..., slice(1), None), [0], torch.tensor([0])])
+def test_assigning_a_slice_saves_nothing(index):
+    table, value, saved = torch.ones(2, 2), torch.ones(1, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        table[index] = value
+    op = ops.classify(torch.Tensor.__setitem__)
+    assert ops.assigns_a_slice(op, (table, index, value)) == (not saved)

@@ -196,3 +196,16 @@ def test_other_holders_are_counted_for_a_tensor_and_for_a_view():
     assert tensors.other_holders(tensor) == 1
     assert tensors.other_holders(view) > 0
     assert kept
+
+
+def test_a_view_is_idle_until_a_node_saves_it_or_its_base():
+    whole = leaf() + 1
+    row = whole[1:]
+    assert tensors.has_only_idle_views(whole, [row])
+    assert not tensors.has_only_idle_views(whole, [])
+    for save in (row.sin, whole.sin, whole.detach, row.exp_):
+        kept = save()
+        assert not tensors.has_only_idle_views(whole, [row])
+        del kept
+    guarded = leaf() + 1
+    assert not tensors.has_only_idle_views(guarded, guarded.unbind())
