@@ -15,6 +15,7 @@ from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
 from inplace_magic.reporting import UnprovenFixes, is_error, report_from, report_to_verify
 from inplace_magic.trace import Fault, Trace
+from inplace_magic.tracebacks.shell import show_if_uncaught
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,6 +100,7 @@ class Watcher:
             diagnosis = f"\n{report}"
             if diagnosis not in getattr(error, "__notes__", []):  # a nested check has added it
                 error.add_note(diagnosis)
+            show_if_uncaught(diagnosis)
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -60,6 +60,16 @@ def test_a_cell_under_another_magic_is_shortened_too(run_cell, capsys):
     assert "Cell In[1], line 7\n----> 7 gate.sum().backward()\nRuntimeError" in shown
 
 
+def test_check_shows_its_diagnosis_once_even_where_ipython_prints_no_notes(shell, capsys):
+    body = "".join(f"    {line}\n" for line in BROKEN.splitlines())
+    shell.run_cell(f"import inplace_magic\nwith inplace_magic.check():\n{body}", True)
+    shown = capsys.readouterr().out
+    assert shown.startswith(SHORT)
+    assert shown.count("error[saved-mutated]") == 1
+    assert ENGINE not in shown
+    assert "showtraceback" not in vars(shell)
+
+
 def test_pdb_still_opens(run_cell, shell):
     opened = []
     shell.call_pdb, shell.debugger = True, lambda force: opened.append(sys.last_value)
