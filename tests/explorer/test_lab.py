@@ -35,6 +35,44 @@ pytestmark = pytest.mark.slow
 SELECTED = re.compile(r"\bselected\b")
 
 
+def test_the_diagnosis_is_on_the_first_screen_and_the_whole_traceback_can_be_had(lab):
+    root = lab.explorer(GATE, "")
+    cell, page = lab.cells.first, lab.page
+    error = cell.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
+    expect(error).to_contain_text("----> 5 gate.sum().backward()")
+    expect(error).to_contain_text("RuntimeError: one of the variables")
+    expect(error).not_to_contain_text("torch/")
+    assert line(root, 4).bounding_box()["y"] - cell.bounding_box()["y"] < 550
+    lab.edit(1, "%tb")
+    lab.run_cell(1)
+    expect(lab.cells.last).to_contain_text("_engine_run_backward")
+    lab.write("%debug")
+    lab.start_cell(0)
+    prompt = page.locator(".jp-Stdin-input").last
+    prompt.fill("where;; quit")
+    prompt.press("Enter")
+    lab.wait_until("window.finished")
+    expect(lab.cells.last).to_contain_text("gate.sum().backward()")
+
+
+def test_healthy_cells_are_quiet_and_keep_their_findings_in_the_report(lab):
+    model = "model, x = torch.nn.Linear(4, 1), torch.ones(4, requires_grad=True)\nout = model(x)"
+    training = """\
+optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+for _ in range(3):
+    model(x).backward()
+    optimizer.step()
+    losses.append(model(x))"""
+    loading = "_ = model.load_state_dict(model.state_dict())"
+    kept = "%autograd_check off\n{each.severity for each in kept}"
+    keep = "kept = inplace_magic.last_report().findings"
+    lab.run("%autograd_check on", model, training, keep, loading, kept)
+    outputs = lab.cells.locator(".jp-OutputArea-output")
+    expect(outputs).to_have_text(["{'latent'}"])
+    lab.run(f"%%autograd_check -q\n{model}", f"%%autograd_check\n{training}")
+    expect(outputs).to_have_text([re.compile(r"^.*An older graph is out of date.*\s*$")])
+
+
 def test_boxes_and_lines_select_each_other(lab):
     root = lab.explorer(GATE)
     root.locator(".node.saved").click()
@@ -367,6 +405,27 @@ def test_apply_names_the_cells_to_run_again_and_so_does_a_run_that_skips_one(lab
     expect(lab.cells.last).to_contain_text("no in-place fault")
 
 
+def test_a_tensor_from_an_older_run_of_a_cell_is_noticed(lab):
+    forward = "gate = torch.ones(3, requires_grad=True).sigmoid()\ngate *= 2"
+    lab.run(
+        f"%%autograd_check -q\n{forward}", "loss = gate.sum()", "%%autograd_check\nloss.backward()"
+    )
+    _, loss, _ = lab.labels()
+    lab.edit(0, forward.replace("gate *= 2", "gate = gate * 2"))
+    lab.run_cell(0)
+    lab.run_cell(2)
+    expect(lab.widget.locator("[data-stale]")).to_contain_text(f"order: {loss}, and then this cell")
+    lab.run_cell(1)
+    lab.run_cell(2)
+    expect(lab.cells.last).to_contain_text("no in-place fault")
+
+
+def test_a_line_shows_the_steps_that_happen_in_the_cell_that_it_calls(lab):
+    root = lab.explorer(HELPER, CALLS_HELPER)
+    root.locator(".node.saved").click()
+    expect(line(root, 4)).to_contain_text(f"2in {lab.labels()[0]}, line 2")
+
+
 def test_an_edit_by_hand_gets_the_cells_to_run_again(lab):
     notice = lab.explorer(NET, "x = torch.ones(2, 4)", "model = Net()", TRAIN).locator(
         "[data-stale]"
@@ -534,10 +593,15 @@ def test_running_a_cell_again_frees_its_earlier_widget(lab):
 
 
 def test_after_a_restart_the_findings_stay_and_the_rest_says_what_to_do(lab):
-    root = lab.explorer(TWO_FAULTS)
+    lab.path.with_name("waves.py").write_text("def wave(values):\n    return values.cos()")
+    cell = TWO_FAULTS.replace("layer.bias.cos()", "wave(layer.bias)")
+    root = lab.explorer("from waves import wave", cell)
     action(root, "scope-all").click()
     expect(box(root, "cos")).to_have_count(1)
     lab.restart()
+    box(root, "cos").click()  # its file did not come with the widget
+    expect(root).to_contain_text("Showing this file needs the kernel")
+    expect(root.locator("[data-line]")).to_have_count(0)
     root.get_by_role("button", name="Latent probs").click()
     expect(root.locator(".im-headline")).to_contain_text("probs was overwritten")
     expect_line(root, 6)

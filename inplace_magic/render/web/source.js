@@ -140,6 +140,7 @@ export class SourcePane {
       { "data-line": line, "data-role": main && store.tone(main.role), "data-shade": shade },
       h("span", { class: "im-code", style: hang }, ...codePieces(pieces, main)),
       size && h("span", { class: "im-bytes" }, size),
+      ...this.#stepsInside(source, line),
       ...labels.map(({ role, number, message }) =>
         h(
           "span",
@@ -152,6 +153,18 @@ export class SourcePane {
     );
     row.addEventListener("click", () => store.selectLine([source, line]));
     return row;
+  }
+
+  /** The steps that happen in another cell or file, in a call that this line makes.
+   * @param {number} source @param {number} line */
+  #stepsInside(source, line) {
+    const { store } = this;
+    return (store.finding?.labels ?? []).flatMap(({ role, number, place, stack }) => {
+      const caller = stack.filter((frame) => frame.place?.[0] === source).at(-1);
+      if (!number || place[0] === source || caller?.place?.[1] !== line) return [];
+      const attributes = { class: "im-annotation", "data-role": store.tone(role) };
+      return [h("span", attributes, step(number), `in ${store.shortName(place)}`)];
+    });
   }
 
   /** A hint on a line that writes in another finding. @param {number} source @param {number} line */
