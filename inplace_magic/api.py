@@ -20,8 +20,8 @@ def check(
 
     `deep` compares the contents of every saved tensor, which finds writes from outside torch.
     `keep_going` runs past spoiled tensors, with their true values. `eager` runs compiled code
-    uncompiled. `ignore` names modules whose silent writes are deliberate: Python modules, or
-    `nn.Module`s by their class name or their path, such as `"model.layers.0"`.
+    uncompiled. `ignore` names modules whose silent writes or cuts are deliberate: Python modules,
+    or `nn.Module`s by their class name or their path, such as `"model.layers.0"`.
     """
     if callable(deep):
         raise TypeError("as a decorator, check needs its brackets: @check()")

@@ -16,6 +16,7 @@ from inplace_magic.bad_file import BadFile
 from inplace_magic.options import Options, add_flags
 from inplace_magic.output import terminal
 from inplace_magic.output.announcer import Announcer
+from inplace_magic.output.baseline import read_baseline
 from inplace_magic.output.diff import print_patch
 from inplace_magic.output.files import ReportFiles, add_file_flags
 from inplace_magic.own_faults import UnsupportedTorch
@@ -40,6 +41,7 @@ examples:
   autograd-check --html report.html analysis.ipynb
   autograd-check --diff train.py | git apply
   autograd-check --verify --diff train.py | git apply
+  autograd-check --against failing.json --fail-on-warning train.py
   torchrun --nproc-per-node 2 -m inplace_magic --json report.json train.py
 
 exit status: 1 with an error finding, 2 for a wrong call, otherwise the program's own
@@ -70,6 +72,7 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
         boundary=target.boundary,
         namespace=target.namespace,
         on_finding=announcer.early,
+        against=read_baseline(flags.against) if flags.against is not None else None,
     )
     try:
         watcher.start()
@@ -83,13 +86,27 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
     if os.getpid() != process:  # a child that the program forked has reached the end
         return _exit_status(outcome, found_error=False)
     with _termination_ignored():
-        report = watcher.stop()
+        was_compared = watcher.compare(ran_through=outcome in (None, 0))
+        report = watcher.report
         announcer.final(report)
+        is_complete = was_compared or not flags.against
+        if not is_complete:
+            terminal.say(f"cannot compare with {flags.against}: {_why_not(report, outcome)}")
         written = files.write(report, report.rank)
         if flags.diff:
             with terminal.never_fatal("make the patch"):
                 print_patch(report, target.edit_cells, folder, structural=flags.structural)
-    return _final_status(outcome, report, written)
+    return _final_status(outcome, report, flags, written and is_complete)
+
+
+def _why_not(report: Report, outcome: object) -> str:
+    if report.errors:
+        return "this run has an error too"
+    if outcome not in (None, 0):
+        return "this run did not come to its end"
+    if not report.flows.backwards:
+        return "this run called no backward"
+    return "it comes from another program"
 
 
 def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
@@ -109,12 +126,19 @@ def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> 
         if flags.diff:
             with terminal.never_fatal("make the patch"):
                 verification.print_patch(report, structural=flags.structural)
-    return _final_status(_INTERRUPTED if first.interrupted else first.outcome, report, written)
+    outcome = _INTERRUPTED if first.interrupted else first.outcome
+    return _final_status(outcome, report, flags, written)
 
 
-def _final_status(outcome: object, report: Report, written: bool) -> int:
-    status = _exit_status(outcome, bool(report.errors))
-    if status == 0 and not written:
+def _final_status(
+    outcome: object, report: Report, flags: argparse.Namespace, all_done: bool
+) -> int:
+    # A `no-gradient` error ends the program by itself, unless the program expects and catches it.
+    found = any(each.kind != "no-gradient" for each in report.errors)
+    if flags.fail_on_warning:
+        found = bool(report.errors or report.warnings)
+    status = _exit_status(outcome, found)
+    if status == 0 and not all_done:
         return WRONG_CALL
     return status
 
@@ -164,6 +188,8 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.error("name a script, a notebook or -m MODULE to run")
     if flags.structural and not flags.diff:
         parser.error("--structural says what the patch includes, so it needs --diff")
+    if flags.against is not None and flags.verify:
+        parser.error("--against judges your own fix and --verify ours: use one at a time")
     return flags, target
 
 
@@ -200,6 +226,15 @@ def _parser() -> argparse.ArgumentParser:
         "--structural",
         action="store_true",
         help="With --diff, include structural edits too. They can change what is learned.",
+    )
+    parser.add_argument(
+        "--against",
+        metavar="REPORT.json",
+        help="Compare with the --json report of a run that failed, and warn of each parameter "
+        "that has lost its gradient since.",
+    )
+    parser.add_argument(
+        "--fail-on-warning", action="store_true", help="Exit with 1 for a warning too."
     )
     version = importlib.metadata.version("inplace-magic")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")

@@ -16,6 +16,7 @@ from inplace_magic import magic_flags
 from inplace_magic.code import cells
 from inplace_magic.code.cell_history import History
 from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
+from inplace_magic.diagnose.failed_cells import FailedCells
 from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.magic_flags import MagicFlags
 from inplace_magic.output import selection, terminal
@@ -37,6 +38,7 @@ class CellCheck:
         flags: MagicFlags,
         cell: ExecutionInfo | None,
         typed: str,
+        failed: FailedCells,
         boundary: CodeType = InteractiveShell.run_code.__code__,
     ) -> None:
         self.shell, self.flags, self.cell = shell, flags, cell
@@ -46,7 +48,14 @@ class CellCheck:
             from inplace_magic.verify import cells as verify
 
             self._pending = verify.prepare(shell, typed, flags.options)
-        self.watcher = VerifiableWatcher(flags.options, boundary=boundary, namespace=shell.user_ns)
+        self._failed = failed
+        self._cell_id = getattr(cell, "cell_id", None) or cells.running_cell_id(shell)
+        self.watcher = VerifiableWatcher(
+            flags.options,
+            boundary=boundary,
+            namespace=shell.user_ns,
+            against=failed.baseline_for(self._cell_id, typed),
+        )
         try:
             self.watcher.start()
         except UnsupportedTorch as error:
@@ -57,8 +66,12 @@ class CellCheck:
         self.watcher.explains(error)
         return any(finding.kind != "silent" for finding in self.watcher.stop().errors)
 
-    def finish(self, *, automatic: bool = False, show: bool = True) -> Report:
-        report = self.watcher.stop()
+    def finish(
+        self, *, automatic: bool = False, show: bool = True, ran_through: bool = False
+    ) -> Report:
+        judged = self.watcher.compare(ran_through=ran_through, same_program=True)
+        report = self.watcher.report
+        self._failed.after_run(self._cell_id, self._typed, report, judged=judged)
         if self._pending:
             with terminal.never_fatal("verify the fixes"):
                 report = self._pending.finish(report, self.watcher.unproven)
@@ -70,7 +83,8 @@ class CellCheck:
             from inplace_magic.verify import cells as verify
 
             verify.offer(self.shell, self._typed, self.flags.options, report, self.watcher)
-        if report.findings or not automatic:  # or the next clean cell would replace the files
+        # Or the next clean cell would replace the files.
+        if report.findings or report.warnings or not automatic:
             self.flags.files.write(report)
         if show:
             with terminal.never_fatal("show the report"):
@@ -88,23 +102,24 @@ class CellCheck:
 
     def _show_what_matters(self, report: Report, automatic: bool) -> None:
         if automatic:
-            if report.errors:
+            if report.errors or report.warnings:
                 self._show(selection.errors_only(report))
             return
         report, old_graphs = selection.without_old_graphs(report)
-        has_more = report.findings or report.notes or report.accepted or report.inconclusive
-        if old_graphs and not has_more:
-            terminal.write(f"autograd-check: no error. {old_graphs}", sys.stdout)
+        has_findings = bool(report.findings or report.warnings or report.inconclusive)
+        if old_graphs and not (has_findings or report.notes or report.accepted):
+            same = f", and {report.comparison}" if report.comparison else ""
+            terminal.write(f"autograd-check: no error{same}. {old_graphs}", sys.stdout)
             return
         if old_graphs:
             report = replace(report, notes=(*report.notes, old_graphs))
-        if report.findings or report.inconclusive or old_graphs or not self.flags.quiet:
+        if has_findings or old_graphs or not self.flags.quiet:
             self._show(report)
 
     def _show(self, report: Report) -> None:
         if getattr(self.shell, "kernel", None) is None:
             terminal.print_report(report, sys.stdout)
-        elif report.findings:
+        elif report.findings or report.warnings:
             from inplace_magic import explorer
 
             explorer.show(report, static=self.flags.static, older_runs=self._older_runs(report))
@@ -124,6 +139,7 @@ class AutogradMagics(Magics):
         self._every_cell: MagicFlags | None = None
         self._automatic: CellCheck | None = None
         self._report_before_cell = remembered_report()
+        self._failed = FailedCells()
 
     @line_cell_magic
     def autograd_check(self, line: str, cell: str | None = None) -> object:
@@ -134,7 +150,7 @@ class AutogradMagics(Magics):
         elif cell != END:
             return self._run(line, cell)
         elif self._checks:  # as the cell's value, the report shows itself
-            return self._checks.pop().finish(show=False)
+            return self._checks.pop().finish(show=False, ran_through=True)
         return None
 
     autograd_check.__doc__ = magic_flags.help_text()
@@ -146,18 +162,22 @@ class AutogradMagics(Magics):
             self._automatic = None
         # Under `%%timeit`, the line that begins the check runs again and again.
         if not any(check.cell is cell and check.flags == flags for check in self._checks):
-            self._checks.append(CellCheck(self.shell, flags, cell, _typed(cell) or ""))
+            self._checks.append(
+                CellCheck(self.shell, flags, cell, _typed(cell) or "", self._failed)
+            )
 
     def _run(self, line: str, body: str) -> object:
         flags, typed = magic_flags.parse(line), f"%%{MAGIC} {line}".rstrip() + f"\n{body}"
-        check = CellCheck(self.shell, flags, None, typed, run_body.__code__)
+        check = CellCheck(self.shell, flags, None, typed, self._failed, run_body.__code__)
+        ran_through = False
         try:
             value = run_body(self.shell, typed)
+            ran_through = True
         except RuntimeError as error:
             check.watcher.explains(error)
             raise
         finally:
-            report = check.finish()
+            report = check.finish(ran_through=ran_through)
         if flags.output:
             return report
         return value
@@ -180,24 +200,27 @@ class AutogradMagics(Magics):
         cell = self._running_cell()
         if cell and not self._checks:
             # The rest of this cell is checked too, but cannot be run again by itself.
-            self._automatic = CellCheck(self.shell, replace(flags, verify=False), cell, "")
+            unverified = replace(flags, verify=False)
+            self._automatic = CellCheck(self.shell, unverified, cell, "", FailedCells())
         self._every_cell = flags
 
     def _running_cell(self) -> ExecutionInfo | None:
         return getattr(self.shell.displayhook.exec_result, "info", None)
 
-    def _finish_automatic(self) -> None:
+    def _finish_automatic(self, *, ran_through: bool = False) -> None:
         check, self._automatic = self._automatic, None
         if check:
-            check.finish(automatic=True)
+            check.finish(automatic=True, ran_through=ran_through)
 
-    def _finish(self, has_ended: Callable[[ExecutionInfo | None], bool]) -> bool:
+    def _finish(
+        self, has_ended: Callable[[ExecutionInfo | None], bool], *, ran_through: bool = False
+    ) -> bool:
         """End the checks of the cells that have ended, and say whether any check was running."""
         running = bool(self._checks or self._automatic)
         while self._checks and has_ended(self._checks[-1].cell):
-            self._checks.pop().finish()
+            self._checks.pop().finish(ran_through=ran_through)
         if self._automatic and has_ended(self._automatic.cell):
-            self._finish_automatic()
+            self._finish_automatic(ran_through=ran_through)
         return running
 
     def transform(self, lines: list[str]) -> list[str]:
@@ -213,7 +236,7 @@ class AutogradMagics(Magics):
         typed = info.raw_cell or ""
         has_own_check = typed.lstrip().startswith(f"%%{MAGIC}")
         if self._every_cell and not (self._automatic or self._checks or has_own_check):
-            self._automatic = CellCheck(self.shell, self._every_cell, info, typed)
+            self._automatic = CellCheck(self.shell, self._every_cell, info, typed, self._failed)
 
     def post_execute(self) -> None:
         """A silent cell gets no `post_run_cell`."""
@@ -223,7 +246,10 @@ class AutogradMagics(Magics):
         # This fires for nested and for empty cells too. After an interrupt in an `await`, there
         # is no result, or one with a new `info`.
         typed = _typed(result.info) if result else None
-        checked = self._finish(lambda cell: not cell or typed in (None, cell.raw_cell))
+        checked = self._finish(
+            lambda cell: not cell or typed in (None, cell.raw_cell),
+            ran_through=result is not None and result.success,
+        )
         if checked or result is None:
             return
         error = result.error_in_exec

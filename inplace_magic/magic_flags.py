@@ -25,7 +25,7 @@ Only --keep-going and --eager change what it does.
 %autograd_check off            stop checking every cell
 
 inplace_magic.last_report() returns the latest report. To accept a deliberate
-silent write, end its line with the comment `# autograd-check: ignore`.
+silent write or cut, end its line with the comment `# autograd-check: ignore`.
 """
 
 

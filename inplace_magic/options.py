@@ -66,8 +66,8 @@ class Options:
             "action": "append",
             "type": _name_in_flag,
             "metavar": "MODULE",
-            "help": "Accept a module's silent writes as deliberate. Name a Python module, or an "
-            "nn.Module by its class or its path, such as model.layers.0. Repeatable.",
+            "help": "Accept a module's silent writes and cuts as deliberate. Name a Python module, "
+            "or an nn.Module by its class or its path, such as model.layers.0. Repeatable.",
         },
     )
 

@@ -35,6 +35,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Check every test. Run one that fails again with each fix, and compare its gradients "
         "with the true ones.",
     )
+    group.addoption(
+        "--autograd-check-fail-on-warning",
+        action="store_true",
+        help="Check every test, and fail one that has a warning, such as a parameter that never "
+        "gets a gradient.",
+    )
     add_flags(group.addoption, FLAG_PREFIX)
 
 
@@ -81,7 +87,8 @@ def pytest_runtest_makereport(
         return
     del item.stash[_WATCHER]
     report = watcher.report
-    fails_it = call.excinfo is None and _went_unnoticed(report)
+    warnings_fail = bool(report.warnings and item.config.option.autograd_check_fail_on_warning)
+    fails_it = call.excinfo is None and (warnings_fail or _went_unnoticed(report))
     if report.errors and (fails_it or _has_failed(item, call)):
         report = _with_verdicts(item, watcher, call.duration)
     if fails_it:
@@ -91,7 +98,9 @@ def pytest_runtest_makereport(
         call.excinfo = failure
     result = (yield).get_result()
     # A result that has passed may yet become a failure, by one of its subtests.
-    if report.errors:
+    if report.warnings and result.passed:
+        result.autograd_warning = str(report)
+    if report.errors or report.warnings:
         result.autograd_check = str(report)  # an attribute travels from a pytest-xdist worker
         if not (fails_it and call.excinfo is failure) and hasattr(result.longrepr, "addsection"):
             result.longrepr.addsection(TITLE, result.autograd_check)
@@ -101,6 +110,9 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     tests: dict[str, list[str]] = {}
     for result in terminalreporter.stats.get("failed", ()):
         if diagnosis := getattr(result, "autograd_check", None):
+            tests.setdefault(diagnosis, []).append(result.nodeid)
+    for result in terminalreporter.stats.get("passed", ()):
+        if diagnosis := getattr(result, "autograd_warning", None):
             tests.setdefault(diagnosis, []).append(result.nodeid)
     if tests:
         terminalreporter.section(TITLE)
@@ -115,6 +127,7 @@ def _is_checked(item: pytest.Item) -> bool:
         return False
     option = item.config.option
     every_test = option.autograd_check or option.autograd_check_verify
+    every_test = every_test or option.autograd_check_fail_on_warning
     return bool(every_test or item.get_closest_marker("autograd_check"))
 
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-FORMAT = 1
+FORMAT = 2  # the newest. A report that format 1's schema can describe is written as format 1
 
-Kind = Literal["saved-mutated", "leaf-write", "view-write", "freed-graph", "silent"]
-Severity = Literal["error", "latent"]
+Kind = Literal["saved-mutated", "leaf-write", "view-write", "freed-graph", "silent", "no-gradient"]
+Severity = Literal["error", "latent", "warning"]
 
 
 class ReportError(ValueError):
@@ -51,7 +51,7 @@ class StackEntry:
 class Label:
     """A place in the code. Lines count from 1, columns are characters from 0, end excluded."""
 
-    role: str  # saved, write, needed, caller, made, alias, carried, suspect, also
+    role: str  # saved, write, cut, needed, caller, made, alias, carried, suspect, also
     source: str
     line: int
     end_line: int | None = None
@@ -227,6 +227,8 @@ class Report:
     rank: int | None = None
     flows: LineFlows = LineFlows()
     inconclusive: tuple[str, ...] = ()  # why a lack of findings would be no all-clear
+    warnings: tuple[Finding, ...] = ()  # PyTorch raised nothing, and the author may have meant it
+    comparison: str = ""  # with an earlier, failing run, if no parameter has lost its gradient
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -234,7 +236,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data."""
-        return {"format": FORMAT, **_adapter().dump_python(self, mode="json")}
+        is_new = any(each.kind == "no-gradient" for each in self.findings + self.accepted)
+        return {"format": 2 if is_new else 1, **_adapter().dump_python(self, mode="json")}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
@@ -253,7 +256,8 @@ class Report:
 
     def __repr__(self) -> str:
         errors = len(self.errors)
-        return f"<Report: {errors} errors, {len(self.findings) - errors} latent>"
+        warnings = f", {len(self.warnings)} warnings" if self.warnings else ""
+        return f"<Report: {errors} errors{warnings}, {len(self.findings) - errors} latent>"
 
     def __str__(self) -> str:
         from inplace_magic.render.text import render_text
@@ -290,7 +294,7 @@ def _check_references(report: Report) -> None:
     places = [(box.source, box.line) for box in boxes]
     places += [caller for box in boxes for caller in box.callers]
     box_ids = [box_id for box in boxes for box_id in box.inputs]
-    for finding in report.findings + report.accepted:
+    for finding in report.findings + report.warnings + report.accepted:
         places += [(label.source, label.line) for label in finding.labels]
         places += [(moment.source, moment.line) for moment in finding.timeline + finding.loop]
         places += [(edit.source, edit.line) for fix in finding.fixes for edit in fix.edits]

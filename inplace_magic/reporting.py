@@ -33,7 +33,8 @@ def report_to_verify(trace: Trace) -> tuple[Report, UnprovenFixes]:
     diagnoses = _diagnoses(trace)
     report = diagnose.assemble(trace, diagnoses)
     by_finding = {}
-    for index, diagnosis in enumerate(each for each in diagnoses if not each.accepted):
+    listed = [x for x in diagnoses if not x.accepted and x.finding.severity != "warning"]
+    for index, diagnosis in enumerate(listed):
         if diagnosis.finding.severity != "error":
             continue
         offered = {fix.edits for fix in diagnosis.finding.fixes}

@@ -10,6 +10,8 @@ from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from inplace_magic.code.cells import register_running_shell
+from inplace_magic.diagnose import comparison
+from inplace_magic.diagnose.comparison import Baseline
 from inplace_magic.options import Options
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.report import Report
@@ -37,7 +39,10 @@ class Watcher:
         namespace: Mapping[str, Any] | None = None,
         on_finding: Callable[[Report], None] | None = None,
         on_trace: Callable[[Trace], None] | None = None,
+        against: Baseline | None = None,
     ) -> None:
+        self._against = against
+        self._not_found: frozenset[str] = frozenset()
         self._options = options
         self._boundary = boundary
         self._namespace = namespace
@@ -63,10 +68,23 @@ class Watcher:
             finally:
                 check.withdraw()
                 self._check = None
+            self._not_found = trace.not_found
             self._report = remember(self._final_report(trace))
             if self._on_trace:
                 self._on_trace(trace)
         return self.report
+
+    def compare(self, *, ran_through: bool, same_program: bool = False) -> bool:
+        """End the check, and compare its report with the baseline. Says whether it could."""
+        report, baseline = self.stop(), self._against
+        if baseline is None:
+            return False
+        can_compare = ran_through and not report.errors and bool(report.flows.backwards)
+        if can_compare and (same_program or baseline.is_of_the_program(report, self._not_found)):
+            self._report = remember(comparison.compared(report, baseline, self._not_found))
+            return True
+        self._report = remember(comparison.not_compared(report))
+        return False
 
     def explains(self, error: BaseException) -> bool:
         """Whether the running check has met a fault for which PyTorch raises such an error.
@@ -132,7 +150,8 @@ class Watcher:
             raise RuntimeError("this check is already running: call check() again to nest another")
         register_running_shell()
         on_fault = self._announce if self._on_finding else None
-        check = import_capture().Check(self._options, boundary, namespace, on_fault)
+        reached = self._against.parameters if self._against else ()
+        check = import_capture().Check(self._options, boundary, namespace, on_fault, reached)
         try:
             self._check, self._report = check, None
             check.start()

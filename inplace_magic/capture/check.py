@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Collection
 from types import CodeType
 
 import torch
@@ -13,7 +14,7 @@ from inplace_magic.capture.calls import bookmarks
 from inplace_magic.capture.calls.journal import Journal
 from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
-from inplace_magic.capture.intercept import packing, steps
+from inplace_magic.capture.intercept import listening, packing, steps
 from inplace_magic.capture.intercept.mode import Mode
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.monitor import Monitor, this_thread
@@ -27,7 +28,8 @@ class Check:
     """One check. Those that nest share a monitor, and each gets the faults of its own stretch.
 
     Stacks are recorded outward to the frame that runs `boundary`. Names are looked for in the
-    running frames and in `namespace`.
+    running frames and in `namespace`. `reached_before` names the parameters that got a gradient in
+    an earlier run, and should get one now.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Check:
         boundary: CodeType | None,
         namespace: Namespace,
         on_silent_fault: SilentFaultListener | None,
+        reached_before: Collection[str] = (),
     ) -> None:
         monitor = this_thread.monitor
         if monitor is None or not monitor.checks.logs:
@@ -44,6 +47,7 @@ class Check:
         self._log = FaultLog(
             options, namespace, monitor.calls, monitor.backwards, monitor.flows, on_silent_fault
         )
+        self._log.reached_before = reached_before
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -58,7 +62,9 @@ class Check:
             monitor.mode = Mode(monitor)
             PATCHES.install(monitor)
             monitor.step_hook = steps.listen(monitor)
+            monitor.registration_hooks = listening.hear_of_replacements(monitor)
             modes.push_mode(monitor.mode)
+        self._first_look()
 
     def stop(self) -> Trace:
         try:
@@ -88,6 +94,11 @@ class Check:
             raise
 
     @safety.guarded
+    def _first_look(self) -> None:
+        for detector in self._monitor.detectors:
+            detector.at_check_start(self._log)
+
+    @safety.guarded
     def _last_look(self) -> None:
         for detector in self._monitor.detectors:
             detector.at_check_end(self._log)
@@ -108,10 +119,13 @@ def _shut_down(monitor: Monitor) -> None:
     PATCHES.uninstall(monitor)
     if monitor.step_hook is not None:
         monitor.step_hook.remove()
+    for hook in monitor.registration_hooks:
+        hook.remove()
     bookmarks.remove_all()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
     monitor.flows.parameters.forget_all()
+    monitor.follower.close()
     monitor.mode = None
     if this_thread.monitor is monitor:
         this_thread.monitor = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -68,6 +68,7 @@ class FaultLog:
         self.trace = Trace(options)
         self.namespace = namespace
         self.began = tick()
+        self.reached_before: Collection[str] = ()  # by the backwards of an earlier, failing run
         self.write_contexts = WriteContexts()
         self._calls = calls
         self._backwards = backwards

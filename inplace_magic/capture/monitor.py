@@ -16,6 +16,7 @@ from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.changed_reads import ChangedReads
 from inplace_magic.capture.detectors.changed_values import ChangedValues
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
+from inplace_magic.capture.detectors.missing_gradient import MissingGradient
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
 from inplace_magic.capture.detectors.refused_write import RefusedWrite
 from inplace_magic.capture.detectors.shared_gradients import SharedGradients
@@ -32,6 +33,7 @@ from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
+from inplace_magic.capture.training.cuts.follower import Follower
 from inplace_magic.capture.training.flow_log import FlowLog
 
 DETECTORS = (
@@ -44,6 +46,7 @@ DETECTORS = (
     SharedGradients,
     StaleCasts,
     UnmarkedWrites,
+    MissingGradient,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 
@@ -56,13 +59,15 @@ class Monitor:
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
         self.flows = FlowLog(self._namespaces)
+        self.follower = Follower(self.calls, self._namespaces, self.choose_path)
         self._services = Services(
-            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled
+            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.follower
         )
         self.detectors: list[Detector] = []
 
         self.mode: object = None  # the function mode, while it is in place
         self.step_hook: RemovableHandle | None = None
+        self.registration_hooks: list[RemovableHandle] = []
         self.quick = False  # an op that can spoil nothing may take the quick path
         self.hooking = False  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
@@ -74,6 +79,7 @@ class Monitor:
         if options.copies_saved_tensors:
             self.hooking = True
             self.calls.settle()
+        self.follower.window.always = options.deep
         self.choose_path()
         wanted: list[type[Detector]] = []
         if logs:
@@ -83,8 +89,8 @@ class Monitor:
         self._set_detectors(wanted)
 
     def choose_path(self) -> None:
-        """The quick path takes no copies, and follows no backward and no checkpoint."""
-        busy = self.backwards.running or inside.first_run
+        """The quick path takes no copies, and follows no backward, checkpoint or cut value."""
+        busy = self.backwards.running or inside.first_run or self.follower.follows
         self.quick = bool(self.checks.logs) and not (
             busy or self.checks.options.copies_saved_tensors
         )

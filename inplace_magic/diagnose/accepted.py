@@ -1,4 +1,4 @@
-"""Writes that the user has declared deliberate."""
+"""Writes and cuts that the user has declared deliberate."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ _IGNORE = re.compile(r"#.*\bautograd-check:\s*ignore\b")
 def are_deliberate(writes: Sequence[TorchCall], options: Options) -> bool:
     """False where no write was seen, since nobody can have vouched for it."""
     return bool(writes) and all(_is_deliberate(call, options) for call in writes)
+
+
+def lie_in_ignored_modules(parameters: Sequence[str], options: Options) -> bool:
+    paths = tuple(f"{name}." for name in options.ignore)
+    return bool(parameters) and all(f"{each}.".startswith(paths) for each in parameters)
 
 
 def _is_deliberate(call: TorchCall, options: Options) -> bool:

@@ -46,13 +46,15 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
 def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
     options = trace.options
     flags = {"deep": options.deep, "keep-going": options.keep_going, "eager": options.eager}
-    findings, accepted = [], []
+    findings, warnings, accepted = [], [], []
     for diagnosis in diagnoses:
         finding = diagnosis.finding
         if trace.graph is None:
             finding = _without_boxes(finding)
         if diagnosis.accepted:
             accepted.append(finding)
+        elif finding.severity == "warning":
+            warnings.append(finding)
         else:
             findings.append(finding)
     line_flows = flows.by_line(trace.flows, trace.documents)
@@ -68,6 +70,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
         rank=trace.rank,
         flows=line_flows,
         inconclusive=tuple(notes.reasons_for_doubt(trace)),
+        warnings=tuple(warnings),
     )
 
 
@@ -170,7 +173,7 @@ def _outcome(group: Group, options: Options) -> Iterator[str]:
     if fault.severity == "latent" and fault.needed:
         yield "The backward that failed stopped before it got here, and would have failed here too."
     others = sum(each.fault.count for each in group if each.fault.severity != fault.severity)
-    if others:
+    if others and fault.kind != "no-gradient":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
     if options.keep_going and fault.severity == "error" and not group[0].true_gradient:

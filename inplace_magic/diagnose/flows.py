@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from inplace_magic.code.source import Document, Place
 from inplace_magic.quantities import counted, listed
@@ -41,14 +41,19 @@ def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
     )
 
 
-def by_module(flows: Flows, parameters: Collection[int]) -> str:
-    """These parameters in a few words. A module stands for its parameters if all are among them."""
-    names = {flows.names[each] for each in parameters if each in flows.names}
-    partial = {path for name in set(flows.names.values()) - names for path in _paths(name)}
+def modules_of(known: Mapping[int, str], parameters: Collection[int]) -> list[str]:
+    """The paths of these parameters. A module stands for its parameters if all are among them."""
+    names = {known[each] for each in parameters if each in known}
+    partial = {path for name in set(known.values()) - names for path in _paths(name)}
     wholes = set()
     for name in names:
         wholes.add(next((path for path in _paths(name) if path not in partial), name))
-    words = [f"`{path}`" for path in sorted(wholes)]
+    return sorted(wholes)
+
+
+def by_module(flows: Flows, parameters: Collection[int]) -> str:
+    """These parameters in a few words."""
+    words = [f"`{path}`" for path in modules_of(flows.names, parameters)]
     if len(words) > MAX_MODULES + 1:
         words[MAX_MODULES:] = [f"{len(words) - MAX_MODULES} more"]
     unnamed = sum(each not in flows.names for each in parameters)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from inplace_magic.diagnose.flows import SourceLine
 from inplace_magic.diagnose.kinds import KindDiagnosis
 from inplace_magic.diagnose.places import shown_place
-from inplace_magic.trace import SavedMutated, SilentWrite
+from inplace_magic.trace import NoGradient, SavedMutated, SilentWrite
 
 Group = Sequence[KindDiagnosis]
 
@@ -20,6 +20,9 @@ def grouped(examined: Group) -> list[Group]:
     groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
     for each in sorted(examined, key=_claim_to_lead):
         lines = lines_to_change(each)
+        if isinstance(each.fault, NoGradient):  # each has parameters of its own
+            groups.append((set(), [each]))
+            continue
         for known, group in groups:
             alike = type(group[0]) is type(each) and bool(group[0].culprits) == bool(each.culprits)
             if alike and (lines == known or (lines and lines <= known)):

@@ -139,6 +139,18 @@ def in_block(document: Document, statements: list[ast.stmt], head: str) -> Chang
     return tuple(found)
 
 
+def deleted(document: Document, statement: ast.stmt) -> Changes:
+    """Its lines go whole. Nothing if it shares one, has a comment, or is all of its block."""
+    parent = document.parents[statement]
+    blocks = (getattr(parent, name, None) for name in ("body", "orelse", "finalbody"))
+    last, column = document.end_of(statement)
+    if indent_of(document, statement) is None or document.line(last)[column:].strip():
+        return ()
+    if [statement] in blocks or last >= len(document.lines):
+        return ()
+    return (splice(document, (statement.lineno, 0), (last + 1, 0), ""),)
+
+
 def has_string_over_lines(statement: ast.stmt) -> bool:
     for node in ast.walk(statement):
         if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno != node.end_lineno:

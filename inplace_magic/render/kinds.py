@@ -51,5 +51,7 @@ def words_for(kind: Kind) -> Words:
                 latent="changed",
                 write="unnoticed write",
             )
+        case "no-gradient":
+            return Words(lead="No gradient", chip="gets no gradient", write="the gradient stops")
         case _:
             assert_never(kind)

@@ -8,6 +8,7 @@ from inplace_magic.code.source import Document
 from inplace_magic.options import Options
 from inplace_magic.report import Graph
 from inplace_magic.trace.calls import CalledModule, Iteration, TorchCall, TorchPart
+from inplace_magic.trace.cuts import Cut, Items, Symptom, Way
 from inplace_magic.trace.faults import (
     LARGEST_ERROR,
     BaseFault,
@@ -15,6 +16,7 @@ from inplace_magic.trace.faults import (
     FreedGraph,
     Harm,
     LeafWrite,
+    NoGradient,
     OlderGraph,
     Overwritten,
     Refusal,
@@ -56,6 +58,7 @@ __all__ = [
     "BackwardFlow",
     "BaseFault",
     "CalledModule",
+    "Cut",
     "Fault",
     "Flows",
     "FreedGraph",
@@ -63,8 +66,10 @@ __all__ = [
     "GroupValue",
     "Harm",
     "Holder",
+    "Items",
     "Iteration",
     "LeafWrite",
+    "NoGradient",
     "OlderGraph",
     "Operands",
     "Overwritten",
@@ -78,6 +83,7 @@ __all__ = [
     "SilentWrite",
     "Snapshot",
     "StepFlow",
+    "Symptom",
     "TensorFacts",
     "TensorValue",
     "TorchCall",
@@ -87,6 +93,7 @@ __all__ = [
     "Value",
     "Values",
     "ViewWrite",
+    "Way",
     "Write",
     "WriteContext",
 ]
@@ -109,3 +116,4 @@ class Trace:
     copied_bytes: int = 0  # the most that --keep-going's copies held at one time
     compiled: bool = False  # code from `torch.compile` may have run
     rank: int | None = None
+    not_found: frozenset[str] = frozenset()  # names from an earlier run that give no leaf now

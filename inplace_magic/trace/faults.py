@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from inplace_magic.code.source import Place
 from inplace_magic.report import Kind, Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
+from inplace_magic.trace.cuts import Cut, Symptom
 from inplace_magic.trace.writes import Write
 
 LARGEST_ERROR = 1e6  # stands for any larger one too, as when the true gradient is zero
@@ -185,4 +187,20 @@ class UnsavedWrite(BaseFault):
     receiver: tuple[Place, str] | None = None
 
 
-Fault = SavedMutated | SilentWrite | UnsavedWrite | FreedGraph | LeafWrite | ViewWrite
+@dataclass(frozen=True, kw_only=True)
+class NoGradient(BaseFault):
+    """A gradient did not arrive. `needed` is the backward, or the forward that PyTorch refused."""
+
+    kind: ClassVar[Kind] = "no-gradient"
+    symptom: Symptom
+    cuts: tuple[Cut, ...] = ()  # those to blame. Empty where the line is not known
+    suspects: tuple[Cut, ...] = ()  # these cut the same parameters off, and may be meant to
+    parameters: frozenset[int] = frozenset()  # those that go without
+    names: Mapping[int, str] = field(default_factory=dict)  # of those, and of the others
+    step: TorchCall | None = None  # of the optimizer that holds them
+    steps: int = 0
+    forced_at: TorchCall | None = None  # the call that made the loss require grad
+    was_followed: bool = True  # the forward ran while values without a graph were followed
+
+
+Fault = SavedMutated | SilentWrite | UnsavedWrite | FreedGraph | LeafWrite | ViewWrite | NoGradient

@@ -45,7 +45,7 @@ class Blame:
 
 def blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
     """Its writes, or else the nearest thing that it has."""
-    for role in ("write", "saved", "needed"):
+    for role in ("write", "cut", "saved", "needed"):
         labels = [label for label in finding.labels if label.role == role]
         if labels:
             break

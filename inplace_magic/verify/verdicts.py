@@ -141,7 +141,7 @@ class FixJudge:
 
     def _why_no_reference(self, finding: Finding) -> str | None:
         """Where the kind of fault alone shows that there are no true gradients."""
-        if finding.kind == "freed-graph":
+        if finding.kind in ("freed-graph", "no-gradient"):
             return f"backward raises, so the {self._subject} has no gradient to compare"
         if not _is_spoiled_tensor(finding):
             return f"PyTorch refuses the write, so the {self._subject} has no gradient to compare"

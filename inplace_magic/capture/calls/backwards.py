@@ -34,6 +34,8 @@ class EngineRun:
     roots: list[Node]
     inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
     calls: CallRecorder
+    outputs: Sequence[Any] = ()  # the tensors that it starts from
+    accumulates: bool = True  # it adds to `.grad`s, which `autograd.grad` does not
 
     @functools.cached_property
     def graph(self) -> graph.NodeCalls:

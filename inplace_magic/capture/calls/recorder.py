@@ -33,6 +33,8 @@ class CallRecorder:
         self.journal = Journal()
         self.first_node = next_node_number()  # older nodes were made before recording began
         self.operations = 0  # calls that made nodes
+        # Hears of a call on the quick path whose result is not one tensor.
+        self.on_several: Callable[[str, Any], None] = lambda op, result: None
 
     def place(self, call: Call, op: str, caller: FrameType | None = None) -> None:
         """Give the running call its site, its loops' counts and its time."""
@@ -140,6 +142,8 @@ class CallRecorder:
         call = Call(first_node)
         self._stamp(call, site)
         self.tag(call, result)
+        if isinstance(result, tuple):
+            self.on_several(site.op, result)
         if site.lessons_left and type(result) is Tensor and not is_wrapped(result):
             numbers = range(first_node, first_node + made)
             nodes = self.walk([result.grad_fn], enter=lambda node, _: node_number(node) in numbers)

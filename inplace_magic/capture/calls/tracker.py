@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,6 +27,7 @@ class Tracker:
         self.counting = True  # off during backward, which runs code in an order of its own
         self.counts: Counts = ()
         self.site = _NOWHERE
+        self.on_new_site: Callable[[Site], None] = lambda site: None
 
     def advance(self, op: str, innermost: FrameType) -> Site:
         """Move on to the site of this call. This runs for every op that autograd records.
@@ -55,6 +57,8 @@ class Tracker:
         site = _sites.get(key)
         if site is None:
             site = _new_site(key, Site(op, innermost, self.boundary))
+            if self.counting:
+                self.on_new_site(site)
         elif any(each.reference() is None for each in site.modules):
             site.read(innermost)  # a new module has been given a dead one's id
         if site.is_cut_off:

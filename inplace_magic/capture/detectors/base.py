@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.calls.recorder import CallRecorder
@@ -17,6 +18,7 @@ from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+from inplace_magic.capture.training.cuts.follower import Follower
 
 
 class FinishedCall(NamedTuple):
@@ -81,6 +83,7 @@ class Services:
     checks: OpenChecks
     protect: Callable[[SavedRecord], None]  # takes the copy that --deep or --keep-going needs
     spoiled: Callable[[SavedRecord], None]  # tells every detector's `after_write`
+    follower: Follower  # of the values that have no graph
 
 
 class Detector:
@@ -91,6 +94,9 @@ class Detector:
 
     def __init__(self, services: Services) -> None:
         self.services = services
+
+    def at_check_start(self, log: FaultLog) -> None:
+        """One check is beginning. Outer ones may be running."""
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         """A torch call is about to write to these tensors, whether or not anybody saved them."""
@@ -136,6 +142,12 @@ class Detector:
 
     def at_backward_end(self) -> None:
         """The outermost backward has ended, in whatever way."""
+
+    def after_step(self, call: Call, optimizer: Optimizer) -> None:
+        """An optimizer has stepped."""
+
+    def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
+        """DistributedDataParallel has prepared for a forward, or has raised this error instead."""
 
     def at_check_end(self, log: FaultLog) -> None:
         """One check is ending, and its frames are still there. Outer ones may go on."""

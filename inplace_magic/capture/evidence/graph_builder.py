@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -75,6 +75,9 @@ class GraphBuilder:
             inputs = _distinct(self._of_root(root) for root in roots if root is not None)
             self._boxes.append(dataclasses.replace(box, op=op, inputs=inputs))
         return self._ids[key]
+
+    def amend(self, box: int, **fields: Any) -> None:
+        self._boxes[box] = dataclasses.replace(self._boxes[box], **fields)
 
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))

@@ -8,7 +8,7 @@ from typing import Any
 from inplace_magic.capture.calls.backwards import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError
-from inplace_magic.capture.intercept import adopt, errors
+from inplace_magic.capture.intercept import adopt, errors, listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.replays import inside
@@ -56,6 +56,7 @@ class _RunningBackward:
         roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
         outermost = (self._outer or self._backward).call
         self._run = EngineRun(self._backward, outermost, roots, request.inputs, monitor.calls)
+        self._run.outputs, self._run.accumulates = request.outputs, request.accumulates
         if request.accumulates and self._outer is None:
             monitor.flows.begin_backward(call, roots, to_every_leaf=not request.inputs)
         elif request.accumulates:
@@ -90,6 +91,10 @@ class _RunningBackward:
                 self._end()
         if self._request.makes_graph:
             self._tag(gradients)
+        elif gradients and self._outer is None:
+            listening.after_derivative(
+                monitor, self._request.outputs, gradients, self._backward.call
+            )
         return gradients
 
     def _set_running(self, backward: Backward | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.intercept import custom_nodes, errors, packing
+from inplace_magic.capture.intercept import custom_nodes, errors, listening, packing
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.packed import PackedRecord
@@ -61,8 +61,9 @@ class _Applying:
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
-        outer = inside.first_run
+        outer, outer_reads = inside.first_run, monitor.follower.hidden
         try:
+            monitor.follower.hidden = 0
             if self._checkpoint is not None:
                 inside.first_run = self._checkpoint
                 monitor.quick = False
@@ -75,10 +76,12 @@ class _Applying:
             raise
         finally:
             inside.first_run = outer
+            reads, monitor.follower.hidden = monitor.follower.hidden, outer_reads
             monitor.choose_path()
             packed = self._packer.pop() if self._packer else []
             self._announce_end()
         self._finish(result, packed)
+        listening.after_function(monitor, self._function, args, result, reads or 0)
         return result
 
     @guarded

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import FinishedCall
-from inplace_magic.capture.intercept import errors, packing
+from inplace_magic.capture.intercept import errors, listening, packing
 from inplace_magic.capture.intercept.writes import Writing
 from inplace_magic.capture.monitor import Monitor, call_under
 from inplace_magic.capture.safety import guarded
@@ -28,14 +28,21 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
         return func(*args, **kwargs)
     if op.role == "backward":
         return call_under(monitor, func, *args, **kwargs)  # `backward.py` takes over at the engine
+    if op.role == "switch":
+        return listening.run_switch(monitor, op, func, args, kwargs)
+    if op.name == "detach_" and args:
+        listening.before_detach(monitor, args[0])
     if op.role == "expose":
         _expose(monitor, args[0])
     watched = _WatchedCall(monitor, op, args, kwargs)
     try:
-        return _run_watched(watched, func, args, kwargs)
+        result = _run_watched(watched, func, args, kwargs)
     except RuntimeError as error:
         errors.explain_call(monitor, error, op, args, kwargs, watched.placed)
         raise
+    if monitor.follower.window.is_open:
+        listening.after_call(monitor, op, args, kwargs, result)
+    return result
 
 
 def _run_watched(

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.intercept import errors, full_path, packing, unsaved
+from inplace_magic.capture.intercept import errors, full_path, listening, packing, unsaved
 from inplace_magic.capture.intercept.unpacking import unpack
 from inplace_magic.capture.monitor import Monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
@@ -61,6 +61,8 @@ class Mode(torch.overrides.TorchFunctionMode):
                 # Any inner frame would do, since labels skip ours. The caller's costs least.
                 holder = args[0] if result is None and args else result  # as for `x[i] = y`
                 monitor.calls.record(op.name, first_node, made, holder, _getframe(1))
+            elif monitor.follower.window.is_open:
+                listening.after_call(monitor, op, args, kwargs, result)
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 errors.explain_call(monitor, error, op, args, kwargs)
@@ -96,6 +98,8 @@ def _run_hooked(
             pop_hooks()
     if next_node_number() != call.first_node:
         _record_hooked(monitor, op, call, args[0] if result is None and args else result, caller)
+    if monitor.follower.window.is_open:
+        listening.after_call(monitor, op, args, kwargs, result)
     return result
 
 

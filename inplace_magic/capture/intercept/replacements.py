@@ -11,6 +11,7 @@ import torch
 from inplace_magic.capture.intercept import (
     backward,
     custom_functions,
+    listening,
     optimizers,
     packing,
     scripts,
@@ -21,7 +22,7 @@ from inplace_magic.capture.monitor import current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved import records
 from inplace_magic.capture.saved.packed import PackedRecord
-from inplace_magic.capture.torch_api import modes, ops, patches, slots
+from inplace_magic.capture.torch_api import cuts, modes, ops, patches, slots
 
 _forget_contents = guarded(records.forget_contents)
 
@@ -49,6 +50,7 @@ def _dropping_weak_references(swap: Callable[..., None]) -> Callable[..., None]:
         if monitor is not None:
             monitor.calls.journal.forget(t1, t2)
             monitor.flows.parameters.forget(t1, t2)
+            monitor.follower.forget(t1, t2)
         swap(t1, t2)
 
     return swap_tensors
@@ -137,6 +139,9 @@ PATCHES = patches.Patches(
         patches.REGISTER_SLOT_HOOKS: _sharing_the_slot,
         **dict.fromkeys(patches.SCRIPT_CALLS, scripts.recorded),
         patches.SHOW_WARNING: warning_places.relocating,
+        cuts.NEW_PARAMETER: lambda new: staticmethod(listening.making_a_leaf("Parameter", new)),
+        cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),
+        cuts.BEFORE_DISTRIBUTED_FORWARD: listening.before_distributed_forward,
         **dict.fromkeys(patches.PARAMETER_UPDATES, optimizers.unwatched_if_unsaved),
     }
 )

@@ -28,3 +28,5 @@ def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
         call = Call(next_node_number())
         monitor.calls.place(call, "step")
         monitor.flows.after_step(call, optimizer)
+        for detector in monitor.detectors:
+            detector.after_step(call, optimizer)

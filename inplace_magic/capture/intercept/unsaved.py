@@ -24,7 +24,7 @@ MAX_VARIABLES = 500  # that are looked through for a write
 
 def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether this call can be treated as one that only reads."""
-    if op.role != "compute" or not args or "out" in kwargs:
+    if op.role != "compute" or not args or "out" in kwargs or op.name == "detach_":
         return False
     if not (op.targets or op.plain):
         return False  # its nodes may hide what they save

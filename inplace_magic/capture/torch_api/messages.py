@@ -12,6 +12,9 @@ VERSION_ERROR = (
 )
 _FREED_ERROR = "Trying to backward through the graph a second time"
 _REFUSED_READ = "its base or another view of its base has been modified inplace"
+_NO_GRAPH_ERROR = "of tensors does not require grad and does not have a grad_fn"
+_UNUSED_ERROR = "appears to not have been used in the graph"
+_UNREDUCED_ERROR = "Expected to have finished reduction in the prior iteration"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 _IN_PLACE = re.compile(r"\bin-?place\b", re.IGNORECASE)
 
@@ -48,6 +51,8 @@ def is_autograd_error(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError):
         return False
     message = str(error)
+    if is_no_graph_error(message) or is_unused_error(message) or is_unreduced_error(message):
+        return True
     return is_version_error(message) or is_freed_error(message) or refusal_in(message) is not None
 
 
@@ -62,6 +67,19 @@ def is_version_error(message: str) -> bool:
 
 def is_freed_error(message: str) -> bool:
     return _FREED_ERROR in message
+
+
+def is_no_graph_error(message: str) -> bool:
+    return _NO_GRAPH_ERROR in message
+
+
+def is_unused_error(message: str) -> bool:
+    return _UNUSED_ERROR in message
+
+
+def is_unreduced_error(message: str) -> bool:
+    """DistributedDataParallel's, about parameters that got no gradient."""
+    return _UNREDUCED_ERROR in message
 
 
 def refusal_in(message: str) -> Refusal | None:

@@ -20,6 +20,7 @@ Targets = Callable[[Args, Kwargs], Any]  # picks the arguments that a call write
 Role = Literal[
     "compute",
     "inspect",  # reads a shape or the like, and makes no node
+    "switch",  # computes nothing, and changes what autograd follows: `x.data`, `requires_grad_`
     "backward",
     "rebind",  # `x.data = y`
     "expose",  # hands the memory to code outside torch
@@ -36,6 +37,7 @@ _IN_PLACE_OPERATORS = {
 }
 # These end in an underscore, or are declared as writes, and change no value and no version.
 _NOT_WRITES = {"requires_grad_", "share_memory_", "rename_", "retain_grad", "record_stream"}
+_SWITCHES = {"requires_grad_", "_set_grad_enabled"}
 _INSPECTORS = {"size", "dim", "numel", "stride", "is_floating_point", "is_contiguous", "__len__"}
 _EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
 _DIFFERENTIABLE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
@@ -178,12 +180,16 @@ def _classify_property(accessor: types.MethodWrapperType) -> Op:
     name = getattr(accessor.__self__, "__name__", "")
     if accessor.__name__ == "__set__" and name == "data":
         return Op("data", "rebind", first_argument, "rebind")
+    if (accessor.__name__, name) in (("__get__", "data"), ("__set__", "requires_grad")):
+        return Op(name, "switch")
     if accessor.__name__ == "__get__" and name in _DIFFERENTIABLE_PROPERTIES:
         return Op(name, plain=True)
     return Op(name, "inspect", plain=True)
 
 
 def _classify_builtin(function: Any, name: str) -> Op:
+    if name in _SWITCHES:
+        return Op(name, "switch")
     if name in _INSPECTORS or name in _NOT_WRITES:
         return Op(name, "inspect", plain=True)
     if name in _EXPOSERS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,22 @@ class ParameterIndex:
                     return
             else:
                 self.names.setdefault(number, variable.name)
+
+
+def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dict[str, Tensor]:
+    """The leaves that these names give, of those that still give one."""
+    found = {}
+    for path, parameter in parameters_in(variables.modules_in(namespaces)):
+        if path in names:
+            found[path] = parameter
+    if len(found) == len(names):
+        return found
+    for each in variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True):
+        if each.name not in names or not variables.is_tensor(each.value):
+            continue
+        if each.role == "parameter" or (each.value.is_leaf and each.value.requires_grad):
+            found.setdefault(each.name, each.value)
+    return found
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -4,6 +4,7 @@ from typing import assert_never
 
 from inplace_magic.diagnose.kinds.freed_graph import FreedGraphDiagnosis
 from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
+from inplace_magic.diagnose.kinds.no_gradient import NoGradientDiagnosis
 from inplace_magic.diagnose.kinds.saved_mutated import SavedMutatedDiagnosis
 from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
 from inplace_magic.diagnose.kinds.unsaved import UnsavedDiagnosis
@@ -13,6 +14,7 @@ from inplace_magic.trace import (
     Fault,
     FreedGraph,
     LeafWrite,
+    NoGradient,
     SavedMutated,
     SilentWrite,
     Trace,
@@ -25,6 +27,7 @@ KindDiagnosis = (
     | SilentDiagnosis
     | UnsavedDiagnosis
     | FreedGraphDiagnosis
+    | NoGradientDiagnosis
     | LeafWriteDiagnosis
     | ViewWriteDiagnosis
 )
@@ -48,5 +51,7 @@ def examine(fault: Fault, trace: Trace) -> KindDiagnosis:
             return LeafWriteDiagnosis.of(fault)
         case ViewWrite():
             return ViewWriteDiagnosis.of(fault)
+        case NoGradient():
+            return NoGradientDiagnosis.of(fault)
         case _:
             assert_never(fault)

@@ -12,13 +12,15 @@ from inplace_magic.render.text.style import StyledLine, join, paragraph
 from inplace_magic.report import Finding, Report
 
 NARROWEST = 40
-ALARMS = {"error": "bold red", "latent": "bold yellow"}
+ALARMS = {"error": "bold red", "warning": "bold yellow", "latent": "bold yellow"}
 
 
 def render_text(report: Report, *, width: int = 88, color: bool = False) -> str:
     """The whole report, with no final newline. Only the lines of a fix can pass `width`."""
     width = max(width, NARROWEST)
-    blocks = [list(_finding(finding, report, width)) for finding in report.findings]
+    blocks = [
+        list(_finding(finding, report, width)) for finding in report.findings + report.warnings
+    ]
     blocks.append(list(_footer(report, width)))
     return "\n\n".join(join(block, color) for block in blocks if block)
 
@@ -58,9 +60,9 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
 
 
 def _footer(report: Report, width: int) -> Iterator[StyledLine]:
-    if len(report.findings) != 1:
+    if len(report.findings + report.warnings) != 1:
         lead = [(f"{_rank(report)}autograd-check: ", "dim")]
-        style = "" if report.findings or report.inconclusive else "dim"
+        style = "" if report.findings or report.warnings or report.inconclusive else "dim"
         yield from paragraph(lead, _summary(report), width, style, indent=2)
     for finding in report.accepted:
         yield from paragraph([("accepted: ", "bold")], _accepted(finding, report), width)
@@ -69,23 +71,26 @@ def _footer(report: Report, width: int) -> Iterator[StyledLine]:
 
 
 def _summary(report: Report) -> str:
-    if report.findings:
+    if report.findings or report.warnings:
         errors, latent = len(report.errors), len(report.findings) - len(report.errors)
-        counts = ((errors, "error"), (latent, "latent finding"))
+        counts = ((errors, "error"), (len(report.warnings), "warning"), (latent, "latent finding"))
         return " and ".join(counted(count, noun) for count, noun in counts if count)
     operations, backwards = counted(report.operations, "op"), report.backwards
     if report.inconclusive:
         return f"no verdict: {'; '.join(report.inconclusive)}"
     if not backwards:
         return f"nothing was tested: autograd recorded {operations}, and no backward ran"
-    return f"no in-place fault in {operations} and {counted(backwards, 'backward call')}"
+    clean = f"no in-place fault in {operations} and {counted(backwards, 'backward call')}"
+    if report.comparison:
+        return f"{clean}; {report.comparison}"
+    return clean
 
 
 def _accepted(finding: Finding, report: Report) -> str:
     details = [
         f"{report.sources[label.source].label}, line {label.line}"
         for label in finding.labels
-        if label.role == "write"
+        if label.role in ("write", "cut")
     ]
     return f"{finding.message} ({'; '.join([*details, counted(finding.count, 'time')])})"
 

@@ -13,7 +13,13 @@ from inplace_magic.render.text.style import GUTTER, StyledLine, visible, wrap
 from inplace_magic.report import Finding, Label, Source
 
 # The roles that are numbered, with the words for a label that brings none.
-EVENTS = {"saved": "saved here", "write": "written here", "needed": "needed here"}
+EVENTS = {
+    "saved": "saved here",
+    "write": "written here",
+    "cut": "cut here",
+    "needed": "needed here",
+}
+CULPRITS = ("write", "cut")
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown
 NARROWEST_MESSAGE = 32  # cells; with less room beside the underline, a message goes below it
 
@@ -36,7 +42,7 @@ def snippets(
     """One block for each run of labels in the same source. `-->` heads the write's block."""
     if not finding.labels:
         return
-    writes = (label for label in finding.labels if label.role == "write")
+    writes = (label for label in finding.labels if label.role in CULPRITS)
     primary = next(writes, finding.labels[0])
     for key, run in itertools.groupby(_numbered(finding.labels), lambda pair: pair[0].source):
         labelled = list(run)
@@ -71,7 +77,7 @@ def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Ite
     numbers = list(range(label.line, last + 1))
     if len(numbers) > LONGEST_SPAN:
         numbers = [*numbers[:2], last]
-    if label.role == "write":
+    if label.role in CULPRITS:
         sign, style = "^", alarm
     elif label.role in EVENTS:
         sign, style = "-", GUTTER

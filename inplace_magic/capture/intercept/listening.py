@@ -1,0 +1,156 @@
+"""Tells the follower of the calls that can cut a value off the graph. `training/cuts/` has more."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.calls.stack import calling_frame
+from inplace_magic.capture.monitor import Monitor, current_monitor
+from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.torch_api import cuts, modes
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensors_in
+
+Function = Callable[..., Any]
+
+
+@guarded
+def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+    if not _is_heard(monitor):
+        return
+    written: list[Tensor] = []
+    if op.name != "detach_" and (op.targets or kwargs):
+        written = op.written(args, kwargs)
+    if written and result is not None:  # BatchNorm's statistics are no result of its call
+        written = [x for x in written if any(x is each for each in tensors_in(result))]
+    way = "assigned" if op.role == "rebind" else None
+    monitor.follower.after_call(op.name, args, kwargs, result, written, way)
+    monitor.follower.settle()
+
+
+@guarded
+def before_detach(monitor: Monitor, tensor: Tensor) -> None:
+    if _is_heard(monitor):
+        monitor.follower.before_detach(tensor)
+        monitor.follower.settle()
+
+
+def run_switch(monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A call that computes nothing, and changes what autograd follows."""
+    if op.name == cuts.GRAD_SWITCH:
+        _before_grad_switch(monitor, *args, *kwargs.values())
+    elif op.name != "data" and monitor.follower.window.is_open:
+        _before_flag(monitor, *args, *kwargs.values())
+    result = func(*args, **kwargs)
+    if op.name == "data" and monitor.follower.window.is_open:
+        after_call(monitor, op, args, kwargs, result)
+    return result
+
+
+@guarded
+def _before_grad_switch(monitor: Monitor, enabled: object = None, *_: object) -> None:
+    if enabled is not torch.is_grad_enabled() and monitor.backwards.running is None:
+        monitor.follower.before_grad_switch(bool(enabled), calling_frame())
+
+
+@guarded
+def _before_flag(monitor: Monitor, tensor: Tensor, requires_grad: object = True, *_: Any) -> None:
+    if _is_heard(monitor) and type(requires_grad) is bool:
+        monitor.follower.before_flag(tensor, requires_grad)
+        monitor.follower.settle()
+
+
+@guarded
+def after_function(monitor: Monitor, function: type, args: Args, result: Any, read: int) -> None:
+    if _is_heard(monitor):
+        monitor.follower.after_function(function, args, result, read)
+        monitor.follower.settle()
+
+
+@guarded
+def after_derivative(monitor: Monitor, outputs: Any, gradients: Any, call: Call) -> None:
+    if _is_heard(monitor):
+        monitor.follower.after_derivative(list(tensors_in(outputs)), gradients, call)
+        monitor.follower.settle()
+
+
+def _is_heard(monitor: Monitor) -> bool:
+    if not monitor.follower.window.is_open or monitor.backwards.running is not None:
+        return False
+    return not (modes.in_transform() or modes.is_jit_tracing())
+
+
+def making_a_leaf(name: str, make: Function) -> Function:
+    """`nn.Parameter(x)` and `Variable(x)` detach `x` where no mode sees it."""
+
+    @functools.wraps(make)
+    def make_leaf(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            leaf = make(kind, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        if not torch.compiler.is_compiling():
+            _after_leaf(name, args, kwargs, leaf)
+        return leaf
+
+    modes.never_compile(make_leaf, callees=False)
+    return make_leaf
+
+
+@guarded
+def _after_leaf(name: str, args: Args, kwargs: Kwargs, leaf: Any) -> None:
+    monitor = current_monitor()
+    if monitor is not None and _is_heard(monitor):
+        monitor.follower.after_call(name, args, kwargs, leaf)
+        monitor.follower.settle()
+
+
+def before_distributed_forward(prepare: Function) -> Function:
+    """It raises if the last iteration left a parameter without a gradient."""
+
+    @functools.wraps(prepare)
+    def prepare_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            prepared = prepare(model, *args, **kwargs)
+        except BaseException as error:
+            if isinstance(error, RuntimeError):
+                _tell_of_distributed_forward(model, str(error))
+            hide_own_frames(error)
+            raise
+        if not torch.compiler.is_compiling():
+            _tell_of_distributed_forward(model, None)
+        return prepared
+
+    modes.never_compile(prepare_forward, callees=False)
+    return prepare_forward
+
+
+@guarded
+def _tell_of_distributed_forward(model: nn.Module, error: str | None) -> None:
+    monitor = current_monitor()
+    if monitor is not None:
+        for detector in monitor.detectors:
+            detector.on_distributed_forward(model, error)
+
+
+def hear_of_replacements(monitor: Monitor) -> list[RemovableHandle]:
+    def before_registration(module: nn.Module, name: str, new: Any) -> None:
+        if not torch.compiler.is_compiling():
+            _before_registration(monitor, module, name, new)
+
+    modes.never_compile(before_registration)
+    return cuts.hook_registrations(before_registration)
+
+
+@guarded
+def _before_registration(monitor: Monitor, module: nn.Module, name: str, new: Any) -> None:
+    if current_monitor() is monitor:
+        follower = monitor.follower
+        follower.replacements.before_registration(module, name, new, follower.place)

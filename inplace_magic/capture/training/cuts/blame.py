@@ -1,0 +1,294 @@
+"""Which call is to blame, where several cut the same parameters off from a loss."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType
+
+from inplace_magic.capture.calls.sites import Call, Instruction, Site
+from inplace_magic.capture.torch_api import cuts
+from inplace_magic.capture.torch_api.frames import passes_call_on
+from inplace_magic.capture.training.cuts.follower import Follower, Loss
+from inplace_magic.capture.training.cuts.origins import Origin, numbers_in
+from inplace_magic.capture.training.cuts.routes import Route, Routes
+from inplace_magic.capture.training.cuts.strands import Strand, nearest_first
+from inplace_magic.code import source
+from inplace_magic.trace import Way
+
+# Nobody writes the first of these in order to stop a gradient, and the last are seldom a slip.
+_LIKELIEST_FIRST: tuple[tuple[Way, ...], ...] = (
+    ("number", "numpy", "tensor", "leaf", "checkpoint", "assigned", "op"),
+    ("detach", "data", "derivative"),
+    ("copy",),
+    ("integer", "sample"),
+    ("grad-mode", "inference"),
+    ("frozen",),
+)
+_RANKS = {way: rank for rank, ways in enumerate(_LIKELIEST_FIRST) for way in ways}
+_MOST_LINES = 4
+
+
+@dataclass
+class Culprit:
+    """One line's part in a gradient that did not arrive."""
+
+    way: Way
+    call: Call
+    origin: Origin | None = None
+    strands: Sequence[Strand] = ()  # what lies behind it
+    later: list[Culprit] = field(default_factory=list)
+    relied_on: bool = False
+    loss: Loss | None = None  # on the way to which it lies
+
+    @property
+    def key(self) -> Hashable:
+        if self.origin is not None:
+            return _line_of(self.origin)
+        return self.call.site.instruction
+
+
+@dataclass
+class Verdict:
+    """Some parameters, and why they go without."""
+
+    parameters: int
+    culprits: list[Culprit] = field(default_factory=list)
+    suspects: list[Culprit] = field(default_factory=list)  # these cut too, and may be meant to
+    loss: Loss | None = None
+
+
+class Blame:
+    """Reads one window. `losses` are those that should have reached the parameters."""
+
+    def __init__(self, follower: Follower, losses: Sequence[Loss]) -> None:
+        self._follower = follower
+        self._origins = follower.origins
+        self._finder = Routes(follower.origins)
+        self._routes = [self._finder.to(loss) for loss in losses]
+
+    def of_loss(self) -> Verdict:
+        """For a loss that reaches nothing: the last cuts that took a graph away."""
+        route = self._routes[0]
+        firsts = [each for each in route.cuts if each.parameters]
+        lasts = [x for x in firsts if not any(later.parameters for later in self._past(route, x))]
+        parameters = 0
+        verdict = self._ranked([(route, each) for each in lasts or firsts], None)
+        for culprit in verdict.culprits:
+            for origin in self._same_line(culprit, route):
+                parameters |= origin.parameters & route.parameters
+        verdict.parameters, verdict.loss = parameters, route.loss
+        return verdict
+
+    def of_parameters(self, parameters: int, *, certain: bool) -> list[Verdict]:
+        """One verdict for each set of lines. Those that nothing explains have no culprit.
+
+        Unless it is `certain` that they are meant to learn, what healthy code does explains none.
+        """
+        found: dict[Hashable, Verdict] = {}
+        known: dict[Hashable, Verdict] = {}
+        for bit in (1 << number for number in numbers_in(parameters)):
+            candidates = list(self._cuts_of(bit))
+            ends = tuple(each for each in self._dead_ends if each[0].parameters & bit)
+            key = tuple(origin for _, origin in candidates), ends
+            if key not in known:
+                known[key] = self._verdict(candidates, ends, parameters, certain)
+            verdict = known[key]
+            lines = frozenset(each.key for each in verdict.culprits)
+            found.setdefault(lines, verdict).parameters |= bit
+        return list(found.values())
+
+    def of_result(self, strand: Strand) -> Verdict:
+        """For the result of an op, which the loss should depend on."""
+        route = self._routes[0]
+        behind = [each for each in route.cuts if strand in set(nearest_first(each.strands))]
+        return self._ranked([(route, each) for each in behind], None)
+
+    def _verdict(
+        self,
+        candidates: list[tuple[Route, Origin]],
+        ends: Sequence[tuple[Strand, int]],
+        wanted: int,
+        certain: bool,
+    ) -> Verdict:
+        if not candidates:
+            return self._dropped(ends, certain)
+        if not certain:
+            candidates = [each for each in candidates if not self._is_ordinary(each[1])]
+        return self._ranked(candidates, wanted)
+
+    def _cuts_of(self, bit: int) -> Iterator[tuple[Route, Origin]]:
+        for route in self._routes:
+            if route.parameters & bit:
+                yield from ((route, each) for each in route.cuts if each.parameters & bit)
+
+    def _past(self, route: Route, cut: Origin) -> list[Origin]:
+        """The cuts of other lines that its value goes through."""
+        return [each for each in route.after(cut) if _line_of(each) != _line_of(cut)]
+
+    def _is_target(self, origin: Origin) -> bool:
+        return bool(origin.bit & self._origins.as_target & ~self._origins.as_input)
+
+    def _is_ordinary(self, origin: Origin) -> bool:
+        """A target is meant to be cut off, and a library's author knows which gradients to stop."""
+        if way_of(origin) == "checkpoint":
+            return False
+        is_stopped = _RANKS.get(way_of(origin), 0) > 0
+        return (is_stopped and self._is_target(origin)) or _is_in_library(origin)
+
+    def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, int]:
+        is_carried = origin.call.time < route.loss.previous
+        rank = _RANKS.get(way_of(origin), 0)
+        return self._is_target(origin), is_carried, _is_in_library(origin), rank
+
+    def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Verdict:
+        verdict = Verdict(0)
+        seen = set()
+        candidates = sorted(candidates, key=lambda each: self._rank(*each))
+        for route, origin in candidates:
+            if _line_of(origin) in seen or len(seen) >= _MOST_LINES:
+                continue
+            seen.add(_line_of(origin))
+            culprit = self._culprit(route, origin, wanted)
+            if self._rank(route, origin) == self._rank(*candidates[0]):
+                verdict.culprits.append(culprit)
+                verdict.loss = verdict.loss or route.loss
+            else:
+                verdict.suspects.append(culprit)
+        return verdict
+
+    def _culprit(self, route: Route, origin: Origin, wanted: int | None) -> Culprit:
+        culprit = Culprit(way_of(origin), origin.call, origin, origin.strands, loss=route.loss)
+        later: dict[Hashable, Origin] = {}
+        for same in self._same_line(culprit, route):
+            for each in self._past(route, same):
+                later.setdefault(_line_of(each), each)
+        culprit.later = [Culprit(way_of(each), each.call, each) for each in later.values()]
+        culprit.relied_on = self._is_relied_on(culprit, route, wanted)
+        return culprit
+
+    def _same_line(self, culprit: Culprit, route: Route) -> list[Origin]:
+        return [each for each in route.cuts if _line_of(each) == culprit.key]
+
+    def _is_relied_on(self, culprit: Culprit, route: Route, wanted: int | None) -> bool:
+        """Whether anything in the run speaks against taking the cut away."""
+        assert culprit.origin is not None
+        first = culprit.origin
+        if first.switch is not None:  # the function that switched has a part in the forward
+            on_the_way = self._same_line(culprit, route)
+            codes = [code for each in on_the_way for code, _ in each.call.site.frames]
+            return any(code is first.switch.code for code in codes)
+        runs = [each for each in self._origins.every if _line_of(each) == culprit.key]
+        bits = sum(each.bit for each in runs)
+        on_route = {each.call.site for each in self._same_line(culprit, route)}
+        for run in runs:
+            if run.call.site not in on_route or self._is_target(run):
+                return True
+            if run.parameters and (run.items, _shape(run)) != (first.items, _shape(first)):
+                return True
+        if bits & self._origins.written:
+            return True
+        if any(each.way == "numpy" and each.before.origins & bits for each in self._origins.every):
+            return True
+        for loss in {id(x): x for x in (*self._follower.losses, route.loss)}.values():
+            for each in self._origins.among(loss.mark.origins & bits):
+                if loss.call.site is not route.loss.call.site or each.call.time < loss.previous:
+                    return True
+        shields_others = wanted is not None and bool(first.parameters & ~wanted)
+        return shields_others and culprit.way in ("detach", "data")
+
+    @cached_property
+    def _dead_ends(self) -> list[tuple[Strand, int]]:
+        """The results that nothing has taken further, from before the window's last backward."""
+        follower = self._follower
+        last = len(follower.losses) - (not follower.window.is_spent)
+        return [
+            (strand, number)
+            for strand, number in dict.fromkeys(follower.results)
+            if not strand.is_used and strand.call is not None and number <= last
+        ]
+
+    @cached_property
+    def _in_losses(self) -> set[Instruction]:
+        roots = [strand for loss in self._follower.losses for strand in loss.strands]
+        return {each.call.site.instruction for each in nearest_first(roots) if each.call}
+
+    def _dropped(self, ends: Sequence[tuple[Strand, int]], certain: bool) -> Verdict:
+        by_line: dict[Instruction, list[tuple[Strand, int]]] = defaultdict(list)
+        for strand, number in ends:
+            assert strand.call is not None
+            by_line[strand.call.site.instruction].append((strand, number))
+        strands = []
+        for runs in by_line.values():
+            if certain or self._is_odd_to_drop(runs):
+                strands.append(runs[0][0])
+        if not strands or not self._routes:
+            return Verdict(0)
+        # A result that is logged has some use.
+        strand = max(strands, key=lambda each: (not each.is_cut, each.call and each.call.time))
+        assert strand.call is not None
+        culprit = Culprit("dropped", strand.call, strands=[strand])
+        return Verdict(0, [culprit], loss=self._routes[0].loss)
+
+    def _is_odd_to_drop(self, runs: list[tuple[Strand, int]]) -> bool:
+        """Healthy code drops the statistics of weights, a library's spare outputs, and the results
+        of experts that were not chosen, which come from the same line as the chosen one's."""
+        strand = runs[0][0]
+        assert strand.call is not None
+        site = strand.call.site
+        if len({number for _, number in runs}) < 2 or not strand.meets_data:
+            return False
+        return _is_own_line(site) and site.instruction not in self._in_losses
+
+
+def way_of(origin: Origin) -> Way:
+    """What the user did, where torch's own code has made the cut for them."""
+    assert origin.way is not None
+    if any(code.co_name == "__deepcopy__" for code, _ in origin.call.site.frames):
+        return "copy"
+    switch = origin.switch
+    if switch is not None and switch.callee is not None and cuts.is_sampler(switch.callee):
+        return "sample"
+    return origin.way
+
+
+def _shape(origin: Origin) -> tuple[int, ...] | None:
+    """Only as far as an edit depends on it."""
+    if origin.given is None or not origin.leaves_torch:
+        return None
+    return origin.given.shape
+
+
+def _line_of(origin: Origin) -> Hashable:
+    if origin.switch is not None:
+        return id(origin.switch.code), origin.switch.offset
+    code, offset = _blamed_frame(origin.call.site)
+    return id(code), offset
+
+
+def _blamed_frame(site: Site) -> tuple[CodeType | None, int]:
+    for code, offset in reversed(site.frames):
+        is_torch = passes_call_on(code) or source.origin_of(code.co_filename) == "torch"
+        if not (is_torch or is_pythons_own(code.co_filename)):
+            return code, offset
+    return None, 0
+
+
+def is_pythons_own(filename: str) -> bool:
+    """As `copy.py` is, which only passes the user's call on."""
+    return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+
+
+def _is_own_line(site: Site) -> bool:
+    code, _ = _blamed_frame(site)
+    return code is not None and source.origin_of(code.co_filename) == "user"
+
+
+def _is_in_library(origin: Origin) -> bool:
+    switch = origin.switch
+    if switch is None or (switch.callee is not None and cuts.is_decorator(switch.callee)):
+        return not _is_own_line(origin.call.site)
+    return source.origin_of(switch.code.co_filename) != "user"

@@ -1,0 +1,112 @@
+"""Judges the user's own fix: compares a run's flows with those of the run that failed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from inplace_magic.code.source import split_lines
+from inplace_magic.diagnose import flows
+from inplace_magic.diagnose.kinds.no_gradient import LOST
+from inplace_magic.report import BackwardLine, Finding, Report, Source
+from inplace_magic.trace import Flows
+
+SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
+_UNNAMED = "<"  # `<parameter 3>` means nothing in another run
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What is kept of a report to compare a later run with."""
+
+    backwards: tuple[tuple[str, frozenset[str]], ...]  # each line's code, and what it reached
+    texts: tuple[str, ...]  # of the user's own cells and files
+
+    @classmethod
+    def of(cls, report: Report) -> Baseline | None:
+        """None if no backward reached a parameter that has a name."""
+        backwards = tuple((_code(report, x), _named(x)) for x in report.flows.backwards)
+        baseline = cls(backwards, _own_texts(report.sources.values()))
+        return baseline if baseline.parameters else None
+
+    @property
+    def parameters(self) -> frozenset[str]:
+        return frozenset().union(*(reached for _, reached in self.backwards))
+
+    def is_of_the_program(self, report: Report, not_found: Collection[str]) -> bool:
+        """The files may have been edited, renamed or copied, so their lines are compared."""
+        if len(not_found) == len(self.parameters):
+            return False
+        texts = _own_texts(report.sources.values())
+        return any(is_an_edit_of(old, new) for old in self.texts for new in texts)
+
+
+def is_an_edit_of(one: str, other: str) -> bool:
+    first, second = _telling_lines(one), _telling_lines(other)
+    shared = len(first & second)
+    return shared > 0 and shared >= SHARED_LINES * min(len(first), len(second))
+
+
+def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> Report:
+    """For a run that came to its end. Capture has made a warning of each lost parameter."""
+    reached = frozenset().union(*map(_named, report.flows.backwards))
+    notes = list(_changed_losses(report, baseline, reached))
+    if unknown := set(not_found) - reached:
+        who = _by_module(unknown, baseline.parameters)
+        notes.append(f"The run that failed reached {who}, which this run has under no such name.")
+    if notes or report.warnings or not baseline.parameters <= reached:
+        return replace(report, notes=(*report.notes, *notes))
+    if reached == baseline.parameters:
+        return replace(report, comparison="the same parameters get gradients as before")
+    return replace(report, comparison="every parameter that got a gradient before still gets one")
+
+
+def not_compared(report: Report) -> Report:
+    """For a run that was cut short, or is of another program: a later backward may be missing."""
+    warnings = tuple(each for each in report.warnings if not _is_lost(each))
+    accepted = tuple(each for each in report.accepted if not _is_lost(each))
+    if (warnings, accepted) == (report.warnings, report.accepted):
+        return report
+    graph = report.graph if report.findings or warnings or accepted else None
+    return replace(report, warnings=warnings, accepted=accepted, graph=graph)
+
+
+def _changed_losses(report: Report, baseline: Baseline, reached: frozenset[str]) -> Iterator[str]:
+    """A backward is known again by its code, or else by its place among the backwards."""
+    now = report.flows.backwards
+    for position, (code, before) in enumerate(baseline.backwards):
+        same = [each for each in now if _code(report, each) == code]
+        if len(same) != 1 and len(now) == len(baseline.backwards):
+            same = [now[position]]
+        if len(same) == 1 and (gone := (before & reached) - _named(same[0])):
+            where = f"{report.sources[same[0].source].label}, line {same[0].line}"
+            who = _by_module(gone, baseline.parameters)
+            yield f"The backward at {where} no longer reaches {who}. Another backward still does."
+
+
+def _is_lost(finding: Finding) -> bool:
+    return any(cause.name == LOST for cause in finding.causes)
+
+
+def _by_module(some: Collection[str], every: Collection[str]) -> str:
+    names = dict(enumerate(every))
+    return flows.by_module(Flows(names=names), [at for at in names if names[at] in some])
+
+
+def _named(backward: BackwardLine) -> frozenset[str]:
+    return frozenset(each for each in backward.parameters if not each.startswith(_UNNAMED))
+
+
+def _code(report: Report, backward: BackwardLine) -> str:
+    lines = split_lines(report.sources[backward.source].text)
+    return "".join(lines[backward.line - 1 : backward.line]).strip()
+
+
+def _own_texts(sources: Iterable[Source]) -> tuple[str, ...]:
+    return tuple(source.text for source in sources if not source.library)
+
+
+def _telling_lines(text: str) -> set[str]:
+    """Any two programs share their imports."""
+    lines = {line.strip() for line in split_lines(text)}
+    return {line for line in lines if line and not line.startswith(("import ", "from ", "#", "%"))}

@@ -1,0 +1,160 @@
+"""A gradient did not arrive: PyTorch raised for that, or some parameters never learn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import assert_never
+
+from inplace_magic.diagnose import accepted, flows
+from inplace_magic.diagnose.causes import TypedCause
+from inplace_magic.diagnose.cut_words import advice_for, what_it_does
+from inplace_magic.diagnose.kinds.base import FaultDiagnosis
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.options import Options
+from inplace_magic.quantities import counted
+from inplace_magic.report import Cause
+from inplace_magic.trace import Flows, NoGradient, Symptom, Trace
+
+LOST = "lost-gradient"  # the name of the cause
+
+_REASONS: dict[Symptom, str] = {
+    "no-graph": "Backward follows the graph from the loss, and this loss has none.",
+    "unused": "`autograd.grad` needs a way through the graph from the loss to each input.",
+    "unreduced": "DistributedDataParallel waits for every parameter's gradient.",
+    "forced": "Backward stops at a leaf, so it reaches no parameter from this loss.",
+    "starved": "An optimizer skips a parameter that has no gradient, and PyTorch raises nothing.",
+    "replaced": "An optimizer keeps the parameters that it was made with.",
+    "lost": "The error is gone, but the gradient no longer flows where it did.",
+}
+_NEEDED: dict[Symptom, str] = {
+    "no-graph": "backward finds no graph here",
+    "unused": "the gradient is asked for here",
+    "unreduced": "PyTorch notices in the next forward pass",
+    "forced": "backward starts from that leaf, and trains nothing",
+}
+_NOT_FOLLOWED = (
+    "Values without a graph are followed only in the first iterations of new code. "
+    "With --deep they are followed in every iteration."
+)
+_NOT_SEEN = (
+    "The cut can lie in code that ran outside the check, in compiled code or on another thread, "
+    "or the parameters can be frozen or take no part in the forward pass."
+)
+
+
+@dataclass(frozen=True)
+class LostGradient(TypedCause):
+    """The finding comes of a comparison with an earlier run."""
+
+    def reported(self) -> Cause:
+        return Cause(LOST, "A backward of the run that failed reached these parameters.")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
+    """The diagnosis of "element 0 of tensors does not require grad", and of its silent kin."""
+
+    @classmethod
+    def of(cls, fault: NoGradient) -> NoGradientDiagnosis:
+        modules = flows.modules_of(fault.names, fault.parameters)
+        return cls(
+            fault=fault,
+            variables=Variables(modules[0] if len(modules) == 1 else None),
+            causes=(LostGradient(),) if fault.symptom == "lost" else (),
+            culprits=tuple(cut.call for cut in fault.cuts if cut.call),
+        )
+
+    @property
+    def who(self) -> str:
+        """The parameters that go without, by module. Empty if none has a name."""
+        fault = self.fault
+        if fault.parameters.isdisjoint(fault.names):
+            return ""
+        return flows.by_module(Flows(names=fault.names), fault.parameters)
+
+    def headline(self) -> str:
+        headline = self._observation()
+        if self.fault.cuts and self.fault.symptom != "replaced":
+            return f"{headline}: {what_it_does(self.fault.cuts[0])}"
+        return headline
+
+    def _observation(self) -> str:
+        fault, who = self.fault, self.who
+        match fault.symptom:
+            case "no-graph":
+                return "the loss has no graph" + (f", so no gradient reaches {who}" if who else "")
+            case "unused":
+                return f"no gradient leads from the loss to {who or 'an input of `grad`'}"
+            case "unreduced":
+                return f"no gradient reached {who or 'some parameters'} in the last iteration"
+            case "forced":
+                forced = "the loss was forced to require grad"
+                return f"{forced}, and no gradient reaches {who or 'any parameter'}"
+            case "starved":
+                steps = counted(fault.steps, "step")
+                return f"no gradient reached {who or 'some stepped parameters'} in {steps}"
+            case "replaced":
+                old = f"the old {who}" if who else "a parameter"
+                return f"the optimizer still holds {old}, and not what took its place in the model"
+            case "lost":
+                return f"no gradient reaches {who} any more"
+            case _:
+                assert_never(fault.symptom)
+
+    def reason(self) -> str:
+        return _REASONS[self.fault.symptom]
+
+    def advice(self) -> str:
+        if self.fault.cuts:
+            return advice_for(self.fault.cuts[0])
+        return (
+            "Check that the parameters require grad and are used. Then find the first tensor on "
+            "their way to the loss whose `grad_fn` is `None`."
+        )
+
+    def labels(self) -> Iterator[Event]:
+        fault = self.fault
+        events = [Event("cut", cut.call, what_it_does(cut)) for cut in fault.cuts]
+        for later in (each for cut in fault.cuts for each in cut.later):
+            if later.way != "forced":
+                events.append(Event("also", later.call, f"then {what_it_does(later)}"))
+        for each in fault.suspects:
+            events.append(Event("suspect", each.call, f"{what_it_does(each)}, perhaps on purpose"))
+        blamed = {str(call.place) for call in self.culprits}
+        if fault.forced_at and str(fault.forced_at.place) not in blamed:
+            events.append(Event("also", fault.forced_at, "this only silences PyTorch's error"))
+        yield from sorted(events, key=lambda event: event.call.time if event.call else 0)
+        yield Event("needed", fault.needed, _NEEDED.get(fault.symptom, self._misses()))
+        if fault.symptom == "replaced":
+            yield Event("needed", fault.step, "this step updates neither the old one nor the new")
+
+    def _misses(self) -> str:
+        return f"this backward does not reach {self.who or 'them'}"
+
+    def timeline(self) -> Iterator[Event]:
+        return iter(())
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        fault = self.fault
+        if fault.cuts and not self.culprits:
+            yield "Grad mode was already off when the check began, so that line is not known."
+        elif fault.suspects and not fault.cuts:
+            yield "Several lines cut these parameters off, and which one is the slip is not known."
+        elif not fault.cuts:
+            why = _NOT_SEEN if fault.was_followed else _NOT_FOLLOWED
+            yield f"The line that keeps the gradient back is not known. {why}"
+        if fault.severity == "warning" and self.culprits:
+            yield "If this is deliberate, end the line with `# autograd-check: ignore`."
+
+    def is_accepted(self, options: Options) -> bool:
+        fault = self.fault
+        if fault.severity == "error":
+            return False
+        names = [fault.names.get(each, "") for each in fault.parameters]
+        if accepted.lie_in_ignored_modules(names, options):
+            return True
+        # One deliberate cut is enough for the gradient not to be expected.
+        calls = (*self.culprits, *(each.call for each in fault.suspects if not self.culprits))
+        return any(call and accepted.are_deliberate([call], options) for call in calls)
