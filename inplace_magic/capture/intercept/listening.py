@@ -16,6 +16,7 @@ from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.torch_api import cuts, modes
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensors_in
+from inplace_magic.trace import Way
 
 Function = Callable[..., Any]
 
@@ -29,7 +30,7 @@ def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any
         written = op.written(args, kwargs)
     if written and result is not None:  # BatchNorm's statistics are no result of its call
         written = [x for x in written if any(x is each for each in tensors_in(result))]
-    way = "assigned" if op.role == "rebind" else None
+    way: Way | None = "assigned" if op.role == "rebind" else None
     monitor.follower.after_call(op.name, args, kwargs, result, written, way)
     monitor.follower.settle()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
@@ -96,19 +97,25 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
                 steps = counted(fault.steps, "step")
                 return f"no gradient reached {who or 'some stepped parameters'} in {steps}"
             case "replaced":
-                old = f"the old {who}" if who else "a parameter"
-                return f"the optimizer still holds {old}, and not what took its place in the model"
+                return f"the optimizer holds the old {self._replaced()}, and not the new one"
             case "lost":
                 return f"no gradient reaches {who} any more"
             case _:
                 assert_never(fault.symptom)
+
+    def _replaced(self) -> str:
+        node = self.culprits[0].node
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            return f"`{ast.unparse(node)}`"
+        return "parameter"
 
     def reason(self) -> str:
         return _REASONS[self.fault.symptom]
 
     def advice(self) -> str:
         if self.fault.cuts:
-            return advice_for(self.fault.cuts[0])
+            first = self.fault.cuts[0]
+            return " ".join(dict.fromkeys(map(advice_for, (first, *first.later))))
         return (
             "Check that the parameters require grad and are used. Then find the first tensor on "
             "their way to the loss whose `grad_fn` is `None`."
@@ -145,7 +152,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         elif not fault.cuts:
             why = _NOT_SEEN if fault.was_followed else _NOT_FOLLOWED
             yield f"The line that keeps the gradient back is not known. {why}"
-        if fault.severity == "warning" and self.culprits:
+        if fault.symptom in ("starved", "lost") and self.culprits:
             yield "If this is deliberate, end the line with `# autograd-check: ignore`."
 
     def is_accepted(self, options: Options) -> bool:

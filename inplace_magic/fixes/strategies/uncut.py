@@ -18,7 +18,7 @@ _MATH = {"exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", 
 # A tensor with a graph would raise here, be kept alive, be cut again or be printed otherwise.
 _WANT_NO_GRAPH = {
     *("numpy", "tolist", "append", "extend", "insert", "add", "update", "setdefault", "deepcopy"),
-    *("tensor", "Tensor", "FloatTensor", "full", "range", "round", "int", "float", "isinstance"),
+    *("tensor", "Tensor", "FloatTensor", "full", "range", "round", "isinstance"),
 }
 _OUTSIDE_TORCH = ("math.", "np.", "numpy.", "plt.", "json.")
 
@@ -115,8 +115,7 @@ def _can_keep_its_graph(spot: _Spot) -> bool:
 def _is_given_a_cut_value(call: ast.Call, flow: ValueFlow) -> bool:
     """As in `losses.append(loss.item())`, which is the same with a graph or without."""
     given = [each for each in (*call.args, syntax.receiver(call)) if each in flow.expressions]
-    ends = ("item", "detach", "float")
-    return syntax.called(call) != "float" and all(syntax.called(each) in ends for each in given)
+    return all(syntax.called(each) in ("item", "detach") for each in given)
 
 
 def _detach(spot: _Spot) -> Uncut | None:

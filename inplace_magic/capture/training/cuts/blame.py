@@ -146,7 +146,7 @@ class Blame:
 
     def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Verdict:
         verdict = Verdict(0)
-        seen = set()
+        seen: set[Hashable] = set()
         candidates = sorted(candidates, key=lambda each: self._rank(*each))
         for route, origin in candidates:
             if _line_of(origin) in seen or len(seen) >= _MOST_LINES:

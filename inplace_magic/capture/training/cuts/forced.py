@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Site
 from inplace_magic.capture.torch_api import cuts, nodes
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.training.cuts.blame import Blame
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
 from inplace_magic.capture.training.cuts.shortfall import Shortfall
@@ -62,7 +63,7 @@ class ForcedLosses:
 def _numbers_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The leaves, if the outputs only scale and add up leaves that are single numbers."""
     leaves = [each for each in outputs if each.grad_fn is None]
-    waiting = [each.grad_fn for each in outputs if each.grad_fn is not None]
+    waiting: list[Node] = [each.grad_fn for each in outputs if each.grad_fn is not None]
     for node in waiting:
         if nodes.is_leaf_node(node):
             leaves.append(node.variable)

@@ -16,6 +16,7 @@ from inplace_magic.code import source, syntax
 from inplace_magic.code.source import Place
 from inplace_magic.trace import Cut, TorchCall
 
+_FINAL = ("number", "numpy", "integer")
 _SWITCHES = ("no_grad", "set_grad_enabled")
 
 
@@ -25,6 +26,12 @@ def locate(culprit: Culprit, names: Names) -> Cut:
     later = tuple(locate(each, names) for each in culprit.later)
     if origin is None:
         return Cut(culprit.way, call, later=later)
+    for each in later:
+        # In `x.detach().numpy()`, to take the `detach` away would not help.
+        is_beside = each.call is not None and str(each.call.place) == str(call.place)
+        if is_beside and culprit.way in ("detach", "data") and each.way in _FINAL:
+            rest = tuple(other for other in later if other is not each)
+            return dataclasses.replace(each, later=rest, relied_on=True)
     shown: TorchCall | None = call
     if culprit.way == "grad-mode":
         shown = at_switch(call, origin.switch)
