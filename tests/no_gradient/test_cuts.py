@@ -1,0 +1,245 @@
+"""The line to blame is named, and healthy code gets no finding."""
+
+import pytest
+
+from tests.no_gradient.helpers import lines_of, marked
+from tests.no_gradient.programs import HEALTHY, RAISING, STARVING
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.mark.parametrize("flags", ["", "--deep"])
+@pytest.mark.parametrize("name", RAISING)
+def test_names_the_line_that_left_the_loss_without_a_graph(check_loss, name, flags):
+    report = check_loss(RAISING[name], flags)
+    (error,) = report.findings
+    assert (error.kind, error.severity) == ("no-gradient", "error")
+    assert lines_of(report, error) == marked(RAISING[name])
+    assert "`body`" in error.message
+    assert not report.warnings
+
+
+@pytest.mark.parametrize("flags", ["", "--deep"])
+@pytest.mark.parametrize("name", STARVING)
+def test_warns_of_a_stepped_parameter_that_never_gets_a_gradient(check_loss, name, flags):
+    starved, body = STARVING[name]
+    report = check_loss(body, flags)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == marked(body)
+    assert warning.variable == starved
+    assert "in 4 steps" in warning.message
+    assert not report.findings
+
+
+@pytest.mark.parametrize("flags", ["", "--deep"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_code_stays_silent(check, shell, name, flags):
+    report = check(HEALTHY[name], flags)
+    assert shell.last_execution_succeeded
+    assert (report.errors, report.warnings, report.notes) == ((), (), ())
+
+
+def test_two_steps_are_too_few_to_tell(check):
+    assert not check("train(lambda: head(body(x).detach()).sum(), steps=2)").warnings
+
+
+def test_blames_the_generators_detach_and_not_the_discriminators(check):
+    cell = """
+        own = torch.optim.SGD(body.parameters(), lr=0.1)
+        other = torch.optim.SGD(head.parameters(), lr=0.1)
+        for step in range(4):
+            fake = body(x)
+            other.zero_grad()
+            head(fake.detach()).mean().backward()
+            other.step()
+            own.zero_grad()
+            (-head(fake.detach()).mean()).backward()  # cut
+            own.step()
+    """
+    report = check(cell)
+    assert lines_of(report, *report.warnings) == marked(cell)
+
+
+def test_blames_no_line_where_either_loss_could_be_the_generators(check):
+    report = check("""
+        own = torch.optim.SGD(body.parameters(), lr=0.1)
+        other = torch.optim.SGD(head.parameters(), lr=0.1)
+        for step in range(4):
+            own.zero_grad(); other.zero_grad()
+            head(body(x).detach()).mean().backward()
+            (-head(body(x).detach()).sum()).backward()
+            own.step(); other.step()
+    """)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == []
+    assert len(lines_of(report, warning, "suspect")) == 2
+    assert "not known" in warning.notes[0]
+
+
+@pytest.mark.parametrize(
+    "forcing",
+    [
+        "loss.requires_grad = True",
+        "loss.requires_grad_()",
+        "loss = Variable(loss, requires_grad=True) / 2",
+        "loss = torch.tensor(loss, requires_grad=True)",
+    ],
+)
+def test_a_forced_loss_is_traced_to_the_cut_before_it(check, forcing):
+    cell = f"""
+        loss = F.mse_loss(head(body(x)).detach(), y)  # cut
+        {forcing}
+        loss.backward()
+        opt.step()
+    """
+    report = check(cell)
+    (warning,) = report.warnings
+    assert "forced" in warning.message
+    assert lines_of(report, warning) == marked(cell)
+    assert lines_of(report, warning, "also") == [forcing]
+
+
+def test_a_forced_loss_of_a_model_that_was_frozen_earlier_blames_no_line(check, run_cell):
+    run_cell("body.requires_grad_(False)")
+    report = check("""
+        loss = body(x).sum()
+        loss.requires_grad = True
+        loss.backward()
+        opt.step()
+    """)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == []
+    assert "is not known" in warning.notes[0]
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_names_the_line_that_replaced_a_stepped_layer(check, steps_before):
+    cell = f"""
+        net = nn.Sequential(body, head)
+        train(lambda: F.mse_loss(net(x), y), steps={steps_before})
+        net[1] = nn.Linear(4, 2)  # cut
+        train(lambda: F.mse_loss(net(x), y))
+    """
+    report = check(cell)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == marked(cell)
+    assert "`net[1]`" in warning.message
+
+
+def test_an_update_that_makes_a_plain_tensor_is_named_in_the_next_iteration(check):
+    cell = """
+        w = torch.ones(3, requires_grad=True)
+        for step in range(3):
+            (x @ w).square().sum().backward()
+            with torch.no_grad():  # cut
+                w = w - 0.1 * w.grad
+    """
+    report = check(cell)
+    assert lines_of(report, *report.errors) == marked(cell)
+
+
+def test_grad_mode_that_goes_off_late_in_a_run_is_named(check):
+    cell = """
+        for step in range(30):
+            body(x).sum().backward()
+            if step == 20:
+                torch.set_grad_enabled(False)  # cut
+    """
+    try:
+        report = check(cell)
+    finally:
+        check("torch.set_grad_enabled(True)")
+    assert lines_of(report, *report.errors) == marked(cell)
+
+
+def test_grad_mode_that_was_off_before_the_check_blames_no_line(check, run_cell):
+    run_cell("torch.set_grad_enabled(False)")
+    try:
+        (error,) = check("body(x).sum().backward()").errors
+    finally:
+        run_cell("torch.set_grad_enabled(True)")
+    assert "grad mode is off" in error.message
+    assert "already off" in error.notes[0]
+    assert [label.role for label in error.labels] == ["needed"]
+
+
+def test_a_cut_in_a_later_phase_of_the_run_is_named(check):
+    cell = """
+        train(lambda: F.mse_loss(head(body(x)) * scale, y), steps=20)
+        out = head(body(x)).detach()  # cut
+        out.sum().backward()
+    """
+    report = check(cell)
+    assert lines_of(report, *report.errors) == marked(cell)
+
+
+def test_a_cut_that_only_a_late_iteration_meets_needs_deep(check):
+    cell = """
+        for step in range(20):
+            out = body(x)
+            if step == 15:
+                out = out.detach()  # cut
+            out.sum().backward()
+    """
+    report = check(cell)
+    assert lines_of(report, *report.errors) == []
+    assert "--deep" in report.errors[0].notes[0]
+    report = check(cell, "--deep")
+    assert lines_of(report, *report.errors) == marked(cell)
+
+
+UNUSED = {
+    "a leaf behind a detach": """
+        loss = head(body(x).detach()).sum()  # cut
+        torch.autograd.grad(loss, [head.weight, body.weight])
+    """,
+    "a result behind a detach": """
+        hidden = body(x)
+        loss = head(hidden.detach()).sum()  # cut
+        torch.autograd.grad(loss, hidden)
+    """,
+    "a slice that is taken afterwards": """
+        point = x.clone().requires_grad_()
+        out = body(point).sum()
+        column = point[:, 0]  # cut
+        torch.autograd.grad(out, column)
+    """,
+    "a flag that is set afterwards": """
+        out = body(x).sum()
+        x.requires_grad_()  # cut
+        torch.autograd.grad(out, x)
+    """,
+    "a result that is dropped": """
+        hidden = body(x)
+        scaled = hidden * scale  # cut
+        torch.autograd.grad(head(hidden).sum(), scale)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNUSED)
+def test_names_the_line_that_keeps_an_input_out_of_the_graph(check, name):
+    report = check(UNUSED[name])
+    (error,) = report.errors
+    assert lines_of(report, error) == marked(UNUSED[name])
+    assert "allow_unused" not in str(report)
+
+
+def test_an_input_that_takes_no_part_is_named_and_no_line_is_blamed(check):
+    report = check("torch.autograd.grad(body(x).sum(), [body.weight, scale])")
+    (error,) = report.errors
+    assert error.variable == "scale"
+    assert lines_of(report, error) == []
+
+
+@pytest.mark.parametrize(
+    ("comment", "flags"), [("# autograd-check: ignore", ""), ("", "--ignore body")]
+)
+def test_a_deliberate_cut_is_accepted(check_loss, comment, flags):
+    report = check_loss(f"return head(body(x).detach()).sum()  {comment}", flags)
+    assert not report.warnings
+    assert [each.kind for each in report.accepted] == ["no-gradient"]
+
+
+def test_an_error_cannot_be_accepted(check_loss):
+    assert check_loss("return body(x).detach().sum()  # autograd-check: ignore").errors
