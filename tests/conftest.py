@@ -55,3 +55,14 @@ def check_cell(run_cell):
         return inplace_magic.last_report()
 
     return check
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    """A group of this process alone, which is enough for DistributedDataParallel."""
+    import torch.distributed as distributed
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()

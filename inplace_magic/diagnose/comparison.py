@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.diagnose import flows
-from inplace_magic.diagnose.kinds.no_gradient import LOST
+from inplace_magic.diagnose.causes import LostGradient
 from inplace_magic.report import BackwardLine, Finding, Report, Source
 from inplace_magic.trace import Flows
 
@@ -85,7 +85,7 @@ def _changed_losses(report: Report, baseline: Baseline, reached: frozenset[str])
 
 
 def _is_lost(finding: Finding) -> bool:
-    return any(cause.name == LOST for cause in finding.causes)
+    return any(cause.name == LostGradient.name for cause in finding.causes)
 
 
 def _by_module(some: Collection[str], every: Collection[str]) -> str:

@@ -41,7 +41,7 @@ def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None =
     def show_text() -> None:
         display(mime_bundle(dataclasses.replace(report, graph=None)), raw=True)
 
-    if not report.findings:
+    if not (report.findings or report.warnings):
         show_text()
         return
     try:

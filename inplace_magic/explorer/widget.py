@@ -16,7 +16,7 @@ from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.render import assets
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
-from inplace_magic.render.payload.builder import MOST_FINDINGS, PayloadBuilder, pack
+from inplace_magic.render.payload.builder import PayloadBuilder, pack
 from inplace_magic.render.payload.places import Payload
 from inplace_magic.report import Report, ReportError
 
@@ -36,7 +36,7 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, report: Report, older_runs: OlderRuns | None = None) -> None:
         self._payloads = payloads = PayloadBuilder(report)
-        findings = report.findings[:MOST_FINDINGS]
+        findings = payloads.findings
         scene, *others = payloads.scenes([Request(index) for index in range(len(findings) or 1)])
         cited = [label.source for finding in findings for label in finding.labels]
         cited += [key for key, source in report.sources.items() if source.path is None]

@@ -13,7 +13,7 @@ from inplace_magic.render.graph.svg import draw, width_of
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.links import editor_link
 from inplace_magic.render.payload import offline
-from inplace_magic.render.payload.builder import MOST_FINDINGS, PayloadBuilder, pack
+from inplace_magic.render.payload.builder import PayloadBuilder, pack
 from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
@@ -53,7 +53,7 @@ def static_bundle(
         name=name,
         text=_text(payloads, width=_STATIC_COLUMNS) + note,
         picture=picture,
-        links=_links(payloads.report),
+        links=_links(payloads),
     )
     return {"text/plain": _text(payloads) + note, "text/html": html}
 
@@ -78,7 +78,7 @@ def render_page(report: Report) -> str:
 
 
 def _text(payloads: PayloadBuilder, width: int = 88) -> str:
-    if payloads.viewer and not payloads.report.findings:
+    if payloads.viewer and not payloads.findings:
         return payloads.headline()
     return render_text(payloads.report, width=width)
 
@@ -90,12 +90,12 @@ def _picture(viewer: Viewer) -> _Picture:
     return _Picture(base64.b64encode(svg.encode()).decode(), round(width_of(svg) * _LEGIBLE_ZOOM))
 
 
-def _links(report: Report) -> list[tuple[str, str]]:
-    """The text and the target of a link to each line that saved, wrote or needed a tensor."""
+def _links(payloads: PayloadBuilder) -> list[tuple[str, str]]:
+    """The text and the target of a link to each line that saved, wrote, cut or needed a tensor."""
     links = {}
-    for finding in report.findings[:MOST_FINDINGS]:
+    for finding in payloads.findings:
         for label in finding.labels:
-            source = report.sources[label.source]
+            source = payloads.report.sources[label.source]
             if label.role in STEP_ROLES and (link := editor_link(source)):
                 links[f"{source.label}, line {label.line} ({label.role})"] = f"{link}{label.line}"
     return list(links.items())

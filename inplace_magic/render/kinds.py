@@ -15,6 +15,7 @@ class Words:
     lead: str  # before the message of an error
     chip: str  # what happened, after the chip's subject
     subject: str | None = None  # of the chip, in place of the tensor's name
+    nameless: str = "tensor"  # the subject, where there is no one name
     saved: str = "saved tensor overwritten"  # on the box that saved the tensor
     latent: str = "overwritten"  # on that box, while no backward has needed it
     write: str  # on the box that wrote
@@ -52,6 +53,11 @@ def words_for(kind: Kind) -> Words:
                 write="unnoticed write",
             )
         case "no-gradient":
-            return Words(lead="No gradient", chip="gets no gradient", write="the gradient stops")
+            return Words(
+                lead="No gradient",
+                chip="gets no gradient",
+                nameless="part of the graph",
+                write="gradient stops",
+            )
         case _:
             assert_never(kind)

@@ -82,7 +82,7 @@ def test_a_damaged_report_is_refused_or_can_be_shown(place, value):
     assert str(report) and PayloadBuilder(report).summary()
 
 
-@pytest.mark.parametrize("number", [2, 99])
+@pytest.mark.parametrize("number", [3, 99])
 def test_a_newer_format_is_refused_with_what_to_do(number):
     with pytest.raises(ReportError, match="upgrade inplace-magic"):
         Report.from_dict({**stored(), "format": number})

@@ -5,6 +5,7 @@ and the fixes all follow from the same object, so they cannot disagree about wha
 """
 
 from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.causes.earlier_run import LostGradient
 from inplace_magic.diagnose.causes.graphs import (
     CarriedState,
     ComputedOnce,
@@ -32,6 +33,7 @@ __all__ = [
     "EarlyStep",
     "InplaceFlag",
     "KeptResult",
+    "LostGradient",
     "NeverEmptied",
     "OldGraph",
     "OtherSlice",

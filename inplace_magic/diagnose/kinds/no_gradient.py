@@ -8,17 +8,14 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from inplace_magic.diagnose import accepted, flows
-from inplace_magic.diagnose.causes import TypedCause
+from inplace_magic.diagnose.causes import LostGradient
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
-from inplace_magic.report import Cause
 from inplace_magic.trace import Flows, NoGradient, Symptom, Trace
-
-LOST = "lost-gradient"  # the name of the cause
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
@@ -43,14 +40,6 @@ _NOT_SEEN = (
     "The cut can lie in code that ran outside the check, in compiled code or on another thread, "
     "or the parameters can be frozen or take no part in the forward pass."
 )
-
-
-@dataclass(frozen=True)
-class LostGradient(TypedCause):
-    """The finding comes of a comparison with an earlier run."""
-
-    def reported(self) -> Cause:
-        return Cause(LOST, "A backward of the run that failed reached these parameters.")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

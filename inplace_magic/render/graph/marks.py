@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inplace_magic.render.kinds import words_for
 from inplace_magic.report import Finding, Label
 
-STEP_ROLES = ("saved", "write", "needed")
+STEP_ROLES = ("saved", "write", "cut", "needed")
 _MOST_ARROWS = 4  # for one finding
 
 _OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}
@@ -78,8 +78,10 @@ def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Mar
         saved = f"▲ latent: {words.latent}"
     for label, number in numbered(finding):
         texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
-        if label.box is not None and label.role in texts:
-            step = number if shown else None
+        step = number if shown else None
+        if label.box is not None and label.role == "cut":  # it is drawn as a write is
+            yield label.box, Mark(index, "write", f"✂ {words.write} · line {label.line}", step)
+        elif label.box is not None and label.role in texts:
             yield label.box, Mark(index, label.role, texts[label.role], step, latent)
     for box in finding.damaged:
         yield box, Mark(index, "saved", saved, None, latent)

@@ -33,10 +33,12 @@ class PayloadBuilder:
     def __init__(self, report: Report) -> None:
         self.report = report
         self.places = Places(report.sources)
-        graph, findings = report.graph, report.findings[:MOST_FINDINGS]
+        # Warnings come last, so that a finding has the same index here as in the report.
+        self.findings = (report.findings + report.warnings)[:MOST_FINDINGS]
+        graph = report.graph
         self.viewer: Viewer | None = None
         if graph and graph.boxes:
-            self.viewer = Viewer(graph, findings)
+            self.viewer = Viewer(graph, self.findings)
 
     def summary(self) -> Payload:
         """All that is shown outside the picture and the source pane."""
@@ -50,7 +52,7 @@ class PayloadBuilder:
             "headline": self.headline(),
             "boxes": boxes,
             "memory": memory,
-            "findings": [finding_data(x, self.places) for x in report.findings[:MOST_FINDINGS]],
+            "findings": [finding_data(x, self.places) for x in self.findings],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
         }
@@ -147,10 +149,10 @@ def _source_name(source: Source) -> Payload:
 
 def _notes(report: Report) -> list[str]:
     notes = [*report.notes, *(f"Accepted: {finding.message}" for finding in report.accepted)]
-    if len(report.findings) > MOST_FINDINGS:
+    count = len(report.findings + report.warnings)
+    if count > MOST_FINDINGS:
         notes.append(
-            f"These are the first {MOST_FINDINGS} of {len(report.findings):,} findings. "
-            "The JSON has them all."
+            f"These are the first {MOST_FINDINGS} of {count:,} findings. The JSON has them all."
         )
     if report.graph and report.graph.truncated:
         notes.append("The graph was too large to record whole, so a part of it is missing.")

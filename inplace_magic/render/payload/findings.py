@@ -20,6 +20,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     steps = numbered(finding)
     return {
         "severity": finding.severity,
+        "isCut": finding.kind == "no-gradient",
         "lead": lead,
         "message": finding.message,
         "chip": _chip(finding),
@@ -38,9 +39,9 @@ def finding_data(finding: Finding, places: Places) -> Payload:
 
 def _chip(finding: Finding) -> str:
     words = words_for(finding.kind)
-    subject = words.subject or finding.variable or "tensor"
+    subject = words.subject or finding.variable or words.nameless
     parts = [f"{subject} {words.chip}"]
-    writes = [label for label in finding.labels if label.role == "write"]
+    writes = [label for label in finding.labels if label.role in ("write", "cut")]
     if writes:
         parts.append(f"line {writes[0].line}")
     if finding.count > 1:
@@ -51,7 +52,7 @@ def _chip(finding: Finding) -> str:
 def _label(label: Label, number: int | None, places: Places) -> Payload:
     one_line = label.end_line in (None, label.line)
     return {
-        "role": label.role,
+        "role": "write" if label.role == "cut" else label.role,  # the line to blame, either way
         "number": number,
         "message": label.message or label.role,
         "place": places.place(label.source, label.line),

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from inplace_magic.render.graph.view import Request, Scope
-from inplace_magic.render.payload.builder import MOST_FINDINGS, PayloadBuilder
+from inplace_magic.render.payload.builder import PayloadBuilder
 from inplace_magic.render.payload.places import Payload
 
 MOST_FOLDS = 200
@@ -22,8 +22,8 @@ def scenes(payloads: PayloadBuilder) -> list[Payload]:
     Views for every combination of open folds would be too many, so a fold's view has only that
     fold open, with those that hold it.
     """
-    findings = range(min(len(payloads.report.findings), MOST_FINDINGS) or 1)
-    scopes = _SCOPES if payloads.report.findings else _SCOPES[:1]
+    findings = range(len(payloads.findings) or 1)
+    scopes = _SCOPES if payloads.findings else _SCOPES[:1]
     made = payloads.scenes([Request(finding, scope) for scope in scopes for finding in findings])
     return [*made, *itertools.islice(_openings(payloads, made), MOST_FOLDS)]
 

@@ -43,7 +43,8 @@ export function legend(store) {
       element,
       any("error") && entry("saved", "✕", "damaged"),
       any("latent") && entry("latent", "▲", "not needed yet"),
-      findings.length > 0 && entry("write", "✎", "write"),
+      findings.some(({ isCut }) => !isCut) && entry("write", "✎", "write"),
+      findings.some(({ isCut }) => isCut) && entry("write", "✂", "gradient stops"),
       store.scene.nodes.some(({ folded }) => folded) && entry("fold", "⊞", "folded"),
       entry("edge", "↓", "forward pass"),
     );

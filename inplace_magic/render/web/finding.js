@@ -2,6 +2,8 @@
 /** @import { Finding, Frame, Label, LoopRow, Moment } from "./types.js" */
 import { attempt, button, fill, h, paragraphs, prose, section, soft, step } from "./dom.js";
 
+const SEVERITIES = { error: "✕ Error ", warning: "▲ Warning ", latent: "▲ Latent " };
+
 /** The headline, and a chip for each finding. @param {Store} store @param {HTMLElement} notice */
 export function header(store, notice) {
   const headline = h("p", { class: "im-headline" });
@@ -9,7 +11,7 @@ export function header(store, notice) {
     button(
       { class: "im-chip", "data-role": severity },
       () => attempt(notice, () => store.showFinding(finding)),
-      h("b", {}, severity === "error" ? "✕ Error " : "▲ Latent "),
+      h("b", {}, SEVERITIES[severity]),
       chip,
     ),
   );

@@ -50,6 +50,8 @@ function fixCard(finding, index, store) {
   const text = fix.changes.map(({ copy }) => copy).join("\n") || fix.example;
   const editable = store.backend.live && fix.changes.length > 0;
   const applicable = editable && fix.changes.every(({ repaired }) => repaired !== null);
+  // A warning has no failing backward whose true gradients an edit could be compared with.
+  const verifiable = editable && store.summary.findings[finding].severity !== "warning";
   const applyIt = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
   const apply = button({ "data-action": "apply", class: "im-primary" }, applyIt, "Apply");
   const verify = new VerifyControls(store, finding, index);
@@ -79,7 +81,8 @@ function fixCard(finding, index, store) {
       "div",
       { class: "im-row" },
       text && copyButton("Copy", text, status),
-      ...(editable ? [verify.start, applicable && apply, verify.cancel, hint] : []),
+      ...(verifiable ? [verify.start, applicable && apply, verify.cancel, hint] : []),
+      !verifiable && applicable && apply,
     ),
     verify.status,
     status,

@@ -174,7 +174,7 @@ export class SourcePane {
         ({ role, place }) => role === "write" && place[0] === source && place[1] === line,
       ),
     );
-    const text = other?.severity === "latent" ? "▲ latent" : "✕ another error";
+    const text = other?.severity === "error" ? "✕ another error" : `▲ ${other?.severity}`;
     return other && h("span", { class: "im-annotation", "data-role": other.severity }, text);
   }
 

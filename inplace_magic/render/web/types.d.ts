@@ -26,7 +26,8 @@ export interface SourceName {
 }
 
 export interface Finding {
-  severity: "error" | "latent";
+  severity: "error" | "warning" | "latent";
+  isCut: boolean;
   lead: string;
   message: string;
   chip: string;

@@ -55,3 +55,13 @@ class Same(torch.autograd.Function):
     @staticmethod
     def backward(ctx, upstream):
         return upstream
+
+
+def unreduced_error():
+    """A DistributedDataParallel whose frozen weight comes before its unused one, and its error."""
+    layer = torch.nn.Linear(3, 1)
+    layer.weight.requires_grad_(False)
+    layer.spare = torch.nn.Parameter(torch.ones(1))
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+    model(torch.ones(3)).sum().backward()
+    return model, error_of(lambda: model(torch.ones(3)))

@@ -7,7 +7,7 @@ import torch
 
 from inplace_magic.capture.torch_api import messages
 from inplace_magic.trace import Refusal
-from tests.capture.torch_api.samples import Same, error_of, inference_tensor, leaf
+from tests.capture.torch_api.samples import Same, error_of, inference_tensor, leaf, unreduced_error
 
 
 class Dirty(torch.autograd.Function):
@@ -127,3 +127,23 @@ def test_other_errors_are_not_ours_to_explain():
 def test_an_error_about_a_write_is_told_by_its_words():
     assert messages.speaks_of_a_write(error_of(REFUSED["leaf"]))
     assert not messages.speaks_of_a_write(error_of(lambda: leaf(2) + leaf(3)))
+
+
+def test_a_loss_without_a_graph_is_recognised():
+    message = error_of(torch.ones(()).backward)
+    assert messages.is_no_graph_error(message)
+    assert messages.is_autograd_error(RuntimeError(message))
+    assert not messages.is_unused_error(message)
+
+
+def test_an_unused_input_is_recognised():
+    message = error_of(lambda: torch.autograd.grad(leaf().sum(), leaf()))
+    assert messages.is_unused_error(message)
+    assert messages.is_autograd_error(RuntimeError(message))
+    assert not messages.is_no_graph_error(message)
+
+
+def test_a_parameter_that_was_not_reduced_is_recognised(process_group):
+    _, message = unreduced_error()
+    assert messages.is_unreduced_error(message)
+    assert messages.is_autograd_error(RuntimeError(message))

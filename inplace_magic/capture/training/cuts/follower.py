@@ -261,7 +261,7 @@ class Follower:
     def take_in_results(self, results: Iterable[Tensor]) -> None:
         """Those that are still alive, where not every result has been followed."""
         for node in filter(None, map(node_behind, results)):
-            self.results.append((self.strands.of(node), 0))
+            self.results.append((self.strands.of(node), -1))
 
     def place(self, name: str) -> Call:
         """The running call. It makes no node, so it must not count as a part of an iteration."""
