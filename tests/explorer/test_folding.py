@@ -182,6 +182,13 @@ def test_a_parameter_names_its_network_where_there_are_several(parameters, shown
     assert [node.rows[0][1] for node in view.nodes] == shown
 
 
+def test_two_runs_of_one_backward_say_which_iteration_they_are():
+    first, second = (Box(i, "backward", "backward", (0,), line=3, iteration=(2, i)) for i in (1, 2))
+    boxes = (*chain([{}]), first, second)
+    view = Viewer(Graph(boxes), [fault(*boxes)]).view(Request())
+    assert [node.rows[0][1] for node in view.nodes[1:]] == ["iteration 2 / 1", "iteration 2 / 2"]
+
+
 def test_sizes_are_short():
     sizes = [0, 999, 1024, 1536, 300 * 2**20, 3 * 2**30]
     assert list(map(format_bytes, sizes)) == [

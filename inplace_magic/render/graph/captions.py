@@ -88,11 +88,11 @@ def whereabouts(box: Box) -> str:
     if numbers and not (box.parameters and len(parts) < 3):  # or their names have told it
         return f"in {short_name(box.module, len(parts) - numbers[0])}"
     if box.iteration:
-        return f"loop pass {loop_pass(box)}"
+        return f"iteration {iteration(box)}"
     return ""
 
 
-def loop_pass(box: Box) -> str:
+def iteration(box: Box) -> str:
     """Outermost loop first."""
     return " / ".join(f"{number:,}" for number in box.iteration)
 
@@ -148,7 +148,7 @@ def fold_facts(outline: Outline, span: Span) -> list[tuple[str, str]]:
     facts = [("Module", ".".join(outline.paths[group.start][: group.modules]))]
     if group.kind == "loop":
         first, last = (outline.passes[part.start][group.loops] for part in (parts[0], parts[-1]))
-        facts.append(("Loop passes", f"{first:,} to {last:,}"))
+        facts.append(("Iterations", f"{first:,} to {last:,}"))
     return facts
 
 
@@ -171,7 +171,7 @@ def _name(outline: Outline, group: Group, parts: int) -> str:
         return f"loop at {_line_range(outline, group)}"
     if group.kind == "pass":
         number = outline.passes[group.start][group.loops - 1]
-        return f"pass {number:,} of {_line_range(outline, group)}"
+        return f"iteration {number:,} of {_line_range(outline, group)}"
     return outline.boxes[group.start].op
 
 

@@ -68,7 +68,7 @@ def _first_claims(boxes: Sequence[Box]) -> Iterator[int]:
             if saved.storage is None:
                 size += whole
                 continue
-            # A report has no offsets, so slices of one size in one loop pass count as the same.
+            # A report has no offsets, so slices of one size in one iteration count as the same.
             if (saved.storage, own, box.iteration) in seen:
                 continue
             seen.add((saved.storage, own, box.iteration))

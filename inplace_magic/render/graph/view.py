@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -133,11 +134,12 @@ class Viewer:
         stories = [story(finding, outline) for finding in self.findings]
         own = stories[request.finding]
         steps = folding.around(own[:3], lambda spans: len(spans) <= _ALL_VIEW)
+        node_at = functools.cache(lambda span: self._node(request.scope, span, marks))
 
         def height(spans: Sequence[Span]) -> float:
             if len(folding.members) > MOST_BOXES:  # each try would take a pass over all the boxes
                 return 0
-            return _height([self._node(request.scope, span, marks) for span in spans])
+            return _height(list(map(node_at, spans)))
 
         tallest = max(_LEGIBLE_HEIGHT, height(folding.spans(steps)))
 
@@ -179,7 +181,7 @@ class Viewer:
 def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Contents) -> Node:
     box = captions.as_named(outline, span[0])
     rows = [("detail", captions.parameter_names(box, outline))]
-    if marks and box.kind != "backward":
+    if marks:
         rows.append(("detail", captions.whereabouts(box)))
     rows += [(mark.role, mark.text) for mark in marks]
     classes = [mark.role for mark in marks]
@@ -245,5 +247,6 @@ def _fit(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
+@functools.lru_cache(maxsize=1024)
 def _columns(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)

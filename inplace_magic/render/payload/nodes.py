@@ -54,7 +54,7 @@ def _facts(box: Box) -> list[tuple[str, str]]:
         facts.append(("Device", tensor.device))
     facts.append(("Module", box.module))
     facts.append(("Parameters", ", ".join(box.parameters)))
-    facts.append(("Loop pass", captions.loop_pass(box)))
+    facts.append(("Iteration", captions.iteration(box)))
     return facts
 
 

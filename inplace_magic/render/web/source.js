@@ -138,18 +138,22 @@ export class SourcePane {
     const row = h(
       "div",
       { "data-line": line, "data-role": main && store.tone(main.role), "data-shade": shade },
-      h("span", { class: "im-code", style: hang }, ...codePieces(pieces, main)),
+      h("span", { class: "im-code", style: hang }, ...codePieces(withIndent(pieces), main)),
       size && h("span", { class: "im-bytes" }, size),
-      ...this.#stepsInside(source, line),
-      ...labels.map(({ role, number, message }) =>
-        h(
-          "span",
-          { class: "im-annotation", "data-role": store.tone(role) },
-          step(number),
-          ...prose(message),
+      h(
+        "span",
+        { class: "im-annotations" },
+        ...labels.map(({ role, number, message }) =>
+          h(
+            "span",
+            { class: "im-annotation", "data-role": store.tone(role) },
+            step(number),
+            ...prose(message),
+          ),
         ),
+        ...this.#stepsInside(source, line),
+        !main && this.#otherFinding(source, line),
       ),
-      !main && this.#otherFinding(source, line),
     );
     row.addEventListener("click", () => store.selectLine([source, line]));
     return row;
@@ -239,6 +243,14 @@ function nameFirst(label) {
 
 const NO_SOURCE =
   "No lines were recorded for this graph. Build it under `%%autograd_check` to link its boxes to your code.";
+
+/** The indentation as a piece of its own, so that a long line is not broken right after it.
+ * @param {[string, string][]} pieces @returns {[string, string][]} */
+function withIndent(pieces) {
+  const [[style, text] = ["", ""], ...rest] = pieces;
+  const code = text.trimStart();
+  return [["indent", text.slice(0, text.length - code.length)], [style, code], ...rest];
+}
 
 /**
  * A line's highlighted pieces, with the label's expression underlined.
