@@ -5,9 +5,13 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 COLAB := 'ipython==7.34.*' 'ipykernel==6.17.*' 'ipywidgets==7.7.*' 'anywidget==0.9.21' \
 	'rich==13.9.*' 'graphviz==0.21.*'
+COLAB_PYTHON ?= python3.13
+NEWEST_PYTHON ?= python3.14
+# Where the environments of other versions go.
+VENVS ?= .venv
 FIRST_NOTEBOOK := notebooks/01_five_classic_faults.ipynb
 
-.PHONY: demo lab test test-quick test-oldest test-newest lint bench notebooks
+.PHONY: demo lab test test-quick test-oldest test-colab test-newest lint bench notebooks
 
 demo: $(VENV)/.has-notebooks
 	@$(BIN)/python notebooks/run.py --demo build/demo.html $(FIRST_NOTEBOOK)
@@ -24,11 +28,14 @@ test-quick: $(VENV)/.has-test
 		--ignore tests/capture/test_op_db.py --ignore tests/capture/test_real_models.py $(ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH="'torch==2.9.*'" PINS="$(COLAB)"
+	$(MAKE) test VENV=$(VENVS)-oldest TORCH="'torch==2.9.*'" PINS="$(COLAB)"
+
+test-colab:
+	$(MAKE) test VENV=$(VENVS)-colab PYTHON=$(COLAB_PYTHON) TORCH="'torch==2.11.*'" PINS="$(COLAB)"
 
 test-newest:
-	rm -f .venv-newest/.has-torch
-	$(MAKE) test VENV=.venv-newest TORCH="--upgrade torch"
+	rm -f $(VENVS)-newest/.has-torch
+	$(MAKE) test VENV=$(VENVS)-newest PYTHON=$(NEWEST_PYTHON) TORCH="--upgrade torch"
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
