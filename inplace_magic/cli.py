@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.metadata
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inplace_magic.bad_file import BadFile
@@ -20,9 +20,10 @@ from inplace_magic.output.baseline import read_baseline
 from inplace_magic.output.diff import print_patch
 from inplace_magic.output.files import ReportFiles, add_file_flags
 from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs import loading
+from inplace_magic.programs import loading, termination
 from inplace_magic.programs.loading import Command
 from inplace_magic.programs.program import Program
+from inplace_magic.programs.spawned import ChildChecks, ChildReports
 from inplace_magic.report import Report
 from inplace_magic.watcher import Watcher
 
@@ -49,6 +50,15 @@ limits: {loading.LARGEST_SCRIPT // loading.MEGABYTE} MB for a script, \
 {loading.LARGEST_NOTEBOOK // loading.MEGABYTE} MB for a notebook"""
 
 
+@dataclass(frozen=True)
+class _Ending:
+    """The reports of a run, once they have been shown and written."""
+
+    report: Report
+    children: ChildReports
+    all_done: bool  # every file was written, and any comparison was made
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     flags, target = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
@@ -67,8 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> int:
     announcer, folder, process = Announcer(), Path.cwd(), os.getpid()
+    options = Options.from_flags(flags)
     watcher = Watcher(
-        Options.from_flags(flags),
+        options,
         boundary=target.boundary,
         namespace=target.namespace,
         on_finding=announcer.early,
@@ -79,34 +90,49 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
     except UnsupportedTorch as error:
         terminal.say(str(error))
         return WRONG_CALL
-    try:
-        outcome = target.run(watcher.explains)
-    except KeyboardInterrupt:
-        outcome = _INTERRUPTED
-    if os.getpid() != process:  # a child that the program forked has reached the end
-        return _exit_status(outcome, found_error=False)
-    with _termination_ignored():
+    child_checks = ChildChecks.prepared(options, files)
+
+    def conclude(outcome: object, *notes: str) -> _Ending:
         was_compared = watcher.compare(ran_through=outcome in (None, 0))
-        report = watcher.report
-        announcer.final(report)
-        is_complete = was_compared or not flags.against
-        if not is_complete:
-            terminal.say(f"cannot compare with {flags.against}: {_why_not(report, outcome)}")
-        written = files.write(report, report.rank)
+        report = replace(watcher.report, notes=(*watcher.report.notes, *notes))
+        ending = _publish(report, child_checks.collect(), announcer, files)
+        if flags.against and not was_compared:
+            terminal.say(f"cannot compare with {flags.against}: {_why_not(ending, outcome)}")
+            ending = replace(ending, all_done=False)
         if flags.diff:
             with terminal.never_fatal("make the patch"):
-                print_patch(report, target.edit_cells, folder, structural=flags.structural)
-    return _final_status(outcome, report, flags, written and is_complete)
+                to_patch = ending.children.first_with_error(report)
+                print_patch(to_patch, target.edit_cells, folder, structural=flags.structural)
+        return ending
+
+    with (
+        child_checks.applied(),
+        termination.before_termination(lambda: conclude(_INTERRUPTED, termination.NOTE)),
+    ):
+        try:
+            outcome = target.run(watcher.explains)
+        except KeyboardInterrupt:
+            outcome = _INTERRUPTED
+        except BadFile:
+            child_checks.collect()
+            raise
+        if os.getpid() != process:  # a child that the program forked has reached the end
+            return _exit_status(outcome, found_error=False)
+        with termination.signals_ignored(signal.SIGTERM):
+            ending = conclude(outcome)
+    return _final_status(outcome, ending, flags)
 
 
-def _why_not(report: Report, outcome: object) -> str:
-    if report.errors:
+def _why_not(ending: _Ending, outcome: object) -> str:
+    if ending.report.errors:
         return "this run has an error too"
     if outcome not in (None, 0):
         return "this run did not come to its end"
-    if not report.flows.backwards:
-        return "this run called no backward"
-    return "it comes from another program"
+    if ending.report.flows.backwards:
+        return "it comes from another program"
+    if ending.children.started:
+        return "the processes that a program spawns are not compared"
+    return "this run called no backward"
 
 
 def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
@@ -115,30 +141,45 @@ def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> 
     if obstacle := program.obstacle_to(command):
         program.say_cannot_verify(obstacle)
         return _check(command.open(), flags, files)
+    options = Options.from_flags(flags)
     with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
-        verification = program.ProgramVerification(command, Options.from_flags(flags), Path(folder))
-        first = verification.run_first()
+        verification = program.ProgramVerification(command, options, Path(folder))
+        child_checks = ChildChecks.prepared(options, files)
+        try:
+            first = verification.run_first(child_checks)
+        finally:
+            children = child_checks.collect()
         if isinstance(first, int):  # it was killed, and left no report
             return first if first >= 0 else KILLED - first
-        report = verification.judged()
-        Announcer().final(report)
-        written = files.write(report)
+        if any(child.errors for child in children.reports):
+            program.say_cannot_verify("its errors are in processes that it spawns")
+        ending = _publish(verification.judged(), children, Announcer(), files)
         if flags.diff:
             with terminal.never_fatal("make the patch"):
-                verification.print_patch(report, structural=flags.structural)
-    outcome = _INTERRUPTED if first.interrupted else first.outcome
-    return _final_status(outcome, report, flags, written)
+                verification.print_patch(ending.report, structural=flags.structural)
+    if first.terminated:
+        termination.die()
+    return _final_status(_INTERRUPTED if first.interrupted else first.outcome, ending, flags)
 
 
-def _final_status(
-    outcome: object, report: Report, flags: argparse.Namespace, all_done: bool
-) -> int:
+def _publish(
+    report: Report, children: ChildReports, announcer: Announcer, files: ReportFiles
+) -> _Ending:
+    report = children.added_to(report)
+    if not children.say_it_all(report):
+        announcer.final(report)
+    written = files.write(report, report.rank)
+    return _Ending(report, children, written and children.all_written)
+
+
+def _final_status(outcome: object, ending: _Ending, flags: argparse.Namespace) -> int:
+    reports = (ending.report, *ending.children.reports)
     # A `no-gradient` error ends the program by itself, unless the program expects and catches it.
-    found = any(each.kind != "no-gradient" for each in report.errors)
+    found = any(each.kind != "no-gradient" for report in reports for each in report.errors)
     if flags.fail_on_warning:
-        found = bool(report.errors or report.warnings)
+        found = any(report.errors or report.warnings for report in reports)
     status = _exit_status(outcome, found)
-    if status == 0 and not all_done:
+    if status == 0 and not ending.all_done:
         return WRONG_CALL
     return status
 
@@ -156,16 +197,6 @@ def _exit_status(outcome: object, found_error: bool) -> int:
     if isinstance(outcome, int):
         return outcome
     return 0
-
-
-@contextlib.contextmanager
-def _termination_ignored() -> Iterator[None]:
-    """When one rank fails, torchrun terminates the others, which may be writing their reports."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: None)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -49,6 +49,7 @@ from inplace_magic.capture.torch_api.engine import EndedBackward, backwards_obse
 from inplace_magic.capture.torch_api.messages import is_autograd_error
 from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.plain_values import plain_values
+from inplace_magic.capture.torch_api.spawning import rank_observed, spawned_through
 
 __all__ = [
     "SHELL_NAMES",
@@ -62,6 +63,8 @@ __all__ = [
     "memory_of",
     "named_tensors",
     "plain_values",
+    "rank_observed",
+    "spawned_through",
     "trace_of",
     "unobserved",
 ]

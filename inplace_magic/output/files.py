@@ -37,6 +37,12 @@ class ReportFiles:
             raise BadFile(f"cannot write {html}: --html and --json name the same file")
         return files
 
+    def tagged(self, tag: str) -> ReportFiles:
+        """The files of another process: `report.json` becomes `report.TAG.json`."""
+        return ReportFiles(
+            self.html and _tagged(self.html, tag), self.json and _tagged(self.json, tag)
+        )
+
     def write(self, report: Report, rank: int | None = None) -> bool:
         """Whether all went well. A failure is told in one line, and stops no other file."""
         written = 0
@@ -79,9 +85,13 @@ def _writable(name: str | None) -> Path | None:
 
 
 def _for_rank(path: Path, rank: int | None) -> Path:
-    if rank is None or _is_device(path):
+    return path if rank is None else _tagged(path, f"rank{rank}")
+
+
+def _tagged(path: Path, tag: str) -> Path:
+    if _is_device(path):
         return path
-    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
 def _save(path: Path, text: str) -> bool:

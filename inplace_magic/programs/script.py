@@ -33,6 +33,10 @@ class _Main(abc.ABC):
 
     def run(self, is_explained: IsExplained) -> object:
         sys.modules["__main__"] = self._module
+        if "__mp_main__" in sys.modules:
+            # A spawned worker's classes come back under this name. `multiprocessing` gave it to
+            # the `__main__` that it found on import, which was ours.
+            sys.modules["__mp_main__"] = self._module
         sys.argv = self._argv
         if not sys.flags.safe_path:
             sys.path[0] = self._folder

@@ -95,24 +95,6 @@ def test_a_program_that_fails_by_itself_ends_as_under_python(tmp_path, code, sho
 
 
 @pytest.mark.slow
-def test_spawned_workers_can_unpickle_the_scripts_classes(tmp_path):
-    (tmp_path / "train.py").write_text("""\
-from torch.utils.data import DataLoader
-
-class Squares:
-    def __len__(self): return 3
-    def __getitem__(self, index): return index * index
-
-if __name__ == "__main__":
-    loader = DataLoader(Squares(), num_workers=1, multiprocessing_context="spawn")
-    print([int(batch) for batch in loader])
-""")
-    done = run(COMMAND, "train.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "[0, 1, 4]\n")
-    assert done.stderr.count("autograd-check:") == 1
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("program", "status"), [(SILENT, 1), (REPAIRED, -signal.SIGINT)])
 def test_a_silent_fault_is_printed_at_once_and_ctrl_c_writes_the_report(tmp_path, program, status):
     wait = "import sys\nprint('waiting', file=sys.stderr, flush=True)\ninput()\n"

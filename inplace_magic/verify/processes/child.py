@@ -21,6 +21,7 @@ from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.failure import Failure
 from inplace_magic.programs.loading import Command
 from inplace_magic.programs.script import Script
+from inplace_magic.programs.termination import before_termination
 from inplace_magic.report import Report
 from inplace_magic.verify.processes import jobs, standard_input
 from inplace_magic.verify.processes.jobs import Job, Reply
@@ -101,13 +102,22 @@ class Child:
         assert self._run is not None
         outcome = None
         try:
-            outcome = program.run(self._run.explains)
+            with contextlib.ExitStack() as stack:
+                if self._job.child_checks:
+                    stack.enter_context(self._job.child_checks.applied())
+                if self._is_first:
+                    stack.enter_context(before_termination(self._terminated))
+                outcome = program.run(self._run.explains)
         except KeyboardInterrupt:
             reply.interrupted = True
         reply.outcome = outcome if outcome is None or type(outcome) is int else _plain(outcome)
         if os.getpid() != self._process:  # a child that the program forked has reached the end
             sys.exit(reply.outcome)
         self.end(program.failure)
+
+    def _terminated(self) -> None:
+        self._reply.interrupted = self._reply.terminated = True
+        self.end(None)
 
     def _seed(self) -> None:
         import_capture()  # it says in one line if this torch will not do

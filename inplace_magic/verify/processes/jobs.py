@@ -11,6 +11,7 @@ from typing import Any
 
 from inplace_magic.code.source import Document
 from inplace_magic.programs.loading import Command
+from inplace_magic.programs.spawned import ChildChecks
 from inplace_magic.verify.runs import Order, RunResult
 
 JOB, REPLY = "job", "reply"
@@ -43,6 +44,7 @@ class Job:
     order: Order
     seeds: Seeds | None = None  # None for the first run, which is the user's own
     files: Mapping[Path, bytes] = field(default_factory=dict)  # by their resolved paths
+    child_checks: ChildChecks | None = None  # for what a first run spawns
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Reply:
     # The rest is only for the first run.
     outcome: int | str | None = None  # what `sys.exit` would be given
     interrupted: bool = False
+    terminated: bool = False  # the interruption was a SIGTERM
     seeds: Seeds = Seeds()  # as it happened to start, so that a rerun meets the same faults
     reads_input: bool = False
     refusal: str = ""  # why it could not be run at all

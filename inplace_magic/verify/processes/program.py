@@ -13,7 +13,9 @@ from inplace_magic.bad_file import BadFile
 from inplace_magic.options import Options
 from inplace_magic.output import terminal
 from inplace_magic.output.diff import print_changes, say_why_no_patch
+from inplace_magic.programs import termination
 from inplace_magic.programs.loading import Command
+from inplace_magic.programs.spawned import ChildChecks
 from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 from inplace_magic.verify.processes import launch
@@ -49,10 +51,11 @@ class ProgramVerification:
         self._rounds: Rounds | None = None
         self._interrupted = False
 
-    def run_first(self) -> Reply | int:
+    def run_first(self, child_checks: ChildChecks) -> Reply | int:
         """The ordinary checked run. Gives its exit status if it was killed. Raises `BadFile`."""
         began = time.monotonic()
-        reply = launch.run_in_front(Job(self._command, Order(self._options, StopRule(errors=1))))
+        order = Order(self._options, StopRule(errors=1))
+        reply = launch.run_in_front(Job(self._command, order, child_checks=child_checks))
         self._seconds = time.monotonic() - began
         if isinstance(reply, Reply):
             if reply.refusal:
@@ -70,6 +73,8 @@ class ProgramVerification:
                 f", since the last {AFTER_FAULT} had met no new error. The rest was not checked."
             )
             report = replace(report, notes=(*report.notes, note))
+        if first.terminated:
+            report = replace(report, notes=(*report.notes, termination.NOTE))
         if first.interrupted:
             return not_run(report, "the run was interrupted")
         if first.reads_input and report.errors:
