@@ -57,10 +57,10 @@ class Check:
         monitor.set_checks([*monitor.checks.logs, self._log])
         if self._log.trace.options.eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        PATCHES.install(self._log)
         if monitor.mode is None:
             this_thread.monitor = monitor
             monitor.mode = Mode(monitor)
-            PATCHES.install(monitor)
             monitor.step_hook = steps.listen(monitor)
             monitor.registration_hooks = listening.hear_of_replacements(monitor)
             modes.push_mode(monitor.mode)
@@ -100,13 +100,18 @@ class Check:
 
     @safety.guarded
     def _last_look(self) -> None:
+        self._monitor.hear_of_other_threads()
         for detector in self._monitor.detectors:
             detector.at_check_end(self._log)
 
     def _withdraw(self) -> None:
         monitor = self._monitor
+        self._log.has_ended = True
+        for worker in list((monitor.parent or monitor).workers - {monitor}):
+            worker.stop_working_for(self._log)
         monitor.set_checks([log for log in monitor.checks.logs if log is not self._log])
         self._undo.close()
+        PATCHES.uninstall(self._log)
         if not monitor.checks.logs:
             _shut_down(monitor)
 
@@ -116,7 +121,6 @@ def _shut_down(monitor: Monitor) -> None:
         modes.recall_mode(monitor.mode)
         modes.remove_mode(monitor.mode)
     packing.pop_own_hooks()
-    PATCHES.uninstall(monitor)
     if monitor.step_hook is not None:
         monitor.step_hook.remove()
     for hook in monitor.registration_hooks:
@@ -136,6 +140,8 @@ def _leave_the_check_in_child() -> None:
     """A forked DataLoader worker inherits the mode, and has nobody to report to."""
     monitor = this_thread.monitor
     if monitor is not None:
+        for log in monitor.checks.logs:
+            PATCHES.uninstall(log)
         monitor.set_checks([])
         _shut_down(monitor)
 

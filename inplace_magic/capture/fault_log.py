@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import textwrap
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -68,8 +69,10 @@ class FaultLog:
         self.trace = Trace(options)
         self.namespace = namespace
         self.began = tick()
+        self.has_ended = False
         self.reached_before: Collection[str] = ()  # by the backwards of an earlier, failing run
         self.write_contexts = WriteContexts()
+        self.lock = threading.RLock()  # the threads that the checked code starts report here too
         self._calls = calls
         self._backwards = backwards
         self._flows = flows
@@ -107,6 +110,17 @@ class FaultLog:
 
         `ended` is the backward that met them, if one did.
         """
+        with self.lock:
+            self._add(incidents, roots, ended)
+
+    def count_in(self, operations: int, backwards: int) -> None:
+        """Those of another thread."""
+        self.trace.operations += operations
+        self.trace.backwards += backwards
+
+    def _add(
+        self, incidents: Sequence[Incident], roots: Sequence[Node | None], ended: EngineRun | None
+    ) -> None:
         fresh: dict[IncidentKey, _Entry] = {}
         occasions: set[tuple[IncidentKey, object]] = set()
         evidence = None
@@ -135,14 +149,18 @@ class FaultLog:
         return dataclasses.replace(self.trace, faults=faults, documents={}, notes=[])
 
     def close(self) -> Trace:
+        with self.lock:
+            return self._close()
+
+    def _close(self) -> Trace:
         trace = self.trace
         trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
         trace.flows = self._flows.flows(since=self.began)
         trace.graph = self._builder.build()
         trace.documents = self._builder.documents
         trace.rank = _rank()
-        trace.operations = self._calls.operations - self._operations_before
-        trace.backwards = self._backwards.count - self._backwards_before
+        trace.operations += self._calls.operations - self._operations_before
+        trace.backwards += self._backwards.count - self._backwards_before
         if trace.graph and trace.graph.truncated:
             self.note(f"The graph is cut off at {graph.MAX_NODES:,} autograd nodes.")
         self.namespace = {}
@@ -169,6 +187,8 @@ class FaultLog:
         )
 
     def _take_snapshot(self, incidents: Sequence[Incident], ended: EngineRun) -> None:
+        if ended.calls is not self._calls:
+            return  # the flows are those of the check's own thread
         if len(self.trace.snapshots) >= MAX_GRAPHS or len(ended.graph) > snapshot.MAX_NODES:
             return
         # A backward that failed stopped at the first, and one that went on has freed them all.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -12,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.backwards import BackwardLog
 from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import tick
 from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.changed_reads import ChangedReads
 from inplace_magic.capture.detectors.changed_values import ChangedValues
@@ -49,13 +52,20 @@ DETECTORS = (
     MissingGradient,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
+MAX_UNHEARD = 10_000
 
 
 class Monitor:
-    """Lives from the start of a thread's outermost check to its end."""
+    """Lives from the start of a thread's outermost check to its end.
 
-    def __init__(self, boundary: CodeType | None) -> None:
-        self.calls = CallRecorder(boundary)
+    A thread that checked code starts gets one too, whose `parent` is that of the checked thread.
+    """
+
+    def __init__(self, boundary: CodeType | None, parent: Monitor | None = None) -> None:
+        self.parent = parent
+        self.workers: set[Monitor] = set()  # those whose parent this is
+        self.spoiled_by_workers: deque[weakref.ref[SavedRecord]] = deque(maxlen=MAX_UNHEARD)
+        self.calls = CallRecorder(boundary, 0 if parent is None else tick())
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
         self.flows = FlowLog(self._namespaces)
@@ -69,8 +79,9 @@ class Monitor:
         self.step_hook: RemovableHandle | None = None
         self.registration_hooks: list[RemovableHandle] = []
         self.quick = False  # an op that can spoil nothing may take the quick path
-        self.hooking = False  # ops run under our saved-tensor hooks
+        self.hooking = parent is not None  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
+        self.adopted_at = 0  # the time of that
 
     def set_checks(self, logs: list[FaultLog]) -> None:
         """Serve these checks from now on. Safe to repeat."""
@@ -84,7 +95,7 @@ class Monitor:
         wanted: list[type[Detector]] = []
         if logs:
             wanted += DETECTORS
-        if options.deep:
+        if options.deep and self.parent is None:
             wanted += DEEP_DETECTORS
         self._set_detectors(wanted)
 
@@ -109,6 +120,8 @@ class Monitor:
     def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
         for detector in self.detectors:
             detector.on_write(op, targets)
+        if op.name in ("zero_", "_foreach_zero_"):
+            self.flows.note_zeroed(targets)
         if len(targets) == 1:  # an edit can be offered only for such a call
             arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:
@@ -117,6 +130,24 @@ class Monitor:
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:
             detector.after_write(record)
+        if self.parent is not None:
+            self.parent.spoiled_by_workers.append(weakref.ref(record))
+
+    def hear_of_other_threads(self) -> None:
+        """Tell the detectors what the workers have spoiled, now that this is their own thread."""
+        while self.spoiled_by_workers:
+            record = self.spoiled_by_workers.popleft()()
+            if record is not None:
+                self.tell_spoiled(record)
+
+    def stop_working_for(self, log: FaultLog) -> None:
+        """For a worker, from any thread. Safe to repeat."""
+        with log.lock:
+            if log not in self.checks.logs:
+                return
+            log.count_in(self.calls.operations, self.backwards.count)
+            self.checks.set_logs([each for each in self.checks.logs if each is not log])
+        self.choose_path()
 
     def _namespaces(self) -> list[Namespace]:
         checked = [log.namespace for log in self.checks.logs]

@@ -37,7 +37,8 @@ class OpenChecks:
 
     def concerned(self) -> list[FaultLog]:
         """The checks that the running code is under."""
-        others = self.tasks.of_other_tasks()
+        running = self._backwards.running
+        others = self.tasks.of_other_tasks() if running is None else running.hidden_from
         return [log for log in self.logs if log.began not in others]
 
     @property

@@ -18,7 +18,7 @@ def grouped(examined: Group) -> list[Group]:
     The steps that spoil one backward's graph are one group too, since one repair serves them all.
     """
     groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
-    for each in sorted(examined, key=_claim_to_lead):
+    for each in sorted(_without_echoes(examined), key=_claim_to_lead):
         lines = lines_to_change(each)
         if isinstance(each.fault, NoGradient):  # each has parameters of its own
             groups.append((set(), [each]))
@@ -31,6 +31,24 @@ def grouped(examined: Group) -> list[Group]:
         else:
             groups.append((lines, [each]))
     return _steps_folded(sorted((group for _, group in groups), key=_order))
+
+
+def _without_echoes(examined: Group) -> Group:
+    """One op can save memory twice, as cuDNN's RNN does its weights and their flat buffer.
+
+    The buffer has a version counter of its own, but the write is one that PyTorch notices.
+    """
+    noticed = {_story(each) for each in examined if isinstance(each.fault, SavedMutated)}
+    return [
+        each
+        for each in examined
+        if not (isinstance(each.fault, SilentWrite) and each.saved_by and _story(each) in noticed)
+    ]
+
+
+def _story(diagnosis: KindDiagnosis) -> tuple[object, ...]:
+    saved_at = diagnosis.saved_by.time if diagnosis.saved_by else None
+    return saved_at, frozenset(lines_to_change(diagnosis))
 
 
 def _claim_to_lead(diagnosis: KindDiagnosis) -> tuple[bool, int, float]:

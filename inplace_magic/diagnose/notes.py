@@ -13,8 +13,9 @@ from inplace_magic.quantities import format_bytes
 from inplace_magic.trace import SavedMutated, TorchCall, Trace
 
 _UNSEEN_ROUTES = (
-    "code that ran outside the check, such as an unchecked cell; another thread; TorchScript, "
-    "compiled code or a C++ extension; `set_`; or backward adding to a `.grad`"
+    "code that ran outside the check, such as an unchecked cell; a thread that was started "
+    "before it; TorchScript, compiled code or a C++ extension; `set_`; or backward adding to a "
+    "`.grad`"
 )
 SAVE_NOT_SEEN = "The op that saved it ran outside the check, so its line is not known."
 

@@ -8,7 +8,7 @@ package only asks whether an edit is safe and how it is spelled.
 """
 
 from inplace_magic.diagnose import Diagnosis
-from inplace_magic.diagnose.causes import EarlyStep
+from inplace_magic.diagnose.causes import EarlyStep, OtherThread
 from inplace_magic.fixes import joining
 from inplace_magic.fixes.assumptions import preferred_if_verified, without_assumptions
 from inplace_magic.fixes.kinds import plan_for
@@ -35,6 +35,8 @@ def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice
     faults = diagnosis.faults
     if any(place.edited for each in faults for call in each.calls for place in call.stack):
         return []  # whether an edit is safe depends on code that can no longer be read
+    if any(each.cause(OtherThread) for each in faults):
+        return []
     if diagnosis.lead.fault.needed:
         faults = tuple(each for each in faults if each.fault.needed)
     plans = [plan_for(each, trace) for each in faults]

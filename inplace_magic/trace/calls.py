@@ -49,6 +49,7 @@ class TorchCall:
     box: int | None = None  # its box in the trace's graph
     parts: tuple[tuple[int, TorchPart], ...] = ()  # each with the index of its frame in `stack`
     site: int = 0  # equal for the same op under the same call stack
+    thread: int = 0  # 0 for the check's own, and equal for the calls of another thread or task
 
     @property
     def place(self) -> Place | None:

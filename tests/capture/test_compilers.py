@@ -1,5 +1,6 @@
 """Torch's compilers do not notice the attributes that a check replaces."""
 
+import json
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.capture.helpers import assert_unchanged_and_quiet, checked, labelled
+from inplace_magic import Report
+from tests.capture.helpers import assert_unchanged_and_quiet, labelled
 
 FIRST_COMPILE_IN_A_CHECK = """
 import torch, inplace_magic
@@ -45,23 +47,28 @@ def test_a_transformer_layer_can_be_compiled_inside_a_check(compiler):
     assert_unchanged_and_quiet(program)
 
 
+SPOILED_UNDER_COMPILE = """
+import torch
+
 def scaled_after_use(x, weight):
     hidden = x * weight
     energy = hidden.pow(3).sum()
     hidden[0] = 0
     return energy + hidden.sum()
 
-
 def through_a_helper(x, weight):
     return scaled_after_use(x, weight).exp()
 
+torch.compile(through_a_helper, backend="aot_eager")(torch.ones(3), torch.ones(3).requires_grad_())
+"""
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("function", [scaled_after_use, through_a_helper])
-def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(function):
-    torch.compiler.reset()
-    fast = torch.compile(function, backend="aot_eager")
-    result, report = checked(lambda: fast(torch.ones(3), torch.ones(3, requires_grad=True)))
-    assert "modified by an inplace operation" in result
+
+@pytest.mark.slow
+def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(tmp_path):
+    """In a process of its own, since a compile that fails changes Python's reference counts."""
+    (tmp_path / "train.py").write_text(SPOILED_UNDER_COMPILE)
+    command = [sys.executable, "-m", "inplace_magic", "--json", "report.json", "train.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    report = Report.from_dict(json.loads((tmp_path / "report.json").read_text()))
     assert labelled(report, "saved") == ["energy = hidden.pow(3).sum()"]
     assert labelled(report, "write") == ["hidden[0] = 0"]

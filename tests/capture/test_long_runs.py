@@ -105,7 +105,7 @@ def test_another_threads_node_is_not_taken_for_one_with_the_same_number():
 
     run(checking)
     assert labelled(made[-1], "write") == ["made[10] += 1"]
-    assert labelled(made[-1], "saved") == []
+    assert labelled(made[-1], "saved") == ["made.extend(weight.exp() for _ in range(20))"]
 
 
 def test_a_weight_that_was_frozen_for_the_forward_is_still_watched():

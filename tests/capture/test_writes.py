@@ -1,6 +1,6 @@
 """Each way of writing is named, wherever the code lives."""
 
-import threading
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -162,17 +162,16 @@ def test_a_write_that_cannot_be_seen_is_said_to_be_so(route):
         w, scale = torch.ones(2, requires_grad=True), torch.ones(2)
         loss = (w * scale).sum()
         if route == "thread":
-            worker = threading.Thread(target=scale.zero_)
-            worker.start()
-            worker.join()
+            pool.apply(scale.zero_)
         elif route == "torchscript":
             scripted(scale)
         else:
             scale.set_(torch.ones(2))
         loss.backward()
 
-    result, report = checked(program)
-    assert result == outcome(program)
+    with ThreadPool(1) as pool:  # its thread is older than the check
+        result, report = checked(program)
+        assert result == outcome(program)
     assert labelled(report, "saved") == ["loss = (w * scale).sum()"]
     assert labelled(report, "write") == []
     assert "The write was not seen" in " ".join(report.errors[0].notes)

@@ -23,6 +23,7 @@ class Backward(NamedTuple):
     call: Call
     keeps_graph: bool
     accumulates: bool  # it adds to `.grad`s, which `autograd.grad` does not
+    hidden_from: frozenset[int]  # the checks of other tasks, which its own threads cannot tell
 
 
 @dataclass
@@ -35,7 +36,6 @@ class EngineRun:
     inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
     calls: CallRecorder
     outputs: Sequence[Any] = ()  # the tensors that it starts from
-    accumulates: bool = True  # it adds to `.grad`s, which `autograd.grad` does not
 
     @functools.cached_property
     def graph(self) -> graph.NodeCalls:

@@ -16,6 +16,7 @@ from inplace_magic.capture.torch_api.nodes import (
     add_brake,
     children,
     is_leaf_node,
+    next_node_number,
     node_number,
 )
 from inplace_magic.capture.torch_api.ops import tensors_in
@@ -39,11 +40,22 @@ def tag(result: Any, call: Call) -> list[Tensor]:
         base = base_of(tensor)
         if base is not None:
             _tag_node(base.grad_fn, call)
+    call.end_node = next_node_number()
     return tagged
 
 
+def tag_all_but(older: NodeCalls, result: Any, call: Call) -> list[Tensor]:
+    """`tag`, for a call whose nodes were made on another thread, and so have other numbers."""
+    made = [x for x in tensors_in(result) if x.grad_fn is not None and x.grad_fn not in older]
+    behind = walk([each.grad_fn for each in made], None, enter=lambda node, _: node not in older)
+    for node in inner_nodes(behind):
+        if node not in older:
+            node.metadata.setdefault(_CALL, call)
+    return made
+
+
 def _tag_node(node: Node | None, call: Call) -> bool:
-    if node is None or node_number(node) < call.first_node:
+    if node is None or not call.first_node <= node_number(node) < next_node_number():
         return False
     node.metadata[_CALL] = call
     if call.time % _BRAKE_EVERY == 0:
@@ -70,7 +82,7 @@ def walk(
 ) -> NodeCalls:
     """The nodes behind `roots`, nearest first. It goes no further where `enter` says False.
 
-    Only a call's outputs are tagged. Its other nodes are those numbered from its first on.
+    Only a call's outputs are tagged. Its other nodes are known by their numbers.
     """
     found = {root: call_of(root, journal) for root in roots if root is not None}
     queue = deque(found)
@@ -89,10 +101,10 @@ def walk(
             if is_leaf_node(child):
                 found[child] = None
                 continue
-            maker = call_of(child, journal)
-            if maker is None and call is not None and call.first_node <= node_number(child):
-                maker = call
-            found[child] = maker
+            if call is not None and call.covers(node_number(child)):
+                found[child] = child.metadata.get(_CALL, call)
+            else:
+                found[child] = call_of(child, journal)
             queue.append(child)
     return found
 
@@ -113,6 +125,11 @@ def leaves_behind(roots: Iterable[Node | None]) -> list[Tensor]:
     for node in waiting[::_BRAKE_EVERY]:
         add_brake(node)
     return leaves
+
+
+def is_since(node: Node, call: Call | None, number: int, time: int) -> bool:
+    """Whether it was made since then. Its call's time tells that for another thread's node too."""
+    return node_number(node) >= number or (call is not None and call.time >= time)
 
 
 def inner_nodes(graph: Iterable[Node]) -> Iterator[Node]:

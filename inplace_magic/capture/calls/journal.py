@@ -82,6 +82,7 @@ class Journal:
         if index not in self._calls:
             call = self._calls[index] = Call(first_node)
             call.site, call.counts, call.time = site, counts, time
+            call.end_node = first_node + site.node_count
         return self._calls[index]
 
     def clear(self) -> None:

@@ -27,7 +27,8 @@ from inplace_magic.capture.torch_api.tensors import is_wrapped
 class CallRecorder:
     """Records the calls of one thread, and answers which of them made a node."""
 
-    def __init__(self, boundary: CodeType | None) -> None:
+    def __init__(self, boundary: CodeType | None, thread: int = 0) -> None:
+        self.thread = thread
         self.boundary = boundary  # the code of the outermost frame that a stack includes
         self.tracker = Tracker(boundary)
         self.journal = Journal()
@@ -123,17 +124,14 @@ class CallRecorder:
     def settle(self) -> None:
         """Tag those of the journal's nodes that are still alive, and empty it."""
         if self.journal.entries:
-            oldest = self.journal.entries[0]
-            recent = []
-            for output in self.journal.every_output():
-                node = node_or_anchor(output)
-                if node is not None and node_number(node) >= oldest:
-                    recent.append(node)
-            self.walk(recent, enter=lambda node, _: node_number(node) >= oldest)
+            first_node, _, _, time = self.journal.entries[:4]
+            roots = map(node_or_anchor, self.journal.every_output())
+            self.walk(roots, enter=lambda node, call: graph.is_since(node, call, first_node, time))
         self.journal.clear()
 
     def _stamp(self, call: Call, site: Site) -> None:
         call.site = site
+        call.thread = self.thread
         call.time = tick()
         call.counts = self.tracker.counts if self.tracker.counting else ()
 

@@ -166,16 +166,22 @@ class Site:
 class Call:
     """One run of a site. It lives in the metadata of the nodes that it made, and dies with them.
 
-    All but `first_node` is set when the call is placed, which a call of no interest never is.
+    All but its nodes' numbers is set when the call is placed, which a call of no interest never is.
     """
 
-    __slots__ = ("counts", "first_node", "site", "time")
+    __slots__ = ("counts", "end_node", "first_node", "site", "thread", "time")
     site: Site
     counts: Counts
     time: int
 
     def __init__(self, first_node: int) -> None:
         self.first_node = first_node  # the number of the first node that it can have made
+        self.end_node = first_node  # and of the first that it cannot, once it has been tagged
+        self.thread = 0  # of the check, or else a number for the thread that the check has followed
+
+    def covers(self, number: int) -> bool:
+        """Each thread numbers its own nodes, so another's can be higher as well as lower."""
+        return self.first_node <= number < self.end_node
 
     @property
     def run_of_line(self) -> Hashable:

@@ -111,6 +111,8 @@ class FreedNodes(Detector):
         freeing = [each.call for each in since if not each.keeps_graph]
         first_of_each_line = {call.site.instruction: call for call in reversed(freeing)}
         made_in_check = node_number(node) >= self.services.calls.first_node
+        if saver.call is not None and saver.call.thread != self.services.calls.thread:
+            return FreedIncident(saver=saver)  # its number says nothing of when it was made
         if len(first_of_each_line) == 1 and made_in_check and len(freeing) < MAX_BACKWARDS:
             return FreedIncident(saver=saver, freed_by=freeing[0])
         return FreedIncident(saver=saver, suspects=list(first_of_each_line.values()))

@@ -76,8 +76,8 @@ class MissingGradient(Detector):
         self._loss = None
         if follower.follows:
             self._loss = follower.loss_of(outputs, call)
-            self._loss.accumulates = run.accumulates
-        if run.accumulates:
+            self._loss.accumulates = run.backward.accumulates
+        if run.backward.accumulates:
             self._forced.before_backward(call.site, outputs, self._loss)
             for lost in self._lost.values():
                 lost.before_backward(call)
@@ -88,8 +88,8 @@ class MissingGradient(Detector):
             return
         loss, self._loss = self._loss, None
         if follower.window.is_open:
-            follower.after_backward(call, loss, ended.roots if ended.accumulates else ())
-        if not ended.accumulates:
+            follower.after_backward(call, loss, ended.roots if ended.backward.accumulates else ())
+        if not ended.backward.accumulates:
             if loss is not None and not ended.backward.keeps_graph:
                 self._unfed.feed(loss.parameters)  # the author applies these by hand
             return
@@ -161,7 +161,7 @@ class MissingGradient(Detector):
     def _report(self, found: list[Shortfall]) -> None:
         for shortfall in found:
             incident = self._incident(shortfall)
-            for log in self.services.checks.logs:
+            for log in self.services.checks.concerned():
                 log.add([incident], ())
 
     def _incident(self, shortfall: Shortfall) -> MissingIncident:

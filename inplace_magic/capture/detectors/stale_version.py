@@ -81,6 +81,10 @@ class StaleIncident(OverwrittenIncident):
         tensor, saver = self.tensor, self.saver.node_number
         if tensor is None or saver is None or self.expected is None or self.found is None:
             return []
+        if self.backward and self.backward.thread:
+            return []  # the evidence has the backwards of the check's own thread
+        if self.saver.call and self.saver.call.thread:
+            return []
         seen = tracked_storage(tensor).write_log.since(tensor, self.expected).writes
         seen = [write for write in seen if (write.after or 0) <= self.found]
         count = self.found - self.expected - sum((x.after or 0) - (x.before or 0) for x in seen)

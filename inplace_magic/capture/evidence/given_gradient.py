@@ -52,7 +52,7 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
 def _frames_called_by_engine() -> list[FrameType]:
     """Outermost first. On an accelerator, they are all that the thread has."""
     inner = itertools.takewhile(
-        lambda frame: frame.f_code is not frames.ENGINE_ENTRY, outward_from(calling_frame())
+        lambda frame: not frames.starts_the_engine(frame.f_code), outward_from(calling_frame())
     )
     return [frame for frame in inner if not is_own(frame.f_code)][::-1]
 

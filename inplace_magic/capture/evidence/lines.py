@@ -35,7 +35,15 @@ def locate(call: Call, names: Names | None = None, box: int | None = None) -> To
     modules = modules_of(site, names) if names else ()
     stack = tuple(places.values())
     return TorchCall(
-        site.op, stack, modules, tuple(iterations), call.time, box, tuple(parts), id(site)
+        site.op,
+        stack,
+        modules,
+        tuple(iterations),
+        call.time,
+        box,
+        tuple(parts),
+        id(site),
+        call.thread,
     )
 
 

@@ -6,7 +6,8 @@ a graph needs it. So ops run without hooks until the first such write, and with 
 
 from __future__ import annotations
 
-from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.evidence.variables import tensors_near
 from inplace_magic.capture.intercept import custom_nodes, packing
 from inplace_magic.capture.monitor import Monitor
@@ -22,11 +23,13 @@ RELAX_EVERY = 16
 def relax(monitor: Monitor) -> None:
     """Go on without hooks, so that one early write does not slow the rest of a long run."""
     is_due = monitor.backwards.count % RELAX_EVERY == 0
-    if is_due and not monitor.checks.options.copies_saved_tensors:
+    if is_due and monitor.parent is None and not monitor.checks.options.copies_saved_tensors:
         monitor.hooking = False
 
 
 def adopt_live_graphs(monitor: Monitor) -> None:
+    if monitor.parent is not None:
+        return  # its own nodes have hooks, and another thread may be running the rest
     journal = monitor.calls.journal
     is_first = monitor.adopted_below is None
     running = [root for run in monitor.backwards.runs for root in run.roots]
@@ -36,13 +39,13 @@ def adopt_live_graphs(monitor: Monitor) -> None:
     if is_first:
         for log in monitor.checks.logs:
             outputs += tensors_near(log.namespace)
-    floor = monitor.adopted_below or 0
-    monitor.adopted_below = nodes.next_node_number()
+    floor, since = monitor.adopted_below or 0, monitor.adopted_at
+    monitor.adopted_below, monitor.adopted_at = nodes.next_node_number(), tick()
 
     def enter(node: Node, call: Call | None) -> bool:
         if call is None and not slots.SLOTS_ARE_OPEN:
             return False  # it may have the user's hooks, which a look at its slots would run
-        if nodes.node_number(node) < floor:
+        if not graph.is_since(node, call, floor, since):
             return False
         if slots.is_freed(node):
             return bool(running)  # a backward that is under way has yet to reach what is behind it

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError
@@ -14,7 +15,7 @@ from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api import modes, nodes
 from inplace_magic.capture.torch_api.nodes import EngineRequest
-from inplace_magic.capture.torch_api.ops import Args, Kwargs
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
 
 Engine = Callable[..., Any]
 
@@ -50,13 +51,14 @@ class _RunningBackward:
         call = Call(nodes.next_node_number())
         monitor.calls.place(call, "backward")
         monitor.calls.journal.saw_backward = True
-        self._backward = Backward(call, bool(request.keeps_graph), request.accumulates)
+        others = monitor.checks.tasks.of_other_tasks()
+        self._backward = Backward(call, bool(request.keeps_graph), request.accumulates, others)
         if self._outer is None:
             monitor.backwards.count += 1
         roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
         outermost = (self._outer or self._backward).call
         self._run = EngineRun(self._backward, outermost, roots, request.inputs, monitor.calls)
-        self._run.outputs, self._run.accumulates = request.outputs, request.accumulates
+        self._run.outputs = request.outputs
         if request.accumulates and self._outer is None:
             monitor.flows.begin_backward(call, roots, to_every_leaf=not request.inputs)
         elif request.accumulates:
@@ -105,6 +107,7 @@ class _RunningBackward:
 
     @guarded
     def _announce(self) -> None:
+        self._monitor.hear_of_other_threads()
         for detector in self._monitor.detectors:
             detector.before_backward(self._run)
 
@@ -139,7 +142,14 @@ class _RunningBackward:
 
     @guarded
     def _tag(self, gradients: Any) -> None:
-        self._monitor.calls.tag(self._backward.call, gradients)
+        calls, call = self._monitor.calls, self._backward.call
+        made_here = nodes.next_node_number() != call.first_node
+        if made_here and all(each.is_cpu for each in tensors_in(gradients)):
+            calls.tag(call, gradients)
+        else:  # an accelerator's part of a backward runs on a thread of its own
+            given = map(nodes.anchor, tensors_in(self._request.gradients))
+            older = calls.walk([*self._run.roots, *given])
+            calls.journal.remember(graph.tag_all_but(older, gradients, call))
 
 
 modes.never_compile(_RunningBackward.run, callees=False)

@@ -15,6 +15,7 @@ from inplace_magic.capture.intercept import (
     optimizers,
     packing,
     scripts,
+    threads,
     warning_places,
 )
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
@@ -138,6 +139,8 @@ PATCHES = patches.Patches(
         patches.SET_ATTRIBUTE: _assigning_through_the_mode,
         patches.REGISTER_SLOT_HOOKS: _sharing_the_slot,
         **dict.fromkeys(patches.SCRIPT_CALLS, scripts.recorded),
+        patches.START_THREAD: threads.starting_checked,
+        patches.SUBMIT_TASK: threads.submitting_checked,
         patches.SHOW_WARNING: warning_places.relocating,
         cuts.NEW_PARAMETER: lambda new: staticmethod(listening.making_a_leaf("Parameter", new)),
         cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),

@@ -59,13 +59,18 @@ def extent_of(tensor: Tensor) -> range:
 
 
 def memory_of(value: object) -> range | None:
-    """The addresses behind a tensor's whole storage, or the first behind a NumPy array."""
+    """The addresses behind a tensor's whole storage, or the first behind a NumPy array.
+
+    Off the CPU, a number that stands for the storage: on MPS, `data_ptr()` is only a handle.
+    """
     numpy = sys.modules.get("numpy")
     if numpy is not None and issubclass(type(value), numpy.ndarray):
         start = numpy.ndarray.__array_interface__.__get__(value)["data"][0]
         return range(start, start + 1)
     if isinstance(value, Tensor) and is_dense(value):
         storage = value.untyped_storage()
+        if not value.is_cpu:
+            return range(-id(storage), -id(storage) + 1)
         return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
     return None
 
@@ -160,6 +165,11 @@ def differs_within(part: Tensor, whole: Layout, copy: Tensor) -> bool:
 def is_all_zero(tensor: Tensor) -> bool:
     """False too where its values cannot be read."""
     return is_readable(tensor) and not tensor.any()
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """To read a value on an accelerator waits for its work, which a healthy step must not do."""
+    return tensor.is_cpu
 
 
 def size_in_bytes(tensor: Tensor) -> int:

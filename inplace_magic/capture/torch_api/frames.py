@@ -14,8 +14,6 @@ from inplace_magic.trace import TorchPart
 MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 # The code through which a torch function that is written in Python reaches a mode.
 DISPATCH: CodeType = torch.overrides.handle_torch_function.__code__
-# The code that starts the engine. On the CPU, hooks and custom backwards are called from there.
-ENGINE_ENTRY: CodeType = torch.autograd.graph._engine_run_backward.__code__
 # The code that calls a custom backward. Its variable `args` holds the gradients.
 CUSTOM_BACKWARD: CodeType = torch.autograd.function.BackwardCFunction.apply.__code__
 
@@ -61,6 +59,11 @@ def is_torch_function(callee: object) -> bool:
     if type(callee) not in (BuiltinFunctionType, FunctionType):
         return False
     return callee.__module__ in _FUNCTION_MODULES
+
+
+def starts_the_engine(code: CodeType) -> bool:
+    """On the CPU, hooks and custom backwards are called straight from such code."""
+    return "run_backward" in code.co_names
 
 
 def drops_its_input(code: CodeType) -> bool:

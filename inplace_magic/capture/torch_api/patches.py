@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401 (a target, which its package imports only on demand)
 import os
 import sys
 import threading
@@ -52,6 +53,8 @@ SCRIPT_CALLS = (
     Target("torch._C", "__call__", "ScriptFunction"),
     Target("torch._C", "__call__", "ScriptMethod"),
 )
+START_THREAD = Target("threading", "start", "Thread")
+SUBMIT_TASK = Target("concurrent.futures.thread", "submit", "ThreadPoolExecutor")
 SHOW_WARNING = Target("warnings", "_showwarnmsg")
 
 # These run none of the user's code. Each writes only to the tensors in the lists that it is given,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api.messages import VERSION_ERROR
-from inplace_magic.capture.torch_api.modes import unobserved
+from inplace_magic.capture.torch_api.modes import overrides_disabled, unobserved
 from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.capture.torch_api.tensors import version
 
@@ -66,12 +66,13 @@ def _size_text(tensor: Tensor) -> str:
 
 @functools.cache
 def _sample(anomaly_mode: bool) -> str:
-    """The installed release's own words, from a new thread, which has no hooks or modes."""
+    """The installed release's own words, from a new thread, which has no hooks."""
 
     def provoke() -> str:
-        result = torch.ones(1, requires_grad=True).exp()
-        result.detach().zero_()
-        return Slot(result.grad_fn, "result", 0, None).failure() or ""
+        with overrides_disabled():  # a running check follows the thread
+            result = torch.ones(1, requires_grad=True).exp()
+            result.detach().zero_()
+            return Slot(result.grad_fn, "result", 0, None).failure() or ""
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(provoke).result()

@@ -19,7 +19,7 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
-from inplace_magic.capture.torch_api.tensors import version_or_none
+from inplace_magic.capture.torch_api.tensors import storage_of, version_or_none
 from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
 from inplace_magic.trace import BackwardFlow, Flows, StepFlow
 
@@ -62,6 +62,7 @@ class FlowLog:
         self._backwards: dict[Site, _Line] = {}
         self._steps: dict[Site, _Line] = {}
         self._gradients: dict[int, _Gradient] = {}
+        self._zeroed: set[int] = set()  # the ids of storages, since the latest backward
         self._unfamiliar = 0  # lines that are in their first runs
         self._waited = 0
         self._running: _Line | None = None
@@ -89,6 +90,7 @@ class FlowLog:
 
     def end_backward(self, call: Call) -> None:
         self.recent.append(call)
+        self._zeroed.clear()
         line, self._running = self._running, None
         if line is None:
             return
@@ -118,12 +120,17 @@ class FlowLog:
                 continue
             line.parameters.add(number)
             gradient = self._gradients.get(number)
-            if gradient and _is_cleared(leaf, gradient.stamp):
+            if gradient and self._is_cleared(leaf, gradient.stamp):
                 self._forget(number)
             elif gradient:
                 line.uses.update(gradient.sites)
                 self._mark_used(number)
         self.name_new()
+
+    def note_zeroed(self, targets: Sequence[Tensor]) -> None:
+        """Where values cannot be read for free, this is how a `.grad` is seen to be cleared."""
+        if self._gradients:
+            self._zeroed.update(id(storage_of(each)) for each in targets)
 
     def flows(self, since: int) -> Flows:
         """Of the lines that have run after this time."""
@@ -167,8 +174,17 @@ class FlowLog:
             leaf = self.parameters.get(number)
             if leaf is not None and version_or_none(leaf) != gradient.weight_version:
                 self._mark_used(number)  # by an update that is no optimizer's
-            if leaf is None or _is_cleared(leaf, gradient.stamp):
+            if leaf is None or self._is_cleared(leaf, gradient.stamp):
                 self._forget(number)
+
+    def _is_cleared(self, leaf: Tensor, stamp: _Stamp) -> bool:
+        now = _stamp(leaf)
+        if now is None or leaf.grad is None:
+            return True
+        if now != stamp and values.is_free_to_read(leaf.grad):
+            return values.is_all_zero(leaf.grad)
+        storage = storage_of(leaf.grad)
+        return storage is not None and id(storage) in self._zeroed
 
     def _forget(self, number: int) -> None:
         for site in self._gradients.pop(number).sites:
@@ -187,10 +203,3 @@ class FlowLog:
 def _stamp(leaf: Tensor) -> _Stamp:
     gradient = leaf.grad if leaf.is_leaf else None
     return None if gradient is None else (id(gradient), version_or_none(gradient))
-
-
-def _is_cleared(leaf: Tensor, stamp: _Stamp) -> bool:
-    now = _stamp(leaf)
-    if now is None or leaf.grad is None:
-        return True
-    return now != stamp and values.is_all_zero(leaf.grad)

@@ -15,6 +15,7 @@ from inplace_magic.diagnose.causes.graphs import (
     SharedGraph,
     StoredGraphs,
 )
+from inplace_magic.diagnose.causes.threads import OtherThread
 from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep, OldGraph
 from inplace_magic.diagnose.causes.writes import (
     BufferRefresh,
@@ -37,6 +38,7 @@ __all__ = [
     "NeverEmptied",
     "OldGraph",
     "OtherSlice",
+    "OtherThread",
     "SameValues",
     "SharedGraph",
     "SliceLoop",

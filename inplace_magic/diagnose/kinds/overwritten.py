@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 from inplace_magic.code.source import Place
 from inplace_magic.diagnose import aliases, notes, wording
-from inplace_magic.diagnose.causes import TypedCause, graphs, loops, weights, writes
+from inplace_magic.diagnose.causes import TypedCause, graphs, loops, threads, weights, writes
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis, joining_label, write_moments
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
@@ -59,6 +59,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             last_cause,
             weights.old_graph(fault),
         ]
+        if other_thread := threads.other_thread(fault):
+            causes = [other_thread]
         names = {*variables.known, *more_names}
         if fault.writes:
             names.update(held_at(fault.writes[0]))

@@ -173,10 +173,9 @@ def test_a_custom_backward_is_called_from_the_engine_with_its_gradients():
         def backward(ctx, gradient):
             caller = sys._getframe(1)
             seen.extend([caller.f_code, caller.f_locals["args"][0] is gradient])
-            seen.append(caller.f_back and caller.f_back.f_code)
+            seen.append(frames.starts_the_engine(caller.f_back.f_code))
             return gradient
 
     seen = []
     Looking.apply(torch.ones(1, requires_grad=True)).backward()
-    assert seen[:2] == [frames.CUSTOM_BACKWARD, True]
-    assert seen[2] in (frames.ENGINE_ENTRY, None)  # the latter on a device's thread
+    assert seen == [frames.CUSTOM_BACKWARD, True, True]

@@ -1,6 +1,7 @@
 """Torch really calls each attribute that we replace, and gets its own back afterwards."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,3 +167,9 @@ def test_scripted_functions_and_modules_are_called_through_the_targets():
     assert called.name == "sin"
     ((called, _),) = calls_of(of_methods, lambda: module(leaf()))
     assert called.name == "forward"
+
+
+def test_threads_and_tasks_are_started_through_the_targets():
+    with ThreadPoolExecutor(1) as pool:
+        assert calls_of(patches.START_THREAD, lambda: pool.submit(int).result())
+        assert calls_of(patches.SUBMIT_TASK, lambda: list(pool.map(int, "1")))

@@ -1,0 +1,98 @@
+"""What differs on an accelerator, as far as a CPU can show it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from inplace_magic.capture.saved import values
+from tests.capture.helpers import checked, labelled
+
+WAITING_FOR_THE_DEVICE = {"aten::_local_scalar_dense", "aten::equal", "aten::nonzero"}
+
+
+def test_a_gradient_penalty_has_the_line_that_saved_for_it():
+    """With `tests.device_thread`, its nodes have another thread's numbers."""
+
+    def program():
+        for _ in range(500):
+            torch.ones(1, requires_grad=True).neg()
+        critic = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
+        rows = torch.randn(3, 2, requires_grad=True)
+        (slope,) = torch.autograd.grad(critic(rows).sum(), rows, create_graph=True)
+        critic[0].weight.data.mul_(2)
+        slope.square().sum().backward()
+
+    _, report = checked(program)
+    assert any("create_graph=True" in line for line in labelled(report, "saved"))
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_weights_that_are_saved_with_their_flat_buffer_give_one_finding(keep_going):
+    def with_both_saved():
+        flat, rows = torch.randn(2, 3), torch.randn(3, requires_grad=True)
+        weight = nn.Parameter(torch.empty(0))
+        weight.data = flat[0]  # as `flatten_parameters` does for cuDNN
+        loss = torch.lerp(rows, weight, flat[0].requires_grad_()).sum()
+        with torch.no_grad():
+            weight.add_(1)
+        loss.backward()
+
+    _, report = checked(with_both_saved, keep_going=keep_going)
+    assert [finding.kind for finding in report.findings] == ["saved-mutated"]
+
+
+def waits_of(program):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        program()
+    return sorted(each.name for each in profile.events() if each.name in WAITING_FOR_THE_DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_check_reads_no_value_in_a_healthy_step(set_to_none, monkeypatch):
+    monkeypatch.setattr(values, "is_free_to_read", lambda tensor: False)
+
+    def program():
+        model = nn.Sequential(
+            nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True), nn.Linear(3, 3)
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(5):
+            optimizer.zero_grad(set_to_none=set_to_none)
+            with torch.autocast("cpu"):
+                out = model(torch.randn(4, 3))
+                out += 1
+            out.float().square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+    assert waits_of(lambda: checked(program)) == waits_of(program)
+
+
+def test_a_gradient_is_seen_to_be_zeroed_where_it_cannot_be_read(monkeypatch):
+    monkeypatch.setattr(values, "is_free_to_read", lambda tensor: False)
+
+    def program():
+        weight = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        weight.sin().sum().backward()
+        optimizer.zero_grad(set_to_none=False)
+        weight.cos().sum().backward()
+        optimizer.step()
+
+    (step,) = checked(program)[1].flows.steps
+    assert step.backwards == (1,)
+
+
+@pytest.mark.slow
+def test_the_quick_capture_tests_pass_with_backward_on_a_devices_thread():
+    names = "accelerators flows hidden_calls silent threads unsaved writes"
+    files = [f"tests/capture/test_{name}.py" for name in names.split()]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.device_thread", "-qm", "not slow"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run([*command, *files], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]
