@@ -14,6 +14,7 @@ import pytest
 from inplace_magic.options import KEYWORDS, Options, add_flags
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
+from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ TITLE = "autograd-check"
 FLAG_PREFIX = "autograd-check-"
 MARKER = f"autograd_check({', '.join(f'{name}={value!r}' for name, value in KEYWORDS.items())})"
 
-_WATCHER: pytest.StashKey[VerifiableWatcher] = pytest.StashKey()
+# An attribute of the item, since pytest 6 has no stash.
+_WATCHER = "_autograd_check_watcher"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -66,7 +68,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         yield
     finally:
         watcher.stop()
-        item.stash[_WATCHER] = watcher
+        setattr(item, _WATCHER, watcher)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -81,11 +83,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, Any, None]:
-    watcher = item.stash.get(_WATCHER, None)
+    watcher: VerifiableWatcher | None = vars(item).pop(_WATCHER, None)
     if watcher is None:
         yield
         return
-    del item.stash[_WATCHER]
     report = watcher.report
     warnings_fail = bool(report.warnings and item.config.option.autograd_check_fail_on_warning)
     fails_it = call.excinfo is None and (warnings_fail or _went_unnoticed(report))
@@ -94,41 +95,81 @@ def pytest_runtest_makereport(
     if fails_it:
         # Before pytest makes its report, so that `xfail` and other plugins see a failure.
         with pytest.raises(pytest.fail.Exception) as failure:
-            pytest.fail(str(report), pytrace=False)
+            pytest.fail(_headline(report), pytrace=False)
         call.excinfo = failure
     result = (yield).get_result()
+    result.autograd_backwards = report.backwards  # an attribute travels from a pytest-xdist worker
     # A result that has passed may yet become a failure, by one of its subtests.
     if report.warnings and result.passed:
         result.autograd_warning = str(report)
     if report.errors or report.warnings:
-        result.autograd_check = str(report)  # an attribute travels from a pytest-xdist worker
-        if not (fails_it and call.excinfo is failure) and hasattr(result.longrepr, "addsection"):
+        result.autograd_check = str(report)
+        if hasattr(result.longrepr, "addsection"):  # for JUnit files and editors
             result.longrepr.addsection(TITLE, result.autograd_check)
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
+# A wrapper, so that it runs before pytest prints the failures, and again after.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter: Any) -> Generator[None, Any, None]:
     tests: dict[str, list[str]] = {}
     for result in terminalreporter.stats.get("failed", ()):
         if diagnosis := getattr(result, "autograd_check", None):
             tests.setdefault(diagnosis, []).append(result.nodeid)
+            _refer_to_summary(result)
     for result in terminalreporter.stats.get("passed", ()):
         if diagnosis := getattr(result, "autograd_warning", None):
             tests.setdefault(diagnosis, []).append(result.nodeid)
+    yield
     if tests:
         terminalreporter.section(TITLE)
     for diagnosis, names in tests.items():
         for name in names:
             terminalreporter.line(name, bold=True)
         terminalreporter.line(f"{diagnosis}\n")
+    _say_what_was_checked(terminalreporter)
+
+
+def _refer_to_summary(result: Any) -> None:
+    """Many tests can share one diagnosis, which the terminal shows only once."""
+    sections = getattr(result.longrepr, "sections", [])
+    for index, (title, _, separator) in enumerate(sections):
+        if title == TITLE:
+            sections[index] = title, "The diagnosis is at the end of the output.", separator
+
+
+def _say_what_was_checked(terminalreporter: Any) -> None:
+    """A suite that never calls backward passes too, and that must not look like an all-clear."""
+    backwards: dict[str, int] = {}
+    for results in terminalreporter.stats.values():
+        for result in results:
+            if hasattr(result, "autograd_backwards"):
+                backwards[result.nodeid] = result.autograd_backwards
+    config = terminalreporter.config
+    if not backwards and (config.option.collectonly or not _checks_every_test(config)):
+        return
+    total = sum(backwards.values())
+    line = (
+        f"{TITLE}: checked {counted(len(backwards), 'test')} and {counted(total, 'backward call')}"
+    )
+    if not total:
+        line += ", so no gradient was tested"
+    terminalreporter.line(line, yellow=not total)
 
 
 def _is_checked(item: pytest.Item) -> bool:
     if item.config.pluginmanager.has_plugin(RERUN_PLUGIN):
         return False
-    option = item.config.option
-    every_test = option.autograd_check or option.autograd_check_verify
-    every_test = every_test or option.autograd_check_fail_on_warning
-    return bool(every_test or item.get_closest_marker("autograd_check"))
+    return _checks_every_test(item.config) or bool(item.get_closest_marker("autograd_check"))
+
+
+def _checks_every_test(config: pytest.Config) -> bool:
+    option = config.option
+    flags = (
+        option.autograd_check,
+        option.autograd_check_verify,
+        option.autograd_check_fail_on_warning,
+    )
+    return any(flags) and not config.pluginmanager.has_plugin(RERUN_PLUGIN)
 
 
 def _has_failed(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
@@ -147,6 +188,12 @@ def _with_verdicts(item: pytest.Item, watcher: VerifiableWatcher, seconds: float
 def _went_unnoticed(report: Report) -> bool:
     """Whether there is an error that raised nothing. One that raised was expected by the test."""
     return any(finding.kind == "silent" or finding.true_gradient for finding in report.errors)
+
+
+def _headline(report: Report) -> str:
+    """Why a test fails that raised nothing. The diagnosis follows in a section of its own."""
+    finding = (*report.errors, *report.warnings)[0]
+    return f"{TITLE}: {finding.message}"
 
 
 def _options(item: pytest.Item) -> Options:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from rich.console import Console
+from rich.text import Text
 
 from inplace_magic.own_faults import is_strict
 from inplace_magic.render.text import render_text
@@ -24,7 +25,13 @@ def print_report(report: Report, stream: TextIO) -> None:
     width = WIDEST
     if console.is_terminal:
         width = min(console.width, WIDEST)
-    write(render_text(report, width=width, color=color), stream)
+    text = render_text(report, width=width, color=color)
+    if color and console.legacy_windows:
+        # Such a console shows an escape sequence as text. Rich colours it through Windows' API.
+        with contextlib.suppress(OSError, ValueError):
+            console.print(Text.from_ansi(_encodable(text, stream)), soft_wrap=True)
+    else:
+        write(text, stream)
 
 
 def say(message: str) -> None:
@@ -34,10 +41,14 @@ def say(message: str) -> None:
 
 def write(text: str, stream: TextIO) -> None:
     """In a single call, so that ranks that share a terminal do not interleave."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"
     with contextlib.suppress(OSError, ValueError):  # the reader has gone, or the stream is closed
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.write(_encodable(text, stream) + "\n")
         stream.flush()
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 @contextlib.contextmanager

@@ -107,17 +107,20 @@ def test_the_flag_diagnoses_every_failure_and_fails_silent_faults(tmp_path, work
     output, failures = run_suite(tmp_path, "--autograd-check", *workers)
     assert failures.keys() == {*MARKED, *UNMARKED, "unrelated"}
     assert "3 passed, 1 xfailed" in output
-    summary = output.partition("= autograd-check =")[2].partition("short test summary")[0]
+    summary = output.partition("= autograd-check =")[2]
     for name, write in (MARKED | UNMARKED).items():
         assert write in failures[name].partition("error[")[2]
         assert write in summary.partition(f"::test_{name}\n")[2]
     assert "error[" not in failures["unrelated"]
     assert "_pytest" not in summary
+    assert output.count("error[") == summary.count("error[")
+    assert "\nautograd-check: checked 13 tests and " in summary
     assert "the marker takes only these keywords" in output
 
 
 def test_without_the_flag_only_marked_tests_are_checked(tmp_path):
-    _, failures = run_suite(tmp_path)
+    output, failures = run_suite(tmp_path)
+    assert output.splitlines()[-2] == "autograd-check: checked 4 tests and 4 backward calls"
     assert {name for name, text in failures.items() if "error[" in text} == MARKED.keys()
     assert "silent" not in failures
 
@@ -134,3 +137,14 @@ def test_light():
     words = ["-m", "pytest", "-p", "inplace_magic.pytest_plugin"]
     done = run(sys.executable, *words, cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert done.returncode == 0, done.stdout
+    assert "autograd-check" not in done.stdout
+
+
+@pytest.mark.slow
+def test_a_suite_that_calls_no_backward_is_told_so_even_without_the_stash_of_pytest_7(tmp_path):
+    (tmp_path / "older.py").write_text("import pytest\ndel pytest.StashKey\n")
+    (tmp_path / "test_shape.py").write_text("def test_shape():\n    assert len([0]) == 1\n")
+    words = ["-m", "pytest", "-p", "older", "-p", "inplace_magic.pytest_plugin", "--autograd-check"]
+    done = run(sys.executable, *words, cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "checked 1 test and 0 backward calls, so no gradient was tested" in done.stdout

@@ -36,7 +36,7 @@ def pytest_summary(tmp_path_factory):
     ]
     (folder / "test_faults.py").write_text(IMPORTS + "".join(tests))
     output = run(sys.executable, "-m", "pytest", "--autograd-check", cwd=folder).stdout
-    summary = output.partition("= autograd-check =")[2].partition("short test summary")[0]
+    summary = output.partition("= autograd-check =")[2].partition("autograd-check: checked")[0]
     _, *parts = re.split(r"^test_faults.py::test_(\w+)$", summary, flags=re.MULTILINE)
     assert len(parts) == 2 * 5
     return dict(zip(parts[::2], parts[1::2], strict=True))
