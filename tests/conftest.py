@@ -66,3 +66,15 @@ def process_group(monkeypatch):
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def default_device():
+    """With DEVICE=cuda in the environment, the tests make their tensors there."""
+    if "DEVICE" not in os.environ:
+        yield
+        return
+    import torch
+
+    with torch.device(os.environ["DEVICE"]):
+        yield

@@ -1,6 +1,8 @@
 """What a check costs, as ratios to plain PyTorch that are measured in one run.
 
 python -m tests.benchmarks.overhead [WORKLOAD ...] [--modes MODE ...] [--no-memory]
+
+With DEVICE=cuda in the environment, the models run there, and only their time is measured.
 """
 
 import argparse
@@ -23,6 +25,7 @@ import torch
 import inplace_magic
 from tests.benchmarks.workloads import WORKLOADS, Recurrent, regression
 
+DEVICE = torch.device(os.environ.get("DEVICE", "cpu"))
 KERNEL_DEPTH = 20
 WARM_UP_STEPS = 3
 CLOSE_TO_PLAIN = ("plain", "empty-mode", "default", "later-steps")  # timed in every round
@@ -46,17 +49,25 @@ MODES = {
 }
 
 
+def clock():
+    """CPU time, or wall time once an accelerator is in use and has finished its work."""
+    if DEVICE.type == "cpu":
+        return time.process_time()
+    torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
 def timed(mode, step, steps, depth=KERNEL_DEPTH):
-    """CPU seconds, leaving the check and building its report included."""
+    """Seconds, leaving the check and building its report included."""
     if depth:
         return timed(mode, step, steps, depth - 1)
     if mode == "later-steps":
         return timed_after_first_steps(step, steps)
     # A copy of the code is as strange to the checker as a cell that has just been typed.
     cell = FunctionType(train.__code__.replace(), globals()) if mode == "first-run" else train
-    started = time.process_time()
+    started = clock()
     cell(mode, step, steps)
-    return time.process_time() - started
+    return clock() - started
 
 
 def timed_after_first_steps(step, steps):
@@ -64,9 +75,9 @@ def timed_after_first_steps(step, steps):
     with inplace_magic.check():
         for number in range(WARM_UP_STEPS + steps):
             if number == WARM_UP_STEPS:
-                started = time.process_time()
+                started = clock()
             step()
-        return time.process_time() - started
+        return clock() - started
 
 
 def train(mode, step, steps):
@@ -78,7 +89,9 @@ def train(mode, step, steps):
 def time_ratios(workload, modes):
     build, steps, rounds = WORKLOADS[workload]
     torch.manual_seed(0)
-    step, order, usable = build(), random.Random(0), []
+    with DEVICE:
+        step = build()
+    order, usable = random.Random(0), []
     for mode in modes:
         try:
             timed(mode, step, WARM_UP_STEPS)
@@ -172,9 +185,9 @@ def main():
     print(f"torch {torch.__version__}, one thread; medians of ratios to plain, with quartiles")
     for workload in options.workloads or WORKLOADS:
         memory = sys.platform == "linux" and not options.no_memory
-        memory = memory and not workload.startswith("rnn")
+        memory = memory and DEVICE.type == "cpu" and not workload.startswith("rnn")
         report_workload(workload, ["plain", *options.modes], memory)
-    if not options.workloads:
+    if not options.workloads and DEVICE.type == "cpu":
         report_growth()
         if sys.platform == "linux":
             report_long_run()

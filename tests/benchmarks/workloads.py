@@ -17,7 +17,7 @@ class Recurrent(nn.Module):
 
 
 class RecurrentWithBuffer(Recurrent):
-    """Writes to memory that the graph shares, so every op runs under the saved-tensor hooks."""
+    """Writes in every iteration to a buffer that has a live view."""
 
     def forward(self, sequence):
         state = torch.zeros_like(sequence[0])
