@@ -54,7 +54,7 @@ def words_for(kind: Kind) -> Words:
             )
         case "no-gradient":
             return Words(
-                lead="No gradient",
+                lead="Missing gradient",
                 chip="gets no gradient",
                 nameless="part of the graph",
                 write="gradient stops",

@@ -10,7 +10,7 @@ from inplace_magic.quantities import format_bytes
 from inplace_magic.render.graph.folding import MOST_BOXES
 from inplace_magic.render.graph.memory import Memory
 from inplace_magic.render.graph.view import FIRST_VIEW, Request, Viewer
-from inplace_magic.report import Box, Graph, TensorInfo
+from inplace_magic.report import Box, Finding, Graph, Label, TensorInfo
 from tests.explorer.samples import fault, kept, long_loop, op, two_faults
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -187,6 +187,19 @@ def test_two_runs_of_one_backward_say_which_iteration_they_are():
     boxes = (*chain([{}]), first, second)
     view = Viewer(Graph(boxes), [fault(*boxes)]).view(Request())
     assert [node.rows[0][1] for node in view.nodes[1:]] == ["iteration 2 / 1", "iteration 2 / 2"]
+
+
+def test_only_what_has_no_way_round_a_cut_is_drawn_as_cut_off():
+    boxes = (
+        op(0, "linear", (), 2, parameters=("trunk.weight",)),
+        op(1, "linear", (0,), 3, parameters=("branch.weight",)),
+        op(2, "detach", (1,), 4),
+        op(3, "add", (0, 2), 5),
+        Box(4, "backward", "backward", (3,)),
+    )
+    labels = Label("cut", "cell", 4, box=2), Label("needed", "cell", 6, box=4)
+    view = Viewer(Graph(boxes), [Finding("no-gradient", "warning", "", labels)]).view(Request())
+    assert [node.span[0] for node in view.nodes if "cut-off" in node.classes] == [1]
 
 
 def test_sizes_are_short():

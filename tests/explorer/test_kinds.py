@@ -13,7 +13,7 @@ LEADS_AND_CHIPS = {
     "view-write": ("Write refused", "gate cannot be written to"),
     "freed-graph": ("Graph already freed", "graph freed"),
     "silent": ("Silently wrong gradient", "gate changed unnoticed"),
-    "no-gradient": ("No gradient", "gate gets no gradient"),
+    "no-gradient": ("Missing gradient", "gate gets no gradient"),
 }
 
 

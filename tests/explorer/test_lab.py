@@ -481,6 +481,26 @@ def test_a_gan_fits_the_first_view_and_its_networks_can_be_told_apart(lab, width
         lab.page.set_viewport_size(size)
 
 
+def test_a_missing_gradient_shows_its_cut_and_what_lies_behind_it(lab):
+    cell = """\
+%%autograd_check
+for _ in range(3):
+    fake = gen(torch.randn(64, 8)).detach()
+    bce(disc(fake), ones).backward()
+    opt_g.step()"""
+    root = lab.explorer(GAN[0], cell)
+    expect(root.locator(".im-headline")).to_contain_text("no gradient reached gen")
+    expect_line(root, 3)
+    expect(box(root, "detach")).to_contain_text("gradient stops")
+    expect(box(root, "cut off")).to_contain_text(["gen.a.weight", "gen.b.weight"])
+    expect(root.locator(".node.cut-off")).to_have_count(3)
+    expect(root).not_to_contain_text("write")
+    assert all(in_view(node, root) for node in root.locator(".node").all())
+    assert faint_text(root) == []
+    action(root, "memory").click()
+    expect(root.locator(".im-legend")).to_contain_text("saved was not recorded")
+
+
 def test_search_ranks_classes_and_indexed_modules_and_zooms_to_the_box(lab):
     root, keys = lab.explorer(*MODELS["GPT-2"]), lab.page.keyboard
     search, hits = root.get_by_role("combobox", name="Search"), root.locator("[role=option]")

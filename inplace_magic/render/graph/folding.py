@@ -108,6 +108,16 @@ def path_to_damage(findings: Sequence[Finding], outline: Outline) -> list[int]:
     return sorted(before | ends | (_reach(faults, outline.users) & to_backward))
 
 
+def cut_off(finding: Finding, outline: Outline) -> set[int]:
+    """The boxes from which every way to the finding's backward leads through one of its cuts."""
+    cuts = {outline.position[box] for box in boxes_of(finding, "cut")}
+    if not cuts:
+        return set()
+    ends = {outline.position[box] for box in boxes_of(finding, "needed")}
+    uncut = [() if at in cuts else inputs for at, inputs in enumerate(outline.inputs)]
+    return _reach(cuts, outline.inputs) - _reach(ends, uncut) - cuts
+
+
 def _reach(start: set[int], edges: Sequence[Sequence[int]]) -> set[int]:
     seen, stack = set(start), list(start)
     while stack:

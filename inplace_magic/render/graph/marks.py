@@ -24,6 +24,7 @@ class Mark:
     text: str
     number: int | None = None  # only in the finding that is being shown
     latent: bool = False
+    is_cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,8 @@ def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Mar
         texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
         step = number if shown else None
         if label.box is not None and label.role == "cut":  # it is drawn as a write is
-            yield label.box, Mark(index, "write", f"✂ {words.write} · line {label.line}", step)
+            text = f"✂ {words.write} · line {label.line}"
+            yield label.box, Mark(index, "write", text, step, is_cut=True)
         elif label.box is not None and label.role in texts:
             yield label.box, Mark(index, label.role, texts[label.role], step, latent)
     for box in finding.damaged:

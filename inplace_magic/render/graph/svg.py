@@ -23,11 +23,16 @@ def draw(view: View, layout: Layout, *, standalone: bool = False) -> str:
     left = min([0, *(x - LABEL_WIDTH / 2 for x, _ in labels)]) - _MARGIN
     right = max([layout.width, *(x + LABEL_WIDTH / 2 for x, _ in labels)]) + _MARGIN
     bottom = max([layout.height, *(y for _, y in labels)]) + _MARGIN
+    edges = [
+        (Curve(layout.splines[tail, head]), "cut-off" in view.nodes[tail].classes)
+        for tail, head in view.edges
+        if (tail, head) in layout.splines
+    ]
     sizes = [node.contents.kept_bytes for node in view.nodes]
     return assets.template("graph.svg").render(
         frame=[round(length) for length in (left, -_MARGIN, right - left, bottom + _MARGIN)],
         nodes=zip(view.nodes, boxes, [shade(size, max(sizes)) for size in sizes], strict=True),
-        edges=[Curve(layout.splines[edge]) for edge in view.edges if edge in layout.splines],
+        edges=edges,
         arrows=arrows,
         style=assets.picture_style() + assets.dark_picture_style() if standalone else None,
         format_bytes=format_bytes,

@@ -15,6 +15,7 @@ from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.folding import (
     MOST_BOXES,
     Folding,
+    cut_off,
     neighbours,
     path_to_damage,
     story,
@@ -103,7 +104,7 @@ class Viewer:
 
     def view(self, request: Request) -> View:
         folding, position = self.foldings[request.scope], self.outline.position
-        marks = marks_by_position(self.findings, request.finding, position)
+        marks = self._marks(request.finding)
         spans = folding.spans(folding.opened(self._first_cuts(request, marks), request.opened))
         nodes = tuple(self._node(request.scope, span, marks) for span in spans)
         alone = {node.span[0]: index for index, node in enumerate(nodes) if node.box}
@@ -115,6 +116,15 @@ class Viewer:
             if arrow.write in alone and arrow.saved in alone
         )
         return View(nodes, _edges(nodes), tuple(dict.fromkeys(drawn)))
+
+    def _marks(self, shown: int) -> dict[int, list[Mark]]:
+        outline = self.outline
+        marks = marks_by_position(self.findings, shown, outline.position)
+        if self.findings:
+            for at in cut_off(self.findings[shown], outline):
+                text = "✕ cut off" if outline.boxes[at].parameters else ""
+                marks.setdefault(at, []).append(Mark(shown, "cut-off", text))
+        return marks
 
     def _first_cuts(self, request: Request, marks: Mapping[int, list[Mark]]) -> set[int]:
         folding = self.foldings[request.scope]
@@ -181,7 +191,7 @@ class Viewer:
 def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Contents) -> Node:
     box = captions.as_named(outline, span[0])
     rows = [("detail", captions.parameter_names(box, outline))]
-    if marks:
+    if any(mark.role != "cut-off" for mark in marks):
         rows.append(("detail", captions.whereabouts(box)))
     rows += [(mark.role, mark.text) for mark in marks]
     classes = [mark.role for mark in marks]
@@ -189,11 +199,14 @@ def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Con
         classes.append(box.kind)
     if marks and all(mark.latent for mark in marks):
         classes.append("latent")
+    shape = captions.shape(box.tensor)
+    if any(mark.is_cut for mark in marks):  # it is of what went in, and would read as the result's
+        shape = ""
     return Node(
         span,
         box,
         _fit(captions.box_title(box, _LONGEST_TITLE)),
-        _fit(captions.shape(box.tensor)),
+        _fit(shape),
         tuple((style, _fit(text)) for style, text in rows if text),
         tuple(classes),
         tuple(marks),
@@ -214,6 +227,9 @@ def _fold_node(span: Span, outline: Outline, hidden: Sequence[Mark], contents: C
         rows.append(("saved", f"{sign} {spoiled:,} damaged inside"))
     if writes := sum(mark.role == "write" for mark in hidden):
         rows.append(("write", f"✎ {counted(writes, 'write')} inside"))
+    if sum(mark.role == "cut-off" for mark in hidden) == contents.count:
+        classes.append("cut-off")
+        rows.append(("cut-off", "✕ cut off"))
     aside = counted(contents.count, "op")
     return Node(span, None, _fit(f"⊞ {title}"), aside, tuple(rows), tuple(classes), (), contents)
 

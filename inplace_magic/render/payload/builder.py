@@ -47,6 +47,8 @@ class PayloadBuilder:
         if self.viewer:
             boxes, kept = len(self.viewer.outline.boxes), format_bytes(self.viewer.memory.total)
             why = _freed(self.viewer) or " Shared storage counts once, and parameters not at all."
+            if any(finding.kind == "no-gradient" for finding in self.findings):
+                why += " What the ops around a missing gradient saved was not recorded."
             memory = f"{kept} kept for backward.{why}"
         return {
             "headline": self.headline(),

@@ -53,6 +53,7 @@ def _label(label: Label, number: int | None, places: Places) -> Payload:
     one_line = label.end_line in (None, label.line)
     return {
         "role": "write" if label.role == "cut" else label.role,  # the line to blame, either way
+        "name": label.role,
         "number": number,
         "message": label.message or label.role,
         "place": places.place(label.source, label.line),

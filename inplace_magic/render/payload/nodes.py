@@ -31,6 +31,7 @@ def node_data(node: Node, outline: Outline, places: Places) -> Payload:
     return {
         "span": node.span,
         "folded": box is None,
+        "isCutOff": "cut-off" in node.classes,
         "title": title,
         "place": next(iter(places.places(lines)), None),
         "lines": places.places(sorted(node.contents.lines)),

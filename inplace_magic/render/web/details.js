@@ -45,6 +45,8 @@ export function legend(store) {
       any("latent") && entry("latent", "▲", "not needed yet"),
       findings.some(({ isCut }) => !isCut) && entry("write", "✎", "write"),
       findings.some(({ isCut }) => isCut) && entry("write", "✂", "gradient stops"),
+      store.scene.nodes.some(({ isCutOff }) => isCutOff) &&
+        entry("edge", "┄", "backward does not get here"),
       store.scene.nodes.some(({ folded }) => folded) && entry("fold", "⊞", "folded"),
       entry("edge", "↓", "forward pass"),
     );

@@ -111,7 +111,7 @@ function momentCard({ role, number, text, version, place }, store) {
 }
 
 /** @param {Label} label @param {Store} store */
-function callStack({ role, number, place, stack }, store) {
+function callStack({ role, name, number, place, stack }, store) {
   /** @type {Frame[][]} */
   const runs = [];
   for (const frame of stack) {
@@ -134,7 +134,7 @@ function callStack({ role, number, place, stack }, store) {
     "summary",
     { "data-role": store.tone(role) },
     step(number),
-    role,
+    name,
     soft(` · ${store.name(place)}`),
   );
   return h("details", {}, summary, h("div", { class: "im-stack" }, ...rows));

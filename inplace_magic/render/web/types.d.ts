@@ -45,6 +45,8 @@ export interface Finding {
 }
 
 export interface Label {
+  /** Its role in the report. A cut is drawn as a write is. */
+  name: string;
   role: string;
   number: number | null;
   message: string;
@@ -120,6 +122,7 @@ export interface Scene extends SceneRequest {
 export interface GraphNode {
   span: Span;
   folded: boolean;
+  isCutOff: boolean;
   title: string;
   place: Place | null;
   lines: Place[];
