@@ -18,7 +18,7 @@ from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
 _STATIC_BOXES = 16  # an image cannot be panned, so it has fewer than the widget
-_STATIC_COLUMNS = 76  # of text, which fit beside JupyterLab's side bar in a window of 900 px
+_STATIC_COLUMNS = 72  # which fit beside JupyterLab's side bar at 900 px, in type of 10 px
 _LEGIBLE_ZOOM = 0.84  # at which the picture's smallest type is 9 px high
 
 

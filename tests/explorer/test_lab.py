@@ -570,6 +570,8 @@ def test_a_reopened_notebook_has_a_legible_report_and_says_what_to_do(
     expect(static).to_contain_text('"model not found", run the cell again')
     expect(static.get_by_text("Go to:")).to_be_hidden()
     assert is_unwrapped(static.locator("pre"))
+    if trusted:  # or JupyterLab drops the rule that fits the type, and the text scrolls sideways
+        assert static.locator("pre").evaluate("(pre) => pre.scrollWidth <= pre.clientWidth")
     assert image_zoom(static.locator("img")) * 11 >= 9
     assert is_dark(static.locator("img"))
     tab.context.close()
