@@ -37,12 +37,13 @@ def _is_outdated(code: CodeType, identity: int, text: str) -> bool:
 
 
 def _facts(code: CodeType) -> set[Hashable]:
-    """Each name and operator, with where it stands."""
-    return {
-        (each.positions, each.argval)
-        for each in dis.get_instructions(code)
-        if each.opcode in _NAMING
-    }
+    """Each name, operator and number, with where it stands."""
+    facts: set[Hashable] = set()
+    for each in dis.get_instructions(code):
+        is_number = each.opname.startswith("LOAD_") and type(each.argval) in (bool, int, float)
+        if each.opcode in _NAMING or is_number:
+            facts.add((each.positions, repr(each.argval)))
+    return facts
 
 
 @functools.lru_cache(maxsize=64)

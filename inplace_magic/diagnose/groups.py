@@ -39,11 +39,12 @@ def _without_echoes(examined: Group) -> Group:
     The buffer has a version counter of its own, but the write is one that PyTorch notices.
     """
     noticed = {_story(each) for each in examined if isinstance(each.fault, SavedMutated)}
-    return [
-        each
-        for each in examined
-        if not (isinstance(each.fault, SilentWrite) and each.saved_by and _story(each) in noticed)
-    ]
+    kept = []
+    for each in examined:
+        by_alias = isinstance(each.fault, SilentWrite) and each.fault.route == "data"
+        if not (by_alias and each.saved_by and _story(each) in noticed):
+            kept.append(each)
+    return kept
 
 
 def _story(diagnosis: KindDiagnosis) -> tuple[object, ...]:

@@ -142,3 +142,13 @@ def test_a_file_that_was_edited_after_its_import_is_blamed_only_if_its_code_ran(
         assert labelled(report, "caller")
         assert not finding.fixes
         assert "bias" not in str(report)
+
+
+def test_a_tensor_that_each_iteration_makes_anew_is_not_said_to_be_filled_by_the_loop():
+    def program():
+        for _ in range(3):
+            hidden = torch.ones(4, requires_grad=True).tanh()
+            hidden[0] = 0
+            hidden.sum().backward()
+
+    assert checked(program)[1].errors[0].causes == ()

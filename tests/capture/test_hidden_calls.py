@@ -176,3 +176,14 @@ def test_no_backward_is_blamed_where_it_is_not_known_which_added_to_the_grad():
 
     _, report = checked(program)
     assert (len(report.errors), labelled(report, "write")) == (1, [])
+
+
+def test_a_write_under_vmap_gets_its_line():
+    def shifted(row):
+        result = row.exp()
+        result += 1
+        return result
+
+    rows = torch.ones(2, 3, requires_grad=True)
+    _, report = checked(lambda: torch.vmap(shifted)(rows).sum().backward())
+    assert labelled(report, "write") == ["result += 1"]

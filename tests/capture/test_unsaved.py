@@ -31,6 +31,7 @@ class Halving(torch.autograd.Function):
 
 def hooked(tensor, in_place):
     def halve(gradient):
+        gradient = gradient.contiguous()
         if in_place and 0 not in gradient.stride():
             gradient.mul_(0.5)
             return gradient
@@ -266,3 +267,50 @@ def test_an_unmarked_write_is_reported_exactly_when_marking_changes_the_gradient
     assert_identical(result, outcome(lambda: program(False)))
     assert torch.equal(result, true) == (used != "input")
     assert labelled(report, "write") == ["tensor[0] *= 2"] * (used == "input")
+
+
+def test_a_change_that_the_other_branch_drops_does_no_harm():
+    def program():
+        hidden = torch.randn(6, requires_grad=True).relu()
+        side = hidden * 2
+        side.register_hook(lambda gradient: gradient.masked_fill_(hidden == 0, 0))
+        ((hidden + side) * torch.randn(6)).sum().backward()
+
+    assert not checked(program)[1].findings
+
+
+def test_a_hook_that_works_on_its_own_clone_is_healthy():
+    def halve(gradient):
+        gradient = gradient.clone()
+        flat = gradient.view(-1)
+        flat[0].mul_(0.5)
+        return gradient
+
+    def program():
+        weight = torch.ones(2, 2, requires_grad=True)
+        main, side = weight.exp(), weight.sin()
+        side.register_hook(halve)
+        (main + side).square().sum().backward()
+        return weight.grad
+
+    assert_unchanged_and_quiet(program)
+
+
+def test_a_gradient_that_autograd_grad_will_return_is_another_holder():
+    def program():
+        weight = torch.ones(4, requires_grad=True)
+        hidden = weight.sin()
+        hidden.register_hook(lambda gradient: gradient.mul_(2))
+        shifted = hidden.view(2, 2) + 1
+        torch.autograd.grad(shifted.square().sum(), [weight, shifted])
+
+    assert checked(program)[1].errors[0].gradient_error == pytest.approx(1)
+
+
+def test_marking_an_input_is_no_further_write():
+    def program():
+        DoubleFirst.apply(torch.ones(2, requires_grad=True).exp(), True).sum().backward()
+
+    _, report = checked(program)
+    assert set(labelled(report, "write")) == {"tensor[0] *= 2"}
+    assert not any("not seen" in note for note in report.errors[0].notes)

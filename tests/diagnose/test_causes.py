@@ -235,6 +235,7 @@ def test_every_cause_has_a_story():
     told = {story[1] for story in STORIES.values()}
     told.add(causes.OldGraph)  # it has no advice of its own, and is tested below
     told.add(causes.LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
+    told.add(causes.OtherThread)  # `tests/capture/test_threads.py`
     assert told | from_a_graph == set(causes.TypedCause.__subclasses__())
 
 

@@ -95,7 +95,7 @@ def _judge(run: EngineRun, written: _Written, target: Tensor) -> UnsavedIncident
     if now is None or not values.differ(written.before, now):
         return None
     edge = written.node, written.given.result_number
-    sharer = sharer_of(run, edge, values.changed_elements(written.before, now))
+    sharer = sharer_of(run, edge, written.before, now)
     if sharer is None:
         return None
     return UnsavedIncident(

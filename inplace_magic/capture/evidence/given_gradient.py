@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import itertools
 from types import FrameType
 from typing import NamedTuple
@@ -31,20 +30,20 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
     called = _frames_called_by_engine()
     if not called:
         return None
-    storage = tensors.storage_of(target)
     is_custom = called[0].f_code is frames.CUSTOM_BACKWARD
+    storage = tensors.storage_of(target)
+    variables = [list(locals_of(frame).values()) for frame in called]
+    visible = [x for x in tensors_in(variables) if tensors.storage_of(x) is storage]
+    # While a hook runs, the engine holds the gradient itself.
+    if tensors.other_holders(target, *visible) <= (0 if is_custom else 1):
+        return None
     if is_custom:
-        arguments = list(locals_of(called[0])["args"])
-    else:
-        arguments = list(tensors_in(_arguments_as_given(called[0])))
-    for position, tensor in enumerate(arguments):
-        if not isinstance(tensor, Tensor) or tensors.storage_of(tensor) is not storage:
-            continue
-        # While a hook runs, the engine holds the gradient itself.
-        if tensors.other_holders(tensor) <= (0 if is_custom else 1):
-            return None
-        number = position if is_custom else _result_like(tensor, node)
-        if number is not None:
+        numbered = list(enumerate(locals_of(called[0])["args"]))
+    else:  # its parameter may have been given a view of the gradient by now
+        candidates = [*visible, *map(tensors.base_or_self, visible)]
+        numbered = [(_result_like(each, node), each) for each in candidates]
+    for number, tensor in numbered:
+        if number >= 0 and isinstance(tensor, Tensor) and tensors.storage_of(tensor) is storage:
             return tensor, Given(number, _receiver(called, tensor))
     return None
 
@@ -57,23 +56,11 @@ def _frames_called_by_engine() -> list[FrameType]:
     return [frame for frame in inner if not is_own(frame.f_code)][::-1]
 
 
-def _arguments_as_given(frame: FrameType) -> list[object]:
-    """Without any whose name may stand for a new tensor by now. `g *= 2` keeps its tensor."""
-    code = frame.f_code
-    rebound: set[str] = set()
-    for previous, each in itertools.pairwise(dis.get_instructions(code)):
-        is_augmented = previous.opname == "BINARY_OP" and previous.argrepr.endswith("=")
-        if each.opname.startswith("STORE_") and each.offset < frame.f_lasti and not is_augmented:
-            rebound.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
-    variables = locals_of(frame)
-    names = code.co_varnames[: code.co_argcount]
-    return [variables.get(name) for name in names if name not in rebound]
-
-
-def _result_like(gradient: Tensor, node: Node) -> int | None:
+def _result_like(gradient: Tensor, node: Node) -> int:
+    """The number of the one result that has this shape, or -1."""
     shapes = [tuple(each.shape) for each in nodes.results_of(node)]
     if shapes.count(tuple(gradient.shape)) != 1:
-        return None
+        return -1
     return shapes.index(tuple(gradient.shape))
 
 

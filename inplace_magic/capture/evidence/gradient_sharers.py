@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.torch_api import nodes, slots, tensors
 from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.nodes import Node
@@ -39,22 +41,22 @@ class _Held(NamedTuple):
 
 
 @unobserved
-def sharer_of(run: EngineRun, edge: Edge, changed: Tensor) -> Sharer | None:
-    """`changed` marks the elements of the gradient at `edge` that were overwritten."""
+def sharer_of(run: EngineRun, edge: Edge, before: Tensor, after: Tensor) -> Sharer | None:
+    """The tensors are the values of the gradient at `edge`, which has been written to."""
+    change = (after - before).masked_fill(~values.changed_elements(before, after), 0)
     search = _Search(run, edge[0])
     for top in reversed(search.senders_of(edge)):
         held = list(search.holders_from(top))
         own = next((each for each in held if each.edge == edge), None)
-        if own is not None and own.tensor.shape == changed.shape and 0 not in own.tensor.stride():
-            return _overlapping(own, [each for each in held if each is not own], changed)
+        if own is not None and own.tensor.shape == change.shape and 0 not in own.tensor.stride():
+            own.tensor.copy_(change)
+            others = (each for each in held if each is not own)
+            other = next(filter(search.is_misled, others), None)
+            return None if other is None else _described(own, other)
     return None
 
 
-def _overlapping(own: _Held, others: list[_Held], changed: Tensor) -> Sharer | None:
-    own.tensor.copy_(changed)
-    other = next((each for each in others if each.tensor.any()), None)
-    if other is None:
-        return None
+def _described(own: _Held, other: _Held) -> Sharer:
     own.tensor.fill_(1)
     is_same = other.tensor.numel() == own.tensor.numel() and bool(other.tensor.all())
     fork = [one for one, two in zip(own.way, other.way, strict=False) if one is two][-1]
@@ -86,6 +88,8 @@ class _Search:
     def holders_from(self, top: Node) -> Iterator[_Held]:
         (result,) = nodes.results_of(top)
         blank = torch.zeros(result.shape, dtype=result.dtype, device=result.device)
+        if not self._run.backward.accumulates and self._is_asked_for(top):
+            yield _Held((top, 0), blank, (top,))
         waiting = list(_handed_on(top, blank, ()))
         for held in waiting:
             node = held.edge[0]
@@ -95,8 +99,21 @@ class _Search:
                 continue
             if node is self._running or self._still_holds(node, senders):
                 yield held
-            elif _may_hand_on(node) and len(held.way) < MAX_HANDED_ON:
+            if self._has_run(node) and _may_hand_on(node) and len(held.way) < MAX_HANDED_ON:
                 waiting += _handed_on(node, held.tensor, held.way)
+
+    def is_misled(self, held: _Held) -> bool:
+        """`held` has the change. A node such as relu's may drop just those elements."""
+        node = held.edge[0]
+        if not held.tensor.any():
+            return False
+        if self._is_asked_for(node) or not _can_run_early(node):
+            return True
+        try:
+            sent = nodes.wanted_gradients(node, [held.tensor])
+        except RuntimeError:
+            return True
+        return any(each is not None and not values.is_all_zero(each) for each in sent)
 
     def _has_run(self, node: Node) -> bool:
         return nodes.node_number(node) >= self._has_run_from
@@ -119,6 +136,18 @@ def _may_hand_on(node: Node) -> bool:
     if nodes.is_leaf_node(node) or not nodes.is_built_in(node) or len(nodes.results_of(node)) != 1:
         return False
     return slots.slots_of(node) == [] and not nodes.hides_what_it_saves(node)
+
+
+def _can_run_early(node: Node) -> bool:
+    """Whether that runs none of the user's code, and shows the detectors no spoiled tensor."""
+    if not nodes.is_built_in(node) or len(nodes.results_of(node)) != 1:
+        return False
+    for slot in slots.slots_of(node) or ():
+        record = slot.content
+        is_intact = isinstance(record, SavedRecord) and record.tensor is not None
+        if slot.hooked and not (is_intact and not record.writes):
+            return False
+    return True
 
 
 def _handed_on(node: Node, gradient: Tensor, way: tuple[Node, ...]) -> Iterator[_Held]:

@@ -12,6 +12,7 @@ from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.packed import PackedRecord
 from inplace_magic.capture.saved.reads import Reads
+from inplace_magic.capture.saved.records import tracked_storage
 from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api import modes, nodes
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
@@ -80,7 +81,7 @@ class _Applying:
             monitor.choose_path()
             packed = self._packer.pop() if self._packer else []
             self._announce_end()
-        self._finish(result, packed)
+        self._finish(args, result, packed)
         listening.after_function(monitor, self._function, args, result, reads or 0)
         return result
 
@@ -98,7 +99,7 @@ class _Applying:
                 detector.after_function(self._call)
 
     @guarded
-    def _finish(self, result: Any, packed: list[PackedRecord]) -> None:
+    def _finish(self, args: Args, result: Any, packed: list[PackedRecord]) -> None:
         monitor = self._monitor
         if monitor.checks.options.copies_saved_tensors:
             for record in packed:
@@ -106,6 +107,9 @@ class _Applying:
         outputs = monitor.calls.tag(self._call, result)
         if outputs:
             monitor.calls.operations += 1
+        for output in outputs:
+            if any(output is each for each in args):  # only a marked input comes back as itself
+                tracked_storage(output).write_log.add_bump(output, self._call)
         for node in {output.grad_fn for output in outputs}:
             if nodes.is_custom_node(node):
                 custom_nodes.watch(monitor, node, self._call, self._checkpoint)

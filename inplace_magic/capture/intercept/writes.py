@@ -16,7 +16,7 @@ from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
-from inplace_magic.capture.torch_api.tensors import shares_counter, version_or_none
+from inplace_magic.capture.torch_api.tensors import shares_counter, unbatched, version_or_none
 
 # A tensor that PyTorch will refuse anyway is copied only to tell whether its values survived.
 MAX_COURTESY_COPY = 1 << 20
@@ -52,7 +52,7 @@ class Writing:
 
     @guarded
     def prepare(self) -> None:
-        for tensor in self._written:
+        for tensor in map(unbatched, self._written):
             self._targets.append(
                 _Target(tensor, version_or_none(tensor), records.may_be_saved(tensor))
             )

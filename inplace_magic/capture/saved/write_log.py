@@ -112,6 +112,16 @@ class WriteLog:
         forgot_some = self.overflowed or any(each.total > len(each.writes) for each in writers)
         return Culprits(culprits, not forgot_some and leave_a_gap(culprits, tensor, version))
 
+    def add_bump(self, tensor: Tensor, call: Call) -> None:
+        """`mark_dirty` has moved the counter once more, for whatever wrote during this call."""
+        now = tensors.version(tensor)
+        writes = [x for each in self._every_writer() if each.is_on(tensor) for x in each.writes]
+        last = max(writes, key=lambda write: write.call.time, default=None)
+        if last is not None and last.call.time > call.time and last.after == now - 1:
+            last.after = now
+        else:
+            self.add(tensor, LoggedWrite(call, now - 1, now, recorded=True))
+
     def counters(self) -> list[Tensor]:
         """A handle on the version counter of each writer."""
         return [each.counter for each in self._every_writer() if each.counter is not None]

@@ -89,6 +89,13 @@ def layers_of(tensor: Tensor) -> list[Tensor]:
     return layers
 
 
+def unbatched(tensor: Tensor) -> Tensor:
+    """The whole batch behind a tensor under `vmap`, which is the one that counts its writes."""
+    while _C._functorch.is_batchedtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_real(tensor: Tensor) -> bool:
     """Whether it has values that can be copied without running anybody's Python code."""
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -182,13 +189,12 @@ def tensors_on_storage(tensor: Tensor) -> int:
     return 0 if storage is None else int(_storage_users(storage._cdata)) - 1
 
 
-def other_holders(tensor: Tensor) -> int:
-    """How many things in C++ hold this tensor, its base, or any other tensor on its storage."""
-    base = base_of(tensor)
-    others = _tensor_users(tensor) - 1 + tensors_on_storage(tensor) - 1
-    if base is not None:
-        others += _tensor_users(base) - 3  # its Python object, this view, and itself on the storage
-    return others
+def other_holders(*on_one_storage: Tensor) -> int:
+    """How many things in C++ hold these tensors, their bases, or any other on their storage."""
+    known = {id(each): each for x in on_one_storage for each in (x, base_or_self(x))}.values()
+    views = sum(base_of(each) is not None for each in known)  # each holds its base
+    users = sum(_tensor_users(each) - 1 for each in known) - views
+    return users + tensors_on_storage(on_one_storage[0]) - len(known)
 
 
 def owns_its_memory(tensor: Tensor) -> bool:

@@ -124,12 +124,31 @@ def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) ->
     for write in fault.writes:
         if not (save and save.loops & write.call.loops and writes_a_slice(write.call)):
             continue
+        if _is_new_in_each_iteration(write.call, filled):
+            continue
         if target and target.write is write and isinstance(target.node, ast.Subscript):
             statement = target.statement
             if isinstance(statement, ast.Assign):
                 return SliceLoop(write.call, filled, statement.value)
         return SliceLoop(write.call, filled, None)
     return None
+
+
+def _is_new_in_each_iteration(write: TorchCall, name: str | None) -> bool:
+    """Whether the tensor is made inside the innermost loop around the write."""
+    place = write.place
+    if name is None or place is None or place.document is None or place.node is None:
+        return False
+    index = place.document.index
+    binding = index.last_binding(place.node, name)
+    value = syntax.value_of(binding, name) if binding else None
+    if binding is None or value is None or syntax.is_variable(value) or syntax.shared_with(value):
+        return False
+    loops = (each for each in index.ancestors(place.node) if isinstance(each, ast.For | ast.While))
+    loop = next(loops, None)
+    if loop is None:
+        return not isinstance(index.scope_of(place.node), ast.Module)
+    return index.is_inside(binding, loop)
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,11 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return f"without --keep-going {self._saver}'s gradient would be {size}"
         return f"{self._saver}'s gradient is {size}"
 
+    def reason(self) -> str:
+        if self.fault.route == "checkpoint" and self.fault.saving.node is None:
+            return "A checkpoint runs its code again during backward, and needs the same values."
+        return super().reason()
+
     def advice(self) -> str:
         for_route = f"{_ROUTES[self.fault.route].advice}."
         if self.fault.route == "statistics":
@@ -137,7 +142,8 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         if from_outside and not self.culprits:
             yield (
                 "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
-                "extension, from another thread, or from code that ran outside the check."
+                "extension, from a backward that added to a `.grad`, or from a thread or other "
+                "code that ran outside the check."
             )
         else:
             yield from notes.unseen_writes(self.culprits, further=False)

@@ -27,8 +27,9 @@ _IN_WORDS: dict[Harm, list[Choice]] = {
     "unmarked": [
         Choice.in_words(
             "call `ctx.mark_dirty` on the input in `forward`, and return that input",
-            "The caller's tensor then has the Function in its history. PyTorch refuses this for a "
-            "leaf that requires grad.",
+            "The caller's tensor then has the Function in its history. If that is a further "
+            "result, `backward` gets a gradient for it too, and must pass that on. PyTorch "
+            "refuses this for a leaf that requires grad.",
         ),
         Choice.in_words(
             "write to a clone in `forward`, and have the caller go on with the result",

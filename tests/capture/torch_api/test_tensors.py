@@ -185,6 +185,9 @@ def test_under_vmap_the_node_is_on_the_inner_layer():
     found = []
     torch.vmap(has_nodes)(leaf(2, 3))
     assert found == [False, True]
+    batch = torch.ones(2, 3)
+    torch.vmap(lambda row: found.append(tensors.unbatched(row.add_(1))) or row)(batch)
+    assert (found[-1] is batch, batch._version) == (True, 1)
 
 
 def test_other_holders_are_counted_for_a_tensor_and_for_a_view():
@@ -195,7 +198,7 @@ def test_other_holders_are_counted_for_a_tensor_and_for_a_view():
     kept = leaf() * tensor, view[1:]
     assert tensors.other_holders(tensor) == 1
     assert tensors.other_holders(view) > 0
-    assert kept
+    assert tensors.other_holders(view, kept[1]) == 0
 
 
 def test_a_view_is_idle_until_a_node_saves_it_or_its_base():
