@@ -7,6 +7,10 @@ import functools
 from types import CodeType
 from typing import NamedTuple
 
+from inplace_magic.capture.calls.bytecode import ControlFlow
+
+_BACKWARD_JUMPS = frozenset(code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name)
+
 Counts = tuple[int, ...]  # the iteration of each loop around a call, outermost first, from 1
 # From one call to the next: the index of the last loop that goes on, or -1, what is added to its
 # count, and the counts of the loops that are entered. A named tuple would unpack more slowly.
@@ -20,17 +24,92 @@ class Loop(NamedTuple):
     depth: int  # of its frame, from the outermost
 
 
+class _Body(NamedTuple):
+    """The instructions of one loop."""
+
+    start: int
+    offsets: frozenset[int]
+    entries: frozenset[int]  # where an iteration can begin
+    end: int  # of the stretch that runs when nothing is raised
+
+
 def starts_of_loops_around(code: CodeType, offset: int) -> list[int]:
     """The first offset of each loop that holds this instruction, outermost first."""
-    return [start for start, end in _loops_in(code) if start <= offset <= end]
+    if not _jumps_backward(code):
+        return []
+    flow, bodies = _analysed(code)
+    offset = flow.start_of(offset)
+    return [body.start for body in bodies if offset in body.offsets]
 
 
-@functools.lru_cache(maxsize=4096)
-def _loops_in(code: CodeType) -> list[tuple[int, int]]:
-    """The first and last offset of each loop, outermost first."""
-    ends: dict[int, int] = {}
-    for instruction in dis.get_instructions(code):
-        name = instruction.opname
-        if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name:
-            ends[instruction.argval] = instruction.offset
-    return sorted(ends.items())
+def can_follow(code: CodeType, earlier: int, later: int) -> bool:
+    """Whether one iteration of the loops around `later` can run the two in this order."""
+    flow, bodies = _analysed(code)
+    first, second = flow.start_of(earlier), flow.start_of(later)
+    if first == second:
+        return earlier < later
+    entries: set[int] = set()
+    for body in bodies:
+        if first in body.offsets and second in body.offsets:
+            entries |= body.entries
+    # The test of a `while` leads on to the body, where its other iterations begin.
+    entries = {entry for entry in entries if entry <= first}
+    return second in flow.after(first, avoiding=entries)
+
+
+def _jumps_backward(code: CodeType) -> bool:
+    """Most frames have no loop, and this is much quicker than an analysis."""
+    return not _BACKWARD_JUMPS.isdisjoint(code.co_code[::2])
+
+
+@functools.lru_cache(maxsize=512)
+def _analysed(code: CodeType) -> tuple[ControlFlow, list[_Body]]:
+    """The loops are outermost first."""
+    flow = ControlFlow(code)
+    jumps_to: dict[int, list[int]] = {}
+    for jump, target in flow.backward_jumps():
+        jumps_to.setdefault(target, []).append(jump)
+    bodies: list[_Body] = []
+    for start, jumps in sorted(jumps_to.items()):
+        body = _body_of(flow, start, jumps)
+        if body is None:
+            continue
+        if bodies and _is_same_while(flow, bodies[-1], body, jumps):
+            test = bodies.pop()
+            body = _Body(
+                test.start, test.offsets | body.offsets, test.entries | body.entries, body.end
+            )
+        bodies.append(body)
+    return flow, sorted(bodies, key=lambda body: -len(body.offsets))
+
+
+def _body_of(flow: ControlFlow, start: int, jumps: list[int]) -> _Body | None:
+    """None if these backward jumps make no loop."""
+    first = flow.operation_at(start)
+    if first.opname == "SEND":
+        return None  # an `await` or a `yield from`
+    # From Python 3.12, the handlers of `with` and `try` lie at the end of the code, and jump back
+    # to the statement that follows theirs. Unlike a loop's jump, theirs is reached without it.
+    outside = set(flow.after(0, avoiding=[start])) if start else set()
+    jumps = [jump for jump in jumps if jump not in outside]
+    if not jumps:
+        return None
+    usual = set(flow.after_without_errors(start))
+    end = max([start, *usual.intersection(jumps)])
+    if first.opname == "FOR_ITER":
+        end = max(end, first.argval - 1)
+    # The stretch has the branches that end in `break`, and the search has the handlers.
+    offsets = {*flow.between(start, end), *flow.before(jumps, avoiding=[start])}
+    return _Body(start, frozenset(offsets), frozenset([start]), end)
+
+
+def _is_same_while(flow: ControlFlow, outer: _Body, inner: _Body, jumps: list[int]) -> bool:
+    """Before Python 3.14, a `while` repeats its test at its end, and only `continue` goes back."""
+    test = flow.operation_at(outer.start)
+    if test.opname == "FOR_ITER" or inner.start not in outer.offsets or outer.end >= inner.end:
+        return False
+    return _line(test) in {_line(flow.instructions[jump]) for jump in jumps}
+
+
+def _line(instruction: dis.Instruction) -> int | None:
+    return instruction.positions.lineno if instruction.positions else None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from inplace_magic.capture.calls import bookmarks
 from inplace_magic.capture.calls.bookmarks import FramePattern
-from inplace_magic.capture.calls.loops import Counts, Loop, Move, starts_of_loops_around
+from inplace_magic.capture.calls.loops import Counts, Loop, Move, can_follow, starts_of_loops_around
 from inplace_magic.capture.calls.stack import outward_from
 from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
 from inplace_magic.code import source
@@ -154,7 +154,7 @@ class Site:
             if old_callee != new_callee:
                 return depth == loop.depth + 1  # one call in the loop's body, another callee
             if old_offset != new_offset:
-                return new_offset < old_offset
+                return not can_follow(self.frames[depth][0], old_offset, new_offset)
         if earlier is not self:
             return False
         # `sum(losses)` adds again and again from one instruction, within one iteration.
