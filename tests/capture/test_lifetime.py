@@ -287,7 +287,7 @@ def test_a_torch_whose_private_api_has_moved_gets_one_clear_message():
 @pytest.mark.slow
 def test_freeing_a_very_long_graph_does_not_overflow_the_stack():
     code = """
-import threading, torch, inplace_magic
+import sys, threading, torch, inplace_magic
 from inplace_magic.watcher import report_of
 
 def build():
@@ -302,7 +302,8 @@ def work():
             build()
     print(len(report_of(build()).graph.boxes))
 
-threading.stack_size(1 << 20)
+# Python 3.13 frees containers 10,000 levels deep, which takes much of a megabyte by itself.
+threading.stack_size(2 << 20 if sys.version_info[:2] == (3, 13) else 1 << 20)
 threading.Thread(target=work).start()
 """
     assert run_python(code).stdout == "16001\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -151,13 +152,21 @@ def gets_gradient(node: Node) -> bool:
         return True
 
 
+# Python 3.13 alone puts off a free only about 10,000 containers deep, where 3.12 does at 50 and
+# 3.14 when the stack runs low. Tuples use up those levels at little cost in stack.
+_BRAKE_PADDING = 200 if sys.version_info[:2] == (3, 13) else 0
+
+
 def add_brake(node: Node) -> None:
     """Keep the freeing of a long graph from overflowing the C stack.
 
     In torch 2.13, nodes that Python has looked at free each other by recursion. This makes a dict
     the last owner of the node's children, and Python puts off the freeing of deeply nested dicts.
     """
-    node.metadata["inplace_magic_brake"] = node.next_functions
+    brake: tuple[Any, ...] = node.next_functions
+    for _ in range(_BRAKE_PADDING):
+        brake = (brake,)
+    node.metadata["inplace_magic_brake"] = brake
 
 
 def apply_function(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -171,7 +171,10 @@ def test_a_brake_holds_the_children_in_metadata_that_outlives_the_python_object(
     inner = leaf().exp()
     outer = inner.sin()
     nodes.add_brake(outer.grad_fn)
-    assert list(outer.grad_fn.metadata.values()) == [((inner.grad_fn, 0),)]
+    held = tuple(outer.grad_fn.metadata.values())
+    while len(held) == 1:
+        (held,) = held
+    assert held == (inner.grad_fn, 0)
 
 
 def test_a_custom_function_is_applied_past_any_replacement():
