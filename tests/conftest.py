@@ -10,6 +10,17 @@ os.environ["INPLACE_MAGIC_STRICT"] = "1"
 
 
 @pytest.fixture
+def one_of_two_ranks():
+    """This process as rank 0 of torch's fake group, whose collectives move no data."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
 def shell(tmp_path, monkeypatch):
     """A real IPython shell in an empty folder, with the extension not yet loaded."""
     from IPython.core.interactiveshell import InteractiveShell

@@ -18,6 +18,8 @@ from inplace_magic.capture.calls.sites import tick
 from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.changed_reads import ChangedReads
 from inplace_magic.capture.detectors.changed_values import ChangedValues
+from inplace_magic.capture.detectors.collectives import Collectives
+from inplace_magic.capture.detectors.dropped_hooks import DroppedHooks
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
 from inplace_magic.capture.detectors.missing_gradient import MissingGradient
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
@@ -49,6 +51,8 @@ DETECTORS = (
     SharedGradients,
     StaleCasts,
     UnmarkedWrites,
+    Collectives,
+    DroppedHooks,
     MissingGradient,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep

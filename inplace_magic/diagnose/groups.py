@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from inplace_magic.diagnose.flows import SourceLine
 from inplace_magic.diagnose.kinds import KindDiagnosis
+from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
 from inplace_magic.diagnose.places import shown_place
 from inplace_magic.trace import NoGradient, SavedMutated, SilentWrite
 
@@ -18,7 +19,7 @@ def grouped(examined: Group) -> list[Group]:
     The steps that spoil one backward's graph are one group too, since one repair serves them all.
     """
     groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
-    for each in sorted(_without_echoes(examined), key=_claim_to_lead):
+    for each in sorted(_without_lesser_warnings(_without_echoes(examined)), key=_claim_to_lead):
         lines = lines_to_change(each)
         if isinstance(each.fault, NoGradient):  # each has parameters of its own
             groups.append((set(), [each]))
@@ -45,6 +46,22 @@ def _without_echoes(examined: Group) -> Group:
         if not (by_alias and each.saved_by and _story(each) in noticed):
             kept.append(each)
     return kept
+
+
+def _without_lesser_warnings(examined: Group) -> Group:
+    """A collective that has also spoiled a saved tensor is an error, with the same fixes."""
+    errors = [
+        lines_to_change(each)
+        for each in examined
+        if isinstance(each, SilentDiagnosis) and each.collective and each.fault.severity == "error"
+    ]
+    return [
+        each
+        for each in examined
+        if not (
+            each.fault.severity == "warning" and each.culprits and lines_to_change(each) in errors
+        )
+    ]
 
 
 def _story(diagnosis: KindDiagnosis) -> tuple[object, ...]:

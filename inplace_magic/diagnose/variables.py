@@ -65,6 +65,8 @@ def of_unsaved(fault: UnsavedWrite) -> Variables:
     preferred = _member(fault.tensor) or written
     if fault.receiver is not None:
         preferred = fault.receiver[1]
+    if fault.harm == "collective":
+        preferred = _given_to(fault.write.call)
     return Variables(_lead(preferred, known, ()), written=written, known=known)
 
 
@@ -82,6 +84,15 @@ def spelled_at(write: Write) -> list[str]:
     if len(written) != 1:
         return []
     return list(aliases.spellings(written[0], write.call.source_frames))
+
+
+def _given_to(call: TorchCall) -> str | None:
+    """The first argument of a line that itself calls the op, as in `dist.all_reduce(x)`."""
+    match call.node:
+        case ast.Call(func=function, args=[first, *_]) if not isinstance(first, ast.Starred):
+            if ast.unparse(function).rpartition(".")[2] == call.op:
+                return ast.unparse(first)
+    return None
 
 
 def _held(writes: Sequence[Write]) -> tuple[str, ...]:

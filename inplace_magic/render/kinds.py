@@ -33,7 +33,9 @@ def words_for(kind: Kind) -> Words:
         case "leaf-write":
             return Words(lead="Write to a leaf", chip="is a leaf", write="write to a leaf")
         case "view-write":
-            return Words(lead="Write refused", chip="cannot be written to", write="forbidden write")
+            return Words(
+                lead="Write not allowed", chip="cannot be written to", write="forbidden write"
+            )
         case "freed-graph":
             return Words(
                 lead="Graph already freed",

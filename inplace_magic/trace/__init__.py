@@ -10,8 +10,10 @@ from inplace_magic.report import Graph
 from inplace_magic.trace.calls import CalledModule, Iteration, TorchCall, TorchPart
 from inplace_magic.trace.cuts import Cut, Items, Symptom, Way
 from inplace_magic.trace.faults import (
+    DIFFERENTIABLE_COLLECTIVES,
     LARGEST_ERROR,
     BaseFault,
+    DroppedHook,
     Fault,
     FreedGraph,
     Harm,
@@ -52,6 +54,7 @@ from inplace_magic.trace.writes import (
 )
 
 __all__ = [
+    "DIFFERENTIABLE_COLLECTIVES",
     "LARGEST_ERROR",
     "MODULE_HOOKS",
     "UNNAMED",
@@ -59,6 +62,7 @@ __all__ = [
     "BaseFault",
     "CalledModule",
     "Cut",
+    "DroppedHook",
     "Fault",
     "Flows",
     "FreedGraph",

@@ -31,7 +31,12 @@ Harm = Literal[
     "shared-gradient",  # another branch of the graph holds the same gradient
     "stale-cast",  # autocast goes on with its copy of the weight
     "unmarked",  # a custom Function wrote to its input without `mark_dirty`
+    "collective",  # such as `all_reduce`, which autograd does not differentiate
+    "dropped-hook",  # it was a view, on which FSDP2 had its hook
 ]
+
+# Those that write in place, and have a namesake in `torch.distributed.nn.functional`.
+DIFFERENTIABLE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
 
 # Why PyTorch refused a write.
 Refusal = Literal[
@@ -185,6 +190,13 @@ class UnsavedWrite(BaseFault):
     error_size: float | None = None  # of the shared gradient, relative to the true one
     # The hook or custom backward that was given the gradient, and its parameter for that.
     receiver: tuple[Place, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DroppedHook(UnsavedWrite):
+    """The one such write for which PyTorch raises, though only later and about something else."""
+
+    kind: ClassVar[Kind] = "view-write"
 
 
 @dataclass(frozen=True, kw_only=True)

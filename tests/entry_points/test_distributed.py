@@ -115,3 +115,35 @@ def test_a_write_in_a_sharded_model_is_located(tmp_path):
     _, reports = checked(tmp_path)
     for report in reports:
         assert [code for *_, code in labelled(report)] == [spoil.strip()]
+
+
+DISTRIBUTED_WRITES = """\
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_reduce
+
+points = torch.arange(6.0).view(2, 3).requires_grad_()
+total = points[rank] * 3
+dist.all_reduce(total)
+(wrong,) = torch.autograd.grad(total.sin().sum(), points)
+(offered,) = torch.autograd.grad(all_reduce(points[rank] * 3).sin().sum(), points)
+(true,) = torch.autograd.grad(2 * (points * 3).sum(0).sin().sum(), points)
+assert offered[rank].allclose(true[rank]) and not wrong[rank].allclose(true[rank])
+
+stack = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+mesh = init_device_mesh("cpu", (2,))
+fully_shard(stack[1], mesh=mesh)
+fully_shard(stack, mesh=mesh)
+stack[1].register_forward_hook(lambda module, inputs, out: out.add_(inputs[0]))
+loss = stack(torch.randn(2, 3, 4)).sum()
+"""
+
+
+def test_an_undifferentiated_collective_and_a_write_to_a_sharded_output_are_named(tmp_path):
+    (tmp_path / "train.py").write_text(HEAD + DISTRIBUTED_WRITES + FAIL_TOGETHER)
+    done, reports = checked(tmp_path)
+    for report in reports:
+        assert [finding["kind"] for finding in report["findings"]] == ["view-write"], done.stderr
+        assert "out.add_(inputs[0])" in labelled(report)[0][-1]
+        (warning,) = report["warnings"]
+        assert "torch.distributed.nn.functional.all_reduce" in warning["fixes"][0]["title"]

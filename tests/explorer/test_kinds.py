@@ -10,7 +10,7 @@ from inplace_magic.report import Finding, Kind, Report
 LEADS_AND_CHIPS = {
     "saved-mutated": ("Broken backward", "gate overwritten"),
     "leaf-write": ("Write to a leaf", "gate is a leaf"),
-    "view-write": ("Write refused", "gate cannot be written to"),
+    "view-write": ("Write not allowed", "gate cannot be written to"),
     "freed-graph": ("Graph already freed", "graph freed"),
     "silent": ("Silently wrong gradient", "gate changed unnoticed"),
     "no-gradient": ("Missing gradient", "gate gets no gradient"),

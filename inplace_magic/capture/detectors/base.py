@@ -116,6 +116,9 @@ class Detector:
     def after_call(self, finished: FinishedCall) -> None:
         """A call off the quick path has made nodes, written, or run in a checkpoint or replay."""
 
+    def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
+        """A collective has written to this tensor, or has begun to."""
+
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
         """The forward of a custom Function is about to run."""
 

@@ -14,7 +14,7 @@ from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.incident import Incident
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.code.source import Place
-from inplace_magic.trace import Fault, Harm, UnsavedWrite
+from inplace_magic.trace import DroppedHook, Fault, Harm, UnsavedWrite
 
 FIRST_BACKWARDS = 8
 
@@ -36,7 +36,9 @@ class UnsavedIncident(Incident):
         return [self.write]
 
     def to_fault(self, evidence: Evidence) -> UnsavedWrite:
-        return UnsavedWrite(
+        kind = DroppedHook if self.harm == "dropped-hook" else UnsavedWrite
+        return kind(
+            severity=self.severity,
             harm=self.harm,
             tensor=evidence.tensor(self.tensor),
             write=evidence.write(LoggedWrite(self.write)),

@@ -40,6 +40,8 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
     except RuntimeError as error:
         errors.explain_call(monitor, error, op, args, kwargs, watched.placed)
         raise
+    if op.role == "collective":
+        _after_collective(monitor, op, args, kwargs)
     if monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, result)
     return result
@@ -64,6 +66,13 @@ def _run_watched(
 def _expose(monitor: Monitor, tensor: Tensor) -> None:
     for detector in monitor.detectors:
         detector.on_expose(tensor)
+
+
+@guarded
+def _after_collective(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs) -> None:
+    for target in op.written(args, kwargs):
+        for detector in monitor.detectors:
+            detector.after_collective(op, target, kwargs)
 
 
 class _WatchedCall:

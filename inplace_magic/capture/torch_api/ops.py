@@ -24,6 +24,7 @@ Role = Literal[
     "backward",
     "rebind",  # `x.data = y`
     "expose",  # hands the memory to code outside torch
+    "collective",  # overwrites its first argument with what other ranks send
     "higher-order",
     "unknown",  # not torch's own, so it may write to any argument
 ]
@@ -167,7 +168,7 @@ def _classify(function: Any) -> Op:
         return _classify_builtin(function, name.partition(".")[0])
     module = str(getattr(function, "__module__", ""))
     if module.startswith("torch.distributed") and name in _COLLECTIVES:
-        return Op(name, "compute", first_argument, "fused")
+        return Op(name, "collective", first_argument, "fused")
     if name in _EXPOSERS:
         return Op(name, "expose")
     targets = first_argument if _is_named_in_place(name) else None

@@ -13,7 +13,7 @@ from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import how_far_off, op_name
 from inplace_magic.options import Options
-from inplace_magic.trace import Route, SilentWrite, Trace
+from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES, Route, SilentWrite, TorchCall, Trace
 
 
 class _RouteText(NamedTuple):
@@ -104,7 +104,24 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return "A checkpoint runs its code again during backward, and needs the same values."
         return super().reason()
 
+    @property
+    def collective(self) -> TorchCall | None:
+        """The write, if it is a collective on a tensor in the graph. No copy repairs that."""
+        fault, tensor = self.fault, self.fault.tensor
+        has_history = tensor is not None and tensor.requires_grad and not tensor.is_leaf
+        if fault.route != "fused" or not (has_history or fault.saving.is_result):
+            return None
+        for write in fault.writes:
+            if write.call.op in DIFFERENTIABLE_COLLECTIVES and write.grad_enabled:
+                return write.call
+        return None
+
     def advice(self) -> str:
+        if self.collective:
+            return (
+                "Use the collective in `torch.distributed.nn.functional` if the gradient should "
+                "pass through it, and otherwise give it a detached clone."
+            )
         for_route = f"{_ROUTES[self.fault.route].advice}."
         if self.fault.route == "statistics":
             return for_route

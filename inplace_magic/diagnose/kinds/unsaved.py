@@ -61,12 +61,35 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "{misled} uses it afterwards, as if {origin} had not run",
         "this backward takes the old history",
     ),
+    "collective": _Sentences(
+        "{name} was given to {write}, which works in place and is not differentiated: backward "
+        "went on as if it had not run",
+        "The tensor gets its values from the ranks, and keeps the history of this rank's own. No "
+        "gradient comes back from the others",
+        "If the gradient should pass through the collective, use the one in "
+        "`torch.distributed.nn.functional`, and go on with its result",
+        "",
+        "autograd does not record this",
+        "{misled} uses the result",
+        "this backward passes over {write}",
+    ),
+    "dropped-hook": _Sentences(
+        "{name} is a view that a fully sharded module returned, and the write to it dropped "
+        "FSDP2's hook: backward found that module's parameters freed",
+        "FSDP2 gathers the parameters again in a hook on the module's output. A write to a view "
+        "gives it a new history, which does not have that hook",
+        "Make a new tensor instead of writing to the module's output, or write to a clone of it",
+        "",
+        "written to here",
+        "",
+        "this backward fails",
+    ),
 }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
-    """The diagnosis of a shared gradient, a stale cast, or a write that was not marked."""
+    """The diagnosis of a write to a tensor that no op has saved."""
 
     @classmethod
     def of(cls, fault: UnsavedWrite) -> UnsavedDiagnosis:
@@ -94,7 +117,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         write = fault.write.call
         yield Event("write", write, f"{sentences.at_write} ({op_name(write)})")
         yield Event("also", fault.misled, self._filled(sentences.at_misled))
-        yield Event("needed", fault.needed, sentences.at_backward)
+        yield Event("needed", fault.needed, self._filled(sentences.at_backward))
 
     def timeline(self) -> Iterator[Event]:
         """No version was saved, so there is no history to tell."""
@@ -104,6 +127,8 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         return notes.missing_source(self.culprits)
 
     def is_accepted(self, options: Options) -> bool:
+        if self.fault.kind != "silent":
+            return False
         return accepted.are_deliberate(self.culprits, options)
 
     @property
@@ -120,5 +145,6 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
             name=quoted(self.variables.name),
             origin=op_name(fault.origin) if fault.origin else "an op",
             misled=op_name(fault.misled) if fault.misled else "an op",
+            write=op_name(fault.write.call),
             outcome=outcome,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
@@ -14,8 +14,10 @@ from inplace_magic.fixes.strategies import (
     checkpoint_argument,
     clone_operand,
     clone_result,
+    differentiable_collective,
     save_for_backward,
 )
+from inplace_magic.trace import TorchCall
 
 # A pack hook would not be given these tensors, or would take the place of the user's own.
 _OUT_OF_REACH = ("checkpoint", "attribute", "hooks")
@@ -28,6 +30,15 @@ class SilentPlan(OverwrittenPlan):
     diagnosis: SilentDiagnosis
 
     must_be_whole = True  # half a repair would run, and still give a wrong gradient
+
+    @property
+    def needs_a_choice(self) -> bool:
+        return self.diagnosis.collective is not None or super().needs_a_choice
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if self.diagnosis.collective is not None:
+            return differentiable_collective.choices(self.diagnosis.collective)
+        return super().choices(writes)
 
     def candidates(self) -> Iterator[Repair]:
         fault = self.diagnosis.fault

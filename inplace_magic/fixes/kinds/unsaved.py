@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from inplace_magic.diagnose.kinds.unsaved import UnsavedDiagnosis
 from inplace_magic.fixes.kinds.base import Plan
 from inplace_magic.fixes.repair import Choice, Repair
-from inplace_magic.fixes.strategies import clone_gradient
+from inplace_magic.fixes.strategies import clone_gradient, differentiable_collective
 from inplace_magic.trace import Harm
 
 _IN_WORDS: dict[Harm, list[Choice]] = {
@@ -37,6 +37,17 @@ _IN_WORDS: dict[Harm, list[Choice]] = {
             "from the result.",
         ),
     ],
+    "dropped-hook": [
+        Choice.in_words(
+            "make a new tensor, as with `x = x + y` or `inplace=False`",
+            "The module's output then keeps its hook. It also keeps its values, so all code that "
+            "needs the new ones must take them from the result.",
+        ),
+        Choice.in_words(
+            "return a `.clone()` from the sharded module's `forward`",
+            "The output is then no view, and keeps its hook when it is written to.",
+        ),
+    ],
 }
 
 
@@ -57,4 +68,7 @@ class UnsavedPlan(Plan):
                 yield repair
 
     def with_advice(self, edits: list[Choice]) -> list[Choice]:
-        return edits or _IN_WORDS[self.diagnosis.fault.harm]
+        fault = self.diagnosis.fault
+        if fault.harm == "collective":
+            return differentiable_collective.choices(fault.write.call)
+        return edits or _IN_WORDS[fault.harm]

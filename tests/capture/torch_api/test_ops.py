@@ -159,6 +159,7 @@ def test_a_collective_writes_to_its_first_argument():
     tensor = torch.ones(2)
     op, args, kwargs = first_call(torch.distributed.all_reduce, tensor)
     assert (op.written(args, kwargs)[0] is tensor, op.route) == (True, "fused")
+    assert op.role == "collective"
 
 
 def test_a_broadcast_of_buffers_writes_to_the_argument_that_torch_calls_tensors():
