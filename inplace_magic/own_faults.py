@@ -2,6 +2,7 @@
 
 import os
 
+TESTED_TORCHES = "2.9 to 2.16"  # as in docs/limits.md
 OWN_FAULT = "inplace-magic met a fault of its own"
 
 
@@ -12,7 +13,7 @@ class UnsupportedTorch(RuntimeError):
     def lacking(cls, version: str, what: str) -> "UnsupportedTorch":
         return cls(
             f"inplace-magic cannot check torch {version}, whose private API differs from the one "
-            f"it knows ({what}). Upgrade inplace-magic, or use torch 2.9 to 2.14."
+            f"it knows ({what}). Upgrade inplace-magic, or use torch {TESTED_TORCHES}."
         )
 
 

@@ -24,6 +24,7 @@ from tests.capture.helpers import (
     outcome,
     start_hooks,
 )
+from tests.versions import needs_torchscript
 
 
 def small_net():
@@ -353,14 +354,16 @@ PROGRAMS = [
 ]
 
 
-def slow_if_compiled(program):
+def marked(program):
+    if program is torchscript:
+        return pytest.param(program, marks=needs_torchscript)
     is_compiled = program.__name__.startswith("compiled")
     return pytest.param(program, marks=[pytest.mark.slow] if is_compiled else [])
 
 
 @pytest.mark.parametrize("mode", ["default", "hooked", "deep"])
 @pytest.mark.parametrize(
-    "program", list(map(slow_if_compiled, PROGRAMS)), ids=lambda program: program.__name__
+    "program", list(map(marked, PROGRAMS)), ids=lambda program: program.__name__
 )
 def test_results_are_bit_equal_and_no_alarm_is_raised(program, mode):
     def run():

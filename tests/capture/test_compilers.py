@@ -10,6 +10,7 @@ from torch import nn
 
 from inplace_magic import Report
 from tests.capture.helpers import assert_unchanged_and_quiet, labelled
+from tests.versions import needs_torchscript
 
 FIRST_COMPILE_IN_A_CHECK = """
 import torch, inplace_magic
@@ -35,7 +36,13 @@ def compiled_whole(layer):
     return torch.compile(layer, backend="eager", fullgraph=True)
 
 
-@pytest.mark.parametrize("compiler", [torch.jit.script, compiled_whole])
+def scripted(layer):
+    return torch.jit.script(layer)
+
+
+@pytest.mark.parametrize(
+    "compiler", [pytest.param(scripted, marks=needs_torchscript), compiled_whole]
+)
 def test_a_transformer_layer_can_be_compiled_inside_a_check(compiler):
     def program():
         class Layer(nn.TransformerEncoderLayer):

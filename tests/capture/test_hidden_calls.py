@@ -11,6 +11,7 @@ from tests.capture.helpers import (
     outcome,
     start_hooks,
 )
+from tests.versions import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 EVERY_START = pytest.mark.parametrize(
@@ -37,6 +38,7 @@ def test_a_tensor_that_is_saved_under_vmap_is_watched(hooked, options):
 
 @EVERY_START
 @pytest.mark.parametrize("inside", [False, True])
+@needs_torchscript
 def test_a_graph_is_followed_through_torchscript(hooked, options, inside):
     multiply = torch.jit.trace(torch.mul, (torch.ones(4), torch.ones(4)))
 
@@ -57,6 +59,7 @@ def test_a_graph_is_followed_through_torchscript(hooked, options, inside):
     assert saved.startswith("result = multiply(weight, scale)" if inside else "result = multiply")
 
 
+@needs_torchscript
 def test_a_scripted_module_trains_as_it_does_unchecked():
     def program():
         model = torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)))

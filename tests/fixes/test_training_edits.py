@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.fixes.bench import applied, assert_same, cells_of, run_plain
+from tests.versions import needs_reference_counts
 
 NETWORKS = """\
 first = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
@@ -885,6 +886,7 @@ def test_a_cached_result_is_not_taken_for_state(bench):
     assert not fix.edits and "leave `v` without a gradient" in fix.explanation
 
 
+@needs_reference_counts
 def test_each_edit_of_a_line_that_reads_the_table_it_fills_gives_the_true_gradient(bench):
     program = """
         path = torch.ones(4, 3)

@@ -87,7 +87,8 @@ def is_copying(node: Node) -> bool:
 
 def is_decorator(code: CodeType) -> bool:
     """Whether this code calls a function that `no_grad()` or the like decorates."""
-    return code.co_name in ("decorate_context", "generator_context")
+    # Newer releases rename the wrapper after its context, so only its file tells.
+    return code.co_filename == torch.utils._contextlib.__file__
 
 
 def is_optimizer(code: CodeType) -> bool:

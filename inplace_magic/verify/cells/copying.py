@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import BuiltinMethodType
 from typing import Any
 
 import torch
@@ -72,7 +74,8 @@ class Copier:
         """An optimizer's own copy drops its other attributes, without which L-BFGS cannot step."""
         memo = self._memo
         known = len(memo.get(id(memo), ()))
-        twin = copy.deepcopy(value, memo)
+        with _memo_asked_for_methods():
+            twin = copy.deepcopy(value, memo)
         for original in memo.get(id(memo), [])[known:]:  # where `deepcopy` lists what it has copied
             if issubclass(type(original), torch.optim.Optimizer):
                 attributes = vars(memo[id(original)])
@@ -81,6 +84,26 @@ class Copier:
                     if name not in attributes and not callable(attribute):
                         attributes[name] = copy.deepcopy(attribute, memo)
         return twin
+
+
+@contextlib.contextmanager
+def _memo_asked_for_methods() -> Iterator[None]:
+    """From Python 3.14, `deepcopy` keeps a method such as `log.append` without a look at its memo.
+
+    The stand-in there would be passed over, and an extra run would change the user's own list.
+    """
+    internals = vars(copy)
+    kept_as_is = internals.get("_atomic_types")
+    if kept_as_is is None:
+        yield
+        return
+    try:
+        internals["_deepcopy_dispatch"][BuiltinMethodType] = lambda method, memo: method
+        internals["_atomic_types"] = kept_as_is - {BuiltinMethodType}
+        yield
+    finally:
+        internals["_atomic_types"] = kept_as_is
+        internals["_deepcopy_dispatch"].pop(BuiltinMethodType, None)
 
 
 def objects_in_copy_at(error: BaseException) -> list[object]:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from inplace_magic.capture.torch_api import dropout
+from tests.versions import needs_torchscript
 
 
 def dropped(inplace):
@@ -30,6 +31,7 @@ def test_the_two_forms_agree_even_where_one_is_fused(monkeypatch):
     assert "dropout_" not in vars(torch._VF)
 
 
+@needs_torchscript
 def test_torchscript_still_compiles_dropout():
     with dropout.dropout_drawn_alike("cpu"):
         scripted = torch.jit.script(nn.Dropout(0.5, inplace=True))

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inplace_magic.capture.torch_api import modes
 from tests.capture.torch_api.samples import inside_grad, leaf
+from tests.versions import needs_torchscript
 
 
 class Spy(TorchFunctionMode):
@@ -84,6 +85,7 @@ def test_a_transform_is_noticed():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_jit_tracing_is_noticed():
     def function(tensor):
         answers.append(modes.is_jit_tracing())

@@ -9,6 +9,7 @@ from torch import nn
 
 from inplace_magic.capture.torch_api import patches
 from tests.capture.torch_api.samples import Product, leaf
+from tests.versions import needs_torchscript
 
 OPTIMIZERS = [each for each in vars(torch.optim).values() if isinstance(each, type)]
 
@@ -159,6 +160,7 @@ def test_a_slot_is_given_hooks_through_the_target():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_scripted_functions_and_modules_are_called_through_the_targets():
     of_functions, of_methods = patches.SCRIPT_CALLS
     function = torch.jit.trace(torch.sin, torch.ones(1))

@@ -1,0 +1,13 @@
+"""Marks for tests of what only some Pythons or torches have."""
+
+import pytest
+import torch
+
+from inplace_magic.capture.evidence.references import CAN_COUNT
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+needs_reference_counts = pytest.mark.skipif(
+    not CAN_COUNT, reason="without exact reference counts, no edit removes a write"
+)
