@@ -3,9 +3,11 @@
 `tests/entry_points/test_distributed.py` has both on two real ranks.
 """
 
+import inspect
 import textwrap
 
 import pytest
+import torch.distributed as dist
 
 from tests.capture.helpers import labelled
 
@@ -61,12 +63,14 @@ A_VIEW = "super().forward(x).view(-1, 4)"
     ],
 )
 def test_computing_with_the_result_of_a_collective_is_a_warning(check_cell, collective, flags):
+    name = collective.partition("(")[0].removeprefix("dist.")
+    if "handle_torch_function" not in inspect.getsource(getattr(dist, name)):
+        pytest.skip(f"this torch does not show {name} to a function mode")
     report = check_cell(f"{START}{collective}\n(usage + 1).cos().sum().backward()", flags)
     (warning,) = report.warnings
     assert not report.errors
     assert warning.message.startswith("`usage")
     assert [(each.role, each.line) for each in warning.labels][:2] == [("write", 6), ("also", 7)]
-    name = collective.partition("(")[0].removeprefix("dist.")
     assert f"torch.distributed.nn.functional.{name}`" in warning.fixes[0].title
 
 

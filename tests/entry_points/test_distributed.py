@@ -130,12 +130,12 @@ dist.all_reduce(total)
 (true,) = torch.autograd.grad(2 * (points * 3).sum(0).sin().sum(), points)
 assert offered[rank].allclose(true[rank]) and not wrong[rank].allclose(true[rank])
 
-stack = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+stack = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Unflatten(1, (2, 2))))
 mesh = init_device_mesh("cpu", (2,))
 fully_shard(stack[1], mesh=mesh)
 fully_shard(stack, mesh=mesh)
-stack[1].register_forward_hook(lambda module, inputs, out: out.add_(inputs[0]))
-loss = stack(torch.randn(2, 3, 4)).sum()
+stack[1].register_forward_hook(lambda module, inputs, out: out.add_(1))
+loss = stack(torch.randn(3, 4)).sum()
 """
 
 
@@ -144,6 +144,6 @@ def test_an_undifferentiated_collective_and_a_write_to_a_sharded_output_are_name
     done, reports = checked(tmp_path)
     for report in reports:
         assert [finding["kind"] for finding in report["findings"]] == ["view-write"], done.stderr
-        assert "out.add_(inputs[0])" in labelled(report)[0][-1]
+        assert "out.add_(1)" in labelled(report)[0][-1]
         (warning,) = report["warnings"]
         assert "torch.distributed.nn.functional.all_reduce" in warning["fixes"][0]["title"]

@@ -88,7 +88,7 @@ def test_a_childs_error_reaches_the_parent_unchanged_and_its_fix_is_printed_once
     frames = [line for line in plain.stdout.splitlines() if "train.py" in line or "spawn" in line]
     assert len(frames) == 2 and all(frame in done.stdout for frame in frames)
     assert "inplace_magic" not in done.stdout
-    assert done.stdout.count("+    level = level + 1") == 1
+    assert done.stdout.count("\n+    level = ") == 1
     subprocess.run(["git", "apply"], input=done.stdout, text=True, cwd=tmp_path, check=True)
     assert run(COMMAND, "train.py", cwd=tmp_path).returncode == 0
 

@@ -37,9 +37,9 @@ def test_a_write_to_a_sharded_modules_view_drops_the_hook_and_backward_fails(one
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    layer = nn.Linear(4, 4)
+    layer = nn.Sequential(nn.Linear(4, 4), nn.Unflatten(1, (2, 2)))
     fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
-    given = torch.ones(2, 3, 4, requires_grad=True)
+    given = torch.ones(3, 4, requires_grad=True)
     assert distributed.sharded_module_hooked_on(given) is None
     view = layer(given)
     module = distributed.sharded_module_hooked_on(view)
