@@ -26,7 +26,9 @@ class _Main(abc.ABC):
         self._argv, self._folder = argv, folder
         self._module = types.ModuleType("__main__")
         self.namespace: dict[str, Any] = vars(self._module)
-        self.namespace.update(__builtins__=builtins, __annotations__={})
+        self.namespace["__builtins__"] = builtins
+        if sys.version_info < (3, 14):  # since then, Python makes it only when it is asked for
+            self.namespace["__annotations__"] = {}
         self.boundary = _Main.run.__code__
         self.failure: Failure | None = None
         self.cells: dict[str, int] = {}

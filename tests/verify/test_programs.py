@@ -46,7 +46,8 @@ class Noise(torch.utils.data.Dataset):
 def main():
     net = Net()
     while True:
-        for x in torch.utils.data.DataLoader(Noise(), 2, shuffle=True, num_workers=2):
+        workers = dict(num_workers=2, multiprocessing_context="fork")
+        for x in torch.utils.data.DataLoader(Noise(), 2, shuffle=True, **workers):
             net(x).square().mean().backward()
 main()
 """
