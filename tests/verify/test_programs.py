@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.entry_points.helpers import BROKEN, ROOT, SILENT, notebook_json, read_report, run
+from tests.versions import CAN_COUNT
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,6 @@ COMMAND = sys.executable, "-m", "inplace_magic", "--verify", "--json", "report.j
 FORUM = f"""\
 import sys; sys.path.append({str(ROOT)!r})
 from inplace_magic import fixes; from tests.verify.forum import offering
-from tests.versions import CAN_COUNT
 fixes.suggest = offering({{}}, {{}})
 """
 MODEL = """\
