@@ -6,6 +6,7 @@ A variable is a name or a chain of attributes, such as `self.fake`. An item coun
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator
 
 from inplace_magic.code import syntax
@@ -86,6 +87,11 @@ def binds(node: ast.AST) -> set[str]:
 
 def mutates(node: ast.AST) -> set[str]:
     """The variables whose tensor or container it visibly changes in place."""
+    return set(_mutated_by(node))
+
+
+@functools.lru_cache(maxsize=4096)
+def _mutated_by(node: ast.AST) -> frozenset[str]:
     written = []
     for each in ast.walk(node):
         if isinstance(each, ast.Subscript) and not isinstance(each.ctx, ast.Load):
@@ -94,7 +100,7 @@ def mutates(node: ast.AST) -> set[str]:
             written.append(owner)
         elif syntax.called(each) != "requires_grad_":
             written += syntax.written_by(each)
-    return set(filter(None, map(owner_of, written)))
+    return frozenset(filter(None, map(owner_of, written)))
 
 
 def changes(node: ast.AST) -> set[str]:

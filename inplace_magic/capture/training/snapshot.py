@@ -116,8 +116,11 @@ def _frame_values(
 
 def _every_optimizer(index: ParameterIndex) -> tuple[Parameters, ...]:
     """Also those that have not stepped yet, and that no variable in sight holds."""
+    kinds: list[type] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
     return tuple(
         index.numbers(parameters_of(each))
-        for each in gc.get_objects()
+        for each in gc.get_referrers(*kinds)  # an object refers to its class
         if issubclass(type(each), torch.optim.Optimizer)
     )
