@@ -79,8 +79,8 @@ class Watcher:
         report, baseline = self.stop(), self._against
         if baseline is None:
             return False
-        can_compare = ran_through and not report.errors and bool(report.flows.backwards)
-        if can_compare and (same_program or baseline.is_of_the_program(report, self._not_found)):
+        can_compare = ran_through and not report.errors and baseline.is_of_the_model(report)
+        if can_compare and (same_program or baseline.is_of_the_program(report)):
             self._report = remember(comparison.compared(report, baseline, self._not_found))
             return True
         self._report = remember(comparison.not_compared(report))

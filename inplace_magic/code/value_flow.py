@@ -31,6 +31,9 @@ class ValueFlow:
     def reaches(self, stack: Sequence[Place]) -> bool:
         """Whether the call with this stack, or one that it runs inside, is given the value."""
         nodes = {place.node for place in stack} - self._calls
+        for place in stack:
+            if isinstance(getattr(place.node, "ctx", None), ast.Store):  # as in `x[0] = value`
+                nodes.add(place.statement)
         return not self.expressions.isdisjoint(nodes)
 
     def calls(self) -> list[ast.Call]:

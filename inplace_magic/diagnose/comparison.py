@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.diagnose import flows
 from inplace_magic.diagnose.causes import LostGradient
+from inplace_magic.quantities import listed
 from inplace_magic.report import BackwardLine, Finding, Report, Source
-from inplace_magic.trace import Flows
 
 SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
+MOST_QUOTED = 3  # lines that an edit has taken out
 _UNNAMED = "<"  # `<parameter 3>` means nothing in another run
 
 
@@ -33,10 +35,15 @@ class Baseline:
     def parameters(self) -> frozenset[str]:
         return frozenset().union(*(reached for _, reached in self.backwards))
 
-    def is_of_the_program(self, report: Report, not_found: Collection[str]) -> bool:
+    def is_of_the_model(self, report: Report) -> bool:
+        """Whether any of its parameters has a part in this run."""
+        if any(self.parameters & _named(each) for each in report.flows.backwards):
+            return True
+        found = report.warnings + report.accepted
+        return any(label.role == "cut" for finding in found for label in finding.labels)
+
+    def is_of_the_program(self, report: Report) -> bool:
         """The files may have been edited, renamed or copied, so their lines are compared."""
-        if len(not_found) == len(self.parameters):
-            return False
         texts = _own_texts(report.sources.values())
         return any(is_an_edit_of(old, new) for old in self.texts for new in texts)
 
@@ -55,7 +62,8 @@ def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> 
         who = _by_module(unknown, baseline.parameters)
         notes.append(f"The run that failed reached {who}, which this run has under no such name.")
     if notes or report.warnings or not baseline.parameters <= reached:
-        return replace(report, notes=(*report.notes, *notes))
+        warnings = tuple(_with_the_edit(each, report, baseline) for each in report.warnings)
+        return replace(report, warnings=warnings, notes=(*report.notes, *notes))
     if reached == baseline.parameters:
         return replace(report, comparison="the same parameters get gradients as before")
     return replace(report, comparison="every parameter that got a gradient before still gets one")
@@ -84,13 +92,28 @@ def _changed_losses(report: Report, baseline: Baseline, reached: frozenset[str])
             yield f"The backward at {where} no longer reaches {who}. Another backward still does."
 
 
+def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Finding:
+    """Where the line that used a parameter is gone, no line of this run can be blamed."""
+    if not _is_lost(warning) or any(label.role == "cut" for label in warning.labels):
+        return warning
+    texts = _own_texts(report.sources.values())
+    gone: set[str] = set()
+    for old, new in itertools.product(baseline.texts, texts):
+        if is_an_edit_of(old, new):
+            gone |= _telling_lines(old)
+    gone = gone.difference(*map(_telling_lines, texts))
+    if not 0 < len(gone) <= MOST_QUOTED:
+        return warning
+    note = f"The run that failed had {listed([f'`{line}`' for line in sorted(gone)])}."
+    return replace(warning, notes=(*warning.notes, note))
+
+
 def _is_lost(finding: Finding) -> bool:
     return any(cause.name == LostGradient.name for cause in finding.causes)
 
 
 def _by_module(some: Collection[str], every: Collection[str]) -> str:
-    names = dict(enumerate(every))
-    return flows.by_module(Flows(names=names), [at for at in names if names[at] in some])
+    return flows.in_words(flows.modules_of(some, set(every) - set(some)))
 
 
 def _named(backward: BackwardLine) -> frozenset[str]:

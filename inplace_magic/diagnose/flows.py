@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from inplace_magic.code.source import Document, Place
 from inplace_magic.quantities import counted, listed
@@ -41,10 +41,9 @@ def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
     )
 
 
-def modules_of(known: Mapping[int, str], parameters: Collection[int]) -> list[str]:
-    """The paths of these parameters. A module stands for its parameters if all are among them."""
-    names = {known[each] for each in parameters if each in known}
-    partial = {path for name in set(known.values()) - names for path in _paths(name)}
+def modules_of(names: Collection[str], others: Iterable[str]) -> list[str]:
+    """The paths of these parameters. A module stands for them if none of the others is in it."""
+    partial = {path for name in others for path in _paths(name)}
     wholes = set()
     for name in names:
         wholes.add(next((path for path in _paths(name) if path not in partial), name))
@@ -53,10 +52,15 @@ def modules_of(known: Mapping[int, str], parameters: Collection[int]) -> list[st
 
 def by_module(flows: Flows, parameters: Collection[int]) -> str:
     """These parameters in a few words."""
-    words = [f"`{path}`" for path in modules_of(flows.names, parameters)]
+    names = {flows.names[each] for each in parameters if each in flows.names}
+    unnamed = sum(each not in flows.names for each in parameters)
+    return in_words(modules_of(names, set(flows.names.values()) - names), unnamed)
+
+
+def in_words(paths: Iterable[str], unnamed: int = 0) -> str:
+    words = [f"`{path}`" for path in paths]
     if len(words) > MAX_MODULES + 1:
         words[MAX_MODULES:] = [f"{len(words) - MAX_MODULES} more"]
-    unnamed = sum(each not in flows.names for each in parameters)
     if unnamed:
         words.append(counted(unnamed, "unnamed tensor"))
     return listed(words)

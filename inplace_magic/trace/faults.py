@@ -208,7 +208,8 @@ class NoGradient(BaseFault):
     cuts: tuple[Cut, ...] = ()  # those to blame. Empty where the line is not known
     suspects: tuple[Cut, ...] = ()  # these cut the same parameters off, and may be meant to
     parameters: frozenset[int] = frozenset()  # those that go without
-    names: Mapping[int, str] = field(default_factory=dict)  # of those, and of the others
+    names: Mapping[int, str] = field(default_factory=dict)  # of those that have one
+    others: tuple[str, ...] = ()  # the paths of the other trainable parameters
     step: TorchCall | None = None  # of the optimizer that holds them
     steps: int = 0
     forced_at: TorchCall | None = None  # the call that made the loss require grad

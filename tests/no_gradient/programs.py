@@ -121,6 +121,30 @@ STARVING = {
         return F.mse_loss(head(body(x)) * weight, y)
         """,
     ),
+    "number in an attribute": (
+        "scale",
+        """
+        def refresh():
+            head.factor = scale.item()  # cut
+        refresh()
+        return F.mse_loss(head(body(x)) * head.factor, y)
+        """,
+    ),
+    "number in an item": (
+        "scale",
+        """
+        weights = torch.ones(2)
+        weights[0] = 2 * scale.item()  # cut
+        return F.mse_loss(head(body(x)) * weights, y)
+        """,
+    ),
+    "dropped penalty": (
+        "scale",
+        """
+        penalty = scale**2  # cut
+        return F.mse_loss(head(body(x)), y)
+        """,
+    ),
     "float": (
         "scale",
         """
@@ -268,6 +292,27 @@ HEALTHY = {
         twin = copy.deepcopy(body)
         opt.add_param_group({"params": list(twin.parameters())})
         train(lambda: F.mse_loss(body(x), twin(x + 1).detach()))
+    """,
+    "a target in a loss that is written by hand": """
+        twin = copy.deepcopy(body)
+        opt.add_param_group({"params": list(twin.parameters())})
+        train(lambda: (body(x)[:, 0] - 0.9 * twin(x).max(1).values.detach()).square().mean())
+    """,
+    "a teacher in a loss that is written by hand": """
+        twin = nn.Linear(3, 4)
+        opt.add_param_group({"params": list(twin.parameters())})
+        train(lambda: -(twin(x).softmax(1).detach() * body(x).log_softmax(1)).sum())
+    """,
+    "a lazy layer": """
+        lazy = nn.LazyLinear(2)
+        opt = torch.optim.SGD(lazy.parameters(), lr=0.1)
+        train(lambda: lazy(x).sum())
+    """,
+    "the value of an unused parameter is printed": """
+        def loss_of():
+            print(f"{scale.exp():.2f}")
+            return body(x).square().mean()
+        train(loss_of)
     """,
     "an average that is in the optimizer": """
         twin = copy.deepcopy(body)

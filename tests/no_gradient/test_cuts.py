@@ -39,6 +39,15 @@ def test_healthy_code_stays_silent(check, shell, name, flags):
     assert (report.errors, report.warnings, report.notes) == ((), (), ())
 
 
+def test_a_module_stands_for_its_parameters_only_if_none_of_them_learns(check):
+    (warning,) = check("""
+        net = nn.ModuleDict({"shared": body, "own": nn.Linear(4, 1)})
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        train(lambda: body(x).sum() + net.own(body(x)).detach().sum())
+    """).warnings
+    assert warning.variable == "net.own"
+
+
 def test_two_steps_are_too_few_to_tell(check):
     assert not check("train(lambda: head(body(x).detach()).sum(), steps=2)").warnings
 

@@ -61,6 +61,14 @@ def test_a_deleted_line_leaves_no_line_to_blame(edit):
     assert warning.variable == "scale"
     assert lines_of(report, warning) == []
     assert "not known" in warning.notes[0]
+    assert warning.notes[1] == "The run that failed had `tokens += scale`."
+
+
+def test_a_cell_that_now_trains_another_model_is_not_compared(edit):
+    report = edit(
+        "", CELL.replace("body(x)", "nn.Linear(3, 4)(x)").replace("head(tokens)", "tokens")
+    )
+    assert not (report.warnings or report.comparison or report.notes)
 
 
 def test_a_run_that_is_cut_short_is_not_judged(edit):

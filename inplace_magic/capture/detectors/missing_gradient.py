@@ -34,6 +34,7 @@ class MissingIncident(Incident):
 
     shortfall: Shortfall
     names: dict[int, str]
+    paths: dict[str, int]
 
     @property
     def culprits(self) -> Sequence[Call]:
@@ -41,7 +42,7 @@ class MissingIncident(Incident):
         return calls or list(filter(None, [self.shortfall.backward]))
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
-        return self.shortfall.to_fault(evidence, self.names)
+        return self.shortfall.to_fault(evidence, self.names, self.paths)
 
 
 class MissingGradient(Detector):
@@ -63,9 +64,7 @@ class MissingGradient(Detector):
         follower = self._follower
         follower.window.renew()
         if log.reached_before:
-            self._lost[log] = LostParameters(
-                log.reached_before, follower, self._unfed, follower.namespaces
-            )
+            self._lost[log] = LostParameters(log.reached_before, follower)
         follower.settle()
 
     def before_backward(self, run: EngineRun) -> None:
@@ -94,11 +93,11 @@ class MissingGradient(Detector):
                 self._unfed.feed(loss.parameters)  # the author applies these by hand
             return
         self._backwards += 1
-        if loss is not None and not ended.inputs:
-            self._unfed.feed(loss.parameters)
+        reached = loss.parameters if loss is not None and not ended.inputs else 0
+        self._unfed.feed(reached)
         self._unfed.look()
         for lost in self._lost.values():
-            lost.after_backward()
+            lost.after_backward(reached)
         if follower.window.is_open:
             follower.window.after_backward()
             follower.settle()
@@ -167,7 +166,10 @@ class MissingGradient(Detector):
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
         self._follower.name(())
         names = self._follower.parameters.names
-        return MissingIncident(severity=shortfall.severity, shortfall=shortfall, names=names)
+        paths = {name: number for number, name in names.items()} | self._follower.paths
+        return MissingIncident(
+            severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths
+        )
 
 
 def _tensors(given: Sequence[object]) -> list[Tensor]:

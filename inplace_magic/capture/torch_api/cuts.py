@@ -37,6 +37,10 @@ WAYS: dict[str, Way] = {
     "__deepcopy__": "copy",
 }
 
+PRINTS = {"__repr__", "__format__"}
+# With which a loss that is written by hand compares a prediction and its target.
+COMPARING = {"sub", "__sub__", "__rsub__", "mul", "__mul__", "matmul", "cosine_similarity"}
+
 # These take only a shape, a dtype or a device from their first argument, or from the others.
 _LIKE_FIRST = re.compile(r".*_like|new|new_.*")
 _LIKE_OTHERS = {"to", "type_as", "view_as", "expand_as", "reshape_as"}

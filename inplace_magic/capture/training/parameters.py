@@ -58,6 +58,23 @@ class ParameterIndex:
     def forget_all(self) -> None:
         self._references.clear()
 
+    def drop_dead(self) -> None:
+        alive = dict(self.alive())
+        self._unsearched = [number for number in self._unsearched if number in alive]
+        self._numbers = {id(leaf): number for number, leaf in alive.items()}
+
+    def every_path(self, namespaces: Sequence[Namespace]) -> dict[str, int]:
+        """Each path to a trainable parameter, since a module that is shared has several."""
+        found = [x for root in variables.modules_in(namespaces) for x in parameters_in([root])]
+        others = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
+        found += [(each.name, each.value) for each in others if each.role == "parameter"]
+        paths = {}
+        for path, parameter in found:
+            if parameter is not None and parameter.requires_grad:
+                paths[path] = self.number(parameter)
+        self.name_new(namespaces)
+        return paths
+
     @property
     def has_new(self) -> bool:
         return bool(self._unsearched)

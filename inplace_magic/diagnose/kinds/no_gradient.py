@@ -15,7 +15,7 @@ from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
-from inplace_magic.trace import Flows, NoGradient, Symptom, Trace
+from inplace_magic.trace import NoGradient, Symptom, Trace
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
@@ -48,7 +48,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
 
     @classmethod
     def of(cls, fault: NoGradient) -> NoGradientDiagnosis:
-        modules = flows.modules_of(fault.names, fault.parameters)
+        modules = flows.modules_of(fault.names.values(), fault.others)
         return cls(
             fault=fault,
             variables=Variables(modules[0] if len(modules) == 1 else None),
@@ -60,9 +60,10 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
     def who(self) -> str:
         """The parameters that go without, by module. Empty if none has a name."""
         fault = self.fault
-        if fault.parameters.isdisjoint(fault.names):
+        if not fault.names:
             return ""
-        return flows.by_module(Flows(names=fault.names), fault.parameters)
+        modules = flows.modules_of(fault.names.values(), fault.others)
+        return flows.in_words(modules, len(fault.parameters) - len(fault.names))
 
     def headline(self) -> str:
         headline = self._observation()

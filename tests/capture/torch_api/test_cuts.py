@@ -68,6 +68,14 @@ def test_no_mode_sees_a_new_leaf_so_its_maker_is_replaced(target, make):
     assert target.owner() in (make, type(make))
 
 
+def test_a_mode_sees_printing_and_the_ops_of_a_loss_under_their_names():
+    one = leaf().sum()
+    for attempt in (lambda: repr(one), lambda: f"{one:.1f}"):
+        assert heard(attempt).calls[0][0] in cuts.PRINTS
+    for attempt in (lambda: one - one, lambda: 1 - one, lambda: one * one):
+        assert heard(attempt).calls[0][0] in cuts.COMPARING
+
+
 def test_an_op_that_takes_only_a_shape_reads_no_values():
     one, other = torch.ones(2), torch.ones(2)
     assert cuts.inputs_of("zeros_like", (one,), {}) == []

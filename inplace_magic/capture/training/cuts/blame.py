@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sysconfig
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
+from inplace_magic.capture.evidence.tensor_info import describe
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.capture.torch_api.frames import passes_call_on
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
@@ -130,7 +131,27 @@ class Blame:
         return [each for each in route.after(cut) if _line_of(each) != _line_of(cut)]
 
     def _is_target(self, origin: Origin) -> bool:
-        return bool(origin.bit & self._origins.as_target & ~self._origins.as_input)
+        """Given to a loss function as one, or else a network's result that meets a prediction."""
+        origins = self._origins
+        if origin.bit & origins.as_target & ~origins.as_input:
+            return True
+        if not any(strand.meets_data for strand in origin.strands) and origin.way != "grad-mode":
+            return False
+        if origin.bit & origins.subtracted:
+            return True
+        return bool(origin.bit & origins.multiplied) and self._has_a_twin(origin)
+
+    def _has_a_twin(self, origin: Origin) -> bool:
+        """Whether parameters of the very same shapes learn, as a teacher's student does."""
+        learning = 0
+        for route in self._routes:
+            learning |= route.loss.parameters
+        own = self._shapes(origin.parameters)
+        return own.total() > 1 and own <= self._shapes(learning & ~origin.parameters)
+
+    def _shapes(self, parameters: int) -> Counter[tuple[int, ...]]:
+        leaves = map(self._follower.parameters.get, numbers_in(parameters))
+        return Counter(describe(each).shape for each in leaves if each is not None)
 
     def _is_ordinary(self, origin: Origin) -> bool:
         """A target is meant to be cut off, and a library's author knows which gradients to stop."""
@@ -234,12 +255,12 @@ class Blame:
         return Verdict(0, [culprit], loss=self._routes[0].loss)
 
     def _is_odd_to_drop(self, runs: list[tuple[Strand, int]]) -> bool:
-        """Healthy code drops the statistics of weights, a library's spare outputs, and the results
-        of experts that were not chosen, which come from the same line as the chosen one's."""
+        """Healthy code drops logged statistics of weights, a library's spare outputs, and the
+        results of idle experts, which come from the same line as the chosen one's."""
         strand = runs[0][0]
         assert strand.call is not None
         site = strand.call.site
-        if len({number for _, number in runs}) < 2 or not strand.meets_data:
+        if len({number for _, number in runs}) < 2 or (strand.is_cut and not strand.meets_data):
             return False
         return _is_own_line(site) and site.instruction not in self._in_losses
 

@@ -65,6 +65,7 @@ class Follower:
     ) -> None:
         self.namespaces = namespaces
         self.replacements = Replacements()
+        self.paths: dict[str, int] = {}  # of the trainable parameters, once one has had to be named
         self.parameters = ParameterIndex()
         self.window = Window(self._end_window)
         self.grad_mode = GradMode()
@@ -86,11 +87,14 @@ class Follower:
         self._latest_backwards: dict[Site, int] = {}
         self._unrecorded: Origin | None = None  # stands for the ops since grad mode went off
         self._escape_lasts = 0
+        # The very floats that `item` gave, by id. One that is kept in an attribute is known again.
+        self._numbers: dict[int, tuple[float, Mark]] = {}
         self._counted = 0
 
     def _end_window(self) -> None:
         self.before_close()
         self.marks.clear()
+        self.parameters.drop_dead()
         self._begin_window()
 
     def _at_new_site(self, site: Site) -> None:
@@ -115,7 +119,9 @@ class Follower:
         """Name these, and all that have been met, while the function that has them is running."""
         self.parameters.numbers(leaves)
         if self.parameters.has_new:
-            self.parameters.name_new(self.namespaces())
+            namespaces = self.namespaces()
+            self.parameters.name_new(namespaces)
+            self.paths.update(self.parameters.every_path(namespaces))
 
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
@@ -156,7 +162,10 @@ class Follower:
             mark = self._mark_of(inputs)
             self._note_uses(name, args, kwargs, inputs, written)
         if way in ("number", "numpy"):
-            self._escape(name, way, live, mark)
+            self._escape(name, way, live, mark, result)
+            return
+        if name in cuts.PRINTS:
+            self._note_printed(live)
             return
         results = [each for each in tensors_in(result) if not _is_among(each, inputs)]
         results += written
@@ -195,6 +204,8 @@ class Follower:
 
     def before_flag(self, tensor: Tensor, requires_grad: bool) -> None:
         if requires_grad == tensor.requires_grad or not tensor.is_leaf:
+            return
+        if torch.nn.parameter.is_lazy(tensor):
             return
         if not requires_grad:
             self._put(self._cut("requires_grad", "frozen", [tensor], UNMARKED), [tensor])
@@ -291,6 +302,12 @@ class Follower:
         if isinstance(target, Tensor):
             origins.as_target |= self._mark_of([target]).origins
             origins.as_input |= self._mark_of([x for x in inputs if x is not target]).origins
+        elif name in cuts.COMPARING and any(map(_is_live, inputs)):
+            fixed = self._mark_of([x for x in inputs if not x.requires_grad]).origins
+            if "sub" in name:
+                origins.subtracted |= fixed
+            else:
+                origins.multiplied |= fixed
         for each in written:
             base = tensors.base_of(each)
             if base is not None and not base.requires_grad:
@@ -302,10 +319,17 @@ class Follower:
             strand.meets_data |= _has_data(inputs)
             self.results.append((strand, len(self.losses)))
 
-    def _escape(self, name: str, way: Way, live: list[Tensor], mark: Mark) -> None:
+    def _note_printed(self, live: list[Tensor]) -> None:
+        if self.window.holders:
+            for node in filter(None, map(node_behind, live)):
+                self.strands.of(node).is_cut = True
+
+    def _escape(self, name: str, way: Way, live: list[Tensor], mark: Mark, result: Any) -> None:
         if mark.origins or live:
-            self._cut(name, way, live, mark)
+            mark = self._cut(name, way, live, mark)
             self._escape_lasts = _ESCAPE_LASTS
+            if name == "item" and type(result) is float:
+                self._numbers[id(result)] = result, mark
 
     def _entry(
         self, name: str, way: Way | None, args: Args, kwargs: Kwargs, inputs: list[Tensor]
@@ -318,7 +342,11 @@ class Follower:
         entry = self.origins.at(self.place(name), None)
         entry.took_array |= any(type(each).__name__ == "ndarray" for each in args)
         entry.took_array |= any(map(_lies_in_array, strangers))
-        return Mark(entry.bit)
+        mark = Mark(entry.bit)
+        for each in args:
+            if id(each) in self._numbers:
+                mark = mark.joined(self._numbers[id(each)][1])
+        return mark
 
     def _cut(self, name: str, way: Way, live: list[Tensor], mark: Mark, items: Items = "") -> Mark:
         is_unrecorded = way in ("grad-mode", "inference")
@@ -376,7 +404,7 @@ def _can_have_gradient(tensor: Tensor) -> bool:
 
 def _is_live(tensor: Tensor) -> bool:
     """A loss that has had its backward is only being logged."""
-    if not tensor.requires_grad:
+    if not tensor.requires_grad or torch.nn.parameter.is_lazy(tensor):
         return False
     node = node_behind(tensor)
     return node is None or _SPENT not in node.metadata

@@ -41,8 +41,8 @@ def locate(culprit: Culprit, names: Names) -> Cut:
 
 
 def grad_mode_at(backward: Call, switch: Switch | None, names: Names) -> Cut:
-    """For a backward that was itself called with grad mode off."""
-    return Cut("grad-mode", at_switch(lines.locate(backward, names), switch))
+    """For a backward that was itself called with grad mode off. What relies on that is unknown."""
+    return Cut("grad-mode", at_switch(lines.locate(backward, names), switch), relied_on=True)
 
 
 def at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.training.cuts.blame import Blame, Verdict
 from inplace_magic.capture.training.cuts.follower import Follower
 from inplace_magic.capture.training.cuts.shortfall import Shortfall
@@ -19,17 +18,10 @@ MAX_SITES = 16  # backward lines at which the names are looked up
 class LostParameters:
     """Looks the earlier run's names up while a backward runs, since they may be a function's."""
 
-    def __init__(
-        self,
-        names: Collection[str],
-        follower: Follower,
-        unfed: Unfed,
-        namespaces: Callable[[], Sequence[Namespace]],
-    ) -> None:
+    def __init__(self, names: Collection[str], follower: Follower) -> None:
         self.not_found = set(names)
         self._follower = follower
-        self._unfed = unfed
-        self._namespaces = namespaces
+        self._unfed = Unfed(follower.parameters)
         self._watched = 0
         self._sites: set[Site] = set()
         self._backwards = 0
@@ -42,12 +34,14 @@ class LostParameters:
         if not self.not_found or call.site in self._sites or len(self._sites) >= MAX_SITES:
             return
         self._sites.add(call.site)
-        for name, leaf in leaves_named(self.not_found, self._namespaces()).items():
+        for name, leaf in leaves_named(self.not_found, self._follower.namespaces()).items():
             self.not_found.discard(name)
             self._watched |= self._unfed.watch([leaf])
             self._follower.parameters.names[self._follower.parameters.number(leaf)] = name
 
-    def after_backward(self) -> None:
+    def after_backward(self, reached: int) -> None:
+        self._unfed.feed(reached)
+        self._unfed.look()
         self._backwards += 1
         is_settled = not (self.not_found or self._watched & self._unfed.bits)
         if is_settled or self._backwards >= BACKWARDS:
@@ -60,6 +54,8 @@ class LostParameters:
             wanted = self._watched & self._unfed.bits
             self._verdicts = Blame(follower, losses).of_parameters(wanted, certain=True)
             follower.window.holders.discard(self)
+            if wanted:
+                follower.name(())
 
     def shortfalls(self) -> list[Shortfall]:
         rest = self._watched & self._unfed.bits

@@ -65,6 +65,8 @@ class Origins:
         self.every: list[Origin] = []
         self.as_target = 0  # their values were given to a loss function as its target
         self.as_input = 0
+        self.subtracted = 0  # their values met a tensor with a graph, in a difference
+        self.multiplied = 0  # or in a product
         self.written = 0  # their values were written to in place
         self._current: dict[tuple[Site, Way | None], Origin] = {}
 

@@ -34,7 +34,9 @@ class Shortfall:
     def severity(self) -> Severity:
         return "error" if self.symptom in ("no-graph", "unused", "unreduced") else "warning"
 
-    def to_fault(self, evidence: Evidence, names: dict[int, str]) -> NoGradient:
+    def to_fault(
+        self, evidence: Evidence, names: dict[int, str], paths: dict[str, int]
+    ) -> NoGradient:
         verdict, drawing = self.verdict, Drawing(evidence, names)
         cuts: list[Cut] = []
         for culprit in verdict.culprits:
@@ -53,7 +55,8 @@ class Shortfall:
             cuts=tuple(cuts),
             suspects=tuple(located.locate(each, evidence.names) for each in verdict.suspects),
             parameters=frozenset(numbers_in(verdict.parameters)),
-            names=dict(names),
+            names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
+            others=tuple(x for x in paths if not verdict.parameters >> paths[x] & 1),
             step=evidence.mention(self.step),
             steps=self.steps,
             forced_at=evidence.mention(self.forced_at),

@@ -9,6 +9,7 @@ import torch
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.training.cuts.blame import Blame, Culprit, Verdict
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
+from inplace_magic.capture.training.cuts.origins import bits_of
 from inplace_magic.capture.training.cuts.replacements import Replacement
 from inplace_magic.capture.training.cuts.shortfall import Shortfall
 from inplace_magic.capture.training.cuts.unfed import Stepper, Unfed
@@ -85,6 +86,11 @@ class StarvedParameters:
                 self._doubt_other_losses(verdict)
                 stepper.parameters |= verdict.parameters
                 self._verdicts.append((stepper, verdict))
+        # The rest, such as idle experts, need not be looked at in every step.
+        needed = bits_of(self._replaced)
+        for each in self._unfed.steppers:
+            needed |= each.parameters
+        self._unfed.feed(~needed)
         optimizer = stepper.optimizer()
         if stepper.parameters and optimizer is not None:
             self._follower.name(parameters_of(optimizer))

@@ -107,4 +107,4 @@ def _sum(leaf: Tensor) -> object:
     # FSDP frees the storage of a parameter between its uses.
     if not is_dense(leaf) or not leaf.untyped_storage().nbytes() or leaf.element_size() < 2:
         return version_or_none(leaf)
-    return version_or_none(leaf), leaf.sum().item()
+    return leaf.sum().item()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 BACKWARDS = 2  # after the newest call stack was first seen
-MAX_CALLS = 100_000  # in one window
-MAX_CALLS_IN_ALL = 400_000
+MAX_CALLS = 50_000  # in one window
+MAX_CALLS_IN_ALL = 200_000
 MAX_BACKWARDS_IN_ALL = 64  # a program that makes a module in each step never stops being new
 
 
