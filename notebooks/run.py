@@ -12,7 +12,7 @@ import nbformat
 from traitlets.config import Config
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-DIAGNOSIS = re.compile(r"^(error|latent)\[[a-z-]+\]|^autograd-check:", re.MULTILINE)
+DIAGNOSIS = re.compile(r"^(error|warning|latent)\[[a-z-]+\]|^autograd-check:", re.MULTILINE)
 
 
 def execute(path: Path) -> nbformat.NotebookNode:

@@ -10,7 +10,7 @@ The map. Each part imports only from those below it.
     tasks.py                  which of those checks belong to the running asyncio task
     fault_log.py              one check's faults, and the evidence that it owns
     incident.py               a fault as it is met
-    training/                 who learns from what, and a snapshot of a loop that went wrong
+    training/                 who learns from what, what cut a gradient off, and a loop's snapshot
     evidence/                 lines, names, holders and the graph: worked out only after a fault
     saved/                    records of saved tensors, their copies, and the write log
     calls/                    which line made which node, and which backwards ran
@@ -36,6 +36,8 @@ The glossary.
     route       how a write got past PyTorch's version check
     replay      a checkpoint's recomputation, or a custom backward that reads from `ctx`
     flow        the parameters that a backward reaches, or the backwards that feed a step
+    cut         a call after which autograd cannot follow a value
+    window      a stretch of the run in which values are followed from their cuts
     incident    a fault as a detector meets it, holding tensors and calls
     fault       the same as plain data, with its lines and names
 """

@@ -56,7 +56,7 @@ def assert_unchanged_and_quiet(program, **options):
         result, report = checked(program, **options)
     assert not isinstance(plain, str), plain
     assert_identical(result, plain)
-    assert not report.errors, str(report)
+    assert not (report.errors or report.warnings), str(report)
     return report
 
 

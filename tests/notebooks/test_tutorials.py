@@ -45,6 +45,12 @@ FINDINGS = {
         "numpy": ("error[silent]", "pixels *= 255"),
     },
     "05_a_real_model": {"broken": (MUTATED, "out += x")},
+    "06_the_gradient_is_gone": {
+        "broken": (MUTATED, "tokens += position"),
+        "tempting": ("warning[no-gradient]", "tokens.add(position)"),
+        "no-graph": ("error[no-gradient]", "loss = torch.tensor(halves).mean()"),
+        "forced": ("warning[no-gradient]", "loss = torch.tensor(halves).mean()"),
+    },
 }
 # What a cell must print, where the text relies on it.
 PRINTED = {
@@ -57,6 +63,8 @@ PRINTED = {
     "flows": r"critic.* on \[9\]\n.*generator.* on \[14\]",
     "once-compared": r"detached: loss 0\.[2-9]\d\ncomputed in the loop: loss 0\.00",
     "verdict": r"verified -> out = out \+ x",
+    "tempting": r"accuracy: [56]\d%",
+    "repaired-positions": r"accuracy: (9\d|100)%",
     "memory": r"128 KiB +relu",
 }
 

@@ -166,7 +166,7 @@ class MissingGradient(Detector):
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
         self._follower.name(())
         names = self._follower.parameters.names
-        paths = {name: number for number, name in names.items()} | self._follower.paths
+        paths = self._follower.trainable_paths()
         return MissingIncident(
             severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths
         )

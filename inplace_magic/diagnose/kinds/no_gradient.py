@@ -13,6 +13,7 @@ from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.trace import NoGradient, Symptom, Trace
@@ -57,7 +58,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         )
 
     @property
-    def who(self) -> str:
+    def _who(self) -> str:
         """The parameters that go without, by module. Empty if none has a name."""
         fault = self.fault
         if not fault.names:
@@ -72,7 +73,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return headline
 
     def _observation(self) -> str:
-        fault, who = self.fault, self.who
+        fault, who = self.fault, self._who
         match fault.symptom:
             case "no-graph":
                 return "the loss has no graph" + (f", so no gradient reaches {who}" if who else "")
@@ -128,7 +129,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             yield Event("needed", fault.step, "this step updates neither the old one nor the new")
 
     def _misses(self) -> str:
-        return f"this backward does not reach {self.who or 'them'}"
+        return f"this backward does not reach {quoted(self.variables.name, 'them')}"
 
     def timeline(self) -> Iterator[Event]:
         return iter(())

@@ -33,8 +33,6 @@ class NoGradientPlan(Plan):
         documents = tuple({change.document: None for change in edit.changes})
         if any(document.source.library for document in documents):
             return []
-        effect = f"The gradient then passes this line, on its way to {self.diagnosis.who}."
-        if not self.diagnosis.who or edit.effect:
-            effect = edit.effect or "The gradient then passes this line."
+        effect = edit.effect or "The line computes what it did, and the gradient passes."
         fix = Fix(edit.title, "local", edits=changes.to_edits(edit.changes), explanation=effect)
         return [Choice(fix, documents)]
