@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from inplace_magic.code import syntax
 from inplace_magic.code.source import Document, Place
@@ -18,14 +18,20 @@ class ValueFlow:
     through an attribute into another method.
     """
 
-    def __init__(self, stack: Sequence[Place]) -> None:
+    def __init__(self, stack: Sequence[Place], ends: Collection[str] = ()) -> None:
+        """It is not followed out of a call whose name is among `ends`."""
+        self.statements: dict[ast.stmt, Document] = {}  # those that are given the value
         self.expressions: set[ast.AST] = set()  # with every expression around them
         self._calls: set[ast.AST] = set()  # those that the stack itself is in
         for place in reversed(stack):
             if place.origin != "user" or place.document is None or place.node is None:
                 continue
             self._calls.add(place.node)
-            if not _Function(place.document, place.node, self.expressions).returns_it():
+            found: set[ast.AST] = set()
+            is_returned = _Function(place.document, place.node, found, ends).returns_it()
+            self.expressions |= found
+            self.statements |= {x: place.document for x in found if isinstance(x, ast.stmt)}
+            if not is_returned:
                 break
 
     def reaches(self, stack: Sequence[Place]) -> bool:
@@ -44,7 +50,10 @@ class ValueFlow:
 class _Function:
     """Follows the value through the variables of one function."""
 
-    def __init__(self, document: Document, start: ast.AST, found: set[ast.AST]) -> None:
+    def __init__(
+        self, document: Document, start: ast.AST, found: set[ast.AST], ends: Collection[str]
+    ) -> None:
+        self._ends = ends
         self._document = document
         self._start = start
         self._found = found
@@ -68,6 +77,8 @@ class _Function:
 
     def _add(self, node: ast.AST) -> None:
         for each in self._document.ancestors(node):
+            if each is not self._start and syntax.called(each) in self._ends:
+                return
             self._found.add(each)
             if isinstance(each, ast.stmt):
                 return

@@ -48,6 +48,51 @@ def test_a_module_stands_for_its_parameters_only_if_none_of_them_learns(check):
     assert warning.variable == "net.own"
 
 
+def test_the_teachers_cut_is_innocent_when_the_students_leaves_no_graph(check):
+    cell = """
+        teacher = nn.Linear(3, 4)
+        target = teacher(x).detach()
+        with torch.no_grad():  # cut
+            guess = body(x)
+        (guess - target).square().mean().backward()
+    """
+    report = check(cell)
+    assert lines_of(report, *report.errors) == marked(cell)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--deep"])
+def test_a_long_run_with_cuts_keeps_no_more_objects(check, shell, flags):
+    report = check(
+        """
+        import gc
+        counts = []
+        for step in range(2200):
+            opt.zero_grad()
+            point = x.clone().requires_grad_()
+            (head(body(point).detach()).square().mean() * scale.item()).backward()
+            opt.step()
+            if step in (1199, 2199):  # the log of backwards is full by then
+                gc.collect()
+                counts.append(len(gc.get_objects()))
+        """,
+        flags,
+    )
+    early, late = shell.ev("counts")
+    assert late - early < 500
+    assert len(report.warnings) == 2
+
+
+def test_the_line_that_overwrites_a_dropped_result_is_shown_too(check_loss):
+    report = check_loss("""
+        hidden = body(x) * scale
+        hidden = body(x)
+        return head(hidden).sum()
+    """)
+    assert lines_of(report, *report.warnings) == ["hidden = body(x) * scale"]
+    assert lines_of(report, *report.warnings, "also") == ["hidden = body(x)"]
+
+
 def test_two_steps_are_too_few_to_tell(check):
     assert not check("train(lambda: head(body(x).detach()).sum(), steps=2)").warnings
 

@@ -49,6 +49,18 @@ def test_the_forcing_goes_with_the_cut_since_it_would_raise(check, shell):
     assert shell.ev("body.weight.grad") is not None
 
 
+def test_logging_the_loss_does_not_stand_in_the_way_of_the_edit(check):
+    report = check("""
+        total, history = 0, []
+        for step in range(3):
+            loss = F.mse_loss(head(body(x)).detach(), y)
+            loss.backward()
+            total += loss.item()
+            history.append(loss.detach().numpy())
+    """)
+    assert not check(edited(report, *report.errors)).findings
+
+
 def test_a_helper_gets_a_block_of_its_own(check, run_cell, shell):
     try:
         report = check("""
@@ -81,6 +93,44 @@ ONLY_ADVICE = {
         weight = body.weight.data
         weight.clamp_(-1, 1)
         (x @ weight.T).sum().backward()
+    """,
+    "the value is a state that the next iteration reads": """
+        state = torch.zeros(6, 4)
+        for step in range(3):
+            state = (body(x) + state).tanh().detach()
+            state.sum().backward()
+    """,
+    "the value is kept in an attribute": """
+        head.last = body(x).detach()
+        head.last.sum().backward()
+    """,
+    "the value is computed once for many backwards": """
+        hidden = body(x).tanh().detach()
+        for step in range(3):
+            hidden.sum().backward()
+    """,
+    "the value is added to a running total": """
+        total = 0
+        for step in range(3):
+            loss = body(x).sum().detach()
+            loss.backward()
+            total += loss
+    """,
+    "the number is scaled in place": """
+        def loss_of():
+            weight = scale.item()
+            weight *= 2
+            return head(body(x)).sum() * weight
+        train(loss_of)
+    """,
+    "the detach truncates a recurrence too": """
+        for epoch in range(3):
+            state = scale.expand(6, 4)
+            for window in range(2):
+                opt.zero_grad()
+                state = (body(x) + state.detach()).tanh()
+                head(state).sum().backward()
+                opt.step()
     """,
     "a second cut follows": """
         hidden = body(x).detach()

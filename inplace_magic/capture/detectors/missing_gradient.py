@@ -166,7 +166,7 @@ class MissingGradient(Detector):
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
         self._follower.name(())
         names = self._follower.parameters.names
-        paths = self._follower.trainable_paths()
+        paths = self._follower.paths
         return MissingIncident(
             severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths
         )

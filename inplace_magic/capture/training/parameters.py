@@ -73,6 +73,9 @@ class ParameterIndex:
             if parameter is not None and parameter.requires_grad:
                 paths[path] = self.number(parameter)
         self.name_new(namespaces)
+        for number, leaf in self.alive():
+            if leaf.requires_grad and number in self.names:
+                paths[self.names[number]] = number
         return paths
 
     @property

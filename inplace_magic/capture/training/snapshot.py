@@ -44,7 +44,7 @@ def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snaps
         return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
 
     values = _frame_values(backward, calls, index, describe)
-    optimizers = _every_optimizer(index)
+    optimizers = every_optimizer(index)
     log.name_new()
     earlier = tuple(lines.locate(call) for call in log.recent if call is not backward)
     return Snapshot(ops, values, optimizers, earlier, log.flows(since))
@@ -114,7 +114,7 @@ def _frame_values(
     return tuple(found)
 
 
-def _every_optimizer(index: ParameterIndex) -> tuple[Parameters, ...]:
+def every_optimizer(index: ParameterIndex) -> tuple[Parameters, ...]:
     """Also those that have not stepped yet, and that no variable in sight holds."""
     kinds: list[type] = [torch.optim.Optimizer]
     for kind in kinds:

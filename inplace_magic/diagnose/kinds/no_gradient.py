@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
 
+from inplace_magic.code import syntax
 from inplace_magic.diagnose import accepted, flows
 from inplace_magic.diagnose.causes import LostGradient
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
@@ -16,7 +18,7 @@ from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
-from inplace_magic.trace import NoGradient, Symptom, Trace
+from inplace_magic.trace import NoGradient, Symptom, TorchCall, Trace
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
@@ -118,6 +120,9 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         for later in (each for cut in fault.cuts for each in cut.later):
             if later.way != "forced":
                 events.append(Event("also", later.call, f"then {what_it_does(later)}"))
+        for cut in fault.cuts:
+            if cut.way == "dropped" and cut.call is not None:
+                events += _overwriting(cut.call)
         for each in fault.suspects:
             events.append(Event("suspect", each.call, f"{what_it_does(each)}, perhaps on purpose"))
         blamed = {str(call.place) for call in self.culprits}
@@ -156,3 +161,23 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         # One deliberate cut is enough for the gradient not to be expected.
         calls = (*self.culprits, *(each.call for each in fault.suspects if not self.culprits))
         return any(call and accepted.are_deliberate([call], options) for call in calls)
+
+
+def _overwriting(call: TorchCall) -> list[Event]:
+    """The statement further down its block that binds a dropped result's variable again."""
+    place = call.place
+    statement = place.statement if place else None
+    if place is None or place.document is None or not isinstance(statement, ast.Assign):
+        return []
+    name = ast.unparse(statement.targets[0])
+    block = getattr(place.document.parents[statement], "body", [])
+    if statement.value is not place.node or statement not in block:
+        return []
+    for later in block[block.index(statement) + 1 :]:
+        if place.document.index.uses(later, name):
+            break
+        if syntax.binds(later, name) and syntax.is_simple(later):
+            stack = (dataclasses.replace(place, line=later.lineno, node=later),)
+            moved = dataclasses.replace(call, stack=stack, box=None, iterations=(), parts=())
+            return [Event("also", moved, f"`{name}` gets another value before anything reads it")]
+    return []

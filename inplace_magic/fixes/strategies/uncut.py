@@ -103,19 +103,58 @@ def _as_operand(document: Document, node: ast.expr) -> str:
 
 def _can_keep_its_graph(spot: _Spot) -> bool:
     """The run may have stopped before the lines that use the value, so their source is read."""
-    flow = ValueFlow(spot.call.stack)
+    needed = spot.fault.needed
+    if needed is not None and not _loops_around(needed) <= _loops_around(spot.call):
+        return False  # a later iteration's backward would find its graph freed
+    flow = ValueFlow(spot.call.stack, ends=("item", "detach"))
     for call in flow.calls():
-        if syntax.called(call) in _WANT_NO_GRAPH and not _is_given_a_cut_value(call, flow):
+        name = syntax.called(call)
+        if name in _WANT_NO_GRAPH or ast.unparse(call.func).startswith(_OUTSIDE_TORCH):
             return False
-        if ast.unparse(call.func).startswith(_OUTSIDE_TORCH):
+        if syntax.is_in_place(call) and name != "requires_grad_":
             return False
-    return True
+    return not any(_keeps_or_writes(*each, flow) for each in flow.statements.items())
 
 
-def _is_given_a_cut_value(call: ast.Call, flow: ValueFlow) -> bool:
-    """As in `losses.append(loss.item())`, which is the same with a graph or without."""
-    given = [each for each in (*call.args, syntax.receiver(call)) if each in flow.expressions]
-    return all(syntax.called(each) in ("item", "detach") for each in given)
+def _loops_around(call: TorchCall) -> set[ast.AST]:
+    found: set[ast.AST] = set()
+    for place in call.source_frames:
+        if place.document is not None and place.node is not None:
+            around = place.document.ancestors(place.node)
+            found.update(each for each in around if isinstance(each, ast.For | ast.While))
+    return found
+
+
+def _keeps_or_writes(statement: ast.stmt, document: Document, flow: ValueFlow) -> bool:
+    """Whether it writes to the value, or keeps that for a later call or iteration."""
+    if isinstance(statement, ast.AugAssign):
+        is_a_term = isinstance(statement.op, ast.Add) and statement.value in flow.expressions
+        if not (is_a_term and isinstance(statement.target, ast.Name)):
+            return True
+    for target in syntax.bound_or_updated(statement):
+        if isinstance(target, ast.Attribute) and target.attr == "requires_grad":
+            continue
+        if not isinstance(target, ast.Name) or _is_carried(target.id, statement, document):
+            return True
+    return False
+
+
+def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
+    """Whether a loop around the statement reads the variable before it has bound it."""
+    index = document.index
+    function = index.function_of(statement)
+    if index.is_declared(function, name):
+        return True
+    for loop in document.ancestors(statement):
+        if loop is function:
+            break
+        if not isinstance(loop, ast.For | ast.While) or loop is statement:
+            continue
+        for use in index.uses(loop, name):
+            binding = index.last_binding(use, name)
+            if binding is None or not index.is_inside(binding, loop):
+                return True
+    return False
 
 
 def _detach(spot: _Spot) -> Uncut | None:

@@ -14,9 +14,10 @@ from inplace_magic.capture.evidence.tensor_info import describe
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.capture.torch_api.frames import passes_call_on
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
-from inplace_magic.capture.training.cuts.origins import Origin, numbers_in
+from inplace_magic.capture.training.cuts.origins import Origin, bits_of, numbers_in
 from inplace_magic.capture.training.cuts.routes import Route, Routes
 from inplace_magic.capture.training.cuts.strands import Strand, nearest_first
+from inplace_magic.capture.training.snapshot import every_optimizer
 from inplace_magic.code import source
 from inplace_magic.trace import Way
 
@@ -72,9 +73,15 @@ class Blame:
         self._routes = [self._finder.to(loss) for loss in losses]
 
     def of_loss(self) -> Verdict:
-        """For a loss that reaches nothing: the last cuts that took a graph away."""
+        """For a loss that reaches nothing: the last cuts that took a graph away.
+
+        A cut that keeps back no optimizer's parameters is a teacher's or a target's.
+        """
         route = self._routes[0]
         firsts = [each for each in route.cuts if each.parameters]
+        if len(set(map(_line_of, firsts))) > 1:
+            trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
+            firsts = [each for each in firsts if each.parameters & trained] or firsts
         lasts = [x for x in firsts if not any(later.parameters for later in self._past(route, x))]
         parameters = 0
         verdict = self._ranked([(route, each) for each in lasts or firsts], None)
@@ -218,7 +225,7 @@ class Blame:
             for each in self._origins.among(loss.mark.origins & bits):
                 if loss.call.site is not route.loss.call.site or each.call.time < loss.previous:
                     return True
-        shields_others = wanted is not None and bool(first.parameters & ~wanted)
+        shields_others = wanted is not None and any(run.parameters & ~wanted for run in runs)
         return shields_others and culprit.way in ("detach", "data")
 
     @cached_property

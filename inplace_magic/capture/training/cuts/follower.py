@@ -65,7 +65,7 @@ class Follower:
     ) -> None:
         self.namespaces = namespaces
         self.replacements = Replacements()
-        self._paths: dict[str, int] = {}  # of all trainable parameters, once some were named
+        self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
         self.parameters = ParameterIndex()
         self.window = Window(self._end_window)
         self.grad_mode = GradMode()
@@ -121,13 +121,7 @@ class Follower:
         if self.parameters.has_new:
             namespaces = self.namespaces()
             self.parameters.name_new(namespaces)
-            self._paths.update(self.parameters.every_path(namespaces))
-
-    def trainable_paths(self) -> dict[str, int]:
-        """A frozen parameter does not keep a module from standing for the others."""
-        frozen = {number for number, leaf in self.parameters.alive() if not leaf.requires_grad}
-        paths = {name: number for number, name in self.parameters.names.items()} | self._paths
-        return {name: number for name, number in paths.items() if number not in frozen}
+            self.paths.update(self.parameters.every_path(namespaces))
 
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
