@@ -82,6 +82,7 @@ class Monitor:
         self.mode: object = None  # the function mode, while it is in place
         self.step_hook: RemovableHandle | None = None
         self.registration_hooks: list[RemovableHandle] = []
+        self.quick_but_for_cuts = False
         self.quick = False  # an op that can spoil nothing may take the quick path
         self.hooking = parent is not None  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
@@ -105,10 +106,10 @@ class Monitor:
 
     def choose_path(self) -> None:
         """The quick path takes no copies, and follows no backward, checkpoint or cut value."""
-        busy = self.backwards.running or inside.first_run or self.follower.follows
-        self.quick = bool(self.checks.logs) and not (
-            busy or self.checks.options.copies_saved_tensors
-        )
+        busy = self.backwards.running or inside.first_run
+        is_calm = bool(self.checks.logs) and not (busy or self.checks.options.copies_saved_tensors)
+        self.quick = is_calm and not self.follower.follows
+        self.quick_but_for_cuts = is_calm and self.follower.follows
 
     def protect(self, record: SavedRecord) -> None:
         """Take the copy that --deep compares with, and that --keep-going gives to backward."""

@@ -303,6 +303,30 @@ HEALTHY = {
         opt.add_param_group({"params": list(twin.parameters())})
         train(lambda: -(twin(x).softmax(1).detach() * body(x).log_softmax(1)).sum())
     """,
+    "a metric that is computed with grad mode on": """
+        def loss_of():
+            print(F.mse_loss(head(body(x)), y).item())
+            return body(x).square().mean()
+        train(loss_of)
+    """,
+    "a layer that starts from another's weights": """
+        twin = nn.Linear(3, 4)
+        opt.add_param_group({"params": list(twin.parameters())})
+        body.load_state_dict(twin.state_dict())
+        train(lambda: body(x).square().mean())
+    """,
+    "features that are computed once": """
+        with torch.no_grad():
+            features = body(x)
+        train(lambda: F.mse_loss(head(features), y))
+    """,
+    "a target network that is replaced by a new copy": """
+        agent = nn.ModuleDict({"online": body, "target": copy.deepcopy(body)})
+        opt = torch.optim.SGD(agent.parameters(), lr=0.1)
+        for renewal in range(2):
+            train(lambda: F.mse_loss(agent.online(x), agent.target(x).detach() + 1))
+            agent["target"] = copy.deepcopy(agent.online)
+    """,
     "a lazy layer": """
         lazy = nn.LazyLinear(2)
         opt = torch.optim.SGD(lazy.parameters(), lr=0.1)

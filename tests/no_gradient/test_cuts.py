@@ -93,6 +93,16 @@ def test_the_line_that_overwrites_a_dropped_result_is_shown_too(check_loss):
     assert lines_of(report, *report.warnings, "also") == ["hidden = body(x)"]
 
 
+def test_a_result_that_is_detached_once_before_the_loop_starves_its_maker(check):
+    cell = """
+        hidden = body(x).detach()  # cut
+        train(lambda: head(hidden).sum() * scale)
+    """
+    report = check(cell)
+    assert lines_of(report, *report.warnings) == marked(cell)
+    assert not report.warnings[0].fixes
+
+
 def test_two_steps_are_too_few_to_tell(check):
     assert not check("train(lambda: head(body(x).detach()).sum(), steps=2)").warnings
 

@@ -73,11 +73,11 @@ class MissingGradient(Detector):
             return
         outputs = _tensors(run.outputs)
         self._loss = None
-        if follower.follows:
+        if follower.window.holders:
             self._loss = follower.loss_of(outputs, call)
             self._loss.accumulates = run.backward.accumulates
         if run.backward.accumulates:
-            self._forced.before_backward(call.site, outputs, self._loss)
+            self._forced.before_backward(call, outputs)
             for lost in self._lost.values():
                 lost.before_backward(call)
 

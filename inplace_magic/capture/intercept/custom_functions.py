@@ -67,7 +67,7 @@ class _Applying:
             monitor.follower.hidden = 0
             if self._checkpoint is not None:
                 inside.first_run = self._checkpoint
-                monitor.quick = False
+                monitor.quick = monitor.quick_but_for_cuts = False
             if self._packer is not None:
                 self._packer.push()
             self._announce(args)

@@ -43,6 +43,8 @@ class Mode(torch.overrides.TorchFunctionMode):
             if op.role == "inspect":
                 return func(*args, **kwargs)
             if not monitor.quick or top_hooks() is not None:
+                if monitor.quick_but_for_cuts and _only_reads(monitor, op, kwargs):
+                    return _run_followed(monitor, op, func, args, kwargs, _getframe(1))
                 return full_path.run(monitor, op, func, args, kwargs)
             may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
             if may_write and not unsaved.spoils_nothing(monitor, op, args, kwargs):
@@ -86,6 +88,26 @@ def _can_hook() -> bool:
     return packing.can_hook() and not modes.is_jit_tracing()
 
 
+def _only_reads(monitor: Monitor, op: Op, kwargs: Kwargs) -> bool:
+    if not op.plain or "out" in kwargs or kwargs.get("inplace"):
+        return False
+    return not monitor.hooking and top_hooks() is None
+
+
+def _run_followed(
+    monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType | None
+) -> Any:
+    """The quick path, while some value that was cut off the graph is alive."""
+    first_node = next_node_number()
+    result = func(*args, **kwargs)
+    made = next_node_number() - first_node
+    if made:
+        monitor.calls.record(op.name, first_node, made, result, caller)
+    if not made or monitor.follower.may_concern(args, kwargs):
+        listening.after_call(monitor, op, args, kwargs, result)
+    return result
+
+
 def _run_hooked(
     monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType | None
 ) -> Any:
@@ -98,6 +120,8 @@ def _run_hooked(
             pop_hooks()
     if next_node_number() != call.first_node:
         _record_hooked(monitor, op, call, args[0] if result is None and args else result, caller)
+        if type(result) is torch.Tensor:
+            return result  # no value is being followed, and this one has its graph
     if monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, result)
     return result

@@ -165,7 +165,17 @@ class Blame:
         if way_of(origin) == "checkpoint":
             return False
         is_stopped = _RANKS.get(way_of(origin), 0) > 0
-        return (is_stopped and self._is_target(origin)) or _is_in_library(origin)
+        if is_stopped and (self._is_target(origin) or self._is_precomputed(origin)):
+            return True
+        return _is_in_library(origin)
+
+    def _is_precomputed(self, origin: Origin) -> bool:
+        """What is computed once with grad mode off, such as cached features, is data."""
+        if way_of(origin) not in ("grad-mode", "inference"):
+            return False
+        began = min(route.loss.previous for route in self._routes)
+        line = _line_of(origin)
+        return not any(x.call.time > began and _line_of(x) == line for x in self._origins.every)
 
     def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, int]:
         is_carried = origin.call.time < route.loss.previous
@@ -217,6 +227,9 @@ class Blame:
                 return True
             if run.parameters and (run.items, _shape(run)) != (first.items, _shape(first)):
                 return True
+        latest = self._follower.latest_backward
+        if latest is not None and first.call.time < latest.time < route.loss.call.time:
+            return True  # another backward has come in between, and may have used its value
         if bits & self._origins.written:
             return True
         if any(each.way == "numpy" and each.before.origins & bits for each in self._origins.every):
@@ -262,12 +275,12 @@ class Blame:
         return Verdict(0, [culprit], loss=self._routes[0].loss)
 
     def _is_odd_to_drop(self, runs: list[tuple[Strand, int]]) -> bool:
-        """Healthy code drops logged statistics of weights, a library's spare outputs, and the
-        results of idle experts, which come from the same line as the chosen one's."""
+        """Healthy code drops what it only logs, a library's spare outputs, and the results of
+        idle experts, which come from the same line as the chosen one's."""
         strand = runs[0][0]
         assert strand.call is not None
         site = strand.call.site
-        if len({number for _, number in runs}) < 2 or (strand.is_cut and not strand.meets_data):
+        if len({number for _, number in runs}) < 2 or strand.is_cut:
             return False
         return _is_own_line(site) and site.instruction not in self._in_losses
 

@@ -86,6 +86,7 @@ class Follower:
         self.results: list[tuple[Strand, int]] = []  # each with the count of losses before it
         self._latest_backwards: dict[Site, int] = {}
         self._unrecorded: Origin | None = None  # stands for the ops since grad mode went off
+        self.latest_backward: Call | None = None
         self._escape_lasts = 0
         # The very floats that `item` gave, by id. One that is kept in an attribute is known again.
         self._numbers: dict[int, tuple[float, Mark]] = {}
@@ -135,6 +136,13 @@ class Follower:
             self.follows = follows
             self._on_change()
 
+    def may_concern(self, args: Args, kwargs: Kwargs) -> bool:
+        """For a call that has made nodes. Marks that are in the graph already need no help."""
+        if self.window.holders or self._escape_lasts:
+            return True
+        self.window.count_calls(1)
+        return any(map(self.marks.may_be_on, (*args, *kwargs.values())))
+
     def after_call(
         self,
         name: str,
@@ -146,7 +154,7 @@ class Follower:
     ) -> None:
         if self.grad_mode.is_for_a_step and not torch.is_grad_enabled():
             return
-        self.window.count_calls(1)
+        self.window.count_calls(1, evaluates=self._unrecorded is not None)
         inputs = cuts.inputs_of(name, args, kwargs)
         if self.hidden is not None:
             for each in inputs:
@@ -258,6 +266,8 @@ class Follower:
         if loss is not None:
             self.losses.append(loss)
         self._latest_backwards[call.site] = call.time
+        if spent:
+            self.latest_backward = call
         self._escape_lasts = max(self._escape_lasts - 1, 0)
         self._unrecorded = None
         self.origins.after_backward()
@@ -372,9 +382,19 @@ class Follower:
         was_inside = any(each is code for each, _ in origin.call.site.frames)
         return was_inside and not any(x.f_code is code for x in outward_from(calling_frame()))
 
+    def _is_of_an_earlier_iteration(self, tensor: Tensor) -> bool:
+        """To copy the outline of a carried state's graph would cost more than the iteration."""
+        node = node_behind(tensor)
+        if node is None or self.latest_backward is None or self.window.holders:
+            return False
+        return nodes.node_number(node) < self.latest_backward.first_node
+
     def _through(self, origin: Origin, live: Sequence[Tensor], mark: Mark) -> Mark:
         behind = 0
         for each in live:
+            if self._is_of_an_earlier_iteration(each):
+                behind |= self.strands.leaves_behind(each)
+                continue
             strand, parameters = self.strands.behind(each)
             behind |= parameters
             if strand is not None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from inplace_magic.capture.calls.sites import Site
+from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.training.cuts.blame import Blame
@@ -26,8 +26,8 @@ class ForcedLosses:
         self._certain: set[Site] = set()
         self._cleared: set[Site] = set()
 
-    def before_backward(self, site: Site, outputs: Sequence[Tensor], loss: Loss | None) -> None:
-        """`loss` is None while nothing is followed."""
+    def before_backward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        site = call.site
         if site in self._cleared or len(self._cleared) + len(self._pending) >= MAX_SITES:
             return
         leaves = _numbers_behind(outputs)
@@ -35,8 +35,8 @@ class ForcedLosses:
             # Healthy code forces the constant that stands in for the loss of an empty batch.
             self._cleared.add(site)
             self._pending.pop(site, None)
-        elif loss is not None and site not in self._pending:
-            self._examine(site, outputs, leaves, loss)
+        elif self._follower.follows and site not in self._pending:
+            self._examine(site, outputs, leaves, self._follower.loss_of(outputs, call))
 
     def after_empty_step(self) -> None:
         """An optimizer has stepped with no gradient at all."""
@@ -54,9 +54,12 @@ class ForcedLosses:
         if not forcing:
             return
         verdict = Blame(follower, [loss]).of_loss()
-        self._pending[site] = Shortfall("forced", verdict, loss.call, forced_at=forcing[-1].call)
         # `3 * x` is no forced loss if `x` is what the author differentiates by.
-        if verdict.parameters and all(each.is_leaf for each in outputs):
+        is_the_leaf = all(each.is_leaf for each in outputs)
+        if not (verdict.parameters or is_the_leaf):
+            return
+        self._pending[site] = Shortfall("forced", verdict, loss.call, forced_at=forcing[-1].call)
+        if verdict.parameters and is_the_leaf:
             self._certain.add(site)
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.torch_api.modes import has_override
+from inplace_magic.capture.torch_api.tensors import base_of
 from inplace_magic.capture.training.cuts.grad_mode import Switch
 from inplace_magic.report import TensorInfo
 from inplace_magic.trace import Items, Way
@@ -105,6 +107,14 @@ class Marks:
             if entry is not None:
                 mark = mark.joined(entry[1])
         return mark
+
+    def may_be_on(self, argument: object) -> bool:
+        """A quick look, which says yes for any list."""
+        if id(argument) in self._by_id or isinstance(argument, list | tuple):
+            return True
+        if type(argument) is not Tensor or has_override(argument):
+            return False
+        return id(base_of(argument)) in self._by_id
 
     def add(self, tensor: Tensor, mark: Mark) -> None:
         key, by_id = id(tensor), self._by_id

@@ -22,12 +22,21 @@ class Replacement:
 
     call: Call
     newcomers: list[weakref.ref[Tensor]]  # those that no optimizer is known to step
+    module: weakref.ref[nn.Module]
+    name: str
+    gets_gradients: bool = False  # unlike a target network that is renewed
+
+    def look_for_gradients(self) -> None:
+        module = None if self.gets_gradients else self.module()
+        if module is not None:
+            occupants = _parameters_of(_member(module, self.name)).values()
+            self.gets_gradients = any(x.is_leaf and x.grad is not None for x in occupants)
 
     @property
     def leaves_one_out(self) -> bool:
         """One that has died was replaced in turn."""
         alive = (reference() for reference in self.newcomers)
-        return any(each is None or each.requires_grad for each in alive)
+        return self.gets_gradients and any(each is None or each.requires_grad for each in alive)
 
     def note_stepped(self, parameters: Iterable[Tensor]) -> None:
         stepped = set(map(id, parameters))
@@ -44,8 +53,7 @@ class Replacements:
     def before_registration(
         self, module: nn.Module, name: str, new: Any, place: Callable[[str], Call]
     ) -> None:
-        members = members_of(module)
-        old = members.modules.get(name, members.parameters.get(name))
+        old = _member(module, name)
         if old is None or len(self._by_id) >= MAX_PARAMETERS:
             return
         before, after = _parameters_of(old), _parameters_of(new)
@@ -56,7 +64,8 @@ class Replacements:
         self.count += 1
         for key in after:
             self._by_id.pop(key, None)  # it has been put back
-        replacement, by_id = Replacement(place("replace"), newcomers), self._by_id
+        replacement = Replacement(place("replace"), newcomers, weakref.ref(module), name)
+        by_id = self._by_id
         for key in gone:
             reference = weakref.ref(before[key], lambda _, key=key: by_id.pop(key, None))  # type: ignore[misc]
             by_id[key] = reference, replacement
@@ -75,6 +84,11 @@ class Replacements:
 
     def clear(self) -> None:
         self._by_id.clear()
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    members = members_of(module)
+    return members.modules.get(name, members.parameters.get(name))
 
 
 def _parameters_of(member: Any) -> dict[int, Tensor]:

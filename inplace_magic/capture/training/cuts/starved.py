@@ -34,6 +34,10 @@ class StarvedParameters:
         if stepper is None:
             return False
         self._look_for_replaced(stepper, optimizer)
+        for _, replacement, _ in self._replaced.values():
+            replacement.look_for_gradients()
+        if self._follower.marks:  # where their first values came from no longer matters
+            self._follower.marks.forget(*parameters_of(optimizer))
         if backwards > stepper.backwards:
             self._count(stepper, call, backwards)
         self._latest_step = backwards, call.time

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
+from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.tensor_info import describe_result
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import base_of
-from inplace_magic.capture.training.cuts.origins import UNMARKED, Mark, Marks
+from inplace_magic.capture.training.cuts.origins import UNMARKED, Mark, Marks, bits_of
 from inplace_magic.capture.training.parameters import ParameterIndex
 
 _KEY = "inplace_magic_strand"  # in a node's metadata
@@ -78,6 +79,10 @@ class Strands:
             return strand, strand.parameters
         base = base_of(tensor)  # a view that was taken with grad mode off has no node
         return None, self.bit(base if base is not None and base.requires_grad else tensor)
+
+    def leaves_behind(self, tensor: Tensor) -> int:
+        """The parameters alone, which is much quicker."""
+        return bits_of(map(self._parameters.number, graph.leaves_behind([node_behind(tensor)])))
 
     def of(self, root: Node) -> Strand:
         waiting: list[tuple[Node, Call | None, bool]] = [(root, self._calls.call_of(root), False)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 BACKWARDS = 2  # after the newest call stack was first seen
 MAX_CALLS = 50_000  # in one window
+EVALUATION_WEIGHT = 10  # a long stretch with grad mode off is no forward pass of training
 MAX_CALLS_IN_ALL = 200_000
 MAX_BACKWARDS_IN_ALL = 64  # a program that makes a module in each step never stops being new
 
@@ -39,8 +40,8 @@ class Window:
             self.is_open = True
             self.holders.add(holder)
 
-    def count_calls(self, count: int) -> None:
-        self._calls += count
+    def count_calls(self, count: int, *, evaluates: bool = False) -> None:
+        self._calls += count * EVALUATION_WEIGHT if evaluates else count
         self._calls_in_all += count
 
     @property
