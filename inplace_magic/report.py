@@ -236,7 +236,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data."""
-        is_new = any(each.kind == "no-gradient" for each in self.findings + self.accepted)
+        listed = self.findings + self.accepted
+        is_new = any(x.kind == "no-gradient" or x.severity == "warning" for x in listed)
         return {"format": 2 if is_new else 1, **_adapter().dump_python(self, mode="json")}
 
     @classmethod
