@@ -85,7 +85,9 @@ def assert_matches_its_text(name, notebook):
             continue
         (diagnosis,) = diagnoses(cell)
         if cell.id not in expected:
-            assert diagnosis.startswith("autograd-check: no in-place fault"), diagnosis
+            is_forward_only = cell.source.endswith("cross_entropy(model(images), labels)")
+            summary = "nothing was tested" if is_forward_only else "no in-place fault"
+            assert diagnosis.startswith(f"autograd-check: {summary}"), diagnosis
             continue
         finding, write = expected.pop(cell.id)
         assert diagnosis.startswith(finding), diagnosis
