@@ -13,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
+from inplace_magic.capture.monitor import current_monitor
 from tests.capture.helpers import compiled
 
 GEN, DISC = {"gen.weight"}, {"disc.weight"}
@@ -54,6 +55,22 @@ def gan(clear_disc):
         "disc(gen(x)).sum().backward()",
         "opt_gen.step()",
     )
+
+
+def test_a_backward_has_one_call_stack_whether_or_not_a_detached_value_is_alive():
+    """`--verify` counts a line's stacks, and takes a second one for another caller."""
+    lines = [
+        "for i in range(6):",
+        "    x = gen(x.detach() if i % 2 else torch.ones(4, 2)).tanh()",
+        "    kept = x.detach() if i % 2 else None",
+        "    opt_gen.zero_grad()",
+        "    x.sum().backward()",
+        "    opt_gen.step()",
+    ]
+    with inplace_magic.check():
+        exec(compiled(lines), networks())
+        flows = current_monitor().flows.flows(since=0)
+    assert len(flows.backwards) == 1
 
 
 @pytest.mark.parametrize("to_none", [True, False])

@@ -42,12 +42,15 @@ class Mode(torch.overrides.TorchFunctionMode):
         try:
             if op.role == "inspect":
                 return func(*args, **kwargs)
-            if not monitor.quick or top_hooks() is not None:
-                if monitor.quick_but_for_cuts and _only_reads(monitor, op, kwargs):
-                    return _run_followed(monitor, op, func, args, kwargs, _getframe(1))
-                return full_path.run(monitor, op, func, args, kwargs)
-            may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
-            if may_write and not unsaved.spoils_nothing(monitor, op, args, kwargs):
+            if monitor.quick and top_hooks() is None:
+                may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+                is_quick = not may_write or unsaved.spoils_nothing(monitor, op, args, kwargs)
+            elif monitor.quick_but_for_cuts and _only_reads(monitor, op, kwargs):
+                return _run_followed(monitor, op, func, args, kwargs, _getframe(1))
+            else:
+                is_quick = False
+            if not is_quick:
+                # From one place only: this frame is part of the stack that identifies a backward.
                 return full_path.run(monitor, op, func, args, kwargs)
 
             # The quick path.
