@@ -14,6 +14,7 @@ TorchPart = Literal[
     "checkpoint",  # `torch.utils.checkpoint`
     "distributed-data-parallel",
     "compiler",  # the code that runs a graph from `torch.compile`
+    "tracing",  # `torch.compile`, while it reads the user's code to make a graph
     "module-call",  # between `module(x)` and its `forward`
     "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
 ]

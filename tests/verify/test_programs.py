@@ -132,7 +132,8 @@ def test_a_notebook_is_patched_in_the_cell_that_has_the_write(verify, tmp_path):
     assert "1 fix, 1 verified" in done.stderr
     assert run("git", "apply", cwd=tmp_path, input=done.stdout).returncode == 0
     cells = json.loads((tmp_path / "work/a.ipynb").read_text())["cells"]
-    assert "".join(cells[1]["source"]) == helper.replace("gate *= 2", "gate = gate * 2")
+    edit = ("gate *= 2", "gate = gate * 2") if CAN_COUNT else ("sigmoid()", "sigmoid().clone()")
+    assert "".join(cells[1]["source"]) == helper.replace(*edit)
 
 
 def test_a_clean_program_runs_once_as_it_would_alone(verify, tmp_path):

@@ -53,6 +53,7 @@ class Site:
         self.boundary = boundary
         self.whole_statement = False  # only the innermost frame's line is known
         self.gave_several = False  # some run's result was not one tensor
+        self.is_traced = False  # `torch.compile` has read the innermost frames, and not run them
 
         # What the tracker has seen: how the loops move on from each earlier site, and the site
         # that came next last time.
@@ -93,6 +94,7 @@ class Site:
         """Put these in place of torch's innermost frames. Only for a site that is never met."""
         kept = self.depth_outside_torch
         del self.depth_outside_torch
+        self.is_traced = True
         self.frames = [*self.frames[:kept], *frames]
         self.path = [*self.path[:kept], *((id(code), offset) for code, offset in frames)]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.backwards import Backward, EngineRun
@@ -15,7 +14,7 @@ from inplace_magic.capture.evidence.accumulation import backwards_adding_to
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite, leave_a_gap, one_per_instruction
-from inplace_magic.capture.torch_api import messages, tensors
+from inplace_magic.capture.torch_api import messages, modes, tensors
 from inplace_magic.trace import SavedMutated
 
 
@@ -119,7 +118,7 @@ def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
     if versions is None:
         return StaleIncident()
     match = stale_search.find(ended.graph, error.message, versions, error.retry)
-    if torch.compiler.is_compiling():
+    if modes.is_compiling():
         for node in ended.nodes_of(None, match.saver.node_number):
             match = compiled_search.with_lines(match, node, ended.calls)
     if match.tensor is not None and not match.culprits.writes:

@@ -13,7 +13,7 @@ from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on
 from inplace_magic.code import source
 from inplace_magic.code.source import Place
-from inplace_magic.trace import CalledModule, Iteration, TorchCall
+from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
 
 _places: weakref.WeakKeyDictionary[Site, dict[int, Place]] = weakref.WeakKeyDictionary()
 
@@ -27,11 +27,13 @@ def locate(call: Call, names: Names | None = None, box: int | None = None) -> To
     for loop, number in zip(site.loops, call.counts, strict=False):
         if loop.depth in places and places[loop.depth].document:
             iterations.append(Iteration(loop.key, indices[loop.depth], number))
-    parts = []
+    parts: list[tuple[int, TorchPart]] = []
     for depth, index in indices.items():
         part = part_of(site.frames[depth][0])
         if part is not None:
             parts.append((index, part))
+    if site.is_traced:
+        parts.append((len(places) - 1, "tracing"))
     modules = modules_of(site, names) if names else ()
     stack = tuple(places.values())
     return TorchCall(

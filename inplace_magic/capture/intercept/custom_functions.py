@@ -34,7 +34,7 @@ def _begin(function: type) -> _Applying | None:
     if not torch.is_grad_enabled() or modes.in_transform() or modes.is_jit_tracing():
         return None
     monitor = current_monitor()
-    return None if monitor is None else _Applying(monitor, function)
+    return None if monitor is None or modes.is_compiling() else _Applying(monitor, function)
 
 
 class _Applying:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
@@ -24,7 +23,7 @@ from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_argumen
 
 
 def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    if not monitor.checks.logs or torch.compiler.is_compiling() or modes.is_jit_tracing():
+    if not monitor.checks.logs or modes.is_compiling() or modes.is_jit_tracing():
         return func(*args, **kwargs)
     if op.role == "backward":
         return call_under(monitor, func, *args, **kwargs)  # `backward.py` takes over at the engine

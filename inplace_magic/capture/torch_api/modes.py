@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._guards import CompileContext
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -94,6 +95,14 @@ def never_compile(function: Callable[..., Any], *, callees: bool = True) -> None
     for_callees = action.SKIP if callees else action.DEFAULT
     strategy = _eval_frame._FrameExecStrategy(action.SKIP, for_callees)
     _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def is_compiling() -> bool:
+    """Also while a backend traces with fake tensors, for which torch 2.11's own flag is not set.
+
+    Only for code that dynamo keeps off. Hooks on those tensors can crash the process.
+    """
+    return torch.compiler.is_compiling() or CompileContext.try_get() is not None
 
 
 def has_compiled() -> bool:

@@ -19,8 +19,10 @@ _ASSUMED = "that the statement never runs in a checkpoint or under `torch.func`"
 
 def repair(diagnosis: OverwrittenDiagnosis[Overwritten]) -> Repair | None:
     call = diagnosis.saved_by
-    if call is None or call.runs_inside("checkpoint") or call.runs_inside("compiler"):
+    if call is None or call.runs_inside("checkpoint"):
         return None
+    if call.runs_inside("compiler") or call.runs_inside("tracing"):
+        return None  # the block breaks the graph, which raises under `fullgraph=True`
     for place in reversed(call.stack):
         document, statement = place.document, place.statement
         if place.origin != "user" or document is None or statement is None:

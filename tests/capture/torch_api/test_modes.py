@@ -96,6 +96,17 @@ def test_jit_tracing_is_noticed():
     assert (answers, modes.is_jit_tracing()) == ([True], False)
 
 
+@pytest.mark.slow
+def test_a_compilers_backend_counts_as_compiling_and_the_compiled_code_does_not():
+    def backend(graph, _inputs):
+        answers.append(modes.is_compiling())
+        return lambda tensor: answers.append(modes.is_compiling()) or graph(tensor)
+
+    answers = []
+    torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
+    assert answers == [True, False]
+
+
 def test_nobody_observes_our_own_ops():
     double = modes.unobserved(lambda tensor: tensor * 2)
     weight = leaf()
