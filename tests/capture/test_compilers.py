@@ -79,5 +79,5 @@ def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(t
     report = Report.from_dict(json.loads((tmp_path / "report.json").read_text()))
     assert labelled(report, "saved") == ["energy = hidden.pow(3).sum()"]
     assert labelled(report, "write") == ["hidden[0] = 0"]
-    edits = [edit.text for fix in report.errors[0].fixes for edit in fix.edits]
-    assert not any("saved_tensors_hooks" in text for text in edits), "it would break the graph"
+    # Neither hooks, which break a compiled graph, nor a backward in the middle of the forward.
+    assert report.errors[0].fixes == () and "Make a new tensor" in report.errors[0].advice

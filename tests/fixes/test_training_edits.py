@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.fixes.bench import applied, assert_same, cells_of, run_plain
-from tests.versions import needs_reference_counts
+from tests.versions import CAN_COUNT, needs_reference_counts
 
 NETWORKS = """\
 first = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
@@ -691,6 +691,9 @@ def test_the_edited_loop_trains_the_same_weights_as_the_repair_that_was_meant(be
     (finding,) = report.errors
     assert case.cause is None or case.cause in [cause.name for cause in finding.causes]
     (fix,) = [each for each in finding.fixes if case.title in each.title]
+    if "in a list, and stack" in fix.title and not CAN_COUNT:
+        assert not fix.edits, "other holders of the table cannot be ruled out"
+        return
     assert fix.scope == "structural" and fix.edits and fix.explanation
     edited = applied(cells, report, fix)
     assert "retain_graph" not in edited[-1] or "retain_graph" in case.cells("-")[-1]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.stale_search import Match
 from inplace_magic.capture.saved.write_log import Culprits, LoggedWrite
 from inplace_magic.capture.torch_api import compiling, tensors
@@ -27,9 +28,13 @@ def with_lines(match: Match, saver: Node, calls: CallRecorder) -> Match:
         if writers and all(stacks):
             ops = [each.op for each in (saving, *writers)]
             first, *rest = map(calls.imagine, ops, stacks)
-            culprits = Culprits([LoggedWrite(call) for call in rest], some_unseen=False)
+            culprits = Culprits(list(map(_logged, rest, writers)), some_unseen=False)
             return Match(match.saver._replace(call=first), match.tensor, culprits)
     return match
+
+
+def _logged(call: Call, writer: TracedCall) -> LoggedWrite:
+    return LoggedWrite(call, recorded=any(each.grad_fn is not None for each in writer.written))
 
 
 def _writers_of_one(
