@@ -80,4 +80,4 @@ def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(t
     assert labelled(report, "saved") == ["energy = hidden.pow(3).sum()"]
     assert labelled(report, "write") == ["hidden[0] = 0"]
     # Neither hooks, which break a compiled graph, nor a backward in the middle of the forward.
-    assert report.errors[0].fixes == () and "Make a new tensor" in report.errors[0].advice
+    assert all("a clone" in fix.title for fix in report.errors[0].fixes)

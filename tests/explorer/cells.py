@@ -1,12 +1,19 @@
 """Small faulty cells that several browser tests run."""
 
+from tests.versions import CAN_COUNT
+
 GATE = """\
 %%autograd_check
 scores = torch.randn(8, 16, requires_grad=True)
 gate = torch.sigmoid(scores)
 gate *= 2
 gate.sum().backward()"""
-REPAIRED = GATE.replace("gate *= 2", "gate = gate * 2")
+# GATE's line, and what its first fix puts there.
+if CAN_COUNT:
+    OLD_LINE, NEW_LINE = "gate *= 2", "gate = gate * 2"
+else:
+    OLD_LINE, NEW_LINE = "gate = torch.sigmoid(scores)", "gate = torch.sigmoid(scores).clone()"
+REPAIRED = GATE.replace(OLD_LINE, NEW_LINE)
 TWO_FAULTS = """\
 %%autograd_check
 layer = torch.nn.Linear(16, 4)

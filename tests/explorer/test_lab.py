@@ -12,7 +12,16 @@ from playwright.sync_api import expect
 
 from inplace_magic.report import Report
 from tests.explorer.browser import LIVE, PATIENCE, SETUP, Tab
-from tests.explorer.cells import CALLS_HELPER, GATE, HELPER, NET, REPAIRED, TRAIN, TWO_FAULTS
+from tests.explorer.cells import (
+    CALLS_HELPER,
+    GATE,
+    HELPER,
+    NET,
+    NEW_LINE,
+    REPAIRED,
+    TRAIN,
+    TWO_FAULTS,
+)
 from tests.explorer.checks import (
     SELECTED_LINE,
     action,
@@ -29,6 +38,7 @@ from tests.explorer.checks import (
     smallest_type,
 )
 from tests.explorer.models import GAN, MODELS, rnn
+from tests.versions import CAN_COUNT, needs_reference_counts
 
 pytestmark = pytest.mark.slow
 
@@ -169,7 +179,7 @@ def test_a_collapsed_cell_is_revealed(lab, hide, name):
     action(root, name).click()
     if name == "apply":
         expect(root).to_contain_text("Applied to")
-        assert "h = h * 2" in lab.text(1)
+        assert ("h = h * 2" if CAN_COUNT else ".sigmoid().clone()") in lab.text(1)
         lab.page.get_by_role("heading", name="Part").first.scroll_into_view_if_needed()
     else:
         lab.expect_cursor(1, 7)
@@ -324,7 +334,7 @@ def test_copy_puts_the_fix_on_the_clipboard(lab):
     root = lab.explorer(GATE)
     action(root, "copy").click()
     expect(root).to_contain_text("Copied.")
-    assert lab.page.evaluate("navigator.clipboard.readText()") == "gate = gate * 2"
+    assert lab.page.evaluate("navigator.clipboard.readText()") == NEW_LINE
 
 
 def test_apply_edits_the_cell_which_then_runs_clean_and_undo_takes_it_back(lab):
@@ -367,6 +377,7 @@ def test_apply_leaves_an_edited_cell_alone(lab):
     assert lab.text(0) == GATE + "\nprint(1)"
 
 
+@needs_reference_counts
 def test_apply_knows_its_own_edits_and_repairs_a_second_finding(lab):
     second = "other = scores.exp()\nother += 1\n(gate + other).sum().backward()"
     cell = GATE.replace("check", "check --keep-going").replace("gate.sum().backward()", second)

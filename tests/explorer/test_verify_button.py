@@ -2,12 +2,14 @@
 
 import re
 
+import ipywidgets
 import pytest
 from playwright.sync_api import expect
 
 from tests.explorer.browser import SETUP
 from tests.explorer.cells import GATE, HOLDS, TWO_FAULTS
 from tests.explorer.checks import action, exported, faint_text
+from tests.versions import needs_reference_counts
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,7 @@ def test_it_gives_a_verdict_and_says_that_the_cell_ran(lab):
     expect(action(root, "verify")).to_be_focused()
 
 
+@needs_reference_counts
 def test_another_fix_gets_its_own_verdict_and_stays_open(lab):
     root = lab.explorer(GATE)
     before = titles(root)
@@ -49,6 +52,7 @@ def test_another_fix_gets_its_own_verdict_and_stays_open(lab):
     assert titles(root) == before
 
 
+@needs_reference_counts
 def test_a_fix_that_cannot_be_run_says_why_and_is_still_the_one_to_apply(lab):
     root = lab.explorer(LAYERS, "model = Net()", TRAINING)
     before = titles(root)
@@ -100,7 +104,10 @@ def test_it_shows_its_progress_and_can_be_stopped(lab, hold, how):
     action(root, "verify").click()
     expect(root).to_contain_text(re.compile("Verifying: run 1, as written.*1 backward so far"))
     assert faint_text(root) == []
-    if how == "cancel":
+    has_button = not ipywidgets.__version__.startswith("7.")  # whose manager hides the kernel
+    if not has_button:
+        expect(root).to_contain_text("To cancel, interrupt the kernel.")
+    if how == "cancel" and has_button:
         action(root, "cancel").click()
     else:
         lab.command("notebook:interrupt-kernel")
