@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.torch_api import frames
 from inplace_magic.trace import TorchPart
 from tests.capture.torch_api.samples import leaf
@@ -86,8 +88,15 @@ def test_each_part_of_torch_is_recognised_on_a_stack(run, tmp_path):
     assert found - {None} == PARTS[run]
 
 
+def test_tracing_is_the_part_of_frames_that_were_read_and_never_ran():
+    calls = CallRecorder(boundary=None)
+    traced = calls.imagine("mul", [(Calling.forward.__code__, 0)])
+    assert lines.locate(traced).runs_inside("tracing")
+    assert not lines.locate(calls.glimpse("mul")).runs_inside("tracing")
+
+
 def test_no_part_is_left_untested():
-    assert set().union(*PARTS.values()) == set(typing.get_args(TorchPart))
+    assert {"tracing"}.union(*PARTS.values()) == set(typing.get_args(TorchPart))
 
 
 def test_calling_a_module_runs_one_frame_that_holds_it():
