@@ -252,6 +252,7 @@ def simulated(program, times):
     return reaches, uses
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(statements, min_size=1, max_size=9))
 def test_the_flows_of_a_generated_loop_are_those_of_a_simulation(program):

@@ -64,6 +64,7 @@ def test_a_healthy_step_gives_the_same_bits_outside_the_mode(name, keywords, dee
     assert [each for each in calls_seen if each.endswith("_") and not each.endswith("__")] == []
 
 
+@pytest.mark.slow
 @every_optimizer
 def test_a_step_before_the_backward_is_blamed(name, keywords):
     def program():

@@ -96,6 +96,7 @@ def among_other_backwards():
     shared.sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [carried_state, two_losses, among_other_backwards])
 def test_a_freed_graph_gets_the_same_report_each_time(program):
     reports = [checked(program)[1] for _ in range(5)]

@@ -184,6 +184,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_write_is_an_error_just_if_the_gradient_that_was_asked_for_changes(name):
     def gradient(written, wanted):

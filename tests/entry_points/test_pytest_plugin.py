@@ -118,6 +118,7 @@ def test_the_flag_diagnoses_every_failure_and_fails_silent_faults(tmp_path, work
     assert "the marker takes only these keywords" in output
 
 
+@pytest.mark.slow
 def test_without_the_flag_only_marked_tests_are_checked(tmp_path):
     output, failures = run_suite(tmp_path)
     assert output.splitlines()[-2] == "autograd-check: checked 4 tests and 4 backward calls"

@@ -839,6 +839,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "program"), REFUSALS.values(), ids=REFUSALS)
 def test_an_edit_that_would_train_something_else_is_not_offered(bench, words, program):
     (finding,) = bench.check([NETWORKS, *cells_of(program)[0]]).errors

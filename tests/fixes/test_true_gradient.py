@@ -552,6 +552,7 @@ REPAIRABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPAIRABLE)
 def test_each_edit_gives_the_true_values_and_gradient(bench, name):
     wanted, program = REPAIRABLE[name]
