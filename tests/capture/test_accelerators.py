@@ -89,6 +89,7 @@ def test_a_gradient_is_seen_to_be_zeroed_where_it_cannot_be_read(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="no device can be defined in Python")
 def test_the_quick_capture_tests_pass_with_backward_on_a_devices_thread():
     names = "accelerators flows hidden_calls silent threads unsaved writes"
     files = [f"tests/capture/test_{name}.py" for name in names.split()]

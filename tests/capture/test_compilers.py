@@ -10,7 +10,7 @@ from torch import nn
 
 from inplace_magic import Report
 from tests.capture.helpers import assert_unchanged_and_quiet, labelled
-from tests.versions import needs_torchscript
+from tests.versions import needs_open_slots, needs_torchscript
 
 FIRST_COMPILE_IN_A_CHECK = """
 import torch, inplace_magic
@@ -71,6 +71,7 @@ torch.compile(through_a_helper, backend="aot_eager")(torch.ones(3), torch.ones(3
 
 
 @pytest.mark.slow
+@needs_open_slots
 def test_an_error_that_the_compiler_meets_as_it_traces_backward_gets_its_lines(tmp_path):
     """In a process of its own, since a compile that fails changes Python's reference counts."""
     (tmp_path / "train.py").write_text(SPOILED_UNDER_COMPILE)

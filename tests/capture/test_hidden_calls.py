@@ -11,7 +11,7 @@ from tests.capture.helpers import (
     outcome,
     start_hooks,
 )
-from tests.versions import needs_torchscript
+from tests.versions import needs_open_slots, needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 EVERY_START = pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_other_assignments_to_a_tensor_work_and_fail_as_they_do_unchecked():
     assert checked(failing)[0] == outcome(failing) is not None
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="a slot does not show what it holds")
+@needs_open_slots
 @pytest.mark.parametrize(("pack", "errors"), [(torch.clone, 0), (torch.detach, 1)])
 def test_a_slot_takes_the_users_hooks_after_ours(pack, errors):
     def program():
@@ -150,6 +150,7 @@ def test_both_ways_that_are_advised_for_batchnorm_under_a_transform_work(transfo
     assert transform(model)(batch).isfinite().all()
 
 
+@needs_open_slots
 @EVERY_START
 @pytest.mark.parametrize("times", [1, 3])
 def test_a_backward_that_adds_to_a_saved_grad_is_the_write(hooked, options, times):

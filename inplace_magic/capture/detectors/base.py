@@ -60,7 +60,7 @@ class Use(NamedTuple):
         if node is None:
             return saver
         slot = saver.slot
-        if slot is None and slots.SLOTS_ARE_OPEN:
+        if slot is None:  # our hooks are on all of this node's slots, so a look runs no others
             holding = (each for each in slots.slots_of(node) or () if each.content is self.packed)
             slot = next((each.name for each in holding), None)
         return saver._replace(node=node.name(), node_number=nodes.node_number(node), slot=slot)
