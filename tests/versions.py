@@ -13,5 +13,5 @@ needs_reference_counts = pytest.mark.skipif(
     not CAN_COUNT, reason="without exact reference counts, no edit removes a write"
 )
 needs_open_slots = pytest.mark.skipif(
-    not SLOTS_ARE_OPEN, reason="a slot does not show a tensor that PyTorch would refuse"
+    not SLOTS_ARE_OPEN, reason="this torch shows what a slot holds only by unpacking it"
 )

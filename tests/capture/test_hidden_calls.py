@@ -150,8 +150,10 @@ def test_both_ways_that_are_advised_for_batchnorm_under_a_transform_work(transfo
     assert transform(model)(batch).isfinite().all()
 
 
-@needs_open_slots
-@EVERY_START
+@pytest.mark.parametrize(
+    ("hooked", "options"),
+    [pytest.param(False, {}, marks=needs_open_slots), (True, {}), (False, {"deep": True})],
+)
 @pytest.mark.parametrize("times", [1, 3])
 def test_a_backward_that_adds_to_a_saved_grad_is_the_write(hooked, options, times):
     def program():

@@ -5,6 +5,7 @@ import torch
 
 from inplace_magic.capture.torch_api import messages, slots
 from tests.capture.torch_api.samples import Product, inside_grad, leaf
+from tests.versions import needs_open_slots
 
 
 def unpack(packed):
@@ -116,7 +117,7 @@ def test_only_a_real_unhooked_tensor_at_its_version_is_intact():
     assert inside_grad(lambda wrapped: names(wrapped.sin())) == []
 
 
-@pytest.mark.skipif(not slots.SLOTS_ARE_OPEN, reason="a slot shows nothing without unpacking")
+@needs_open_slots
 def test_what_a_hook_has_packed_can_be_seen():
     result = leaf().sin()
     raw = result.grad_fn._raw_saved_self
