@@ -7,13 +7,13 @@ import importlib.metadata
 import os
 import signal
 import sys
-import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inplace_magic.bad_file import BadFile
-from inplace_magic.options import Options, add_flags
+from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
 from inplace_magic.output import terminal
 from inplace_magic.output.announcer import Announcer
 from inplace_magic.output.baseline import read_baseline
@@ -62,7 +62,7 @@ class _Ending:
 def main(argv: Sequence[str] | None = None) -> int:
     flags, target = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        files = ReportFiles.checked(flags.html, flags.json)
+        files = ReportFiles.checked(flags.html, flags.json, flags.against)
         if flags.module:
             command = Command(flags.module, tuple(target), is_module=True)
         else:
@@ -137,13 +137,14 @@ def _why_not(ending: _Ending, outcome: object) -> str:
 
 def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
     from inplace_magic.verify.processes import program
+    from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 
     if obstacle := program.obstacle_to(command):
         program.say_cannot_verify(obstacle)
         return _check(command.open(), flags, files)
     options = Options.from_flags(flags)
-    with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
-        verification = program.ProgramVerification(command, options, Path(folder))
+    with Workspace.made(flags.allow_effects, OwnRun(os.getcwd(), time.time())) as workspace:
+        verification = program.ProgramVerification(command, options, workspace)
         child_checks = ChildChecks.prepared(options, files)
         try:
             first = verification.run_first(child_checks)
@@ -219,6 +220,8 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.error("name a script, a notebook or -m MODULE to run")
     if flags.structural and not flags.diff:
         parser.error("--structural says what the patch includes, so it needs --diff")
+    if flags.allow_effects and not flags.verify:
+        parser.error("--allow-effects is about the extra runs of --verify, so it needs that")
     if flags.against is not None and flags.verify:
         parser.error("--against judges your own fix and --verify ours: use one at a time")
     return flags, target
@@ -245,9 +248,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--verify",
         action="store_true",
-        help="Stop the program soon after its fault, run it again with each fix, and compare its "
-        "gradients with the true ones. With --diff, go on to the next fault.",
+        help="Run the program again with each fix, and compare its gradients with the true ones. "
+        "With --diff, go on to the next fault.",
     )
+    parser.add_argument("--allow-effects", action="store_true", help=ALLOW_EFFECTS)
     parser.add_argument(
         "--diff",
         action="store_true",

@@ -20,6 +20,7 @@ from inplace_magic.diagnose.failed_cells import FailedCells
 from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.magic_flags import MagicFlags
 from inplace_magic.output import selection, terminal
+from inplace_magic.output.announcer import announce_silent_fault
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.cell import run_body
 from inplace_magic.report import Report
@@ -47,13 +48,14 @@ class CellCheck:
         if flags.verify and typed:
             from inplace_magic.verify import cells as verify
 
-            self._pending = verify.prepare(shell, typed, flags.options)
+            self._pending = verify.prepare(shell, typed, flags.options, flags.allow_effects)
         self._failed = failed
         self._cell_id = getattr(cell, "cell_id", None) or cells.running_cell_id(shell)
         self.watcher = VerifiableWatcher(
             flags.options,
             boundary=boundary,
             namespace=shell.user_ns,
+            on_finding=_announce if self._pending else None,
             against=failed.baseline_for(self._cell_id, typed),
         )
         try:
@@ -74,7 +76,9 @@ class CellCheck:
         self._failed.after_run(self._cell_id, self._typed, report, judged=judged)
         if self._pending:
             with terminal.never_fatal("verify the fixes"):
-                report = self._pending.finish(report, self.watcher.unproven)
+                report = self._pending.finish(
+                    report, self.watcher.unproven, ran_through=ran_through
+                )
                 remember(report)
         with terminal.never_fatal("look for older runs of the cells"):
             if older_runs := self._older_runs(report, automatic):
@@ -82,13 +86,18 @@ class CellCheck:
         if report.findings and self._typed:
             from inplace_magic.verify import cells as verify
 
-            verify.offer(self.shell, self._typed, self.flags.options, report, self.watcher)
+            options, allows_effects = self.flags.options, self.flags.allow_effects
+            verify.offer(self.shell, self._typed, options, allows_effects, report, self.watcher)
+        written: list[str] = []
         # Or the next clean cell would replace the files.
         if report.findings or report.warnings or not automatic:
-            self.flags.files.write(report)
+            self.flags.files.write(report, tell=written.append)
         if show:
             with terminal.never_fatal("show the report"):
                 self._show_what_matters(report, automatic)
+        if report.findings or report.warnings or not self.flags.quiet:
+            for line in written:
+                terminal.say(line, sys.stdout)
         return report
 
     def _older_runs(self, report: Report, automatic: bool = False) -> OlderRuns | None:
@@ -140,6 +149,7 @@ class AutogradMagics(Magics):
         self._automatic: CellCheck | None = None
         self._report_before_cell = remembered_report()
         self._failed = FailedCells()
+        self._ending: list[CellCheck] = []  # those that an interrupt could leave running
 
     @line_cell_magic
     def autograd_check(self, line: str, cell: str | None = None) -> object:
@@ -150,7 +160,7 @@ class AutogradMagics(Magics):
         elif cell != END:
             return self._run(line, cell)
         elif self._checks:  # as the cell's value, the report shows itself
-            return self._checks.pop().finish(show=False, ran_through=True)
+            return self._take_innermost().finish(show=False, ran_through=True)
         return None
 
     autograd_check.__doc__ = magic_flags.help_text()
@@ -177,6 +187,7 @@ class AutogradMagics(Magics):
             check.watcher.explains(error)
             raise
         finally:
+            self._ending.append(check)
             report = check.finish(ran_through=ran_through)
         if flags.output:
             return report
@@ -208,9 +219,15 @@ class AutogradMagics(Magics):
         return getattr(self.shell.displayhook.exec_result, "info", None)
 
     def _finish_automatic(self, *, ran_through: bool = False) -> None:
-        check, self._automatic = self._automatic, None
+        check = self._automatic
         if check:
+            self._ending.append(check)
+            self._automatic = None
             check.finish(automatic=True, ran_through=ran_through)
+
+    def _take_innermost(self) -> CellCheck:
+        self._ending.append(self._checks[-1])
+        return self._checks.pop()
 
     def _finish(
         self, has_ended: Callable[[ExecutionInfo | None], bool], *, ran_through: bool = False
@@ -218,7 +235,7 @@ class AutogradMagics(Magics):
         """End the checks of the cells that have ended, and say whether any check was running."""
         running = bool(self._checks or self._automatic)
         while self._checks and has_ended(self._checks[-1].cell):
-            self._checks.pop().finish(ran_through=ran_through)
+            self._take_innermost().finish(ran_through=ran_through)
         if self._automatic and has_ended(self._automatic.cell):
             self._finish_automatic(ran_through=ran_through)
         return running
@@ -243,18 +260,23 @@ class AutogradMagics(Magics):
         self._finish(lambda cell: cell is None or bool(cell.silent))
 
     def post_run_cell(self, result: ExecutionResult | None) -> None:
-        # This fires for nested and for empty cells too. After an interrupt in an `await`, there
-        # is no result, or one with a new `info`.
-        typed = _typed(result.info) if result else None
-        checked = self._finish(
-            lambda cell: not cell or typed in (None, cell.raw_cell),
-            ran_through=result is not None and result.success,
-        )
+        checked = self._finish(_ended_with(result), ran_through=bool(result and result.success))
         if checked or result is None:
             return
         error = result.error_in_exec
         if error and is_autograd_error(error) and not self._was_diagnosed():
             terminal.write(POINTER, sys.stdout)
+
+    def withdraw_leftovers(self, result: ExecutionResult | None) -> None:
+        """IPython calls this after `post_run_cell`, also when an interrupt has cut that short."""
+        has_ended = _ended_with(result)
+        while self._checks and has_ended(self._checks[-1].cell):
+            self._take_innermost()
+        if self._automatic and has_ended(self._automatic.cell):
+            self._ending.append(self._automatic)
+            self._automatic = None
+        while self._ending:
+            self._ending.pop().watcher.withdraw()
 
     def _explains(self, error: BaseException) -> bool:
         """For the error that has ended the running cell, just before IPython shows it."""
@@ -279,13 +301,13 @@ class AutogradMagics(Magics):
         self.shell.register_magics(self)
         self.shell.input_transformers_post.append(self.transform)
         self._tracebacks = ShortTracebacks(self.shell, self._explains)
-        for event in _EVENTS:
-            self.shell.events.register(event, getattr(self, event))
+        for event, method in _CALLBACKS:
+            self.shell.events.register(event, getattr(self, method))
 
     def detach(self) -> None:
         self._finish(lambda cell: True)
-        for event in _EVENTS:
-            self.shell.events.unregister(event, getattr(self, event))
+        for event, method in _CALLBACKS:
+            self.shell.events.unregister(event, getattr(self, method))
         self._tracebacks.remove()
         self.shell.input_transformers_post.remove(self.transform)
         self.shell.configurables.remove(self)
@@ -295,7 +317,25 @@ class AutogradMagics(Magics):
         cells.unregister()
 
 
-_EVENTS = ("pre_run_cell", "post_execute", "post_run_cell")
+_CALLBACKS = (
+    ("pre_run_cell", "pre_run_cell"),
+    ("post_execute", "post_execute"),
+    ("post_run_cell", "post_run_cell"),
+    ("post_run_cell", "withdraw_leftovers"),
+)
+
+
+def _ended_with(result: ExecutionResult | None) -> Callable[[ExecutionInfo | None], bool]:
+    """`post_run_cell` fires for nested and for empty cells too.
+
+    After an interrupt in an `await`, there is no result, or one with a new `info`.
+    """
+    typed = _typed(result.info) if result else None
+    return lambda cell: not cell or typed in (None, cell.raw_cell)
+
+
+def _announce(report: Report) -> None:
+    announce_silent_fault(report, sys.stdout)
 
 
 def _typed(cell: ExecutionInfo | None) -> str | None:

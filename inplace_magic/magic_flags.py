@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from inplace_magic.bad_file import BadFile
-from inplace_magic.options import Options, add_flags
+from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
 from inplace_magic.output.files import ReportFiles, add_file_flags
 
 DESCRIPTION = """\
@@ -36,6 +36,7 @@ class MagicFlags:
     options: Options
     files: ReportFiles
     verify: bool
+    allow_effects: bool  # for the widget's Verify button too
     static: bool
     quiet: bool
     output: bool
@@ -52,7 +53,9 @@ def parse(line: str) -> MagicFlags:
     except (ValueError, UsageError) as error:
         raise UsageError(f"{error} (`%%autograd_check?` lists the flags)") from None
     options = Options.from_flags(flags)
-    return MagicFlags(options, files, flags.verify, flags.static, flags.quiet, flags.output)
+    return MagicFlags(
+        options, files, flags.verify, flags.allow_effects, flags.static, flags.quiet, flags.output
+    )
 
 
 def help_text() -> str:
@@ -70,6 +73,7 @@ def _parser() -> MagicArgumentParser:
         action="store_true",
         help="Run the cell again with each fix, and compare its gradients with the true ones.",
     )
+    parser.add_argument("--allow-effects", action="store_true", help=ALLOW_EFFECTS)
     parser.add_argument(
         "--static",
         action="store_true",

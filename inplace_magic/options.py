@@ -16,6 +16,11 @@ from typing import Any
 _FILE_PATH = re.compile(r"\.|[^.\[]*[/\\]")
 _DICT_KEY = re.compile(r"""\[(?:"([^"]*)"|(?!-?\d+\])([^\]'"]+))\]""")
 
+ALLOW_EFFECTS = (
+    "Let the extra runs of a verification write, connect and start programs. They can then "
+    "overwrite or delete your checkpoints."
+)
+
 
 def _switch(help_text: str) -> dict[str, Any]:
     return {"action": "store_true", "help": help_text}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from inplace_magic.options import KEYWORDS, Options, add_flags
+from inplace_magic.options import ALLOW_EFFECTS, KEYWORDS, Options, add_flags
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
 from inplace_magic.quantities import counted
@@ -37,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Check every test. Run one that fails again with each fix, and compare its gradients "
         "with the true ones.",
     )
+    group.addoption("--autograd-check-allow-effects", action="store_true", help=ALLOW_EFFECTS)
     group.addoption(
         "--autograd-check-fail-on-warning",
         action="store_true",
@@ -48,6 +49,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}: check this test for harmful in-place writes")
+    if config.option.autograd_check_allow_effects and not config.option.autograd_check_verify:
+        raise pytest.UsageError("--autograd-check-allow-effects needs --autograd-check-verify")
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -91,7 +94,7 @@ def pytest_runtest_makereport(
     warnings_fail = bool(report.warnings and item.config.option.autograd_check_fail_on_warning)
     fails_it = call.excinfo is None and (warnings_fail or _went_unnoticed(report))
     if report.errors and (fails_it or _has_failed(item, call)):
-        report = _with_verdicts(item, watcher, call.duration)
+        report = _with_verdicts(item, watcher, call)
     if fails_it:
         # Before pytest makes its report, so that `xfail` and other plugins see a failure.
         with pytest.raises(pytest.fail.Exception) as failure:
@@ -177,12 +180,14 @@ def _has_failed(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
     return bool(call.excinfo or getattr(item, "_excinfo", None))
 
 
-def _with_verdicts(item: pytest.Item, watcher: VerifiableWatcher, seconds: float) -> Report:
+def _with_verdicts(
+    item: pytest.Item, watcher: VerifiableWatcher, call: pytest.CallInfo[None]
+) -> Report:
     if not item.config.option.autograd_check_verify:
         return watcher.report
     from inplace_magic.verify.processes.tests import verified
 
-    return verified(item, watcher, _options(item), seconds)
+    return verified(item, watcher, _options(item), call)
 
 
 def _went_unnoticed(report: Report) -> bool:

@@ -11,6 +11,10 @@ def format_bytes(size: float) -> str:
     return f"{size:,.2f} GiB"
 
 
+def first(count: int, noun: str) -> str:
+    return f"the first {noun}" if count == 1 else f"the first {counted(count, noun)}"
+
+
 def counted(number: int, noun: str) -> str:
     if number != 1:
         noun += "s"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-FORMAT = 2  # the newest. A report that format 1's schema can describe is written as format 1
+FORMAT = 3
 
 Kind = Literal["saved-mutated", "leaf-write", "view-write", "freed-graph", "silent", "no-gradient"]
 Severity = Literal["error", "latent", "warning"]
@@ -26,13 +26,15 @@ class ReportError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A whole cell as typed, or a whole file."""
+    """A cell as typed, or a file. Its text is whole until the report is stored."""
 
     label: str
     text: str
     path: str | None = None  # None for a cell
     library: bool = False  # part of an installed package
     cell_id: str | None = None  # the notebook's id of the cell, where the front end sent one
+    excerpt: bool = False  # lines have been left empty
+    classes: tuple[tuple[str, int, int], ...] = ()  # an excerpt's, with their first and last lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,16 +231,22 @@ class Report:
     inconclusive: tuple[str, ...] = ()  # why a lack of findings would be no all-clear
     warnings: tuple[Finding, ...] = ()  # PyTorch raised nothing, and the author may have meant it
     comparison: str = ""  # with an earlier, failing run, if no parameter has lost its gradient
+    was_stored: bool = field(default=False, compare=False)  # `from_dict` has read it
 
     @property
     def errors(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as JSON-ready data."""
-        listed = self.findings + self.accepted
-        is_new = any(x.kind == "no-gradient" or x.severity == "warning" for x in listed)
-        return {"format": 2 if is_new else 1, **_adapter().dump_python(self, mode="json")}
+        """The report as JSON-ready data, with only the source lines that it needs.
+
+        One that was read from such data loses nothing, even if an earlier release stored more.
+        """
+        from inplace_magic.render.excerpts import for_storing
+
+        report = self if self.was_stored else for_storing(self)
+        data = _adapter().dump_python(report, mode="json", exclude={"was_stored"})
+        return {"format": FORMAT, **data}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
@@ -247,7 +255,7 @@ class Report:
 
         _check_format(data)
         try:
-            report = _adapter().validate_python(dict(data))
+            report = _adapter().validate_python({**data, "was_stored": True})
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))

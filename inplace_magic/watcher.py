@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -26,6 +28,25 @@ if TYPE_CHECKING:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _last_report: Report | None = None
+
+
+class _EndsTheCheck:
+    """An `__exit__` that ends the check even if an interrupt comes before its first line.
+
+    No `try` can cover that moment. But `with` looks `__exit__` up before the block, and lets go of
+    it only afterwards.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, watcher: Watcher | None, _owner: type) -> Callable[..., None]:
+        if watcher is None:
+            return self._method
+        bound = functools.partial(self._method, watcher)
+        if not watcher.is_running:
+            weakref.finalize(bound, watcher.withdraw).atexit = False
+        return bound
 
 
 class Watcher:
@@ -57,6 +78,16 @@ class Watcher:
             raise RuntimeError("the report is ready once the check has ended")
         return self._report
 
+    @property
+    def is_running(self) -> bool:
+        return self._check is not None
+
+    def withdraw(self) -> None:
+        """End the check, if it is running, with no report."""
+        if self._check is not None:
+            self._check.withdraw()
+            self._check = None
+
     def start(self) -> None:
         self._start(self._boundary, self._namespace or {})
 
@@ -66,8 +97,7 @@ class Watcher:
             try:
                 trace = check.stop()
             finally:
-                check.withdraw()
-                self._check = None
+                self.withdraw()
             self._not_found = trace.not_found
             self._report = remember(self._final_report(trace))
             if self._on_trace:
@@ -105,15 +135,18 @@ class Watcher:
         self._start(caller.f_code, self._namespace_for(caller))
         return self
 
+    @_EndsTheCheck
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None:
-            self.explains(error)
-        report = self.stop()
+        try:
+            if error is not None:
+                self.explains(error)
+        finally:
+            report = self.stop()
         if error is not None and report.errors and is_autograd_error(error):
             diagnosis = f"\n{report}"
             if diagnosis not in getattr(error, "__notes__", []):  # a nested check has added it
@@ -156,8 +189,7 @@ class Watcher:
             self._check, self._report = check, None
             check.start()
         except BaseException:
-            check.withdraw()
-            self._check = None
+            self.withdraw()
             raise
 
     def _announce(self, trace: Trace) -> None:
@@ -170,15 +202,16 @@ class VerifiableWatcher(Watcher):
     """A check that is started once, and whose fixes may be verified afterwards."""
 
     unproven = UnprovenFixes()  # of its report
-    _faults_told = 0
+    _are_errors: tuple[bool, ...] = ()  # of the faults so far
 
-    def new_errors(self) -> list[Fault]:
-        """The distinct errors that the running check has met since this was last asked."""
+    def errors_so_far(self) -> list[Fault]:
+        """The distinct errors that the running check has met, in their order."""
         if self._check is None:
             return []
         trace = self._check.so_far()
-        fresh, self._faults_told = trace.faults[self._faults_told :], len(trace.faults)
-        return [fault for fault in fresh if is_error(fault, trace)]
+        fresh = trace.faults[len(self._are_errors) :]
+        self._are_errors += tuple(is_error(fault, trace) for fault in fresh)
+        return list(itertools.compress(trace.faults, self._are_errors))
 
     def _final_report(self, trace: Trace) -> Report:
         report, self.unproven = report_to_verify(trace)

@@ -121,6 +121,9 @@ def _shut_down(monitor: Monitor) -> None:
         modes.recall_mode(monitor.mode)
         modes.remove_mode(monitor.mode)
     packing.pop_own_hooks()
+    if monitor.follower.grad_mode.is_for_a_step:  # an interrupt has cut the step's `finally` short
+        monitor.follower.grad_mode.is_for_a_step = False
+        modes.set_grad_mode(True)
     if monitor.step_hook is not None:
         monitor.step_hook.remove()
     for hook in monitor.registration_hooks:

@@ -145,7 +145,7 @@ class FaultLog:
             self._announce(entry.counted())
 
     def so_far(self) -> Trace:
-        faults = [entry.fault for entry in self._entries.values()]
+        faults = [entry.counted() for entry in self._entries.values()]
         return dataclasses.replace(self.trace, faults=faults, documents={}, notes=[])
 
     def close(self) -> Trace:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from inplace_magic.output.stored import read_report
 from inplace_magic.render.html import mime_bundle
 from inplace_magic.report import Report, ReportError
 
@@ -78,7 +78,6 @@ def _as_report(subject: object) -> Report:
 
 def _read(path: Path) -> Report:
     try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ReportError(f"{path} is damaged, or is not a JSON report: {error}") from None
-    return Report.from_dict(data)
+        return read_report(path, largest=None)
+    except ReportError as error:
+        raise ReportError(f"cannot open {path}: {error}") from None

@@ -14,6 +14,7 @@ from IPython.display import display
 from inplace_magic.code.cells import running_cell_id
 from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.render import assets
+from inplace_magic.render.excerpts import for_storing
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
 from inplace_magic.render.payload.builder import PayloadBuilder, pack
@@ -104,11 +105,11 @@ class Explorer(anywidget.AnyWidget):
                 spans = tuple((start, end) for start, end in opened)
                 return self._payloads.scenes([Request(finding, scope, spans)])[0]
             case {"method": "listing", "source": source}:
-                return self._payloads.listing(source)
+                return self._payloads.listing(source, whole=True)  # a reply is never saved
             case {"method": "index"}:
                 return self._payloads.index()
             case {"method": "json"}:
-                return pack(self._payloads.report.to_dict())
+                return pack(for_storing(self._payloads.report).to_dict())
             case {"method": "wait"}:  # the reply itself says that the kernel is free
                 return None
             case {"method": "verify", "finding": finding, "fix": fix}:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
+from typing import TextIO
 
-from inplace_magic.output.terminal import never_fatal, print_report
+from inplace_magic.output.terminal import never_fatal, print_report, say
 from inplace_magic.report import Finding, Report
 
 
@@ -34,6 +35,16 @@ class Announcer:
     def _print(self, report: Report) -> None:
         with never_fatal("show the report"):
             print_report(report, self._stream)
+
+
+def announce_silent_fault(report: Report, stream: TextIO | None = None) -> None:
+    """Under `--verify`, which shows the rest with the verdicts."""
+    for finding in report.errors:
+        say(f"found a silent fault: {finding.message}", stream)
+        say(
+            "the verdict comes when this run ends. Interrupt it (Ctrl-C) to go straight there",
+            stream,
+        )
 
 
 def _identity(finding: Finding) -> object:

@@ -1,4 +1,4 @@
-"""`--html` and `--json`: report files, which are never left half written."""
+"""`--html` and `--json`: report files, never left half written, and replacing only reports."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inplace_magic.bad_file import BadFile
+from inplace_magic.code.source import short_path
+from inplace_magic.output.stored import is_report
 from inplace_magic.output.terminal import never_fatal, say
 from inplace_magic.report import Report
 
@@ -28,28 +30,35 @@ class ReportFiles:
 
     html: Path | None = None
     json: Path | None = None
+    baseline: Path | None = None  # the report that this run is compared with
 
     @classmethod
-    def checked(cls, html: str | None, json: str | None) -> ReportFiles:
+    def checked(cls, html: str | None, json: str | None, against: str | None = None) -> ReportFiles:
         """Raises `BadFile` now, before a long run whose report would be lost."""
-        files = cls(_writable(html), _writable(json))
-        if files.html and files.html == files.json:
+        baseline = Path(against).expanduser().absolute() if against else None
+        files = cls(_writable(html, baseline), _writable(json, baseline), baseline)
+        if files.html and files.json and files.html.resolve() == files.json.resolve():
             raise BadFile(f"cannot write {html}: --html and --json name the same file")
         return files
 
     def tagged(self, tag: str) -> ReportFiles:
         """The files of another process: `report.json` becomes `report.TAG.json`."""
-        return ReportFiles(
-            self.html and _tagged(self.html, tag), self.json and _tagged(self.json, tag)
-        )
+        html, json = (path and _tagged(path, tag) for path in (self.html, self.json))
+        return replace(self, html=html, json=json)
 
-    def write(self, report: Report, rank: int | None = None) -> bool:
+    def write(
+        self, report: Report, rank: int | None = None, tell: Callable[[str], object] = say
+    ) -> bool:
         """Whether all went well. A failure is told in one line, and stops no other file."""
         written = 0
         for path, render in ((self.json, _as_json), (self.html, _as_html)):
-            if path:
-                with never_fatal(f"write {path}"):
-                    written += _save(_for_rank(path, rank), render(report))
+            if path is None:
+                continue
+            path = _for_rank(path, rank)
+            with never_fatal(f"write {path}"):
+                if _save(path, render(report), self.baseline):
+                    written += 1
+                    tell(f"wrote {short_path(str(path))}")
         return written == bool(self.json) + bool(self.html)
 
 
@@ -63,7 +72,7 @@ def _as_html(report: Report) -> str:
     return render_page(report)
 
 
-def _writable(name: str | None) -> Path | None:
+def _writable(name: str | None, baseline: Path | None) -> Path | None:
     if name is None:
         return None
     try:
@@ -74,6 +83,8 @@ def _writable(name: str | None) -> Path | None:
             raise BadFile(f"cannot write {name or repr(name)}: it is a folder")
         if path.exists() and not os.access(path, os.W_OK):
             raise BadFile(f"cannot write {name}: it is read-only")
+        if why := _why_kept(path, baseline):
+            raise BadFile(f"will not replace {name}: {why}")
         if not _is_device(path):
             with _scratch_beside(path.resolve()) as scratch:
                 scratch.touch()
@@ -82,6 +93,17 @@ def _writable(name: str | None) -> Path | None:
     except (OSError, ValueError, RuntimeError) as error:
         raise BadFile(f"cannot write {name}: {getattr(error, 'strerror', error)}") from None
     return path
+
+
+def _why_kept(path: Path, baseline: Path | None) -> str | None:
+    """Why this file must not be replaced, if so."""
+    if not path.is_file() or not path.stat().st_size:
+        return None
+    if baseline and baseline.exists() and path.samefile(baseline):
+        return "--against compares with it. Give the new report another name"
+    if not is_report(path):
+        return "it is not a report that this version can read. Choose another name, or delete it"
+    return None
 
 
 def _for_rank(path: Path, rank: int | None) -> Path:
@@ -94,9 +116,13 @@ def _tagged(path: Path, tag: str) -> Path:
     return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
-def _save(path: Path, text: str) -> bool:
+def _save(path: Path, text: str, baseline: Path | None) -> bool:
     content = text.encode(errors="backslashreplace")
     try:
+        # Again, since a rank's name is new, and the program may have made the file meanwhile.
+        if why := _why_kept(path, baseline):
+            say(f"will not replace {path}: {why}")
+            return False
         if _is_device(path):
             path.write_bytes(content)
         else:

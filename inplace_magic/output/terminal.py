@@ -34,9 +34,9 @@ def print_report(report: Report, stream: TextIO) -> None:
         write(text, stream)
 
 
-def say(message: str) -> None:
-    """One line of our own, on standard error."""
-    write(f"autograd-check: {visible(message)}", sys.stderr)
+def say(message: str, stream: TextIO | None = None) -> None:
+    """One line of our own, on standard error unless another stream is given."""
+    write(f"autograd-check: {visible(message)}", stream or sys.stderr)
 
 
 def write(text: str, stream: TextIO) -> None:

@@ -7,6 +7,7 @@ graph/     groups the boxes, chooses what to fold, and goes through DOT and Grap
 web/       templates, CSS, and ES modules, which are joined when loaded: there is no build step
 assets.py  reads `web/`
 diff.py    edits, applied to a text or shown as a diff
+excerpts.py  the source lines that may be stored
 kinds.py   the words for each kind of finding
 links.py   the links that VS Code follows to a line
 

@@ -85,13 +85,6 @@ def growth(edit: Edit) -> int:
     return len(_new_lines(edit)) - (edit.end_line - edit.line + 1)
 
 
-def edited_stretch(text: str, edits: Sequence[Edit]) -> str:
-    """What the lines from the first edit to the last become."""
-    first, last = min(edit.line for edit in edits), max(edit.end_line for edit in edits)
-    lines = split_lines(apply_edits(text, edits))
-    return "\n".join(lines[first - 1 : last + sum(map(growth, edits))])
-
-
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     """The edited text. New lines end as the text's own do."""
     lines: list[str] = _LINE.findall(text)

@@ -2,6 +2,7 @@
 
 cells/         runs a cell again, in its shell, on a copy of the state that it started from
 processes/     runs a program or a test again, in child processes
+sandbox/       keeps those runs from having any outside effect
 verdicts.py    tries each fix, and says whether it is right
 structural.py  judges an edit of a training loop by its flows
 matching.py    judges a run by its values
@@ -15,5 +16,5 @@ runs.py        what a run is asked to do, and what it gives
 origins.py     which line as written an edited line was
 
 The process that judges a program's fixes imports no torch: only `cells/`, `observed.py`, most of
-`values/` and the children do.
+`values/` and of `sandbox/`, and the children do.
 """

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from inplace_magic.quantities import counted
+from inplace_magic.quantities import counted, first
 from inplace_magic.report import Fix
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.rerunner import Rerunner
@@ -40,12 +40,15 @@ def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit")
     if found:
         return Verdict("failed", describe(found[0]), largest if math.isfinite(largest) else None)
     reason = "values and gradients match the true ones"
-    if true.stopped:
-        reason += f" in the first {counted(true.backwards, 'backward')}"
+    stopped, effect = true.stopped or result.stopped, result.effect or true.effect
+    if stopped:
+        reason += f" in {first(min(true.backwards, result.backwards), 'backward')}"
     reason += f", largest difference {largest:.2g}"
-    if true.failure:
+    if true.failure and not stopped:
         reason += f", up to where the {subject} raises, with {change} or without, {true.failure}"
-    if true.stopped:
+    if effect:
+        reason += f"; the extra run was stopped {effect}, and what runs later was not compared"
+    elif stopped:
         reason += "; what runs later was not compared"
     return Verdict("verified", reason, largest)
 
@@ -64,6 +67,8 @@ def differences_in(result: RunResult, rerunner: Rerunner) -> list[Difference]:
 
 def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner) -> None:
     """Raises `Unverifiable`, and fails no edit, since a duration can repeat itself by chance."""
+    if result.effect or rerunner.reference.effect:  # the two were stopped at different lines
+        return
     true = rerunner.reference.side_values
     changed = [what for what in true if result.side_values.get(what, true[what]) != true[what]]
     changed = [what for what in changed if rerunner.repeated.side_values.get(what) == true[what]]
@@ -86,6 +91,8 @@ def require_same_values(rerunner: Rerunner) -> None:
 def require_same_ending(rerunner: Rerunner) -> None:
     """Before an edit is blamed: an earlier run may have left a file that changes the next."""
     true, again = rerunner.reference, rerunner.repeated
+    if again.effect:  # a thread's can come a little sooner or later
+        return
     if again.failure and not true.failure:
         raise Unverifiable(f"when it runs once more, the {rerunner.subject} raises {again.failure}")
     if again.backwards != true.backwards or bool(again.failure) != bool(true.failure):
@@ -104,7 +111,7 @@ def _other_ending(result: RunResult, rerunner: Rerunner) -> str | None:
     """How the run ended, if the reference did not end that way."""
     true, failure = rerunner.reference, result.failure
     as_many = result.backwards == true.backwards or (true.stopped and result.stopped)
-    if as_many and str(failure) == str(true.failure):
+    if result.effect or (as_many and str(failure) == str(true.failure)):
         return None
     if failure and failure.is_autograd_error and not true.failure:
         return f"raises {failure}"

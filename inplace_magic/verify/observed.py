@@ -42,11 +42,12 @@ class ObservedRun:
     ) -> None:
         self.result = RunResult()
         self._order, self._on_due = order, on_due
-        self._owner = os.getpid(), threading.get_ident()
+        self._owner = 0, 0  # the process and the thread, while it runs
         self._undo = contextlib.ExitStack()
         self._values: Keeper | Comparer | None = None
         self._nested: list[Tensor] = []
         self._was_due = False
+        self._counts: list[int] = []  # how often each error has been met
         self._began = time.monotonic()
         self._coverage = EditCoverage(order.covered) if order.covered else None
         self._watcher = None
@@ -61,6 +62,7 @@ class ObservedRun:
 
     def start(self) -> None:
         order = self._order
+        self._owner = os.getpid(), threading.get_ident()
         with contextlib.ExitStack() as undo:
             if order.keep:
                 self._values = Keeper(order.keep, self.result)
@@ -83,8 +85,11 @@ class ObservedRun:
         return self._watcher is not None and self._watcher.explains(error)
 
     def add_variables(self, variables: Mapping[str, Any]) -> None:
-        """Keep or compare the tensors that the run has ended with. Only the first call counts."""
-        if self._values:
+        """Keep or compare the tensors that the run has ended with. Only the first call counts.
+
+        At an effect it is in the middle of an iteration, where no other run is stopped.
+        """
+        if self._values and not self._effect():
             with self._recording():
                 capture.unobserved(self._variables)(self._values, variables)
         self._values = None
@@ -95,12 +100,30 @@ class ObservedRun:
             self._count_errors()
         finally:
             self._undo.close()
-        result.failure = failure
+        result.effect = self._effect() or self._refusal(failure)
+        if result.effect:
+            result.stopped = True
+        else:
+            result.failure = failure
         if self._watcher:
             result.report, result.unproven = self._watcher.report, self._watcher.unproven
         if self._coverage:
             result.missed = self._coverage.missed()
         return result
+
+    def abandon(self) -> None:
+        """For a run whose thread is stuck. The user's later backwards are none of its business."""
+        self._owner = 0, 0
+
+    def _effect(self) -> str:
+        return self._order.scratch.effect() if self._order.scratch else ""
+
+    def _refusal(self, failure: Failure | None) -> str:
+        """The effect of compiled code, which shows only in the error that it raises."""
+        if not (failure and failure.was_refused and self._order.scratch):
+            return ""
+        where = f"line {failure.line[1]} of {failure.label}" if failure.line else "compiled code"
+        return f"where the system refused {where} a write or a connection"
 
     def _keep_trace(self, trace: Trace) -> None:
         self.result.trace = trace
@@ -109,7 +132,8 @@ class ObservedRun:
         process, thread = self._owner
         if os.getpid() != process:  # a forked worker, which shares our files
             return
-        if self.result.stopped:  # the code has caught what was to stop it
+        # The code has caught what was to stop it, or that has ended only a thread or a worker.
+        if self.result.stopped or self._effect():
             self._on_due()
         with self._recording():
             capture.unobserved(self._record)(ended)
@@ -131,23 +155,28 @@ class ObservedRun:
         result = self.result
         result.backwards += 1
         result.has_own_check |= self._watcher is None and capture.is_checking()
-        new_fault = self._count_errors()
+        faults = self._count_errors()
         nested, self._nested = self._nested, []
         if self._values:
             items = gradients.of_backward(ended, result.backwards, nested)
-            self._values.backward(items, new_fault=new_fault)
+            self._values.backward(items, faults)
 
     def _variables(self, values: Keeper | Comparer, variables: Mapping[str, Any]) -> None:
         values.variables(gradients.of_variables(variables))
         self.result.side_values |= side_values.in_variables(variables)
 
-    def _count_errors(self) -> bool:
-        """Whether a new one among them is a spoiled tensor."""
-        fresh = self._watcher.new_errors() if self._watcher else []
-        if fresh:
-            self.result.errors += len(fresh)
+    def _count_errors(self) -> set[int]:
+        """Gives the numbers of the spoiled tensors that have been met since the last call."""
+        errors = self._watcher.errors_so_far() if self._watcher else []
+        if len(errors) > self.result.errors:
+            self.result.errors = len(errors)
             self.result.last_error = self.result.backwards
-        return any(isinstance(fault, Overwritten) for fault in fresh)
+        before, self._counts = dict(enumerate(self._counts)), [error.count for error in errors]
+        met = set()
+        for number, error in enumerate(errors):
+            if isinstance(error, Overwritten) and error.count != before.get(number):
+                met.add(number)
+        return met
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:

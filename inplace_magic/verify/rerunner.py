@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 import functools
+import shutil
 from dataclasses import replace
-from pathlib import Path
 
 from inplace_magic.options import Options
 from inplace_magic.verify.coverage import EditCoverage
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
+from inplace_magic.verify.sandbox.workspace import Workspace
 
 # An edit of a loop can change how many backwards an iteration has, so its run goes on for longer.
 FURTHER_BACKWARDS = 20
@@ -24,9 +25,10 @@ class Rerunner(abc.ABC):
 
     subject: str  # what the user calls the code: "cell", "program" or "test"
 
-    def __init__(self, options: Options, stop: StopRule, folder: Path) -> None:
-        """`stop` is for the reference run, whose values are kept in the empty `folder`."""
-        self._options, self._stop, self._folder = options, stop, folder
+    def __init__(self, options: Options, stop: StopRule, workspace: Workspace) -> None:
+        """`stop` is for the reference run."""
+        self._options, self._stop, self._workspace = options, stop, workspace
+        self._folder = workspace.new_folder()  # for the true values
         self._cloning = replace(options, deep=True, keep_going=True)
 
     @abc.abstractmethod
@@ -77,11 +79,28 @@ class Rerunner(abc.ABC):
 
     @functools.cached_property
     def _reference(self) -> RunResult | str:
-        order = Order(self._cloning, self._stop, keep=self._folder)
+        workspace = self._workspace
         try:
-            return self._trusted(order, {}, "as written, with saved tensors cloned")
+            result = self._kept_run()
+            may_hide = workspace.own_run and not (workspace.allows_effects or workspace.runs > 1)
+            if result.errors or result.effect or not may_hide:
+                return result
+            # It may have resumed from the checkpoint of the user's own run, or met its folder.
+            workspace.hides_own_files = True
+            again = self._kept_run()
+            workspace.hides_own_files = bool(again.errors)
+            return again if again.errors else result
         except Unverifiable as reason:
             return str(reason)
+
+    def _kept_run(self) -> RunResult:
+        self.discard_values()
+        self._folder.mkdir()
+        order = Order(self._cloning, self._stop, keep=self._folder)
+        return self._trusted(order, {}, "as written, with saved tensors cloned")
+
+    def discard_values(self) -> None:
+        shutil.rmtree(self._folder)
 
     def _comparing(self, options: Options | None) -> Order:
         latest = self.reference.backwards
@@ -93,7 +112,7 @@ class Rerunner(abc.ABC):
         if self._stop.latest is None:
             return self._stop
         latest = self.reference.backwards + max(self._stop.after, FURTHER_BACKWARDS)
-        if not (self.reference.stopped or self.reference.failure):
+        if self.reference.ran_to_its_end:
             latest += self.reference.backwards
         return StopRule(latest)
 
@@ -101,6 +120,8 @@ class Rerunner(abc.ABC):
         result = self._run(order, edits, purpose)
         if result.doubt:
             raise Unverifiable(result.doubt)
+        if result.effect and not order.keep and result.backwards < self.reference.last_error:
+            raise Unverifiable.at_effect(result.effect)
         return result
 
 

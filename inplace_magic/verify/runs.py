@@ -12,12 +12,20 @@ from inplace_magic.report import Report
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.trace import Trace
 from inplace_magic.verify.origins import Edits
+from inplace_magic.verify.sandbox.workspace import Scratch
 
 AFTER_FAULT = 10  # backwards that a program goes on for after its last new error
 
 
 class Unverifiable(Exception):
     """A fix cannot be judged. The message is the reason for the verdict `not-run`."""
+
+    @classmethod
+    def at_effect(cls, effect: str) -> Unverifiable:
+        return cls(
+            f"the extra run was stopped too soon, {effect}. To let the extra runs write, connect "
+            "and start programs, add --allow-effects"
+        )
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Order:
     keep: Path | None = None  # the folder to keep its values in, as the true ones
     compare: Path | None = None  # the folder of true values to compare its own with
     covered: Edits | None = None  # edits of which to note whether they ran
+    scratch: Scratch | None = None  # None for a run that may have outside effects
 
 
 class Difference(NamedTuple):
@@ -77,7 +86,8 @@ class RunResult:
 
     failure: Failure | None = None
     backwards: int = 0
-    stopped: bool = False  # by its `StopRule`
+    stopped: bool = False  # by its `StopRule`, or before an effect
+    effect: str = ""  # that effect, as `Scratch` words it
     errors: int = 0  # distinct ones that its check met
     last_error: int = 0  # the backward by whose end it had met them all
     report: Report | None = None
@@ -86,6 +96,11 @@ class RunResult:
     gaps: ValueGaps = field(default_factory=ValueGaps)
     side_values: dict[str, str] = field(default_factory=dict)  # see `values/side_values.py`
     fault_unread: bool = False  # a backward met a new spoiled tensor, and gave nothing to keep
+    overflowed: bool = False  # some spoiled tensor was met by no backward with finite gradients
     has_own_check: bool = False  # it was to be plain, and the code itself started a check
     missed: str | None = None  # the place of a covered edit that did not run
     doubt: str = ""  # why none of this can be trusted
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        return not (self.stopped or self.failure)

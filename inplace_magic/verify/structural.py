@@ -54,15 +54,19 @@ class FlowJudge:
         result = self.rerunner.checked(edits)
         assert result.trace is not None
         origins = Origins(edits, _trees(before))
-        stopped = bool(self.reference.failure)
+        stopped = bool(self.reference.failure or self.reference.effect)
         snapshot = before.snapshots[needed.time]
         harm = self._fault_in(result, edits, origins)
         if harm is None:
             harm = Comparison(before.flows, result.trace.flows, snapshot, origins, stopped).harm()
+            if harm and result.effect:  # the step that seems to be missing may come after it
+                raise Unverifiable.at_effect(result.effect)
         if harm is not None:
             return Verdict("failed", harm)
         missed = self.rerunner.unreached(edits)
         subject = self.rerunner.subject
+        if missed and result.effect:
+            raise Unverifiable.at_effect(result.effect)
         if missed:
             raise Unverifiable(f"the {subject} does not reach the edit of {missed}")
         clean = f"the edited {subject} runs clean"

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from inplace_magic import fixes
-from inplace_magic.quantities import counted
+from inplace_magic.quantities import counted, first
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.verify import structural
@@ -51,6 +51,11 @@ def why_no_true_gradient(reference: RunResult) -> str | None:
         return f"even with saved tensors cloned, backward raises {reference.failure}"
     if reference.fault_unread:
         return "the backward that meets the fault leaves no gradient that can be compared"
+    if reference.overflowed:
+        return (
+            "each backward that meets the fault has infinite or NaN gradients, which no edit would "
+            "change. Under a GradScaler, run more steps, so that it lowers its scale"
+        )
     return None
 
 
@@ -107,18 +112,24 @@ class FixJudge:
         else:
             harm = "the gradients are within rounding of the true ones"
             if true.stopped:
-                harm += f" in the first {counted(true.backwards, 'backward')}"
+                harm += f" in {first(true.backwards, 'backward')}"
         notes = dict.fromkeys((*finding.notes, f"As written, {harm}."))
         return replace(finding, notes=tuple(notes))
 
     def _with_verdicts(self, finding: Finding, unproven: tuple[Fix, ...]) -> Finding:
-        """Of the `unproven` fixes, it gains only one that is verified."""
+        """Of the `unproven` fixes, it gains only one that is verified.
+
+        A line that relies on the write can come after a run has been stopped. So only a whole run
+        can put a removal of the write before what the source shows to be safe.
+        """
         offered = {fix.edits for fix in finding.fixes}
         found = list(finding.fixes)
-        if self._why_no_reference(finding) is None:
+        is_whole = any(fix.edits for fix in (*found, *unproven)) and self._has_whole_run()
+        if is_whole and self._why_no_reference(finding) is None:
             found += (fix for fix in unproven if fix.edits not in offered)
         is_proven = False
-        for index in sorted(range(len(found)), key=lambda index: self._turn_of(found[index])):
+        turns = [self._turn_of(fix, is_whole) for fix in found]
+        for index in sorted(range(len(found)), key=turns.__getitem__):
             fix = found[index]
             # Local fixes all give the same values. The reader chooses among structural ones.
             if not fix.edits or (is_proven and fix.scope == "local"):
@@ -129,15 +140,22 @@ class FixJudge:
                 verdict = Verdict("not-run", str(reason))
             found[index] = verdict.given_to(fix)
             if verdict.answer == "verified":
-                found[index] = fixes.without_assumptions(found[index])
                 is_proven |= fix.scope == "local"
+                if is_whole:
+                    found[index] = fixes.without_assumptions(found[index])
         shown = [fix for fix in found if fix.edits in offered or fix.verdict == "verified"]
         return replace(finding, fixes=_best_first(shown))
 
-    def _turn_of(self, fix: Fix) -> tuple[bool, bool]:
+    def _has_whole_run(self) -> bool:
+        try:
+            return self._rerunner.reference.ran_to_its_end
+        except Unverifiable:
+            return False
+
+    def _turn_of(self, fix: Fix, is_whole: bool) -> tuple[bool, bool]:
         """A removal of the write is tried first, but never a package's before the user's edit."""
         is_installed = any(self._sources[edit.source].library for edit in fix.edits)
-        return is_installed, not fixes.preferred_if_verified(fix)
+        return is_installed, not (is_whole and fixes.preferred_if_verified(fix))
 
     def _why_no_reference(self, finding: Finding) -> str | None:
         """Where the kind of fault alone shows that there are no true gradients."""
@@ -158,6 +176,8 @@ class FixJudge:
                 return structural.FlowJudge(self._rerunner, true, faults).judge(edits)
         blame = self._blame(finding)
         if why := self._why_no_reference(finding) or why_no_true_gradient(true):
+            if true.overflowed and true.effect:
+                raise Unverifiable.at_effect(true.effect)
             return self._without_reference(why, edits, blame)
         verdict, result = self._by_values(edits, blame)
         if verdict.answer == "verified":
@@ -173,6 +193,8 @@ class FixJudge:
             return blame
         if finding.severity == "latent":
             raise Unverifiable(_LATENT)
+        if true.effect:
+            raise Unverifiable.at_effect(true.effect)
         reason = f"the fault did not come back when the {self._subject} ran again"
         if true.failure:
             reason += f": it raised {true.failure}"
@@ -231,6 +253,8 @@ class FixJudge:
             seen = f"raises {failure}"
             if failure.line and is_written_by(failure.line, edits):
                 return Verdict("failed", f"with this edit the {subject} {seen}")
+        elif result.effect:
+            seen = f"runs clean until it is stopped, {result.effect}"
         elif result.stopped:
             seen = f"runs clean for {counted(result.backwards, 'backward')}"
         else:

@@ -81,10 +81,10 @@ def test_a_failed_write_leaves_the_old_report_whole(tmp_path, monkeypatch, capsy
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "r.json"
-    path.write_text("old")
+    path.write_text(old := json.dumps(Report(operations=1).to_dict()))
     monkeypatch.setattr(os, "fsync", disk_full)
     assert not ReportFiles.checked(None, str(path)).write(Report())
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [each.read_text() for each in tmp_path.iterdir()] == [old]
     assert "No space left" in capsys.readouterr().err
 
 
@@ -101,5 +101,5 @@ def test_a_named_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         assert ReportFiles.checked(None, str(pipe)).write(Report(), rank=1)
-        assert json.load(reader)["format"] == 1
+        assert json.load(reader)["format"] == 3
     assert pipe.is_fifo()

@@ -25,16 +25,23 @@ def leaves(data, path=()):
         yield from leaves(value, (*path, key)) if nested else [((*path, key), value)]
 
 
-def test_a_stored_report_loses_nothing():
-    report = Report.from_dict(stored())
-    assert set(leaves(stored())) <= set(leaves(report.to_dict()))
-    assert "gate = gate * 2" in str(report) and "verified" in str(report)
+@pytest.mark.parametrize("name", [path.stem for path in sorted(STORED.iterdir())])
+def test_a_stored_report_loses_nothing(name):
+    report = Report.from_dict(stored(name))
+    assert set(leaves(stored(name) | {"format": 3})) <= set(leaves(report.to_dict()))
+    payloads = PayloadBuilder(report)
+    for index in range(len(report.sources)):
+        assert None not in payloads.listing(index, whole=True)["lines"]
+
+
+def test_stored_reports_still_read_as_they_did():
+    first, second = (str(Report.from_dict(stored(name))) for name in ("format_1", "format_2"))
+    assert "gate = gate * 2" in first and "verified" in first
+    assert "error[no-gradient]" in second and "self.encoder(x).detach()" in second
 
 
 def test_a_stored_report_keeps_its_flows_its_loop_and_its_structural_edit():
-    data = stored(LOOP)
-    report = Report.from_dict(data)
-    assert set(leaves(data)) <= set(leaves(report.to_dict()))
+    report = Report.from_dict(stored(LOOP))
     assert report.flows.steps[0].backwards == (0,)
     assert "updates `disc`, from line 7" in str(report) and "-     opt_d.step()" in str(report)
 
@@ -82,7 +89,7 @@ def test_a_damaged_report_is_refused_or_can_be_shown(place, value):
     assert str(report) and PayloadBuilder(report).summary()
 
 
-@pytest.mark.parametrize("number", [3, 99])
+@pytest.mark.parametrize("number", [4, 99])
 def test_a_newer_format_is_refused_with_what_to_do(number):
     with pytest.raises(ReportError, match="upgrade inplace-magic"):
         Report.from_dict({**stored(), "format": number})

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -62,11 +63,11 @@ def verify(tmp_path):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
-        (tmp_path / "temp").mkdir()
-        env = {"TMPDIR": str(tmp_path / "temp")} | options.pop("env", {})
-        done = run(*COMMAND, *(words or ["train.py"]), cwd=tmp_path, env=env, **options)
+        with tempfile.TemporaryDirectory() as temp:  # short enough for a worker's socket
+            env = {"TMPDIR": temp} | options.pop("env", {})
+            done = run(*COMMAND, *(words or ["train.py"]), cwd=tmp_path, env=env, **options)
+            assert not [name for name in os.listdir(temp) if name.startswith(("agck", "autograd"))]
         assert {name: (tmp_path / name).read_text() for name in files} == files
-        assert not list((tmp_path / "temp").glob("autograd-check-*"))
         assert "inplace_magic/verify" not in done.stderr
         return done
 
@@ -83,7 +84,7 @@ def test_an_unseeded_endless_package_with_two_faults_gets_one_patch(verify, tmp_
     done = verify(files, "--diff", "-m", "nets.train")
     assert done.returncode == 1
     assert edits_in(tmp_path)[0]["verdict"] == "verified"
-    assert "rerun 1: " in done.stderr and "outside effects" in done.stderr
+    assert done.stderr.count("verifying: ") == 1
     assert "2 fixes, 2 verified" in done.stderr and "Verified together" in done.stderr
     assert run("git", "apply", cwd=tmp_path, input=done.stdout).returncode == 0
     repaired = MODEL.replace("h += x", "h = h + x").replace("gate *= h", "gate = gate * h")
@@ -114,12 +115,23 @@ def test_wrong_edits_are_told_so_and_stay_out_of_the_patch(verify, tmp_path):
     assert metric not in done.stdout + done.stderr
 
 
-def test_an_endless_run_with_a_silent_fault_is_stopped_and_measured(verify, tmp_path):
-    body = SILENT.partition("True)\n")[2]
-    program = SILENT.replace(body, "while True:\n" + textwrap.indent(body, "    "))
-    assert verify({"train.py": program}).returncode == 1
+def test_an_endless_run_with_a_silent_fault_goes_on_until_ctrl_c_and_is_then_measured(tmp_path):
+    body = SILENT.partition("True)\n")[2] + "if step == 50: print('going on', flush=True)\n"
+    loop = "for step in __import__('itertools').count():\n" + textwrap.indent(body, "    ")
+    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    (tmp_path / "train.py").write_text(handler + SILENT.partition("gate =")[0] + loop)
+    with subprocess.Popen(
+        [*COMMAND, "train.py"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as parent:
+        assert parent.stdout.readline() == "going on\n"
+        (os.killpg if ignores_ctrl_c() else os.kill)(parent.pid, signal.SIGINT)
+        assert "Ctrl-C" in parent.communicate(timeout=200)[1] and parent.returncode == 1
     report = read_report(tmp_path / "report.json")
-    assert any("The rest was not checked" in note for note in report["notes"])
     assert any(note.startswith("As written") for note in report["findings"][0]["notes"])
     assert edits_in(tmp_path)[0]["verdict"] == "verified"
 
@@ -153,7 +165,7 @@ def test_a_clean_program_runs_once_as_it_would_alone(verify, tmp_path):
 def test_one_line_says_why_a_program_cannot_run_again(verify, first_line, options, reason):
     done = verify({"train.py": f"{first_line}\n{BROKEN}"}, **options)
     (line,) = [line for line in done.stderr.splitlines() if "cannot verify" in line]
-    assert reason in line and "rerun" not in done.stderr
+    assert reason in line and "verifying" not in done.stderr
     assert done.returncode == 1 and "error[saved-mutated]" in done.stderr
 
 
@@ -165,9 +177,16 @@ def test_an_edit_that_the_rerun_did_not_load_gets_no_verdict(verify, tmp_path):
     assert fix["verdict"] == "not-run" and "never imported" in fix["verdict_reason"]
 
 
-def test_a_program_that_resumes_past_its_fault_is_not_said_to_run_clean(verify):
-    resumes = "import os, sys\nif os.path.exists('done'): sys.exit()\nopen('done', 'w').close()\n"
-    done = verify({"train.py": resumes + BROKEN}, "--diff", "train.py")
+RESUMES = "import os, sys\nif os.path.exists('done'): sys.exit()\nopen('done', 'w').close()\n"
+
+
+def test_a_program_that_resumes_past_its_fault_is_run_without_its_new_files(verify):
+    done = verify({"train.py": RESUMES + BROKEN}, "--diff", "train.py")
+    assert "1 verified. With it the program runs clean" in done.stderr
+
+
+def test_with_its_effects_allowed_it_is_not_said_to_run_clean(verify):
+    done = verify({"train.py": RESUMES + BROKEN}, "--allow-effects", "--diff", "train.py")
     assert "0 verified. With it the program ends after 0 backwards" in done.stderr
 
 
@@ -189,7 +208,10 @@ def test_ctrl_c_ends_the_rerun_and_still_gives_the_report(tmp_path):
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(waiting) + BROKEN)
     with subprocess.Popen(
-        [*COMMAND, "--diff", "train.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True
+        [*COMMAND, "--allow-effects", "--diff", "train.py"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as parent:
         rerun = (tmp_path / "pid").read_text()
         parent.send_signal(signal.SIGTERM if ignores_ctrl_c() else signal.SIGINT)

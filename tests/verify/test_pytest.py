@@ -43,13 +43,13 @@ def test_only_the_failing_test_runs_again_and_its_assertions_count(tmp_path):
         FORUM.format(["gate = gate * 2", "kept = gate = gate * 2"], [])
     )
     (tmp_path / "test_it.py").write_text(SUITE)
-    flags = "--autograd-check-verify", "--junitxml=report.xml"
+    flags = "--autograd-check-verify", "--autograd-check-allow-effects", "--junitxml=report.xml"
     done = run(sys.executable, "-m", "pytest", *flags, cwd=tmp_path)
     output = " ".join(done.stdout.split())
     assert "1 failed, 2 passed" in output
     assert "help: kept = gate = gate * 2" in output and "verdict: verified" in output
     assert "failed: with this edit the test raises AssertionError" in output
-    assert "rerun 1: " in output and "outside effects" in output
+    assert output.count("verifying: ") == 1 and "outside effects" in output
     first, second, *rest = (tmp_path / "runs").read_text().split()
     assert (first, second, set(rest)) == ("clean", "expected", {"broken"})
     assert (tmp_path / "test_it.py").read_text() == SUITE

@@ -15,7 +15,7 @@ def play(side, result, gradients, faults=()):
         result.backwards += 1
         items = Items()
         items.add(f"backward {result.backwards}", gradient, is_gradient=True)
-        side.backward(items, new_fault=result.backwards in faults)
+        side.backward(items, {result.backwards}.intersection(faults))
     side.close()
 
 

@@ -62,7 +62,7 @@ def test_a_right_fix_is_verified_with_its_largest_difference(verify):
     report = verify(FAULTY)
     assert (best(report).verdict, best(report).largest_difference) == ("verified", 0)
     assert "verified" in str(report)
-    assert any("outside effects" in note for note in report.notes)
+    assert any("writes diverted" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("name", WRONG)

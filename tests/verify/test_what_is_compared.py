@@ -1,7 +1,7 @@
 """An edit that changes anything that the cell computes is not verified, however late or little."""
 
 import signal
-from pathlib import Path
+import sys
 
 import pytest
 
@@ -159,35 +159,40 @@ def test_a_failed_fix_stays_failed_when_the_verify_button_reaches_no_verdict(jud
 
 
 @pytest.mark.parametrize("caught", ["KeyboardInterrupt", "BaseException"])
-def test_an_interrupt_cancels_the_verify_button_even_if_the_cell_catches_it(judged, shell, caught):
+def test_an_interrupt_cancels_the_verify_button_even_if_the_cell_catches_it(
+    judged, shell, monkeypatch, caught
+):
     setup = f"""
-import signal
+import signal, sys, time
 armed, log = False, []
 def wait():
     log.append(1)
     try:
         if armed:
             signal.raise_signal(signal.SIGINT)
+            for _ in range(3000):
+                time.sleep(0.01)
     except {caught}:
-        open("caught", "w").close()
+        sys.caught.append(1)
 """
+    monkeypatch.setattr(sys, "caught", [], raising=False)  # which no extra run copies
     report = judged([RIGHT], use="wait()", setup=setup, flags="")
     shell.user_ns["armed"], handler = True, signal.getsignal(signal.SIGINT)
     with pytest.raises(Cancelled):
         pressed(report, 0)
     assert shell.user_ns["log"] == [1]
     assert signal.getsignal(signal.SIGINT) is handler
-    assert Path("caught").exists() == (caught == "BaseException")
+    assert bool(sys.caught) == (caught == "BaseException")
     shell.user_ns["armed"] = False
     assert verdicts(pressed(report, 0).report) == [(RIGHT, "verified")]
 
 
-def test_a_fault_that_does_not_come_back_verifies_nothing(judged):
-    setup = "import os"
-    use = "open('ran', 'w').close()"
-    (fix,) = (
-        judged([RIGHT], use=use, setup=setup, first="9 * os.path.exists('ran')").errors[0].fixes
+def test_a_fault_that_does_not_come_back_verifies_nothing(judged, monkeypatch):
+    monkeypatch.setattr(sys, "runs", [], raising=False)  # which no extra run copies
+    report = judged(
+        [RIGHT], use="sys.runs.append(1)", setup="import sys", first="9 * len(sys.runs)"
     )
+    (fix,) = report.errors[0].fixes
     assert fix.verdict == "not-run" and "did not come back" in fix.verdict_reason
 
 

@@ -69,7 +69,9 @@ class Mode(torch.overrides.TorchFunctionMode):
             elif monitor.follower.window.is_open:
                 listening.after_call(monitor, op, args, kwargs, result)
         except BaseException as error:
-            if isinstance(error, RuntimeError):
+            if isinstance(error, KeyboardInterrupt) and func is modes.set_grad_mode and any(args):
+                func(*args)  # it is in somebody's `finally`, which would have finished without us
+            elif isinstance(error, RuntimeError):
                 errors.explain_call(monitor, error, op, args, kwargs)
             hide_own_frames(error)
             raise

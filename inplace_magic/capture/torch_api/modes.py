@@ -22,6 +22,7 @@ push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 has_override: Callable[[Any], bool] = _C._has_torch_function_unary
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
+set_grad_mode: Callable[[bool], None] = _C._set_grad_enabled
 overrides_disabled = _C.DisableTorchFunction
 
 

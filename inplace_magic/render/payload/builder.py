@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from inplace_magic.quantities import counted, format_bytes
+from inplace_magic.render.excerpts import needed_lines
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.dot import export_dot, layout_dot
 from inplace_magic.render.graph.layout import LayoutError, lay_out
@@ -18,7 +19,7 @@ from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.links import editor_link
 from inplace_magic.render.payload.findings import finding_data
-from inplace_magic.render.payload.listing import highlighted
+from inplace_magic.render.payload.listing import checksum, listed_lines
 from inplace_magic.render.payload.nodes import node_data
 from inplace_magic.render.payload.places import Payload, Places
 from inplace_magic.render.payload.search import search_index
@@ -87,14 +88,15 @@ class PayloadBuilder:
             for request, view, layout in zip(requests, views, layouts, strict=True)
         ]
 
-    def listing(self, index: int) -> Payload:
+    def listing(self, index: int, *, whole: bool = False) -> Payload:
+        """A whole one must not be stored."""
         key = self.places.keys[index]
         source = self.report.sources[key]
         sizes = {line: size for (of, line), size in self._line_bytes.items() if of == key}
         largest = max(sizes.values(), default=0)
         return {
-            "lines": highlighted(source.text),
-            "text": source.text if source.path is None else None,
+            "lines": listed_lines(source, None if whole else self._needed_lines[key]),
+            "checksum": checksum(source.text) if source.path is None else None,
             "memory": {
                 str(n): [format_bytes(size), shade(size, largest)] for n, size in sizes.items()
             },
@@ -111,6 +113,10 @@ class PayloadBuilder:
         if not self.viewer:
             return []
         return search_index(self.viewer, self.places)
+
+    @functools.cached_property
+    def _needed_lines(self) -> dict[str, set[int]]:
+        return needed_lines(self.report)
 
     @functools.cached_property
     def _line_bytes(self) -> Counter[SourceLine]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.quantities import format_bytes
-from inplace_magic.render.diff import apply_edits, edited_stretch, shown_diff
+from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.graph.marks import numbered
 from inplace_magic.render.kinds import loop_word, words_for
 from inplace_magic.render.payload.places import Payload, Places
@@ -112,16 +112,10 @@ def _fix(fix: Fix, places: Places) -> Payload:
 
 def _change(fix: Fix, key: str, places: Places) -> Payload:
     source, edits = places.sources[key], [edit for edit in fix.edits if edit.source == key]
-    copy = "\n".join(edit.text for edit in edits)
-    if fix.scope == "structural":  # its new lines alone would not tell where they go
-        copy = edited_stretch(source.text, edits)
     return {
         "source": places.index[key],
         "hunks": [list(map(list, hunk)) for hunk in shown_diff(fix, source.text, edits)],
-        "copy": copy,
         "edits": [_replacement(edit) for edit in sorted(edits, key=lambda edit: edit.line)],
-        # Only a cell is ever edited, so a file's new text is not even sent.
-        "repaired": apply_edits(source.text, edits) if source.path is None else None,
     }
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from inplace_magic.code.source import Document
+from inplace_magic.render.excerpts import classes_in
 from inplace_magic.render.graph import captions
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.view import Viewer
@@ -39,7 +38,7 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
 
 
 class _Classes:
-    """Finds the class that a line is written in. A report has no class names, but has the text."""
+    """Finds the class that a line is written in."""
 
     def __init__(self, places: Places) -> None:
         self._sources = places.sources
@@ -52,21 +51,7 @@ class _Classes:
 
     def _read(self, key: str) -> dict[int, str]:
         source = self._sources[key]
-        document = Document(key, source)
-        tree = document.tree
-        if tree is None:  # a cell with magics
-            python = "\n".join(map(_without_magic, document.lines))
-            tree = Document(key, source, python).tree
         names: dict[int, str] = {}
-        for node in ast.walk(tree) if tree else ():
-            if isinstance(node, ast.ClassDef):
-                lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                names.update(dict.fromkeys(lines, node.name))
+        for name, first, last in classes_in(source):
+            names.update(dict.fromkeys(range(first, min(last, len(source.text)) + 1), name))
         return names
-
-
-def _without_magic(line: str) -> str:
-    code = line.lstrip()
-    if code.startswith(("%", "!")):
-        return line.removesuffix(code) + "pass"
-    return line

@@ -1,16 +1,20 @@
 /** @import { Store } from "./store.js" */
 /** @import { Change, Fix, Notebook } from "./types.js" */
 import { editsMade, isSameEdit, linesOf, overlap, withEdits } from "./edits.js";
-import { findCell, replaceLines, textOf, uncover } from "./notebook.js";
+import { findCell, replaceLines, textOf, textsFor, uncover } from "./notebook.js";
 
 /**
  * Edit every cell of the fix, or throw and edit none. False if the cells have the fix already.
  * @param {Fix} fix @param {Store} store @param {Notebook} notebook
  */
 export async function applyFix(fix, store, notebook) {
-  const listings = await Promise.all(fix.changes.map(({ source }) => store.listing(source)));
+  const checked = await Promise.all(
+    fix.changes.map(({ source }) =>
+      store.listings.checkedLines(source, textsFor(notebook, store.summary.sources[source])),
+    ),
+  );
   const plans = fix.changes.map((change, index) =>
-    planChange(fix, change, linesOf(listings[index].text ?? ""), store, notebook),
+    planChange(fix, change, checked[index], store, notebook),
   );
   const due = plans.filter(({ missing }) => missing);
   for (const { cell, lines } of due) {

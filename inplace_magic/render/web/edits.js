@@ -6,12 +6,23 @@ export function linesOf(text) {
   return text.trimEnd().split(/\r?\n/);
 }
 
-/** @param {string[]} lines @param {Replacement[]} edits */
+/** @template Line @param {Line[]} lines @param {Replacement[]} edits */
 export function withEdits(lines, edits) {
+  /** @type {(Line | string)[]} */
   const edited = [...lines];
   for (const { start, end, lines: added } of [...edits].sort((a, b) => b.start - a.start))
     edited.splice(start, end - start, ...added);
   return edited;
+}
+
+/** What the lines from the first edit to the last become.
+ * @param {(string | null)[]} lines null where one is left out @param {Replacement[]} edits in order */
+export function editedStretch(lines, edits) {
+  const [first, last] = [edits[0], edits[edits.length - 1]];
+  const stretch = withEdits(lines.slice(0, last.end), edits).slice(first.start);
+  return stretch
+    .filter((line, index) => line !== null || stretch[index - 1] !== null)
+    .map((line) => line ?? "<your own lines, which stay as they are>");
 }
 
 /** @param {Replacement} one @param {Replacement} other */

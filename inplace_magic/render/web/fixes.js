@@ -2,7 +2,9 @@
 /** @import { Change, Fix } from "./types.js" */
 import { applyFix } from "./apply.js";
 import { attempt, button, fill, h, notice, prose, section, soft } from "./dom.js";
+import { editedStretch, withEdits } from "./edits.js";
 import { copyText } from "./export.js";
+import { plainLines } from "./listings.js";
 import { nextSteps } from "./reruns.js";
 import { VerifyControls } from "./verify.js";
 
@@ -47,9 +49,10 @@ function fixCard(finding, index, store) {
   const fix = latest();
   const [status, offer] = [notice(), h("div", { class: "im-fix" })];
   const [explanation, verdict] = [h("p"), h("p", { role: "status" })];
-  const text = fix.changes.map(({ copy }) => copy).join("\n") || fix.example;
+  const copyable = fix.example || fix.changes.some(({ edits }) => edits.length);
   const editable = store.backend.live && fix.changes.length > 0;
-  const applicable = editable && fix.changes.every(({ repaired }) => repaired !== null);
+  const applicable =
+    editable && fix.changes.every(({ source }) => store.summary.sources[source].cell);
   // A warning has no failing backward whose true gradients an edit could be compared with.
   const verifiable = editable && store.summary.findings[finding].severity !== "warning";
   const applyIt = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
@@ -80,7 +83,7 @@ function fixCard(finding, index, store) {
     h(
       "div",
       { class: "im-row" },
-      text && copyButton("Copy", text, status),
+      copyable && copyButton("Copy", () => newLines(fix, store), status),
       ...(verifiable ? [verify.start, applicable && apply, verify.cancel, hint] : []),
       !verifiable && applicable && apply,
     ),
@@ -120,10 +123,20 @@ function codeBlock(text) {
   return h("div", { class: "im-diff im-code" }, h("div", {}, text));
 }
 
-/** @param {string} name @param {string} text @param {HTMLElement} status */
+/** @param {Fix} fix @param {Store} store */
+async function newLines(fix, store) {
+  const parts = fix.changes.map(async ({ source, edits }) => {
+    if (fix.scope === "local") return edits.flatMap(({ lines }) => lines);
+    // Its new lines alone would not tell where they go.
+    return editedStretch(plainLines(await store.listings.atHand(source)), edits);
+  });
+  return (await Promise.all(parts)).flat().join("\n") || fix.example;
+}
+
+/** @param {string} name @param {() => Promise<string>} text @param {HTMLElement} status */
 function copyButton(name, text, status) {
   const copy = async () => {
-    await copyText(text, status);
+    await copyText(await text(), status);
     fill(status, "Copied.");
   };
   return button({ "data-action": "copy" }, () => attempt(status, copy), name);
@@ -145,13 +158,18 @@ async function applyOrOffer(fix, store, status, offer) {
     fill(status, done, ...next, " Undo in the cell takes the edit back.");
     return;
   }
+  const repaired = await Promise.all(
+    fix.changes.map(async ({ source, edits }) =>
+      withEdits(await store.listings.checkedLines(source, []), edits).join("\n"),
+    ),
+  );
   const paste = `Paste the repaired text over ${labels.join(" and ")}. `;
   fill(status, "This front end gives no access to its cells. ", paste, ...next);
   fill(
     offer,
-    ...fix.changes.flatMap(({ repaired }, index) => [
-      codeBlock(repaired ?? ""),
-      copyButton(`Copy the repaired ${labels[index]}`, repaired ?? "", status),
+    ...repaired.flatMap((text, index) => [
+      codeBlock(text),
+      copyButton(`Copy the repaired ${labels[index]}`, async () => text, status),
     ]),
   );
 }

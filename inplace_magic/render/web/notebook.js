@@ -31,6 +31,12 @@ export function cellById(notebook, { cellId }) {
   return notebook.widgets.find(({ model }) => model.id === cellId);
 }
 
+/** The present texts of the cells that could be this one.
+ * @param {Notebook} notebook @param {SourceName} source */
+export function textsFor(notebook, { cellId }) {
+  return notebook.widgets.filter(({ model }) => !cellId || model.id === cellId).map(textOf);
+}
+
 /**
  * The cell that was checked, whatever its text is now. Throws, with the reason, if there is none.
  * @param {Notebook} notebook @param {SourceName} source

@@ -2,7 +2,6 @@
 /** @import { Store } from "./store.js" */
 /** @import { Notebook, SourceName } from "./types.js" */
 import { button, fill, h, prose } from "./dom.js";
-import { linesOf } from "./edits.js";
 import { cellById, placeCursor, textOf } from "./notebook.js";
 
 /** The cells to run once these sources are edited, in order.
@@ -102,9 +101,7 @@ export class StaleNotice {
     const edited = [];
     for (const source of Object.keys(store.reruns[store.scene.finding] ?? {}).map(Number)) {
       const cell = cellById(notebook, store.summary.sources[source]);
-      const { text } = await store.listing(source);
-      if (cell && linesOf(textOf(cell)).join("\n") !== linesOf(text ?? "").join("\n"))
-        edited.push(source);
+      if (cell && !(await store.listings.isAsChecked(source, textOf(cell)))) edited.push(source);
     }
     return edited;
   }

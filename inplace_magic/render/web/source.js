@@ -2,7 +2,7 @@
 /** @import { Label, Listing } from "./types.js" */
 import { attempt, button, fill, h, notice, prose, step } from "./dom.js";
 import { followLine, linesOf } from "./edits.js";
-import { findCell, placeCursor, textOf } from "./notebook.js";
+import { findCell, placeCursor, textOf, textsFor } from "./notebook.js";
 
 /** One cell or file, with the finding's labels on its lines. */
 export class SourcePane {
@@ -49,8 +49,8 @@ export class SourcePane {
     );
     this.chooser.addEventListener("change", () => this.#choose(Number(this.chooser.value)));
     this.lines.addEventListener("keydown", (event) => this.#key(event));
-    store.watch(["finding"], () => (this.#shown = null));
-    store.watch(["selection"], () => attempt(this.notice, () => this.#draw()));
+    store.watch(["finding", "listing"], () => (this.#shown = null));
+    store.watch(["selection", "listing"], () => attempt(this.notice, () => this.#draw()));
     this.resizes = new ResizeObserver(() => this.#scrollToSelection());
     this.resizes.observe(this.lines);
   }
@@ -74,11 +74,16 @@ export class SourcePane {
       if (source !== this.#wanted) return;
       this.#shown = source;
       this.lines.replaceChildren();
-      for (let line = 1; line <= listing.lines.length; line++)
-        this.lines.append(this.#row(listing, source, line));
+      for (const [index, pieces] of listing.lines.entries()) {
+        if (pieces) this.lines.append(this.#row(listing, source, index + 1));
+        else if (listing.lines[index - 1] !== null)
+          this.lines.append(h("div", { class: "im-soft im-left-out", title: LEFT_OUT }, "⋯"));
+      }
     }
     this.#selected()?.removeAttribute("aria-current");
-    this.lines.children[(store.place?.[1] ?? 0) - 1]?.setAttribute("aria-current", "true");
+    this.lines
+      .querySelector(`[data-line="${store.place?.[1]}"]`)
+      ?.setAttribute("aria-current", "true");
     this.#showOpener(source);
     this.#scrollToSelection();
   }
@@ -94,7 +99,7 @@ export class SourcePane {
     };
     const slow = setTimeout(clear, 300);
     try {
-      return await this.store.listing(source);
+      return await this.store.listings.atHand(source);
     } catch (error) {
       clear();
       throw error;
@@ -124,7 +129,7 @@ export class SourcePane {
     );
     const main = labels.find(({ role }) => role === "write") ?? labels.at(0);
     const [size, shade] = listing.memory[line] ?? [];
-    const pieces = listing.lines[line - 1];
+    const pieces = listing.lines[line - 1] ?? [];
     // A wrapped line must not look like a statement of its own.
     const hang = `--im-hang: ${
       Math.max(
@@ -199,19 +204,21 @@ export class SourcePane {
 
   /** @param {KeyboardEvent} event */
   #key(event) {
-    const [now, last] = [this.store.place?.[1] ?? 0, this.lines.children.length];
+    const rows = [...this.lines.querySelectorAll("[data-line]")];
+    const numbers = rows.map((row) => Number(row.getAttribute("data-line")));
+    const [now, last] = [numbers.indexOf(this.store.place?.[1] ?? 0), numbers.length - 1];
     /** @type {Record<string, number | undefined>} */
     const targets = {
       ArrowUp: now - 1,
       ArrowDown: now + 1,
       PageUp: now - 15,
       PageDown: now + 15,
-      Home: 1,
+      Home: 0,
       End: last,
     };
     const target = targets[event.key];
     if (target !== undefined)
-      this.store.selectLine([this.#wanted, Math.min(Math.max(target, 1), last)]);
+      this.store.selectLine([this.#wanted, numbers[Math.min(Math.max(target, 0), last)] ?? 1]);
     else if (event.key === "Enter" && !event.shiftKey)
       [this.opener, this.link].find(({ hidden }) => !hidden)?.click();
     else return;
@@ -226,7 +233,7 @@ export class SourcePane {
       if (!notebook)
         throw new Error("This front end gives no access to its cells, so the line is shown here.");
       const source = summary.sources[place[0]];
-      const checked = linesOf((await this.store.listing(place[0])).text ?? "");
+      const checked = await this.store.listings.checkedLines(place[0], textsFor(notebook, source));
       const cell = findCell(notebook, source, (text) => text.trimEnd() === checked.join("\n"));
       const { line, found } = followLine(checked, linesOf(textOf(cell)), place[1]);
       await placeCursor(notebook, cell, line);
@@ -241,6 +248,7 @@ function nameFirst(label) {
   return label.replace(/^(.*)[/\\](.+)$/, "$2 · $1");
 }
 
+const LEFT_OUT = "A stored report holds only the lines that it needs.";
 const NO_SOURCE =
   "No lines were recorded for this graph. Build it under `%%autograd_check` to link its boxes to your code.";
 

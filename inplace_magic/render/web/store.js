@@ -1,6 +1,7 @@
-/** @import { Backend, FixIndex, GraphNode, Listing, Opening, Place, Scene, SceneRequest, Span, Waiter } from "./types.js" */
+/** @import { Backend, FixIndex, GraphNode, Opening, Place, Scene, SceneRequest, Span, Waiter } from "./types.js" */
+import { Listings } from "./listings.js";
 
-/** @typedef {"summary" | "finding" | "scene" | "selection" | "spotlight" | "memory"} Topic */
+/** @typedef {"summary" | "listing" | "finding" | "scene" | "selection" | "spotlight" | "memory"} Topic */
 
 /** What is shown and what is selected. The panes change it, and redraw when it has changed. */
 export class Store {
@@ -15,8 +16,6 @@ export class Store {
   memory = false;
   /** @type {[Topic, () => void][]} */
   #listeners = [];
-  /** @type {Map<number, Listing>} */
-  #listings = new Map();
   #latest = 0;
 
   /** @param {Opening} opening @param {Backend} backend */
@@ -26,6 +25,11 @@ export class Store {
     this.pictureStyle = opening.pictureStyle;
     this.reruns = opening.reruns ?? [];
     this.backend = backend;
+    this.listings = new Listings(opening.listings, backend, () => this.#tell("listing"));
+    // While the kernel is still there, since Apply needs a cell's whole text.
+    for (const [source, { cell }] of this.summary.sources.entries()) {
+      if (cell) this.listings.atHand(source);
+    }
     this.#selectFault();
   }
 
@@ -143,13 +147,6 @@ export class Store {
   /** @param {number} position */
   nodeAt(position) {
     return this.scene.nodes.find(({ span }) => span[0] <= position && position < span[1]);
-  }
-
-  /** @param {number} source */
-  async listing(source) {
-    const listing = this.#listings.get(source) ?? (await this.backend.listing(source));
-    this.#listings.set(source, listing);
-    return listing;
   }
 
   /** Gives the kernel's remark, if it has one. @param {FixIndex} asked @param {Waiter} waiter */

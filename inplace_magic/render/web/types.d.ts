@@ -92,10 +92,7 @@ export interface Change {
   source: number;
   /** The diff, in stretches that lie apart. */
   hunks: [sign: string, line: number, text: string][][];
-  copy: string;
   edits: Replacement[];
-  /** The whole cell with the edits made. Null for a file. */
-  repaired: string | null;
 }
 
 /** New lines for those from `start` up to `end`, counted from 0. */
@@ -135,9 +132,10 @@ export interface GraphNode {
 }
 
 export interface Listing {
-  lines: [style: string, text: string][][];
-  /** A cell's text as it was checked. Null for a file. */
-  text: string | null;
+  /** Null for a line that is left out. */
+  lines: ([style: string, text: string][] | null)[];
+  /** Of a cell's whole text. Null for a file. */
+  checksum: number | null;
   memory: Record<string, [size: string, shade: number] | undefined>;
 }
 
@@ -156,6 +154,8 @@ export interface Entry {
 export interface Opening {
   summary: Summary;
   scene: Scene;
+  /** By the index of a source. */
+  listings: Record<number, Listing | undefined>;
   pictureStyle: string;
   /** For each finding and each source's index: the cells to run again once that is edited. */
   reruns?: Record<string, SourceName[] | undefined>[];
@@ -199,7 +199,6 @@ export interface PageData extends Opening {
 }
 
 export interface WidgetData extends Opening {
-  listings: Record<string, Listing | undefined>;
   /** The first view of each further finding, packed. */
   otherScenes: string;
   staticClass: string;

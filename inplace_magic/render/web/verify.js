@@ -2,8 +2,7 @@
 /** @import { Progress } from "./types.js" */
 import { attempt, button, fill, notice, prose } from "./dom.js";
 
-const VERIFY_HINT =
-  "Runs the cell again on copies of your variables. Its outside effects happen again.";
+const VERIFY_HINT = "Runs the cell again on copies of your variables, and compares its gradients.";
 
 /** The Verify and Cancel buttons of one fix, and the line that says how far it is. */
 export class VerifyControls {

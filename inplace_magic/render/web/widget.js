@@ -20,9 +20,7 @@ function kernelBackend(model, element) {
   return {
     live: true,
     scene,
-    listing: async (source) =>
-      model.get("opening").listings[source] ??
-      ask(model, "Showing this file", { method: "listing", source }),
+    listing: (source) => ask(model, "Reading this source", { method: "listing", source }),
     index: () => ask(model, "Search", { method: "index" }),
     packedJson: () => ask(model, "Exporting JSON", { method: "json" }),
     notebook: () => notebookAround(model, element),

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Iterator, Mapping
-from types import BuiltinMethodType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import torch
@@ -19,14 +19,24 @@ from inplace_magic.verify.cells.reachable import MISSING, Reachable
 class Copier:
     """Makes one copy of each object, however many values lead to it."""
 
-    def __init__(self, reachable: Reachable, replacements: Mapping[int, object]) -> None:
-        """`replacements` has what to put in the place of some objects, by their ids."""
-        self._reachable = reachable
+    def __init__(
+        self, reachable: Reachable, replacements: Mapping[int, object], loaded: Mapping[int, Tensor]
+    ) -> None:
+        """Both are by ids: what to put in some objects' places, and the values of empty tensors."""
+        self._reachable, self._loaded = reachable, loaded
+        self.tensors: list[Tensor] = []  # the copies of plain tensors
         self._memo: dict[int, Any] = {id(each): each for each in (MISSING, *reachable.shared)}
         self._memo.update(replacements)
 
     def twin_of(self, original: object) -> Any:
         return self._memo.get(id(original))
+
+    def finalized(self) -> list[object]:
+        """The copies whose class has a `__del__` that is written in Python."""
+        twins = [twin for original, twin in self._memo.items() if id(twin) != original]
+        kinds = set(map(type, twins))
+        kinds = {kind for kind in kinds if type(getattr(kind, "__del__", None)) is FunctionType}
+        return [twin for twin in twins if type(twin) in kinds]
 
     def copies(self, values: list[Any]) -> list[Any]:
         """Call this once, with the values from which `reachable` was found."""
@@ -37,6 +47,7 @@ class Copier:
         # First the empty twins, since what they hold can lead back to any of them.
         for tensor in tensors:
             memo[id(tensor)] = self._bare(tensor)
+            self.tensors.append(memo[id(tensor)])
         for local in threads_own:
             memo[id(local)] = threading.local.__new__(type(local))
         for cached, twin in twins:
@@ -57,17 +68,23 @@ class Copier:
 
     def _bare(self, tensor: Tensor) -> Tensor:
         """`deepcopy` by itself refuses a tensor with a graph."""
-        twin: Tensor = copy.deepcopy(tensor.detach(), self._memo)  # views keep sharing one storage
+        twin = self._values_of(tensor)
         if type(tensor) is nn.Parameter:
             twin = nn.Parameter(twin, requires_grad=False)
         return twin.requires_grad_(tensor.requires_grad)
+
+    def _values_of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._loaded:
+            return self._loaded[id(tensor)]
+        twin: Tensor = copy.deepcopy(tensor.detach(), self._memo)  # views keep sharing one storage
+        return twin
 
     def _copy_gradient(self, tensor: Tensor) -> None:
         """`deepcopy` by itself drops a parameter's."""
         if tensor.is_leaf and tensor.grad is not None:
             gradient = self._memo.get(id(tensor.grad))
             if gradient is None:
-                gradient = copy.deepcopy(tensor.grad.detach(), self._memo)
+                gradient = self._values_of(tensor.grad)
             self._memo[id(tensor)].grad = gradient
 
     def _copy(self, value: Any) -> Any:
@@ -84,6 +101,15 @@ class Copier:
                     if name not in attributes and not callable(attribute):
                         attributes[name] = copy.deepcopy(attribute, memo)
         return twin
+
+
+def disarm(twins: list[object]) -> None:
+    """A copy's `__del__` would close or delete what the original owns, such as a temporary file."""
+    for twin in twins:
+        kind = type(twin)
+        body = {"__del__": lambda self: None, "__slots__": ()}
+        with contextlib.suppress(TypeError):  # the class allows no subclass
+            object.__setattr__(twin, "__class__", type(kind.__name__, (kind,), body))
 
 
 @contextlib.contextmanager

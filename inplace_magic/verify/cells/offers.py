@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import tempfile
+import contextlib
+import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from inplace_magic.options import Options
 from inplace_magic.report import Finding, Report, Source
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.verify.cells.control import RunControl
-from inplace_magic.verify.cells.rerun import CellRerunner
+from inplace_magic.verify.cells.rerun import CellRerunner, stop_rule_for
 from inplace_magic.verify.cells.snapshot import Snapshot
 from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
 from inplace_magic.watcher import VerifiableWatcher
 
@@ -27,8 +29,12 @@ _NOTE = "Verification ran the cell"
 class PendingVerification:
     """Holds a copy of what the cell can reach, from its start until `finish`."""
 
-    def __init__(self, shell: Any, typed: str, options: Options, origin: str) -> None:
-        self._shell, self._typed, self._options, self._origin = shell, typed, options, origin
+    def __init__(
+        self, shell: Any, typed: str, options: Options, allows_effects: bool, own_run: OwnRun | None
+    ) -> None:
+        """`own_run` is the run that is about to begin, and None for the widget's button."""
+        self._shell, self._typed, self._options = shell, typed, options
+        self._allows_effects, self._own_run = allows_effects, own_run
         self._start: Snapshot | str
         try:
             self._start = Snapshot(shell.user_ns, typed)
@@ -38,39 +44,45 @@ class PendingVerification:
             self._start = f"the starting state cannot be copied: {error}"
 
     def finish(
-        self, report: Report, unproven: UnprovenFixes, control: RunControl | None = None
+        self,
+        report: Report,
+        unproven: UnprovenFixes,
+        control: RunControl | None = None,
+        *,
+        ran_through: bool = False,
     ) -> Report:
         """The report with verdicts. The user's own objects are not touched."""
         start, self._start = self._start, "the starting state has been used already"
-        if not report.findings:
-            return report
         if isinstance(start, str):
-            return not_run(report, start)
-        try:
-            with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
-                rerunner = CellRerunner(
-                    self._shell,
-                    self._typed,
-                    self._options,
-                    start,
-                    report.backwards,
-                    Path(folder),
-                    control or RunControl(),
-                )
-                judged = FixJudge(report, unproven, rerunner).judged()
-        except (Unverifiable, KeyboardInterrupt) as reason:
-            return not_run(report, str(reason) or INTERRUPTED)
-        notes = [note for note in report.notes if not note.startswith(_NOTE)]
-        return replace(judged, notes=(*notes, *self._notes(rerunner.runs)))
+            return not_run(report, start) if report.findings else report
+        with contextlib.closing(start):
+            if not report.findings:
+                return report
+            try:
+                return self._judged(report, unproven, start, control or RunControl(), ran_through)
+            except (Unverifiable, KeyboardInterrupt) as reason:
+                return not_run(report, str(reason) or INTERRUPTED)
 
-    def _notes(self, runs: int) -> list[str]:
-        if not runs:
-            return []
-        times = "once more" if runs == 1 else f"{runs} more times"
-        return [
-            f"{_NOTE} {times}, on copies of {self._origin}. Your variables are untouched, but the "
-            "cell's outside effects, such as writing a file, happened again."
-        ]
+    def _judged(
+        self,
+        report: Report,
+        unproven: UnprovenFixes,
+        start: Snapshot,
+        control: RunControl,
+        ran_through: bool,
+    ) -> Report:
+        stop = stop_rule_for(report, ran_through)
+        with Workspace.made(self._allows_effects, self._own_run) as workspace:
+            rerunner = CellRerunner(
+                self._shell, self._typed, self._options, start, stop, workspace, control
+            )
+            judged = FixJudge(report, unproven, rerunner).judged()
+        origin = (
+            "the state that it started in" if self._own_run else "the variables as they are now"
+        )
+        notes = [note for note in report.notes if not note.startswith(_NOTE)]
+        notes += workspace.notes("cell", f" on copies of {origin}")
+        return replace(judged, notes=tuple(notes))
 
 
 class _Offer(NamedTuple):
@@ -81,6 +93,7 @@ class _Offer(NamedTuple):
     shell: weakref.ref[Any]
     typed: str
     options: Options
+    allows_effects: bool
 
 
 class Judged(NamedTuple):
@@ -93,17 +106,28 @@ class Judged(NamedTuple):
 _offers: deque[_Offer] = deque(maxlen=OFFERED_REPORTS)
 
 
-def prepare(shell: Any, raw_cell: str, options: Options) -> PendingVerification:
+def prepare(
+    shell: Any, raw_cell: str, options: Options, allows_effects: bool
+) -> PendingVerification:
     """Call this before the cell runs."""
-    return PendingVerification(shell, raw_cell, options, "the state that it started in")
+    return PendingVerification(
+        shell, raw_cell, options, allows_effects, OwnRun(os.getcwd(), time.time())
+    )
 
 
 def offer(
-    shell: Any, raw_cell: str, options: Options, report: Report, watcher: VerifiableWatcher
+    shell: Any,
+    raw_cell: str,
+    options: Options,
+    allows_effects: bool,
+    report: Report,
+    watcher: VerifiableWatcher,
 ) -> None:
     """Remember which cell made this report, for `verifier_for`. No tensor is kept."""
     findings = watcher.report.findings
-    _offers.append(_Offer(report.sources, findings, weakref.ref(shell), raw_cell, options))
+    _offers.append(
+        _Offer(report.sources, findings, weakref.ref(shell), raw_cell, options, allows_effects)
+    )
 
 
 def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | None:
@@ -123,8 +147,7 @@ def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | N
         # Given the others, the judge would choose among the fixes, and put them in its own order.
         findings = [replace(each, fixes=()) for each in found.findings]
         findings[finding] = replace(findings[finding], fixes=(report.findings[finding].fixes[fix],))
-        origin = "the variables as they are now"
-        pending = PendingVerification(shell, found.typed, found.options, origin)
+        pending = PendingVerification(shell, found.typed, found.options, found.allows_effects, None)
         asked = replace(report, findings=tuple(findings))
         judged = pending.finish(asked, UnprovenFixes(), control)
         return _with_verdict(report, finding, fix, judged)

@@ -25,16 +25,17 @@ from inplace_magic.code.running_code import codes_in
 from inplace_magic.verify.cells.caches import CACHED_FUNCTION
 from inplace_magic.verify.cells.stand_in import StandIn
 from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.sandbox.inherited import OPEN_FILES
 
 MISSING = object()
 MAX_OBJECTS = 2_000_000
 
 _SCALARS = (int, float, complex, str, bytes, bool, type(None), CodeType)
-_OUTSIDE = (logging.Logger, InteractiveShell, io.TextIOBase)  # an effect on these happens again
+_OUTSIDE = (logging.Logger, InteractiveShell)
 # These hold no values of the user's, so a copy can use the very same ones.
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), StandIn)
 _STATEFUL = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, MethodType)
-_CONTAINERS = (list, dict, set, collections.deque, torch.Tensor)
+_CONTAINERS = (list, dict, set, collections.deque, torch.Tensor, io.IOBase)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ class Reachable:
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self.arrays.append(value)
             return ()
-        if issubclass(kind, (ModuleType, *_OUTSIDE, *_STATELESS)):
+        if issubclass(kind, (ModuleType, *_OUTSIDE, *_STATELESS)) or _is_only_written(value):
             self.shared.append(value)
             if _is_users(value):
                 return globals_in(vars(value), vars(value))
@@ -174,6 +175,16 @@ class Reachable:
 def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[Variable]:
     wanted = (name for name in names if not name.startswith("__") and name not in SHELL_NAMES)
     return [Variable(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
+
+
+def _is_only_written(value: Any) -> bool:
+    """The sandbox drops what a run writes to such a file. One that is read would lose its place."""
+    if not issubclass(type(value), OPEN_FILES) or issubclass(type(value), io.StringIO):
+        return False
+    try:
+        return bool(value.writable() and not value.readable())
+    except ValueError:  # it is closed
+        return True
 
 
 def _of_cell(cell: CellType) -> Variable:

@@ -8,7 +8,7 @@ import inspect
 import linecache
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -20,14 +20,18 @@ from inplace_magic.code.cell_text import MAGIC, line_map, magic_call
 from inplace_magic.options import Options
 from inplace_magic.programs.failure import Failure
 from inplace_magic.render.diff import apply_edits
-from inplace_magic.report import Source
+from inplace_magic.report import Report, Source
 from inplace_magic.verify.cells.control import RunControl
 from inplace_magic.verify.cells.patching import patched
+from inplace_magic.verify.cells.sealed import call_sealed
 from inplace_magic.verify.cells.snapshot import Snapshot
 from inplace_magic.verify.observed import ObservedRun
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
+from inplace_magic.verify.sandbox import landlock
+from inplace_magic.verify.sandbox.confining import confined_in_kernel
+from inplace_magic.verify.sandbox.workspace import Workspace
 from inplace_magic.verify.values import side_values
 from inplace_magic.watcher import remember, remembered_report
 
@@ -38,6 +42,14 @@ AFTER_FAULT = 200
 
 class _Stopped(BaseException):
     """Ends a run of the cell that has shown enough."""
+
+
+def stop_rule_for(report: Report, ran_through: bool) -> StopRule:
+    """For the reference run. It goes as far as the cell did, unless the user lost patience."""
+    latest = 2 * report.backwards + AFTER_FAULT
+    if ran_through or any(error.kind != "silent" for error in report.errors):
+        return StopRule(latest, 1, earliest=report.backwards + 1, after=AFTER_FAULT)
+    return StopRule(latest, max(len(report.errors), 1), after=AFTER_FAULT)
 
 
 class CellRerunner(Rerunner):
@@ -51,19 +63,16 @@ class CellRerunner(Rerunner):
         typed: str,
         options: Options,
         start: Snapshot,
-        backwards: int,
-        folder: Path,
+        stop: StopRule,
+        workspace: Workspace,
         control: RunControl,
     ) -> None:
-        """`backwards` is how many the cell's own run had."""
         if is_checking():
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
-        stop = StopRule(2 * backwards + AFTER_FAULT, 1, earliest=backwards + 1, after=AFTER_FAULT)
-        super().__init__(options, stop, folder)
+        super().__init__(options, stop, workspace)
         self._shell, self._typed, self._start = shell, typed, start
         self._control = control
         self._functions = start.add_what_the_cell_made().functions + start.functions
-        self.runs = 0
 
     def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
         with contextlib.ExitStack() as undo:
@@ -73,9 +82,14 @@ class CellRerunner(Rerunner):
             code = undo.enter_context(self._compiled(typed))
             output = undo.enter_context(capture_output())
             undo.enter_context(warnings.catch_warnings(action="ignore"))
+            self._start.move_to_disk(self._workspace.folder / "start")
+            order = replace(order, scratch=self._workspace.for_next_run())
+            # Around the copies too, whose finalizers run when they are dropped.
+            confine_names = order.scratch and undo.enter_context(confined_in_kernel(order.scratch))
             doubts = undo.enter_context(self._start.staged())
-            self.runs += 1
-            result = self._observed(order, code, f"run {self.runs}, {purpose}")
+            if confine_names:
+                confine_names(self._start.namespace)
+            result = self._observed(order, code, f"run {self._workspace.runs}, {purpose}")
         if doubts:
             raise Unverifiable(doubts[0])
         result.side_values |= side_values.printed(output.stdout)
@@ -91,20 +105,32 @@ class CellRerunner(Rerunner):
             add_variables()
             raise _Stopped
 
-        run, failure = ObservedRun(order, _execute.__code__, namespace, stop), None
-        run.start()
-        try:
+        def run_through() -> None:
+            enter_thread()
+            failure = None
+            run.start()
             try:
-                with self._control.running(code, doing, run.result):
-                    _execute(code, namespace)
-            except _Stopped:
-                pass
-            except (Exception, SystemExit) as error:
-                failure = Failure.of(error)
-            add_variables()
+                try:
+                    with self._control.running(code, doing, run.result):
+                        _execute(code, namespace)
+                except _Stopped:
+                    pass
+                except (Exception, SystemExit) as error:
+                    failure = Failure.of(error)
+                add_variables()
+            finally:
+                run.finish(failure)
+
+        run = ObservedRun(order, _execute.__code__, namespace, stop)
+        enter_thread = self._start.for_another_thread()
+        try:
+            if order.scratch and landlock.is_available():
+                call_sealed(run_through, code, order.scratch, self._control)
+            else:
+                run_through()
         finally:
-            result = run.finish(failure)
-        return result
+            run.abandon()
+        return run.result
 
     @contextlib.contextmanager
     def _edited(self, edits: Edits) -> Iterator[str]:

@@ -7,19 +7,18 @@ undo a write that autograd has recorded.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import random
 import re
-import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from inplace_magic.capture import memory_of
-from inplace_magic.verify.cells.copying import Copier, objects_in_copy_at
+from inplace_magic.verify.cells import settings
+from inplace_magic.verify.cells.copying import Copier, disarm, objects_in_copy_at
 from inplace_magic.verify.cells.figures import figures_set_aside
 from inplace_magic.verify.cells.reachable import (
     MISSING,
@@ -28,6 +27,7 @@ from inplace_magic.verify.cells.reachable import (
     attributes_of,
     globals_in,
 )
+from inplace_magic.verify.cells.spilled import SpilledTensors, spillable
 from inplace_magic.verify.cells.stand_in import StandIn
 from inplace_magic.verify.runs import Unverifiable
 
@@ -43,12 +43,16 @@ class Snapshot:
     def __init__(self, namespace: dict[str, Any], typed: str) -> None:
         self.namespace = namespace
         self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
-        self._settings = _settings()
+        self._apply_settings = settings.of_process()
         self._variables: list[Variable] = []
         self._values: list[Any] = []
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
         self._doubts: list[str] = []
+        self._tensors: list[Tensor] = []  # the copies that `Copier` made itself
+        self._spilled: SpilledTensors | None = None
+        self._finalized: list[object] = []  # the copies that have a `__del__`
+        self._staged_locals: list[Any] = []  # the `threading.local`s of the copy that is in place
         reachable = Reachable.of(globals_in(namespace, self.names))
         self.functions, self._classes = reachable.functions, reachable.classes
         self._keep(list(reachable.variables.values()), reachable)
@@ -74,6 +78,33 @@ class Snapshot:
         self._classes = list({id(x): x for x in (*self._classes, *reachable.classes)}.values())
         return reachable
 
+    def move_to_disk(self, path: Path) -> None:
+        """Call this once the snapshot is complete. Only the first call counts."""
+        if self._spilled is None:
+            wanted = [
+                *self._tensors,
+                *(each.grad for each in self._tensors if each.grad is not None),
+            ]
+            entangled = set(map(id, self._entangled))  # their values are compared after each run
+            wanted = [tensor for tensor in wanted if id(tensor) not in entangled]
+            tensors = spillable(wanted, Reachable.of(self._values).tensors)
+            self._spilled = SpilledTensors(tensors, path)
+
+    def close(self) -> None:
+        disarm(self._finalized)
+
+    def for_another_thread(self) -> Callable[[], None]:
+        """Gives a function that lets its thread see the staged state as this thread does."""
+        apply_settings = settings.of_thread()
+        own = [(local, dict(vars(local))) for local in self._staged_locals]
+
+        def enter() -> None:
+            apply_settings()
+            for local, attributes in own:
+                vars(local).update(attributes)
+
+        return enter
+
     def present_values(self) -> dict[str, Any]:
         """What the cell names or can reach, as it is now, by the name that the user would write."""
         found = {}
@@ -91,18 +122,22 @@ class Snapshot:
         self._doubts.clear()
         with contextlib.ExitStack() as undo:
             undo.enter_context(figures_set_aside())
-            copier = Copier(Reachable.of(self._values), {})
+            reachable = Reachable.of(self._values)
+            copier = Copier(reachable, {}, self._spilled.loaded() if self._spilled else {})
+            undo.callback(lambda: disarm(copier.finalized()))
             values = copier.copies(self._values)
+            self._staged_locals[:] = map(copier.twin_of, reachable.thread_locals)
+            undo.callback(self._staged_locals.clear)
             for tensor in self._cut:
                 _EarlierGraph.attach(copier.twin_of(tensor), self._doubts)
-            undo.callback(_apply, _settings())
+            undo.callback(settings.of_process())
             undo.callback(_reset, self.namespace, dict(self.namespace))
             for kind in self._classes:
                 undo.callback(_drop_new_attributes, kind, set(vars(kind)))
             for variable, value in zip(self._variables, values, strict=True):
                 undo.callback(variable.set, variable.get())
                 variable.set(value)
-            _apply(self._settings)
+            self._apply_settings()
             yield self._doubts
         if not all(_equal(each, copier.twin_of(each)) for each in self._entangled):
             self._doubts.append("the cell writes to memory that a NumPy array shared before it")
@@ -126,6 +161,7 @@ class Snapshot:
         pairs = [(x, twin) for x, twin in twins if id(twin) in kept and type(twin) is not StandIn]
         self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]
         self._entangled += _entangled(pairs)
+        self._tensors += [twin for twin in copier.tensors if id(twin) in kept]
 
     def _copy(
         self, values: list[Any], reachable: Reachable, whole: Reachable
@@ -135,10 +171,13 @@ class Snapshot:
         for method in reachable.bound_methods:
             stand_ins[id(method)] = self._stand_in(method, whole, "it would act on the original")
         while True:
-            copier = Copier(reachable, stand_ins)  # a failed copy leaves half-built objects in one
+            copier = Copier(reachable, stand_ins, {})  # a failed one has half-built objects
             try:
-                return copier, copier.copies(values)
+                copied = copier.copies(values)
+                self._finalized += copier.finalized()
+                return copier, copied
             except Exception as error:
+                disarm(copier.finalized())
                 open_now = [x for x in objects_in_copy_at(error) if id(x) in reachable.objects]
                 if not open_now:
                     raise Unverifiable(f"the starting state cannot be copied: {error}") from None
@@ -212,27 +251,3 @@ def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:
     for name in namespace.keys() - content.keys():
         del namespace[name]
     namespace.update(content)
-
-
-def _settings() -> list[Callable[[], object]]:
-    """Each call puts one global generator or switch back as it is now."""
-    pairs: list[tuple[Callable[[Any], object], Any]] = [
-        (random.setstate, random.getstate()),
-        (torch.set_rng_state, torch.get_rng_state()),
-        (torch.set_grad_enabled, torch.is_grad_enabled()),
-        (torch.set_default_dtype, torch.get_default_dtype()),
-    ]
-    if numpy := sys.modules.get("numpy"):
-        pairs.append((numpy.random.set_state, numpy.random.get_state()))
-    # A device's generator has to be read even before its first use, which the cell may make.
-    for device in (torch.cuda, torch.xpu):
-        if device.is_available():
-            pairs.append((device.set_rng_state_all, device.get_rng_state_all()))
-    if torch.backends.mps.is_available():
-        pairs.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
-    return [functools.partial(restore, state) for restore, state in pairs]
-
-
-def _apply(settings: list[Callable[[], object]]) -> None:
-    for restore in settings:
-        restore()

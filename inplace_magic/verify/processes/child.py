@@ -16,13 +16,12 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from inplace_magic.bad_file import BadFile
-from inplace_magic.output import terminal
+from inplace_magic.output.announcer import announce_silent_fault
 from inplace_magic.own_faults import UnsupportedTorch
 from inplace_magic.programs.failure import Failure
 from inplace_magic.programs.loading import Command
 from inplace_magic.programs.script import Script
 from inplace_magic.programs.termination import before_termination
-from inplace_magic.report import Report
 from inplace_magic.verify.processes import jobs, standard_input
 from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.processes.serving import FileServer
@@ -57,6 +56,11 @@ class Child:
     def run(self) -> None:
         target = self._job.target
         self._server.install()
+        if scratch := self._job.order.scratch:
+            import_capture()  # it says in one line if this torch will not do
+            from inplace_magic.verify.sandbox.confining import confine_process
+
+            confine_process(scratch)
         if isinstance(target, Command):
             self._run_program(target)
         else:
@@ -68,7 +72,7 @@ class Child:
     def begin(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         from inplace_magic.verify.observed import ObservedRun
 
-        on_finding = _announce if self._is_first else None
+        on_finding = announce_silent_fault if self._is_first else None
         self._namespace = namespace
         self._run = ObservedRun(self._job.order, boundary, namespace, self._stop, on_finding)
         self._run.start()
@@ -136,7 +140,7 @@ class Child:
             _exit_at_once()
 
     def _stop(self) -> NoReturn:
-        """An exception could be caught, or make the program save a barely trained model."""
+        """An exception could be caught, and the program could then go on for ever."""
         try:
             self.end(None)
         except BaseException:
@@ -147,12 +151,6 @@ class Child:
 def _plain(outcome: object) -> int | str:
     """The parent cannot read an object of the program's own classes."""
     return int(outcome) if isinstance(outcome, int) else str(outcome)
-
-
-def _announce(report: Report) -> None:
-    """The rest is shown with the verdicts."""
-    for finding in report.errors:
-        terminal.say(f"found a silent fault: {finding.message}")
 
 
 def _exit_at_once() -> NoReturn:

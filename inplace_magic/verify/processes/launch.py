@@ -17,6 +17,7 @@ from typing import IO, Any
 from inplace_magic.verify.processes import jobs
 from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.sandbox.workspace import OFFLINE, SECONDS_TO_END, Scratch, Workspace
 from inplace_magic.verify.values.side_values import MOST_PRINTED
 
 GRACE_SECONDS = 10  # for a rerun that has replied to clean up after itself
@@ -29,9 +30,9 @@ main(pathlib.Path(sys.argv[1]))
 """
 
 
-def run_in_front(job: Job) -> Reply | int:
+def run_in_front(job: Job, workspace: Workspace) -> Reply | int:
     """With our own input, output and signals. Gives the exit status if there is no reply."""
-    with _prepared(job) as (command, folder):
+    with _prepared(job, workspace) as (command, folder):
         # A shell's `<(…)` among the program's arguments is a descriptor of ours.
         process = subprocess.Popen(command, close_fds=False)
 
@@ -44,13 +45,16 @@ def run_in_front(job: Job) -> Reply | int:
         return _reply_in(folder) or status
 
 
-def run_unseen(job: Job, cwd: Path, seconds: float) -> Reply:
+def run_unseen(job: Job, workspace: Workspace, cwd: Path, seconds: float) -> Reply:
     """With no input and no output. Raises `Unverifiable`."""
     environment = os.environ | {"MPLBACKEND": "agg"}  # or `plt.show()` would wait on a window
     if not environment.get("PYTHONHASHSEED", "").isdigit():
         environment["PYTHONHASHSEED"] = "0"
+    scratch = job.order.scratch
+    if scratch:
+        environment |= scratch.temporary_folders | OFFLINE
     with (
-        _prepared(job) as (command, folder),
+        _prepared(job, workspace) as (command, folder),
         (folder / "output").open("w+b") as output,
         (folder / "errors").open("w+b") as errors,
     ):
@@ -64,13 +68,15 @@ def run_unseen(job: Job, cwd: Path, seconds: float) -> Reply:
             start_new_session=True,  # so that whatever it starts can be ended with it
         )
         try:
-            status = _wait(process, folder, seconds)
+            status = _wait(process, folder, scratch, seconds)
         finally:
             _end_all_of(process)
         if reply := _reply_in(folder):
             output.seek(0)
             reply.printed = output.read(MOST_PRINTED).decode(errors="replace")
             return reply
+        if scratch and scratch.effect():
+            raise Unverifiable.at_effect(scratch.effect())
         if status is None:
             raise Unverifiable(f"a run was given up after {seconds:.0f} seconds")
         last = _last_line(errors) or _last_line(output)
@@ -89,8 +95,8 @@ def signals_handled(handler: Callable[[int, Any], object], *names: str) -> Itera
 
 
 @contextlib.contextmanager
-def _prepared(job: Job) -> Iterator[tuple[list[str], Path]]:
-    with tempfile.TemporaryDirectory(prefix="autograd-check-", ignore_cleanup_errors=True) as name:
+def _prepared(job: Job, workspace: Workspace) -> Iterator[tuple[list[str], Path]]:
+    with tempfile.TemporaryDirectory(dir=workspace.folder, ignore_cleanup_errors=True) as name:
         folder = Path(name)
         jobs.save(job, folder / jobs.JOB)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -110,7 +116,9 @@ def _last_line(log: IO[bytes]) -> str:
     return log.read().decode(errors="replace").strip().rpartition("\n")[2].strip("= ")
 
 
-def _wait(process: subprocess.Popen[bytes], folder: Path, seconds: float) -> int | None:
+def _wait(
+    process: subprocess.Popen[bytes], folder: Path, scratch: Scratch | None, seconds: float
+) -> int | None:
     """The exit status, or None if time ran out."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -118,6 +126,8 @@ def _wait(process: subprocess.Popen[bytes], folder: Path, seconds: float) -> int
             return process.wait(1)
         if (folder / jobs.REPLY).exists():
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        elif scratch and scratch.effect():
+            deadline = min(deadline, time.monotonic() + SECONDS_TO_END)
     return None
 
 

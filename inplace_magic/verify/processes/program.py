@@ -16,14 +16,14 @@ from inplace_magic.output.diff import print_changes, say_why_no_patch
 from inplace_magic.programs import termination
 from inplace_magic.programs.loading import Command
 from inplace_magic.programs.spawned import ChildChecks
-from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, Reply
 from inplace_magic.verify.processes.overlay import NotebookCells, Overlay
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.processes.rounds import Rounds, edits_for_patch, stop_rule_after
-from inplace_magic.verify.runs import AFTER_FAULT, Order, StopRule, Unverifiable
+from inplace_magic.verify.runs import Order, Unverifiable
+from inplace_magic.verify.sandbox.workspace import Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
 
 
@@ -44,9 +44,8 @@ def say_cannot_verify(obstacle: str) -> None:
 class ProgramVerification:
     """Call `run_first`, then `judged`, and then `print_patch` if a patch is wanted."""
 
-    def __init__(self, command: Command, options: Options, folder: Path) -> None:
-        """The true values are kept in `folder`."""
-        self._command, self._options, self._folder = command, options, folder
+    def __init__(self, command: Command, options: Options, workspace: Workspace) -> None:
+        self._command, self._options, self._workspace = command, options, workspace
         self._first, self._seconds = Reply(), 0.0
         self._rounds: Rounds | None = None
         self._interrupted = False
@@ -54,8 +53,8 @@ class ProgramVerification:
     def run_first(self, child_checks: ChildChecks) -> Reply | int:
         """The ordinary checked run. Gives its exit status if it was killed. Raises `BadFile`."""
         began = time.monotonic()
-        order = Order(self._options, StopRule(errors=1))
-        reply = launch.run_in_front(Job(self._command, order, child_checks=child_checks))
+        job = Job(self._command, Order(self._options), child_checks=child_checks)
+        reply = launch.run_in_front(job, self._workspace)
         self._seconds = time.monotonic() - began
         if isinstance(reply, Reply):
             if reply.refusal:
@@ -67,15 +66,8 @@ class ProgramVerification:
         """The first run's report, with verdicts."""
         first, report = self._first, self._first.result.report
         assert report is not None
-        if first.result.stopped:
-            note = (
-                f"--verify stopped the program after {counted(first.result.backwards, 'backward')}"
-                f", since the last {AFTER_FAULT} had met no new error. The rest was not checked."
-            )
-            report = replace(report, notes=(*report.notes, note))
         if first.terminated:
             report = replace(report, notes=(*report.notes, termination.NOTE))
-        if first.interrupted:
             return not_run(report, "the run was interrupted")
         if first.reads_input and report.errors:
             say_cannot_verify(READS_INPUT)
@@ -85,7 +77,7 @@ class ProgramVerification:
             self._options,
             first.seeds,
             Path.cwd(),
-            self._folder,
+            self._workspace,
             terminal.say,
             self._seconds,
         )
@@ -95,7 +87,7 @@ class ProgramVerification:
             report = judge.judged()
         self._interrupted = judge.interrupted
         self._rounds = Rounds(children, rerunner, first.result.last_error)
-        return replace(report, notes=(*report.notes, *children.notes()))
+        return replace(report, notes=(*report.notes, *self._workspace.notes("program")))
 
     def print_patch(self, report: Report, *, structural: bool) -> None:
         """`report` is what `judged` gave."""

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inplace_magic.options import Options
 from inplace_magic.programs.loading import Command
-from inplace_magic.quantities import counted
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, OneTest, Seeds
 from inplace_magic.verify.processes.overlay import Overlay
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
+from inplace_magic.verify.sandbox.workspace import Workspace
 from inplace_magic.verify.values import side_values
 
 # A run that no longer comes to a backward would never be stopped. It gets this long, plus a
@@ -28,58 +26,47 @@ TIMES_THE_SLOWEST = 20
 
 @dataclass
 class Children:
-    """Starts the reruns of one program or test, all alike, and counts them."""
+    """Starts the reruns of one program or test, all alike."""
 
     target: Command | OneTest
     options: Options
     seeds: Seeds
     cwd: Path
-    folder: Path  # for the true values
-    progress: Callable[[str], None]
+    workspace: Workspace
+    progress: Callable[[str], None]  # is given one line, before the first run
     slowest: float  # in seconds
-    runs: int = 0
 
     @property
     def subject(self) -> str:
         return "program" if isinstance(self.target, Command) else "test"
 
-    def run(self, order: Order, overlay: Overlay, purpose: str) -> RunResult:
+    def run(self, order: Order, overlay: Overlay) -> RunResult:
         """Raises `Unverifiable`."""
-        if not self.runs:
-            self.progress(
-                f"verifying: the {self.subject} runs again, so its outside effects, such as "
-                "writing a file, happen again"
-            )
-        self.runs += 1
-        self.progress(f"rerun {self.runs}: {purpose}")
+        if not self.workspace.runs:
+            self.progress(f"verifying: the {self.subject} runs a few more times")
+        order = replace(order, scratch=self.workspace.for_next_run())
         job, began = Job(self.target, order, self.seeds, overlay.files), time.monotonic()
-        reply = launch.run_unseen(job, self.cwd, LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest)
+        seconds = LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest
+        reply = launch.run_unseen(job, self.workspace, self.cwd, seconds)
         self.slowest = max(self.slowest, time.monotonic() - began)
         if overlay.cells:
             overlay.cells.indices.update(reply.cells)
         if reply.reads_input:
             raise Unverifiable(f"the {self.subject} cannot be run again: {READS_INPUT}")
+        if reply.result.effect and reply.result.doubt:  # it has not come to the edited file
+            raise Unverifiable.at_effect(reply.result.effect)
         if reply.refusal or reply.result.doubt:
             raise Unverifiable(reply.refusal or reply.result.doubt)
         if isinstance(self.target, Command):  # what a test's child prints is pytest's own
             reply.result.side_values |= side_values.printed(reply.printed)
         return reply.result
 
-    def notes(self) -> tuple[str, ...]:
-        if not self.runs:
-            return ()
-        return (
-            f"Verification ran the {self.subject} {counted(self.runs, 'more time')}. It changed no "
-            f"source file, but the {self.subject}'s outside effects, such as writing a file, "
-            "happened again.",
-        )
-
 
 class ProcessRerunner(Rerunner):
     """To it, "as written" is the files with `overlay` laid over them."""
 
     def __init__(self, children: Children, overlay: Overlay, stop: StopRule) -> None:
-        super().__init__(children.options, stop, Path(tempfile.mkdtemp(dir=children.folder)))
+        super().__init__(children.options, stop, children.workspace)
         self.subject, self.overlay = children.subject, overlay
         self._children = children
         self._compared: dict[object, RunResult] = {}
@@ -87,19 +74,16 @@ class ProcessRerunner(Rerunner):
     def patched(self, overlay: Overlay, *, cloning: bool) -> RunResult:
         """With a later overlay, compared with the reference."""
         order = self._comparing(self._cloning if cloning else None)
-        return self._run_once(order, overlay, "with all the edits together")
-
-    def discard_values(self) -> None:
-        shutil.rmtree(self._folder)
+        return self._run_once(order, overlay)
 
     def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
-        return self._run_once(order, self.overlay.with_edits(edits), purpose)
+        return self._run_once(order, self.overlay.with_edits(edits))
 
-    def _run_once(self, order: Order, overlay: Overlay, purpose: str) -> RunResult:
+    def _run_once(self, order: Order, overlay: Overlay) -> RunResult:
         """A patch with one fix in it has been run already."""
         if order.compare is None:
-            return self._children.run(order, overlay, purpose)
+            return self._children.run(order, overlay)
         key = order, frozenset(overlay.files.items())
         if key not in self._compared:
-            self._compared[key] = self._children.run(order, overlay, purpose)
+            self._compared[key] = self._children.run(order, overlay)
         return self._compared[key]

@@ -65,8 +65,7 @@ class Rounds:
         for number in range(1, MOST_ROUNDS + 1):
             stop = StopRule(self._last_error + LOOKING_AHEAD, 1, least_seconds=LOOKING_SECONDS)
             order = Order(self._children.options, stop)
-            purpose = "with the edits so far, to look for a further fault"
-            result = self._children.run(order, self._overlay, purpose)
+            result = self._children.run(order, self._overlay)
             assert result.report is not None
             is_stuck = _faults_in(result.report) == _faults_in(report)
             if not result.report.errors or is_stuck or number == MOST_ROUNDS:
@@ -145,6 +144,9 @@ def _ending(last: RunResult, last_error: int) -> str:
         return f"still has {counted(len(last.report.errors), 'error')}"
     if last.failure:
         return f"has no in-place fault until it raises {last.failure}"
+    if last.effect:
+        ran = counted(last.backwards, "backward")
+        return f"runs clean for {ran}, and was stopped {last.effect}"
     if last.stopped:
         return f"runs clean for {counted(last.backwards, 'backward')}"
     if last.backwards < last_error:  # as when it resumes from what an earlier run has saved

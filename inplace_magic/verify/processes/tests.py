@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -16,14 +14,15 @@ from inplace_magic.verify.processes.jobs import OneTest, Seeds
 from inplace_magic.verify.processes.overlay import Overlay
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
+from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
 from inplace_magic.watcher import VerifiableWatcher
 
 
 def verified(
-    item: pytest.Item, watcher: VerifiableWatcher, options: Options, seconds: float
+    item: pytest.Item, watcher: VerifiableWatcher, options: Options, call: pytest.CallInfo[None]
 ) -> Report:
-    """`seconds` is how long the test took. After Ctrl-C, pytest reports this test and stops."""
+    """After Ctrl-C, pytest reports this test and stops."""
     config, report = item.config, watcher.report
     reporter = config.pluginmanager.get_plugin("terminalreporter")
 
@@ -33,9 +32,10 @@ def verified(
             reporter.flush()
 
     test = OneTest(_arguments(config), item.path, names_of(item))
-    with tempfile.TemporaryDirectory(prefix="autograd-check-") as folder:
-        cwd = config.invocation_params.dir
-        children = Children(test, options, Seeds(), cwd, Path(folder), progress, seconds)
+    cwd = config.invocation_params.dir
+    own_run = OwnRun(str(cwd.resolve()), call.start)
+    with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
+        children = Children(test, options, Seeds(), cwd, workspace, progress, call.duration)
         judge = FixJudge(report, watcher.unproven, ProcessRerunner(children, Overlay(), StopRule()))
         try:
             with never_fatal("verify the fixes"):
@@ -44,7 +44,7 @@ def verified(
             report = not_run(report, str(reason))
     if judge.interrupted:
         item.session.shouldstop = INTERRUPTED
-    return replace(report, notes=(*report.notes, *children.notes()))
+    return replace(report, notes=(*report.notes, *workspace.notes("test")))
 
 
 def _arguments(config: pytest.Config) -> tuple[str, ...]:

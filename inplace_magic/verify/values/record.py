@@ -17,6 +17,7 @@ FIRST_BACKWARDS = 2
 AFTER_NEW_FAULT = 2
 MOST_WHOLE = 8  # beyond it, only a backward that meets a new fault
 MOST_WHOLE_WITH_FAULTS = 16
+MOST_OVERFLOWS = 100  # backwards. A GradScaler halves its scale at each step that overflows
 SMALL = 16  # elements. A loss of this size is always kept whole
 VARIABLE_BYTES = 1 << 30  # a data set in a variable must not fill the disk
 
@@ -30,9 +31,14 @@ class Keeper:
         self._store, self._result = StoreWriter(folder), result
         self._whole_until = FIRST_BACKWARDS
         self._kept_whole = 0
+        self._compared_faults: set[int] = set()
+        self._overflowed_faults: set[int] = set()
+        self._overflows = 0
 
-    def backward(self, items: Items, *, new_fault: bool) -> None:
+    def backward(self, items: Items, faults: set[int]) -> None:
+        """`faults` has the numbers of the spoiled tensors that it met."""
         number = self._result.backwards
+        new_fault = self._shows_new_fault(items, faults - self._compared_faults)
         if new_fault:
             self._whole_until = number + AFTER_NEW_FAULT
             self._result.fault_unread |= not items.has_all_gradients
@@ -55,6 +61,23 @@ class Keeper:
     def close(self) -> None:
         self._store.close()
 
+    def _shows_new_fault(self, items: Items, faults: set[int]) -> bool:
+        """Gradients that have overflowed are equal whatever the edit, so the run must go on."""
+        if not faults:
+            return False
+        gradients = (item.tensor for item in items.found if item.is_gradient)
+        is_finite = not any(summary_of(gradient).not_finite for gradient in gradients)
+        if is_finite:
+            self._compared_faults |= faults
+            self._overflowed_faults -= faults
+        else:
+            self._overflowed_faults |= faults
+            self._overflows += 1
+        if is_finite or self._overflows <= MOST_OVERFLOWS:
+            self._result.last_error = self._result.backwards
+        self._result.overflowed = bool(self._overflowed_faults)
+        return is_finite
+
 
 class Comparer:
     """Compares a run with the reference, one backward at a time."""
@@ -64,7 +87,7 @@ class Comparer:
         self._gradient_scale = 0.0
         self._overran = False
 
-    def backward(self, items: Items, *, new_fault: bool) -> None:
+    def backward(self, items: Items, faults: set[int]) -> None:
         entries = self._store.next_backward()
         if entries is None:
             self._overran = True
@@ -74,7 +97,9 @@ class Comparer:
     def variables(self, items: Items) -> None:
         if self._overran or self._store.next_backward() is not None:
             return  # the two runs ended at different moments, which their counts show
-        self._compare(self._store.variables(), items.found, is_variable=True)
+        entries = self._store.variables()
+        if entries is not None:
+            self._compare(entries, items.found, is_variable=True)
 
     def close(self) -> None:
         self._store.close()

@@ -74,7 +74,10 @@ class StoreReader:
         entries: list[Entry] = pickle.load(self._index)
         return entries
 
-    def variables(self) -> list[Entry]:
+    def variables(self) -> list[Entry] | None:
+        """None if the run was stopped before an effect."""
+        if not (self._folder / "variables").exists():
+            return None
         entries: list[Entry] = pickle.loads((self._folder / "variables").read_bytes())
         return entries
 

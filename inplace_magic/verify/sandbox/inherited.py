@@ -1,0 +1,166 @@
+"""What a kernel had before a cell's extra run: open files, connections, queues and loggers.
+
+Using these opens nothing, so neither the audit hook nor the system would notice.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import io
+import logging
+import multiprocessing.connection
+import multiprocessing.queues
+import os
+import queue
+import signal
+import socket
+import stat
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+from inplace_magic.capture import Target
+from inplace_magic.verify.sandbox import members
+from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute
+
+OPEN_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOBase)
+_CHANNELS = (
+    socket.socket,
+    queue.Queue,
+    Executor,
+    asyncio.BaseEventLoop,
+    multiprocessing.queues.Queue,
+    multiprocessing.connection.Connection,
+)
+_KERNEL = ("ipykernel", "jupyter_client", "zmq", "debugpy")
+_STANDARD_STREAMS = (0, 1, 2)
+_MOST_DESCRIPTORS = 1024
+
+
+def substitutes() -> dict[Target, Substitute]:
+    found: dict[Target, Substitute] = {
+        Target("logging", "handle", "Logger"): _nothing,
+        Target("logging", "close", "FileHandler"): _nothing,
+        Target("atexit", "register"): _register_at_exit,
+        Target("signal", "signal"): lambda _run, _set, number, _handler: signal.getsignal(number),
+        Target("builtins", "input"): lambda run, *_: run.stop("ask for input"),
+        Target("os", "_exit"): _exit,
+        Target("os", "write"): _write,
+    }
+    sending = _unless_inherited("send over a connection that was open before")
+    for name in ("send", "sendall", "sendfile", "sendmsg", "shutdown"):
+        found[Target("socket", name, "socket")] = sending
+    for name in ("send", "write"):
+        found[Target("ssl", name, "SSLSocket")] = sending
+    handing = _unless_inherited("hand work to a thread or a process that was running before")
+    for module, holder, name in (
+        ("queue", "Queue", "put"),
+        ("concurrent.futures.thread", "ThreadPoolExecutor", "submit"),
+        ("concurrent.futures.process", "ProcessPoolExecutor", "submit"),
+        ("asyncio", "BaseEventLoop", "call_soon_threadsafe"),
+        ("multiprocessing.queues", "Queue", "put"),
+        ("multiprocessing.connection", "Connection", "_send_bytes"),
+    ):
+        found[Target(module, name, holder)] = handing
+    return found
+
+
+@contextlib.contextmanager
+def set_aside(run: Confinement) -> Iterator[None]:
+    """What the run writes to a file that is open already is dropped."""
+    everything = gc.get_objects()
+    kinds = set(map(type, everything))
+    watched = {kind for kind in kinds if _is_watched(kind)}
+    run.inherited.update((id(held), held) for held in everything if type(held) in watched)
+    del everything
+    run.open_before.update(filter(None, map(_file_behind, range(_MOST_DESCRIPTORS))))
+    with contextlib.ExitStack() as undo:
+        undo.callback(run.inherited.clear)
+        spare = undo.enter_context((run.scratch.changes / "spare").open("wb"))
+        for held in list(run.inherited.values()):
+            if isinstance(held, OPEN_FILES):
+                _mute(held, spare.fileno(), undo)
+        undo.callback(_restore_handlers, {logger: logger.handlers[:] for logger in _loggers()})
+        yield
+
+
+def _is_watched(kind: type) -> bool:
+    # Not `issubclass`, for which an abstract class would remember every type in the process.
+    bases = kind.__mro__
+    if io.StringIO in bases:
+        return False
+    return any(base in bases for base in (*OPEN_FILES, io.TextIOWrapper, *_CHANNELS))
+
+
+def _mute(file: Any, spare: int, undo: contextlib.ExitStack) -> None:
+    try:
+        if not file.writable():
+            return
+    except ValueError:  # it is closed
+        return
+    replacements: dict[str, Substitute] = {"write": lambda _run, _write, content: len(content)}
+    replacements |= dict.fromkeys(("flush", "close", "truncate", "seek"), _nothing)
+    with contextlib.suppress(OSError, ValueError):
+        if file.fileno() not in _STANDARD_STREAMS:
+            replacements["fileno"] = lambda *_: spare  # NumPy writes through the descriptor
+    for name, substitute in replacements.items():
+        if name not in vars(file):
+            undo.callback(vars(file).pop, name, None)
+            vars(file)[name] = members.gate(substitute)(getattr(file, name))
+
+
+def _unless_inherited(action: str) -> Substitute:
+    def call(run: Confinement, original: Function, /, channel: Any, *args: Any, **more: Any) -> Any:
+        if id(channel) in run.inherited and not members.is_called_by(*_KERNEL):
+            run.stop(action)
+        return members.calling_back(lambda: original(channel, *args, **more))()
+
+    return call
+
+
+def _nothing(*_: object, **_keywords: object) -> None:
+    pass
+
+
+def _register_at_exit(
+    _run: Confinement, register: Function, /, function: Any, *args: Any, **more: Any
+) -> Any:
+    """A library that the run imports keeps its own."""
+    if not members.is_called_by("importlib"):
+        return function
+    return register(function, *args, **more)
+
+
+def _exit(run: Confinement, original: Function, status: int) -> None:
+    if os.getpid() == run.process:
+        run.stop("end the kernel")
+    original(status)
+
+
+def _write(run: Confinement, write: Function, descriptor: int, content: bytes) -> Any:
+    return (
+        len(content) if _file_behind(descriptor) in run.open_before else write(descriptor, content)
+    )
+
+
+def _file_behind(descriptor: int) -> tuple[int, int] | None:
+    """A number alone could be given to a file of the run's."""
+    with contextlib.suppress(OSError):
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None
+
+
+def _loggers() -> list[logging.Logger]:
+    named = logging.root.manager.loggerDict.values()
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+
+def _restore_handlers(before: dict[logging.Logger, list[logging.Handler]]) -> None:
+    """Or the user's later records would go to a file in the scratch folder."""
+    for logger in _loggers():
+        others = (each for each in logger.handlers if not isinstance(each, logging.FileHandler))
+        logger.handlers[:] = before.get(logger, list(others))
