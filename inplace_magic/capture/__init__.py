@@ -50,7 +50,13 @@ from inplace_magic.capture.torch_api.dropout import dropout_drawn_alike
 from inplace_magic.capture.torch_api.engine import EndedBackward, backwards_observed
 from inplace_magic.capture.torch_api.messages import is_autograd_error
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.outside import MAP_FILE, PATH_READERS, PATH_WRITERS, RENDEZVOUS
+from inplace_magic.capture.torch_api.outside import (
+    MAP_FILE,
+    PATH_READERS,
+    PATH_WRITERS,
+    RENDEZVOUS,
+    compiling_without_workers,
+)
 from inplace_magic.capture.torch_api.patches import Patches, Target
 from inplace_magic.capture.torch_api.plain_values import plain_values
 from inplace_magic.capture.torch_api.spawning import rank_observed, spawned_through
@@ -66,6 +72,7 @@ __all__ = [
     "Patches",
     "Target",
     "backwards_observed",
+    "compiling_without_workers",
     "dropout_drawn_alike",
     "is_autograd_error",
     "is_checking",

@@ -284,6 +284,8 @@ def origin_of(filename: str) -> Origin:
     """Whose code this is. Ours and generated code count as torch's: neither is ever blamed."""
     if filename.startswith(_hidden_folders()) or _GENERATED.search(filename):
         return "torch"
+    if filename.endswith((".pyx", ".pxi")):  # Cython's frames have only a relative path
+        return "library"
     if _INSTALLED.search(filename) or filename.startswith(sysconfig.get_path("stdlib")):
         return "library"
     return "user"

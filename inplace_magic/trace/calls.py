@@ -10,7 +10,7 @@ from inplace_magic.code.source import Place
 
 # The parts of torch that a diagnosis must recognise on a call stack.
 TorchPart = Literal[
-    "optimizer",  # any code of `torch.optim`
+    "optimizer",  # code of `torch.optim`, unless the call is in a closure that this has called
     "checkpoint",  # `torch.utils.checkpoint`
     "distributed-data-parallel",
     "compiler",  # the code that runs a graph from `torch.compile`

@@ -1,6 +1,7 @@
 """A check leaves nothing behind, keeps nothing alive, and survives its own faults."""
 
 import asyncio
+import contextlib
 import gc
 import random
 import subprocess
@@ -307,3 +308,63 @@ threading.stack_size(2 << 20 if sys.version_info[:2] == (3, 13) else 1 << 20)
 threading.Thread(target=work).start()
 """
     assert run_python(code).stdout == "16001\n"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("entry", ["with", "%%autograd_check", "%autograd_check on"])
+def test_an_interrupt_as_a_check_ends_does_not_leave_it_running(entry, shell, run_cell):
+    def interrupting(at):
+        events = 0
+
+        def profile(frame, event, argument):
+            nonlocal events
+            if "inplace_magic" in frame.f_code.co_filename and event in ("call", "c_return"):
+                events += 1
+                if events == at:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(profile)
+
+    def trigger(event, *args):  # as IPython does, which prints an interrupt and goes on
+        for callback in shell.events.callbacks[event][:]:
+            with contextlib.suppress(KeyboardInterrupt):
+                callback(*args)
+
+    shell.events.trigger, shell.user_ns["interrupting"] = trigger, interrupting
+    before = state_of_torch()
+    for point in (*range(1, 40), *range(40, 400, 15)):
+        try:
+            if entry == "with":
+                with contextlib.suppress(KeyboardInterrupt), inplace_magic.check():
+                    interrupting(point)
+            else:
+                run_cell(f"{entry}\ninterrupting({point})")
+        finally:
+            sys.setprofile(None)
+        assert state_of_torch() == before, point
+
+
+def test_an_interrupt_on_the_way_out_of_no_grad_leaves_grad_mode_on():
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "run_switch":
+            raise KeyboardInterrupt
+
+    with torch.enable_grad(), inplace_magic.check():
+        with pytest.raises(KeyboardInterrupt), torch.no_grad():
+            sys.setprofile(profile)
+        assert torch.is_grad_enabled()
+
+
+def test_a_step_that_an_interrupt_has_cut_short_leaves_grad_mode_on():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_locals.get("args") == (True,):
+            raise KeyboardInterrupt
+
+    with torch.enable_grad():
+        with pytest.raises(KeyboardInterrupt), inplace_magic.check():
+            sys.setprofile(profile)
+            optimizer.step()
+        assert torch.is_grad_enabled()

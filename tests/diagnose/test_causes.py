@@ -257,3 +257,20 @@ def test_the_first_update_is_the_one_to_move_though_an_optimizer_follows():
     finding = finding_of(dataclasses.replace(fault, writes=fault.writes + step.writes))
     assert [cause.name for cause in finding.causes] == ["optimizer-step"]
     assert finding.fixes[-1].title == "take this forward's gradient before `w -= w.grad` runs"
+
+
+@pytest.mark.parametrize("optimizer", ["torch.optim.SGD", "torch.optim.LBFGS", "Own"])
+def test_a_write_in_a_steps_closure_is_not_the_steps(check_cell, optimizer):
+    report = check_cell(f"""
+        class Own(torch.optim.SGD):
+            def step(self, closure):
+                return closure()
+        layer = torch.nn.Linear(4, 4)
+        def closure():
+            gate = layer(torch.ones(2, 4)).sigmoid()
+            gate *= 2
+            gate.sum().backward()
+        {optimizer}(layer.parameters()).step(closure)
+    """)
+    (finding,) = report.errors
+    assert finding.causes == () and finding.fixes[0].scope == "local" and finding.fixes[0].edits

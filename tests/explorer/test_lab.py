@@ -18,6 +18,7 @@ from tests.explorer.cells import (
     HELPER,
     NET,
     NEW_LINE,
+    OLD_LINE,
     REPAIRED,
     TRAIN,
     TWO_FAULTS,
@@ -633,7 +634,7 @@ def test_after_a_restart_the_findings_stay_and_the_rest_says_what_to_do(lab):
     expect(box(root, "cos")).to_have_count(1)
     lab.restart()
     box(root, "cos").click()  # its file did not come with the widget
-    expect(root).to_contain_text("Showing this file needs the kernel")
+    expect(root).to_contain_text("Reading this source needs the kernel")
     expect(root.locator("[data-line]")).to_have_count(0)
     root.get_by_role("button", name="Latent probs").click()
     expect(root.locator(".im-headline")).to_contain_text("probs was overwritten")
@@ -644,3 +645,36 @@ def test_after_a_restart_the_findings_stay_and_the_rest_says_what_to_do(lab):
     root.get_by_role("combobox", name="Search").fill("relu")
     expect(root).to_contain_text("Search needs the kernel")
     lab.run(SETUP)
+
+
+PRIVATE = GATE.replace("\n", '\nkey = "not-a-real-key"\n' + "pass\n" * 3, 1)
+
+
+def test_the_live_pane_has_every_line_and_the_widgets_state_does_not(lab):
+    root = lab.explorer(PRIVATE, "")
+    expect(root.locator('[data-line="2"]')).to_contain_text("not-a-real-key")
+    lab.edit(
+        1, "import ipywidgets; print(str(ipywidgets.Widget.get_manager_state()).count('real-key'))"
+    )
+    lab.run_cell(1)
+    expect(lab.cells.last.locator(".jp-OutputArea-output")).to_have_text("0")
+
+
+def test_apply_needs_no_kernel_for_the_lines_that_are_not_stored(lab):
+    silent = "import inplace_magic.explorer.widget as w; hear = w.Explorer._hear\n"
+    root = lab.explorer(
+        silent + "w.Explorer._hear = lambda *_: None", PRIVATE, "w.Explorer._hear = hear"
+    )
+    expect(root.locator(".im-left-out")).to_have_count(1)
+    expect(root).not_to_contain_text("real-key")
+    action(root, "apply").click()
+    expect(root).to_contain_text("Applied to")
+    assert lab.text(1) == PRIVATE.replace(OLD_LINE, NEW_LINE)
+
+
+def test_apply_notices_an_edit_of_a_line_that_is_not_stored(lab):
+    root = lab.explorer(PRIVATE)
+    lab.edit(0, edited := PRIVATE.replace("real", "true"))
+    action(root, "apply").click()
+    expect(root).to_contain_text("has been edited since this check")
+    assert lab.text(0) == edited

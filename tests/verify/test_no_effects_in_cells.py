@@ -26,7 +26,10 @@ from tests.verify.effects import (
     state_of,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
+]
 
 
 @pytest.fixture(params=[pytest.param("landlock", marks=needs_landlock), "python alone"])
@@ -138,12 +141,32 @@ def test_a_file_that_is_being_read_keeps_its_place(verify, run_cell, shell):
     [
         ("socket.socketpair()", "tracker.held[0].sendall(b'loss')"),
         ("__import__('queue').Queue()", "tracker.held.put(1)"),
-        ("ThreadPoolExecutor()", "tracker.held.submit(os.remove, 'best.pt').result()"),
+        ("open(os.pipe()[1], 'w')", "tracker.held.write('loss')"),
     ],
 )
 def test_a_librarys_open_channel_is_not_used(layers, verify, run_cell, held, use):
     run_cell(f"tracker = type(os)('tracker')\ntracker.held = {held}").raise_error()
     assert "before line 5 of the cell" in verify(FAULT + use).verdict_reason
+
+
+def test_a_queue_that_a_thread_serves_is_neither_fed_nor_copied(verify, run_cell, shell):
+    run_cell("""
+        rows = __import__("queue").Queue()
+        server = threading.Thread(target=lambda: open(rows.get(), "w").close())
+        server.start()
+        __import__("time").sleep(0.2)
+    """).raise_error()
+    fix = verify(FAULT + "rows.put('best.pt'), rows.join()")
+    run_cell("rows.put(os.devnull), server.join()").raise_error()
+    assert fix.verdict == "verified" and "a thread or a process that was" in fix.verdict_reason
+
+
+def test_a_librarys_pool_is_confined_for_the_run_and_only_for_that(verify, run_cell, tmp_path):
+    run_cell("tracker = type(os)('tracker')\ntracker.pool = ThreadPoolExecutor(1)").raise_error()
+    task = "tracker.pool.submit(os.remove, 'best.pt').result()\ntracker.pool.shutdown()"
+    assert_whole_run_verified(verify(FAULT + task))
+    run_cell(task).raise_error()
+    assert not (tmp_path / "best.pt").exists()
 
 
 def test_a_copys_finalizer_deletes_nothing(verify, run_cell, tmp_path):

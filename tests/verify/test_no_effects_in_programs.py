@@ -162,5 +162,6 @@ def test_a_trainer_with_its_loggers_and_checkpoints_gets_its_verdict(verify, lib
 def test_a_group_of_one_process_needs_no_connection(verify):
     with listening() as port:
         pass
-    group = f"torch.distributed.init_process_group('gloo', 'tcp://127.0.0.1:{port}', rank=0, world_size=1)"
+    arguments = f"'gloo', 'tcp://127.0.0.1:{port}', rank=0, world_size=1"
+    group = f"torch.distributed.init_process_group({arguments})"
     assert_whole_run_verified(verify(f"import torch\n{FAULT}{group}\n"))

@@ -1,7 +1,9 @@
 """After `--verify`, everything is as after one ordinary checked run."""
 
+import gc
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,3 +238,49 @@ print((peaks[1] - peaks[0]) / 2**26, inplace_magic.last_report().errors[0].fixes
 def test_it_takes_at_most_eight_times_an_activations_memory(tmp_path):
     times, verdict = run(sys.executable, "-c", MEASURED, cwd=tmp_path).stdout.split()[-2:]
     assert verdict == "verified" and float(times) <= 8
+
+
+def test_at_most_one_more_copy_of_the_tensors_is_held(run_cell, check_cell, monkeypatch):
+    def measure():
+        tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+        storages = [x.untyped_storage() for x in tensors if x.layout is torch.strided]
+        sys.copies.append(len({x._cdata for x in storages if x.nbytes() == 4 * 12_345}))
+
+    monkeypatch.setattr(sys, "copies", [], raising=False)  # which no extra run copies
+    monkeypatch.setattr(sys, "measure", measure, raising=False)
+    run_cell("""
+        import sys
+        weight = torch.nn.Parameter(torch.rand(12_345))
+        part, same = weight.detach()[5:], weight.detach().view(-1, 5)
+        def tick():
+            part.add_(1)
+            assert same[1, 0] == weight[5] == part[0] >= 1
+            sys.measure()
+    """).raise_error()
+    fix = check_cell(FAULT, "--verify").errors[0].fixes[0]
+    assert fix.verdict == "verified" and "raises" not in fix.verdict_reason
+    assert sys.copies == [2, 2, 2]
+
+
+def test_a_device_that_has_not_started_is_left_alone(run_cell, check_cell, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in ("is_available", "get_rng_state_all", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: pytest.fail(f"it called {name}"))
+    run_cell("def tick(): pass")
+    assert check_cell(FAULT, "--verify").errors[0].fixes[0].verdict == "verified"
+
+
+def test_the_extra_runs_have_the_cells_folder_and_switches(run_cell, check_cell, tmp_path):
+    (tmp_path / "data").mkdir()
+    run_cell("""
+        import os
+        torch.set_autocast_enabled("cpu", True)
+        def tick():
+            os.chdir("data")
+            assert torch.is_autocast_enabled("cpu")
+    """).raise_error()
+    try:
+        assert check_cell(FAULT, "--verify").errors[0].fixes[0].verdict == "verified"
+    finally:
+        torch.set_autocast_enabled("cpu", False)
+    assert Path.cwd() == tmp_path / "data"

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from inplace_magic import fixes
-from inplace_magic.verify.cells import Cancelled, RunControl, verifier_for
+from inplace_magic.verify.cells import Cancelled, RunControl, offers, verifier_for
+from inplace_magic.verify.runs import StopRule
 from tests.verify.forum import ASSUMPTION, REMOVAL, offering
 
 # `kept` sees the write only with the first.
@@ -211,3 +212,44 @@ def test_without_true_gradients_it_says_what_could_be_checked(
     report = check_cell("w = torch.ones(2, requires_grad=True)\nw -= 1", "--verify")
     (fix,) = report.errors[0].fixes
     assert fix.verdict == answer and reason in fix.verdict_reason
+
+
+SCALED = """
+    torch.manual_seed(0)
+    net = torch.nn.Linear(8, 8)
+    opt, scaler = torch.optim.SGD(net.parameters(), 1e-4), torch.amp.GradScaler("cpu", 2.0**30)
+    for step in range({steps}):
+        with torch.autocast("cpu", torch.float16):
+            gate = net(torch.randn(4, 8)).sigmoid()
+            gate *= 2
+            loss = (gate.float() - 50).square().mean()
+        opt.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(opt)
+        scaler.update()
+"""
+WRONG_GRADIENT = "gate = gate.detach() * 2 + (gate - gate.detach()) * 3"
+
+
+def test_gradients_that_have_overflowed_verify_nothing(check_cell, monkeypatch):
+    monkeypatch.setattr(fixes, "suggest", offering([WRONG_GRADIENT]))
+    (fix,) = check_cell(SCALED.format(steps=3), "--verify").errors[0].fixes
+    assert fix.verdict == "not-run" and "infinite or NaN gradients" in fix.verdict_reason
+
+
+def test_the_run_goes_on_to_a_finite_step(check_cell, monkeypatch):
+    monkeypatch.setattr(fixes, "suggest", offering([WRONG_GRADIENT, REBOUND]))
+    # Fewer backwards than overflow.
+    monkeypatch.setattr(offers, "stop_rule_for", lambda *_: StopRule(5, 1, after=5))
+    report = check_cell(SCALED.format(steps=1000), "--verify")
+    assert verdicts(report) == [(REBOUND, "verified"), (WRONG_GRADIENT, "failed")]
+
+
+@pytest.mark.parametrize(
+    ("steps", "use"), [(1000, ""), (3, "if step == 2: __import__('os').system('true')")]
+)
+def test_a_run_that_was_stopped_promotes_nothing_and_keeps_what_is_assumed(judged, steps, use):
+    removal = f"{REBOUND}  # removal"
+    report = judged([RIGHT, removal], unproven=[f"{REBOUND} * 1  # removal"], steps=steps, use=use)
+    assert verdicts(report) == [(RIGHT, "verified"), (removal, "not-run")]
+    assert ASSUMPTION in report.errors[0].fixes[0].explanation

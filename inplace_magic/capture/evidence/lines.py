@@ -10,7 +10,7 @@ from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
-from inplace_magic.capture.torch_api.frames import part_of, passes_call_on
+from inplace_magic.capture.torch_api.frames import part_of, passes_call_on, wraps_any_step
 from inplace_magic.code import source
 from inplace_magic.code.source import Place
 from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
@@ -32,6 +32,8 @@ def locate(call: Call, names: Names | None = None, box: int | None = None) -> To
         part = part_of(site.frames[depth][0])
         if part is not None:
             parts.append((index, part))
+    if _is_in_a_closure(site):
+        parts = [(index, part) for index, part in parts if part != "optimizer"]
     if site.is_traced:
         parts.append((len(places) - 1, "tracing"))
     modules = modules_of(site, names) if names else ()
@@ -101,6 +103,17 @@ def modules_of(site: Site, names: Names) -> tuple[CalledModule, ...]:
             path = f"{found[-1].path}.{callee.attribute}"
         found.append(CalledModule(path or callee.kind, callee.kind, inplace))
     return tuple(found)
+
+
+def _is_in_a_closure(site: Site) -> bool:
+    """Whether one of torch's optimizers has called back, as Lightning has it do for each batch."""
+    has_left_torch = False
+    for code, _ in reversed(site.frames):
+        if part_of(code) == "optimizer":
+            return has_left_torch and not wraps_any_step(code)
+        if source.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
+            has_left_torch = True
+    return False
 
 
 def _whole_statement(place: Place) -> Place:

@@ -76,6 +76,11 @@ def passes_call_on(code: CodeType) -> bool:
     return code is DISPATCH or code.co_name == "__torch_function__"
 
 
+def wraps_any_step(code: CodeType) -> bool:
+    """Whether this code of `torch.optim` also runs around the step of a user's own optimizer."""
+    return os.path.basename(code.co_filename) in ("optimizer.py", "lr_scheduler.py")
+
+
 def part_of(code: CodeType) -> TorchPart | None:
     """The part of torch that this code belongs to, if it is one that a diagnosis asks about."""
     if not code.co_filename.startswith(_TORCH_FOLDER):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 from inplace_magic.capture.torch_api.patches import Target
 
 # Each with the position of the path among its arguments.
@@ -18,3 +20,11 @@ PATH_READERS = {
 MAP_FILE = Target("torch", "from_file", "UntypedStorage")
 # It takes a host, a port, a rank and the size of the group, and gives the group's store.
 RENDEZVOUS = Target("torch.distributed.rendezvous", "_create_c10d_store")
+
+
+def compiling_without_workers() -> AbstractContextManager[object]:
+    """Inductor keeps its worker processes for as long as this process lives."""
+    from torch._inductor import config
+
+    patched: AbstractContextManager[object] = config.patch(compile_threads=1)
+    return patched

@@ -9,7 +9,7 @@ from inplace_magic.diagnose.causes.base import TypedCause
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.report import Cause
-from inplace_magic.trace import Overwritten, SilentWrite, TorchCall
+from inplace_magic.trace import Overwritten, SilentWrite, TorchCall, Write
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class OldGraph(TypedCause):
 def old_graph(fault: Overwritten) -> OldGraph | None:
     if fault.severity != "latent" or fault.needed:
         return None
-    is_update = any(_is_update(write.call, fault) for write in fault.writes)
+    is_update = any(_is_update(write, fault) for write in fault.writes)
     if is_update or changed_weight(fault) or _updates_a_buffer(fault):
         return OldGraph()
     return None
@@ -78,7 +78,7 @@ def change_later(variables: Variables) -> str:
 
 
 def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> EarlyStep | None:
-    updates = [write.call for write in fault.writes if _is_update(write.call, fault)]
+    updates = [write.call for write in fault.writes if _is_update(write, fault)]
     if not updates:
         return None
     return EarlyStep(updates[0], any(map(_is_optimizer_step, updates)), variables, intact)
@@ -90,8 +90,11 @@ def changed_weight(fault: Overwritten) -> ChangedWeight | None:
     return None
 
 
-def _is_update(call: TorchCall, fault: Overwritten) -> bool:
-    if call.runs_inside("optimizer"):
+def _is_update(write: Write, fault: Overwritten) -> bool:
+    call = write.call
+    # The closure of a user's own optimizer is told from its arithmetic by what it writes to.
+    is_activation = write.grad_enabled and fault.tensor is not None and not fault.tensor.is_leaf
+    if call.runs_inside("optimizer") and not is_activation:
         return True
     if any(place.function.endswith("load_state_dict") for place in call.stack):
         return True

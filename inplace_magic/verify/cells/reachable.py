@@ -9,6 +9,7 @@ import gc
 import inspect
 import io
 import logging
+import queue
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -107,18 +108,19 @@ class Reachable:
     objects: dict[int, tuple[Any, Variable | None]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, roots: Iterable[Any]) -> Reachable:
+    def of(cls, roots: Iterable[Any], *, through_variables: bool = True) -> Reachable:
+        """Without `through_variables`, it is what `deepcopy` would reach."""
         reachable = cls()
-        queue: list[tuple[Any, Variable | None]] = [(root, None) for root in roots]
-        while queue:
-            value, through = queue.pop()
+        waiting: list[tuple[Any, Variable | None]] = [(root, None) for root in roots]
+        while waiting:
+            value, through = waiting.pop()
             if type(value) is Variable:
-                if value.key not in reachable.variables:
+                if through_variables and value.key not in reachable.variables:
                     reachable.variables[value.key] = value
-                    queue.append((value.get(), value))
+                    waiting.append((value.get(), value))
             elif type(value) not in _SCALARS and id(value) not in reachable.objects:
                 reachable.objects[id(value)] = value, through
-                queue += ((part, through) for part in reachable._open(value))
+                waiting += ((part, through) for part in reachable._open(value))
             if len(reachable.objects) > MAX_OBJECTS:
                 raise Unverifiable("the cell can reach too many objects to copy them")
         return reachable
@@ -131,7 +133,7 @@ class Reachable:
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self.arrays.append(value)
             return ()
-        if issubclass(kind, (ModuleType, *_OUTSIDE, *_STATELESS)) or _is_only_written(value):
+        if issubclass(kind, (ModuleType, *_OUTSIDE, *_STATELESS)) or _is_in_use(value):
             self.shared.append(value)
             if _is_users(value):
                 return globals_in(vars(value), vars(value))
@@ -175,6 +177,15 @@ class Reachable:
 def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[Variable]:
     wanted = (name for name in names if not name.startswith("__") and name not in SHELL_NAMES)
     return [Variable(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
+
+
+def _is_in_use(value: Any) -> bool:
+    """Whether it leads outside the cell, so that a copy would lead nowhere."""
+    if issubclass(type(value), threading.Thread):
+        return bool(value.is_alive())
+    if issubclass(type(value), queue.Queue):  # the sandbox stops a run that uses it
+        return any(vars(side)["_waiters"] for side in (value.not_empty, value.not_full))
+    return _is_only_written(value)
 
 
 def _is_only_written(value: Any) -> bool:

@@ -87,7 +87,7 @@ class Snapshot:
             ]
             entangled = set(map(id, self._entangled))  # their values are compared after each run
             wanted = [tensor for tensor in wanted if id(tensor) not in entangled]
-            tensors = spillable(wanted, Reachable.of(self._values).tensors)
+            tensors = spillable(wanted, Reachable.of(self._values, through_variables=False).tensors)
             self._spilled = SpilledTensors(tensors, path)
 
     def close(self) -> None:
@@ -122,7 +122,7 @@ class Snapshot:
         self._doubts.clear()
         with contextlib.ExitStack() as undo:
             undo.enter_context(figures_set_aside())
-            reachable = Reachable.of(self._values)
+            reachable = Reachable.of(self._values, through_variables=False)
             copier = Copier(reachable, {}, self._spilled.loaded() if self._spilled else {})
             undo.callback(lambda: disarm(copier.finalized()))
             values = copier.copies(self._values)
@@ -151,12 +151,12 @@ class Snapshot:
 
     def _keep(self, variables: list[Variable], whole: Reachable) -> None:
         values = [variable.get() for variable in variables]
-        reachable = Reachable.of(values)
+        reachable = Reachable.of(values, through_variables=False)
         with figures_set_aside():  # the copy of an open figure would open too
             copier, copied = self._copy(values, reachable, whole)
         self._variables += variables
         self._values += copied
-        kept = Reachable.of(copied).objects
+        kept = Reachable.of(copied, through_variables=False).objects
         twins = ((each, copier.twin_of(each)) for each in (*reachable.tensors, *reachable.arrays))
         pairs = [(x, twin) for x, twin in twins if id(twin) in kept and type(twin) is not StandIn]
         self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]

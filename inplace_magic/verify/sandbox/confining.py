@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from inplace_magic.capture import Patches, Target
+from inplace_magic.capture import Patches, Target, compiling_without_workers
 from inplace_magic.verify.sandbox import children, effects, file_calls, inherited, landlock, members
 from inplace_magic.verify.sandbox.file_view import FileView
 from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute
@@ -45,6 +45,7 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
         if hub := sys.modules.get("huggingface_hub.constants"):
             undo.callback(setattr, hub, "HF_HUB_OFFLINE", hub.HF_HUB_OFFLINE)
             vars(hub)["HF_HUB_OFFLINE"] = True
+        undo.enter_context(compiling_without_workers())
         undo.enter_context(inherited.set_aside(run))
         gates = _confine(run, inherited.substitutes(), undo)
         undo.callback(gc.collect)  # and the run's garbage must not be
@@ -70,6 +71,11 @@ def _confine(
             original = getattr(module, target.name)
             gates[id(original)] = members.gate(substitute)(original)
     wraps |= dict.fromkeys(_names_for(gates), lambda original: gates.get(id(original), original))
+    # `shutil` asks these sets what a function can do.
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        added = {gates[id(function)] for function in able if id(function) in gates}
+        undo.callback(able.difference_update, added)
+        able.update(added)
     patches = Patches(wraps)
     undo.callback(patches.uninstall, run)
     patches.install(run)

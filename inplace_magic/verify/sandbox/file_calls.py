@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import os
 import stat
@@ -92,6 +93,8 @@ def _absolute(files: FileView, given: Any, dir_fd: int | None = None) -> str:
 
 def _open_folder(files: FileView, descriptor: int) -> str:
     """`shutil.rmtree` works through these."""
+    if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     path = files.open_folders.get(descriptor)
     if path and os.path.samestat(os.fstat(descriptor), os.stat(files.to_read(path))):
         return path

@@ -93,7 +93,10 @@ class FileView:
             found = {name: found[name] for name in found if self._is_real(folder, name)}
         if folder.is_real and folder.is_copied:
             with os.scandir(folder.copy) as entries:
-                found |= {entry.name: entry for entry in entries}
+                for entry in entries:
+                    # A folder that is in both places keeps the identity of the real one.
+                    if entry.name not in found or not entry.is_dir(follow_symlinks=False):
+                        found[entry.name] = entry
         return [entry for name, entry in found.items() if not name.startswith(_MARK)]
 
     def remove_file(self, path: str) -> None:

@@ -18,14 +18,15 @@ import signal
 import socket
 import stat
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from inplace_magic.capture import Target
 from inplace_magic.verify.sandbox import members
 from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute
 
-OPEN_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOBase)
+_REAL_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+OPEN_FILES = (*_REAL_FILES, io.TextIOBase)
 _CHANNELS = (
     socket.socket,
     queue.Queue,
@@ -48,16 +49,25 @@ def substitutes() -> dict[Target, Substitute]:
         Target("builtins", "input"): lambda run, *_: run.stop("ask for input"),
         Target("os", "_exit"): _exit,
         Target("os", "write"): _write,
+        Target("concurrent.futures.thread", "submit", "ThreadPoolExecutor"): _submit,
+        Target("concurrent.futures.thread", "shutdown", "ThreadPoolExecutor"): _shut_down,
     }
+    # TensorBoard has no switch, and many a loop logs its loss before it comes to its backward.
+    for module in (
+        "tensorboard.summary.writer.event_file_writer",
+        "tensorboardX.event_file_writer",
+    ):
+        for name in ("add_event", "flush", "close"):
+            found[Target(module, name, "EventFileWriter")] = _nothing
     sending = _unless_inherited("send over a connection that was open before")
     for name in ("send", "sendall", "sendfile", "sendmsg", "shutdown"):
         found[Target("socket", name, "socket")] = sending
     for name in ("send", "write"):
         found[Target("ssl", name, "SSLSocket")] = sending
-    handing = _unless_inherited("hand work to a thread or a process that was running before")
+    handing = _unless_inherited("work with a thread or a process that was running before")
     for module, holder, name in (
         ("queue", "Queue", "put"),
-        ("concurrent.futures.thread", "ThreadPoolExecutor", "submit"),
+        ("queue", "Queue", "get"),
         ("concurrent.futures.process", "ProcessPoolExecutor", "submit"),
         ("asyncio", "BaseEventLoop", "call_soon_threadsafe"),
         ("multiprocessing.queues", "Queue", "put"),
@@ -78,6 +88,7 @@ def set_aside(run: Confinement) -> Iterator[None]:
     run.open_before.update(filter(None, map(_file_behind, range(_MOST_DESCRIPTORS))))
     with contextlib.ExitStack() as undo:
         undo.callback(run.inherited.clear)
+        undo.callback(_end_pools, run)
         spare = undo.enter_context((run.scratch.changes / "spare").open("wb"))
         for held in list(run.inherited.values()):
             if isinstance(held, OPEN_FILES):
@@ -91,7 +102,7 @@ def _is_watched(kind: type) -> bool:
     bases = kind.__mro__
     if io.StringIO in bases:
         return False
-    return any(base in bases for base in (*OPEN_FILES, io.TextIOWrapper, *_CHANNELS))
+    return any(base in bases for base in (*OPEN_FILES, *_CHANNELS))
 
 
 def _mute(file: Any, spare: int, undo: contextlib.ExitStack) -> None:
@@ -102,13 +113,40 @@ def _mute(file: Any, spare: int, undo: contextlib.ExitStack) -> None:
         return
     replacements: dict[str, Substitute] = {"write": lambda _run, _write, content: len(content)}
     replacements |= dict.fromkeys(("flush", "close", "truncate", "seek"), _nothing)
-    with contextlib.suppress(OSError, ValueError):
-        if file.fileno() not in _STANDARD_STREAMS:
+    with contextlib.suppress(OSError, ValueError):  # it has no descriptor
+        if _file_behind(file.fileno()):
             replacements["fileno"] = lambda *_: spare  # NumPy writes through the descriptor
+        elif stat.S_ISFIFO(os.fstat(file.fileno()).st_mode) and not _is_console(file):
+            replacements["write"] = lambda run, *_: run.stop("write to another program")
     for name, substitute in replacements.items():
         if name not in vars(file):
             undo.callback(vars(file).pop, name, None)
             vars(file)[name] = members.gate(substitute)(getattr(file, name))
+
+
+def _is_console(file: Any) -> bool:
+    """A kernel's stream gives a copy of the descriptor that it has replaced."""
+    return file.fileno() in _STANDARD_STREAMS or not isinstance(file, _REAL_FILES)
+
+
+def _submit(run: Confinement, submit: Function, pool: Any, /, *args: Any, **more: Any) -> Any:
+    """To a twin of the pool. Its own threads are not confined, and new ones would stay confined."""
+    if pool not in run.pools:
+        start = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
+        run.pools[pool] = ThreadPoolExecutor(pool._max_workers, "", *start)
+    return members.calling_back(lambda: submit(run.pools[pool], *args, **more))()
+
+
+def _shut_down(
+    run: Confinement, shut_down: Function, pool: Any, /, *args: Any, **more: Any
+) -> None:
+    if pool in run.pools:
+        shut_down(run.pools.pop(pool), *args, **more)
+
+
+def _end_pools(run: Confinement) -> None:
+    while run.pools:
+        run.pools.popitem()[1].shutdown(wait=False, cancel_futures=True)
 
 
 def _unless_inherited(action: str) -> Substitute:

@@ -10,6 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -36,6 +37,7 @@ class Confinement:
     is_in_kernel: bool  # the process is the user's, and goes on afterwards
     inherited: dict[int, object] = field(default_factory=dict)  # a kernel's channels, by their ids
     open_before: set[tuple[int, int]] = field(default_factory=set)  # its files: device and inode
+    pools: dict[Executor, Executor] = field(default_factory=dict)  # the twin of each of its pools
     has_ended: bool = False
     process: int = field(default_factory=os.getpid)
 
@@ -97,7 +99,7 @@ def gate(substitute: Substitute) -> Callable[[Function], Function]:
         @functools.wraps(original)
         def gated(*args: Any, **kwargs: Any) -> Any:
             confinement = current()
-            if confinement is None:
+            if confinement is None or confinement.has_ended:
                 return original(*args, **kwargs)
             try:
                 with _unconfined():

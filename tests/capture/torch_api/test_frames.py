@@ -1,6 +1,7 @@
 """Torch's frames, on real call stacks."""
 
 import sys
+import traceback
 import typing
 
 import pytest
@@ -188,3 +189,19 @@ def test_a_custom_backward_is_called_from_the_engine_with_its_gradients():
     seen = []
     Looking.apply(torch.ones(1, requires_grad=True)).backward()
     assert seen == [frames.CUSTOM_BACKWARD, True, True]
+
+
+def test_only_wrappers_of_torchs_run_around_a_users_own_step():
+    class Own(torch.optim.Optimizer):
+        def step(self, closure):
+            return closure()
+
+    def optimizer_frames():
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+        return [code for code in codes if frames.part_of(code) == "optimizer"]
+
+    weights = [torch.ones(1, requires_grad=True)]
+    own, torchs = Own(weights, {"lr": 1}), torch.optim.SGD(weights)
+    torch.optim.lr_scheduler.StepLR(own, 1)
+    assert set(map(frames.wraps_any_step, own.step(optimizer_frames))) == {True}
+    assert not frames.wraps_any_step(torchs.step(optimizer_frames)[0])

@@ -149,3 +149,16 @@ def test_a_first_compiled_graph_is_noticed(monkeypatch):
     torch.compiler.reset()
     torch.compile(lambda tensor: tensor.sin(), backend="eager")(torch.ones(1))
     assert modes.has_compiled()
+
+
+def test_every_switch_of_grad_mode_reaches_a_mode_as_one_function():
+    seen = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((func, args))
+            return func(*args)
+
+    with Noting(), torch.no_grad():
+        pass
+    assert seen == [(modes.set_grad_mode, (False,)), (modes.set_grad_mode, (True,))]
