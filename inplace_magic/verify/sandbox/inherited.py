@@ -119,9 +119,11 @@ def _mute(file: Any, spare: int, undo: contextlib.ExitStack) -> None:
         elif stat.S_ISFIFO(os.fstat(file.fileno()).st_mode) and not _is_console(file):
             replacements["write"] = lambda run, *_: run.stop("write to another program")
     for name, substitute in replacements.items():
-        if name not in vars(file):
+        if name in vars(file):  # as IPython does to the kernel's streams, while a cell runs
+            undo.callback(setattr, file, name, vars(file)[name])
+        else:
             undo.callback(vars(file).pop, name, None)
-            vars(file)[name] = members.gate(substitute)(getattr(file, name))
+        vars(file)[name] = members.gate(substitute)(getattr(file, name))
 
 
 def _is_console(file: Any) -> bool:
