@@ -175,8 +175,7 @@ def _publish(
 
 def _final_status(outcome: object, ending: _Ending, flags: argparse.Namespace) -> int:
     reports = (ending.report, *ending.children.reports)
-    # A `no-gradient` error ends the program by itself, unless the program expects and catches it.
-    found = any(each.kind != "no-gradient" for report in reports for each in report.errors)
+    found = any(error.traits.fails_when_caught for report in reports for error in report.errors)
     if flags.fail_on_warning:
         found = any(report.errors or report.warnings for report in reports)
     status = _exit_status(outcome, found)

@@ -66,7 +66,7 @@ class CellCheck:
     def raised_for_a_finding(self, error: BaseException) -> bool:
         """Whether the report explains an error that PyTorch raises. This ends the recording."""
         self.watcher.explains(error)
-        return any(finding.kind != "silent" for finding in self.watcher.stop().errors)
+        return any(finding.traits.raises for finding in self.watcher.stop().errors)
 
     def finish(
         self, *, automatic: bool = False, show: bool = True, ran_through: bool = False

@@ -192,7 +192,7 @@ def _with_verdicts(
 
 def _went_unnoticed(report: Report) -> bool:
     """Whether there is an error that raised nothing. One that raised was expected by the test."""
-    return any(finding.kind == "silent" or finding.true_gradient for finding in report.errors)
+    return any(not finding.traits.raises or finding.true_gradient for finding in report.errors)
 
 
 def _headline(report: Report) -> str:

@@ -11,12 +11,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from inplace_magic.traits import Kind, Traits, traits_of
+
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 FORMAT = 3
 
-Kind = Literal["saved-mutated", "leaf-write", "view-write", "freed-graph", "silent", "no-gradient"]
 Severity = Literal["error", "latent", "warning"]
 
 
@@ -145,6 +146,10 @@ class Finding:
     loop: tuple[Moment, ...] = ()  # the forwards, backwards and steps that led to it, in order
     # For `silent`: how far off the saving op's gradient is, relative to the true one, if measured.
     gradient_error: float | None = None
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.kind)
 
 
 @dataclass(frozen=True, slots=True)

@@ -124,7 +124,7 @@ class Watcher:
         if self._check is None or not is_autograd_error(error):
             return False
         faults = self._check.so_far().faults
-        if any(fault.severity == "error" and fault.kind != "silent" for fault in faults):
+        if any(fault.severity == "error" and fault.traits.raises for fault in faults):
             return True
         self._check.note_unexplained(error)
         return False

@@ -213,7 +213,7 @@ class FaultLog:
             entry.boxes.append(box)
 
     def _announce(self, fault: Fault) -> None:
-        if self._listener and fault.kind == "silent" and fault.severity == "error":
+        if self._listener and not fault.traits.raises and fault.severity == "error":
             self._listener(
                 dataclasses.replace(
                     self.trace, faults=[fault], documents={}, notes=[], copied_bytes=0, rank=_rank()

@@ -173,7 +173,7 @@ def _outcome(group: Group, options: Options) -> Iterator[str]:
     if fault.severity == "latent" and fault.needed:
         yield "The backward that failed stopped before it got here, and would have failed here too."
     others = sum(each.fault.count for each in group if each.fault.severity != fault.severity)
-    if others and fault.kind != "no-gradient":
+    if others and fault.traits.culprit == "write":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
     if options.keep_going and fault.severity == "error" and not group[0].true_gradient:

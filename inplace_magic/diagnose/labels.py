@@ -13,6 +13,7 @@ from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.places import shown_place
 from inplace_magic.report import Label, Moment, StackEntry
 from inplace_magic.trace import TorchCall
+from inplace_magic.traits import CULPRIT_ROLES
 
 # The roles whose callers get a label too, with what happens inside that call.
 _INSIDE_CALLER = {"saved": "saving", "write": "write", "cut": "cut", "needed": "backward"}
@@ -83,7 +84,7 @@ class Labeller:
         label = self._span(role, place.document, place.line, node, event.text)
         yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
         if role in _INSIDE_CALLER:
-            yield from self._calling(_caller(call, place, always=role in ("write", "cut")), role)
+            yield from self._calling(_caller(call, place, always=role in CULPRIT_ROLES), role)
         within = event.within
         if within and within.document and within is not place:
             text = "it was saved in this forward pass"

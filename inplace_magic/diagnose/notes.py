@@ -21,7 +21,7 @@ SAVE_NOT_SEEN = "The op that saved it ran outside the check, so its line is not 
 
 
 def about_run(trace: Trace) -> Iterator[str]:
-    if trace.options.keep_going and any(each.kind != "no-gradient" for each in trace.faults):
+    if trace.options.keep_going and any(fault.traits.culprit == "write" for fault in trace.faults):
         yield from _departure(trace)
         yield f"The copies for --keep-going took {format_bytes(trace.copied_bytes)} at their peak."
     if trace.options.eager:

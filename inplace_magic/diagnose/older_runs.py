@@ -98,7 +98,7 @@ class OlderRuns:
             if run := self._run_for(outermost[0]):
                 runs.setdefault(label.role, []).append(run)
         makers = runs.get("saved", [])
-        was_saved = finding.kind in ("saved-mutated", "silent") and not makers
+        was_saved = finding.traits.has_true_gradient and not makers
         if was_saved and finding.variable and "write" in runs:  # saved in an unchecked cell
             maker = self._history.maker(finding.variable, runs["write"][0])
             makers = [maker] if maker else []

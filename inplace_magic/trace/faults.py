@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from inplace_magic.code.source import Place
-from inplace_magic.report import Kind, Severity, TensorInfo
+from inplace_magic.report import Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
 from inplace_magic.trace.cuts import Cut, Symptom
 from inplace_magic.trace.writes import Write
+from inplace_magic.traits import Kind, Traits, traits_of
 
 LARGEST_ERROR = 1e6  # stands for any larger one too, as when the true gradient is zero
 
@@ -106,6 +107,10 @@ class BaseFault:
     count: int = 1  # of the saved tensors that it spoiled
     runs: int = 1  # of the line that is to blame
     boxes: tuple[int, ...] = ()  # of the ops whose saved tensors it spoiled
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.kind)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,7 @@ def not_run(report: Report, reason: str) -> Report:
 def why_no_true_gradient(reference: RunResult) -> str | None:
     """Why this run's gradients cannot stand for the true ones, if so."""
     assert reference.report is not None
-    spoiled = (each for each in reference.report.errors if _is_spoiled_tensor(each))
+    spoiled = (error for error in reference.report.errors if error.traits.has_true_gradient)
     if not all(each.true_gradient for each in spoiled):
         return (
             "cloning saved tensors cannot give the true gradient here: backward relies on a "
@@ -94,7 +94,7 @@ class FixJudge:
 
     def _with_harm(self, finding: Finding) -> Finding:
         """A silent finding, with a note of how wrong its gradients are."""
-        if finding.kind != "silent":
+        if finding.traits.raises:
             return finding
         self._blame(finding)
         true = self._rerunner.reference
@@ -159,10 +159,8 @@ class FixJudge:
 
     def _why_no_reference(self, finding: Finding) -> str | None:
         """Where the kind of fault alone shows that there are no true gradients."""
-        if finding.kind in ("freed-graph", "no-gradient"):
-            return f"backward raises, so the {self._subject} has no gradient to compare"
-        if not _is_spoiled_tensor(finding):
-            return f"PyTorch refuses the write, so the {self._subject} has no gradient to compare"
+        if why := finding.traits.why_no_true_gradient:
+            return f"{why}, so the {self._subject} has no gradient to compare"
         return None
 
     def _judge(self, fix: Fix, finding: Finding) -> Verdict:
@@ -208,7 +206,8 @@ class FixJudge:
         assert true.report is not None
         if self._rerunner.has_repeated:  # or each further edit would cost a run that says nothing
             require_same_values(self._rerunner)
-        if not (true.report.accepted or any(map(_is_spoiled_tensor, blame.others))):
+        has_other_writes = any(error.traits.has_true_gradient for error in blame.others)
+        if not (true.report.accepted or has_other_writes):
             result = self._rerunner.plain(edits)
             if not result.has_own_check:
                 return verdict_on(result, self._rerunner), result
@@ -260,10 +259,6 @@ class FixJudge:
         else:
             seen = "runs clean"
         return Verdict("not-run", f"{why}. With this edit the {subject} {seen}")
-
-
-def _is_spoiled_tensor(finding: Finding) -> bool:
-    return finding.kind in ("saved-mutated", "silent")
 
 
 def _best_first(found: list[Fix]) -> tuple[Fix, ...]:

@@ -127,7 +127,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         return notes.missing_source(self.culprits)
 
     def is_accepted(self, options: Options) -> bool:
-        if self.fault.kind != "silent":
+        if self.fault.traits.raises:
             return False
         return accepted.are_deliberate(self.culprits, options)
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.render.kinds import words_for
 from inplace_magic.report import Finding, Label
 
 STEP_ROLES = ("saved", "write", "cut", "needed")
@@ -66,14 +65,14 @@ def marks_by_position(
 
 
 def arrows(finding: Finding, position: Mapping[int, int]) -> list[Arrow]:
-    text, latent = words_for(finding.kind).arrow, finding.severity == "latent"
+    text, latent = finding.traits.words.arrow, finding.severity == "latent"
     spoiled = (boxes_of(finding, "saved") or finding.damaged)[:1]
     pairs = [(w, s) for w in boxes_of(finding, "write") for s in spoiled if w != s]
     return [Arrow(position[w], position[s], text, latent) for w, s in pairs[:_MOST_ARROWS]]
 
 
 def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Mark]]:
-    words, latent = words_for(finding.kind), finding.severity == "latent"
+    words, latent = finding.traits.words, finding.severity == "latent"
     saved = f"✕ {words.saved}"
     if latent:
         saved = f"▲ latent: {words.latent}"

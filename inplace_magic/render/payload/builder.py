@@ -48,7 +48,7 @@ class PayloadBuilder:
         if self.viewer:
             boxes, kept = len(self.viewer.outline.boxes), format_bytes(self.viewer.memory.total)
             why = _freed(self.viewer) or " Shared storage counts once, and parameters not at all."
-            if any(finding.kind == "no-gradient" for finding in self.findings):
+            if any(finding.traits.culprit == "cut" for finding in self.findings):
                 why += " What the ops around a missing gradient saved was not recorded."
             memory = f"{kept} kept for backward.{why}"
         return {

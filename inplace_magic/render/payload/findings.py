@@ -6,21 +6,22 @@ from inplace_magic.code.source import split_lines
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.graph.marks import numbered
-from inplace_magic.render.kinds import loop_word, words_for
 from inplace_magic.render.payload.places import Payload, Places
+from inplace_magic.render.text.loop import loop_word
 from inplace_magic.report import Edit, Finding, Fix, Label, Moment, StackEntry
+from inplace_magic.traits import CULPRIT_ROLES
 
 _OLDER_RUN = "older-run"  # the cause that goes under the headline, since it outranks the rest
 
 
 def finding_data(finding: Finding, places: Places) -> Payload:
-    lead = words_for(finding.kind).lead
+    lead = finding.traits.words.lead
     if finding.severity == "latent":
         lead = "Trouble ahead"
     steps = numbered(finding)
     return {
         "severity": finding.severity,
-        "isCut": finding.kind == "no-gradient",
+        "isCut": finding.traits.culprit == "cut",
         "lead": lead,
         "message": finding.message,
         "chip": _chip(finding),
@@ -38,10 +39,10 @@ def finding_data(finding: Finding, places: Places) -> Payload:
 
 
 def _chip(finding: Finding) -> str:
-    words = words_for(finding.kind)
+    words = finding.traits.words
     subject = words.subject or finding.variable or words.nameless
     parts = [f"{subject} {words.chip}"]
-    writes = [label for label in finding.labels if label.role in ("write", "cut")]
+    writes = [label for label in finding.labels if label.role in CULPRIT_ROLES]
     if writes:
         parts.append(f"line {writes[0].line}")
     if finding.count > 1:

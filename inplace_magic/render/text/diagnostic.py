@@ -10,6 +10,7 @@ from inplace_magic.render.text.loop import loop_lines
 from inplace_magic.render.text.snippet import snippets
 from inplace_magic.render.text.style import StyledLine, join, paragraph
 from inplace_magic.report import Finding, Report
+from inplace_magic.traits import CULPRIT_ROLES
 
 NARROWEST = 40
 ALARMS = {"error": "bold red", "warning": "bold yellow", "latent": "bold yellow"}
@@ -90,7 +91,7 @@ def _accepted(finding: Finding, report: Report) -> str:
     details = [
         f"{report.sources[label.source].label}, line {label.line}"
         for label in finding.labels
-        if label.role in ("write", "cut")
+        if label.role in CULPRIT_ROLES
     ]
     return f"{finding.message} ({'; '.join([*details, counted(finding.count, 'time')])})"
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from rich.cells import cell_len, set_cell_size
 
-from inplace_magic.render.kinds import loop_word
 from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible
 from inplace_magic.report import Finding, Moment, Source
 
@@ -37,6 +36,10 @@ def loop_lines(
             head = ", ".join(filter(None, (place, word)))
             yield from paragraph(lead, f"{head}: {moment.text}", width, indent=margin + 2)
         lead = [(" " * margin, "")]
+
+
+def loop_word(role: str) -> str:
+    return {"needed": "backward", "gap": "..."}.get(role, role)
 
 
 def _place(moment: Moment, sources: Mapping[str, Source], *, with_source: bool) -> str:

@@ -11,6 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from inplace_magic.code.source import split_lines
 from inplace_magic.render.text.style import GUTTER, StyledLine, visible, wrap
 from inplace_magic.report import Finding, Label, Source
+from inplace_magic.traits import CULPRIT_ROLES
 
 # The roles that are numbered, with the words for a label that brings none.
 EVENTS = {
@@ -19,7 +20,6 @@ EVENTS = {
     "cut": "cut here",
     "needed": "needed here",
 }
-CULPRITS = ("write", "cut")
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown
 NARROWEST_MESSAGE = 32  # cells; with less room beside the underline, a message goes below it
 
@@ -42,7 +42,7 @@ def snippets(
     """One block for each run of labels in the same source. `-->` heads the write's block."""
     if not finding.labels:
         return
-    writes = (label for label in finding.labels if label.role in CULPRITS)
+    writes = (label for label in finding.labels if label.role in CULPRIT_ROLES)
     primary = next(writes, finding.labels[0])
     for key, run in itertools.groupby(_numbered(finding.labels), lambda pair: pair[0].source):
         labelled = list(run)
@@ -77,7 +77,7 @@ def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Ite
     numbers = list(range(label.line, last + 1))
     if len(numbers) > LONGEST_SPAN:
         numbers = [*numbers[:2], last]
-    if label.role in CULPRITS:
+    if label.role in CULPRIT_ROLES:
         sign, style = "^", alarm
     elif label.role in EVENTS:
         sign, style = "-", GUTTER

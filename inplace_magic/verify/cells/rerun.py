@@ -47,7 +47,7 @@ class _Stopped(BaseException):
 def stop_rule_for(report: Report, ran_through: bool) -> StopRule:
     """For the reference run. It goes as far as the cell did, unless the user lost patience."""
     latest = 2 * report.backwards + AFTER_FAULT
-    if ran_through or any(error.kind != "silent" for error in report.errors):
+    if ran_through or any(error.traits.raises for error in report.errors):
         return StopRule(latest, 1, earliest=report.backwards + 1, after=AFTER_FAULT)
     return StopRule(latest, max(len(report.errors), 1), after=AFTER_FAULT)
 
