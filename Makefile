@@ -9,6 +9,8 @@ COLAB_PYTHON ?= python3.13
 NEWEST_PYTHON ?= python3.14
 # Where the environments of other versions go.
 VENVS ?= .venv
+# A file's tests share a browser or a server. Torch's own threads would only wait for each other.
+PARALLEL ?= -n auto --dist loadfile
 FIRST_NOTEBOOK := notebooks/01_five_classic_faults.ipynb
 
 .PHONY: demo lab test test-quick test-oldest test-colab test-newest lint bench notebooks
@@ -20,7 +22,7 @@ lab: $(VENV)/.has-notebooks
 	$(BIN)/jupyter lab $(FIRST_NOTEBOOK)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 # Those two files are slow even to import.
 test-quick: $(VENV)/.has-test

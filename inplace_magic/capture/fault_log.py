@@ -28,7 +28,7 @@ from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.training import snapshot
 from inplace_magic.capture.training.flow_log import FlowLog
 from inplace_magic.options import Options
-from inplace_magic.trace import Fault, FreedGraph, Overwritten, Trace
+from inplace_magic.trace import Fault, FreedGraph, Overwritten, TorchCall, Trace
 
 # Gets a trace of each silent fault alone, when it is first met. Nothing else would stop the run.
 SilentFaultListener = Callable[[Trace], None]
@@ -199,8 +199,10 @@ class FaultLog:
             if node_number(node) in numbers or call in savers:
                 broken.add(node)
         broken |= incidents[-1].also_broken(ended.graph)
+        met = (self._entries[x.key].fault for x in incidents if x.key in self._entries)
+        by_hand = list(filter(None, map(_use_of_weight_set_by_hand, met)))
         self.trace.snapshots[ended.outermost.time] = snapshot.take(
-            ended, broken, self._flows, since=self.began
+            ended, broken, by_hand, self._flows, since=self.began
         )
 
     def _mark_box(self, entry: _Entry, saver: Saver) -> None:
@@ -226,6 +228,15 @@ def _concerns_training(fault: Fault) -> bool:
         return isinstance(fault, FreedGraph)
     is_weight = fault.tensor is None or fault.tensor.is_leaf or fault.tensor.owner == "parameter"
     return is_weight or fault.older_graph is not None
+
+
+def _use_of_weight_set_by_hand(fault: Fault) -> TorchCall | None:
+    """The call which saved a weight, if something other than an optimizer overwrote that."""
+    if not (isinstance(fault, Overwritten) and fault.tensor and fault.tensor.is_leaf):
+        return None
+    if not fault.writes or any(write.call.runs_inside("optimizer") for write in fault.writes):
+        return None
+    return fault.saving.call
 
 
 def _rank() -> int | None:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Literal
 
+from inplace_magic.code import imports
 from inplace_magic.code.bindings import BindingIndex, Scope
 from inplace_magic.code.running_code import is_outdated
 from inplace_magic.report import Source
@@ -75,6 +76,7 @@ class Document:
         if self.typed_lines:
             for node in ast.walk(tree):
                 self._renumber(node)
+        imports.mark(tree, is_cell=self.source.path is None)
         return tree
 
     def _renumber(self, node: ast.AST) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from inplace_magic.code.imports import path_of
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Point = tuple[int, int]  # a line from 1, and a column in bytes
 
@@ -15,7 +17,7 @@ VIEW_CALLS = {
     *("permute", "ravel", "reshape", "reshape_as", "select", "split", "squeeze", "t", "to"),
     *("transpose", "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as"),
 }
-_PACKAGES = {"torch", "F", "nn", "init", "functional", "np", "numpy", "math"}
+_PACKAGES = {"torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "numpy", "math"}
 
 
 def start(node: ast.AST) -> Point:
@@ -65,14 +67,16 @@ def is_true(node: ast.AST) -> bool:
 def is_package(node: ast.expr) -> bool:
     while isinstance(node, ast.Attribute):
         node = node.value
-    return isinstance(node, ast.Name) and node.id in _PACKAGES
+    return path_of(node) in _PACKAGES
 
 
 def called(node: ast.AST | None) -> str:
     """The last part of a called name: `relu` for `F.relu(x)`."""
     match node:
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+        case ast.Call(func=ast.Attribute(attr=name)):
             return name
+        case ast.Call(func=ast.Name(id=name) as function):
+            return path_of(function).rpartition(".")[2] or name
     return ""
 
 
@@ -106,7 +110,7 @@ def viewed(node: ast.expr) -> ast.expr | None:
         case ast.Attribute() if node.attr in _VIEW_ATTRIBUTES:
             return node.value
         case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in VIEW_CALLS:
-            if ast.unparse(owner) in ("torch", "np", "numpy"):
+            if path_of(owner) in ("torch", "numpy"):
                 return next(iter(node.args), None)
             return owner
     return None

@@ -7,13 +7,15 @@ only there to be filled needs no `requires_grad`. An edit is offered only where 
 from __future__ import annotations
 
 import ast
-import re
+import builtins
 from enum import Enum, auto
 
-from inplace_magic.code import flow, sharing, syntax
+from inplace_magic.code import effects, flow, sharing, syntax
+from inplace_magic.code.imports import path_of
 from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import proof
+from inplace_magic.fixes.training import callees
 from inplace_magic.trace import Trace
 
 _BLANK = {"zeros", "ones", "empty", "full", "eye", "zeros_like", "ones_like", "empty_like"}
@@ -121,9 +123,24 @@ def _goes_to_optimizer(document: Document, use: ast.expr) -> bool:
     for call in document.index.calls_around(use):
         if syntax.called(call) == "grad" or syntax.contains(call.func, use):
             continue
-        if re.search(r"optim|SGD|Adam|RMSprop|LBFGS", ast.unparse(call.func)):
+        helpers = callees.with_helpers(document, callees.definitions(document, syntax.called(call)))
+        calls = [call, *(inner for helper in helpers for inner in effects.calls_in(helper))]
+        if any(path_of(each.func).startswith("torch.optim.") for each in calls):
+            return True
+        # Any other optimizer, a library's or the user's own, is known by the list that it takes.
+        is_listed = isinstance(document.parents[use], ast.List | ast.Dict) or _is_a_list(
+            document, use
+        )
+        is_builtin = syntax.called(call) in (*vars(builtins), "append", "extend")
+        if is_listed and not (helpers or is_builtin or syntax.is_package(call.func)):
             return True
     return False
+
+
+def _is_a_list(document: Document, use: ast.expr) -> bool:
+    name = ast.unparse(use)
+    binding = document.index.last_binding(use, name)
+    return binding is not None and isinstance(syntax.value_of(binding, name), ast.List)
 
 
 def _is_update(target: Target, trace: Trace) -> bool:

@@ -107,7 +107,7 @@ class Save:
     def _arguments(self, node: ast.Call) -> list[ast.expr]:
         found = [*node.args, *(k.value for k in node.keywords if k.arg not in (None, "out"))]
         owner = syntax.receiver(node)
-        if owner and syntax.called(node) == self.call.op:
+        if owner and self.call.is_called_by_name:
             found.insert(0, owner)
         if self.writes and not syntax.keyword_of(node, "out"):
             found = found[1:]

@@ -6,6 +6,7 @@ import ast
 from dataclasses import dataclass
 from typing import Literal
 
+from inplace_magic.code import syntax
 from inplace_magic.code.source import Place
 
 # The parts of torch that a diagnosis must recognise on a call stack.
@@ -90,6 +91,11 @@ class TorchCall:
             return []
         below = self.stack[self.stack.index(self.place) + 1 :]
         return [place for place in below if place.function.endswith(".forward")]
+
+    @property
+    def is_called_by_name(self) -> bool:
+        """Whether the line calls the op itself, and not a layer that happens to have its name."""
+        return syntax.called(self.node) == self.op and not self.forwards_below
 
     @property
     def loops(self) -> set[int]:

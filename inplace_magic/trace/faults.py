@@ -71,7 +71,7 @@ class TensorFacts:
     owner: Literal["parameter", "buffer", ""] = ""  # of the memory, in an nn.Module
     is_leaf: bool = False  # a leaf that requires grad, or a view of one
     requires_grad: bool = False
-    is_view: bool = False
+    is_part: bool = False  # its storage has other elements too
 
 
 @dataclass(frozen=True, slots=True)

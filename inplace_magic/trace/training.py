@@ -99,7 +99,7 @@ class Snapshot:
     ops: tuple[GraphOp, ...]  # oldest first
     # For each of the backward's `source_frames`, what it can name. Empty in a library.
     values: tuple[Values, ...]
-    optimizers: tuple[Parameters, ...]  # of every optimizer in the process
+    optimizers: tuple[Parameters, ...]  # of every optimizer in the process that may step
     # The latest backwards and steps before this backward, oldest first. Their `op` says which.
     earlier: tuple[TorchCall, ...]
     flows: Flows

@@ -130,7 +130,7 @@ def refreshed_buffer():
 def filled_slices(iteration=1, intact=None):
     program = Program("for t in ts:\n    path[t + 1] = path[t] * w\npath.sum().backward()")
     return SavedMutated(
-        tensor=tensor(aliases=("path",), is_view=True),
+        tensor=tensor(aliases=("path",), is_part=True),
         saving=Saving(program.call("mul", "path[t] * w", iteration=iteration), slot="self"),
         writes=(write(program.call("__setitem__", "path[t + 1]", iteration=iteration), "path"),),
         needed=program.call("backward", "path.sum().backward()"),
@@ -274,3 +274,45 @@ def test_a_write_in_a_steps_closure_is_not_the_steps(check_cell, optimizer):
     """)
     (finding,) = report.errors
     assert finding.causes == () and finding.fixes[0].scope == "local" and finding.fixes[0].edits
+
+
+def reported_causes(report):
+    return [cause.name for cause in report.errors[0].causes]
+
+
+@pytest.mark.parametrize("mask", ["p >= 0.5", "p > 2"])
+def test_one_assignment_in_a_training_loop_fills_nothing_slice_by_slice(check_cell, mask):
+    report = check_cell(f"""
+        net = torch.nn.Linear(4, 4)
+        def threshold(p):
+            p[{mask}] = 1
+        for step in range(4):
+            p = net(torch.randn(3, 4)).sigmoid().view(-1)
+            loss = p.square().sum()
+            threshold(p)
+            loss.backward()
+    """)
+    assert not {"slice-loop", "other-slice"} & set(reported_causes(report))
+
+
+def test_a_step_that_changes_nothing_yet_is_not_called_harmless(check_cell):
+    report = check_cell("""
+        net = torch.nn.Linear(3, 1)
+        score = net(torch.randn(4, 3, requires_grad=True)).mean()
+        score.backward(retain_graph=True)
+        torch.optim.SGD(net.parameters(), lr=0).step()
+        score.backward()
+    """)
+    assert reported_causes(report) == ["optimizer-step"]
+
+
+def test_what_a_loop_over_the_layers_has_left_behind_names_no_weight(run_cell, check_cell):
+    run_cell("model = torch.nn.Sequential(torch.nn.Linear(2, 2))\nfor m in model: pass")
+    report = check_cell("""
+        loss = model(torch.ones(2, requires_grad=True)).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        loss.backward()
+    """)
+    assert report.errors[0].variable == "model.0.weight"
+    assert "model.0.bias" in report.flows.steps[0].parameters

@@ -91,7 +91,7 @@ def test_a_step_is_said_to_change_a_weight_only_if_it_did(check_cell, rate, chan
         out.mean().backward()
     """)
     assert ("no longer has the values" in causes(report)["optimizer-step"]) == changed
-    assert ("same-values" in causes(report)) != changed
+    assert "same-values" not in causes(report)
 
 
 @pytest.mark.parametrize(("retain", "kind"), [(True, "saved-mutated"), (False, "freed-graph")])

@@ -78,14 +78,17 @@ class Names:
             owner=_owner(same + aliases),
             is_leaf=tensors.is_or_views_leaf(tensor),
             requires_grad=tensor.requires_grad,
-            is_view=tensors.base_of(tensor) is not None,
+            is_part=memory is not None
+            and values.size_in_bytes(tensor) < tensor.untyped_storage().nbytes(),
         )
 
     @functools.cached_property
     def _best_first(self) -> list[Variable]:
         """A parameter's path in its model comes before a loop's variable, and `self` last."""
+        members = variables.registered_below(variables.modules_in(self._namespaces))
         return sorted(
-            self.variables, key=lambda each: (not each.role, each.name.startswith("self"))
+            [*members, *self.variables],
+            key=lambda each: (not each.role, each.name.startswith("self")),
         )
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -117,6 +117,34 @@ def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[str, nn.Module]]:
     """The variables that hold a module themselves."""
     every = _public_variables(namespaces)
     return [(each.name, each.value) for each in every if issubclass(type(each.value), nn.Module)]
+
+
+def parameters_in(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
+    """With their paths. Unlike `named_parameters`, it runs no user's code."""
+    return ((x.name, x.value) for x in registered_below(modules) if x.role == "parameter")
+
+
+def registered_below(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Variable]:
+    """Each member once, under the first module that has it.
+
+    Variables come in the order in which they were made. So a layer that a model was built from
+    keeps its own name, and what `for m in model` has left behind does not.
+    """
+    seen = set()
+    for name, root in modules:
+        waiting = deque([Variable(name, root)])
+        while waiting:
+            module = waiting.popleft()
+            if id(module.value) in seen:
+                continue
+            seen.add(id(module.value))
+            for member in _registered_in(module):
+                if member.value is None:
+                    continue
+                if member.role == "module":
+                    waiting.append(member)
+                else:
+                    yield member
 
 
 def is_tensor(value: object) -> bool:

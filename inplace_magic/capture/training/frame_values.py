@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.evidence import variables
-from inplace_magic.capture.evidence.variables import MAX_ITEMS, Namespace, is_tensor
+from inplace_magic.capture.evidence.variables import MAX_ITEMS, Namespace, is_tensor, parameters_in
 from inplace_magic.capture.torch_api.frames import members_of
-from inplace_magic.capture.training.parameters import ParameterIndex, parameters_in, parameters_of
+from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
 from inplace_magic.trace import GroupValue, OwnerValue, TensorValue, Value
 
 MAX_OBJECTS = 20_000

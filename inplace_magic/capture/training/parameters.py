@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from inplace_magic.capture.evidence import variables
 from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_OBJECTS
-from inplace_magic.capture.evidence.variables import Namespace
-from inplace_magic.capture.torch_api.frames import members_of
+from inplace_magic.capture.evidence.variables import Namespace, parameters_in
 
 
 class ParameterIndex:
@@ -126,21 +124,3 @@ def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dic
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
-
-
-def parameters_in(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
-    """With their paths, shortest first. Unlike `named_parameters`, it runs no user's code."""
-    waiting = deque(modules)
-    seen = set()
-    while waiting:
-        path, module = waiting.popleft()
-        if id(module) in seen:
-            continue
-        seen.add(id(module))
-        members = members_of(module)
-        for name, parameter in members.parameters.items():
-            if parameter is not None:
-                yield f"{path}.{name}", parameter
-        for name, child in members.modules.items():
-            if child is not None:
-                waiting.append((f"{path}.{name}", child))

@@ -18,13 +18,18 @@ from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.training.flow_log import FlowLog
 from inplace_magic.capture.training.frame_values import values_in
 from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
-from inplace_magic.trace import GraphOp, Parameters, Snapshot, TensorValue, Values
+from inplace_magic.trace import Flows, GraphOp, Parameters, Snapshot, TensorValue, TorchCall, Values
 
 MAX_NODES = 50_000
 
 
-def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snapshot:
-    """`broken` are the nodes that cannot be run as they are. The flows are those after `since`."""
+def take(
+    ended: EngineRun, broken: set[Node], by_hand: list[TorchCall], log: FlowLog, since: int
+) -> Snapshot:
+    """`broken` are the nodes that cannot be run as they are. The flows are those after `since`.
+
+    `by_hand` are the calls whose weights have been overwritten, and not by an optimizer.
+    """
     backward, calls = ended.outermost, ended.calls
     behind = _with_inner_nodes_placed(ended.graph)
     index = log.parameters
@@ -44,10 +49,31 @@ def take(ended: EngineRun, broken: set[Node], log: FlowLog, since: int) -> Snaps
         return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
 
     values = _frame_values(backward, calls, index, describe)
-    optimizers = every_optimizer(index)
     log.name_new()
+    flows = log.flows(since)
+    # The same lines run the target networks whose turn has not come yet.
+    stacks = set(map(_lines_of, by_hand))
+    copies = [op.parameters for op in ops if op.call and _lines_of(op.call) in stacks]
+    optimizers = _in_use(every_optimizer(index), frozenset().union(*copies), flows)
     earlier = tuple(lines.locate(call) for call in log.recent if call is not backward)
-    return Snapshot(ops, values, optimizers, earlier, log.flows(since))
+    return Snapshot(ops, values, optimizers, earlier, flows)
+
+
+def _lines_of(call: TorchCall) -> tuple[tuple[str, int, object], ...]:
+    return tuple((place.filename, place.line, place.node) for place in call.source_frames)
+
+
+def _in_use(
+    optimizers: tuple[Parameters, ...], set_by_hand: Parameters, flows: Flows
+) -> tuple[Parameters, ...]:
+    """Less those of target networks, which get one from the class that they share with others.
+
+    Such a network is updated by hand, while others are stepped and its own optimizer is not.
+    """
+    stepped = frozenset().union(*(step.updates for step in flows.steps))
+    if not stepped:
+        return optimizers
+    return tuple(held for held in optimizers if held & stepped or not held & set_by_hand)
 
 
 def _with_inner_nodes_placed(behind: graph.NodeCalls) -> graph.NodeCalls:

@@ -122,7 +122,7 @@ class SliceLoop(TypedCause):
 def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) -> SliceLoop | None:
     save = fault.saving.call
     for write in fault.writes:
-        if not (save and save.loops & write.call.loops and writes_a_slice(write.call)):
+        if not (save and _share_a_loop(save, write.call, fault) and writes_a_slice(write.call)):
             continue
         if _is_new_in_each_iteration(write.call, filled):
             continue
@@ -132,6 +132,14 @@ def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) ->
                 return SliceLoop(write.call, filled, statement.value)
         return SliceLoop(write.call, filled, None)
     return None
+
+
+def _share_a_loop(save: TorchCall, write: TorchCall, fault: Overwritten) -> bool:
+    """The training loop does not count, if one of its iterations holds the whole fault."""
+    loops = save.loops & write.loops
+    if fault.needed and not save.differing_iterations(write):
+        loops -= fault.needed.loops
+    return bool(loops)
 
 
 def _is_new_in_each_iteration(write: TorchCall, name: str | None) -> bool:
@@ -182,7 +190,7 @@ def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
     calls = [write.call for write in fault.writes]
     if not calls:
         return None
-    if fault.intact and fault.tensor and fault.tensor.is_view and all(map(writes_a_slice, calls)):
+    if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
         return OtherSlice()
     if all(call.op in _SHAPE_ONLY for call in calls):
         return SameValues(calls[0].op)

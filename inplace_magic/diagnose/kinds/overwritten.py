@@ -49,6 +49,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         if older is not None or early_step is not None:
             retained_by = older.retained_by if older else None
             older_cause = loops.older_graph_cause(graph, retained_by, fault.needed, older)
+        if early_step and early_step.by_optimizer:
+            last_cause = None  # a step that has changed nothing yet will do so after its warm-up
         causes = [
             older_cause,
             early_step,

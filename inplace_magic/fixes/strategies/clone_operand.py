@@ -66,7 +66,7 @@ def _is_always_a_tensor(save: Save, operand: ast.expr) -> bool:
     """It was one on the pass that saved it. On another it could be None, or a number."""
     node = save.node
     if isinstance(node, ast.Call):
-        is_method = syntax.receiver(node) and syntax.called(node) == save.call.op
+        is_method = syntax.receiver(node) and save.call.is_called_by_name
         if operand is syntax.receiver(node) or (not is_method and operand in node.args[:1]):
             return True
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):

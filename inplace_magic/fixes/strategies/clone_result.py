@@ -72,7 +72,7 @@ def _writes_before_returning(save: Save) -> bool:
 
 def _may_be_an_alias(save: Save, node: ast.expr) -> bool:
     """Where the callee is an `nn.Identity` on some passes, the write reaches its argument."""
-    if not isinstance(node, ast.Call) or syntax.called(node) == save.call.op:
+    if not isinstance(node, ast.Call) or save.call.is_called_by_name:
         return False
     given = [ast.unparse(each) for argument in node.args for each in sharing.origins(argument)]
     scope = save.document.index.scope_of(node)

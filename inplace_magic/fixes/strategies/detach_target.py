@@ -18,7 +18,7 @@ from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.quantities import listed
 from inplace_magic.trace import TensorValue, Values
 
-_NO_OPTIMIZER = "No step learns anything else, since no optimizer has the parameters that made it."
+_NO_OPTIMIZER = "No step learns anything else, since none updates the parameters that made it."
 
 
 def repair(target: ConstantTarget) -> Choice | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from inplace_magic.code import syntax
+from inplace_magic.code.imports import path_of
 from inplace_magic.code.source import Document
 from inplace_magic.code.value_flow import ValueFlow
 from inplace_magic.fixes import changes
@@ -20,7 +21,7 @@ _WANT_NO_GRAPH = {
     *("numpy", "tolist", "append", "extend", "insert", "add", "update", "setdefault", "deepcopy"),
     *("tensor", "Tensor", "FloatTensor", "full", "range", "round", "isinstance"),
 }
-_OUTSIDE_TORCH = ("math.", "np.", "numpy.", "plt.", "json.")
+_OUTSIDE_TORCH = ("math.", "numpy.", "matplotlib.", "json.")
 
 
 class Uncut(NamedTuple):
@@ -109,7 +110,7 @@ def _can_keep_its_graph(spot: _Spot) -> bool:
     flow = ValueFlow(spot.call.stack, ends=("item", "detach"))
     for call in flow.calls():
         name = syntax.called(call)
-        if name in _WANT_NO_GRAPH or ast.unparse(call.func).startswith(_OUTSIDE_TORCH):
+        if name in _WANT_NO_GRAPH or path_of(call.func).startswith(_OUTSIDE_TORCH):
             return False
         if syntax.is_in_place(call) and name != "requires_grad_":
             return False

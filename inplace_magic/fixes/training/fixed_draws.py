@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import effects, syntax
+from inplace_magic.code import effects
+from inplace_magic.code.imports import path_of
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.training import repeating
 from inplace_magic.fixes.training.forward_slice import ForwardSlice, Part
@@ -18,7 +19,9 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     """Its only random call, if that owes nothing to the results that are made anew."""
     place, statement = found.place, part.statement
     calls = effects.calls_in(statement)
-    draws = [each for each in calls if syntax.is_package(each.func) and repeating.is_random(each)]
+    draws = [
+        call for call in calls if path_of(call.func) and repeating.is_random(place.origin, call)
+    ]
     if len(draws) != 1 or statement.lineno != statement.end_lineno:
         return None
     (draw,) = draws

@@ -129,11 +129,7 @@ class ForwardSlice:
             self.place.before
         )
         takes_it = effects.any_within(effects.reads(statement), renewed)
-        return (
-            is_earlier
-            and takes_it
-            and repeating.is_a_distribution(self.place.origin, statement.value)
-        )
+        return is_earlier and takes_it and repeating.is_a_distribution(statement.value)
 
     def _missing_for(self, part: Part, variable: str) -> Iterator[ast.stmt]:
         start = syntax.start(part.statement)

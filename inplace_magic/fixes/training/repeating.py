@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
+from inplace_magic.code.imports import path_of
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.places import BACKWARDS
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
 
-_RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|sample|dropout|gumbel|choice")
+# Torch's ops and methods that draw random numbers. A test compares them with torch's own tags.
+DRAWING = {
+    *("alpha_dropout", "bernoulli", "binomial", "cauchy", "dropout", "dropout1d", "dropout2d"),
+    *("dropout3d", "exponential", "feature_alpha_dropout", "feature_dropout", "geometric"),
+    *("gumbel_softmax", "kaiming_normal", "kaiming_uniform", "log_normal", "multinomial"),
+    *("native_dropout", "normal", "poisson", "rand", "rand_like", "randint", "randint_like"),
+    *("randn", "randn_like", "random", "randperm", "rrelu", "rsample", "sample", "sample_n"),
+    *("trunc_normal", "uniform", "xavier_normal", "xavier_uniform"),
+}
 _PURE = {
     *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
     *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
@@ -39,8 +47,17 @@ class Behaviour:
         return not (self.is_random or self.stores)
 
 
-def is_random(call: ast.Call) -> bool:
-    return _RANDOM.search(syntax.called(call)) is not None
+def is_random(document: Document, call: ast.Call) -> bool:
+    """Whether it draws by itself. A user's function or layer does not, whatever it is called."""
+    path, name = path_of(call.func), syntax.called(call)
+    if path.startswith(("random.", "numpy.random.")):
+        return True
+    if name.rstrip("_") not in DRAWING:
+        return False
+    owner = syntax.receiver(call)
+    if path or owner is None:
+        return path.startswith("torch.")
+    return effects.dotted(owner) != "self" and not callees.definitions(document, name)
 
 
 def callees_of(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
@@ -67,7 +84,7 @@ def behaviour_of(
     for call in effects.calls_in(statement):
         if _builds_a_layer(call):
             return None
-        if call in seen or _only_computes(call, values) or is_a_distribution(document, call):
+        if call in seen or _only_computes(call, values) or is_a_distribution(call):
             continue
         definitions = callees.definitions(document, syntax.called(call))
         if not definitions:
@@ -80,14 +97,24 @@ def behaviour_of(
         if stored is None:
             return None
         stores |= stored
-    trees = [statement, *functions]
-    names = [syntax.called(call) for tree in trees for call in effects.calls_in(tree)]
-    names += [call.op for call in calls]
+    # The graph tells what the calls that it went through have done, and the source the rest.
+    others = [
+        x for tree in (statement, *functions) for x in effects.calls_in(tree) if x not in seen
+    ]
+    draws = [call for call in others if is_random(document, call)]
+    drawing_ops = [call for call in calls if _draws(call)]
     return Behaviour(
-        draws=len(list(filter(_RANDOM.search, names))),
+        draws=len(draws) + len(drawing_ops),
         updates_statistics=any(call.op == "batch_norm" for call in calls),
         stores=frozenset(stores),
     )
+
+
+def _draws(call: TorchCall) -> bool:
+    """The ops of a distribution's `rsample` only scale what it has drawn."""
+    within_torch = (place.function for place in call.stack if place.origin == "torch")
+    names = (name.rpartition(".")[2].rstrip("_") for name in (call.op, *within_torch))
+    return not DRAWING.isdisjoint(names)
 
 
 def can_be_called_again(document: Document, function: syntax.Function) -> bool:
@@ -96,7 +123,7 @@ def can_be_called_again(document: Document, function: syntax.Function) -> bool:
         calls = effects.calls_in(each)
         if _stored_by(each) != set() or _makes_a_leaf(each):
             return False
-        if any(map(is_random, calls)) or any(map(_builds_a_layer, calls)):
+        if any(is_random(document, call) or _builds_a_layer(call) for call in calls):
             return False
     return True
 
@@ -115,25 +142,11 @@ def _builds_a_layer(call: ast.Call) -> bool:
     """As `nn.Linear(4, 2)(x)` does, with new weights each time."""
     name = syntax.called(call)
     is_class = name[:1].isupper() and not name.endswith("Loss")
-    return is_class and f".{ast.unparse(call.func)}".endswith(f".nn.{name}")
+    return is_class and path_of(call.func).startswith("torch.nn.")
 
 
-def is_a_distribution(document: Document, call: ast.expr) -> bool:
-    """Whether it builds an object of `torch.distributions`, by whatever name that was imported."""
-    if not isinstance(call, ast.Call):
-        return False
-    if ast.unparse(call.func).startswith("torch.distributions."):
-        return True
-    root = effects.root_of(ast.unparse(call.func))
-    for each in callees.documents_beside(document):
-        for statement in each.tree.body if each.tree else ():
-            if not isinstance(statement, ast.Import | ast.ImportFrom):
-                continue
-            for alias in statement.names:
-                path = f"{getattr(statement, 'module', None) or ''}.{alias.name}".lstrip(".")
-                if (alias.asname or alias.name) == root and path.startswith("torch.distributions"):
-                    return True
-    return False
+def is_a_distribution(call: ast.expr) -> bool:
+    return isinstance(call, ast.Call) and path_of(call.func).startswith("torch.distributions.")
 
 
 def _jumps(statement: ast.stmt) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence.variables import parameters_in
 from inplace_magic.capture.torch_api.frames import members_of
-from inplace_magic.capture.training.parameters import parameters_in
 
 MAX_PARAMETERS = 10_000
 
