@@ -56,6 +56,7 @@ from inplace_magic.capture.torch_api.outside import (
     PATH_WRITERS,
     RENDEZVOUS,
     compiling_without_workers,
+    kept_iterator,
 )
 from inplace_magic.capture.torch_api.patches import Patches, Target
 from inplace_magic.capture.torch_api.plain_values import plain_values
@@ -76,6 +77,7 @@ __all__ = [
     "dropout_drawn_alike",
     "is_autograd_error",
     "is_checking",
+    "kept_iterator",
     "leaves_behind",
     "memory_of",
     "named_tensors",

@@ -122,8 +122,10 @@ class ObservedRun:
         """The effect of compiled code, which shows only in the error that it raises."""
         if not (failure and failure.was_refused and self._order.scratch):
             return ""
-        where = f"line {failure.line[1]} of {failure.label}" if failure.line else "compiled code"
-        return f"where the system refused {where} a write or a connection"
+        refusal = "where the system refused a compiled library's write or connection"
+        return (
+            f"at line {failure.line[1]} of {failure.label}, {refusal}" if failure.line else refusal
+        )
 
     def _keep_trace(self, trace: Trace) -> None:
         self.result.trace = trace

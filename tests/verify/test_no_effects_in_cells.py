@@ -99,7 +99,9 @@ def test_the_system_refuses_compiled_code_and_the_kernel_can_still_write(
     verify, run_cell, tmp_path
 ):
     fix = verify(FAULT + COMPILED)
-    assert fix.verdict == "verified" and "refused line 8 of the cell" in fix.verdict_reason
+    assert (
+        fix.verdict == "verified" and "line 8 of the cell, where the system" in fix.verdict_reason
+    )
     run_cell(COMPILED).raise_error()
     assert (tmp_path / "best.pt").read_text() == ""
 
@@ -159,6 +161,26 @@ def test_a_queue_that_a_thread_serves_is_neither_fed_nor_copied(verify, run_cell
     fix = verify(FAULT + "rows.put('best.pt'), rows.join()")
     run_cell("rows.put(os.devnull), server.join()").raise_error()
     assert fix.verdict == "verified" and "a thread or a process that was" in fix.verdict_reason
+
+
+def test_a_process_pool_from_before_stops_the_run_and_goes_on_working(verify, run_cell):
+    run_cell("""
+        from concurrent.futures import ProcessPoolExecutor
+        pool = ProcessPoolExecutor(1)
+        pool.submit(abs, 1).result()
+    """).raise_error()
+    fix = verify(FAULT + "with pool: pool.submit(os.remove, 'best.pt').result()")
+    run_cell("with pool: assert pool.submit(abs, -1).result(30) == 1").raise_error()
+    assert fix.verdict == "verified" and "a process that was running" in fix.verdict_reason
+
+
+def test_persistent_workers_are_left_to_the_users_loader(verify, run_cell):
+    run_cell("""
+        loader = torch.utils.data.DataLoader([1, 2], num_workers=1, persistent_workers=True)
+        list(loader)
+    """).raise_error()
+    assert_whole_run_verified(verify(FAULT + "assert len(list(loader)) == 2"))
+    run_cell("assert len(list(loader)) == 2\ndel loader").raise_error()
 
 
 def test_a_librarys_pool_is_confined_for_the_run_and_only_for_that(verify, run_cell, tmp_path):

@@ -142,7 +142,10 @@ def test_an_effect_before_the_fault_gives_no_verdict_and_its_line(verify):
 @needs_landlock
 def test_the_system_refuses_compiled_code(verify):
     fix = verify(IMPORTS + FAULT + COMPILED)
-    assert fix["verdict"] == "verified" and "refused line 12 of train.py" in fix["verdict_reason"]
+    assert (
+        fix["verdict"] == "verified"
+        and "line 12 of train.py, where the system" in fix["verdict_reason"]
+    )
 
 
 @pytest.mark.parametrize("how", ["spawn", "forkserver"])

@@ -1,4 +1,4 @@
-"""Where torch reaches a file or the network in compiled code, which no audit hook sees."""
+"""Where torch reaches a file or the network in compiled code, or keeps worker processes."""
 
 from __future__ import annotations
 
@@ -28,3 +28,8 @@ def compiling_without_workers() -> AbstractContextManager[object]:
 
     patched: AbstractContextManager[object] = config.patch(compile_threads=1)
     return patched
+
+
+def kept_iterator(loader: object) -> object:
+    """What holds a DataLoader's `persistent_workers`. With None there, it starts new ones."""
+    return vars(loader).get("_iterator")

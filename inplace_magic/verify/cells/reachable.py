@@ -13,14 +13,16 @@ import queue
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from IPython.core.interactiveshell import InteractiveShell
+from torch.utils.data import DataLoader
 
-from inplace_magic.capture import SHELL_NAMES
+from inplace_magic.capture import SHELL_NAMES, kept_iterator
 from inplace_magic.code import source
 from inplace_magic.code.running_code import codes_in
 from inplace_magic.verify.cells.caches import CACHED_FUNCTION
@@ -32,7 +34,7 @@ MISSING = object()
 MAX_OBJECTS = 2_000_000
 
 _SCALARS = (int, float, complex, str, bytes, bool, type(None), CodeType)
-_OUTSIDE = (logging.Logger, InteractiveShell)
+_OUTSIDE = (logging.Logger, InteractiveShell, Executor)  # the sandbox stands guard over these
 # These hold no values of the user's, so a copy can use the very same ones.
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), StandIn)
 _STATEFUL = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, MethodType)
@@ -104,6 +106,7 @@ class Reachable:
     wrapped_methods: list[Any] = field(default_factory=list)  # static and class methods
     thread_locals: list[Any] = field(default_factory=list)
     bound_methods: list[Any] = field(default_factory=list)  # such as a stored `log.append`
+    kept_workers: list[Any] = field(default_factory=list)  # the iterators that DataLoaders keep
     # By its id, each object with the variable through which it was first reached.
     objects: dict[int, tuple[Any, Variable | None]] = field(default_factory=dict)
 
@@ -149,6 +152,9 @@ class Reachable:
             if not _is_own_function(inspect.unwrap(value)):
                 return ()
             self.cached.append(value)
+        elif issubclass(kind, DataLoader):
+            if (iterator := kept_iterator(value)) is not None:
+                self.kept_workers.append(iterator)
         elif kind in (staticmethod, classmethod):
             self.wrapped_methods.append(value)
         elif issubclass(kind, threading.local):

@@ -167,9 +167,10 @@ class Snapshot:
         self, values: list[Any], reachable: Reachable, whole: Reachable
     ) -> tuple[Copier, list[Any]]:
         """`whole` knows the variables that lead to the objects, and so their names."""
-        stand_ins: dict[int, object] = {}
+        # A copy of a loader starts workers of its own.
+        stand_ins: dict[int, object] = dict.fromkeys(map(id, reachable.kept_workers))
         for method in reachable.bound_methods:
-            stand_ins[id(method)] = self._stand_in(method, whole, "it would act on the original")
+            stand_ins[id(method)] = self._stand_in(method, whole)  # it would act on the original
         while True:
             copier = Copier(reachable, stand_ins, {})  # a failed one has half-built objects
             try:
@@ -182,16 +183,16 @@ class Snapshot:
                 if not open_now:
                     raise Unverifiable(f"the starting state cannot be copied: {error}") from None
                 culprit = open_now[-1 if len(stand_ins) < MOST_SINGLE_STAND_INS else 0]
-                stand_ins[id(culprit)] = self._stand_in(culprit, whole, str(error))
+                stand_ins[id(culprit)] = self._stand_in(culprit, whole)
 
-    def _stand_in(self, original: object, whole: Reachable, why: str) -> StandIn:
+    def _stand_in(self, original: object, whole: Reachable) -> StandIn:
         _, variable = whole.objects.get(id(original), (None, None))
         name = f"a `{type(original).__name__}`"
         if variable is not None and variable.get() is original:
             name = str(variable)
         elif variable is not None:
             name += f" in {variable}"
-        reason = f"the cell needs {name}, which cannot be copied: {why}"
+        reason = f"the cell needs {name}, which cannot be copied. Make it in the checked cell"
         return StandIn(type(original), reason, self._doubts)
 
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 from inplace_magic.verify.processes import jobs
 from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.runs import Unverifiable
-from inplace_magic.verify.sandbox.workspace import OFFLINE, SECONDS_TO_END, Scratch, Workspace
+from inplace_magic.verify.sandbox.workspace import SECONDS_TO_END, SWITCHES, Scratch, Workspace
 from inplace_magic.verify.values.side_values import MOST_PRINTED
 
 GRACE_SECONDS = 10  # for a rerun that has replied to clean up after itself
@@ -52,7 +52,7 @@ def run_unseen(job: Job, workspace: Workspace, cwd: Path, seconds: float) -> Rep
         environment["PYTHONHASHSEED"] = "0"
     scratch = job.order.scratch
     if scratch:
-        environment |= scratch.temporary_folders | OFFLINE
+        environment |= scratch.temporary_folders | SWITCHES
     with (
         _prepared(job, workspace) as (command, folder),
         (folder / "output").open("w+b") as output,

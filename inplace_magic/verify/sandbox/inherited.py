@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import importlib
 import io
 import logging
 import multiprocessing.connection
@@ -41,7 +42,12 @@ _MOST_DESCRIPTORS = 1024
 
 
 def substitutes() -> dict[Target, Substitute]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("joblib")
     found: dict[Target, Substitute] = {
+        # It keeps one pool for the whole process, which would not survive being stopped.
+        Target("joblib.parallel", "effective_n_jobs", "LokyBackend"): lambda *_, **_named: 1,
+        Target("concurrent.futures.process", "shutdown", "ProcessPoolExecutor"): _end_own_pool,
         Target("logging", "handle", "Logger"): _nothing,
         Target("logging", "close", "FileHandler"): _nothing,
         Target("atexit", "register"): _register_at_exit,
@@ -144,6 +150,11 @@ def _shut_down(
 ) -> None:
     if pool in run.pools:
         shut_down(run.pools.pop(pool), *args, **more)
+
+
+def _end_own_pool(run: Confinement, end: Function, pool: Any, /, *args: Any, **more: Any) -> None:
+    if id(pool) not in run.inherited:
+        members.calling_back(lambda: end(pool, *args, **more))()
 
 
 def _end_pools(run: Confinement) -> None:

@@ -14,10 +14,11 @@ from inplace_magic.quantities import counted
 # For a run to end by itself, once one of its threads or workers has been stopped.
 SECONDS_TO_END = 10
 # Only for a new process: a library that read one of these in a kernel would stay switched off.
-OFFLINE = {
+SWITCHES = {
     "WANDB_MODE": "disabled",
     "WANDB_DISABLE_GIT": "true",
     "HF_HUB_OFFLINE": "1",
+    "JOBLIB_MULTIPROCESSING": "0",  # its workers would not be confined
     "NO_ALBUMENTATIONS_UPDATE": "1",
 }
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")

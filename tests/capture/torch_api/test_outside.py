@@ -64,3 +64,10 @@ def test_inductor_can_be_told_to_start_no_workers():
         with outside.compiling_without_workers():
             assert config.compile_threads == 1
         assert config.compile_threads == 4
+
+
+@pytest.mark.slow
+def test_a_loader_keeps_an_iterator_only_for_persistent_workers():
+    loader = torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True)
+    assert outside.kept_iterator(loader) is None
+    assert iter(loader) is outside.kept_iterator(loader)
