@@ -191,6 +191,21 @@ def test_a_librarys_pool_is_confined_for_the_run_and_only_for_that(verify, run_c
     assert not (tmp_path / "best.pt").exists()
 
 
+@pytest.mark.parametrize(
+    ("effect", "verdict"),
+    [("open('log.csv', 'w')", "verified"), ("os.system('rm log.csv')", "not-run")],
+)
+def test_the_copying_itself_changes_nothing(verify, run_cell, effect, verdict):
+    run_cell(f"""
+        class Log:
+            def __setstate__(self, state):
+                {effect}
+        log = Log()
+        log.rows = 0
+    """).raise_error()
+    assert verify("log.rows = 1\n" + FAULT).verdict == verdict
+
+
 def test_a_copys_finalizer_deletes_nothing(verify, run_cell, tmp_path):
     run_cell("""
         class Owner:

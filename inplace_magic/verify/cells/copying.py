@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from types import BuiltinMethodType, FunctionType
@@ -14,6 +15,10 @@ from torch import Tensor, nn
 
 from inplace_magic.verify.cells import caches
 from inplace_magic.verify.cells.reachable import MISSING, Reachable
+from inplace_magic.verify.sandbox.confining import confined_in_kernel
+from inplace_magic.verify.sandbox.workspace import Workspace
+
+_COPY_HOOKS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
 class Copier:
@@ -101,6 +106,20 @@ class Copier:
                     if name not in attributes and not callable(attribute):
                         attributes[name] = copy.deepcopy(attribute, memo)
         return twin
+
+
+@contextlib.contextmanager
+def confined_if_needed(reachable: Reachable) -> Iterator[None]:
+    """A class's own way of being copied can open its log anew, or connect to its server."""
+    kinds = {type(value) for value, _ in reachable.objects.values()}
+    hooks = (getattr(kind, name, None) for kind in kinds for name in _COPY_HOOKS)
+    packages = {str(x.__module__).partition(".")[0] for x in hooks if type(x) is FunctionType}
+    with contextlib.ExitStack() as undo:
+        if packages - {"torch", *sys.stdlib_module_names}:
+            scratch = undo.enter_context(Workspace.made(allows_effects=False)).for_next_run()
+            assert scratch is not None
+            undo.enter_context(confined_in_kernel(scratch))
+        yield
 
 
 def disarm(twins: list[object]) -> None:

@@ -18,7 +18,12 @@ from torch import Tensor
 
 from inplace_magic.capture import memory_of
 from inplace_magic.verify.cells import settings
-from inplace_magic.verify.cells.copying import Copier, disarm, objects_in_copy_at
+from inplace_magic.verify.cells.copying import (
+    Copier,
+    confined_if_needed,
+    disarm,
+    objects_in_copy_at,
+)
 from inplace_magic.verify.cells.figures import figures_set_aside
 from inplace_magic.verify.cells.reachable import (
     MISSING,
@@ -30,6 +35,7 @@ from inplace_magic.verify.cells.reachable import (
 from inplace_magic.verify.cells.spilled import SpilledTensors, spillable
 from inplace_magic.verify.cells.stand_in import StandIn
 from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.sandbox.members import Stopped
 
 # Each object that cannot be copied costs a fresh start. After this many, whole variables give way.
 MOST_SINGLE_STAND_INS = 16
@@ -152,7 +158,8 @@ class Snapshot:
     def _keep(self, variables: list[Variable], whole: Reachable) -> None:
         values = [variable.get() for variable in variables]
         reachable = Reachable.of(values, through_variables=False)
-        with figures_set_aside():  # the copy of an open figure would open too
+        # The copy of an open figure would open too.
+        with figures_set_aside(), confined_if_needed(reachable):
             copier, copied = self._copy(values, reachable, whole)
         self._variables += variables
         self._values += copied
@@ -177,7 +184,7 @@ class Snapshot:
                 copied = copier.copies(values)
                 self._finalized += copier.finalized()
                 return copier, copied
-            except Exception as error:
+            except (Exception, Stopped) as error:
                 disarm(copier.finalized())
                 open_now = [x for x in objects_in_copy_at(error) if id(x) in reachable.objects]
                 if not open_now:
