@@ -360,7 +360,7 @@ def test_a_step_that_an_interrupt_has_cut_short_leaves_grad_mode_on():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_locals.get("args") == (True,):
+        if event == "call" and any(x is True for x in frame.f_locals.get("args", ())):
             raise KeyboardInterrupt
 
     with torch.enable_grad():

@@ -1,8 +1,10 @@
 """Programs that start processes of their own: `mp.spawn`, and DataLoader workers."""
 
+import glob
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -56,11 +58,10 @@ def launch(function, nprocs=1):
 
 def check(folder, program, *flags):
     (folder / "train.py").write_text(program)
-    (folder / "scratch").mkdir()
-    environment = LOOPBACK | {"TMPDIR": str(folder / "scratch")}
     words = [*flags, "--json", "r.json", "train.py", "checked"]
-    done = run(COMMAND, *words, cwd=folder, env=environment)
-    assert not list(folder.glob("scratch/autograd-check-*"))
+    with tempfile.TemporaryDirectory() as scratch:  # short enough for a worker's socket
+        done = run(COMMAND, *words, cwd=folder, env=LOOPBACK | {"TMPDIR": scratch})
+        assert not glob.glob("autograd-check-*", root_dir=scratch)
     return done
 
 
@@ -155,5 +156,5 @@ if __name__ == "__main__":
 """
     done, methods = check(tmp_path, program), len(multiprocessing.get_all_start_methods())
     assert (done.returncode, done.stdout) == (0, f"{5.0 * methods}\n"), done.stderr
-    assert done.stderr.count("autograd-check:") == 1
+    assert done.stderr.count("autograd-check: no") == 1
     assert read_report(tmp_path / "r.json")["backwards"] == 3 * methods

@@ -44,7 +44,7 @@ def test_opens_a_report_its_data_and_its_file_alike(tmp_path):
         (b"\xff\xfe\xfd", "damaged"),
         (b"[]", "not an inplace-magic report"),
         (b'{"format": 1, "sources": {}, "findings": [{"kind": 3}]}', "damaged"),
-        (b'{"format": 3, "sources": {}, "findings": []}', "upgrade"),
+        (b'{"format": 4, "sources": {}, "findings": []}', "upgrade"),
     ],
 )
 def test_refuses_a_damaged_or_newer_file(tmp_path, content, refusal):

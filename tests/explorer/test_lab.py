@@ -678,3 +678,23 @@ def test_apply_notices_an_edit_of_a_line_that_is_not_stored(lab):
     action(root, "apply").click()
     expect(root).to_contain_text("has been edited since this check")
     assert lab.text(0) == edited
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_copy_of_a_move_has_the_lines_between_or_says_that_they_are_missing(lab, stored):
+    setup = """\
+from inplace_magic.report import *
+text = "\\n".join(f"line{n}" for n in range(1, 13))
+fix = Fix("move", "structural", edits=(Edit("a", 2, 2, ""), Edit("a", 10, 10, "line10\\nline2")))
+finding = Finding("silent", "error", "oh", (Label("write", "a", 2),), (fix,))
+report = Report({"a": Source("a.py", text, "/a.py")}, (finding,))"""
+    lab.run(setup, f"inplace_magic.explore(report{'.to_dict()' * stored})")
+    expect(lab.widget.locator('[data-line="4"]')).to_be_visible()
+    expect(lab.widget.locator('[data-line="6"]')).to_have_count(int(not stored))
+    action(lab.widget, "copy").click()
+    expect(lab.widget).to_contain_text("Copied.")
+    between = (
+        ["<your own lines, which stay as they are>"] if stored else ["line5", "line6", "line7"]
+    )
+    copied = lab.page.evaluate("navigator.clipboard.readText()").split("\n")
+    assert copied == ["line3", "line4", *between, "line8", "line9", "line10", "line2"]

@@ -7,6 +7,7 @@ import pytest
 
 from inplace_magic import Report
 from inplace_magic.magic import POINTER
+from inplace_magic.render.excerpts import for_storing
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import render_page
 from inplace_magic.render.payload.builder import PayloadBuilder
@@ -42,13 +43,13 @@ def command(folder, text, *flags):
     return run(sys.executable, "-m", "inplace_magic", *flags, "train.py", cwd=folder)
 
 
-@pytest.mark.parametrize(("body", "number"), [(STARVING["detach"][1], 1), (RAISING["detach"], 2)])
-def test_only_an_error_needs_format_2(check_loss, body, number):
+@pytest.mark.parametrize("body", [STARVING["detach"][1], RAISING["detach"]])
+def test_a_warning_and_an_error_can_be_stored_and_read(check_loss, body):
     report = check_loss(body)
     data = json.loads(json.dumps(report.to_dict()))
     validate(data)
-    assert data["format"] == number
-    assert Report.from_dict(data) == report
+    assert data["format"] == 3
+    assert Report.from_dict(data) == for_storing(report)
 
 
 @pytest.mark.parametrize(

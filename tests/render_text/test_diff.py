@@ -10,7 +10,6 @@ from inplace_magic.render.diff import (
     chosen_edits,
     diff_lines,
     edit_file,
-    edited_stretch,
     patch,
     shown_diff,
 )
@@ -117,7 +116,6 @@ def test_a_move_is_shown_with_the_lines_that_it_passes_and_a_far_edit_apart():
         [("-", 1, "a"), (" ", 1, "b"), (" ", 2, "c"), ("+", 3, "a")],
         [("-", 9, "i"), ("+", 9, "x")],
     ]
-    assert edited_stretch(text, edits[:2]) == "b\nc\na"
 
 
 some_lines = st.lists(st.text("ab \x0c\u2028", min_size=1, max_size=3), max_size=5)

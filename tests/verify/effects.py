@@ -46,6 +46,8 @@ with tempfile.NamedTemporaryFile("w", dir="old", delete=False) as partial:
 os.replace(partial.name, "old/1.pt")
 remove("old/2.pt")
 assert glob.glob("old/*.pt") == ["old/1.pt"] and open("old/1.pt").read() == "whole"
+assert [path.name for path in pathlib.Path("old").glob("*.pt")] == ["1.pt"]
+assert pathlib.Path("runs/ones.npy") in pathlib.Path().glob("runs/ones.npy")
 shutil.copytree("old", "runs/copy")
 shutil.move("old", "older")
 assert not os.path.exists("old") and open("older/deep/3.pt").read() == "precious\\n"

@@ -7,6 +7,7 @@ import errno
 import importlib
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,9 @@ def substitutes() -> dict[Target, Substitute]:
         found[Target("os", name)] = _located(FileView.to_change)
     for name in ("mkdir", "mkfifo", "mknod"):
         found[Target("os", name)] = _located(FileView.to_create)
+    if sys.version_info[:2] == (3, 13):  # whose `Path.glob` keeps these in a class
+        for name in ("scandir", "lstat"):
+            found[Target("glob", name, "_StringGlobber")] = found[Target("os", name)]
     if os.name == "nt":  # where these do not call `os.stat`
         for name in ("exists", "isdir", "isfile"):
             found[Target("os.path", name)] = _located(FileView.to_read)
