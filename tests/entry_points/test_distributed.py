@@ -47,6 +47,8 @@ group = dist.group.WORLD
 def save():
     collectives = group._get_sequence_number_for_group()
     pathlib.Path(f"{sys.argv[1]}{rank}").write_text(f"{bits} {collectives}")
+    # Gloo's thread needs the GIL to drop the last collective, and aborts if Python is ending.
+    dist.barrier()
     dist.destroy_process_group()
 atexit.register(save)
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import gc
 import inspect
 import linecache
 import warnings
@@ -84,8 +85,11 @@ class CellRerunner(Rerunner):
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             self._start.move_to_disk(self._workspace.folder / "start")
             order = replace(order, scratch=self._workspace.for_next_run())
-            # Around the copies too, whose finalizers run when they are dropped.
-            confine_names = order.scratch and undo.enter_context(confined_in_kernel(order.scratch))
+            confine_names = None
+            if order.scratch:  # around the copies too, whose finalizers run when they are dropped
+                confine_names = undo.enter_context(confined_in_kernel(order.scratch))
+            else:
+                undo.callback(gc.collect)  # or these copies would last into the next run
             doubts = undo.enter_context(self._start.staged())
             if confine_names:
                 confine_names(self._start.namespace)

@@ -36,7 +36,6 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
 
     It gives a function for a namespace that is filled later, and has names such as `remove`.
     """
-    gc.collect()  # the user's own garbage must be able to close its files
     run = Confinement(scratch, FileView(scratch), is_in_kernel=True)
     with contextlib.ExitStack() as undo:
         undo.callback(_set_environment, dict(os.environ))
@@ -47,8 +46,11 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
             vars(hub)["HF_HUB_OFFLINE"] = True
         undo.enter_context(compiling_without_workers())
         undo.enter_context(inherited.set_aside(run))
+        # The user's own garbage must be able to close its files, so it is left for later.
+        undo.callback(gc.unfreeze)
+        gc.freeze()
         gates = _confine(run, inherited.substitutes(), undo)
-        undo.callback(gc.collect)  # and the run's garbage must not be
+        undo.callback(gc.collect)  # the run's garbage must not be able to
 
         def confine_names(namespace: dict[str, Any]) -> None:
             for name, value in namespace.items():
