@@ -360,7 +360,11 @@ def test_a_step_that_an_interrupt_has_cut_short_leaves_grad_mode_on():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
 
     def profile(frame, event, argument):
-        if event == "call" and any(x is True for x in frame.f_locals.get("args", ())):
+        if (
+            event == "call"
+            and frame.f_locals.get("func") is torch._C._set_grad_enabled
+            and frame.f_locals["args"][0]
+        ):
             raise KeyboardInterrupt
 
     with torch.enable_grad():
@@ -368,3 +372,12 @@ def test_a_step_that_an_interrupt_has_cut_short_leaves_grad_mode_on():
             sys.setprofile(profile)
             optimizer.step()
         assert torch.is_grad_enabled()
+
+
+def test_the_line_tracer_outlives_its_own_stop():
+    with inplace_magic.check(deep=True):
+        gate = torch.ones(2, requires_grad=True).sigmoid()
+        gate.detach().numpy()
+        tracer = weakref.ref(sys.gettrace())
+        del gate
+        assert sys.gettrace() is None and tracer() is not None

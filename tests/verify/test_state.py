@@ -242,6 +242,7 @@ def test_it_takes_at_most_eight_times_an_activations_memory(tmp_path):
 
 def test_at_most_one_more_copy_of_the_tensors_is_held(run_cell, check_cell, monkeypatch):
     def measure():
+        gc.unfreeze()  # or the tensors from before an extra run would not be listed
         tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
         storages = [x.untyped_storage() for x in tensors if x.layout is torch.strided]
         sys.copies.append(len({x._cdata for x in storages if x.nbytes() == 4 * 12_345}))
@@ -255,6 +256,7 @@ def test_at_most_one_more_copy_of_the_tensors_is_held(run_cell, check_cell, monk
         def tick():
             part.add_(1)
             assert same[1, 0] == weight[5] == part[0] >= 1
+            assert weight.untyped_storage().resizable()
             sys.measure()
     """).raise_error()
     fix = check_cell(FAULT, "--verify").errors[0].fixes[0]

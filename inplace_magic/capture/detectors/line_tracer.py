@@ -29,6 +29,9 @@ class LineTracer:
         self._thread = threading.get_ident()
         self._line_starts: dict[int, int] = {}  # for each traced frame, where its line began
         self._used_threads = False  # a thread can have written and ended within one line
+        # Python 3.11 only borrows a trace function while it calls it. If a finalizer runs just
+        # then and stops the tracing, a bound method with no other holder is used after it is freed.
+        self._trace_call, self._trace_line = self._on_call, self._on_line
 
     def start(self) -> bool:
         """False if another trace function is in the way."""
@@ -39,9 +42,9 @@ class LineTracer:
         self.is_on = True
         for frame in outward_from(calling_frame(), self._boundary):
             if _is_traced(frame):
-                frame.f_trace = self._on_line
+                frame.f_trace = self._trace_line
                 self._line_starts[id(frame)] = frame.f_lasti
-        sys.settrace(self._on_call)
+        sys.settrace(self._trace_call)
         return True
 
     def stop(self) -> None:
@@ -81,7 +84,7 @@ class LineTracer:
         caller = _innermost_traced(frame.f_back)
         if caller is not None:
             self._after_line(caller, caller.f_lasti)
-        return self._on_line
+        return self._trace_line
 
     def _on_line(self, frame: FrameType, event: str, _argument: Any) -> Any:
         started = self._line_starts.pop(id(frame), None)
@@ -91,7 +94,7 @@ class LineTracer:
             return None
         if event != "return":
             self._line_starts[id(frame)] = frame.f_lasti
-        return self._on_line
+        return self._trace_line
 
 
 for _method in (LineTracer._on_call, LineTracer._on_line):

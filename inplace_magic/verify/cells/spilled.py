@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +27,15 @@ class SpilledTensors:
 
     def loaded(self) -> dict[int, Tensor]:
         """A new copy of the values, by the ids of the empty tensors. Views share one storage."""
-        values = torch.load(self._path, weights_only=True)
+        values = torch.load(self._path, map_location=_resizable, weights_only=True)
         return dict(zip(map(id, self._tensors), values, strict=True))
+
+
+def _resizable(loaded: Any, device: str) -> Any:
+    """A loaded storage is not, which would fail `resize_` and pass for one that NumPy shares."""
+    storage = torch.UntypedStorage(loaded.nbytes(), device=device)
+    storage.copy_(loaded)
+    return storage
 
 
 def spillable(wanted: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
