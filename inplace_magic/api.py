@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 
 from inplace_magic.options import Options
@@ -26,10 +25,7 @@ def check(
     if callable(deep):
         raise TypeError("as a decorator, check needs its brackets: @check()")
     keywords = {"deep": deep, "keep_going": keep_going, "eager": eager, "ignore": ignore}
-    options = Options().updated(keywords)
-    for doubt in options.doubts():
-        warnings.warn(doubt, stacklevel=2)
-    return Watcher(options)
+    return Watcher(Options().updated(keywords))
 
 
 def last_report() -> Report | None:

@@ -26,19 +26,21 @@ def _switch(help_text: str) -> dict[str, Any]:
     return {"action": "store_true", "help": help_text}
 
 
-def _doubt_about(name: str) -> str | None:
-    """Why this name for `ignore` is plainly a mistake, if it is."""
-    if not name.strip():
-        return f"{name!r} is blank, and not a module's name, such as package.ema"
-    if name.endswith(".py") or _FILE_PATH.match(name):
-        return f"{name!r} looks like a file, and not a module's name, such as package.ema"
-    return None
-
-
 def _name_in_flag(name: str) -> str:
-    if doubt := _doubt_about(name):
-        raise argparse.ArgumentTypeError(doubt)
+    try:
+        _check_is_a_name(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
     return name
+
+
+def _check_is_a_name(name: str) -> None:
+    if not name.strip():
+        raise ValueError(f"{name!r} is blank, and not a module's name, such as package.ema")
+    if name.endswith(".py") or _FILE_PATH.match(name):
+        raise ValueError(
+            f"{name!r} looks like a file, and not a module's name, such as package.ema"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +95,7 @@ class Options:
     def updated(self, keywords: Mapping[str, object]) -> Options:
         """These options, with switches overridden and names added to `ignore`.
 
-        Raises `TypeError` for an unknown keyword, or for a name that is not a string.
+        Raises `TypeError` or `ValueError` for an unknown keyword, or for what is no module's name.
         """
         changes: dict[str, Any] = {}
         for keyword, value in keywords.items():
@@ -102,13 +104,6 @@ class Options:
             else:
                 changes[keyword] = bool(value)
         return replace(self, **changes)
-
-    def doubts(self) -> list[str]:
-        """A warning for each name that a flag would refuse.
-
-        `check()` and the marker take any string, and programs that give them one must still run.
-        """
-        return [f"ignore: {doubt}" for doubt in map(_doubt_about, self.ignore) if doubt]
 
 
 KEYWORDS = {option.name: option.default for option in fields(Options)}
@@ -127,6 +122,7 @@ def _names(given: object) -> list[str]:
     for name in given:
         if not isinstance(name, str):
             raise TypeError("ignore takes the names of modules, such as 'mypackage.quantise'")
+        _check_is_a_name(name)
         names.append(name)
         # A module's path is spelled `nets['g']`, and a shell or the magic makes that `nets[g]`.
         quoted = _DICT_KEY.sub(lambda key: f"[{key[1] or key[2]!r}]", name)

@@ -75,11 +75,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if not _is_checked(item):
-        return
-    options = _options(item)  # a wrong marker is then an error of this test alone
-    for doubt in options.doubts():
-        item.warn(pytest.PytestWarning(doubt))
+    if _is_checked(item):
+        _options(item)  # a wrong marker is then an error of this test alone
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

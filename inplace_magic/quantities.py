@@ -1,5 +1,9 @@
 """Numbers as a reader wants them."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+
 
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
@@ -26,3 +30,7 @@ def listed(words: list[str]) -> str:
     if len(words) < 2:
         return "".join(words)
     return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def in_backticks(names: Iterable[str]) -> str:
+    return listed([f"`{name}`" for name in names])

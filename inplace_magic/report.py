@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from inplace_magic.traits import Kind, Traits, traits_of
@@ -88,6 +88,12 @@ class Fix:
     extra_bytes: int | None = None
     verdict_reason: str = ""
     largest_difference: float | None = None
+    assumption: str = ""  # the last sentence of `explanation`, until a run has shown it to hold
+    removes_write: bool = False  # as a maintainer would, where other edits add a clone
+
+    def proven(self) -> Fix:
+        explanation = self.explanation.removesuffix(self.assumption).rstrip()
+        return replace(self, explanation=explanation, assumption="")
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +152,7 @@ class Finding:
     loop: tuple[Moment, ...] = ()  # the forwards, backwards and steps that led to it, in order
     # For `silent`: how far off the saving op's gradient is, relative to the true one, if measured.
     gradient_error: float | None = None
+    why_no_edit: str = ""  # one sentence, where none of `fixes` has an edit
 
     @property
     def traits(self) -> Traits:

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from inplace_magic import diagnose, fixes
+from inplace_magic.diagnose import findings, groups, kinds
+from inplace_magic.fixes import joining
 from inplace_magic.own_faults import own_fault_note
 from inplace_magic.report import Fix, Report, Source
 from inplace_magic.trace import Fault, Trace
@@ -25,13 +26,13 @@ class UnprovenFixes:
 
 def report_from(trace: Trace) -> Report:
     """A fault of ours costs the report one finding, or one finding's fixes, and adds a note."""
-    return diagnose.assemble(trace, _diagnoses(trace))
+    return findings.assemble(trace, _diagnoses(trace))
 
 
 def report_to_verify(trace: Trace) -> tuple[Report, UnprovenFixes]:
     """The same report, and the further edits that verification may try."""
     diagnoses = _diagnoses(trace)
-    report = diagnose.assemble(trace, diagnoses)
+    report = findings.assemble(trace, diagnoses)
     by_finding = {}
     listed = [x for x in diagnoses if not x.accepted and x.finding.severity != "warning"]
     for index, diagnosis in enumerate(listed):
@@ -39,7 +40,7 @@ def report_to_verify(trace: Trace) -> tuple[Report, UnprovenFixes]:
             continue
         offered = {fix.edits for fix in diagnosis.finding.fixes}
         with _own_fault_as_note(trace):
-            every = fixes.suggest(diagnosis, trace, to_verify=True)
+            every = joining.suggest(diagnosis, trace, to_verify=True)
             by_finding[index] = tuple(x for x in every if x.edits and x.edits not in offered)
     edited = {edit.source for found in by_finding.values() for fix in found for edit in fix.edits}
     return report, UnprovenFixes(by_finding, {key: trace.documents[key].source for key in edited})
@@ -50,25 +51,28 @@ def is_error(fault: Fault, trace: Trace) -> bool:
     if fault.severity != "error":
         return False
     with _own_fault_as_note(trace):
-        return not diagnose.examine(fault, trace).is_accepted(trace.options)
+        return not kinds.examine(fault, trace).is_accepted(trace.options)
     return False
 
 
-def _diagnoses(trace: Trace) -> list[diagnose.Diagnosis]:
+def _diagnoses(trace: Trace) -> list[findings.Diagnosis]:
     examined = []
     for fault in trace.faults:
         with _own_fault_as_note(trace):
-            examined.append(diagnose.examine(fault, trace))
+            examined.append(kinds.examine(fault, trace))
     diagnoses = []
-    for group in diagnose.grouped(examined):
+    for group in groups.grouped(examined):
         with _own_fault_as_note(trace):
-            diagnoses.append(diagnose.explain(group, examined, trace))
+            diagnoses.append(findings.explain(group, examined, trace))
     return [_with_fixes(each, trace) for each in diagnoses]
 
 
-def _with_fixes(diagnosis: diagnose.Diagnosis, trace: Trace) -> diagnose.Diagnosis:
+def _with_fixes(diagnosis: findings.Diagnosis, trace: Trace) -> findings.Diagnosis:
     with _own_fault_as_note(trace):
-        finding = dataclasses.replace(diagnosis.finding, fixes=fixes.suggest(diagnosis, trace))
+        found = joining.suggest(diagnosis, trace)
+        finding = dataclasses.replace(diagnosis.finding, fixes=found)
+        if not any(fix.edits for fix in found):
+            finding = dataclasses.replace(finding, why_no_edit=joining.why_no_edit(diagnosis))
         return dataclasses.replace(diagnosis, finding=finding)
     return diagnosis
 

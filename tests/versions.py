@@ -3,14 +3,10 @@
 import pytest
 import torch
 
-from inplace_magic.capture.evidence.references import CAN_COUNT
 from inplace_magic.capture.torch_api.slots import SLOTS_ARE_OPEN
 
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
-)
-needs_reference_counts = pytest.mark.skipif(
-    not CAN_COUNT, reason="without exact reference counts, no edit removes a write"
 )
 needs_open_slots = pytest.mark.skipif(
     not SLOTS_ARE_OPEN, reason="this torch shows what a slot holds only by unpacking it"

@@ -45,7 +45,7 @@ class Check:
             monitor = Monitor(boundary)
         self._monitor = monitor
         self._log = FaultLog(
-            options, namespace, monitor.calls, monitor.backwards, monitor.flows, on_silent_fault
+            options, namespace, monitor.calls, monitor.backwards, monitor.ledger, on_silent_fault
         )
         self._log.reached_before = reached_before
         self._undo = contextlib.ExitStack()
@@ -131,7 +131,6 @@ def _shut_down(monitor: Monitor) -> None:
     bookmarks.remove_all()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
-    monitor.flows.parameters.forget_all()
     monitor.follower.close()
     monitor.mode = None
     if this_thread.monitor is monitor:

@@ -26,7 +26,7 @@ from inplace_magic.capture.saved.records import Saver
 from inplace_magic.capture.torch_api.modes import has_compiled
 from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.training import snapshot
-from inplace_magic.capture.training.flow_log import FlowLog
+from inplace_magic.capture.training.ledger import Ledger
 from inplace_magic.options import Options
 from inplace_magic.trace import Fault, FreedGraph, Overwritten, TorchCall, Trace
 
@@ -63,7 +63,7 @@ class FaultLog:
         namespace: Namespace,
         calls: CallRecorder,
         backwards: BackwardLog,
-        flows: FlowLog,
+        ledger: Ledger,
         listener: SilentFaultListener | None,
     ) -> None:
         self.trace = Trace(options)
@@ -75,7 +75,7 @@ class FaultLog:
         self.lock = threading.RLock()  # the threads that the checked code starts report here too
         self._calls = calls
         self._backwards = backwards
-        self._flows = flows
+        self._ledger = ledger
         self._listener = listener
         self._operations_before = calls.operations
         self._backwards_before = backwards.count
@@ -155,7 +155,7 @@ class FaultLog:
     def _close(self) -> Trace:
         trace = self.trace
         trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
-        trace.flows = self._flows.flows(since=self.began)
+        trace.flows = self._ledger.flows(since=self.began)
         trace.graph = self._builder.build()
         trace.documents = self._builder.documents
         trace.rank = _rank()
@@ -202,7 +202,7 @@ class FaultLog:
         met = (self._entries[x.key].fault for x in incidents if x.key in self._entries)
         by_hand = list(filter(None, map(_use_of_weight_set_by_hand, met)))
         self.trace.snapshots[ended.outermost.time] = snapshot.take(
-            ended, broken, by_hand, self._flows, since=self.began
+            ended, broken, by_hand, self._ledger, since=self.began
         )
 
     def _mark_box(self, entry: _Entry, saver: Saver) -> None:

@@ -39,4 +39,4 @@ def leaves_behind(outputs: Iterable[object]) -> list[Tensor]:
 
 def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:
     """The tensors in these variables, and in their containers and modules."""
-    return Names([namespace]).tensors
+    return [(str(name), tensor) for name, tensor in Names([namespace]).tensors]

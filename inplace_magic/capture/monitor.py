@@ -39,7 +39,7 @@ from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 from inplace_magic.capture.training.cuts.follower import Follower
-from inplace_magic.capture.training.flow_log import FlowLog
+from inplace_magic.capture.training.ledger import Ledger
 
 DETECTORS = (
     StaleVersion,
@@ -72,8 +72,8 @@ class Monitor:
         self.calls = CallRecorder(boundary, 0 if parent is None else tick())
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
-        self.flows = FlowLog(self._namespaces)
-        self.follower = Follower(self.calls, self._namespaces, self.choose_path)
+        self.ledger = Ledger(self._namespaces)
+        self.follower = Follower(self.calls, self.ledger, self.choose_path)
         self._services = Services(
             self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.follower
         )
@@ -126,7 +126,7 @@ class Monitor:
         for detector in self.detectors:
             detector.on_write(op, targets)
         if op.name in ("zero_", "_foreach_zero_"):
-            self.flows.note_zeroed(targets)
+            self.ledger.note_zeroed(targets)
         if len(targets) == 1:  # an edit can be offered only for such a call
             arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:

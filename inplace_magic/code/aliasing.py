@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,7 +18,6 @@ from inplace_magic.code.handling import Handling
 from inplace_magic.code.source import Document
 
 _DISPLAYS = ast.List | ast.Tuple | ast.Set | ast.Dict | flow.Comprehension
-_ADDS_ITEMS = {"append", "extend", "insert", "add", "update"}
 
 
 class Token(NamedTuple):
@@ -81,15 +79,18 @@ class Aliasing:
             not tokens.isdisjoint(state.escaped),
         )
 
-    def leaves_scope(self, value: ast.expr, *, besides: ast.AST | None = None) -> bool:
-        """Whether it is ever returned or kept, other than by the node `besides`."""
-        walk = self._walk
-        origins = {token.origin for token in walk.values.get(value, _NONE)}
-        return any(walk.exits[origin] - {besides} for origin in origins)
+    def lets_out(self, name: str) -> bool:
+        """Whether what this variable holds ever comes from outside the scope, or is kept there."""
+        walk, index = self._walk, self.document.index
+        bound = (syntax.value_of(binding, name) for binding in index.bindings(self.scope, name))
+        values = filter(None, (*bound, *index.uses(self.scope, name)))
+        origins = {token.origin for value in values for token in walk.values.get(value, _NONE)}
+        return not origins.isdisjoint({token.origin for token in walk.every_escape} | walk.outer)
 
-    def gets_a_name(self, value: ast.expr) -> bool:
-        """Whether a variable of this scope ever holds it."""
-        return not self._walk.named.isdisjoint(self._walk.values.get(value, _NONE))
+    def made_anew(self) -> set[str]:
+        """The variables that are sure to end with nothing of what any variable held at first."""
+        ended = self._walk.state.variables
+        return {x for x in ended if not any(isinstance(token.origin, str) for token in ended[x])}
 
     def as_callee(self, own: str | None = None) -> Handling:
         """What the function does with its arguments. `own` is a method's `self`."""
@@ -118,21 +119,19 @@ class _Walk:
         self.states: dict[ast.AST, State] = {}  # as a call or an assignment takes effect
         self.values: dict[ast.expr, Tokens] = {}
         self.outer: set[ast.AST] = set()  # reads of what lives outside the scope
-        self.exits: dict[ast.AST | str, set[ast.AST]] = defaultdict(set)  # by a token's origin
         self.every_escape: set[Token] = set()
         self.returned: set[Token] = set()
-        self.named: set[Token] = set()
         self._jumps: list[State] = []  # at each `break` and `continue` of the running loop
 
         given = syntax.every_parameter(self._scope)
         if isinstance(self._scope, ast.Module):
             given = list({each.id for each in ast.walk(self._scope) if isinstance(each, ast.Name)})
         self._captured = self._index.captured_in(self._scope)
-        self._state = State()
+        self.state = State()
         for name in given:
-            self._bind(name, frozenset({Token(name)}), self._scope)
+            self._bind(name, frozenset({Token(name)}))
         if isinstance(self._scope, ast.Lambda):
-            self._return(self._scope.body)
+            self.returned |= self._value(self._scope.body)
         else:
             self._block(self._scope.body)
 
@@ -149,14 +148,14 @@ class _Walk:
             case ast.AugAssign():
                 self._update(node)
             case ast.Return(value=ast.expr() as value):
-                self._return(value)
+                self.returned |= self._value(value)
             case ast.If():
                 self._value(node.test)
                 self._branches([node.body, node.orelse])
             case ast.For() | ast.AsyncFor() | ast.While():
                 self._loop(node)
             case ast.Break() | ast.Continue():
-                self._jumps.append(self._state)
+                self._jumps.append(self.state)
             case ast.With() | ast.AsyncWith():
                 for item in node.items:
                     tokens = self._value(item.context_expr)
@@ -166,22 +165,22 @@ class _Walk:
             case ast.Try() | ast.TryStar():
                 self._attempt(node)
             case ast.Match():
-                self._escape(self._value(node.subject), node)  # into the patterns' names
+                self._escape(self._value(node.subject))  # into the patterns' names
                 self._branches([[], *(case.body for case in node.cases)])
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self._escape(self._parts(node.args), node)
+                self._escape(self._parts(node.args))
             case ast.ClassDef():
                 pass
             case _:
                 self._parts(node)
 
     def _branches(self, blocks: list[list[ast.stmt]]) -> None:
-        before, after = self._state, State()
+        before, after = self.state, State()
         for block in blocks:
-            self._state = before
+            self.state = before
             self._block(block)
-            after |= self._state
-        self._state = after
+            after |= self.state
+        self.state = after
 
     def _attempt(self, node: ast.Try | ast.TryStar) -> None:
         """The body can stop after any statement."""
@@ -193,27 +192,21 @@ class _Walk:
     def _loop(self, node: flow.Loop) -> None:
         items = _NONE if isinstance(node, ast.While) else self._value(node.iter)
         inside = {each for statement in node.body for each in ast.walk(statement)}
-        outer_jumps, head = self._jumps, self._state
+        outer_jumps, head = self._jumps, self.state
         while True:
-            self._state, self._jumps = head, []
+            self.state, self._jumps = head, []
             if isinstance(node, ast.While):
                 self._value(node.test)
             else:
                 self._assign(node.target, items)
             self._block(node.body)
-            ended = functools.reduce(State.__or__, self._jumps, self._state)
+            ended = functools.reduce(State.__or__, self._jumps, self.state)
             following = head | _aged(ended, inside)
             if following == head:
                 break
             head = following
-        self._state, self._jumps = head, outer_jumps
+        self.state, self._jumps = head, outer_jumps
         self._branches([node.orelse, []])
-
-    def _return(self, value: ast.expr) -> None:
-        tokens = self._value(value)
-        self.returned |= tokens
-        for token in tokens:
-            self.exits[token.origin].add(value)
 
     def _assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
         self._value(value)
@@ -235,14 +228,14 @@ class _Walk:
         self._note_state(node)
         self._note_state(node.target)
         if isinstance(node.value, _DISPLAYS) or self._is_container(tokens, node.target):
-            self._add_items(tokens, added, node)
+            self._add_items(tokens, added)
         elif isinstance(node.target, ast.Name) and not tokens:  # a number so far
-            self._bind(node.target.id, frozenset({Token(node)}), node)
+            self._bind(node.target.id, frozenset({Token(node)}))
 
     def _assign(self, target: ast.expr, tokens: Tokens) -> None:
         match target:
             case ast.Name():
-                self._bind(target.id, tokens, target)
+                self._bind(target.id, tokens)
             case ast.Tuple() | ast.List():
                 for each in target.elts:
                     self._assign(each, tokens)
@@ -253,43 +246,39 @@ class _Walk:
                 self._value(target.slice)
                 self._note_state(target)
                 if not syntax.has_slice(target):  # or it is a tensor, which takes a copy
-                    self._add_items(whole, tokens, target)
+                    self._add_items(whole, tokens)
             case ast.Attribute():
                 self._value(target.value)
                 self._note_state(target)
-                self._escape(tokens, target)
+                self._escape(tokens)
 
-    def _bind(self, name: str, tokens: Tokens, at: ast.AST) -> None:
-        self._state = State({**self._state.variables, name: tokens}, self._state.escaped)
-        self.named |= tokens
+    def _bind(self, name: str, tokens: Tokens) -> None:
+        self.state = State({**self.state.variables, name: tokens}, self.state.escaped)
         if name in self._captured or self._index.is_declared(self._scope, name):
-            self._escape(tokens, at)
+            self._escape(tokens)
 
     def _is_container(self, tokens: Tokens, node: ast.expr) -> bool:
         """Whether this is a variable that can hold a list or a dict that was made here."""
         return isinstance(node, ast.Name) and any(isinstance(t.origin, _DISPLAYS) for t in tokens)
 
-    def _add_items(self, whole: Tokens, items: Tokens, at: ast.AST) -> None:
+    def _add_items(self, whole: Tokens, items: Tokens) -> None:
         containers = {token for token in whole if isinstance(token.origin, _DISPLAYS)}
         is_given = any(isinstance(t.origin, str) or t.origin in self.outer for t in whole)
-        if not containers or is_given or not containers.isdisjoint(self._state.escaped):
-            self._escape(items, at)
-        variables = dict(self._state.variables)
+        if not containers or is_given or not containers.isdisjoint(self.state.escaped):
+            self._escape(items)
+        variables = dict(self.state.variables)
         for name, held in variables.items():
             if not held.isdisjoint(containers):
                 variables[name] = held | items
-                self.named |= items
-        self._state = State(variables, self._state.escaped)
+        self.state = State(variables, self.state.escaped)
 
-    def _escape(self, tokens: Tokens, at: ast.AST) -> None:
-        self._state = State(self._state.variables, self._state.escaped | tokens)
+    def _escape(self, tokens: Tokens) -> None:
+        self.state = State(self.state.variables, self.state.escaped | tokens)
         self.every_escape |= tokens
-        for token in tokens:
-            self.exits[token.origin].add(at)
 
     def _note_state(self, node: ast.AST) -> None:
         earlier = self.states.get(node)
-        self.states[node] = self._state if earlier is None else earlier | self._state
+        self.states[node] = self.state if earlier is None else earlier | self.state
 
     def _value(self, node: ast.expr) -> Tokens:
         tokens = self._evaluate(node)
@@ -309,7 +298,7 @@ class _Walk:
                 return _NONE
             case ast.Name():
                 if self._index.is_local(self._scope, node.id):
-                    return self._state.variables.get(node.id, _NONE)
+                    return self.state.variables.get(node.id, _NONE)
                 self.outer.add(node)
                 return own
             case ast.Attribute():
@@ -339,10 +328,10 @@ class _Walk:
                 self._parts(node)
                 return _NONE
             case ast.Lambda():
-                self._escape(self._parts(node.args), node)
+                self._escape(self._parts(node.args))
                 return _NONE
             case ast.Yield() | ast.YieldFrom() | ast.Await():
-                self._escape(own | self._parts(node), node)
+                self._escape(own | self._parts(node))
                 self.returned |= own
                 return own
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
@@ -365,16 +354,16 @@ class _Walk:
         return frozenset({Token(node), *made_here})
 
     def _comprehension(self, node: flow.Comprehension) -> Tokens:
-        before = self._state.variables
+        before = self.state.variables
         for loop in node.generators:
             self._assign(loop.target, self._value(loop.iter))
             for condition in loop.ifs:
                 self._value(condition)
         items = self._value(node.value if isinstance(node, ast.DictComp) else node.elt)
-        variables = dict(self._state.variables)
+        variables = dict(self.state.variables)
         for name in (name for loop in node.generators for name in syntax.target_names(loop)):
             variables[name] = before.get(name, _NONE)
-        self._state = State(variables, self._state.escaped)
+        self.state = State(variables, self.state.escaped)
         return items
 
     def _call(self, node: ast.Call) -> Tokens:
@@ -389,8 +378,8 @@ class _Walk:
         self._note_state(node)
 
         owner = syntax.receiver(node)
-        if owner and syntax.called(node) in _ADDS_ITEMS and self._is_container(receiver, owner):
-            self._add_items(receiver, arguments, node)
+        if owner and syntax.called(node) in syntax.GROWING and self._is_container(receiver, owner):
+            self._add_items(receiver, arguments)
             return _NONE
         does = self._handlings.get(node) or handling.by_spelling(node)
         if does.is_method:
@@ -399,9 +388,9 @@ class _Walk:
             arguments |= receiver
         result = frozenset({Token(node)})
         if does.keeps_argument:
-            self._escape(arguments, node)
+            self._escape(arguments)
         if does.keeps_result:
-            self._escape(result, node)
+            self._escape(result)
         if out := syntax.keyword_of(node, "out"):
             result |= self.values[out.value]
         return result | arguments if does.returns_argument else result

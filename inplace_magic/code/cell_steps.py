@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+from inplace_magic.code import effects, syntax
 
 _ONLY_SHOW = ("print", "display")
 # What these read is looked up at each pass, so it is no part of an instance.
@@ -25,61 +25,42 @@ class Step:
 
     @property
     def is_definition(self) -> bool:
-        return isinstance(self.statement, Definition)
+        return isinstance(self.statement, effects.Definition)
 
 
 def steps_of(tree: ast.Module | None) -> Iterator[Step]:
     """An import gives the same module each time it runs, so it is no step."""
     for statement in tree.body if tree else ():
-        if isinstance(statement, Definition):
+        if isinstance(statement, effects.Definition):
             yield _definition(statement)
         elif not isinstance(statement, ast.Import | ast.ImportFrom):
             yield _plain(statement)
 
 
-def _definition(statement: Definition) -> Step:
-    functions: list[ast.stmt] = [statement]
-    if isinstance(statement, ast.ClassDef):
-        functions = statement.body
-    inside: set[ast.AST] = set()
+def _definition(statement: effects.Definition) -> Step:
+    members = statement.body if isinstance(statement, ast.ClassDef) else [statement]
+    now = [*statement.decorator_list, *getattr(statement, "bases", ())]
     later: set[str] = set()
-    for function in functions:
-        if not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+    for member in members:
+        if not isinstance(member, syntax.Function):
+            now.append(member)
             continue
-        body = [node for each in function.body for node in ast.walk(each)]
-        inside.update(body)
-        if function is statement or function.name not in _RUN_LATER:
-            own = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
-            later |= _names(body, ast.Load) - _names(body, ast.Store) - own
-    now = _names([node for node in ast.walk(statement) if node not in inside], ast.Load)
-    return Step(statement, frozenset({statement.name}), frozenset(now), frozenset(later))
+        now += (member.args, *member.decorator_list)
+        if member is statement or member.name not in _RUN_LATER:
+            body = ast.Module(member.body, [])
+            own = {*syntax.every_parameter(member), *effects.binds(body)}
+            later |= {path.root for path in effects.reads(body) | effects.binds(body)} - own
+    reads = frozenset(path.root for node in now for path in effects.reads(node))
+    return Step(statement, frozenset({statement.name}), reads, frozenset(later))
 
 
 def _plain(statement: ast.stmt) -> Step:
-    binds: set[str] = set()
-    reads: set[str] = set()
-    for name in _in_running_order(statement):
-        if isinstance(name.ctx, ast.Store):
-            binds.add(name.id)
-        elif name.id not in binds:
-            reads.add(name.id)
+    binds = frozenset(path for path in effects.binds(statement) if path.owner is None)
+    taken = effects.read_before_bound([statement, *effects.statements_in(statement)])
     changes = any(map(_has_an_effect, ast.walk(statement)))
-    return Step(statement, frozenset(binds), frozenset(reads), changes_what_it_reads=changes)
-
-
-def _in_running_order(node: ast.AST) -> Iterator[ast.Name]:
-    children = list(ast.iter_child_nodes(node))
-    if isinstance(node, ast.Name):
-        yield node
-    elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-        yield ast.Name(node.target.id, ast.Load())
-    if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr):
-        children.sort(key=lambda child: child is not node.value)
-    own: set[str] = set()
-    for generator in getattr(node, "generators", ()):
-        own |= _names(list(ast.walk(generator.target)), ast.Store)
-    for child in children:
-        yield from (name for name in _in_running_order(child) if name.id not in own)
+    return Step(
+        statement, binds, frozenset(path.root for path in taken), changes_what_it_reads=changes
+    )
 
 
 def _has_an_effect(node: ast.AST) -> bool:
@@ -88,7 +69,3 @@ def _has_an_effect(node: ast.AST) -> bool:
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return getattr(node.value.func, "id", "") not in _ONLY_SHOW
     return False
-
-
-def _names(nodes: list[ast.AST], context: type[ast.expr_context]) -> set[str]:
-    return {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, context)}

@@ -9,28 +9,21 @@ import ast
 import functools
 from collections.abc import Iterable, Iterator
 
-from inplace_magic.code import syntax
+from inplace_magic.code import flow, syntax
+from inplace_magic.code.paths import AccessPath
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_CONTAINER_WRITERS = {
-    *("append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "push", "put"),
-    *("remove", "setdefault", "update"),
-}
+Definition = syntax.Function | ast.ClassDef
 
 
-def dotted(node: ast.AST) -> str | None:
+def dotted(node: ast.AST) -> AccessPath | None:
     """The variable that this very expression is."""
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.Attribute):
-        owner = dotted(node.value)
-        if owner is not None:
-            return f"{owner}.{node.attr}"
-    return None
+    path = AccessPath.of(node)
+    if path is None or any(part.is_item for part in path.lineage):
+        return None
+    return path
 
 
-def owner_of(node: ast.expr) -> str | None:
+def owner_of(node: ast.expr) -> AccessPath | None:
     """The variable that an item, a view or an attribute of one belongs to."""
     node = syntax.chain(node)[-1]
     while dotted(node) is None and isinstance(node, ast.Subscript | ast.Attribute):
@@ -38,22 +31,19 @@ def owner_of(node: ast.expr) -> str | None:
     return dotted(node)
 
 
-def root_of(variable: str) -> str:
-    """`self` for `self.state[0]`."""
-    return variable.replace("[", ".").partition(".")[0]
+def receiver_of(call: ast.AST) -> AccessPath | None:
+    """The variable whose method it calls."""
+    owner = syntax.receiver(call)
+    return None if owner is None else dotted(owner)
 
 
-def is_within(variable: str, owner: str) -> bool:
-    """Whether it is that variable, or a part of it."""
-    return variable == owner or variable.startswith((f"{owner}.", f"{owner}["))
+def any_within(variables: Iterable[AccessPath], owners: Iterable[str]) -> bool:
+    """Whether any of them is one of the owners, or a part of one."""
+    owners = set(owners)
+    return any(not owners.isdisjoint(variable.lineage) for variable in variables)
 
 
-def any_within(variables: Iterable[str], owners: Iterable[str]) -> bool:
-    owners = list(owners)
-    return any(is_within(variable, owner) for variable in variables for owner in owners)
-
-
-def reads(node: ast.AST) -> set[str]:
+def reads(node: ast.AST) -> set[AccessPath]:
     """The variables from outside that it reads. `x += y` reads `x`."""
     if isinstance(node, ast.Name | ast.Attribute) and (variable := dotted(node)):
         return {variable} if isinstance(node.ctx, ast.Load) else set()
@@ -62,20 +52,29 @@ def reads(node: ast.AST) -> set[str]:
         found |= reads(child)
     if isinstance(node, ast.AugAssign) and (variable := dotted(node.target)):
         found.add(variable)
-    own = set(syntax.parameters(node))
-    if isinstance(node, _COMPREHENSIONS):
-        for generator in node.generators:
-            own.update(syntax.target_names(generator))
-        found = {each for each in found if root_of(each) not in own}
-        return found | reads(node.generators[0].iter)
-    return {each for each in found if root_of(each) not in own}
+    own, outside = set(syntax.parameters(node)), set()
+    if isinstance(node, flow.Comprehension):
+        own = {name for loop in node.generators for name in syntax.target_names(loop)}
+        outside = reads(node.generators[0].iter)
+    return outside | {variable for variable in found if variable.root not in own}
 
 
-def binds(node: ast.AST) -> set[str]:
+def read_before_bound(statements: Iterable[ast.stmt]) -> set[AccessPath]:
+    """What these statements take from the code before them. A branch counts as taken."""
+    found: set[AccessPath] = set()
+    bound: set[AccessPath] = set()
+    for header in map(header_of, statements):
+        owners = filter(None, (variable.owner for variable in binds(header)))
+        found.update(path for path in (*reads(header), *owners) if not any_within([path], bound))
+        bound |= binds(header)
+    return found
+
+
+def binds(node: ast.AST) -> set[AccessPath]:
     """The variables that it gives a new value, in its own scope."""
-    if isinstance(node, _DEFINITIONS):
-        return {node.name}
-    if isinstance(node, (*_COMPREHENSIONS, ast.Lambda)):
+    if isinstance(node, Definition):
+        return {AccessPath(node.name)}
+    if isinstance(node, flow.Comprehension | ast.Lambda):
         return set()
     if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
         return set(filter(None, [dotted(node)]))
@@ -85,31 +84,34 @@ def binds(node: ast.AST) -> set[str]:
     return found
 
 
-def mutates(node: ast.AST) -> set[str]:
+def mutates(node: ast.AST) -> set[AccessPath]:
     """The variables whose tensor or container it visibly changes in place."""
     return set(_mutated_by(node))
 
 
 @functools.lru_cache(maxsize=4096)
-def _mutated_by(node: ast.AST) -> frozenset[str]:
+def _mutated_by(tree: ast.AST) -> frozenset[AccessPath]:
     written = []
-    for each in ast.walk(node):
-        if isinstance(each, ast.Subscript) and not isinstance(each.ctx, ast.Load):
-            written.append(each.value)
-        elif syntax.called(each) in _CONTAINER_WRITERS and (owner := syntax.receiver(each)):
-            written.append(owner)
-        elif syntax.called(each) != "requires_grad_":
-            written += syntax.written_by(each)
+    dropped = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        name, owner = syntax.called(node), syntax.receiver(node)
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            written.append(node.value)
+        elif owner and name in syntax.GROWING | syntax.SHRINKING:
+            if name != "add" or node in dropped:  # nobody drops the result of a tensor's `add`
+                written.append(owner)
+        elif name != "requires_grad_":
+            written += syntax.written_by(node)
     return frozenset(filter(None, map(owner_of, written)))
 
 
-def changes(node: ast.AST) -> set[str]:
+def changes(node: ast.AST) -> set[AccessPath]:
     return binds(node) | mutates(node)
 
 
 def header_of(statement: ast.stmt) -> ast.AST:
     """A statement without the blocks that it holds."""
-    if syntax.is_simple(statement) or isinstance(statement, _DEFINITIONS):
+    if syntax.is_simple(statement) or isinstance(statement, Definition):
         return statement
     parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
     for item in getattr(statement, "items", ()):
@@ -122,7 +124,7 @@ def statements_in(owner: ast.AST) -> Iterator[ast.stmt]:
     for child in ast.iter_child_nodes(owner):
         if isinstance(child, ast.stmt):
             yield child
-        if not isinstance(child, (*_DEFINITIONS, ast.expr)):
+        if not isinstance(child, Definition | ast.expr):
             yield from statements_in(child)
 
 

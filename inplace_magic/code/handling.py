@@ -36,12 +36,19 @@ _MAY_RETURN_INPUT = syntax.VIEW_CALLS | {
     *("type", "type_as", "unsafe_chunk", "unsafe_split", "values", "view_as_complex", "vsplit"),
     *("slice", "view_as_real", "xpu"),
 }
-_FOLLOW_WRITES = {"retain_grad", "register_hook"}  # and would not follow a new tensor
+# Torch's ops that draw random numbers. A test compares them with torch's own tags.
+DRAWING = {
+    *("alpha_dropout", "bernoulli", "binomial", "cauchy", "dropout", "dropout1d", "dropout2d"),
+    *("dropout3d", "exponential", "feature_alpha_dropout", "feature_dropout", "geometric"),
+    *("gumbel_softmax", "kaiming_uniform", "log_normal", "multinomial", "native_dropout"),
+    *("normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn"),
+    *("randn_like", "random", "randperm", "rrelu", "sample_dirichlet", "standard_gamma", "uniform"),
+}
 
 
 def of_torch(name: str, call: ast.Call, *, is_method: bool) -> Handling:
     """For a function of torch's, or a method of its tensors."""
-    if name in _FOLLOW_WRITES:
+    if name in syntax.FOLLOW_WRITES:
         return UNKNOWN
     passes_on = name in _MAY_RETURN_INPUT or name.endswith("_") or _may_be_told_to_write(name, call)
     return Handling(returns_argument=passes_on, is_method=is_method)

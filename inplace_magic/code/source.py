@@ -179,6 +179,10 @@ class Document:
         numbered = list(enumerate(split_lines(self.compiled or ""), 1))
         return {self.typed_line(number): text for number, text in reversed(numbered)}
 
+    def has_the_text_of(self, other: Document) -> bool:
+        """Whether they are runs of one cell."""
+        return self.source.text.strip() == other.source.text.strip()
+
 
 @dataclass(frozen=True, eq=False)
 class Place:
@@ -233,9 +237,16 @@ def known_cells() -> list[Document]:
     return [cell for each in resolvers for cell in getattr(each, "documents", list)()]
 
 
-def documents_near(stack: Sequence[Place]) -> list[Document]:
-    """Where to look for a definition: the stack's documents, innermost first, then the cells."""
-    return [place.document for place in reversed(stack) if place.document] + known_cells()
+def documents_near(stack: Sequence[Place], *more: Document) -> list[Document]:
+    """Where to look for a definition: the stack's documents, innermost first, then the cells.
+
+    Of several runs of one cell, it has only the first that it meets.
+    """
+    on_stack = filter(None, (place.document for place in reversed(stack)))
+    by_text: dict[str, Document] = {}
+    for document in (*on_stack, *known_cells(), *more):
+        by_text.setdefault(document.source.text.strip(), document)
+    return list(by_text.values())
 
 
 def locate(code: CodeType, offset: int) -> Place:

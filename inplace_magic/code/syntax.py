@@ -17,6 +17,14 @@ VIEW_CALLS = {
     *("permute", "ravel", "reshape", "reshape_as", "select", "split", "squeeze", "t", "to"),
     *("transpose", "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as"),
 }
+# The methods of lists, dicts, sets, queues and meters.
+APPENDING = {"append", "extend"}
+GROWING = APPENDING | {"add", "appendleft", "insert", "push", "put", "setdefault", "update"}
+SHRINKING = {"clear", "pop", "popleft", "remove"}
+# The calls whose result, or whose receiver, holds what they are given.
+HOLDING = {"dict", "enumerate", "iter", "list", "partial", "reversed", "tuple", "zip"}
+HOLDING |= {"register_buffer", "save_for_backward", "setattr"} | GROWING - {"add"}
+FOLLOW_WRITES = {"retain_grad", "register_hook"}  # and would not follow a new tensor
 _PACKAGES = {"torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "numpy", "math"}
 
 
@@ -129,6 +137,23 @@ def chain(node: ast.expr) -> list[ast.expr]:
     if inner is None:
         return [node]
     return [node, *chain(inner)]
+
+
+def origins(value: ast.expr) -> list[ast.expr]:
+    """The variables whose tensor this expression can hand on without a copy."""
+    base = chain(value)[-1]
+    if is_variable(base):
+        return [base]
+    parts: list[ast.expr] = []
+    if isinstance(base, ast.IfExp):
+        parts = [base.body, base.orelse]
+    elif isinstance(base, ast.BoolOp):
+        parts = base.values
+    elif isinstance(base, ast.Tuple | ast.List):
+        parts = base.elts
+    elif isinstance(base, ast.Call) and called(base) in HOLDING:
+        parts = base.args
+    return [origin for part in parts for origin in origins(part)]
 
 
 def base_name(node: ast.expr) -> str:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Sequence
 
-from inplace_magic.code import syntax
+from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document, Place
-
-_COLLECTORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 
 
 class ValueFlow:
@@ -23,15 +22,12 @@ class ValueFlow:
         self.statements: dict[ast.stmt, Document] = {}  # those that are given the value
         self.expressions: set[ast.AST] = set()  # with every expression around them
         self._calls: set[ast.AST] = set()  # those that the stack itself is in
+        self._ends = ends
         for place in reversed(stack):
             if place.origin != "user" or place.document is None or place.node is None:
                 continue
             self._calls.add(place.node)
-            found: set[ast.AST] = set()
-            is_returned = _Function(place.document, place.node, found, ends).returns_it()
-            self.expressions |= found
-            self.statements |= {x: place.document for x in found if isinstance(x, ast.stmt)}
-            if not is_returned:
+            if not self._is_returned(place.document, place.node):
                 break
 
     def reaches(self, stack: Sequence[Place]) -> bool:
@@ -46,73 +42,34 @@ class ValueFlow:
         """The calls that are given the value, or something that is made of it."""
         return [node for node in self.expressions - self._calls if isinstance(node, ast.Call)]
 
-
-class _Function:
-    """Follows the value through the variables of one function."""
-
-    def __init__(
-        self, document: Document, start: ast.AST, found: set[ast.AST], ends: Collection[str]
-    ) -> None:
-        self._ends = ends
-        self._document = document
-        self._start = start
-        self._found = found
-        self._names: set[str] = set()
-        self._returned = False
-
-    def returns_it(self) -> bool:
-        index = self._document.index
-        first = index.statement_of(self._start)
-        function = index.function_of(self._start)
-        self._add(self._start)
-        statements = [node for node in ast.walk(function) if isinstance(node, ast.stmt)]
-        for statement in sorted(statements, key=syntax.start):
-            is_below = syntax.start(statement) >= syntax.start(first)
-            if is_below and index.function_of(statement) is function:
-                self._read(statement)
+    def _is_returned(self, document: Document, start: ast.AST) -> bool:
+        """Follows the value through the variables of one function."""
+        first = document.index.statement_of(start)
+        self._add(document, start, start)
+        names: set[AccessPath] = set()
         # A lambda's or a comprehension's frame returns whatever it computes.
-        inner = (ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
-        around = self._document.ancestors(self._start)
-        return self._returned or any(isinstance(node, inner) for node in around)
-
-    def _add(self, node: ast.AST) -> None:
-        for each in self._document.ancestors(node):
-            if each is not self._start and syntax.called(each) in self._ends:
-                return
-            self._found.add(each)
-            if isinstance(each, ast.stmt):
-                return
-
-    def _read(self, statement: ast.stmt) -> None:
-        parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
-        for node in (node for part in parts for node in ast.walk(part)):
-            if not isinstance(node, ast.Name | ast.Attribute):
+        around = document.ancestors(start)
+        is_returned = any(isinstance(node, ast.Lambda | flow.Comprehension) for node in around)
+        for statement in effects.statements_in(document.index.function_of(start)):
+            if syntax.start(statement) < syntax.start(first):
                 continue
-            is_read = isinstance(node.ctx, ast.Load) or isinstance(statement, ast.AugAssign)
-            if is_read and ast.unparse(node) in self._names:
-                self._add(node)
-        match statement:
-            case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
-                self._bind(syntax.targets_of(statement), value)
-            case ast.For(target=target, iter=value):
-                self._bind(syntax.flatten(target), value)
-            case ast.AugAssign(target=target) if statement in self._found:
-                self._names.add(_variable(target))
-            case ast.Expr(value=ast.Call(func=ast.Attribute(value=holder, attr=method))):
-                if method in _COLLECTORS and statement in self._found:
-                    self._names.add(_variable(holder))
-            case ast.Return() | ast.Expr(value=ast.Yield()):
-                self._returned |= statement in self._found
+            header = effects.header_of(statement)
+            for name in names:
+                for use in set(document.index.uses(statement, name)) & set(ast.walk(header)):
+                    self._add(document, use, start)
+            if statement in self.statements:
+                names |= effects.changes(header)
+                is_yielded = isinstance(getattr(statement, "value", None), ast.Yield)
+                is_returned |= is_yielded or isinstance(statement, ast.Return)
+            else:
+                names -= effects.binds(header)
+        return is_returned
 
-    def _bind(self, targets: list[ast.expr], value: ast.expr) -> None:
-        for target in targets:
-            if value in self._found:
-                self._names.add(_variable(target))
-            elif not isinstance(target, ast.Subscript):
-                self._names.discard(_variable(target))
-
-
-def _variable(target: ast.expr) -> str:
-    while isinstance(target, ast.Subscript):
-        target = target.value
-    return ast.unparse(target)
+    def _add(self, document: Document, use: ast.AST, start: ast.AST) -> None:
+        for node in document.ancestors(use):
+            if node is not start and syntax.called(node) in self._ends:
+                return
+            self.expressions.add(node)
+            if isinstance(node, ast.stmt):
+                self.statements[node] = document
+                return

@@ -1,9 +1,7 @@
-"""Where a variable's tensor came from. There are three questions, each with its own certainty.
+"""Where a variable's tensor came from.
 
-- `between`: the run has shown that two names share memory, and the source only has to say how.
-  The nearest assignments are followed, and offered only if they lead from one name to the other.
-- `spellings`: the other names of an operand, through the bindings that are sure to have run.
-- `sources`: all that a variable is assigned from without a copy, in any branch.
+`links_between` follows the nearest assignments, since the run has shown that two names share memory
+and the source only has to say how. `spellings` follows only the bindings that are sure to have run.
 """
 
 from __future__ import annotations
@@ -12,7 +10,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.code import flow, sharing, syntax
+from inplace_magic.code import flow, syntax
 from inplace_magic.code.source import Document, Place
 from inplace_magic.trace import TorchCall
 
@@ -64,27 +62,17 @@ def scoped_spellings(
     document = frames[-1].document
     if document is None or links == 0:
         return
-    for origin in sharing.origins(node):
+    for origin in syntax.origins(node):
         name = ast.unparse(origin)
         born = flow.birth(document, node, name)
         value = born and syntax.value_of(born, name)
         if value:
-            for each in sharing.origins(value):
+            for each in syntax.origins(value):
                 yield from scoped_spellings(each, frames, links - 1)
         elif len(frames) > 1:
             given = syntax.argument_for(document.index.scope_of(node), frames[-2].node, name)
             if given:
                 yield from scoped_spellings(given, frames[:-1], links - 1)
-
-
-def sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:
-    """The variables that this one can be another name for, or a view of, at `node`."""
-    found: list[str] = []
-    for binding in flow.live_bindings(document, node, name):
-        value = syntax.value_of(binding, name)
-        if value:
-            found += map(ast.unparse, sharing.origins(value))
-    return tuple(found)
 
 
 def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
@@ -95,10 +83,8 @@ def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
         if at is None or document is None:
             return
         binding = document.index.last_binding(at, name)
-        if isinstance(binding, ast.Assign):
-            link = _from_assignment(name, binding, document)
-        elif isinstance(binding, ast.For):
-            link = _from_loop(name, binding, document)
+        if binding is not None:
+            link = _from_binding(name, binding, document)
         elif len(frames) > 1:
             frames.pop()
             link = _from_argument(name, document.index.function_of(at), frames[-1])
@@ -111,24 +97,19 @@ def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
         name, at = link.origin, link.node
 
 
-def _from_assignment(name: str, binding: ast.Assign, document: Document) -> Link | None:
-    target, value = binding.targets[0], binding.value
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        value = _paired_with(name, target.elts, value.elts) or value
+def _from_binding(name: str, binding: ast.Assign | ast.For, document: Document) -> Link | None:
+    value = syntax.value_of(binding, name)
+    if isinstance(binding, ast.For):
+        value = syntax.iterated(binding.target, binding.iter, name) or value
     origin = _viewed_variable(value)
-    if origin is None:
+    if value is None or origin is None:
         return None
+    if isinstance(binding, ast.For):
+        text = f"the loop hands out `{name}` as a part of `{origin}`, without copying it"
+        return Link(name, origin, text, document, binding.iter)
     how = "is another name for" if syntax.viewed(value) is None else "shares its memory with"
     text = f"`{name} = {ast.unparse(value)}` makes no copy, so `{name}` {how} `{origin}`"
     return Link(name, origin, text, document, binding)
-
-
-def _from_loop(name: str, loop: ast.For, document: Document) -> Link | None:
-    origin = _viewed_variable(_looped_over(name, loop.target, loop.iter))
-    if origin is None:
-        return None
-    text = f"the loop hands out `{name}` as a part of `{origin}`, without copying it"
-    return Link(name, origin, text, document, loop.iter)
 
 
 def _from_argument(name: str, function: ast.AST, caller: Place) -> Link | None:
@@ -141,28 +122,7 @@ def _from_argument(name: str, function: ast.AST, caller: Place) -> Link | None:
     return Link(name, origin, text, caller.document, call)
 
 
-def _looped_over(name: str, target: ast.expr, values: ast.expr) -> ast.expr | None:
-    if not (isinstance(values, ast.Call) and isinstance(target, ast.Tuple)):
-        return values
-    offset = {"zip": 0, "enumerate": 1}.get(ast.unparse(values.func))
-    if offset is None:
-        return None
-    return _paired_with(name, target.elts[offset:], values.args)
-
-
-def _paired_with(name: str, targets: list[ast.expr], values: list[ast.expr]) -> ast.expr | None:
-    for target, value in zip(targets, values, strict=False):
-        if ast.unparse(target) == name:
-            return value
-    return None
-
-
 def _viewed_variable(node: ast.expr | None) -> str | None:
-    if node is None:
+    if node is None or not syntax.is_variable(syntax.chain(node)[-1]):
         return None
-    inner = syntax.viewed(node)
-    if inner is not None:
-        return _viewed_variable(inner)
-    if not syntax.is_variable(node):
-        return None
-    return ast.unparse(node)
+    return syntax.base_name(node)

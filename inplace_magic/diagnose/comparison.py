@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from inplace_magic.code.source import split_lines
 from inplace_magic.diagnose import flows
-from inplace_magic.diagnose.causes import LostGradient
-from inplace_magic.quantities import listed
+from inplace_magic.diagnose.causes.earlier_run import LostGradient
+from inplace_magic.quantities import in_backticks
 from inplace_magic.report import BackwardLine, Finding, Report, Source
 
 SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
@@ -104,7 +104,7 @@ def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Find
     gone = gone.difference(*map(_telling_lines, texts))
     if not 0 < len(gone) <= MOST_QUOTED:
         return warning
-    note = f"The run that failed had {listed([f'`{line}`' for line in sorted(gone)])}."
+    note = f"The run that failed had {in_backticks(sorted(gone))}."
     return replace(warning, notes=(*warning.notes, note))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inplace_magic.diagnose import flows, loop, notes
 from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.groups import Group, lines_to_change
-from inplace_magic.diagnose.kinds import KindDiagnosis
+from inplace_magic.diagnose.kinds.base import AnyDiagnosis
 from inplace_magic.diagnose.labels import Event, Labeller
 from inplace_magic.diagnose.places import pass_place
 from inplace_magic.diagnose.wording import op_name, quoted
@@ -26,12 +26,12 @@ class Diagnosis:
     """One finding, with what was decided about each fault behind it."""
 
     finding: Finding
-    faults: tuple[KindDiagnosis, ...]
-    others: tuple[KindDiagnosis, ...]  # the rest of the check's faults, which a fix may also repair
+    faults: tuple[AnyDiagnosis, ...]
+    others: tuple[AnyDiagnosis, ...]  # the rest of the check's faults, which a fix may also repair
     accepted: bool
 
     @property
-    def lead(self) -> KindDiagnosis:
+    def lead(self) -> AnyDiagnosis:
         """The fault that the finding tells of."""
         return self.faults[0]
 
@@ -102,12 +102,12 @@ def _finding(group: Group, trace: Trace) -> Finding:
     )
 
 
-def _error_size(diagnosis: KindDiagnosis) -> float | None:
+def _error_size(diagnosis: AnyDiagnosis) -> float | None:
     fault = diagnosis.fault
     return fault.error_size if isinstance(fault, SilentWrite | UnsavedWrite) else None
 
 
-def _named_tensor(lead: KindDiagnosis) -> TensorInfo | None:
+def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
     """`nn.Linear` saves the transpose of its weight, and the finding names the weight itself."""
     if lead.tensor is None:
         return None
@@ -120,8 +120,7 @@ def _named_tensor(lead: KindDiagnosis) -> TensorInfo | None:
         and module.kind == "Linear"
         and lead.tensor.owner == "parameter"
         and len(info.shape) == 2
-        and lead.variables.name in lead.tensor.aliases
-        and lead.variables.name.endswith(".weight")
+        and any(x == lead.variables.name and x.step == "weight" for x in lead.tensor.aliases)
     )
     if is_transpose:
         return dataclasses.replace(info, shape=info.shape[::-1])

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inplace_magic.diagnose.flows import SourceLine
-from inplace_magic.diagnose.kinds import KindDiagnosis
-from inplace_magic.diagnose.kinds.silent import SilentDiagnosis
+from inplace_magic.diagnose.kinds.base import AnyDiagnosis
 from inplace_magic.diagnose.places import shown_place
 from inplace_magic.trace import NoGradient, SavedMutated, SilentWrite
 
-Group = Sequence[KindDiagnosis]
+Group = Sequence[AnyDiagnosis]
 
 
 def grouped(examined: Group) -> list[Group]:
@@ -18,7 +17,7 @@ def grouped(examined: Group) -> list[Group]:
 
     The steps that spoil one backward's graph are one group too, since one repair serves them all.
     """
-    groups: list[tuple[set[SourceLine], list[KindDiagnosis]]] = []
+    groups: list[tuple[set[SourceLine], list[AnyDiagnosis]]] = []
     for each in sorted(_without_lesser_warnings(_without_echoes(examined)), key=_claim_to_lead):
         lines = lines_to_change(each)
         if isinstance(each.fault, NoGradient):  # each has parameters of its own
@@ -53,7 +52,7 @@ def _without_lesser_warnings(examined: Group) -> Group:
     errors = [
         lines_to_change(each)
         for each in examined
-        if isinstance(each, SilentDiagnosis) and each.collective and each.fault.severity == "error"
+        if each.collective and each.fault.severity == "error"
     ]
     return [
         each
@@ -64,12 +63,12 @@ def _without_lesser_warnings(examined: Group) -> Group:
     ]
 
 
-def _story(diagnosis: KindDiagnosis) -> tuple[object, ...]:
+def _story(diagnosis: AnyDiagnosis) -> tuple[object, ...]:
     saved_at = diagnosis.saved_by.time if diagnosis.saved_by else None
     return saved_at, frozenset(lines_to_change(diagnosis))
 
 
-def _claim_to_lead(diagnosis: KindDiagnosis) -> tuple[bool, int, float]:
+def _claim_to_lead(diagnosis: AnyDiagnosis) -> tuple[bool, int, float]:
     fault = diagnosis.fault
     size = fault.error_size if isinstance(fault, SilentWrite) else None
     return fault.severity != "error", -len(diagnosis.culprits), -(size or 0)
@@ -77,8 +76,8 @@ def _claim_to_lead(diagnosis: KindDiagnosis) -> tuple[bool, int, float]:
 
 def _steps_folded(groups: Sequence[Group]) -> list[Group]:
     """Errors come first in `groups`, so each is met before the latent faults that join it."""
-    folded: list[list[KindDiagnosis]] = []
-    by_backward: dict[int | None, list[KindDiagnosis]] = {}
+    folded: list[list[AnyDiagnosis]] = []
+    by_backward: dict[int | None, list[AnyDiagnosis]] = {}
     for group in groups:
         backwards = [time for time in map(_spoiled_backward, group) if time is not None]
         is_error = group[0].fault.severity == "error"
@@ -94,7 +93,7 @@ def _steps_folded(groups: Sequence[Group]) -> list[Group]:
     return list(folded)
 
 
-def _spoiled_backward(diagnosis: KindDiagnosis) -> int | None:
+def _spoiled_backward(diagnosis: AnyDiagnosis) -> int | None:
     """The time of the backward that needs the tensor, if it is a weight that was updated."""
     fault, tensor = diagnosis.fault, diagnosis.tensor
     if not (isinstance(fault, SavedMutated) and fault.needed and diagnosis.culprits):
@@ -112,7 +111,7 @@ def _order(group: Group) -> tuple[bool, int]:
     return lead.fault.severity != "error", first.time if first else 0
 
 
-def lines_to_change(diagnosis: KindDiagnosis) -> set[SourceLine]:
+def lines_to_change(diagnosis: AnyDiagnosis) -> set[SourceLine]:
     lines = set()
     for call in diagnosis.culprits or [diagnosis.saved_by]:
         place = shown_place(call) if call else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose import flows
-from inplace_magic.diagnose.kinds import KindDiagnosis
+from inplace_magic.diagnose.kinds.base import AnyDiagnosis
 from inplace_magic.diagnose.places import is_same, loss_of, pass_place, shown_place
 from inplace_magic.quantities import listed
 from inplace_magic.report import Moment
@@ -31,7 +31,7 @@ class _Row:
     time: int
 
 
-def order_of(group: Sequence[KindDiagnosis], trace: Trace) -> tuple[Moment, ...]:
+def order_of(group: Sequence[AnyDiagnosis], trace: Trace) -> tuple[Moment, ...]:
     """Nothing unless the lead is an error that comes of the order of backwards and steps."""
     fault = group[0].fault
     needed = fault.needed
@@ -47,7 +47,7 @@ def order_of(group: Sequence[KindDiagnosis], trace: Trace) -> tuple[Moment, ...]
 class _Order:
     """Words the events that led to one backward's faults."""
 
-    def __init__(self, met: list[KindDiagnosis], needed: TorchCall, snapshot: Snapshot) -> None:
+    def __init__(self, met: list[AnyDiagnosis], needed: TorchCall, snapshot: Snapshot) -> None:
         self._met, self._needed, self._snapshot = met, needed, snapshot
 
     def moments(self, documents: dict[str, Document]) -> tuple[Moment, ...]:

@@ -67,7 +67,9 @@ class OlderRuns:
         causes = (cause, *finding.causes)
         if len(fixes) < len(finding.fixes):  # the user has made a choice among them already
             fixes = ()
-        return dataclasses.replace(finding, causes=causes, advice=advice, fixes=fixes)
+        return dataclasses.replace(
+            finding, causes=causes, advice=advice, fixes=fixes, why_no_edit=""
+        )
 
     def _advice(self, finding: Finding, replaced: _Replaced, outdated: set[Step]) -> str:
         history = self._history
@@ -155,7 +157,7 @@ def _was_defined_by(value: object, run: Run) -> bool:
     for member in members:
         if isinstance(member, FunctionType):
             document = document_of(member.__code__)
-            if document and document.source.text.strip() == run.source.text.strip():
+            if document and document.has_the_text_of(run.document):
                 return True
     return False
 

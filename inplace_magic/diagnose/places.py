@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import syntax
+from inplace_magic.code.imports import path_of
 from inplace_magic.code.source import Place
 from inplace_magic.trace import TorchCall
 
@@ -51,6 +52,6 @@ def loss_of(place: Place) -> ast.expr | None:
         is_method = isinstance(call.func, ast.Attribute) and name == "backward"
         return getattr(call.func, "value", None) if is_method else None
     # In `y.backward(x)`, either can be the loss: `y` may be an accelerator.
-    if name != "backward" or ast.unparse(call.func).endswith("autograd.backward"):
+    if name != "backward" or path_of(call.func) == "torch.autograd.backward":
         return call.args[0]
     return None

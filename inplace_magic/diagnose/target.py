@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inplace_magic.code import syntax
+from inplace_magic.code import flow, syntax
 from inplace_magic.code.bindings import Scope
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
-from inplace_magic.diagnose import aliases
 from inplace_magic.trace import Holder, Refusal, TensorFacts, TorchCall, Write, WriteContext
 
 
@@ -105,7 +104,7 @@ def target_of(
     root, sources = None, tuple[str, ...]()
     for part in parts:
         if all(_holder(part, context) for context in write.contexts):
-            root, sources = part, aliases.sources(place.document, node, ast.unparse(part))
+            root, sources = part, _sources(place.document, node, ast.unparse(part))
             break
     if root is None and syntax.is_variable(parts[-1]):
         return None
@@ -165,13 +164,13 @@ def _line_itself_writes(call: TorchCall) -> bool:
 
 
 def _holder(part: ast.expr, context: WriteContext) -> Holder | None:
-    pattern = re.escape(ast.unparse(part))
+    path = AccessPath.of(part)
+    near = [holder for holder in context.holders if holder.depth in (0, None)]
+    matches = [holder for holder in near if holder.name == path]
     # `states[i] += …` on a list: the run has shown which item that was.
-    near = [each for each in context.holders if each.depth in (0, None)]
-    if isinstance(part, ast.Subscript) and _is_computed_index(part.slice):
-        pattern = re.escape(ast.unparse(part.value)) + r"\[[^\]]+\]"
-    matches = [each for each in near if re.fullmatch(pattern, each.name)]
-    return min(matches, key=lambda each: (each.depth is None, not each.same), default=None)
+    if path and isinstance(part, ast.Subscript) and _is_computed_index(part.slice):
+        matches = [x for x in near if x.name.is_item and x.name.owner == path.owner]
+    return min(matches, key=lambda holder: (holder.depth is None, not holder.same), default=None)
 
 
 def _is_computed_index(index: ast.expr) -> bool:
@@ -180,3 +179,13 @@ def _is_computed_index(index: ast.expr) -> bool:
         return False
     allowed = ast.Name | ast.Attribute | ast.Constant | ast.BinOp | ast.UnaryOp
     return all(isinstance(each, allowed) for each in ast.walk(index) if isinstance(each, ast.expr))
+
+
+def _sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:
+    """The variables that this one can be another name for, or a view of, at `node`."""
+    found: list[str] = []
+    for binding in flow.live_bindings(document, node, name):
+        value = syntax.value_of(binding, name)
+        if value:
+            found += map(ast.unparse, syntax.origins(value))
+    return tuple(found)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.diagnose import aliases
 from inplace_magic.diagnose.target import written_expression
 from inplace_magic.trace import Overwritten, Saving, TensorFacts, TorchCall, UnsavedWrite, Write
@@ -22,7 +23,7 @@ class Variables:
     saved: str | None = None
     written: str | None = None
     links: tuple[aliases.Link, ...] = ()  # how the two came to share memory
-    known: tuple[str, ...] = ()  # all that gave its memory when the fault was met
+    known: tuple[AccessPath, ...] = ()  # all that gave its memory when the fault was met
     held: tuple[str, ...] = ()  # and all that did at the write
 
     @property
@@ -37,7 +38,7 @@ def of_overwritten(fault: Overwritten) -> Variables:
     written = _written(fault.writes, known)
     saved = _saved(fault.saving, (*known, written or ""))
     member = _member(fault.tensor)
-    if member and (saved is None or saved.startswith("self")):
+    if member and (saved is None or _is_selfs(saved)):
         saved, written = member, _from_outside(written, member)
     elif fault.saving.call is None and fault.tensor and fault.tensor.names:
         saved = fault.tensor.names[0]
@@ -89,8 +90,8 @@ def spelled_at(write: Write) -> list[str]:
 def _given_to(call: TorchCall) -> str | None:
     """The first argument of a line that itself calls the op, as in `dist.all_reduce(x)`."""
     match call.node:
-        case ast.Call(func=function, args=[first, *_]) if not isinstance(first, ast.Starred):
-            if ast.unparse(function).rpartition(".")[2] == call.op:
+        case ast.Call(args=[first, *_]) if not isinstance(first, ast.Starred):
+            if syntax.called(call.node) == call.op:
                 return ast.unparse(first)
     return None
 
@@ -99,7 +100,7 @@ def _held(writes: Sequence[Write]) -> tuple[str, ...]:
     return tuple(name for write in writes for name in held_at(write))
 
 
-def _known(tensor: TensorFacts | None) -> tuple[str, ...]:
+def _known(tensor: TensorFacts | None) -> tuple[AccessPath, ...]:
     if tensor is None:
         return ()
     return (*tensor.names, *tensor.aliases)
@@ -109,11 +110,15 @@ def _member(tensor: TensorFacts | None) -> str | None:
     """The path of a module's parameter or buffer, such as `model.norm.weight`."""
     if tensor is None or not tensor.owner:
         return None
-    return next((name for name in _known(tensor) if "." in name), None)
+    return next((name for name in _known(tensor) if name.has_attribute), None)
+
+
+def _is_selfs(spelled: str) -> bool:
+    return spelled.startswith("self.")
 
 
 def _from_outside(written: str | None, member: str) -> str | None:
-    if written and written.startswith("self."):
+    if written and _is_selfs(written):
         return member
     return written
 
@@ -138,7 +143,7 @@ def _lead(preferred: str | None, known: tuple[str, ...], writes: Sequence[Write]
     name = preferred or next(iter(names), None)
     if name is None or len(name) > MAX_NAME:
         return None
-    return name
+    return str(name)
 
 
 def _written(writes: Sequence[Write], known: tuple[str, ...]) -> str | None:

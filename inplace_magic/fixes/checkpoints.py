@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code import flow, source, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import other_passes
@@ -44,7 +44,7 @@ def inputs_are_unread(write: TorchCall, target: Target | None = None) -> bool:
             for argument in call.args[first + position : first + position + 1]:
                 if isinstance(argument, ast.Starred):
                     return False
-                given = sharing.origins(argument)
+                given = syntax.origins(argument)
                 if any(flow.later_reads(document, call, ast.unparse(each)) for each in given):
                     return False
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from inplace_magic.code import sharing, source, syntax
+from inplace_magic.code import source, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.trace import TorchCall
 
@@ -43,7 +43,7 @@ def only_reads(call: TorchCall) -> bool:
     for statement in ast.walk(forward.node):
         if not isinstance(statement, ast.Assign):
             continue
-        if any(ast.unparse(each) in given for each in sharing.origins(statement.value)):
+        if any(ast.unparse(each) in given for each in syntax.origins(statement.value)):
             given.update(syntax.target_names(statement))
     return not syntax.written_names(forward.node) & given
 

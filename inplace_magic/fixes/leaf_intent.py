@@ -10,13 +10,13 @@ import ast
 import builtins
 from enum import Enum, auto
 
-from inplace_magic.code import effects, flow, sharing, syntax
+from inplace_magic.code import effects, flow, syntax
 from inplace_magic.code.imports import path_of
 from inplace_magic.code.source import Document, Place
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import proof
+from inplace_magic.fixes.repair import Declined
 from inplace_magic.fixes.training import callees
-from inplace_magic.trace import Trace
 
 _BLANK = {"zeros", "ones", "empty", "full", "eye", "zeros_like", "ones_like", "empty_like"}
 _BLANK |= {"full_like", "new_zeros", "new_ones", "new_empty", "new_full", "tensor"}
@@ -31,16 +31,15 @@ class Intent(Enum):
     FORWARD = auto()  # it is a part of the computation, and the leaf should keep its value
 
 
-def intent_of(target: Target, trace: Trace) -> Intent | None:
-    """None where both readings fit, or neither does."""
+def intent_of(target: Target, backwards: int) -> Intent:
     if _sets_up_a_module(target):
         return Intent.UPDATE
-    is_update, is_forward = _is_update(target, trace), _is_forward(target)
+    is_update, is_forward = _is_update(target, backwards), _is_forward(target)
     if is_update and (not is_forward or syntax.mentions_gradient(target.statement)):
         return Intent.UPDATE
     if is_forward and not is_update:
         return Intent.FORWARD
-    return None
+    raise Declined("the code does not show whether the write is meant to last")
 
 
 def table_creation(target: Target) -> ast.Call | None:
@@ -76,7 +75,7 @@ def _assigned_value(target: Target) -> ast.expr | None:
 def _creation(target: Target) -> ast.Call | None:
     """The call that made the leaf, if the variable has held nothing else since."""
     value = _assigned_value(target)
-    if isinstance(value, ast.Call) and not sharing.origins(value):
+    if isinstance(value, ast.Call) and not syntax.origins(value):
         return value
     return None
 
@@ -103,7 +102,7 @@ def _collected_in(document: Document, use: ast.expr) -> list[str]:
     while isinstance(node, ast.List | ast.Tuple | ast.Dict | ast.Starred):
         node = document.parents[node]
     owner = syntax.receiver(node)
-    if owner and syntax.called(node) in ("append", "extend"):
+    if owner and syntax.called(node) in syntax.APPENDING:
         return [ast.unparse(owner)]
     if node is document.parents[use] or not isinstance(node, ast.Assign | ast.AugAssign):
         return []
@@ -131,7 +130,7 @@ def _goes_to_optimizer(document: Document, use: ast.expr) -> bool:
         is_listed = isinstance(document.parents[use], ast.List | ast.Dict) or _is_a_list(
             document, use
         )
-        is_builtin = syntax.called(call) in (*vars(builtins), "append", "extend")
+        is_builtin = syntax.called(call) in (*vars(builtins), *syntax.GROWING)
         if is_listed and not (helpers or is_builtin or syntax.is_package(call.func)):
             return True
     return False
@@ -143,7 +142,7 @@ def _is_a_list(document: Document, use: ast.expr) -> bool:
     return binding is not None and isinstance(syntax.value_of(binding, name), ast.List)
 
 
-def _is_update(target: Target, trace: Trace) -> bool:
+def _is_update(target: Target, backwards: int) -> bool:
     contexts = target.contexts
     if target.write.call.modules or not target.is_statement or _differentiates_updates(target):
         return False
@@ -152,7 +151,7 @@ def _is_update(target: Target, trace: Trace) -> bool:
     is_parameter = all(context.is_parameter for context in contexts)
     if any(context.other_leaves for context in contexts):
         return is_parameter and not _is_read_on(target)  # as when weights are copied or averaged
-    after_backward = trace.backwards > 0 or all(context.has_gradient for context in contexts)
+    after_backward = backwards > 0 or all(context.has_gradient for context in contexts)
     if after_backward and _follows_backward(target):
         return True
     if is_parameter:
@@ -235,7 +234,7 @@ def _is_read_on(target: Target) -> bool:
         return False
     value = _assigned_value(target)
     if value is not None:
-        borrowed = bool(sharing.origins(value))
+        borrowed = bool(syntax.origins(value))
     else:
         born = flow.birth(document, target.node, target.key)
         borrowed = born is None and target.key in syntax.parameters(scope)

@@ -6,40 +6,42 @@ import ast
 from collections.abc import Iterator
 
 from inplace_magic.code import source
+from inplace_magic.code.aliasing import Aliasing
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import other_passes
-from inplace_magic.fixes.repair import Rank
+from inplace_magic.fixes.repair import Declined, Rank
 
 
-def rank_of_others(target: Target, call: ast.Call) -> Rank | None:
-    """How sure it is that each uses only the module's result. None if one relies on the write."""
+def rank_of_others(target: Target, call: ast.Call) -> Rank:
+    """How sure it is that each other line that calls the module uses only its result."""
     worst = Rank.NATURAL
     for document, use in _uses(target, call):
         other = document.parents[use]
         if other is call:
             continue
         if not (isinstance(other, ast.Call) and other.func is use and len(other.args) == 1):
-            return None
+            raise Declined(f"line {use.lineno} hands the module on to code that may rely on it")
         if isinstance(document.parents[other], ast.Expr):
-            return None
-        sharing = other_passes.aliasing_in(target, document, other).sharing(other, other.args[0])
-        if sharing and other_passes.is_read_later(document, other, sharing.names):
-            return None
+            raise Declined(f"line {use.lineno} calls the same module only for its write")
+        scope = document.index.scope_of(other)
+        aliasing = target.write.aliasing_of(scope) or Aliasing(document, scope)
+        sharing = aliasing.sharing(other, other.args[0])
+        if sharing:
+            other_passes.check_unread(document, other, sharing.names)
         if sharing is None or sharing.escaped or sharing.outer or sharing.given:
             worst = Rank.UNPROVEN
     return worst
 
 
 def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]:
-    near = [*source.documents_near(target.write.call.stack), *target.write.passes.documents]
-    documents = {document.source.text.strip(): document for document in reversed(near)}.values()
+    documents = source.documents_near(target.write.call.stack, *target.write.passes.documents)
     if not isinstance(call.func, ast.Attribute):
         for document in filter(lambda each: each.tree, documents):
             for use in document.index.reads_ending(ast.unparse(call.func)):
                 yield document, use
         return
-    family = _family(_class_around(target.document, call), list(documents))
+    family = _family(_class_around(target.document, call), documents)
     for document in documents:
         for use in document.index.reads_ending(f".{call.func.attr}"):
             is_own = ast.unparse(use) == f"self.{call.func.attr}"

@@ -9,6 +9,7 @@ from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes, value_kinds
 from inplace_magic.fixes.changes import Change, Changes
+from inplace_magic.fixes.repair import Declined
 
 # Each operator with how tightly it binds.
 OPERATORS: dict[type[ast.operator], tuple[str, int]] = {
@@ -70,16 +71,16 @@ def rewrite(target: Target) -> Changes:
 
 def clone_first(target: Target) -> Changes:
     """The same write, to a clone that takes the variable's place."""
-    document = target.document
+    document, name = target.document, target.name
     if target.root is None:
         return changes.cloned(document, syntax.chain(target.written)[-1])
     if target.is_statement:
         if _saves_what_it_overwrites(target):
-            return ()
-        return changes.before(document, target.statement, f"{target.name} = {target.name}.clone()")
-    if only_result_is_used(target):
-        return changes.cloned(document, target.root)
-    return ()
+            raise Declined("the statement saves what it overwrites, and would do so to a clone too")
+        return changes.before(document, target.statement, f"{name} = {name}.clone()")
+    if not only_result_is_used(target):
+        raise Declined(f"the write is a part of an expression, and `{name}` may be read afterwards")
+    return changes.cloned(document, target.root)
 
 
 def _saves_what_it_overwrites(target: Target) -> bool:

@@ -1,20 +1,21 @@
 """Whether a write may go to a new tensor, which only its own variable will then see.
 
-The reference counts show who held the tensor on the passes that did harm. For the other passes,
-and for the branches that did not run, `other_passes` reads the source.
+The run shows which variables held the tensor on the passes that did harm. For holders out of
+sight, for the other passes, and for the branches that did not run, `other_passes` reads the source.
 """
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Set
 from dataclasses import dataclass
 
-from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code import flow, source, syntax
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import checkpoints, other_passes
-from inplace_magic.fixes.repair import Rank
-from inplace_magic.trace import UNNAMED, Holder, WriteContext
+from inplace_magic.fixes.repair import Declined, Rank
+from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, WriteContext
 
 # No write to these ever reached their base, so no program can rely on one.
 _SHARED_BY_ACCIDENT = {"function-view", "expanded"}
@@ -43,24 +44,21 @@ class Proof:
         return text
 
 
-def of_rebinding(target: Target) -> Proof | None:
-    """None unless every name that would lose sight of the write is never read again."""
-    if not _can_rebind(target):
-        return None
+def of_rebinding(target: Target) -> Proof:
+    """Declines unless every name that would lose sight of the write is never read again."""
+    _check_can_rebind(target)
     if _in_custom_backward(target) or target.refusal in _SHARED_BY_ACCIDENT:
-        return Proof(Rank.NATURAL) if is_private(target) else None
+        if not is_private(target):
+            raise Declined(f"the code does not go on through `{target.name}` alone")
+        return Proof(Rank.NATURAL)
     if checkpoints.writes_to_its_input(target):
         return _of_checkpoints_input(target)
     parts = siblings(target)
     holders = _unread_holders(target, parts)
-    if holders is None:
-        return None
     is_callers = other_passes.is_callers(target)
     if is_callers and not _is_passed_on(target):
-        return None
+        raise Declined("the function writes for the sake of its caller")
     rank = other_passes.rank_of(target, parts)
-    if rank is None:
-        return None
     unread = tuple(dict.fromkeys(holder.name for holder in holders))
     if _leaves_a_global_behind(target):
         return Proof(max(rank, Rank.LAST_RESORT), (target.name, *unread))
@@ -106,15 +104,15 @@ def _deals_out_parts(binding: ast.AST, target: Target) -> bool:
 
 def _may_alias(binding: ast.AST) -> bool:
     value = getattr(binding, "value", None)
-    return value is None or bool(sharing.origins(value))
+    return value is None or bool(syntax.origins(value))
 
 
-def _of_checkpoints_input(target: Target) -> Proof | None:
+def _of_checkpoints_input(target: Target) -> Proof:
     """The checkpoint holds its input in ways that cannot be counted, and needs it unchanged."""
     if not (is_private(target) and checkpoints.inputs_are_unread(target.write.call, target)):
-        return None
-    if _unread_holders(target, {UNNAMED.name}) is None and not target.refusal:
-        return None
+        raise Declined("the code may go on with the checkpoint's input, and rely on the write")
+    if not target.refusal:
+        _unread_holders(target, {UNNAMED.name})
     return Proof(Rank.LAST_RESORT, is_callers=True)
 
 
@@ -148,25 +146,23 @@ def _only_writes(document: Document, use: ast.expr) -> bool:
     return any(use in syntax.chain(each) for each in syntax.bound_or_updated(statement))
 
 
-def _can_rebind(target: Target) -> bool:
-    root = target.root
+def _check_can_rebind(target: Target) -> None:
+    root, name = target.root, target.name
     is_leaf = target.tensor is not None and target.tensor.is_leaf
     is_weight = is_leaf or any(context.is_parameter for context in target.contexts)
     if is_weight and not target.refusal:
-        return False
-    # Under no_grad the new tensor would be cut off from the graph.
+        raise Declined("a new tensor would not be the leaf that is trained")
     needs_graph = any(context.requires_grad for context in target.contexts)
     if needs_graph and not target.write.grad_enabled and not _in_custom_backward(target):
-        return False
+        raise Declined("a new tensor would have no graph, since grad mode is off at the write")
     if isinstance(root, ast.Name) and not target.document.index.is_local(target.scope, root.id):
-        return False
+        raise Declined(f"`{name}` is not a variable of the function that writes to it")
     if not all(map(target.is_assignable, target.contexts)):
-        return False
-    # A checkpoint looks its variables up again in backward, and would find the new tensor.
+        raise Declined(f"`{name}` cannot be assigned to")
     if target.saved_by and target.saved_by.runs_inside("checkpoint"):
         is_local = isinstance(root, ast.Name | None) and not isinstance(target.scope, ast.Module)
-        return is_local and target.write.call.runs_inside("checkpoint")
-    return True
+        if not (is_local and target.write.call.runs_inside("checkpoint")):
+            raise Declined("in backward, the checkpoint could look the new tensor up")
 
 
 def _in_custom_backward(target: Target) -> bool:
@@ -185,7 +181,7 @@ def _keepers(target: Target) -> list[str] | None:
     found: list[str] = []
     for use in document.index.uses(target.scope, target.key):
         if use in alive and not syntax.contains(target.node, use):
-            names = sharing.keepers(document, use)
+            names = flow.handed_to(document, use)
             if names is None:
                 return None
             found += names
@@ -195,21 +191,23 @@ def _keepers(target: Target) -> list[str] | None:
     return found
 
 
-def _unread_holders(target: Target, parts: set[str]) -> list[Holder] | None:
-    """The other holders that the run showed, besides these `parts`. None if one is read later."""
+def _unread_holders(target: Target, parts: Set[str]) -> list[Holder]:
+    """The other holders that the run showed, besides these `parts`. None may be read later."""
     found = []
     for context in target.contexts:
         for holder in target.others(context):
             if not holder.depth and holder.name in parts:
                 continue
+            if holder in (UNNAMED, MODULE_HOOKS):
+                raise Declined("something else holds the tensor, and may rely on the write")
             if not _is_unread(holder, context):
-                return None
+                raise Declined(f"`{holder.name}` shares the memory, and may rely on the write")
             found.append(holder)
     return found
 
 
 def _is_unread(holder: Holder, context: WriteContext) -> bool:
-    if not holder.name.isidentifier():
+    if holder.name.owner:
         return False  # whoever has the container or the object can read it
     if holder.depth is None:
         frames = [each for each in context.frames if each.function == "<module>"]
@@ -227,7 +225,7 @@ def _is_unread(holder: Holder, context: WriteContext) -> bool:
 
 
 def _may_read_later(document: Document, running: Document, name: str) -> bool:
-    if document.source.text.strip() == running.source.text.strip() or document.tree is None:
+    if document.has_the_text_of(running) or document.tree is None:
         return False
     if document.number > running.number:
         return flow.reads_global(document, name)

@@ -1,17 +1,68 @@
-"""One way to repair one fault, before it is joined with those of the other faults."""
+"""What a strategy gives: a `Repair`, a `Choice`, or the reason why it has neither."""
 
 from __future__ import annotations
 
-import dataclasses
+import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import ParamSpec, TypeVar
 
-from inplace_magic.code.source import Document
-from inplace_magic.fixes.changes import Changes
+from inplace_magic.code.source import Document, Place
+from inplace_magic.fixes.changes import Changes, are_sound
 from inplace_magic.report import Fix
 
 NO_OTHER_READER = "that no other code needs to see the write"
+UNEDITABLE = "a line that would have to change cannot be edited as it is written"
 REACHES_BASE = "The write still reaches the whole tensor, and autograd can follow it."
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Declined(Exception):
+    """Why a strategy gives no edit, as a clause that a report can print."""
+
+
+class Unfit(Declined):
+    """The strategy is for another kind of program, so any other reason tells the reader more."""
+
+
+def known(value: _T | None, reason: str = "the run does not show each line that matters") -> _T:
+    if value is None:
+        raise Declined(reason)
+    return value
+
+
+def source_of(place: Place | None) -> tuple[Document, ast.stmt]:
+    if place is None or place.document is None or place.statement is None:
+        raise Unfit("the source of a line that it would change is not available")
+    return place.document, place.statement
+
+
+class Attempts:
+    """Calls the strategies for one fault, and keeps their reasons."""
+
+    def __init__(self) -> None:
+        self.refusals: list[Declined] = []
+
+    def __call__(
+        self, strategy: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T | None:
+        try:
+            return strategy(*args, **kwargs)
+        except Declined as refusal:
+            self.refusals.append(refusal.with_traceback(None))
+            return None
+
+    def decline(self, reason: str) -> None:
+        self.refusals.append(Declined(reason))
+
+    @property
+    def reason(self) -> str:
+        """That of the first strategy which fitted the fault."""
+        ordered = sorted(self.refusals, key=lambda refusal: isinstance(refusal, Unfit))
+        return str(ordered[0]) if ordered else "none is known for this form of the fault"
 
 
 class Rank(IntEnum):
@@ -37,6 +88,10 @@ class Repair:
     explanation: str
     assumes: str = ""  # what the run and the source could not show, as a clause
 
+    def __post_init__(self) -> None:
+        if not are_sound(self.changes):
+            raise Declined(UNEDITABLE)
+
     @property
     def in_library(self) -> bool:
         return any(change.document.source.library for change in self.changes)
@@ -54,6 +109,3 @@ class Choice:
     def in_words(cls, title: str, explanation: str) -> Choice:
         """For what no edit is shown to do safely. Example code would be pasted, so it has none."""
         return cls(Fix(title, "structural", explanation=explanation))
-
-    def drawing_anew(self) -> Choice:
-        return dataclasses.replace(self, draws_anew=True)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ast
+import functools
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
-from inplace_magic.code.aliasing import Aliasing
-from inplace_magic.code.source import Document
-from inplace_magic.diagnose.kinds.overwritten import OverwrittenDiagnosis
+from inplace_magic.code.handling import Handling
+from inplace_magic.code.source import Document, Place
+from inplace_magic.diagnose import aliases
+from inplace_magic.diagnose.variables import Variables, held_at, spelled_at
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import Rank, Repair
-from inplace_magic.trace import Overwritten, TorchCall
+from inplace_magic.fixes.repair import Declined, Rank, Repair
+from inplace_magic.trace import Overwritten, SilentWrite, TorchCall
 
 # These write to an operand without saying so, and the write would go to the clone.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu")
@@ -22,20 +24,40 @@ _EVERYONE_SEES = "Backward gets a copy, and every name for the tensor still sees
 class Save:
     """A line at which backward can be given a tensor of its own."""
 
-    diagnosis: OverwrittenDiagnosis[Overwritten]
+    fault: Overwritten
+    variables: Variables
     call: TorchCall
     document: Document
     node: ast.expr | ast.stmt
 
     @classmethod
-    def of(cls, diagnosis: OverwrittenDiagnosis[Overwritten]) -> Save | None:
-        call = diagnosis.saved_by
+    def of(cls, fault: Overwritten, variables: Variables) -> Save:
+        call = fault.saving.call
         if not (call and call.place and call.place.document and call.node):
-            return None
-        save = cls(diagnosis, call, call.place.document, call.node)
+            raise Declined("the line that saved the tensor is not known")
+        save = cls(fault, variables, call, call.place.document, call.node)
         if save.is_recomputed and not save._write_is_recomputed_too():
-            return None
+            raise Declined("in backward, the checkpoint would clone the overwritten values")
         return save
+
+    @functools.cached_property
+    def memory_names(self) -> set[str]:
+        """All that gave the memory, at the write or when the fault was met."""
+        names: set[str] = set(self.variables.known)
+        for write in self.fault.writes[:1]:
+            names.update(held_at(write))
+        if (
+            isinstance(self.fault, SilentWrite) and self.fault.route == "outside"
+        ):  # such a write has no context
+            names.update(name for write in self.fault.writes for name in spelled_at(write))
+        return names
+
+    def may_hold(self, operand: ast.expr) -> bool:
+        """Whether this operand can be the spoiled tensor, or a view of it."""
+        for name, place in aliases.scoped_spellings(operand, self.call.source_frames):
+            if name in self.memory_names and self._means_the_same(name, place):
+                return True
+        return False
 
     @property
     def is_recomputed(self) -> bool:
@@ -54,16 +76,13 @@ class Save:
         depths = self.call.depths_of("module-hooks")
         return place is not None and any(each > self.call.stack.index(place) for each in depths)
 
-    @property
-    def aliasing(self) -> Aliasing | None:
-        """Of the line's function, if that was running at the write."""
+    def handling_of(self, call: ast.Call) -> Handling | None:
+        """What a call in this line does, if its function was running at a write."""
         scope = self.document.index.scope_of(self.node)
-        for write in self.diagnosis.fault.writes:
-            for context in write.contexts:
-                for each in context.aliasing:
-                    if each and each.scope is scope:
-                        return each
-        return None
+        aliasing = next(
+            filter(None, (write.aliasing_of(scope) for write in self.fault.writes)), None
+        )
+        return aliasing.handlings.get(call) if aliasing else None
 
     @property
     def spoken(self) -> str:
@@ -100,7 +119,7 @@ class Save:
 
     def repair(self, way: str, title: str, changes: Changes, assumes: str) -> Repair:
         """A repair that copies the spoiled tensor."""
-        tensor = self.diagnosis.tensor
+        tensor = self.fault.tensor
         size = tensor.nbytes if tensor else None
         return Repair(way, Rank.COPY, title, changes, size, _EVERYONE_SEES, assumes)
 
@@ -116,10 +135,20 @@ class Save:
         return found
 
     def _write_is_recomputed_too(self) -> bool:
-        """A checkpoint's body runs again in backward, where it would clone the spoiled values."""
-        diagnosis, index = self.diagnosis, self.document.index
-        outlives = diagnosis.tensor is None or bool(diagnosis.variables.known)
-        if outlives or not diagnosis.culprits:
+        index, writes = self.document.index, self.fault.write_calls
+        outlives = self.fault.tensor is None or bool(self.variables.known)
+        if outlives or not writes:
             return False
         body = index.scope_of(self.node)
-        return all(call.node and index.is_inside(call.node, body) for call in diagnosis.culprits)
+        return all(call.node and index.is_inside(call.node, body) for call in writes)
+
+    def _means_the_same(self, name: str, place: Place) -> bool:
+        """A local variable of a function that had returned by the write is not the writer's."""
+        if place.document is None or place.node is None or not name.isidentifier():
+            return True
+        scope = place.document.index.scope_of(place.node)
+        if isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name):
+            return True
+        calls = filter(None, (*self.fault.write_calls, self.fault.needed))
+        running = {(each.filename, each.function) for call in calls for each in call.stack}
+        return (place.filename, place.function) in running

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,16 +31,14 @@ class Command:
 
 def open_program(name: str, arguments: list[str], content: bytes | None = None) -> Program:
     """A script or a notebook, ready to run. Raises `BadFile`."""
-    is_notebook = name.lower().endswith(".ipynb")
+    # A browser saves a notebook as `a.ipynb.txt`, or as `a.json`.
+    is_notebook = name.lower().removesuffix(".txt").endswith((".ipynb", ".json"))
     if content is None:
-        content = _read(name, LARGEST_SCRIPT if name.endswith(".py") else LARGEST_NOTEBOOK)
-    # A notebook that was downloaded as .json or .txt is often a valid Python expression.
-    if is_notebook or _holds_notebook(content):
+        content = _read(name, LARGEST_NOTEBOOK if is_notebook else LARGEST_SCRIPT)
+    if is_notebook:
         from inplace_magic.programs.notebook import Notebook  # scripts start without IPython
 
         return Notebook(name, content, arguments)
-    if len(content) > LARGEST_SCRIPT:
-        raise _too_large(name, LARGEST_SCRIPT)
     return Script(name, content, arguments)
 
 
@@ -57,18 +53,5 @@ def _read(name: str, limit: int) -> bytes:
     except OSError as error:
         raise BadFile(f"cannot read {name}: {error.strerror}") from None
     if len(content) > limit:
-        raise _too_large(name, limit)
+        raise BadFile(f"cannot run {name}: it is larger than the limit of {limit // MEGABYTE} MB")
     return content
-
-
-def _too_large(name: str, limit: int) -> BadFile:
-    return BadFile(f"cannot run {name}: it is larger than the limit of {limit // MEGABYTE} MB")
-
-
-def _holds_notebook(content: bytes) -> bool:
-    if not content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        return False
-    try:
-        return "nbformat" in json.loads(content)
-    except (ValueError, RecursionError):
-        return False

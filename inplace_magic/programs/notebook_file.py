@@ -66,10 +66,12 @@ def notebook_changes(
 def edit_notebook(
     content: bytes, changes: Mapping[int, tuple[Source, Sequence[Edit]]]
 ) -> bytes | None:
-    """The file with code cells, by their index, edited. None if one no longer holds its text."""
-    encoding = json.detect_encoding(content)
-    text = content.decode(encoding)
-    data = json.loads(text)
+    """The file with code cells edited, by their index. None if it has changed, or is not UTF-8."""
+    try:
+        text = content.decode()
+    except UnicodeError:
+        return None
+    data = json.loads(content)
     cells = [cell for cell in _cells(data) if cell["cell_type"] == "code"]
     for index, (source, edits) in changes.items():
         if index >= len(cells):
@@ -84,17 +86,18 @@ def edit_notebook(
             cell[key] = new
         else:
             cell[key] = new.splitlines(keepends=True)
-    return _dump_like(text, data).encode(encoding, "backslashreplace")
+    return _dump_like(text, data).encode(errors="backslashreplace")
 
 
 def _dump_like(original: str, data: object) -> str:
     """In the original's layout, so that a patch holds only the edited lines."""
     newline, indent = "\n", None
-    if layout := re.match(r"\s*\{(\r?\n)([ \t]*)", original):
+    before, _, inside = original.partition("{")
+    if layout := re.match(r"(\r?\n)([ \t]*)", inside):
         newline, indent = layout.groups()
     escaped = original.isascii() and "\\u" in original
     dumped = json.dumps(data, indent=indent, ensure_ascii=escaped).replace("\n", newline)
-    return dumped + original[len(original.rstrip()) :]
+    return before + dumped + original[len(original.rstrip()) :]
 
 
 def _json(name: str, content: bytes) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from inplace_magic.trace.faults import (
 from inplace_magic.trace.training import (
     BackwardFlow,
     Flows,
+    GeneratorValue,
     GraphOp,
     GroupValue,
     OwnerValue,
@@ -66,6 +67,7 @@ __all__ = [
     "Fault",
     "Flows",
     "FreedGraph",
+    "GeneratorValue",
     "GraphOp",
     "GroupValue",
     "Harm",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inplace_magic.code import syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Place
 
 # The parts of torch that a diagnosis must recognise on a call stack.
@@ -25,7 +26,7 @@ TorchPart = Literal[
 class CalledModule:
     """An `nn.Module` that was being called."""
 
-    path: str  # such as `model.layer1.0.relu`
+    path: AccessPath  # such as `model.layer1.0.relu`
     kind: str  # its class's name
     inplace: bool = False
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Place
 from inplace_magic.report import Severity, TensorInfo
 from inplace_magic.trace.calls import TorchCall
@@ -66,8 +67,10 @@ class TensorFacts:
 
     info: TensorInfo
     nbytes: int = 0
-    names: tuple[str, ...] = ()  # expressions that gave this very tensor
-    aliases: tuple[str, ...] = ()  # expressions that gave another tensor or array on its memory
+    names: tuple[AccessPath, ...] = ()  # expressions that gave this very tensor
+    aliases: tuple[
+        AccessPath, ...
+    ] = ()  # expressions that gave another tensor or array on its memory
     owner: Literal["parameter", "buffer", ""] = ""  # of the memory, in an nn.Module
     is_leaf: bool = False  # a leaf that requires grad, or a view of one
     requires_grad: bool = False
@@ -91,7 +94,7 @@ class OlderGraph:
 
     joined_at: TorchCall | None = None  # the first newer op that took the older graph in
     made_at: TorchCall | None = None  # the older op whose result it took
-    holders: tuple[str, ...] = ()  # expressions that still held that result
+    holders: tuple[AccessPath, ...] = ()  # expressions that still held that result
     retained_by: TorchCall | None = None  # the earlier backward, if it had `retain_graph=True`
 
 
@@ -123,6 +126,10 @@ class Overwritten(BaseFault):
     log_overflowed: bool = False  # more lines wrote to it than the log keeps
     older_graph: OlderGraph | None = None
     true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
+
+    @property
+    def write_calls(self) -> tuple[TorchCall, ...]:
+        return tuple(write.call for write in self.writes)
 
 
 @dataclass(frozen=True, kw_only=True)

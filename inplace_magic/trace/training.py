@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Place
 from inplace_magic.trace.calls import TorchCall
 
@@ -88,8 +89,13 @@ class OwnerValue:
     has_frozen: bool = False  # it has others too
 
 
-Value = TensorValue | GroupValue | OwnerValue
-Values = Mapping[str, Value]  # by an expression that gives each, shortest first
+@dataclass(frozen=True, slots=True)
+class GeneratorValue:
+    """A variable that holds Python's or NumPy's generator of random numbers."""
+
+
+Value = TensorValue | GroupValue | OwnerValue | GeneratorValue
+Values = Mapping[AccessPath, Value]  # by an expression that gives each, shortest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,3 +109,4 @@ class Snapshot:
     # The latest backwards and steps before this backward, oldest first. Their `op` says which.
     earlier: tuple[TorchCall, ...]
     flows: Flows
+    draws: tuple[Place, ...] = ()  # each frame under which torch has drawn random numbers

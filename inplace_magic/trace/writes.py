@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import ast
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inplace_magic.code.aliasing import Aliasing
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document, Place
 from inplace_magic.trace.calls import TorchCall
 
@@ -15,14 +17,18 @@ from inplace_magic.trace.calls import TorchCall
 class Holder:
     """An expression that gave a tensor or an array on the memory that was being written to."""
 
-    name: str
+    name: AccessPath
     depth: int | None  # in frames outside torch, from the one that writes; None for a global
     same: bool  # the written tensor itself, not another view of its memory
     assignable: bool = True  # unlike an item of a tuple, or a field of a frozen dataclass
 
 
-UNNAMED = Holder("<unnamed>", None, False)  # the reference counts show that there is another
-MODULE_HOOKS = Holder("<hooks>", None, False)  # a module's hooks, as its input or its output
+UNNAMED = Holder(
+    AccessPath("<unnamed>"), None, False
+)  # torch's use counts show that there is another
+MODULE_HOOKS = Holder(
+    AccessPath("<hooks>"), None, False
+)  # a module's hooks, as its input or its output
 
 
 class Operands(NamedTuple):
@@ -47,9 +53,11 @@ class WriteContext:
     holders: tuple[Holder, ...] = ()
     frames: tuple[Place, ...] = ()  # outside torch, innermost first
     aliasing: tuple[Aliasing | None, ...] = ()  # of the first few frames, with their real callees
+    cells: tuple[Aliasing, ...] = ()  # likewise of the other cells that name a global holder
     operands: Operands = Operands()  # noqa: RUF009
     gets_new_input: bool = False  # in a Sequential, the layers before always make a new tensor
-    leaves: frozenset[str] = frozenset()  # at a refusal: the variables that are or view leaves
+    # At a refusal: the variables that are or view leaves, as code. True for a `Parameter`.
+    leaves: Mapping[str, bool] = field(default_factory=dict)
     nbytes: int = 0
     base_bytes: int = 0  # of the tensor that the written one is a view of
     requires_grad: bool = False
@@ -79,3 +87,10 @@ class Write:
     grad_enabled: bool = True
     contexts: tuple[WriteContext, ...] = ()  # one for each way in which its line did harm
     passes: Passes = Passes()  # noqa: RUF009
+
+    def aliasing_of(self, scope: ast.AST) -> Aliasing | None:
+        """With its real callees, if that scope was running at the write."""
+        running = (aliasing for context in self.contexts for aliasing in context.aliasing)
+        return next(
+            (aliasing for aliasing in running if aliasing and aliasing.scope is scope), None
+        )

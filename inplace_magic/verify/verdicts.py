@@ -7,7 +7,6 @@ import itertools
 import math
 from dataclasses import replace
 
-from inplace_magic import fixes
 from inplace_magic.quantities import counted, first
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.reporting import UnprovenFixes
@@ -142,8 +141,10 @@ class FixJudge:
             if verdict.answer == "verified":
                 is_proven |= fix.scope == "local"
                 if is_whole:
-                    found[index] = fixes.without_assumptions(found[index])
+                    found[index] = found[index].proven()
         shown = [fix for fix in found if fix.edits in offered or fix.verdict == "verified"]
+        if any(fix.edits for fix in shown):
+            finding = replace(finding, why_no_edit="")
         return replace(finding, fixes=_best_first(shown))
 
     def _has_whole_run(self) -> bool:
@@ -155,7 +156,7 @@ class FixJudge:
     def _turn_of(self, fix: Fix, is_whole: bool) -> tuple[bool, bool]:
         """A removal of the write is tried first, but never a package's before the user's edit."""
         is_installed = any(self._sources[edit.source].library for edit in fix.edits)
-        return is_installed, not (is_whole and fixes.preferred_if_verified(fix))
+        return is_installed, not (is_whole and fix.removes_write)
 
     def _why_no_reference(self, finding: Finding) -> str | None:
         """Where the kind of fault alone shows that there are no true gradients."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.capture.training.flow_log import FlowLog
+from inplace_magic.capture.training.ledger import Ledger
 from tests.capture.helpers import checked, labelled
 
 
@@ -51,7 +51,7 @@ def test_an_error_from_where_nothing_was_seen_gets_no_verdict():
 
 def test_a_fault_of_our_own_gets_no_verdict(monkeypatch):
     monkeypatch.delenv("INPLACE_MAGIC_STRICT")
-    monkeypatch.setattr(FlowLog, "end_backward", None)
+    monkeypatch.setattr(Ledger, "end_backward", None)
     _, report = checked(lambda: torch.ones(1, requires_grad=True).exp().backward())
     assert summary(report).startswith("no verdict: inplace-magic met a fault of its own")
 

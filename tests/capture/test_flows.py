@@ -69,7 +69,7 @@ def test_a_backward_has_one_call_stack_whether_or_not_a_detached_value_is_alive(
     ]
     with inplace_magic.check():
         exec(compiled(lines), networks())
-        flows = current_monitor().flows.flows(since=0)
+        flows = current_monitor().ledger.flows(since=0)
     assert len(flows.backwards) == 1
 
 

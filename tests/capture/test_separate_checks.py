@@ -12,7 +12,6 @@ from inplace_magic.capture.intercept import backward, custom_functions, full_pat
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.torch_api import patches
 from tests.capture.helpers import checked, compiled, labelled
-from tests.versions import needs_reference_counts
 
 DAMPING = [
     "def damp(logits):",
@@ -51,7 +50,6 @@ def edits_for(damp, history):
 
 @pytest.mark.parametrize("outer", [contextlib.nullcontext, inplace_magic.check])
 @pytest.mark.parametrize("held_at_last", [False, True])
-@needs_reference_counts
 def test_earlier_checks_of_a_line_do_not_decide_its_fix(held_at_last, outer):
     damp = new_damp()
     with outer():
@@ -62,7 +60,6 @@ def test_earlier_checks_of_a_line_do_not_decide_its_fix(held_at_last, outer):
     assert ("share = share * 0.5" in edits) == (not held_at_last)
 
 
-@needs_reference_counts
 def test_a_write_in_one_cell_gets_its_edit_when_a_later_cell_runs_the_backward(check_cell):
     first = check_cell("""
         gate = torch.ones(3, requires_grad=True).sigmoid()

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from inplace_magic.code import flow, sharing, syntax
+from inplace_magic.code import flow, syntax
 from tests.diagnose.traces import Program
 
 TEXT = """
@@ -74,7 +74,7 @@ def test_later_reads_leave_out_shadows_and_metadata(program):
 )
 def test_keepers_are_the_names_that_get_the_same_memory(code, kept):
     program = Program(code)
-    assert sharing.keepers(program.document, program.place("x").node) == kept
+    assert flow.handed_to(program.document, program.place("x").node) == kept
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,28 @@ from functools import partial
 
 import pytest
 
-from inplace_magic.diagnose import causes
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.causes.earlier_run import LostGradient
+from inplace_magic.diagnose.causes.graphs import (
+    CarriedState,
+    ComputedOnce,
+    ConstantTarget,
+    KeptResult,
+    NeverEmptied,
+    SharedGraph,
+    StoredGraphs,
+)
+from inplace_magic.diagnose.causes.threads import OtherThread
+from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep, OldGraph
+from inplace_magic.diagnose.causes.writes import (
+    BufferRefresh,
+    InplaceFlag,
+    OtherSlice,
+    SameValues,
+    SliceLoop,
+)
 from inplace_magic.trace import CalledModule, FreedGraph, OlderGraph, SavedMutated, Saving
-from tests.diagnose.traces import Program, causes_of, finding_of, tensor, write
+from tests.diagnose.traces import Program, causes_of, finding_of, path, tensor, write
 
 IN_STEP = [("SGD.step", "optimizer")]
 
@@ -15,12 +34,12 @@ IN_STEP = [("SGD.step", "optimizer")]
 def reused_graph(name, made, first, joined, second, step=None):
     """With a `step`, the first backward had `retain_graph=True`, and so freed nothing."""
     if step is None:
-        older = OlderGraph(joined, made, (name,))
+        older = OlderGraph(joined, made, (path(name),))
         return FreedGraph(saving=Saving(made), freed_by=first, older_graph=older, needed=second)
     return SavedMutated(
         saving=Saving(made),
         writes=(write(step),),
-        older_graph=OlderGraph(joined, made, (name,), retained_by=first),
+        older_graph=OlderGraph(joined, made, (path(name),), retained_by=first),
         needed=second,
     )
 
@@ -97,13 +116,13 @@ def inplace_layer():
     """)
 
     def layer(op, module):
-        modules = (CalledModule("net", "Sequential"), module)
+        modules = (CalledModule(path("net"), "Sequential"), module)
         below = [("Sequential.forward", None), (f"{module.kind}.forward", None)]
         return program.call(op, "net(x)", modules=modules, below=below)
 
-    relu = layer("relu", CalledModule("net.1", "ReLU", inplace=True))
+    relu = layer("relu", CalledModule(path("net.1"), "ReLU", inplace=True))
     return SavedMutated(
-        saving=Saving(layer("sigmoid", CalledModule("net.0", "Sigmoid")), is_result=True),
+        saving=Saving(layer("sigmoid", CalledModule(path("net.0"), "Sigmoid")), is_result=True),
         writes=(write(relu, gets_new_input=True),),
         needed=program.call("backward", "net(x).backward()"),
     )
@@ -118,7 +137,7 @@ def refreshed_buffer():
         two = net(b)
         (one + two).backward()
     """)
-    call = partial(program.call, modules=(CalledModule("net", "Net"),))
+    call = partial(program.call, modules=(CalledModule(path("net"), "Net"),))
     return SavedMutated(
         tensor=tensor("net.peak", owner="buffer"),
         saving=Saving(call("div", "net(a)", "x / self.peak"), slot="other"),
@@ -148,7 +167,7 @@ def reshaped():
     )
 
 
-DETACH = causes.CarriedState, "Detach `h`", "detach `h` between iterations"
+DETACH = CarriedState, "Detach `h`", "detach `h` between iterations"
 AGAIN = "Compute `h` again for each backward", "run the forward again for each backward"
 
 # Each fault, with its deepest cause, and words of its advice and of its first fix's title.
@@ -159,58 +178,58 @@ STORIES = {
     "state through a function": (partial(function_called_twice, carried=True), *DETACH),
     "one result for two calls": (
         partial(function_called_twice, carried=False),
-        causes.SharedGraph,
+        SharedGraph,
         *AGAIN,
     ),
     "one result for a loop": (
         partial(in_a_loop, carried=False, retained=False),
-        causes.ComputedOnce,
+        ComputedOnce,
         *AGAIN,
     ),
     "one result behind retain_graph": (
         partial(in_a_loop, carried=False, retained=True),
-        causes.ComputedOnce,
+        ComputedOnce,
         "again for each step, inside the loop",
         "again once for each step, inside the loop",
     ),
     "an optimizer's step": (
         partial(changed_weight, "add_", "opt.step()", IN_STEP),
-        causes.EarlyStep,
+        EarlyStep,
         "Run the forward again after the step",
         "run the forward again after the step",
     ),
     "a step by hand": (
         partial(changed_weight, "sub_", "w -= w.grad"),
-        causes.EarlyStep,
+        EarlyStep,
         "Run the forward again after `w` changes",
         "run the forward again after the step",
     ),
     "a clipped weight": (
         partial(changed_weight, "clamp_", "w.clamp_(0, 1)"),
-        causes.ChangedWeight,
+        ChangedWeight,
         "Change `w` only after the backward",
         "take this forward's gradient before `w.clamp_(0, 1)` runs",
     ),
-    "an in-place layer": (inplace_layer, causes.InplaceFlag, "`inplace=False`", "`inplace=False`"),
+    "an in-place layer": (inplace_layer, InplaceFlag, "`inplace=False`", "`inplace=False`"),
     "a buffer": (
         refreshed_buffer,
-        causes.BufferRefresh,
+        BufferRefresh,
         "its own copy of the buffer",
         "save a clone of `self.peak`",
     ),
     "a loop over slices": (
         filled_slices,
-        causes.SliceLoop,
+        SliceLoop,
         "`.clone()` what the loop reads",
         "save a clone of `path[t]`",
     ),
     "another slice": (
         partial(filled_slices, iteration=None, intact=True),
-        causes.OtherSlice,
+        OtherSlice,
         "`.clone()`",
         "clone",
     ),
-    "only the shape": (reshaped, causes.SameValues, "Make a new tensor", "make a new tensor"),
+    "only the shape": (reshaped, SameValues, "Make a new tensor", "make a new tensor"),
 }
 
 
@@ -227,23 +246,23 @@ def test_the_advice_and_the_first_fix_follow_from_the_same_cause(name):
 def test_every_cause_has_a_story():
     # These need the whole graph of a real backward. `tests/fixes/test_training_edits.py` has them.
     from_a_graph = {
-        causes.ConstantTarget,
-        causes.KeptResult,
-        causes.NeverEmptied,
-        causes.StoredGraphs,
+        ConstantTarget,
+        KeptResult,
+        NeverEmptied,
+        StoredGraphs,
     }
     told = {story[1] for story in STORIES.values()}
-    told.add(causes.OldGraph)  # it has no advice of its own, and is tested below
-    told.add(causes.LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
-    told.add(causes.OtherThread)  # `tests/capture/test_threads.py`
-    assert told | from_a_graph == set(causes.TypedCause.__subclasses__())
+    told.add(OldGraph)  # it has no advice of its own, and is tested below
+    told.add(LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
+    told.add(OtherThread)  # `tests/capture/test_threads.py`
+    assert told | from_a_graph == set(TypedCause.__subclasses__())
 
 
 def test_a_graph_is_old_only_while_no_backward_meets_it():
     fault = changed_weight("add_", "opt.step()", IN_STEP)
     doomed = dataclasses.replace(fault, severity="latent")
-    assert causes.OldGraph not in causes_of(fault) + causes_of(doomed)
-    assert causes.OldGraph in causes_of(dataclasses.replace(doomed, needed=None))
+    assert OldGraph not in causes_of(fault) + causes_of(doomed)
+    assert OldGraph in causes_of(dataclasses.replace(doomed, needed=None))
 
 
 def test_state_with_no_loop_is_told_of_no_loop():

@@ -4,7 +4,9 @@ import dataclasses
 
 import pytest
 
-from inplace_magic import diagnose, fixes, reporting
+from inplace_magic import reporting
+from inplace_magic.diagnose import findings, kinds
+from inplace_magic.fixes import joining
 from inplace_magic.trace import (
     CalledModule,
     FreedGraph,
@@ -15,7 +17,7 @@ from inplace_magic.trace import (
     Trace,
     ViewWrite,
 )
-from tests.diagnose.traces import Program, finding_of, labels_of, tensor, write
+from tests.diagnose.traces import Program, finding_of, labels_of, path, tensor, write
 
 
 def gate_fault(kind=SavedMutated, comment="", **fields):
@@ -131,7 +133,7 @@ def test_a_write_that_is_refused_during_a_backward_is_not_called_a_read(is_leaf)
 
 @pytest.mark.parametrize(
     ("module", "name", "findings"),
-    [(diagnose, "examine", 1), (diagnose, "explain", 1), (fixes, "suggest", 2)],
+    [(kinds, "examine", 1), (findings, "explain", 1), (joining, "suggest", 2)],
 )
 def test_a_fault_of_ours_is_a_note_and_spares_the_other_findings(
     monkeypatch, module, name, findings
@@ -154,7 +156,7 @@ def test_a_fault_of_ours_is_a_note_and_spares_the_other_findings(
 @pytest.mark.parametrize("layer", ["self.act", "self.relu", "self.relu_"])
 def test_an_inplace_module_writes_to_its_argument_whatever_it_is_called(layer):
     program = Program(f"y = {layer}(x)")
-    modules = (CalledModule("net.layer", "ReLU", inplace=True),)
+    modules = (CalledModule(path("net.layer"), "ReLU", inplace=True),)
     call = program.call("relu", f"{layer}(x)", modules=modules, below=[("ReLU.forward", None)])
-    diagnosis = diagnose.examine(SavedMutated(writes=(write(call, "x"),)), Trace())
+    diagnosis = kinds.examine(SavedMutated(writes=(write(call, "x"),)), Trace())
     assert diagnosis.variables.written == diagnosis.target.name == "x"

@@ -1,14 +1,16 @@
 """Builds traces by hand from a program's text. Nothing is run, and torch is not needed."""
 
 import ast
+import functools
 import itertools
 import textwrap
 
-from inplace_magic import diagnose
 from inplace_magic.code import syntax
 from inplace_magic.code.aliasing import Aliasing
 from inplace_magic.code.handling import of_torch
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document, Place
+from inplace_magic.diagnose import kinds
 from inplace_magic.report import Source, TensorInfo
 from inplace_magic.reporting import report_from
 from inplace_magic.trace import (
@@ -55,7 +57,7 @@ class Program:
 
 def write(call, holder=None, recorded=True, **evidence):
     """With a `holder`, the run showed that this global alone held the tensor."""
-    holders = (Holder(holder, None, True),) if holder else ()
+    holders = (Holder(path(holder), None, True),) if holder else ()
     frames = tuple(reversed(call.source_frames))
     aliasing = tuple(map(_aliasing, frames))
     facts = {"nbytes": 12, "base_bytes": 12, "knows_torch": True, **evidence}
@@ -72,12 +74,18 @@ def _aliasing(frame):
     return Aliasing(frame.document, scope, handlings)
 
 
-def tensor(*names, **facts):
-    return TensorFacts(TensorInfo((3,), "float32", "cpu"), 12, names, **facts)
+def tensor(*names, aliases=(), **facts):
+    names, aliases = tuple(map(path, names)), tuple(map(path, aliases))
+    return TensorFacts(TensorInfo((3,), "float32", "cpu"), 12, names, aliases, **facts)
+
+
+def path(dotted):
+    root, *attributes = dotted.split(".")
+    return functools.reduce(AccessPath.attribute, attributes, AccessPath(root))
 
 
 def causes_of(fault):
-    return [type(cause) for cause in diagnose.examine(fault, Trace()).causes]
+    return [type(cause) for cause in kinds.examine(fault, Trace()).causes]
 
 
 def finding_of(fault):

@@ -19,7 +19,6 @@ from tests.entry_points.helpers import (
     read_report,
     run,
 )
-from tests.versions import needs_reference_counts
 
 SURROUNDINGS = """\
 import atexit, json, pickle, sys
@@ -145,7 +144,6 @@ def test_a_terminal_gets_progress_and_colour_unless_no_color_is_set(tmp_path, no
 
 
 @pytest.mark.slow
-@needs_reference_counts
 def test_a_file_from_windows_is_diagnosed_and_patched(tmp_path):
     text = "print('no newline', end='')\nif True:\n" + "".join(
         f"\t{line.replace('gate', 'größe')}\n" for line in BROKEN.splitlines()
@@ -172,7 +170,6 @@ def test_a_coding_line_is_read_and_an_ascii_terminal_is_no_obstacle(tmp_path):
 
 
 @pytest.mark.slow
-@needs_reference_counts
 def test_a_notebook_runs_with_its_magics_and_only_its_patch_changes_it(tmp_path):
     expected = {"cell_type": "code", "source": "1 / 0", "metadata": {"tags": ["raises-exception"]}}
     content = notebook_json(

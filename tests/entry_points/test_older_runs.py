@@ -8,7 +8,6 @@ import inplace_magic
 from inplace_magic.code import cells
 from inplace_magic.code.cell_history import History
 from inplace_magic.diagnose.older_runs import OlderRuns
-from tests.versions import needs_reference_counts
 
 NET = """\
 class Net(torch.nn.Module):
@@ -105,7 +104,6 @@ def test_a_class_that_is_run_again_unchanged_keeps_its_fix(notebook):
     assert finding.fixes[0].edits
 
 
-@needs_reference_counts
 def test_a_fault_that_the_edit_left_in_the_new_model_is_no_older_run(notebook):
     notebook.run(**NOTEBOOK)
     (finding,) = notebook.run("model", "optimizer", "train", net=NET.replace("2", "3")).errors

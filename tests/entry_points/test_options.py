@@ -111,14 +111,14 @@ def test_pytest_takes_the_names(tmp_path, by_marker):
     output = run(sys.executable, "-m", "pytest", *flags, cwd=tmp_path).stdout
     assert "FAILED test_names.py::test_unnamed" in output
     if by_marker:
-        assert f"1 failed, {len(NAMES) + 1} passed, {len(MISTAKES)} warnings, 1 error" in output
+        assert f"1 failed, {len(NAMES)} passed, 2 errors" in output
         assert "ignore takes the names of modules" in output
     else:
         assert f"1 failed, {len(NAMES)} passed" in output
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_flags_refuse_a_plain_mistake_and_check_warns_of_it(name, capsys, pytester):
+def test_every_entry_point_refuses_a_plain_mistake(name, capsys, pytester):
     with pytest.raises(SystemExit):
         cli._parse(["--ignore", name, "train.py"])
     assert "not a module's name" in capsys.readouterr().err
@@ -126,9 +126,8 @@ def test_flags_refuse_a_plain_mistake_and_check_warns_of_it(name, capsys, pytest
         magic_flags.parse(f"--ignore {shlex.quote(name)}")
     with pytest.raises(pytest.UsageError, match="not a module's name"):
         pytester.parseconfig(f"--autograd-check-ignore={name}")
-    with pytest.warns(UserWarning, match="not a module's name") as caught:
+    with pytest.raises(ValueError, match="not a module's name"):
         inplace_magic.check(ignore=name)
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("given", [None, 3, [sys], [b"ema"]])

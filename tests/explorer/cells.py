@@ -1,7 +1,5 @@
 """Small faulty cells that several browser tests run."""
 
-from tests.versions import CAN_COUNT
-
 GATE = """\
 %%autograd_check
 scores = torch.randn(8, 16, requires_grad=True)
@@ -9,10 +7,7 @@ gate = torch.sigmoid(scores)
 gate *= 2
 gate.sum().backward()"""
 # GATE's line, and what its first fix puts there.
-if CAN_COUNT:
-    OLD_LINE, NEW_LINE = "gate *= 2", "gate = gate * 2"
-else:
-    OLD_LINE, NEW_LINE = "gate = torch.sigmoid(scores)", "gate = torch.sigmoid(scores).clone()"
+OLD_LINE, NEW_LINE = "gate *= 2", "gate = gate * 2"
 REPAIRED = GATE.replace(OLD_LINE, NEW_LINE)
 TWO_FAULTS = """\
 %%autograd_check

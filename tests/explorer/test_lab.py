@@ -39,7 +39,6 @@ from tests.explorer.checks import (
     smallest_type,
 )
 from tests.explorer.models import GAN, MODELS, rnn
-from tests.versions import CAN_COUNT, needs_reference_counts
 
 pytestmark = pytest.mark.slow
 
@@ -180,7 +179,7 @@ def test_a_collapsed_cell_is_revealed(lab, hide, name):
     action(root, name).click()
     if name == "apply":
         expect(root).to_contain_text("Applied to")
-        assert ("h = h * 2" if CAN_COUNT else ".sigmoid().clone()") in lab.text(1)
+        assert "h = h * 2" in lab.text(1)
         lab.page.get_by_role("heading", name="Part").first.scroll_into_view_if_needed()
     else:
         lab.expect_cursor(1, 7)
@@ -378,7 +377,6 @@ def test_apply_leaves_an_edited_cell_alone(lab):
     assert lab.text(0) == GATE + "\nprint(1)"
 
 
-@needs_reference_counts
 def test_apply_knows_its_own_edits_and_repairs_a_second_finding(lab):
     second = "other = scores.exp()\nother += 1\n(gate + other).sum().backward()"
     cell = GATE.replace("check", "check --keep-going").replace("gate.sum().backward()", second)

@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 from tests.explorer.browser import SETUP
 from tests.explorer.cells import GATE, HOLDS, TWO_FAULTS
 from tests.explorer.checks import action, exported, faint_text
-from tests.versions import needs_reference_counts
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +39,6 @@ def test_it_gives_a_verdict_and_says_that_the_cell_ran(lab):
     expect(action(root, "verify")).to_be_focused()
 
 
-@needs_reference_counts
 def test_another_fix_gets_its_own_verdict_and_stays_open(lab):
     root = lab.explorer(GATE)
     before = titles(root)
@@ -52,7 +50,6 @@ def test_another_fix_gets_its_own_verdict_and_stays_open(lab):
     assert titles(root) == before
 
 
-@needs_reference_counts
 def test_a_fix_that_cannot_be_run_says_why_and_is_still_the_one_to_apply(lab):
     root = lab.explorer(LAYERS, "model = Net()", TRAINING)
     before = titles(root)

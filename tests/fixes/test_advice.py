@@ -3,10 +3,8 @@
 import pytest
 
 from tests.fixes.bench import cells_of
-from tests.versions import needs_reference_counts
 
 
-@needs_reference_counts
 def test_a_loop_over_slices_gets_an_edit_with_its_cost_and_then_the_list(bench):
     program = """
         states = torch.ones(4, 3)

@@ -4,27 +4,23 @@ import textwrap
 
 import pytest
 
-from inplace_magic.fixes import without_assumptions
 from tests.fixes.bench import cells_of
-from tests.versions import needs_reference_counts
 
 
 def fixes_for(bench, program):
     return bench.check(cells_of(program)[0]).errors[0].fixes
 
 
-@needs_reference_counts
 def test_every_edit_says_what_it_assumes_until_it_is_verified(bench):
     fixes = fixes_for(bench, "h = w.exp()\nh += x\nh.sum().backward()")
     assert len(fixes) == 2
     assert "no operand ever has a wider dtype than `h`" in fixes[0].explanation
     for fix in fixes:
         assert "It assumes" in fix.explanation
-        rest = without_assumptions(fix).explanation
+        rest = fix.proven().explanation
         assert rest and "assumes" not in rest
 
 
-@needs_reference_counts
 def test_removing_a_write_says_that_the_callers_tensor_is_no_longer_changed(bench):
     program = """
         def doubled(t):
@@ -59,7 +55,6 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(packages)
 
 
-@needs_reference_counts
 def test_a_write_in_a_package_gets_a_workaround_and_then_a_patch_for_its_authors(bench, installed):
     program = """
         from scaling_helpers import doubled

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.fixes.bench import assert_same, cells_of, run_plain
-from tests.versions import CAN_COUNT
 
 # Each program, with the pieces of text that its twin replaces.
 REPAIRABLE = {
@@ -386,8 +385,6 @@ def test_each_edit_gives_the_twins_result(bench, name):
         twin = twin.replace(old, new)
     true = run_plain(*cells_of(twin))
     repaired = bench.repaired(cells)
-    if not (repaired or CAN_COUNT):
-        pytest.skip("its only edit removes the write, which takes exact reference counts")
     assert repaired
     assert_same(run_plain(repaired[0], later), true, repaired[0])
     for each in repaired[1:]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from inplace_magic.code import cells as cell_registry
-from inplace_magic.fixes.training.repeating import DRAWING
+from inplace_magic.code.handling import DRAWING
 from tests.fixes import bench as benches
 from tests.fixes.bench import applied, cells_of
 from tests.fixes.test_training_edits import EDITS

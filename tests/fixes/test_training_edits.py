@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pytest
 
 from tests.fixes.bench import applied, assert_same, cells_of, run_plain
-from tests.versions import CAN_COUNT, needs_reference_counts
 
 NETWORKS = """\
 first = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
@@ -691,9 +690,6 @@ def test_the_edited_loop_trains_the_same_weights_as_the_repair_that_was_meant(be
     (finding,) = report.errors
     assert case.cause is None or case.cause in [cause.name for cause in finding.causes]
     (fix,) = [each for each in finding.fixes if case.title in each.title]
-    if "in a list, and stack" in fix.title and not CAN_COUNT:
-        assert not fix.edits, "other holders of the table cannot be ruled out"
-        return
     assert fix.scope == "structural" and fix.edits and fix.explanation
     edited = applied(cells, report, fix)
     assert "retain_graph" not in edited[-1] or "retain_graph" in case.cells("-")[-1]
@@ -890,7 +886,6 @@ def test_a_cached_result_is_not_taken_for_state(bench):
     assert not fix.edits and "leave `v` without a gradient" in fix.explanation
 
 
-@needs_reference_counts
 def test_each_edit_of_a_line_that_reads_the_table_it_fills_gives_the_true_gradient(bench):
     program = """
         path = torch.ones(4, 3)

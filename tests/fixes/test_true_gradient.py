@@ -3,7 +3,6 @@
 import pytest
 
 from tests.fixes.bench import assert_same, cells_of, run_plain
-from tests.versions import CAN_COUNT
 
 # Each program, with a piece of text that its best fix must put in.
 REPAIRABLE = {
@@ -559,10 +558,7 @@ def test_each_edit_gives_the_true_values_and_gradient(bench, name):
     cells, later = cells_of(program)
     true = run_plain(cells, later, cloning=True)
     repaired = bench.repaired(cells)
-    if not (repaired or CAN_COUNT):
-        pytest.skip("its only edit removes the write, which takes exact reference counts")
     assert repaired
     for each in repaired:
         assert_same(run_plain(each, later), true, each)
-    if CAN_COUNT:  # otherwise a clone comes first
-        assert wanted in "".join(repaired[0])
+    assert wanted in "".join(repaired[0])

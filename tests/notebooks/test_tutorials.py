@@ -7,7 +7,6 @@ import nbformat
 import pytest
 
 from notebooks.run import WIDGET, demonstrate, diagnoses, execute
-from tests.versions import CAN_COUNT
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +62,7 @@ PRINTED = {
     "gan-repaired": r"mean (1\.[89]|2\.[0-2]), spread 0\.[4-6]",
     "flows": r"critic.* on \[9\]\n.*generator.* on \[14\]",
     "once-compared": r"detached: loss 0\.[2-9]\d\ncomputed in the loop: loss 0\.00",
-    "verdict": r"verified -> out = out \+ x" if CAN_COUNT else "verified -> ",
+    "verdict": r"verified -> out = out \+ x",
     "tempting": r"accuracy: [56]\d%",
     "repaired-positions": r"accuracy: (9\d|100)%",
     "memory": r"128 KiB +relu",

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from tests.entry_points.helpers import BROKEN, ROOT, SILENT, notebook_json, read_report, run
-from tests.versions import CAN_COUNT
 
 pytestmark = pytest.mark.slow
 
@@ -88,8 +87,7 @@ def test_an_unseeded_endless_package_with_two_faults_gets_one_patch(verify, tmp_
     assert "2 fixes, 2 verified" in done.stderr and "Verified together" in done.stderr
     assert run("git", "apply", cwd=tmp_path, input=done.stdout).returncode == 0
     repaired = MODEL.replace("h += x", "h = h + x").replace("gate *= h", "gate = gate * h")
-    if CAN_COUNT:  # otherwise a clone comes first
-        assert (tmp_path / "nets/model.py").read_text() == repaired
+    assert (tmp_path / "nets/model.py").read_text() == repaired
 
 
 def test_wrong_edits_are_told_so_and_stay_out_of_the_patch(verify, tmp_path):
@@ -144,7 +142,7 @@ def test_a_notebook_is_patched_in_the_cell_that_has_the_write(verify, tmp_path):
     assert "1 fix, 1 verified" in done.stderr
     assert run("git", "apply", cwd=tmp_path, input=done.stdout).returncode == 0
     cells = json.loads((tmp_path / "work/a.ipynb").read_text())["cells"]
-    edit = ("gate *= 2", "gate = gate * 2") if CAN_COUNT else ("sigmoid()", "sigmoid().clone()")
+    edit = ("gate *= 2", "gate = gate * 2")
     assert "".join(cells[1]["source"]) == helper.replace(*edit)
 
 

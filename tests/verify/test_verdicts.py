@@ -1,10 +1,11 @@
 """What `--verify` answers, for the fixes that are offered and for wrong ones that would run."""
 
+import dataclasses
 from dataclasses import replace
 
 import pytest
 
-from inplace_magic import fixes
+from inplace_magic.fixes import joining
 from inplace_magic.report import Edit, Fix
 
 LEAVES = """
@@ -40,16 +41,16 @@ def verify(run_cell, check_cell):
 @pytest.fixture
 def offer_first(monkeypatch):
     """Put an edit of the test's own ahead of those that are offered."""
-    suggest = fixes.suggest
+    suggest = joining.suggest
 
     def offer(line, text):
         def with_ours(diagnosis, trace, **keywords):
             key = diagnosis.lead.fault.needed.place.document.key
             ours = Fix("from a forum", "local", edits=(Edit(key, line, line, text),))
-            return ours, *suggest(diagnosis, trace, **keywords)
+            others = suggest(diagnosis, trace, **keywords)
+            return ours, *(dataclasses.replace(fix, removes_write=False) for fix in others)
 
-        monkeypatch.setattr(fixes, "suggest", with_ours)
-        monkeypatch.setattr(fixes, "preferred_if_verified", lambda fix: False)
+        monkeypatch.setattr(joining, "suggest", with_ours)
 
     return offer
 

@@ -26,7 +26,7 @@ NodeCalls = dict[Node, Call | None]  # each node with the call that made it, if 
 
 MAX_NODES = 250_000
 _CALL = "inplace_magic"  # the key in a node's metadata
-_BRAKE_EVERY = 61  # a prime, so that no loop's length keeps the brakes on one op
+BRAKE_EVERY = 61  # a prime, so that no loop's length keeps the brakes on one op
 
 
 def tag(result: Any, call: Call) -> list[Tensor]:
@@ -58,7 +58,7 @@ def _tag_node(node: Node | None, call: Call) -> bool:
     if node is None or not call.first_node <= node_number(node) < next_node_number():
         return False
     node.metadata[_CALL] = call
-    if call.time % _BRAKE_EVERY == 0:
+    if call.time % BRAKE_EVERY == 0:
         add_brake(node)
     return True
 
@@ -90,7 +90,7 @@ def walk(
     while queue and len(found) < limit:
         node = queue.popleft()
         visits += 1
-        if visits % _BRAKE_EVERY == 0:
+        if visits % BRAKE_EVERY == 0:
             add_brake(node)
         call = found[node]
         if enter is not None and not enter(node, call):
@@ -122,7 +122,7 @@ def leaves_behind(roots: Iterable[Node | None]) -> list[Tensor]:
             if child not in seen:
                 seen.add(child)
                 waiting.append(child)
-    for node in waiting[::_BRAKE_EVERY]:
+    for node in waiting[::BRAKE_EVERY]:
         add_brake(node)
     return leaves
 

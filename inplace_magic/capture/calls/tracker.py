@@ -10,6 +10,7 @@ from inplace_magic.capture.calls.bookmarks import Bookmark
 from inplace_magic.capture.calls.loops import Counts, Move
 from inplace_magic.capture.calls.sites import MAX_FRAMES, Site
 from inplace_magic.capture.torch_api.frames import MODULE_CALL
+from inplace_magic.code.handling import DRAWING
 
 MAX_SITES = 20_000
 
@@ -120,3 +121,8 @@ def _new_site(key: tuple[Any, ...], site: Site) -> Site:
         _sites.clear()
     _sites[key] = site
     return site
+
+
+def drawing_sites() -> list[Site]:
+    """Those at which any check has seen random numbers drawn."""
+    return [site for site in list(_sites.values()) if site.op.strip("_") in DRAWING]

@@ -19,10 +19,8 @@ from inplace_magic.capture.torch_api import cuts, messages
 from inplace_magic.capture.training.cuts import raised
 from inplace_magic.capture.training.cuts.follower import Loss
 from inplace_magic.capture.training.cuts.forced import ForcedLosses
-from inplace_magic.capture.training.cuts.lost import LostParameters
 from inplace_magic.capture.training.cuts.shortfall import Shortfall
-from inplace_magic.capture.training.cuts.starved import StarvedParameters
-from inplace_magic.capture.training.cuts.unfed import Unfed
+from inplace_magic.capture.training.cuts.starved import LostParameters, StarvedParameters
 from inplace_magic.trace import NoGradient
 
 DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
@@ -51,9 +49,8 @@ class MissingGradient(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._follower = follower = services.follower
-        self._unfed = Unfed(follower.parameters)
         self._forced = ForcedLosses(follower)
-        self._starved = StarvedParameters(follower, self._unfed)
+        self._starved = StarvedParameters(follower)
         self._lost: dict[FaultLog, LostParameters] = {}
         self._loss: Loss | None = None
         self._backwards = 0  # that added to `.grad`s
@@ -90,12 +87,11 @@ class MissingGradient(Detector):
             follower.after_backward(call, loss, ended.roots if ended.backward.accumulates else ())
         if not ended.backward.accumulates:
             if loss is not None and not ended.backward.keeps_graph:
-                self._unfed.feed(loss.parameters)  # the author applies these by hand
+                self._starved.strike_off(loss.parameters)  # the author applies these by hand
             return
         self._backwards += 1
         reached = loss.parameters if loss is not None and not ended.inputs else 0
-        self._unfed.feed(reached)
-        self._unfed.look()
+        self._starved.strike_off(reached)
         for lost in self._lost.values():
             lost.after_backward(reached)
         if follower.window.is_open:
@@ -136,7 +132,7 @@ class MissingGradient(Detector):
             follower.settle()
 
     def at_check_end(self, log: FaultLog) -> None:
-        self._unfed.look()
+        self._follower.ledger.look_at_awaited()
         lost = self._lost.pop(log, None)
         found = [*self._forced.shortfalls(), *self._starved.shortfalls()]
         if lost is not None:

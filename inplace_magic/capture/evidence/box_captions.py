@@ -29,7 +29,7 @@ def caption_of(site: Site, names: Names) -> Caption:
     modules = lines.modules_of(site, names)
     return Caption(
         _op_text(site.op),
-        module=modules[-1].path if modules else "",
+        module=str(modules[-1].path) if modules else "",
         variable=_assigned_name(places[max(places)]) if places else None,
         cited=tuple((place.document, place.line) for place in places.values() if place.document),
         loops=tuple(index for index, loop in enumerate(site.loops) if loop.depth in places),

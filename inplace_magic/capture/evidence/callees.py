@@ -19,6 +19,7 @@ from inplace_magic.code import handling, source, syntax
 from inplace_magic.code.aliasing import Aliasing
 from inplace_magic.code.bindings import Scope
 from inplace_magic.code.handling import NEW_RESULT, PASSES_ON, UNKNOWN, Handling
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 
 MAX_DEPTH = 8  # of functions that call each other
@@ -46,8 +47,17 @@ class Callees:
             names = {name: variables[name] for name in code.co_freevars if name in variables}
             if code.co_varnames[:1] == ("self",):
                 owner = variables.get("self", _MISSING)
-        body = _Body(code, frame.f_globals, names, owner)
-        return self._analyse(body, model, 0)
+        return self._analyse(code, _Body(frame.f_globals, names, owner), model, 0)
+
+    def in_cells_naming(
+        self, names: set[AccessPath], namespace: Mapping[str, Any]
+    ) -> list[Aliasing]:
+        """The top level of each cell that has any of these globals."""
+        found = []
+        for cell in source.known_cells():
+            if any(name.root in cell.source.text for name in names) and cell.tree:
+                found.append(self._read(cell, cell.tree, _Body(namespace, {}, _MISSING), None, 0))
+        return found
 
     def gets_new_input(self, called: list[Any]) -> bool:
         """Whether the last of these modules is in a Sequential, after layers that share nothing."""
@@ -102,55 +112,56 @@ class Callees:
         code = function.__code__
         if source.origin_of(code.co_filename) == "torch":
             return UNKNOWN
-        body = _Body(code, function.__globals__, _closure_of(function), owner)
-        found = self._analyse(body, model, depth + 1)
+        body = _Body(function.__globals__, _closure_of(function), owner)
+        found = self._analyse(code, body, model, depth + 1)
         if found is None:
             return UNKNOWN
         own = None if owner is _MISSING else next(iter(syntax.parameters(found.scope)), None)
         return found.as_callee(own)
 
-    def _analyse(self, body: _Body, model: Any, depth: int) -> Aliasing | None:
-        owners = _like(body.owner, model)
-        key = (id(body.code), *map(id, owners), *map(id, body.closure.values()))
+    def _analyse(self, code: CodeType, body: _Body, model: Any, depth: int) -> Aliasing | None:
+        key = (id(code), *map(id, _like(body.owner, model)), *map(id, body.closure.values()))
         if key not in self._analyses:
-            self._analyses[key] = body.code, None  # what a recursive call finds
-            document = source.document_of(body.code)
-            scope = document and document.scope_of_code(body.code)
+            self._analyses[key] = code, None  # what a recursive call finds
+            document = source.document_of(code)
+            scope = document and document.scope_of_code(code)
             if document and scope:
-                lookup = _Lookup(document, scope, body, owners)
-                handlings = {}
-                for call in document.index.calls_in(scope):
-                    handlings[call] = self._of_call(call, lookup, model, depth)
-                self._analyses[key] = body.code, Aliasing(document, scope, handlings)
+                self._analyses[key] = code, self._read(document, scope, body, model, depth)
         return self._analyses[key][1]
 
-    def _of_call(self, call: ast.Call, lookup: _Lookup, model: Any, depth: int) -> Handling:
-        callees = lookup.objects(call.func)
+    def _read(
+        self, document: Document, scope: Scope, body: _Body, model: Any, depth: int
+    ) -> Aliasing:
+        names = _Lookup(document, scope, body, _like(body.owner, model))
+        calls = document.index.calls_in(scope)
+        return Aliasing(document, scope, {x: self._of_call(x, names, model, depth) for x in calls})
+
+    def _of_call(self, call: ast.Call, names: _Lookup, model: Any, depth: int) -> Handling:
+        callees = names.objects(call.func)
         if callees and call.args and all(each is checkpoint for each in callees):
-            callees = lookup.objects(call.args[0])  # it keeps the inputs only for backward
+            callees = names.objects(call.args[0])  # it keeps the inputs only for backward
             if callees is None:
                 return UNKNOWN
         if callees is not None:
             found = [self._of_callee(each, call, model, depth) for each in callees]
-            if _differs_by_instance(lookup.document, call):
+            if _differs_by_instance(names.document, call):
                 found.append(PASSES_ON)
             return handling.either(found)
         if not isinstance(call.func, ast.Attribute) or not hasattr(Tensor, call.func.attr):
             return UNKNOWN
-        owners = lookup.objects(call.func.value)
+        owners = names.objects(call.func.value)
         if owners is not None and not all(each is None or is_tensor(each) for each in owners):
             return UNKNOWN
         # `log.add(h)` is spelled as a tensor's method is, but nobody would drop that one's result.
-        is_dropped = isinstance(lookup.document.parents[call], ast.Expr)
+        is_dropped = isinstance(names.document.parents[call], ast.Expr)
         if is_dropped and not syntax.is_in_place(call) and call.func.attr != "backward":
             return UNKNOWN
         return handling.of_torch(call.func.attr, call, is_method=True)
 
 
 class _Body(NamedTuple):
-    """A function's code, with what its outer names stand for."""
+    """What a function's outer names stand for."""
 
-    code: CodeType
     globals: Mapping[str, Any]
     closure: Mapping[str, Any]
     owner: Any  # a method's `self`

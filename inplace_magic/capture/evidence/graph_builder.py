@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.journal import Journal
 from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.evidence import outline
 from inplace_magic.capture.evidence.box_captions import Caption, called_name, caption_of
 from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.outline import Piece, Strand
+from inplace_magic.capture.evidence.parameters import ParameterIndex
 from inplace_magic.capture.evidence.saved_tensors import SavedTensors
-from inplace_magic.capture.evidence.tensor_info import describe, describe_result
-from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.evidence.tensor_info import describe
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node, node_number
 from inplace_magic.code.source import Document
 from inplace_magic.report import Box, Graph
@@ -44,24 +46,53 @@ class GraphBuilder:
         self, roots: Sequence[Node | None], journal: Journal | None, names: Names
     ) -> None:
         room = graph.MAX_NODES - len(self._ids_by_node)
-        calls = graph.walk(roots, journal, limit=room)
-        self._truncated |= len(calls) >= room
-        keys = {node: _key(node, call) for node, call in calls.items()}
-        groups: dict[_Key, list[Node]] = {}
-        for node in sorted(calls, key=_forward_order):
+        behind = graph.walk(roots, journal, limit=room)
+        self._truncated |= len(behind) >= room
+        leaves, parameters, inputs = ParameterIndex(), {}, {}
+        for node in filter(is_leaf_node, behind):
+            leaf = node.variable
             # A parameter is listed in the box of the op that uses it.
-            has_own_box = not _is_parameter(node) or node in roots
-            if has_own_box and keys[node] not in self._ids:
-                groups.setdefault(keys[node], []).append(node)
-        for box_id, key in enumerate(groups, len(self._boxes)):
-            self._ids[key] = box_id
-        for node in graph.inner_nodes(calls):
-            self._ids_by_node[node_number(node)] = self._ids[keys[node]]
-        for key, group in groups.items():
-            if is_leaf_node(group[0]):
-                self._boxes.append(self._input(key, group[0].variable, names))
-            else:
-                self._append(self._op(key, group, calls[group[-1]], keys, names))
+            if isinstance(leaf, nn.Parameter):
+                parameters[leaves.number(leaf)] = str(names.of(leaf) or "parameter")
+            if not isinstance(leaf, nn.Parameter) or node in roots:
+                inputs[leaves.number(leaf)] = self._add_input(leaf, names)
+        strands = outline.copy_of(behind, leaves)
+        for node, strand in strands.items():
+            strand.saved = self._saved.of(node)
+        self.add_strands(strands.values(), names, parameters, inputs)
+
+    def add_strands(
+        self,
+        strands: Iterable[Strand],
+        names: Names,
+        parameters: Mapping[int, str],
+        inputs: Mapping[int, int],
+    ) -> None:
+        """A box for each call that has none. A leaf is a named parameter, or has an input box."""
+        new: list[Piece] = []
+        for piece in outline.by_call(strands):
+            key: _Key = (
+                ("call", piece.call.time) if piece.call else ("node", piece.strands[0].number)
+            )
+            if key not in self._ids:
+                self._ids[key] = len(self._boxes) + len(new)
+                new.append(piece)
+            self._ids_by_node.update((strand.number, self._ids[key]) for strand in piece.strands)
+        for piece in new:
+            last = piece.strands[-1]
+            box = Box(len(self._boxes), "op", last.op)
+            if piece.call:
+                box = self._box_at(piece.call, box.id, "op", names)
+            taken = [self.of_strand(strand) for strand in piece.inputs]
+            box = dataclasses.replace(
+                box,
+                inputs=_distinct([*taken, *map(inputs.get, piece.leaves)]),
+                tensor=last.result,
+                node=last.node,
+                parameters=tuple(dict.fromkeys(filter(None, map(parameters.get, piece.leaves)))),
+                saved=tuple(tensor for strand in piece.strands for tensor in strand.saved),
+            )
+            self._append(box)
 
     def add_call(
         self, call: Call, kind: BoxKind, names: Names, roots: Iterable[Node | None] = ()
@@ -79,52 +110,36 @@ class GraphBuilder:
     def amend(self, box: int, **fields: Any) -> None:
         self._boxes[box] = dataclasses.replace(self._boxes[box], **fields)
 
+    def join(self, earlier: int, later: int) -> None:
+        self.amend(later, inputs=(*self._boxes[later].inputs, earlier))
+
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))
 
     def of_node(self, number: int) -> int | None:
         return self._ids_by_node.get(number)
 
+    def of_strand(self, strand: Strand) -> int | None:
+        """By its call if it has one, since two threads can give their nodes the same number."""
+        return self.of_call(strand.call) if strand.call else self.of_node(strand.number)
+
     def _of_root(self, node: Node) -> int | None:
         if is_leaf_node(node):
-            return self._ids.get(_key(node, None))
+            return self._ids.get(("leaf", id(node.variable)))
         return self.of_node(node_number(node))
+
+    def _add_input(self, leaf: Tensor, names: Names) -> int:
+        box = self._ids.setdefault(("leaf", id(leaf)), len(self._boxes))
+        if box == len(self._boxes):
+            name = names.of(leaf)
+            self._boxes.append(Box(box, "input", "input", (), name and str(name), describe(leaf)))
+        return box
 
     def _append(self, box: Box) -> None:
         """Of the ops behind `y = model(x)`, only the last one yields `y`."""
         if self._boxes and self._boxes[-1].variable and _where(self._boxes[-1]) == _where(box):
             self._boxes[-1] = dataclasses.replace(self._boxes[-1], variable=None)
         self._boxes.append(box)
-
-    def _input(self, key: _Key, leaf: Tensor, names: Names) -> Box:
-        return Box(self._ids[key], "input", "input", variable=names.of(leaf), tensor=describe(leaf))
-
-    def _op(
-        self, key: _Key, group: list[Node], call: Call | None, keys: dict[Node, _Key], names: Names
-    ) -> Box:
-        last = group[-1]
-        if call is None:
-            box = Box(self._ids[key], "op", nodes.op_name(last).lower())
-        else:
-            box = self._box_at(call, self._ids[key], "op", names)
-        inputs = []
-        parameters = []
-        saved = []
-        for node in group:
-            saved += self._saved.of(node)
-            for child in nodes.children(node):
-                if child in keys and keys[child] != key:
-                    inputs.append(self._ids.get(keys[child]))
-                if _is_parameter(child):
-                    parameters.append(names.of(child.variable) or "parameter")
-        return dataclasses.replace(
-            box,
-            inputs=_distinct(inputs),
-            tensor=describe_result(last),
-            node=nodes.short_name(last),
-            parameters=tuple(dict.fromkeys(parameters)),
-            saved=tuple(saved),
-        )
 
     def _box_at(self, call: Call, box_id: int, kind: BoxKind, names: Names) -> Box:
         """A box with all that the call's place tells."""
@@ -148,22 +163,6 @@ class GraphBuilder:
             callers=tuple(cited),
             iteration=iteration,
         )
-
-
-def _key(node: Node, call: Call | None) -> _Key:
-    if is_leaf_node(node):
-        return "leaf", id(node.variable)
-    if call is None:
-        return "node", node_number(node)
-    return "call", call.time
-
-
-def _forward_order(node: Node) -> int:
-    return -1 if is_leaf_node(node) else node_number(node)
-
-
-def _is_parameter(node: Node) -> bool:
-    return is_leaf_node(node) and isinstance(node.variable, nn.Parameter)
 
 
 def _where(box: Box) -> tuple[object, ...]:

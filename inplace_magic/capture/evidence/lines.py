@@ -12,6 +12,7 @@ from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on, wraps_any_step
 from inplace_magic.code import source
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Place
 from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
 
@@ -100,8 +101,8 @@ def modules_of(site: Site, names: Names) -> tuple[CalledModule, ...]:
             path = names.module_path(site.modules[0].reference(), module)
             inplace = vars(module).get("inplace") is True
         elif callee.attribute:
-            path = f"{found[-1].path}.{callee.attribute}"
-        found.append(CalledModule(path or callee.kind, callee.kind, inplace))
+            path = found[-1].path.attribute(callee.attribute)
+        found.append(CalledModule(path or AccessPath(callee.kind), callee.kind, inplace))
     return tuple(found)
 
 

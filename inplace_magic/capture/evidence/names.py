@@ -14,6 +14,7 @@ from inplace_magic.capture.evidence.variables import Namespace, Variable, is_ten
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.trace import TensorFacts
 
 MAX_OBJECTS = 30_000
@@ -26,39 +27,41 @@ class Names:
 
     def __init__(self, namespaces: Sequence[Namespace]) -> None:
         self._namespaces = namespaces
-        self._module_paths: dict[int, dict[int, str]] = {}  # by the ids of a model and its part
+        self._module_paths: dict[
+            int, dict[int, AccessPath]
+        ] = {}  # by the ids of a model and its part
 
     @functools.cached_property
     def variables(self) -> list[Variable]:
         """Every tensor, array and module that was found, shortest names first."""
-        found = variables.search(
-            self._namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True
-        )
+        found = variables.search(self._namespaces, MAX_OBJECTS, MAX_DEPTH)
         return list(found)
 
     @property
-    def tensors(self) -> list[tuple[str, Tensor]]:
+    def tensors(self) -> list[tuple[AccessPath, Tensor]]:
         return [(each.name, each.value) for each in self.variables if is_tensor(each.value)]
 
-    def of(self, value: object) -> str | None:
+    def of(self, value: object) -> AccessPath | None:
         """The best name for this very object."""
         return self._best_names.get(id(value))
 
-    def holding(self, node: Node) -> tuple[str, ...]:
+    def holding(self, node: Node) -> tuple[AccessPath, ...]:
         """The names of the tensors that this node made."""
         return _first_few(name for name, tensor in self.tensors if _has_node(tensor, node))
 
-    def module_path(self, root: nn.Module | None, module: nn.Module) -> str | None:
+    def module_path(self, root: nn.Module | None, module: nn.Module) -> AccessPath | None:
         """Its path in the outermost module that was being called, or else its own name."""
         if root is None:
             return self.of(module)
         if id(root) not in self._module_paths:
             top = self.of(root)
-            if top is None or top.startswith("self"):
-                top = type(root).__name__
-            self._module_paths[id(root)] = {
-                id(member): f"{top}.{path}".rstrip(".") for path, member in root.named_modules()
-            }
+            if top is None or top.root == "self":
+                top = AccessPath(type(root).__name__)
+            paths = self._module_paths[id(root)] = {}
+            for dotted, member in root.named_modules():
+                paths[id(member)] = functools.reduce(
+                    AccessPath.attribute, filter(None, dotted.split(".")), top
+                )
         return self._module_paths[id(root)].get(id(module)) or self.of(module)
 
     def facts(self, tensor: Tensor) -> TensorFacts:
@@ -88,15 +91,15 @@ class Names:
         members = variables.registered_below(variables.modules_in(self._namespaces))
         return sorted(
             [*members, *self.variables],
-            key=lambda each: (not each.role, each.name.startswith("self")),
+            key=lambda each: (not each.role, each.name.root == "self"),
         )
 
     @functools.cached_property
-    def _best_names(self) -> dict[int, str]:
+    def _best_names(self) -> dict[int, AccessPath]:
         return {id(each.value): each.name for each in reversed(self._best_first)}
 
 
-def _first_few(names: Iterable[str]) -> tuple[str, ...]:
+def _first_few(names: Iterable[AccessPath]) -> tuple[AccessPath, ...]:
     return tuple(dict.fromkeys(names))[:MAX_NAMES]
 
 

@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.code import source
+from inplace_magic.code.paths import AccessPath
 
 Namespace = Mapping[str, Any]
 Role = Literal["module", "parameter", "buffer", ""]
 
 MAX_ITEMS = 50  # looked at in one list or dict
 SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython"}
+_TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes of any module
 _OPAQUE = (
     type,
     types.ModuleType,
@@ -35,11 +37,12 @@ _OPAQUE = (
 class Variable(NamedTuple):
     """An object, with an expression that gives it."""
 
-    name: str
+    name: AccessPath
     value: Any
     role: Role = ""  # as which an `nn.Module` has registered it
     depth: int = 0  # the containers and plain attributes on the way to it
     assignable: bool = True
+    scope: int = 0  # which of the namespaces it was found in
 
 
 def visible_namespaces(
@@ -91,20 +94,14 @@ def locals_of(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     found = dict(snapshot)
     # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.
-    if sys.version_info < (3, 13) and not keeps_snapshot(frame):
-        snapshot.clear()
+    # But a debugger writes it back to the variables, and `locals()` hands out the very same one.
+    if sys.version_info < (3, 13):
+        is_in_use = sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(
+            frame.f_code.co_names
+        )
+        if not is_in_use:
+            snapshot.clear()
     return found
-
-
-def keeps_snapshot(frame: types.FrameType) -> bool:
-    """Whether a function's frame goes on holding a second reference to each of its values.
-
-    A debugger writes them back to the variables, and `locals()` hands out the very same dict.
-    """
-    code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return False
-    return bool(sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(code.co_names))
 
 
 def tensors_near(namespace: Namespace) -> list[Tensor]:
@@ -113,18 +110,20 @@ def tensors_near(namespace: Namespace) -> list[Tensor]:
     return [each.value for each in near if is_tensor(each.value)]
 
 
-def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[str, nn.Module]]:
+def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[AccessPath, nn.Module]]:
     """The variables that hold a module themselves."""
     every = _public_variables(namespaces)
     return [(each.name, each.value) for each in every if issubclass(type(each.value), nn.Module)]
 
 
-def parameters_in(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
+def parameters_in(
+    modules: Iterable[tuple[AccessPath, nn.Module]],
+) -> Iterator[tuple[AccessPath, Tensor]]:
     """With their paths. Unlike `named_parameters`, it runs no user's code."""
     return ((x.name, x.value) for x in registered_below(modules) if x.role == "parameter")
 
 
-def registered_below(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Variable]:
+def registered_below(modules: Iterable[tuple[AccessPath, nn.Module]]) -> Iterator[Variable]:
     """Each member once, under the first module that has it.
 
     Variables come in the order in which they were made. So a layer that a model was built from
@@ -138,7 +137,7 @@ def registered_below(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Varia
             if id(module.value) in seen:
                 continue
             seen.add(id(module.value))
-            for member in _registered_in(module):
+            for member in registered_in(module):
                 if member.value is None:
                     continue
                 if member.role == "module":
@@ -157,11 +156,16 @@ def is_tensor_or_array(value: object) -> bool:
 
 
 def search(
-    namespaces: Sequence[Namespace], *, budget: int, depth: int, in_modules: bool
+    namespaces: Sequence[Namespace],
+    budget: int,
+    depth: int,
+    *,
+    in_modules: bool = True,
+    private: bool = False,
 ) -> Iterator[Variable]:
     """Each tensor, array and module among the first `budget` objects, shortest names first."""
-    queue = deque(_public_variables(namespaces))
-    opened: set[tuple[int, bool]] = set()
+    queue = deque(_public_variables(namespaces, private=private))
+    opened = {(id(namespace), False) for namespace in namespaces}
     for _ in range(budget):
         if not queue:
             return
@@ -175,47 +179,60 @@ def search(
             continue
         opened.add(visit)
         if is_module and in_modules:
-            queue += _registered_in(variable)
+            queue += registered_in(variable)
         if variable.depth < depth:
-            assignable = takes_assignments(variable.value)
-            for suffix, part in parts_of(variable.value):
-                name = variable.name + suffix
-                queue.append(Variable(name, part, "", variable.depth + 1, assignable))
+            queue += parts_of(variable, private=private)
 
 
-def _public_variables(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
-    distinct = {id(namespace): namespace for namespace in namespaces}
-    for namespace in distinct.values():
+def _public_variables(
+    namespaces: Sequence[Namespace], *, private: bool = False
+) -> Iterator[Variable]:
+    """With `private` a function's others too. A shell's are its records of earlier results."""
+    seen = set()
+    for scope, namespace in enumerate(namespaces):
+        if id(namespace) in seen:
+            continue
+        seen.add(id(namespace))
+        takes_all = private and "__builtins__" not in namespace
         for name, value in list(namespace.items()):
-            if _is_public(name) and name.isidentifier() and name not in SHELL_NAMES:
-                yield Variable(name, value)
+            is_wanted = (takes_all or _is_public(name)) and name not in SHELL_NAMES
+            if is_wanted and name.isidentifier():
+                yield Variable(AccessPath(name), value, scope=scope)
 
 
 def _is_public(name: object) -> bool:
     return type(name) is str and not name.startswith("_")
 
 
-def _registered_in(module: Variable) -> Iterator[Variable]:
+def registered_in(module: Variable) -> Iterator[Variable]:
     roles: tuple[Role, ...] = ("module", "parameter", "buffer")
     for role, members in zip(roles, members_of(module.value), strict=True):
         for key, member in members.items():
-            yield Variable(f"{module.name}.{key}", member, role, module.depth, role == "buffer")
+            path = module.name.attribute(key)
+            yield Variable(path, member, role, module.depth, role == "buffer", module.scope)
 
 
-def parts_of(value: Any) -> list[tuple[str, Any]]:
-    """Its items or public attributes, each with what to add to its name."""
-    kind = type(value)
-    for sequence in (list, tuple):
-        if issubclass(kind, sequence):
-            items = sequence.__getitem__(value, slice(MAX_ITEMS))
-            return [(f"[{index}]", item) for index, item in enumerate(items)]
-    if issubclass(kind, dict):
+def parts_of(whole: Variable, *, private: bool = False) -> list[Variable]:
+    """Its items, or its attributes other than those that a module has registered."""
+    value, kind = whole.value, type(whole.value)
+    # Through the base classes, so that no method of the user's runs.
+    if issubclass(kind, list | tuple):
+        base: Any = list if issubclass(kind, list) else tuple
+        items = enumerate(base.__getitem__(value, slice(MAX_ITEMS)))
+        parts = [(whole.name.item(str(index)), item) for index, item in items]
+    elif issubclass(kind, dict):
         pairs = itertools.islice(dict.items(value), MAX_ITEMS)
-        return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
-    return [(f".{key}", item) for key, item in attributes_of(value).items() if _is_public(key)]
+        parts = [(whole.name.item(repr(key)), x) for key, x in pairs if type(key) in (str, int)]
+    else:
+        parts = []
+        for key, item in attributes_of(value).items():
+            if type(key) is str and key not in _TORCHS_OWN and (private or _is_public(key)):
+                parts.append((whole.name.attribute(key), item))
+    assignable = bool(parts) and _takes_assignments(value)
+    return [Variable(path, x, "", whole.depth + 1, assignable, whole.scope) for path, x in parts]
 
 
-def takes_assignments(value: Any) -> bool:
+def _takes_assignments(value: Any) -> bool:
     """Whether an assignment to one of its parts plainly replaces that part."""
     kind: Any = type(value)
     if issubclass(kind, list | tuple | dict):

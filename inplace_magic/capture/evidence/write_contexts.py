@@ -29,8 +29,8 @@ from inplace_magic.code import source
 from inplace_magic.code.aliasing import Aliasing
 from inplace_magic.trace import UNNAMED, Operands, Passes, Write, WriteContext
 
-# A look walks all of the user's variables, so a pass gets one only if its reference counts or its
-# callers are new.
+# A look walks all of the user's variables, so a pass gets one only if its callers are new, or
+# the number of tensors on its storage.
 MAX_LOOKS = 24  # for one line
 MAX_LINES = 1000
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
@@ -128,7 +128,7 @@ class WriteContexts:
 
     def _context_of(self, running: RunningWrite, site: Site) -> WriteContext:
         target = running.target
-        holders = holders_of(target, running.arguments, site.boundary)
+        holders = holders_of(target, site.boundary)
         base = tensors.base_or_self(target)
         others = [each for each in tensors_in(running.args) if each is not target]
         frames = lines.frames_outside_torch(site.boundary)
@@ -136,15 +136,19 @@ class WriteContexts:
         modules = [each.reference() for each in site.modules]
         model = next(iter(modules), None)
         aliasing: list[Aliasing | None] = []
+        cells: list[Aliasing] = []
         is_update = is_parameter and not modules  # which no edit sends to a new tensor
         if running.roots or not is_update:
             aliasing = [self._callees.in_frame(each, model) for each in frames[:ANALYSED_FRAMES]]
+            names = {holder.name for holder in holders if holder.depth is None}
+            cells = self._callees.in_cells_naming(names, frames[-1].f_globals) if frames else []
         return WriteContext(
             holders,
             aliasing=tuple(aliasing),
+            cells=tuple(cells),
             operands=operands.describe(target, running.args, running.arguments),
             gets_new_input=self._callees.gets_new_input(modules),
-            leaves=_leaves_in(frames[0]) if running.roots and frames else frozenset(),
+            leaves=_leaves_in(frames[0]) if running.roots and frames else {},
             nbytes=values.size_in_bytes(target),
             base_bytes=values.size_in_bytes(base),
             requires_grad=target.requires_grad or base.requires_grad,
@@ -157,19 +161,18 @@ class WriteContexts:
 
 
 def _signature(site: Site, target: Tensor) -> Hashable:
-    """Equal for two passes only if nothing suggests that the tensor has other holders."""
-    saved = [record.tensor for record in records.all_records_on(target) or ()]
     callers = tuple((id(code), offset) for code, offset in site.frames)
-    counts = []
-    for tensor in (target, tensors.base_or_self(target)):
-        counts.append(sys.getrefcount(tensor) - 2 * sum(each is tensor for each in saved))
-    twins = {id(each) for each in saved if each is not None} - {id(target)}
-    return callers, *counts, tensors.tensors_on_storage(target) - len(twins)
+    saved = {id(record.tensor) for record in records.all_records_on(target) or ()}
+    twins = saved - {id(target), id(None)}
+    return callers, tensors.tensors_on_storage(target) - len(twins)
 
 
-def _leaves_in(frame: FrameType) -> frozenset[str]:
-    found = Names([variables.visible_in(frame)]).tensors
-    return frozenset(name for name, tensor in found if tensors.is_or_views_leaf(tensor))
+def _leaves_in(frame: FrameType) -> dict[str, bool]:
+    found = {}
+    for name, tensor in Names([variables.visible_in(frame)]).tensors:
+        if tensors.is_or_views_leaf(tensor):
+            found[name.code] = isinstance(tensor, nn.Parameter)
+    return found
 
 
 def _with_frames(context: WriteContext, site: Site) -> WriteContext:

@@ -60,9 +60,9 @@ class _RunningBackward:
         self._run = EngineRun(self._backward, outermost, roots, request.inputs, monitor.calls)
         self._run.outputs = request.outputs
         if request.accumulates and self._outer is None:
-            monitor.flows.begin_backward(call, roots, to_every_leaf=not request.inputs)
+            monitor.ledger.begin_backward(call, roots, to_every_leaf=not request.inputs)
         elif request.accumulates:
-            monitor.flows.add_graph(roots, to_every_leaf=not request.inputs)
+            monitor.ledger.add_graph(roots, to_every_leaf=not request.inputs)
 
     def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
@@ -115,6 +115,8 @@ class _RunningBackward:
     def _tell_detectors(self, error: RuntimeError | None) -> None:
         monitor = self._monitor
         retry, monitor.backwards.retry = monitor.backwards.retry, None
+        if self._outer is None:
+            monitor.ledger.end_backward(self._backward.call)
         if error is None:
             for detector in monitor.detectors:
                 detector.after_backward(self._run)
@@ -134,7 +136,6 @@ class _RunningBackward:
         try:
             for detector in monitor.detectors:
                 detector.at_backward_end()
-            monitor.flows.end_backward(self._backward.call)
             monitor.checks.hand_out_waiting(self._run)
         finally:
             monitor.backwards.ended.append(self._backward)

@@ -41,7 +41,7 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
         raise
     if op.role == "collective":
         _after_collective(monitor, op, args, kwargs)
-    if monitor.follower.window.is_open:
+    if op.draws or monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, result)
     return result
 

@@ -23,6 +23,8 @@ Function = Callable[..., Any]
 
 @guarded
 def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+    if op.draws and not (op.plain and args and result is args[0]):  # as dropout in eval mode
+        monitor.calls.glimpse(op.name)  # its site records the draw, though it may make no node
     if not _is_heard(monitor):
         return
     written: list[Tensor] = []

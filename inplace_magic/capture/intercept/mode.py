@@ -66,7 +66,7 @@ class Mode(torch.overrides.TorchFunctionMode):
                 # Any inner frame would do, since labels skip ours. The caller's costs least.
                 holder = args[0] if result is None and args else result  # as for `x[i] = y`
                 monitor.calls.record(op.name, first_node, made, holder, _getframe(1))
-            elif monitor.follower.window.is_open:
+            elif op.draws or monitor.follower.window.is_open:
                 listening.after_call(monitor, op, args, kwargs, result)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and func is modes.set_grad_mode and any(args):
@@ -127,7 +127,7 @@ def _run_hooked(
         _record_hooked(monitor, op, call, args[0] if result is None and args else result, caller)
         if type(result) is torch.Tensor:
             return result  # no value is being followed, and this one has its graph
-    if monitor.follower.window.is_open:
+    if op.draws or monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, result)
     return result
 

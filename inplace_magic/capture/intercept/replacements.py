@@ -50,7 +50,6 @@ def _dropping_weak_references(swap: Callable[..., None]) -> Callable[..., None]:
         monitor = current_monitor()
         if monitor is not None:
             monitor.calls.journal.forget(t1, t2)
-            monitor.flows.parameters.forget(t1, t2)
             monitor.follower.forget(t1, t2)
         swap(t1, t2)
 

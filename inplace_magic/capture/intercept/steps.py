@@ -27,6 +27,6 @@ def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
     if current_monitor() is monitor and monitor.backwards.running is None:
         call = Call(next_node_number())
         monitor.calls.place(call, "step")
-        monitor.flows.after_step(call, optimizer)
+        monitor.ledger.after_step(call, optimizer)
         for detector in monitor.detectors:
             detector.after_step(call, optimizer)

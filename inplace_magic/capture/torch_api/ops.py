@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from inplace_magic.capture.torch_api import schemas
 from inplace_magic.capture.torch_api.schemas import Argument
+from inplace_magic.code.handling import DRAWING
 from inplace_magic.trace import Route
 
 Args = tuple[Any, ...]
@@ -55,6 +56,7 @@ class Op:
     targets: Targets | None = None
     route: Route | None = None  # set if its writes can leave the version counter alone
     plain: bool = False  # it writes only if a keyword asks, and its nodes show what they save
+    draws: bool = False  # random numbers
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The tensors that this call is about to write to."""
@@ -149,6 +151,8 @@ known: dict[Any, Op] = {}  # the rows so far, by function
 def classify(function: Any) -> Op:
     """Work out a function's row, and add it to `known`."""
     op = _classify(function)
+    if op.name.strip("_") in DRAWING:
+        op = replace(op, draws=True)
     if op.role != "unknown":  # a stranger's callable may be made anew for each call
         known[function] = op
     return op

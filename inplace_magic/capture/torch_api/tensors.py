@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -170,13 +169,6 @@ def has_only_idle_views(tensor: Tensor, views: Sequence[Tensor]) -> bool:
     return all(_tensor_users(view) == 1 and _creation(view) == _ORDINARY_VIEW for view in views)
 
 
-def python_references(tensors: Mapping[int, Tensor], key: int) -> int:
-    """How many references to this tensor Python code has, besides the mapping's."""
-    # Newer versions of torch hold one themselves, while anything in C++ uses the tensor.
-    torchs_own = _HELD_WHILE_USED if _tensor_users(tensors[key]) > 1 else 0
-    return sys.getrefcount(tensors[key]) - 2 - torchs_own
-
-
 def has_only_these_users(tensor: Tensor, users: int) -> bool:
     """Whether no more than this many views and nodes hold it, besides its own accumulator."""
     others = _tensor_users(tensor) - 1 - users
@@ -203,17 +195,6 @@ def owns_its_memory(tensor: Tensor) -> bool:
     return (
         storage is not None and storage.resizable() and not (tensor.is_cpu and storage.is_shared())
     )
-
-
-@unobserved
-def _references_while_used() -> int:
-    tensor = torch.empty(1, device="cpu")
-    alone = sys.getrefcount(tensor)
-    view = tensor[:]
-    return sys.getrefcount(tensor) - alone if base_of(view) is not None else 0
-
-
-_HELD_WHILE_USED = _references_while_used()
 
 
 def _has_accumulator(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,19 +12,20 @@ from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.evidence import lines, variables
+from inplace_magic.capture.calls.tracker import drawing_sites
+from inplace_magic.capture.evidence import lines, outline, variables
+from inplace_magic.capture.evidence.parameters import ParameterIndex, parameters_of
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
-from inplace_magic.capture.training.flow_log import FlowLog
 from inplace_magic.capture.training.frame_values import values_in
-from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
+from inplace_magic.capture.training.ledger import Ledger
 from inplace_magic.trace import Flows, GraphOp, Parameters, Snapshot, TensorValue, TorchCall, Values
 
 MAX_NODES = 50_000
 
 
 def take(
-    ended: EngineRun, broken: set[Node], by_hand: list[TorchCall], log: FlowLog, since: int
+    ended: EngineRun, broken: set[Node], by_hand: list[TorchCall], ledger: Ledger, since: int
 ) -> Snapshot:
     """`broken` are the nodes that cannot be run as they are. The flows are those after `since`.
 
@@ -32,10 +33,17 @@ def take(
     """
     backward, calls = ended.outermost, ended.calls
     behind = _with_inner_nodes_placed(ended.graph)
-    index = log.parameters
-    groups = _by_call(behind)
-    op_of = {node: position for position, group in enumerate(groups) for node in group}
-    ops = tuple(_op(group, behind, op_of, broken, index) for group in groups)
+    index = ledger.parameters
+    strands = outline.copy_of(behind, index)
+    pieces = outline.by_call(strands.values())
+    positions = {strand: at for at, piece in enumerate(pieces) for strand in piece.strands}
+    op_of = {node: positions[strand] for node, strand in strands.items()}
+    broken_ops = {op_of.get(node) for node in broken}
+    ops = []
+    for at, piece in enumerate(pieces):
+        inputs = tuple(sorted({positions[strand] for strand in piece.inputs}))
+        located = lines.locate(piece.call) if piece.call else None
+        ops.append(GraphOp(located, inputs, frozenset(piece.leaves), at in broken_ops))
 
     def describe(tensor: Tensor) -> TensorValue:
         if tensor.requires_grad and tensors.base_of(tensor) is None and tensor.is_leaf:
@@ -49,14 +57,15 @@ def take(
         return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
 
     values = _frame_values(backward, calls, index, describe)
-    log.name_new()
-    flows = log.flows(since)
+    ledger.name_new()
+    flows = ledger.flows(since)
     # The same lines run the target networks whose turn has not come yet.
     stacks = set(map(_lines_of, by_hand))
     copies = [op.parameters for op in ops if op.call and _lines_of(op.call) in stacks]
     optimizers = _in_use(every_optimizer(index), frozenset().union(*copies), flows)
-    earlier = tuple(lines.locate(call) for call in log.recent if call is not backward)
-    return Snapshot(ops, values, optimizers, earlier, flows)
+    earlier = tuple(lines.locate(call) for call in ledger.recent if call is not backward)
+    draws = tuple(place for site in drawing_sites() for place in lines.places_of(site).values())
+    return Snapshot(tuple(ops), values, optimizers, earlier, flows, draws)
 
 
 def _lines_of(call: TorchCall) -> tuple[tuple[str, int, object], ...]:
@@ -86,39 +95,6 @@ def _with_inner_nodes_placed(behind: graph.NodeCalls) -> graph.NodeCalls:
         elif call is not None and call.first_node <= nodes.node_number(node):
             placed[node] = call
     return placed
-
-
-def _by_call(behind: graph.NodeCalls) -> list[list[Node]]:
-    """The nodes of each call, oldest first. A node without a call stands alone."""
-    groups: dict[object, list[Node]] = {}
-    for node in reversed(graph.newest_first(behind)):
-        groups.setdefault(behind[node] or node, []).append(node)
-    # By their last nodes: a custom Function is numbered ahead of the calls in its forward.
-    return sorted(groups.values(), key=lambda group: nodes.node_number(group[-1]))
-
-
-def _op(
-    group: Sequence[Node],
-    behind: graph.NodeCalls,
-    op_of: dict[Node, int],
-    broken: set[Node],
-    index: ParameterIndex,
-) -> GraphOp:
-    inputs = set()
-    leaves = []
-    for node in group:
-        for child in nodes.children(node):
-            if child in op_of:
-                inputs.add(op_of[child])
-            elif child in behind:
-                leaves.append(child.variable)
-    call = behind[group[0]]
-    return GraphOp(
-        None if call is None else lines.locate(call),
-        tuple(sorted(inputs - {op_of[group[0]]})),
-        index.numbers(leaves),
-        not broken.isdisjoint(group),
-    )
 
 
 def _frame_values(

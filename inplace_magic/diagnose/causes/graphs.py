@@ -1,15 +1,17 @@
-"""Why a backward went into a graph that an earlier backward had been through."""
+"""Why a backward went into a graph that an earlier backward had been through.
+
+A cause's `carrier` is the variable that held the older result, if one is known to have.
+"""
 
 from __future__ import annotations
 
 import ast
 import dataclasses
-import re
 from dataclasses import dataclass
 
 from inplace_magic.code import syntax
 from inplace_magic.diagnose.causes.base import TypedCause
-from inplace_magic.diagnose.places import is_same
+from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.training.holders import StateVariable
 from inplace_magic.diagnose.training.lists import GrowingLists
@@ -20,19 +22,10 @@ from inplace_magic.trace import OlderGraph, TorchCall
 
 
 @dataclass(frozen=True)
-class Carrier:
-    """The variable that took an older graph into a newer one."""
-
-    name: str | None  # None where no variable is known to have held the older result
-    in_code: str  # what to call it in example code
-    is_tuple: bool = False  # the older result is a part of it, as of an LSTM's state
-
-
-@dataclass(frozen=True)
 class CarriedState(TypedCause):
     """A value is made anew for each backward, from the one before, and keeps its history."""
 
-    carrier: Carrier
+    carrier: str | None
     backward: TorchCall
     retained: bool  # the earlier backward had `retain_graph=True`
     in_loop: bool  # False where the iterations are written out, or are calls of one function
@@ -45,7 +38,7 @@ class CarriedState(TypedCause):
 
     def reported(self) -> Cause:
         text = (
-            f"{quoted(self.carrier.name, 'A tensor')} carries an earlier iteration's graph into "
+            f"{quoted(self.carrier, 'A tensor')} carries an earlier iteration's graph into "
             "this one, so backward goes back there."
         )
         if self.retained:
@@ -55,12 +48,12 @@ class CarriedState(TypedCause):
     def advice(self) -> str:
         if self.starved:
             return (
-                f"Compute {quoted(self.carrier.name, 'the state')} after the step, or call "
+                f"Compute {quoted(self.carrier, 'the state')} after the step, or call "
                 "backward once, on the sum of the losses. Only detaching it would leave "
                 f"{self.starved} without a gradient from then on."
             )
         return (
-            f"Detach {quoted(self.carrier.name, 'the state')} where it passes from one iteration "
+            f"Detach {quoted(self.carrier, 'the state')} where it passes from one iteration "
             "to the next, or call backward once, on the sum of the losses."
         )
 
@@ -69,36 +62,36 @@ class CarriedState(TypedCause):
 class NeverEmptied(TypedCause):
     """A list collects the terms of each loss, and still has those of the earlier ones."""
 
-    carrier: Carrier
+    carrier: str | None
     reuse: Reuse
     lists: GrowingLists
 
     def reported(self) -> Cause:
         text = (
-            f"{quoted(self.carrier.name, 'A list')} is never emptied, so this loss takes in items "
+            f"{quoted(self.carrier, 'A list')} is never emptied, so this loss takes in items "
             "that an earlier backward has used."
         )
         return Cause("never-emptied", text)
 
     def advice(self) -> str:
-        return f"Empty {quoted(self.carrier.name, 'the list')} after each step."
+        return f"Empty {quoted(self.carrier, 'the list')} after each step."
 
 
 @dataclass(frozen=True)
 class ComputedOnce(TypedCause):
     """A result from before a loop is used by each iteration's backward. It is no state."""
 
-    carrier: Carrier
+    carrier: str | None
     made_at: TorchCall | None
     retained: bool
     reuse: Reuse | None = None
 
     def reported(self) -> Cause:
-        name = quoted(self.carrier.name, "A part of the graph")
+        name = quoted(self.carrier, "A part of the graph")
         return Cause("computed-once", f"{name} is computed once, and several backwards use it.")
 
     def advice(self) -> str:
-        name = quoted(self.carrier.name, "the shared part")
+        name = quoted(self.carrier, "the shared part")
         if self.retained:
             return f"Compute {name} again for each step, inside the loop."
         return f"Compute {name} again for each backward."
@@ -108,31 +101,32 @@ class ComputedOnce(TypedCause):
 class KeptResult(TypedCause):
     """An earlier iteration made a result, and this one used it in place of making its own."""
 
-    carrier: Carrier
-    made_at: TorchCall | None
+    carrier: str | None
+    graph: BackwardGraph
+    made_at: TorchCall
     starved: str | None  # what would stop learning if it were detached
 
     def reported(self) -> Cause:
         text = (
-            f"{quoted(self.carrier.name, 'A result')} is kept from an earlier iteration, as in a "
+            f"{quoted(self.carrier, 'A result')} is kept from an earlier iteration, as in a "
             "cache, and the line that made it has not run again."
         )
         return Cause("kept-result", text)
 
     def advice(self) -> str:
-        return f"Compute {quoted(self.carrier.name, 'the kept result')} again for each backward."
+        return f"Compute {quoted(self.carrier, 'the kept result')} again for each backward."
 
 
 @dataclass(frozen=True)
 class StoredGraphs(TypedCause):
     """Results were stored with their graphs, and a loop now runs a backward for each of them."""
 
-    carrier: Carrier
+    carrier: str | None
     reuse: Reuse
 
     def reported(self) -> Cause:
         text = (
-            f"Each iteration takes its {quoted(self.carrier.name, 'result')} from forwards that "
+            f"Each iteration takes its {quoted(self.carrier, 'result')} from forwards that "
             "all ran before the loop."
         )
         return Cause("stored-graphs", text)
@@ -145,7 +139,7 @@ class StoredGraphs(TypedCause):
 class ConstantTarget(TypedCause):
     """A loss takes a target or an advantage with its graph, though only its values matter."""
 
-    carrier: Carrier
+    carrier: str | None
     graph: BackwardGraph
     part: frozenset[int]  # the ops that work it out
     makers: str | None  # the trained parameters behind it, which learn from another loss
@@ -153,25 +147,25 @@ class ConstantTarget(TypedCause):
 
     def reported(self) -> Cause:
         text = (
-            f"{quoted(self.carrier.name, 'A tensor')} serves as a target or an advantage in this "
+            f"{quoted(self.carrier, 'A tensor')} serves as a target or an advantage in this "
             "loss, and still has the graph that made it."
         )
         return Cause("target-with-graph", text)
 
     def advice(self) -> str:
-        return f"Detach {quoted(self.carrier.name, 'the target')} where this loss uses it."
+        return f"Detach {quoted(self.carrier, 'the target')} where this loss uses it."
 
 
 @dataclass(frozen=True)
 class SharedGraph(TypedCause):
     """Two backwards share a part of one forward, and the first has freed it."""
 
-    carrier: Carrier
+    carrier: str | None
     made_at: TorchCall | None
 
     def advice(self) -> str:
         return (
-            f"Compute {quoted(self.carrier.name, 'the shared part')} again for each backward, or "
+            f"Compute {quoted(self.carrier, 'the shared part')} again for each backward, or "
             "add the losses and call backward once if no step lies between them."
         )
 
@@ -181,19 +175,17 @@ OlderGraphCause = (
 )
 
 
-def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> Carrier:
-    """For a part of a tuple, it is the whole."""
+def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> str | None:
+    """The variable that took an older graph into a newer one. For a part of a tuple, the whole."""
     older = older or OlderGraph()
     assigned: list[str] = []  # by the lines that made the older result, innermost first
     if older.made_at:
         for place in reversed(older.made_at.stack):
             assigned += syntax.assigned_names(place.statement)
     used = _variables_in(older.joined_at or needed)
-    wholes = [re.sub(r"\[\d+\]$", "", name) for name in older.holders]
-    names = [name for name in (*wholes, *assigned) if name in used] + list(older.holders)
-    in_code = next(iter(names + assigned), "state")
-    is_tuple = any(f"{in_code.removeprefix('self')}[" in each for each in older.holders)
-    return Carrier(next(iter(names), None), in_code, is_tuple)
+    wholes = [x.owner if x.is_item and x.step.isdigit() else x for x in older.holders]
+    names = [name for name in (*wholes, *assigned) if name in used]
+    return next(map(str, (*names, *older.holders)), None)
 
 
 def _variables_in(call: TorchCall | None) -> set[str]:
@@ -207,13 +199,16 @@ def _variables_in(call: TorchCall | None) -> set[str]:
 
 
 def repeated_backward(
-    earlier: TorchCall | None, needed: TorchCall | None, older: OlderGraph | None, carrier: Carrier
+    earlier: TorchCall | None,
+    needed: TorchCall | None,
+    older: OlderGraph | None,
+    carrier: str | None,
 ) -> CarriedState | ComputedOnce | None:
     """What led one line's backward into the graph that the same code went through before."""
     if not (earlier and needed and older and older.joined_at and _read_alike(earlier, needed)):
         return None
     made, retained = older.made_at, older.retained_by is not None
-    fork = _fork(earlier, needed)
+    fork = frames.parting(earlier, needed)
     if needed.loops and (fork is None or earlier.differing_iterations(needed)):
         if made is not None and not made.loops & needed.loops:
             return ComputedOnce(carrier, made, retained)
@@ -236,43 +231,36 @@ def _read_alike(first: TorchCall, second: TorchCall) -> bool:
     return (one.code, one.function) == (other.code, other.function)
 
 
-def _fork(first: TorchCall, second: TorchCall) -> int | None:
-    """The index in `source_frames` at which two calls part ways, if they do."""
-    pairs = zip(first.source_frames, second.source_frames, strict=False)
-    for depth, (one, other) in enumerate(pairs):
-        if not is_same(one, other):
-            return depth
-    return None
-
-
 def _made_in_earlier_call(made: TorchCall | None, earlier: TorchCall, depth: int) -> bool:
     """As when `train(h)` computes the next `h` and calls backward, and is called twice."""
     if made is None or len(made.source_frames) <= depth:
         return False
-    fork = _fork(made, earlier)
+    fork = frames.parting(made, earlier)
     return fork is not None and fork > depth
 
 
-def _rebound_between(earlier: TorchCall, needed: TorchCall, depth: int, carrier: Carrier) -> bool:
+def _rebound_between(
+    earlier: TorchCall, needed: TorchCall, depth: int, carrier: str | None
+) -> bool:
     """As when `h = cell(h)` and its backward are written out twice."""
     first, second = earlier.source_frames[depth], needed.source_frames[depth]
-    if not (first.node and second.node and second.document and carrier.name):
+    if not (first.node and second.node and second.document and carrier):
         return False
     since = (0, 0)
     if first.document is second.document:
         since = syntax.end(first.node)
     index = second.document.index
-    bindings = index.bindings(index.scope_of(second.node), carrier.name)
+    bindings = index.bindings(index.scope_of(second.node), carrier)
     return any(since <= syntax.start(each) <= syntax.start(second.node) for each in bindings)
 
 
-def _rebound_by_callee(older: OlderGraph, depth: int, carrier: Carrier) -> bool:
+def _rebound_by_callee(older: OlderGraph, depth: int, carrier: str | None) -> bool:
     """As when a module keeps `self.h`: the function that assigned it runs again, and reads it."""
     if older.made_at is None or older.joined_at is None:
         return False
     running = {(each.filename, each.function) for each in older.joined_at.source_frames}
     for place in older.made_at.source_frames[depth + 1 :]:
-        assigns = carrier.name in syntax.assigned_names(place.statement)
+        assigns = carrier in syntax.assigned_names(place.statement)
         if assigns and (place.filename, place.function) in running:
             return True
     return False

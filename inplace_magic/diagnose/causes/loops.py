@@ -5,7 +5,6 @@ from __future__ import annotations
 from inplace_magic.diagnose.causes import graphs
 from inplace_magic.diagnose.causes.graphs import (
     CarriedState,
-    Carrier,
     ComputedOnce,
     ConstantTarget,
     KeptResult,
@@ -41,7 +40,7 @@ def older_graph_cause(
     return cause or _target(graph, None, carrier)
 
 
-def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCause:
+def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
     graph = repeated.graph
     harmful = repeated.entries & graph.downstream(graph.broken)
     from_the_loop = sorted(filter(repeated.is_from_the_loop, harmful))
@@ -49,9 +48,9 @@ def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGrap
         return _carried(repeated, carrier, retained)
     made_at = graph.ops[max(harmful)].call
     carrier = _named(graph, harmful, repeated.depth) or carrier
-    if from_the_loop:
+    if from_the_loop and made_at:
         makers = graph.starved_without(repeated.older)
-        return KeptResult(carrier, made_at, graph.describe(makers) if makers else None)
+        return KeptResult(carrier, graph, made_at, graph.describe(makers) if makers else None)
     target = _target(graph, repeated, carrier)
     if target is not None:
         return target
@@ -60,17 +59,15 @@ def _of_repeated(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGrap
     return ComputedOnce(carrier, made_at, retained, repeated)
 
 
-def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCause:
+def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
     growing = lists.find(repeated)
     if growing is not None:
-        return NeverEmptied(Carrier(growing.names[0], growing.names[0]), repeated, growing)
+        return NeverEmptied(str(growing.names[0]), repeated, growing)
     graph = repeated.graph
-    variables: tuple[holders.StateVariable, ...] = ()
-    if repeated.depth is not None:
-        entries = set(filter(repeated.is_from_the_loop, repeated.entries))
-        variables = holders.of_carried(graph, entries, repeated.depth, repeated.loop)
+    entries = set(filter(repeated.is_from_the_loop, repeated.entries))
+    variables = holders.of_carried(graph, entries, repeated.depth, repeated.loop)
     if variables:
-        carrier = Carrier(variables[0].name, variables[0].name, variables[0].kind == "tuple")
+        carrier = str(variables[0].name)
     if not variables and (target := _target(graph, None, carrier)):
         return target  # as from a replay buffer, which no line of the loop could detach
     cause = CarriedState(carrier, graph.backward, retained, True, repeated, variables)
@@ -79,7 +76,7 @@ def _carried(repeated: Reuse, carrier: Carrier, retained: bool) -> OlderGraphCau
 
 
 def _target(
-    graph: BackwardGraph, repeated: Reuse | None, carrier: Carrier
+    graph: BackwardGraph, repeated: Reuse | None, carrier: str | None
 ) -> ConstantTarget | None:
     part = targets.constant_part(graph, repeated.older if repeated else frozenset())
     if not part:
@@ -92,7 +89,7 @@ def _target(
     )
 
 
-def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> Carrier | None:
+def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> str | None:
     """The variable that holds the newest of these ops' results."""
     if depth is None:
         return None
@@ -102,5 +99,4 @@ def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> Carrier | None:
     ]
     if not held:
         return None
-    name = max(held, key=lambda pair: pair[1].time)[0]
-    return Carrier(name, name)
+    return str(max(held, key=lambda pair: pair[1].time)[0])

@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from inplace_magic.diagnose.kinds.base import AnyDiagnosis
 from inplace_magic.diagnose.kinds.freed_graph import FreedGraphDiagnosis
 from inplace_magic.diagnose.kinds.leaf_write import LeafWriteDiagnosis
 from inplace_magic.diagnose.kinds.no_gradient import NoGradientDiagnosis
@@ -22,18 +23,8 @@ from inplace_magic.trace import (
     ViewWrite,
 )
 
-KindDiagnosis = (
-    SavedMutatedDiagnosis
-    | SilentDiagnosis
-    | UnsavedDiagnosis
-    | FreedGraphDiagnosis
-    | NoGradientDiagnosis
-    | LeafWriteDiagnosis
-    | ViewWriteDiagnosis
-)
 
-
-def examine(fault: Fault, trace: Trace) -> KindDiagnosis:
+def examine(fault: Fault, trace: Trace) -> AnyDiagnosis:
     """Decide what happened in one fault."""
     graph = None
     if fault.needed is not None and fault.needed.time in trace.snapshots:
@@ -48,7 +39,7 @@ def examine(fault: Fault, trace: Trace) -> KindDiagnosis:
         case FreedGraph():
             return FreedGraphDiagnosis.of(fault, graph)
         case LeafWrite():
-            return LeafWriteDiagnosis.of(fault)
+            return LeafWriteDiagnosis.of(fault, trace.backwards)
         case ViewWrite():
             return ViewWriteDiagnosis.of(fault)
         case NoGradient():

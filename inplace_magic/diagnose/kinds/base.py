@@ -1,22 +1,34 @@
-"""What the diagnosis of every kind of fault holds, and what it must be able to say."""
+"""What the diagnosis of every kind of fault holds, what it must say, and its plan of fixes."""
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
 
 from inplace_magic.diagnose.aliases import Link
-from inplace_magic.diagnose.causes import TypedCause
-from inplace_magic.diagnose.causes.graphs import Carrier
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.causes.writes import InplaceFlag
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.fixes.repair import Attempts, Choice, Repair
+from inplace_magic.fixes.strategies import inplace_flag, new_tensor
 from inplace_magic.options import Options
-from inplace_magic.trace import BaseFault, OlderGraph, TensorFacts, TorchCall, Trace, Write
+from inplace_magic.trace import (
+    BaseFault,
+    Fault,
+    OlderGraph,
+    Refusal,
+    TensorFacts,
+    TorchCall,
+    Trace,
+    Write,
+)
 
 FaultT = TypeVar("FaultT", bound=BaseFault, covariant=True)
 CauseT = TypeVar("CauseT", bound=TypedCause)
@@ -37,6 +49,9 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     saved_by: TorchCall | None = None
     true_gradient: bool = False
     graph: BackwardGraph | None = None  # of the backward, where the fault concerns training
+    attempt: Attempts = field(default_factory=Attempts)
+
+    must_be_whole: ClassVar[bool] = False  # an edit must repair every fault of the finding
 
     @property
     def calls(self) -> list[TorchCall]:
@@ -82,9 +97,48 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         """What PyTorch raises for cannot be accepted: the run stops there regardless."""
         return False
 
+    @property
+    def collective(self) -> TorchCall | None:
+        """The write, if it is a collective that has spoiled a saved tensor in the graph."""
+        return None
 
-def joining_label(older: OlderGraph, carrier: Carrier) -> Event:
-    text = f"{quoted(carrier.name)} brings the older graph in here"
+    @property
+    def needs_a_choice(self) -> bool:
+        """Whether the author has to decide what was meant, which rules out any repair."""
+        return False
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        """The ways out, if it needs a choice. `writes` are those of all faults in its backward."""
+        return []
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """What each strategy that applies gives, in any order."""
+        return iter(())
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        """The finding's fixes, given the edits that could be made."""
+        return edits
+
+    @functools.cached_property
+    def repairs(self) -> list[Repair]:
+        """Best first, and those in the user's own code before any other."""
+        if self.needs_a_choice:
+            return []
+        return sorted(filter(None, self.candidates()), key=lambda x: (x.in_library, x.rank))
+
+    def _at_the_write(self, refusal: Refusal | None = None) -> Iterator[Repair | None]:
+        """The repairs that send the write to a new tensor."""
+        if flag := self.cause(InplaceFlag):
+            yield from self.attempt(inplace_flag.repairs, flag, self.target, refusal) or ()
+        if self.target:
+            yield from new_tensor.repairs(self.target, self.attempt)
+
+
+AnyDiagnosis = FaultDiagnosis[Fault]
+
+
+def joining_label(older: OlderGraph, carrier: str | None) -> Event:
+    text = f"{quoted(carrier)} brings the older graph in here"
     return Event("carried", older.joined_at, text)
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import notes
-from inplace_magic.diagnose.causes import SharedGraph, graphs, loops
+from inplace_magic.diagnose.causes import graphs, loops
+from inplace_magic.diagnose.causes.graphs import SharedGraph
 from inplace_magic.diagnose.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, saver
-from inplace_magic.trace import FreedGraph, Trace
+from inplace_magic.fixes import loop_choices
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.strategies import rerun_forward
+from inplace_magic.trace import FreedGraph, TorchCall, Trace
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,7 +34,7 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
         )
         return cls(
             fault=fault,
-            variables=Variables(reuse.carrier.name),
+            variables=Variables(reuse.carrier),
             causes=(reuse,),
             culprits=(fault.freed_by,) if fault.freed_by else (),
             saved_by=fault.saving.call,
@@ -80,3 +84,16 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
             yield "Which backward freed it is not known: it may have run outside the check."
         yield from notes.compiled_code(self.culprits, trace, unseen=False)
         yield from notes.missing_source(self.culprits)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """Every way out changes what is learned or what it costs."""
+        return True
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if not isinstance(self.reuse, SharedGraph):
+            return loop_choices.for_older_graph(self.reuse, self.attempt, was_freed=True)
+        edits = []
+        if self.graph and self.fault.freed_by:
+            edits = loop_choices.for_shared_graph(self.graph, self.fault.freed_by, self.attempt)
+        return edits or [rerun_forward.in_words(loop_choices.EACH_BACKWARD, self.reuse.carrier)]

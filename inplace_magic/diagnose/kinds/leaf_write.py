@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import variables
-from inplace_magic.diagnose.causes.writes import inplace_flag
+from inplace_magic.diagnose.causes.writes import InplaceFlag, inplace_flag
 from inplace_magic.diagnose.kinds.refused import RefusedDiagnosis
 from inplace_magic.diagnose.target import target_of
+from inplace_magic.fixes import checkpoints, leaf_intent
+from inplace_magic.fixes.leaf_intent import Intent
+from inplace_magic.fixes.repair import Choice, Repair
+from inplace_magic.fixes.strategies import clone_leaf, no_grad, plain_table
 from inplace_magic.trace import LeafWrite, Trace
 
 
@@ -16,8 +20,10 @@ from inplace_magic.trace import LeafWrite, Trace
 class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
     """The diagnosis of "a leaf Variable that requires grad is being used in an in-place …"."""
 
+    backwards: int  # in the whole check
+
     @classmethod
-    def of(cls, fault: LeafWrite) -> LeafWriteDiagnosis:
+    def of(cls, fault: LeafWrite, backwards: int) -> LeafWriteDiagnosis:
         writes = [fault.write]
         return cls(
             fault=fault,
@@ -26,7 +32,39 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
             culprits=(fault.write.call,),
             target=target_of(writes, fault.tensor, refusal=fault.refusal),
             tensor=fault.tensor,
+            backwards=backwards,
         )
 
     def notes(self, trace: Trace) -> Iterator[str]:
         return self._notes(trace, further_writes=False)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """An edit only where the code shows what the write is for."""
+        target, attempt = self.target, self.attempt
+        if self.fault.needed:
+            # A reentrant checkpoint makes a leaf of its input. Other writes in backward get none.
+            is_its_input = target is None or checkpoints.writes_to_its_input(target)
+            if is_its_input and self.fault.write.call.runs_inside("checkpoint"):
+                yield from self._at_the_write(self.fault.refusal)
+        elif target is None:
+            if flag := self.cause(InplaceFlag):
+                yield attempt(clone_leaf.for_a_layer, flag)
+        elif target.root is not None:
+            made = leaf_intent.table_creation(target)
+            if made and (table := attempt(plain_table.repair, target, made)):
+                yield table
+                return
+            intent = attempt(leaf_intent.intent_of, target, self.backwards)
+            if intent is Intent.UPDATE:
+                yield attempt(no_grad.repair, target)
+            elif intent is Intent.FORWARD:
+                yield from clone_leaf.repairs(target, attempt)
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        target = self.target
+        if edits or target is None:
+            return edits
+        readings = [Choice(no_grad.advice(target)), Choice(clone_leaf.advice(target))]
+        if not target.is_statement or any(context.other_leaves for context in target.contexts):
+            readings.reverse()
+        return readings

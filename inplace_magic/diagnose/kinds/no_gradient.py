@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
 from inplace_magic.code import syntax
 from inplace_magic.diagnose import accepted, flows
-from inplace_magic.diagnose.causes import LostGradient
+from inplace_magic.diagnose.causes.earlier_run import LostGradient
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.strategies import uncut
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.trace import NoGradient, Symptom, TorchCall, Trace
@@ -161,6 +163,15 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         # One deliberate cut is enough for the gradient not to be expected.
         calls = (*self.culprits, *(each.call for each in fault.suspects if not self.culprits))
         return any(call and accepted.are_deliberate([call], options) for call in calls)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """Every edit changes what is learned, so none is joined with those of other faults."""
+        return True
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        edit = self.attempt(uncut.edit_for, self.fault)
+        return [edit] if edit else []
 
 
 def _overwriting(call: TorchCall) -> list[Event]:

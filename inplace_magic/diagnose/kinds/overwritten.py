@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from inplace_magic.code.source import Place
-from inplace_magic.diagnose import aliases, notes, wording
-from inplace_magic.diagnose.causes import TypedCause, graphs, loops, threads, weights, writes
+from inplace_magic.diagnose import notes, wording
+from inplace_magic.diagnose.causes import graphs, loops, threads, weights, writes
+from inplace_magic.diagnose.causes.base import TypedCause
+from inplace_magic.diagnose.causes.graphs import OlderGraphCause
+from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep
+from inplace_magic.diagnose.causes.writes import SliceLoop
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis, joining_label, write_moments
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.training.graph import BackwardGraph
-from inplace_magic.diagnose.variables import held_at, of_overwritten
-from inplace_magic.trace import Overwritten
+from inplace_magic.diagnose.variables import of_overwritten
+from inplace_magic.fixes import loop_choices
+from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.strategies import list_and_stack, reorder, rerun_forward
+from inplace_magic.trace import Overwritten, TorchCall
 
 OverwrittenT = TypeVar("OverwrittenT", bound=Overwritten, covariant=True)
 
@@ -27,8 +32,7 @@ LOG_OVERFLOWED = "More lines wrote to this memory than the log keeps, so some ma
 class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     """A saved tensor, the writes that spoiled it, and the backward that needed it."""
 
-    carrier: graphs.Carrier
-    memory_names: frozenset[str]  # all that gave the memory, at the write or when the fault was met
+    carrier: str | None
 
     @classmethod
     def _decide(
@@ -38,7 +42,6 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         *,
         intact: bool = False,
         last_cause: TypedCause | None = None,
-        more_names: Iterable[str] = (),
     ) -> Self:
         """The keywords are what only one of the two kinds can know."""
         variables, older = of_overwritten(fault), fault.older_graph
@@ -63,42 +66,18 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         ]
         if other_thread := threads.other_thread(fault):
             causes = [other_thread]
-        names = {*variables.known, *more_names}
-        if fault.writes:
-            names.update(held_at(fault.writes[0]))
         return cls(
             fault=fault,
             variables=variables,
             causes=tuple(filter(None, causes)),
-            culprits=tuple(write.call for write in fault.writes),
+            culprits=fault.write_calls,
             target=target,
             tensor=fault.tensor,
             saved_by=fault.saving.call,
             true_gradient=fault.true_gradient,
             graph=graph,
             carrier=older_cause.carrier if older_cause else graphs.carrier_of(older, fault.needed),
-            memory_names=frozenset(names),
         )
-
-    def may_hold(self, operand: ast.expr) -> bool:
-        """Whether this operand of the op that saved can be the spoiled tensor, or a view of it."""
-        if self.saved_by is None:
-            return False
-        for name, place in aliases.scoped_spellings(operand, self.saved_by.source_frames):
-            if name in self.memory_names and self._means_the_same(name, place):
-                return True
-        return False
-
-    def _means_the_same(self, name: str, place: Place) -> bool:
-        """A local variable of a function that had returned by the write is not the writer's."""
-        if place.document is None or place.node is None or not name.isidentifier():
-            return True
-        scope = place.document.index.scope_of(place.node)
-        if isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name):
-            return True
-        calls = filter(None, (*self.culprits, self.fault.needed))
-        running = {(each.filename, each.function) for call in calls for each in call.stack}
-        return (place.filename, place.function) in running
 
     def reason(self) -> str:
         return wording.why_saved(self.fault.saving, self.tensor)
@@ -142,3 +121,34 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         yield from notes.iterations(self.saved_by, self.culprits, "overwritten", self.fault.needed)
         if self.saved_by is None:
             yield notes.SAVE_NOT_SEEN
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """A clone would silence these, and train on weights or a graph that are out of date."""
+        return any(isinstance(cause, OlderGraphCause | EarlyStep) for cause in self.causes)
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed
+        if isinstance(deepest, OlderGraphCause):
+            return loop_choices.for_older_graph(deepest, self.attempt, was_freed=False)
+        assert isinstance(deepest, EarlyStep)
+        if needed is None and self.fault.severity == "latent":
+            return [rerun_forward.if_needed()]
+        if self.graph and (edits := loop_choices.for_early_step(self.graph, writes, self.attempt)):
+            return edits
+        earlier = reorder.in_words(deepest.call, self.fault)
+        # Of losses that a loop has collected, each belongs to the weights of its own iteration.
+        if save and needed and not save.loops <= needed.loops:
+            return [earlier]
+        return [rerun_forward.in_words(loop_choices.AFTER_STEP), earlier]
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        is_weight, loop = self.cause(ChangedWeight) is not None, self.cause(SliceLoop)
+        advice = []
+        if loop and loop.piece and self.target:
+            advice = [list_and_stack.choice(self.target, self.attempt)]
+        elif self.culprits and (is_weight or not edits) and reorder.can_wait(self.fault):
+            if is_weight and self.graph:
+                advice = loop_choices.for_changed_weight(self.graph, self.culprits, self.attempt)
+            advice = advice or [reorder.in_words(self.culprits[0], self.fault)]
+        return advice + edits if is_weight else edits + advice

@@ -12,6 +12,9 @@ from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.saves import Save
+from inplace_magic.fixes.strategies import clone_operand, clone_result, copy_all_saved
 from inplace_magic.options import Options
 from inplace_magic.trace import SavedMutated, Trace
 
@@ -75,3 +78,15 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
     def is_accepted(self, options: Options) -> bool:
         """Only while it is latent, since PyTorch raises for it regardless."""
         return self.fault.severity == "latent" and accepted.are_deliberate(self.culprits, options)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """Send the write to a new tensor, or let backward keep a clone."""
+        if not self.fault.unseen_writes:  # which would spoil the tensor still
+            yield from self._at_the_write()
+        yield self.attempt(copy_all_saved.repair, self.saved_by)
+        if save := self.attempt(Save.of, self.fault, self.variables):
+            yield self.attempt(clone_result.repair, save) or self.attempt(self._clone_operand, save)
+
+    def _clone_operand(self, save: Save) -> Repair:
+        operands = clone_operand.by_name(save) or clone_operand.by_position(save)
+        return clone_operand.repair(save, operands, never_written=self.fault.expected == 0)

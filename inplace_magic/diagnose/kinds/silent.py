@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inplace_magic.diagnose import accepted, notes, variables
+from inplace_magic.diagnose import accepted, notes
 from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.kinds import overwritten
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.diagnose.wording import how_far_off, op_name
+from inplace_magic.fixes import custom_functions, examples
+from inplace_magic.fixes.repair import Choice, Repair
+from inplace_magic.fixes.saves import Save
+from inplace_magic.fixes.strategies import (
+    clone_operand,
+    clone_result,
+    copy_all_saved,
+    differentiable_collective,
+    save_for_backward,
+)
 from inplace_magic.options import Options
 from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES, Route, SilentWrite, TorchCall, Trace
 
@@ -67,14 +78,11 @@ _ROUTES: dict[Route, _RouteText] = {
 class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
     """The diagnosis of a wrong gradient for which PyTorch raises nothing."""
 
+    must_be_whole = True  # half a repair would run, and still give a wrong gradient
+
     @classmethod
     def of(cls, fault: SilentWrite, graph: BackwardGraph | None) -> SilentDiagnosis:
-        names = []
-        if fault.route == "outside":
-            # Such a write has no context, and its function's variables may be gone by now.
-            for write in fault.writes:
-                names += variables.spelled_at(write)
-        return cls._decide(fault, graph, more_names=names)
+        return cls._decide(fault, graph)
 
     def headline(self) -> str:
         fault = self.fault
@@ -171,3 +179,52 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
 
     def is_accepted(self, options: Options) -> bool:
         return accepted.are_deliberate(self.culprits, options)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        return self.collective is not None or super().needs_a_choice
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if self.collective is not None:
+            return differentiable_collective.choices(self.collective)
+        return super().choices(writes)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """With no guesses, since PyTorch would not catch a wrong one."""
+        fault, attempt = self.fault, self.attempt
+        if not fault.suspects:  # a write that came earlier would spoil the tensor still
+            yield from self._at_the_write()
+        # A pack hook would not be given these tensors, or would displace the user's own.
+        if fault.route not in ("checkpoint", "attribute", "hooks"):
+            yield attempt(copy_all_saved.repair, self.saved_by)
+        save = attempt(Save.of, fault, self.variables)
+        if save and (fault.route != "checkpoint" or save.is_recomputed):
+            yield attempt(clone_result.repair, save) or attempt(self._clone_operand, save)
+
+    @functools.cached_property
+    def repairs(self) -> list[Repair]:
+        found, call, slot = super().repairs, self.saved_by, self.fault.saving.slot
+        if not (found and call and self.fault.route == "attribute"):
+            return found
+        safer = self.attempt(save_for_backward.added_to, found[0], call, slot)
+        return [*found, safer] if safer else found
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        found = super().with_advice(edits)
+        if edits or not self.culprits or self.fault.route != "checkpoint":
+            return found
+        name = next(iter(self.variables.known), "tensor")
+        advice = examples.advice(
+            f"give the checkpoint a clone of `{name}` as an argument",
+            "The recomputation then sees the values that the forward saw. The function has to "
+            "read that argument, since a clone taken inside it would be taken again from the new "
+            "values.",
+            f"checkpoint(..., {name}.clone())",
+        )
+        return [Choice(advice), *found]
+
+    def _clone_operand(self, save: Save) -> Repair:
+        kept = None
+        if self.fault.route == "attribute":
+            kept = custom_functions.kept_argument(save.call, self.fault.saving.slot)
+        return clone_operand.repair(save, [kept] if kept else clone_operand.by_name(save))

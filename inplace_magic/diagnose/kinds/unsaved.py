@@ -11,6 +11,8 @@ from inplace_magic.diagnose.aliases import Link
 from inplace_magic.diagnose.kinds.base import FaultDiagnosis
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
+from inplace_magic.fixes.repair import Choice, Repair
+from inplace_magic.fixes.strategies import clone_gradient, differentiable_collective
 from inplace_magic.options import Options
 from inplace_magic.trace import Harm, Trace, UnsavedWrite
 
@@ -87,9 +89,51 @@ _SENTENCES: dict[Harm, _Sentences] = {
 }
 
 
+_IN_WORDS: dict[Harm, list[Choice]] = {
+    "shared-gradient": [],
+    "stale-cast": [
+        Choice.in_words(
+            "enter `torch.autocast` anew for each forward",
+            "Put only the forward and the loss inside it, and have no other autocast region "
+            "around the update. Each forward then casts the weights as they are.",
+        ),
+        Choice.in_words(
+            "pass `cache_enabled=False` to `torch.autocast`",
+            "A weight is then cast each time that it is used, which takes a little longer.",
+        ),
+    ],
+    "unmarked": [
+        Choice.in_words(
+            "call `ctx.mark_dirty` on the input in `forward`, and return that input",
+            "The caller's tensor then has the Function in its history. If that is a further "
+            "result, `backward` gets a gradient for it too, and must pass that on. PyTorch "
+            "refuses this for a leaf that requires grad.",
+        ),
+        Choice.in_words(
+            "write to a clone in `forward`, and have the caller go on with the result",
+            "The input then keeps its values, so all code that needs the new ones must take them "
+            "from the result.",
+        ),
+    ],
+    "dropped-hook": [
+        Choice.in_words(
+            "make a new tensor, as with `x = x + y` or `inplace=False`",
+            "The module's output then keeps its hook. It also keeps its values, so all code that "
+            "needs the new ones must take them from the result.",
+        ),
+        Choice.in_words(
+            "return a `.clone()` from the sharded module's `forward`",
+            "The output is then no view, and keeps its hook when it is written to.",
+        ),
+    ],
+}
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     """The diagnosis of a write to a tensor that no op has saved."""
+
+    must_be_whole = True
 
     @classmethod
     def of(cls, fault: UnsavedWrite) -> UnsavedDiagnosis:
@@ -148,3 +192,14 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
             write=op_name(fault.write.call),
             outcome=outcome,
         )
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """Only a gradient's copy is sure to be what was meant. The author chooses the rest."""
+        if self.fault.receiver is not None:
+            size = self.tensor.nbytes if self.tensor else None
+            yield self.attempt(clone_gradient.repair, *self.fault.receiver, size)
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        if self.fault.harm == "collective":
+            return differentiable_collective.choices(self.fault.write.call)
+        return edits or _IN_WORDS[self.fault.harm]

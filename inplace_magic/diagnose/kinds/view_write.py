@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import variables
@@ -11,9 +11,19 @@ from inplace_magic.diagnose.causes.writes import inplace_flag
 from inplace_magic.diagnose.kinds.base import write_moments
 from inplace_magic.diagnose.kinds.refused import RefusedDiagnosis
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.target import Target, target_of
 from inplace_magic.diagnose.wording import op_name
-from inplace_magic.trace import Trace, ViewWrite
+from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.strategies import clone_overlap, copy_into_out, ordinary_views
+from inplace_magic.trace import Refusal, Trace, ViewWrite
+
+_WANTS_A_NEW_TENSOR = {"multi-view", "function-view", "expanded", "inference", "out"}
+# With these, the write still reaches the tensor that the user aimed at.
+_KEEPING_THE_WRITE: dict[Refusal, Callable[[Target], Repair]] = {
+    "multi-view": ordinary_views.repair,
+    "out": copy_into_out.repair,
+    "overlap": clone_overlap.repair,
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,3 +65,17 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
         if self.fault.made is None:
             return super()._maker()
         return f"`{op_name(self.fault.made)}`"
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """Send the write to a new tensor, or spell it so that autograd can follow it."""
+        fault = self.fault
+        if fault.noticed_at_read:
+            self.attempt.decline("the run does not show whether the view is meant to see the write")
+            return
+        if fault.needed:
+            self.attempt.decline("the write is made during backward, by a hook or a recomputation")
+            return
+        if fault.refusal in _WANTS_A_NEW_TENSOR and not fault.unseen_writes:
+            yield from self._at_the_write(fault.refusal)
+        if self.target and fault.refusal in _KEEPING_THE_WRITE:
+            yield self.attempt(_KEEPING_THE_WRITE[fault.refusal], self.target)

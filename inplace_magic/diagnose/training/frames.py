@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
-from inplace_magic.code import flow
+from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.places import is_same
 from inplace_magic.trace import Iteration, TorchCall
 
 
 def fork(first: TorchCall, second: TorchCall) -> int | None:
     """The outermost frame in which they are at other expressions, or in other iterations."""
-    loop = differing_loop(first, second)
+    depths = [parting(first, second)]
+    if loop := differing_loop(first, second):
+        depths.append(depth_of(second, loop))
+    return min((depth for depth in depths if depth is not None), default=None)
+
+
+def parting(first: TorchCall, second: TorchCall) -> int | None:
+    """The outermost frame in which they are at other expressions."""
     pairs = zip(first.source_frames, second.source_frames, strict=False)
     for depth, (one, other) in enumerate(pairs):
         if not is_same(one, other):
             return depth
-        if loop is not None and second.stack[loop.depth] is other:
-            return depth
     return None
+
+
+def functions_below(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
+    """Those that these calls went through, below the frame at `depth`."""
+    found: dict[syntax.Function, None] = {}
+    for call in calls:
+        for place in call.source_frames[depth + 1 :]:
+            is_inner = place.function.endswith(">")  # a comprehension's or a lambda's frame
+            if place.document and place.node and not is_inner:
+                function = place.document.index.function_of(place.node)
+                if isinstance(function, syntax.Function):
+                    found[function] = None
+    return list(found)
 
 
 def is_same_code(first: TorchCall, second: TorchCall) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Set
 
 from inplace_magic.code import effects
 from inplace_magic.quantities import listed
-from inplace_magic.trace import OwnerValue, Parameters, Snapshot, TorchCall
+from inplace_magic.trace import GeneratorValue, OwnerValue, Parameters, Snapshot, TorchCall
 
 Ops = Set[int]  # indices into the snapshot's ops
 
@@ -89,6 +89,12 @@ class BackwardGraph:
                 self.reached, *(each.reaches for each in self.snapshot.flows.backwards)
             )
         return held
+
+    @functools.cached_property
+    def generators(self) -> set[str]:
+        """The last names of the variables that hold Python's or NumPy's."""
+        every = (pair for values in self.snapshot.values for pair in values.items())
+        return {name.last_name for name, value in every if isinstance(value, GeneratorValue)}
 
     def fed_by_others(self) -> Parameters:
         """Those to which another backward has given a gradient that was not thrown away."""

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.trace import GroupValue, TensorValue, TorchCall, Values
-
-_LAST_ITEM = re.compile(r"\[[^\[\]]+\]$")
-_LAST_ATTRIBUTE = re.compile(r"\.(\w+)(\[[^\[\]]+\])*$")
 
 
 @dataclass(frozen=True)
 class StateVariable:
     """A variable that can be given a detached value, as one frame spells it."""
 
-    name: str
+    name: AccessPath
     kind: Literal["tensor", "tuple", "list", "dict"]
     time: int  # when the newest of the tensors that it holds was made
     assignable: bool
@@ -35,7 +32,7 @@ def holding(values: Values, is_wanted: Callable[[TensorValue], bool]) -> list[St
         if not (isinstance(value, TensorValue) and is_wanted(value)):
             continue
         variable = StateVariable(name, "tensor", value.time, value.assignable)
-        whole = _LAST_ITEM.sub("", name)
+        whole = name.owner if name.owner and name.is_item else name
         group = values.get(whole)
         if isinstance(group, GroupValue) and (group.kind != "dict" or not value.assignable):
             variable = StateVariable(whole, group.kind, value.time, group.assignable)
@@ -77,16 +74,20 @@ def _pile_up(
     variables: list[StateVariable], document: Document | None, made: TorchCall | None
 ) -> bool:
     """Whether they are items of a growing container, so that the next has another index."""
-    containers = [each.name.partition("[")[0] for each in variables if "[" in each.name]
-    times = {each.time for each in variables if "[" in each.name}
+    containers, times = [], set()
+    for variable in variables:
+        items = [part for part in variable.name.lineage if part.is_item]
+        if items:
+            containers.append(items[-1].container)
+            times.add(variable.time)
     if len(set(containers)) < len(containers) and made and min(times) <= made.time < max(times):
         return True
-    endings = {each.rpartition(".")[2] for each in containers}
+    endings = {container.last_name for container in containers}
     documents = {document, *(place.document for place in (made.source_frames if made else ()))}
     for each in filter(None, documents):
         for growing in each.index.calls_of("append"):
-            owner = syntax.receiver(growing)
-            if owner and ast.unparse(owner).rpartition(".")[2] in endings:
+            owner = effects.receiver_of(growing)
+            if owner and owner.last_name in endings:
                 return True
     return False
 
@@ -111,15 +112,14 @@ def _attributes_read_for(graph: BackwardGraph, entry: int) -> set[str]:
 
 
 def _is_read_again(
-    name: str, document: Document | None, loop: ast.AST | None, attributes: set[str]
+    name: AccessPath, document: Document | None, loop: ast.AST | None, attributes: set[str]
 ) -> bool:
     """Whether the next iteration can read what it holds now. Others hold it only to log it."""
-    attribute = _LAST_ATTRIBUTE.search(name)
-    if attribute:
-        return attribute[1] in attributes
+    if name.has_attribute:
+        return name.last_name in attributes
     if document is None or loop is None:
         return False
-    root = effects.root_of(name)
+    root = name.root
     scope = document.index.scope_of(loop)
     for use in document.index.uses(scope, root):
         if _only_grows(document, use):
@@ -127,13 +127,11 @@ def _is_read_again(
         inner = document.index.scope_of(use)
         if inner is not scope and not document.index.is_own(inner, root):
             return True
-        if inner is scope and syntax.contains(loop, use):
-            born = flow.birth(document, use, root)
-            if born is None or not syntax.contains(loop, born):
-                return True
+        if inner is scope and flow.is_carried(document, loop, use, root):
+            return True
     return False
 
 
 def _only_grows(document: Document, use: ast.expr) -> bool:
     parent = document.parents[use]
-    return isinstance(parent, ast.Attribute) and parent.attr in ("append", "extend")
+    return isinstance(parent, ast.Attribute) and parent.attr in syntax.APPENDING

@@ -6,9 +6,11 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
+from inplace_magic.code.paths import AccessPath
+from inplace_magic.code.source import Place
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph
-from inplace_magic.trace import Iteration, Parameters, TensorValue, TorchCall
+from inplace_magic.trace import Iteration, Parameters, TensorValue, TorchCall, Values
 
 # The ops that fit a learned first state to a batch.
 _COPYING = {
@@ -24,11 +26,20 @@ class Reuse:
     graph: BackwardGraph
     previous: TorchCall  # its last run
     iteration: Iteration | None  # of the loop that repeats it. None for torch's, as in L-BFGS
-    depth: int | None  # of the user's frame that has the loop, or else of the first inside it
+    depth: int  # of the user's frame that has the loop, or else of the first inside it
     loop: ast.For | ast.While | None  # the loop, if it is the user's
     ended: int  # the time of the last backward or step of the previous iteration
     older: frozenset[int]  # the ops from before then
     entries: frozenset[int]  # those of them that this iteration took
+
+    @property
+    def place(self) -> Place:
+        """The line of the backward, in the frame at `depth`."""
+        return self.graph.backward.source_frames[self.depth]
+
+    @property
+    def values(self) -> Values:
+        return self.graph.snapshot.values[self.depth]
 
     def takers(self) -> set[int]:
         """The newer ops that were computed from the older graph."""
@@ -97,7 +108,7 @@ class Reuse:
 
     def is_taken_piece_by_piece(self) -> bool:
         """Whether the loop's own variables hand each iteration its share of the older graph."""
-        if not isinstance(self.loop, ast.For) or self.depth is None:
+        if not isinstance(self.loop, ast.For):
             return False
         counters = effects.binds(self.loop.target)
         sources = set(counters)
@@ -105,12 +116,12 @@ class Reuse:
             if isinstance(node, ast.Subscript) and effects.reads(node.slice) & counters:
                 sources.update(filter(None, [effects.owner_of(node.value)]))
         held = set()
-        for name, value in self.graph.snapshot.values[self.depth].items():
+        for name, value in self.values.items():
             if isinstance(value, TensorValue) and effects.any_within([name], sources):
                 held.add(value.op)
         return self.entries <= held and not self._is_also_read_whole(sources - counters)
 
-    def _is_also_read_whole(self, indexed: set[str]) -> bool:
+    def _is_also_read_whole(self, indexed: set[AccessPath]) -> bool:
         assert self.loop is not None
         owners = {id(node.value) for node in ast.walk(self.loop) if isinstance(node, ast.Subscript)}
         for statement in self.loop.body:
@@ -125,7 +136,7 @@ def find(graph: BackwardGraph) -> Reuse | None:
     backward = graph.backward
     earlier = graph.snapshot.earlier
     runs = [each for each in earlier if frames.is_same_code(each, backward)]
-    if not runs:
+    if not runs or not backward.source_frames:
         return None
     previous = runs[-1]
     iteration = frames.differing_loop(previous, backward)
@@ -150,11 +161,10 @@ def _is_of_an_earlier_iteration(
     return iteration is not None and frames.differing_loop(event, backward) == iteration
 
 
-def _own_depth(backward: TorchCall, iteration: Iteration | None) -> int | None:
+def _own_depth(backward: TorchCall, iteration: Iteration | None) -> int:
+    """A library's frame stands in where the user has none. It has no values, and gets no edit."""
+    own = [at for at, place in enumerate(backward.source_frames) if place.origin == "user"]
     if iteration is None:
-        return frames.innermost_own(backward)
+        return max(own, default=0)
     start = frames.depth_of(backward, iteration)
-    for depth, place in enumerate(backward.source_frames):
-        if depth >= start and place.origin == "user":
-            return depth
-    return None
+    return next((depth for depth in own if depth >= start), start)

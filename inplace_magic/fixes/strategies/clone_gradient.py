@@ -7,20 +7,20 @@ import ast
 from inplace_magic.code import syntax
 from inplace_magic.code.source import Document, Place
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.repair import Declined, Rank, Repair, known, source_of
 
 
-def repair(place: Place, name: str, size: int | None) -> Repair | None:
+def repair(place: Place, name: str, size: int | None) -> Repair:
     """`place` is in the function whose parameter `name` is the gradient."""
-    document = place.document
-    if document is None or place.node is None:
-        return None
-    function = document.index.scope_of(place.node)
+    document, _ = source_of(place)
+    function = document.index.scope_of(known(place.node))
     if not isinstance(function, ast.FunctionDef) or name not in syntax.parameters(function):
-        return None
+        raise Declined("the gradient is no parameter of a `def`")
     # A hook that returns nothing relies on its write.
     if not _always_returns_a_value(function) or _is_rebound_to_another(document, function, name):
-        return None
+        raise Declined(
+            "the function relies on its write, or gives the gradient's name to another tensor"
+        )
     body = function.body[1:] if ast.get_docstring(function) is not None else function.body
     copy = f"{name} = {name}.clone()"
     if _asks_for_none(function):

@@ -7,50 +7,44 @@ import re
 from collections.abc import Iterator
 
 from inplace_magic.code import flow, syntax
-from inplace_magic.diagnose.causes import InplaceFlag
+from inplace_magic.diagnose.causes.writes import InplaceFlag
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import assumptions, changes, examples, out_of_place
+from inplace_magic.fixes import changes, examples, out_of_place
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.repair import Attempts, Declined, Rank, Repair, Unfit, source_of
 from inplace_magic.report import Fix
 
 _EFFECT = "The leaf keeps its values, and its gradient passes through the write."
 _ASSUMED = "that the write is a step of the forward pass, and is not meant to change the leaf"
 
 
-def repairs(target: Target) -> Iterator[Repair]:
+def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
+    """For a write that is a part of the forward pass."""
     size = max(context.base_bytes for context in target.contexts)
-    rewritten = out_of_place.rewrite(target)
-    if rewritten:
-        title = assumptions.OUT_OF_PLACE
-        yield Repair("out-of-place", Rank.NATURAL, title, rewritten, size, _EFFECT, _ASSUMED)
-    else:
-        title = f"write to a clone of `{target.name}`"
-        yield Repair(
-            "clone-first", Rank.NATURAL, title, _clone_once(target), size, _EFFECT, _ASSUMED
-        )
+    way, title, found = "out-of-place", "make a new tensor instead", out_of_place.rewrite(target)
+    if not found:
+        way, title = "clone-first", f"write to a clone of `{target.name}`"
+        found = attempt(_clone_once, target) or ()
+    yield attempt(Repair, way, Rank.NATURAL, title, found, size, _EFFECT, _ASSUMED)
     if target.document.source.library:
         title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
-        yield Repair("clone-argument", Rank.COPY, title, passed, size, _EFFECT, _ASSUMED)
+        yield attempt(Repair, "clone-argument", Rank.COPY, title, passed, size, _EFFECT, _ASSUMED)
 
 
-def for_a_layer(flag: InplaceFlag | None) -> Iterator[Repair]:
+def for_a_layer(flag: InplaceFlag) -> Repair:
     """A container of torch's hands the leaf on to a layer with `inplace=True`."""
-    if flag is None or flag.module is None or not flag.write.contexts:
-        return
-    place, modules = flag.write.call.place, flag.write.call.modules
-    if not (place and place.document and isinstance(place.node, ast.Call) and place.node.args):
-        return
-    if len(modules) < 2 or modules[-2].kind != "Sequential":
-        return
-    given, context = place.node.args[0], flag.write.contexts[0]
-    names = {holder.name for holder in context.holders}
-    if names & set(map(ast.unparse, syntax.chain(given))):
-        title = f"give the {flag.module.kind} a clone to write to"
-        found = changes.cloned(place.document, given)
-        yield Repair(
-            "clone-argument", Rank.NATURAL, title, found, context.nbytes, _EFFECT, _ASSUMED
-        )
+    call, contexts = flag.write.call, flag.write.contexts
+    document, _ = source_of(call.place)
+    in_sequence = len(call.modules) > 1 and call.modules[-2].kind == "Sequential"
+    if not (flag.module and contexts and in_sequence and isinstance(call.node, ast.Call)):
+        raise Unfit("the leaf is written to by code that is not the user's")
+    names = {holder.name for holder in contexts[0].holders}
+    for given in call.node.args[:1]:
+        if not names.isdisjoint(map(ast.unparse, syntax.chain(given))):
+            title = f"give the {flag.module.kind} a clone to write to"
+            found, size = changes.cloned(document, given), contexts[0].nbytes
+            return Repair("clone-argument", Rank.NATURAL, title, found, size, _EFFECT, _ASSUMED)
+    raise Declined("the leaf is not what this line passes to the `Sequential`")
 
 
 def advice(target: Target) -> Fix:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import sharing, syntax
+from inplace_magic.code import syntax
 from inplace_magic.fixes import changes, custom_functions, value_kinds
-from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.repair import Declined, Repair, Unfit
 from inplace_magic.fixes.saves import Save
 
 _LEFT_SLOTS, _RIGHT_SLOTS = {"self", "mat1"}, {"other", "mat2", "vec", "tensor"}
 _SLOTS = _LEFT_SLOTS | _RIGHT_SLOTS
+_READERS = {"abs", "float", "int", "len", "max", "min", "range", "sum"}  # among the builtins
 _ASSUMED = "that what is cloned is a tensor on every pass"
-_READERS = {"float", "int", "len", "range", "max", "min", "abs", "sum", "mean", "norm", "size"}
-_READERS |= {"sigmoid", "tanh", "exp", "log", "sqrt", "pow", "softmax", "clamp", "clone", "std"}
 
 
 def by_name(save: Save) -> list[ast.expr]:
     """The operands that go by one of the spoiled tensor's names."""
-    named = [each for each in _candidates(save) if save.diagnosis.may_hold(each)]
+    named = [each for each in _candidates(save) if save.may_hold(each)]
     # One name can mean two tensors in two functions, so autograd's own word comes first.
-    if isinstance(save.node, ast.BinOp) and save.diagnosis.fault.saving.slot in _SLOTS:
+    if isinstance(save.node, ast.BinOp) and save.fault.saving.slot in _SLOTS:
         certain = by_position(save)
         if certain and named and not set(certain) & set(named):
             return certain
@@ -30,7 +29,7 @@ def by_name(save: Save) -> list[ast.expr]:
 def by_position(save: Save) -> list[ast.expr]:
     """The operands that it must be among, going by autograd's name for what was saved."""
     node, candidates = save.node, _candidates(save)
-    saving, tensor = save.diagnosis.fault.saving, save.diagnosis.tensor
+    saving, tensor = save.fault.saving, save.fault.tensor
     if saving.is_result:
         return []
     if isinstance(node, ast.BinOp) and len(candidates) == 2:
@@ -46,16 +45,18 @@ def by_position(save: Save) -> list[ast.expr]:
     return candidates
 
 
-def repair(save: Save, operands: list[ast.expr], *, never_written: bool = False) -> Repair | None:
+def repair(save: Save, operands: list[ast.expr], *, never_written: bool = False) -> Repair:
     """`never_written` is whether the tensor is known to have had no write before it was saved."""
     candidates = _candidates(save)
     operands = [each for each in operands if each in candidates]
-    if not operands or not custom_functions.only_reads(save.call) or _is_modules_own(save):
-        return None
+    if not operands or _is_modules_own(save):
+        raise Unfit("the tensor that was saved is no operand of that line")
+    if not custom_functions.only_reads(save.call):
+        raise Declined("the Function that saves the tensor may write to it too")
     if not never_written and _may_be_written_on_the_way(save, operands[0]):
-        return None
+        raise Declined("the operand can be written to before the op gets it")
     if save.passes_hooks or not all(_is_always_a_tensor(save, each) for each in operands):
-        return None
+        raise Declined("a hook may keep the operand, or it may not be a tensor on every pass")
     found = [change for each in operands for change in changes.cloned(save.document, each)]
     name = " ".join(save.document.text_of(operands[0]).split())
     title = f"let {save.spoken} save a clone of `{name}`"
@@ -75,7 +76,7 @@ def _is_always_a_tensor(save: Save, operand: ast.expr) -> bool:
 
 
 def _candidates(save: Save) -> list[ast.expr]:
-    return [each for each in save.operands() if sharing.origins(each)]
+    return [each for each in save.operands() if syntax.origins(each)]
 
 
 def _is_modules_own(save: Save) -> bool:
@@ -83,7 +84,7 @@ def _is_modules_own(save: Save) -> bool:
     module = save.call.module
     if module is None or not save.call.forwards_below:
         return False
-    return any(name.startswith(f"{module.path}.") for name in save.diagnosis.variables.known)
+    return any(module.path in name.lineage[1:] for name in save.variables.known)
 
 
 def _may_be_written_on_the_way(save: Save, operand: ast.expr) -> bool:
@@ -91,7 +92,9 @@ def _may_be_written_on_the_way(save: Save, operand: ast.expr) -> bool:
     # An earlier layer of a `Sequential` gets it before the saving one does.
     nested = sum(place.function == "Sequential.forward" for place in save.call.forwards_below)
     module = save.call.module
-    if nested and (module is None or module.path.split(".")[-nested:] != ["0"] * nested):
+    if nested and (
+        module is None or any(path.step != "0" for path in module.path.lineage[:nested])
+    ):
         return True
     # The clone is taken before the operands to its right run.
     for child in ast.iter_child_nodes(save.node):
@@ -108,9 +111,7 @@ def _is_pure(save: Save, node: ast.AST) -> bool:
 def _only_reads(save: Save, call: ast.Call) -> bool:
     if syntax.is_in_place(call) or any(each.arg in ("out", "inplace") for each in call.keywords):
         return False
-    does = save.aliasing.handlings.get(call) if save.aliasing else None
-    if does and does.is_method:
+    does = save.handling_of(call)
+    if (does and does.is_method) or syntax.is_package(call.func):
         return True
-    if syntax.is_package(call.func) or syntax.called(call) in _READERS:
-        return True
-    return syntax.viewed(call) is not None
+    return ast.unparse(call.func) in _READERS or syntax.viewed(call) is not None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import sharing, syntax
+from inplace_magic.code import syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.repair import Declined, Rank, Repair
 
 
-def repair(target: Target) -> Repair | None:
+def repair(target: Target) -> Repair:
     node, statement = target.node, target.statement
     values = []
     if isinstance(node, ast.Call):
@@ -18,9 +18,9 @@ def repair(target: Target) -> Repair | None:
             values = node.args
     elif isinstance(statement, ast.Assign | ast.AugAssign):
         values = [statement.value]
-    values = [each for each in values if sharing.origins(each)]
+    values = [each for each in values if syntax.origins(each)]
     if len(values) != 1:
-        return None
+        raise Declined("several operands can overlap the tensor")
     found = changes.cloned(target.document, values[0])
     effect = "Every element is computed from the values as they were before the write."
     title = "read from a clone of the overlapping part"

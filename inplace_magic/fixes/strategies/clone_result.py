@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import flow, sharing, source, syntax
+from inplace_magic.code import flow, source, syntax
 from inplace_magic.code.handling import UNKNOWN
 from inplace_magic.code.source import Document
 from inplace_magic.fixes import changes, custom_functions
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import Repair
+from inplace_magic.fixes.repair import Repair, Unfit
 from inplace_magic.fixes.saves import Save
 
 # What these save and did not get as it is, is a view of an operand.
@@ -17,24 +17,24 @@ _RESHAPE_OPERANDS = ("linear", "matmul", "einsum", "tensordot", "conv", "bmm", "
 _ASSUMED = "that the call gives a new tensor on every pass"
 
 
-def repair(save: Save) -> Repair | None:
+def repair(save: Save) -> Repair:
     node = save.node
     if not isinstance(node, ast.Call | ast.BinOp) or save.writes or save.passes_hooks:
-        return None
+        raise Unfit("the op that saves the tensor writes in place, or has hooks")
     found: Changes = ()
-    if save.diagnosis.fault.saving.gave_several:
+    if save.fault.saving.gave_several:
         found = _part_of_tuple(save)
     elif _can_clone_whole(save, node):
         found = changes.cloned(save.document, node)
     if not found:
-        return None
+        raise Unfit("the tensor that was saved is not plainly the op's result")
     title = f"go on with a clone of {save.spoken}'s result"
     return save.repair("clone-result", title, found, _ASSUMED)
 
 
 def _part_of_tuple(save: Save) -> Changes:
     document, parent = save.document, save.document.parents[save.node]
-    if any(map(save.diagnosis.may_hold, save.operands())) or _writes_before_returning(save):
+    if any(map(save.may_hold, save.operands())) or _writes_before_returning(save):
         return ()
     # A module's result can be a tuple of tuples, and so can a slice of one.
     if isinstance(parent, ast.Attribute | ast.Subscript):
@@ -44,7 +44,7 @@ def _part_of_tuple(save: Save) -> Changes:
     targets = syntax.targets_of(parent)
     if not isinstance(parent, ast.Assign) or len(targets) < 2:
         return ()
-    spoiled = [each for each in targets if ast.unparse(each) in save.diagnosis.memory_names]
+    spoiled = [each for each in targets if ast.unparse(each) in save.memory_names]
     if len(spoiled) != 1 or not isinstance(spoiled[0], ast.Name):
         return ()
     name = document.text_of(spoiled[0])
@@ -52,7 +52,7 @@ def _part_of_tuple(save: Save) -> Changes:
 
 
 def _can_clone_whole(save: Save, node: ast.expr) -> bool:
-    if not save.diagnosis.fault.saving.is_result:
+    if not save.fault.saving.is_result:
         return False
     if any(word in save.call.op for word in _RESHAPE_OPERANDS):
         return False
@@ -67,14 +67,14 @@ def _can_clone_whole(save: Save, node: ast.expr) -> bool:
 
 def _writes_before_returning(save: Save) -> bool:
     """As a later layer of a `Sequential` does."""
-    return any(place.node is save.node for call in save.diagnosis.culprits for place in call.stack)
+    return any(place.node is save.node for call in save.fault.write_calls for place in call.stack)
 
 
 def _may_be_an_alias(save: Save, node: ast.expr) -> bool:
     """Where the callee is an `nn.Identity` on some passes, the write reaches its argument."""
     if not isinstance(node, ast.Call) or save.call.is_called_by_name:
         return False
-    given = [ast.unparse(each) for argument in node.args for each in sharing.origins(argument)]
+    given = [ast.unparse(each) for argument in node.args for each in syntax.origins(argument)]
     scope = save.document.index.scope_of(node)
     is_needed = any(
         name in syntax.parameters(scope) or flow.later_reads(save.document, node, name)
@@ -82,7 +82,7 @@ def _may_be_an_alias(save: Save, node: ast.expr) -> bool:
     )
     if not is_needed:
         return False
-    does = save.aliasing.handlings.get(node) if save.aliasing else None
+    does = save.handling_of(node)
     if does is not None and does != UNKNOWN:
         return does.returns_argument
     return any(map(_builds_an_empty_layer, source.documents_near(save.call.stack)))

@@ -6,10 +6,9 @@ import ast
 
 from inplace_magic.code import source, syntax
 from inplace_magic.code.source import Document, Place
-from inplace_magic.diagnose.kinds.overwritten import OverwrittenDiagnosis
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Rank, Repair
-from inplace_magic.trace import Overwritten
+from inplace_magic.fixes.repair import Declined, Rank, Repair, Unfit
+from inplace_magic.trace import TorchCall
 
 _BLOCK = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):"
 _TITLE = "let this statement save copies for backward"
@@ -17,12 +16,12 @@ _EFFECT = "The write stays, and backward gets a copy of all that the statement s
 _ASSUMED = "that the statement never runs in a checkpoint or under `torch.func`"
 
 
-def repair(diagnosis: OverwrittenDiagnosis[Overwritten]) -> Repair | None:
-    call = diagnosis.saved_by
+def repair(call: TorchCall | None) -> Repair:
+    """Lets autograd copy all that the statement saves, which needs no knowledge of it."""
     if call is None or call.runs_inside("checkpoint"):
-        return None
+        raise Unfit("the tensor was saved outside the check, or in a checkpoint")
     if call.runs_inside("compiler") or call.runs_inside("tracing"):
-        return None  # the block breaks the graph, which raises under `fullgraph=True`
+        raise Declined("hooks around the statement would break `torch.compile`'s graph")
     for place in reversed(call.stack):
         document, statement = place.document, place.statement
         if place.origin != "user" or document is None or statement is None:
@@ -34,7 +33,7 @@ def repair(diagnosis: OverwrittenDiagnosis[Overwritten]) -> Repair | None:
         found = changes.in_block(document, [statement], head)
         if found:
             return Repair("copy-all", Rank.BLUNT, _TITLE, found, None, _EFFECT, _ASSUMED)
-    return None
+    raise Unfit("the statement that saves the tensor cannot be put in a block")
 
 
 def _runs_within(place: Place, statement: ast.stmt) -> bool:

@@ -6,45 +6,43 @@ import ast
 from collections.abc import Iterator
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
-from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.causes.graphs import CarriedState
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Unfit, source_of
 from inplace_magic.fixes.training import backward_call, callees, schedule
 from inplace_magic.fixes.training.rewrite import Rewrite
-from inplace_magic.quantities import listed
+from inplace_magic.quantities import in_backticks
 from inplace_magic.trace import TensorValue
 
 
-def repair(state: CarriedState) -> Choice | None:
+def repair(state: CarriedState) -> Choice:
     """As in `bank.append(keys)`, where no loss of the same iteration reads the bank afterwards."""
     reuse = state.reuse
-    if reuse is None or reuse.depth is None or state.starved:
-        return None
-    place = state.backward.source_frames[reuse.depth]
-    document, backward = place.document, place.statement
-    if document is None or backward is None:
-        return None
+    if reuse is None or state.starved:
+        raise Unfit("the result cannot be detached where it is handed on")
+    document, backward = source_of(reuse.place)
     later = schedule.following(document, backward)
     if any(callees.may_run_a_backward(document, each) for each in later):
-        return None
+        raise Unfit("a later backward of the iteration may need the graph")
     statements = _after_the_forward(reuse, backward)
     for op in reuse.graph.ops:
         if op.parameters and frames.statement_at(op.call, reuse.depth) in statements:
-            return None  # what is kept would get a graph of its own
+            raise Unfit("what is kept would get a graph of its own")
     handed: dict[ast.Name, None] = {}
     for entry in sorted(reuse.entries):
         arguments = _arguments_for(reuse, entry, document, statements)
         if not arguments:
-            return None
+            raise Unfit("the result is not handed on by name after the forward")
         handed.update(dict.fromkeys(arguments))
     rewrite = Rewrite()
     rewrite.change(backward_call.drop_retain(reuse))
     for argument in handed:
         rewrite.change(changes.wrap(document, argument, "", ".detach()"))
-    names = listed([f"`{name}`" for name in dict.fromkeys(each.id for each in handed)])
+    names = in_backticks(dict.fromkeys(each.id for each in handed))
     return rewrite.finish(
         f"keep {names} without the graph",
         "Later iterations read the same values, as constants. Each step learns from its own "
@@ -54,7 +52,6 @@ def repair(state: CarriedState) -> Choice | None:
 
 def _after_the_forward(reuse: Reuse, backward: ast.stmt) -> list[ast.stmt]:
     """The loop's simple statements after the last that made an op for this backward."""
-    assert reuse.depth is not None
     if reuse.loop is None:
         return []
     end = (0, 0)
@@ -70,10 +67,9 @@ def _arguments_for(
     reuse: Reuse, entry: int, document: Document, statements: list[ast.stmt]
 ) -> list[ast.Name]:
     """Those that hand this line's result to whatever took it. Empty if some taker has none."""
-    assert reuse.depth is not None
     graph = reuse.graph
     made = graph.ops[entry].call
-    values = graph.snapshot.values[reuse.depth]
+    values = reuse.values
     found = []
     for consumer in set(graph.consumers[entry]) - reuse.older:
         taker = frames.statement_at(graph.ops[consumer].call, reuse.depth)
@@ -81,7 +77,7 @@ def _arguments_for(
             return []
         arguments = []
         for argument in _handed_to(taker, statements):
-            value = values.get(argument.id)
+            value = values.get(AccessPath(argument.id))
             is_same = isinstance(value, TensorValue) and value.site == made.site
             if is_same and _is_as_it_was(document, argument, statements):
                 arguments.append(argument)

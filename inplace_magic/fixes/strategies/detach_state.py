@@ -6,14 +6,15 @@ import ast
 from collections.abc import Sequence
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
-from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.causes.graphs import CarriedState
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.holders import StateVariable
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes import examples
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Declined, source_of
 from inplace_magic.fixes.training import backward_call, callees, schedule
 from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.quantities import listed
@@ -21,18 +22,17 @@ from inplace_magic.quantities import listed
 _TRUNCATED = "This is truncated backpropagation through time."
 
 
-def repair(state: CarriedState) -> Choice | None:
+def repair(state: CarriedState) -> Choice:
     """After the step, where the state is known to be what the snapshot saw, and is not `None`."""
     reuse, variables = state.reuse, state.variables
-    if reuse is None or reuse.depth is None or not variables:
-        return None
-    place = state.backward.source_frames[reuse.depth]
-    document, backward = place.document, place.statement
-    if document is None or backward is None or not all(each.assignable for each in variables):
-        return None
+    if reuse is None:
+        raise Declined("the iterations are not those of a loop")
+    if not variables or not all(variable.assignable for variable in variables):
+        raise Declined("no variable of the loop that carries the graph can be assigned to")
+    document, backward = source_of(reuse.place)
     from_before = {each for each in reuse.entries if not reuse.is_from_the_loop(each)}
     if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
-        return None  # something from before the loop is broken too
+        raise Declined("a result from before the loop is spoiled too")
     last = _end_of_training(document, backward)
     rewrite = Rewrite()
     if not from_before:
@@ -43,11 +43,9 @@ def repair(state: CarriedState) -> Choice | None:
     if anchor is not None and _may_be_reset(reuse, variables, anchor):
         anchor = backward if _is_the_last_use(document, backward, variables) else None
     if anchor is None or _may_be_reset(reuse, variables, anchor):
-        return None
+        raise Declined("the state can be `None`, or be handed on again, where it would be detached")
     lines = [_cut(each, reuse, schedule.following(document, anchor)) for each in variables]
-    if None in lines:
-        return None
-    rewrite.insert_after(document, anchor, list(filter(None, lines)))
+    rewrite.insert_after(document, anchor, lines)
     names = _names(variables)
     return rewrite.finish(
         f"detach {names} between iterations",
@@ -57,7 +55,7 @@ def repair(state: CarriedState) -> Choice | None:
 
 
 def in_words(state: CarriedState) -> Choice:
-    name = quoted(state.carrier.name, "the state")
+    name = quoted(state.carrier, "the state")
     if state.starved:
         return Choice.in_words(
             f"compute {name} after the step",
@@ -74,7 +72,7 @@ def in_words(state: CarriedState) -> Choice:
 
 def detaching(variable: StateVariable) -> str:
     name = variable.name
-    part = "each" if effects.root_of(name) == "part" else "part"
+    part = "each" if name.root == "part" else "part"
     if variable.kind == "tuple":
         return f"{name} = tuple({part}.detach() for {part} in {name})"
     if variable.kind == "list":
@@ -82,17 +80,17 @@ def detaching(variable: StateVariable) -> str:
     return f"{name} = {name}.detach()"
 
 
-def _cut(variable: StateVariable, reuse: Reuse, later: list[ast.stmt]) -> str | None:
+def _cut(variable: StateVariable, reuse: Reuse, later: list[ast.stmt]) -> str:
     """State whose own gradient the loop reads, as an attack's is, must become a leaf again."""
     name = variable.name
     if reuse.loop is None or not _needs_gradient(name, reuse.loop):
         return detaching(variable)
     if variable.kind != "tensor" or any(_needs_gradient(name, each) for each in later):
-        return None
+        raise Declined("the loop reads the state's own gradient, which detaching would lose")
     return f"{detaching(variable)}.requires_grad_()"
 
 
-def _needs_gradient(name: str, code: ast.AST) -> bool:
+def _needs_gradient(name: AccessPath, code: ast.AST) -> bool:
     if effects.any_within(effects.reads(code), [f"{name}.grad", f"{name}.retain_grad"]):
         return True
     for call in effects.calls_in(code):
@@ -162,7 +160,7 @@ def _only_resets(statement: ast.stmt, variable: StateVariable) -> bool:
 
 def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.stmt) -> bool:
     """Whether a `state = None` can come between the forward and the new line."""
-    if reuse.loop is None or reuse.depth is None:
+    if reuse.loop is None:
         return False
     made = (frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.entries)
     since = min((syntax.start(each) for each in made if each), default=(0, 0))
@@ -181,10 +179,10 @@ def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.
 
 def _update_later(
     state: CarriedState, reuse: Reuse, document: Document, last: ast.stmt, rewrite: Rewrite
-) -> Choice | None:
+) -> Choice:
     """For state that is updated after the loss, whose maker learns only from the next one."""
     graph, depth = reuse.graph, reuse.depth
-    assert depth is not None
+    refusal = Declined(f"detaching the state would leave {state.starved} without a gradient")
     by_statement: dict[ast.stmt | None, set[int]] = {}
     for index, op in enumerate(graph.ops):
         by_statement.setdefault(frames.statement_at(op.call, depth), set()).add(index)
@@ -192,17 +190,17 @@ def _update_later(
     block = flow.block_of(document, last)
     update = updates.pop()
     if updates or update is None or update not in block[: block.index(last)]:
-        return None
+        raise refusal
     if not by_statement[update] <= reuse.older or not syntax.is_simple(update):
-        return None  # this iteration's loss uses it
+        raise refusal  # this iteration's loss uses it
     if graph.starved_without(reuse.older - by_statement[update]):
-        return None
+        raise refusal
     touched = effects.changes(update) | {each.name for each in state.variables}
     for statement in block[block.index(update) + 1 : block.index(last) + 1]:
         if effects.any_within(effects.reads(statement), touched):
-            return None
+            raise refusal
         if effects.any_within(effects.reads(update), effects.changes(statement)):
-            return None
+            raise refusal
     lines = [detaching(each) for each in state.variables] + rewrite.lines_of(document, update)
     rewrite.insert_after(document, last, lines)
     rewrite.delete(document, update)

@@ -5,50 +5,44 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
-from inplace_magic.diagnose.causes import ConstantTarget
+from inplace_magic.diagnose.causes.graphs import ConstantTarget
 from inplace_magic.diagnose.training import frames, holders, targets
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Declined, Unfit, known, source_of
 from inplace_magic.fixes.strategies.detach_state import detaching
-from inplace_magic.fixes.training import backward_call
+from inplace_magic.fixes.training import backward_call, schedule
 from inplace_magic.fixes.training.rewrite import Rewrite
-from inplace_magic.quantities import listed
+from inplace_magic.quantities import in_backticks
 from inplace_magic.trace import TensorValue, Values
 
 _NO_OPTIMIZER = "No step learns anything else, since none updates the parameters that made it."
 
 
-def repair(target: ConstantTarget) -> Choice | None:
+def repair(target: ConstantTarget) -> Choice:
     rewrite = Rewrite()
     if target.reuse is not None:
         names = _before_the_loop(target.reuse, rewrite)
     else:
         names = _in_the_loss(target, rewrite)
-    if not names:
-        return None
-    spoken = listed([f"`{name}`" for name in names])
-    return rewrite.finish(f"detach {spoken}, which this loss should not train", _effect(target))
+    return rewrite.finish(f"detach {names}, which this loss should not train", _effect(target))
 
 
 def in_words(target: ConstantTarget) -> Choice:
-    name = quoted(target.carrier.name, "the target")
+    name = quoted(target.carrier, "the target")
     return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
 
 
-def untrained(reuse: Reuse) -> Choice | None:
+def untrained(reuse: Reuse) -> Choice:
     """For a result from before the loop whose makers no step updates, such as fixed features."""
-    graph = reuse.graph
-    if not graph.trained.isdisjoint(graph.parameters_behind(reuse.older)):
-        return None
+    if not reuse.graph.trained.isdisjoint(reuse.graph.parameters_behind(reuse.older)):
+        raise Unfit("the result comes from parameters that are trained")
     rewrite = Rewrite()
     names = _before_the_loop(reuse, rewrite)
-    if not names:
-        return None
-    spoken = listed([f"`{name}`" for name in names])
-    return rewrite.finish(f"detach {spoken} before the loop", _NO_OPTIMIZER)
+    return rewrite.finish(f"detach {names} before the loop", _NO_OPTIMIZER)
 
 
 def if_constant(name: str | None) -> Choice:
@@ -69,30 +63,23 @@ def _effect(target: ConstantTarget) -> str:
     )
 
 
-def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
-    if reuse.depth is None:
-        return []
-    graph = reuse.graph
-    place = graph.backward.source_frames[reuse.depth]
-    document, values = place.document, graph.snapshot.values[reuse.depth]
-    if document is None or place.node is None:
-        return []
+def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
+    """Gives the names that it detaches."""
+    graph, values = reuse.graph, reuse.values
+    document, backward = source_of(reuse.place)
     repeated: ast.AST
-    anchor: ast.stmt | None
     if reuse.loop is None:
-        repeated = document.index.function_of(place.node)
+        repeated = document.index.function_of(backward)
         anchor = _call_of_closure(reuse, document, repeated)
     else:
         repeated = anchor = _outermost_loop(reuse, document, reuse.loop)
-    if anchor is None:
-        return []
     statements = list(effects.statements_in(repeated))
     read = effects.reads(repeated)
     changed = set().union(effects.changes(repeated), *map(effects.changes, statements))
     variables = [
         each
         for each in holders.holding(values, lambda value: value.op in reuse.entries)
-        if "." in each.name or effects.any_within(read, [effects.root_of(each.name)])
+        if each.name.has_attribute or effects.any_within(read, [each.name.root])
     ]
     # A loop's own variable takes its value from one of the others.
     counters = _counters(statements, anchor)
@@ -103,18 +90,19 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> list[str]:
         for name, value in values.items()
         if isinstance(value, TensorValue) and effects.any_within([name], names)
     }
-    if not reuse.entries <= held or graph.starved_without(reuse.older):
-        return []
-    if effects.any_within(names, changed) or not all(each.assignable for each in variables):
-        return []
+    if graph.starved_without(reuse.older):
+        raise Declined("detaching the result would leave a trained parameter without a gradient")
+    if not reuse.entries <= held or not all(each.assignable for each in variables):
+        raise Declined("no variable that can be assigned to holds the whole result")
+    if effects.any_within(names, changed):
+        raise Declined("the loop changes the variable that holds the result")
     rewrite.insert_before(document, anchor, [detaching(each) for each in variables])
     rewrite.change(backward_call.drop_retain(reuse))
-    return names
+    return in_backticks(names)
 
 
 def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stmt:
     """Of those around this one that began after the older graph was made."""
-    assert reuse.depth is not None
     made = {frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.older}
     for around in flow.loops_around(document, loop):
         if not isinstance(around, ast.stmt) or not made.isdisjoint(effects.statements_in(around)):
@@ -123,28 +111,24 @@ def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stm
     return loop
 
 
-def _counters(statements: list[ast.stmt], loop: ast.stmt) -> set[str]:
+def _counters(statements: list[ast.stmt], loop: ast.stmt) -> set[AccessPath]:
     loops = [each for each in (loop, *statements) if isinstance(each, ast.For)]
     return set().union(*(effects.binds(each.target) for each in loops))
 
 
-def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt | None:
+def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt:
     """The `optimizer.step(closure)` that repeats it, if both have the same variables."""
-    if not (reuse.depth and isinstance(closure, ast.FunctionDef)) or syntax.parameters(closure):
-        return None
-    caller = reuse.graph.backward.source_frames[reuse.depth - 1]
-    if caller.document is not document or caller.statement is None:
-        return None
-    index = document.index
-    if index.scope_of(caller.statement) is not index.scope_of(closure):
-        return None
-    return caller.statement
+    if reuse.depth and isinstance(closure, ast.FunctionDef) and not syntax.parameters(closure):
+        _, caller = source_of(reuse.graph.backward.source_frames[reuse.depth - 1])
+        if caller in effects.statements_in(document.index.scope_of(closure)):
+            return caller
+    raise Declined("the loop that repeats the backward is not in your code")
 
 
 def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) -> int | None:
     """The op whose result this variable holds, or which this `torch.stack(…)` is."""
     if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-        value = values.get(ast.unparse(node))
+        value = schedule.value_of(node, values)
         if isinstance(value, TensorValue) and isinstance(node.ctx, ast.Load):
             return value.op
     if syntax.called(node) in targets.BATCHING:
@@ -155,26 +139,23 @@ def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) ->
     return None
 
 
-def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> list[str]:
+def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> str:
     """At each place where the statement that joins the two sides reads the target's side."""
     graph = target.graph
     joins = {user for each in graph.entries(target.part) for user in graph.consumers[each]}
-    calls = [graph.ops[each].call for each in joins - target.part]
-    forks = {frames.fork(call, graph.backward) if call else None for call in calls}
-    depth = forks.pop()
-    if forks or depth is None:
-        return []
-    document = graph.backward.source_frames[depth].document
-    values = graph.snapshot.values[depth]
-    statements = {frames.statement_at(call, depth) for call in calls}
+    calls = [known(graph.ops[each].call) for each in joins - target.part]
+    forks = {frames.fork(call, graph.backward) for call in calls}
+    depth = known(forks.pop())
+    document, _ = source_of(graph.backward.source_frames[depth])
+    statements = {known(frames.statement_at(call, depth)) for call in calls}
+    if forks or not statements <= document.parents.keys():
+        raise Declined("the target enters the loss in another function or cell")
     cut: dict[str, int] = {}
-    for statement in statements:
-        if document is None or statement is None or statement not in document.parents:
-            return []
-        for node in ast.walk(statement):
-            op = _op_of(node, target, values, depth)
-            if op is not None and op in target.part and isinstance(node, ast.expr):
-                rewrite.change(changes.wrap(document, node, "", ".detach()"))
-                cut[ast.unparse(node)] = op
-    still_needed = graph.upstream(graph.roots, without=set(cut.values()))
-    return list(cut) if still_needed.isdisjoint(graph.broken) else []
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        op = _op_of(node, target, graph.snapshot.values[depth], depth)
+        if op is not None and op in target.part and isinstance(node, ast.expr):
+            rewrite.change(changes.wrap(document, node, "", ".detach()"))
+            cut[ast.unparse(node)] = op
+    if not graph.upstream(graph.roots, without=set(cut.values())).isdisjoint(graph.broken):
+        raise Declined("no variable in the loss holds the whole target")
+    return in_backticks(cut)

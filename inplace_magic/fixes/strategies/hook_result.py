@@ -5,20 +5,17 @@ from __future__ import annotations
 from inplace_magic.code import syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes, out_of_place
-from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
+from inplace_magic.fixes.repair import NO_OTHER_READER, Declined, Rank, Repair, Unfit
 from inplace_magic.trace import MODULE_HOOKS
 
 
-def repair(target: Target) -> Repair | None:
-    if not (target.is_statement and _is_all_of_a_hook(target)):
-        return None
-    if not target.write.recorded:
-        return None
+def repair(target: Target) -> Repair:
+    """What a forward hook returns takes the place of the module's output."""
+    if not (target.is_statement and _is_all_of_a_hook(target) and target.write.recorded):
+        raise Unfit("the write is not all that a forward hook does")
     if any(target.others(context) != [MODULE_HOOKS] for context in target.contexts):
-        return None
+        raise Declined("something besides the hook holds the module's output")
     found = out_of_place.rewrite(target) or out_of_place.clone_first(target)
-    if not found:
-        return None
     returned = changes.after(target.document, target.statement, f"return {target.name}")
     size, title = target.contexts[0].base_bytes, "return a new tensor from the hook"
     effect = "The module's caller gets the same values, and backward gets those that were saved."

@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import re
-from collections.abc import Iterator
 
 from inplace_magic.code import source, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
-from inplace_magic.diagnose.causes import InplaceFlag
+from inplace_magic.diagnose.causes.writes import InplaceFlag
 from inplace_magic.diagnose.target import Target, calls_inplace_module
-from inplace_magic.fixes import (
-    assumptions,
-    changes,
-    checkpoints,
-    module_callers,
-    out_of_place,
-    proof,
-)
+from inplace_magic.fixes import changes, checkpoints, module_callers, out_of_place, proof
 from inplace_magic.fixes.changes import Changes
 from inplace_magic.fixes.proof import Proof
-from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
+from inplace_magic.fixes.repair import NO_OTHER_READER, Declined, Rank, Repair, Unfit, known
 from inplace_magic.trace import CalledModule, Refusal, TorchCall, Write
 
 # These can hand on their input itself, so the next layer's write would reach the caller.
@@ -29,50 +21,40 @@ _PASS_THROUGH = ("Identity", "Flatten", "Unflatten", "Dropout")
 _SAME_OUTPUT = "The module's output stays the same, and it leaves its input alone."
 
 
-def repairs(
-    flag: InplaceFlag | None, target: Target | None, refusal: Refusal | None = None
-) -> Iterator[Repair]:
-    if flag is None or flag.module is None or not flag.is_first_write:
-        return
+def repairs(flag: InplaceFlag, target: Target | None, refusal: Refusal | None) -> list[Repair]:
     write, call, module = flag.write, flag.write.call, flag.module
-    if not (write.contexts and call.node and _is_torchs(call)):
-        return
+    if module is None or not (flag.is_first_write and write.contexts and call.node):
+        raise Unfit("the first write is not that of a layer with `inplace=True`")
+    forwards = [place for place in call.stack if place.function.endswith(".forward")]
+    if not forwards or forwards[-1].origin != "torch":
+        raise Unfit("a module that is not torch's may mean anything by its `inplace`")
     direct = calls_inplace_module(call)
-    found = _when_called(target) if direct else _in_sequence(write, refusal)
-    if found is None:
-        return
+    found = _when_called(known(target)) if direct else _in_sequence(write, refusal)
     rank, size = found.rank, write.contexts[0].nbytes
     words = _SAME_OUTPUT + found.effect, NO_OTHER_READER
     built = _at_constructor(call, direct=direct, every=not direct and refusal == "function-view")
-    if built:
-        title = f"build the {module.kind} {assumptions.FLAG_OFF}"
-        yield Repair("flag", rank, title, built, size, *words)
-    switched = _from_outside(call, module)
-    if switched:
-        title = f"switch `inplace` off on `{_indexed(module.path)}`"
-        yield Repair("flag-outside", max(rank, Rank.CLUMSY), title, switched, size, *words)
+    ways = []
+    if changes.are_sound(built):
+        title = f"build the {module.kind} with `inplace=False`"
+        ways.append(Repair("flag", rank, title, built, size, *words))
+    if changes.are_sound(switched := _from_outside(call, module)):
+        title = f"switch `inplace` off on `{module.path.code}`"
+        ways.append(Repair("flag-outside", max(rank, Rank.CLUMSY), title, switched, size, *words))
+    if not ways:
+        raise Declined(f"no one line was found that builds this {module.kind} alone")
+    return ways
 
 
-def _is_torchs(call: TorchCall) -> bool:
-    """A module of the user's own may mean anything by its `inplace`."""
-    forwards = [place for place in call.stack if place.function.endswith(".forward")]
-    return bool(forwards) and forwards[-1].origin == "torch"
-
-
-def _when_called(target: Target | None) -> Proof | None:
+def _when_called(target: Target) -> Proof:
     """The flag holds for every line that calls the module, so each must use only its result."""
-    if target is None or not isinstance(target.node, ast.Call):
-        return None
     found = proof.of_rebinding(target)
-    if found is None or not out_of_place.only_result_is_used(target):
-        return None
+    if not (isinstance(target.node, ast.Call) and out_of_place.only_result_is_used(target)):
+        raise Declined(f"`{target.name}` may be read after the layer has written to it")
     rank = module_callers.rank_of_others(target, target.node)
-    if rank is None:
-        return None
     return dataclasses.replace(found, rank=max(rank, found.rank))
 
 
-def _in_sequence(write: Write, refusal: Refusal | None) -> Proof | None:
+def _in_sequence(write: Write, refusal: Refusal | None) -> Proof:
     """Between two layers, nobody has a name for the tensor."""
     modules = write.call.modules
     in_sequential = len(modules) > 1 and modules[-2].kind == "Sequential"
@@ -81,11 +63,11 @@ def _in_sequence(write: Write, refusal: Refusal | None) -> Proof | None:
     if is_checkpointed and checkpoints.inputs_are_unread(write.call):
         return Proof(Rank.LAST_RESORT, is_callers=True)
     if not in_sequential:
-        return None
+        raise Declined("the layer is called by code of torch's that may rely on the write")
     if refusal == "function-view":
         return Proof(Rank.NATURAL)
     if any(context.holders for context in write.contexts):
-        return None
+        raise Declined("something else holds the layer's input, and may rely on the write")
     if all(context.gets_new_input for context in write.contexts):
         return Proof(Rank.NATURAL)
     return Proof(Rank.UNPROVEN, is_callers=True)
@@ -116,7 +98,7 @@ def _with_owner(call: TorchCall, *, direct: bool) -> tuple[CalledModule, ...]:
     """In a checkpoint's recomputation, the module that has the layer is not being called."""
     if len(call.modules) > 1 or call.place is None:
         return call.modules
-    path, kind = call.modules[0].path.rpartition(".")[0], "Sequential"
+    path, kind = call.modules[0].path.owner or AccessPath(), "Sequential"
     if direct:
         node = call.node
         is_own = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("self.")
@@ -163,17 +145,17 @@ def _is_named(document: Document, node: ast.AST, modules: tuple[CalledModule, ..
     parent = document.parents[node]
     if not (isinstance(parent, ast.Assign) and len(parent.targets) == 1):
         return False
-    owner, _, name = modules[-1].path.rpartition(".")
+    path = modules[-1].path
     classes = [each.name for each in document.ancestors(node) if isinstance(each, ast.ClassDef)]
     if not classes:
-        return not owner and syntax.binds(parent, name)
+        return not path.owner and syntax.binds(parent, path)
     is_owners_class = len(modules) > 1 and classes[0] == modules[-2].kind
-    return is_owners_class and syntax.binds(parent, f"self.{name}")
+    return is_owners_class and syntax.binds(parent, f"self.{path.step or path}")
 
 
 def _is_layer(document: Document, node: ast.AST, modules: tuple[CalledModule, ...]) -> bool:
     """Other sequences come from the same line, so a layer before it must make a new tensor."""
-    parent, index = document.parents[node], modules[-1].path.rpartition(".")[2]
+    parent, index = document.parents[node], modules[-1].path.step
     if not (isinstance(parent, ast.Call) and syntax.called(parent) == "Sequential"):
         return False
     if node not in parent.args or str(parent.args.index(node)) != index:
@@ -187,7 +169,7 @@ def _is_layer(document: Document, node: ast.AST, modules: tuple[CalledModule, ..
 
 def _from_outside(call: TorchCall, module: CalledModule) -> Changes:
     """For a model that a library has built, or that another cell has."""
-    top = module.path.partition(".")[0]
+    top = module.path.root
     if any(top == each.kind for each in call.modules):
         return ()  # no variable holds the model, and its path starts with a class
     for place in call.stack:
@@ -199,9 +181,5 @@ def _from_outside(call: TorchCall, module: CalledModule) -> Changes:
         in_class = isinstance(document.index.scope_of(statement), ast.ClassDef)
         if in_class or syntax.binds(statement, top):
             return ()
-        return changes.before(document, statement, f"{_indexed(module.path)}.inplace = False")
+        return changes.before(document, statement, f"{module.path.code}.inplace = False")
     return ()
-
-
-def _indexed(path: str) -> str:
-    return re.sub(r"\.(\d+)\b", r"[\1]", path)

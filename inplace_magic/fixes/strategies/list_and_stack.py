@@ -5,86 +5,75 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes import changes, other_passes
+from inplace_magic.fixes.repair import Attempts, Choice, Declined, Rank
 from inplace_magic.fixes.training.rewrite import Rewrite
 
 _EXACT = "Nothing is overwritten, so the gradient is exact and the loop needs no copies."
 
 
-def choice(target: Target) -> Choice:
+def choice(target: Target, attempt: Attempts) -> Choice:
     title = f"collect the parts of `{target.name}` in a list, and stack them"
-    rewrite = _rewritten(target)
-    edited = rewrite.finish(title, _EXACT) if rewrite else None
-    return edited or Choice.in_words(
-        title, f"{_EXACT} Inside the loop, read earlier parts from the list."
-    )
+    words = f"{_EXACT} Inside the loop, read earlier parts from the list."
+    return attempt(_rewritten, target, title) or Choice.in_words(title, words)
 
 
-def _rewritten(target: Target) -> Rewrite | None:
+def _rewritten(target: Target, title: str) -> Choice:
     document, name = target.document, target.key
     dimensions = {context.filled_dimension for context in target.contexts}
     dimension = dimensions.pop()
     if dimensions or dimension is None or not isinstance(target.root, ast.Name):
-        return None
-    if not all(context.knows_torch and not target.others(context) for context in target.contexts):
-        return None
-    loop = next(iter(flow.loops_around(document, target.node)), None)
-    born = flow.birth(document, target.node, name)
-    if not (isinstance(loop, ast.For) and syntax.called(loop.iter) == "range") or loop.orelse:
-        return None
-    if born not in flow.block_of(document, loop) or any(
-        isinstance(n, ast.Return) for n in ast.walk(loop)
-    ):
-        return None
+        raise Declined("the loop does not fill a variable with whole slices along one dimension")
+    is_shared = any(map(target.others, target.contexts))
+    if is_shared or other_passes.rank_of(target, set()) is not Rank.NATURAL:
+        raise Declined(f"something besides `{name}` may hold the tensor")
+    loop = _filling_loop(target)
     parts = f"{name}_parts"
-    if parts in document.source.text or name in effects.binds(loop):
-        return None
+    if parts in document.source.text or not all(each.knows_torch for each in target.contexts):
+        raise Declined(f"the edit needs the name `torch`, and `{parts}` to be free")
     rewrite = Rewrite()
     for use in document.index.uses(target.scope, name):
         if document.index.scope_of(use) is not target.scope:
-            return None
-        if syntax.contains(loop, use) and not syntax.contains(loop.iter, use):
-            item = document.parents[use]
-            index = _index_of(item, dimension, effects.binds(loop.target))
-            if (
-                index is None
-                or not isinstance(item, ast.Subscript)
-                or _is_another_write(target, item)
-            ):
-                return None
-            rewrite.change([changes.replace(document, item, f"{parts}[{document.text_of(index)}]")])
+            raise Declined(f"another function reads `{name}`")
+        if not syntax.contains(loop, use) or syntax.contains(loop.iter, use):
+            continue
+        item = document.parents[use]
+        if not isinstance(item, ast.Subscript) or _is_another_write(target, item):
+            raise Declined(f"the loop uses `{name}` whole, or writes to it twice")
+        index = _index_of(item, dimension, effects.binds(loop.target))
+        rewrite.change([changes.replace(document, item, f"{parts}[{document.text_of(index)}]")])
     along = f", {dimension}" if dimension else ""
     rewrite.insert_before(document, loop, [f"{parts} = list(torch.unbind({name}{along}))"])
     rewrite.insert_after(document, loop, [f"{name} = torch.stack({parts}{along})"])
-    return rewrite
+    return rewrite.finish(title, _EXACT)
 
 
-def _index_of(item: ast.AST, dimension: int, counters: set[str]) -> ast.expr | None:
+def _filling_loop(target: Target) -> ast.For:
+    document, name = target.document, target.key
+    loop = next(iter(flow.loops_around(document, target.node)), None)
+    if not (isinstance(loop, ast.For) and syntax.called(loop.iter) == "range") or loop.orelse:
+        raise Declined("the loop is no plain `for` over a `range`")
+    is_made_before = flow.birth(document, target.node, name) in flow.block_of(document, loop)
+    if not is_made_before or name in effects.binds(loop):
+        raise Declined(f"`{name}` is not made once, just before the loop")
+    if any(isinstance(node, ast.Return) for node in ast.walk(loop)):
+        raise Declined("the function can return from inside the loop")
+    return loop
+
+
+def _index_of(item: ast.Subscript, dimension: int, counters: set[AccessPath]) -> ast.expr:
     """`t - 1` in `x[:, t - 1]`, if that takes one whole slice along this dimension."""
-    if not isinstance(item, ast.Subscript):
-        return None
     indices = item.slice.elts if isinstance(item.slice, ast.Tuple) else [item.slice]
-    others = [ast.unparse(each) for position, each in enumerate(indices) if position != dimension]
-    if len(indices) <= dimension or any(each != ":" for each in others):
-        return None
-    index = indices[dimension]
-    arithmetic = (
-        ast.Name,
-        ast.Constant,
-        ast.BinOp,
-        ast.UnaryOp,
-        ast.operator,
-        ast.unaryop,
-        ast.Load,
-    )
-    if (
-        all(isinstance(each, arithmetic) for each in ast.walk(index))
-        and effects.reads(index) <= counters
-    ):
-        return index
-    return None
+    others = {ast.unparse(index) for at, index in enumerate(indices) if at != dimension}
+    if len(indices) > dimension and others <= {":"}:
+        index = indices[dimension]
+        parts = (node for node in ast.walk(index) if isinstance(node, ast.expr))
+        arithmetic = ast.Name | ast.Constant | ast.BinOp | ast.UnaryOp
+        if all(isinstance(part, arithmetic) for part in parts) and effects.reads(index) <= counters:
+            return index
+    raise Declined(f"`{ast.unparse(item)}` is not one whole slice")
 
 
 def _is_another_write(target: Target, item: ast.Subscript) -> bool:

@@ -4,88 +4,74 @@ from __future__ import annotations
 
 import ast
 
-from inplace_magic.code import effects, syntax
+from inplace_magic.code import effects, source, syntax
+from inplace_magic.code.imports import path_of
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import callees, repeating, schedule
+from inplace_magic.fixes.repair import UNEDITABLE, Choice, Declined, Unfit, known, source_of
+from inplace_magic.fixes.training import repeating, schedule
 from inplace_magic.fixes.training.rewrite import Rewrite, one_level
-from inplace_magic.trace import Parameters, TensorValue, TorchCall, Values
+from inplace_magic.trace import TensorValue, TorchCall
 
 
-def repair(graph: BackwardGraph, stale: Ops) -> Choice | None:
+def repair(graph: BackwardGraph, stale: Ops) -> Choice:
     calls = [graph.ops[index].call for index in stale]
     if not any(calls):
         return _built_unchecked(graph, stale)
     depths = {_constructor_depth(call) for call in calls}
     if len(depths) != 1 or (depth := depths.pop()) is None:
-        return None
-    made = [call for call in calls if call is not None]
-    document = made[0].source_frames[depth].document
-    statements = {call.source_frames[depth].statement for call in made}
-    statement = statements.pop()
-    if statements or document is None or not isinstance(statement, ast.Assign):
-        return None
-    behaviour = repeating.behaviour_of(document, statement, made, depth, {})
-    if behaviour is None or not behaviour.is_pure:
-        return None
+        raise Unfit("the result is not made in one constructor")
+    made = [known(call) for call in calls]
+    lines = {source_of(call.source_frames[depth]) for call in made}
+    document, statement = lines.pop()
+    if lines or not isinstance(statement, ast.Assign):
+        raise Declined("the constructor makes the result in several statements")
+    repeating.behaviour_of(graph, document, statement, made, depth, {}).check_is_pure()
     return _as_property(graph, stale, document, statement)
 
 
-def uncached(made_at: TorchCall | None) -> Choice | None:
+def uncached(graph: BackwardGraph, made_at: TorchCall) -> Choice:
     """For a result that a `cached_property` keeps."""
-    if made_at is None:
-        return None
     for place in made_at.source_frames:
-        if place.document is None or place.node is None:
-            continue
-        function = place.document.index.function_of(place.node)
-        if not isinstance(function, ast.FunctionDef) or len(function.decorator_list) != 1:
-            continue
-        (decorator,) = function.decorator_list
-        if ast.unparse(decorator).rpartition(".")[2] != "cached_property":
-            continue
-        if not repeating.can_be_called_again(place.document, function):
-            return None
-        rewrite = Rewrite()
-        rewrite.change([changes.replace(place.document, decorator, "property")])
-        return rewrite.finish(
-            f"compute `{function.name}` again whenever it is read",
-            "Each backward then has a graph of its own, from the parameters as they are by then. "
-            "Run the code that builds the object again.",
-        )
-    return None
+        document, statement = source_of(place)
+        match document.index.function_of(statement):
+            case ast.FunctionDef(decorator_list=[decorator]) as function:
+                if not path_of(decorator).endswith(".cached_property"):
+                    continue
+                repeating.check_can_be_called_again(graph, document, function)
+                rewrite = Rewrite()
+                rewrite.change([changes.replace(document, decorator, "property")])
+                return rewrite.finish(
+                    f"compute `{function.name}` again whenever it is read",
+                    "Each backward then has a graph of its own, from the parameters as they are "
+                    "by then. Run the code that builds the object again.",
+                )
+    raise Declined("the result is kept by something other than a `cached_property`")
 
 
-def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Choice | None:
+def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Choice:
     """The op has no line then. It is known by the attribute, if only one line sets that."""
-    depth = frames.innermost_own(graph.backward)
-    caller = None if depth is None else graph.backward.source_frames[depth].document
-    if depth is None or caller is None:
-        return None
+    caller, _ = source_of(graph.backward.user_place)
+    depth = known(frames.innermost_own(graph.backward))
     values, entries = graph.snapshot.values[depth], graph.entries(stale)
-    held = {name: each.op for name, each in values.items() if isinstance(each, TensorValue)}
-    names = [name for name, op in held.items() if op in entries]
-    attributes = {name.rpartition(".")[2] for name in names if "." in name}
-    if len(attributes) != 1 or not entries <= set(held.values()):
-        return None
-    owner, _, attribute = next(name for name in names if "." in name).rpartition(".")
-    setters = _setters(graph, caller, attribute)
-    if len(setters) != 1:
-        return None
-    document, statement = setters[0]
-    inside = {
-        f"self{name[len(owner) :]}": each
-        for name, each in values.items()
-        if name.startswith(f"{owner}.")
-    }
-    behaviour = repeating.behaviour_of(document, statement, [], depth, inside)
-    if behaviour is None or not behaviour.is_pure:
-        return None
-    if not _leads_to(statement, inside, graph.parameters_behind(stale)):
-        return None
+    held = {name: value.op for name, value in values.items() if isinstance(value, TensorValue)}
+    names = [name for name, op in held.items() if op in entries and name.has_attribute]
+    setters = _setters(graph, caller, names[0].step) if names else []
+    is_one = len(setters) == 1 and len({name.step for name in names}) == 1
+    if not (is_one and entries <= set(held.values())):
+        raise Unfit("the result was made outside the check, by a line that is not known")
+    (document, statement), owner = setters[0], known(names[0].owner)
+    inside = {}
+    for name, value in values.items():
+        if owner in name.lineage[1:]:
+            inside[name.under(owner, AccessPath("self"))] = value
+    repeating.behaviour_of(graph, document, statement, [], depth, inside).check_is_pure()
+    read = schedule.parameters_named(effects.reads(statement), inside)
+    if read.isdisjoint(graph.parameters_behind(stale)):
+        raise Declined("the line that sets the attribute does not name the parameters behind it")
     return _as_property(graph, stale, document, statement)
 
 
@@ -93,38 +79,31 @@ def _setters(
     graph: BackwardGraph, caller: Document, attribute: str
 ) -> list[tuple[Document, ast.Assign]]:
     """The assignments to `self.attribute`, in the cells and in the files that the graph is from."""
-    documents = callees.documents_beside(caller)
-    for op in graph.ops:
-        place = op.call.user_place if op.call else None
-        if place and place.document:
-            documents.append(place.document)
+    places = filter(None, (op.call.user_place for op in graph.ops if op.call))
     found = []
-    for document in {each.source.text.strip(): each for each in documents}.values():
+    for document in source.documents_near(list(places), caller):
         for node in document.parents:
             if isinstance(node, ast.Assign) and f"self.{attribute}" in effects.binds(node):
                 found.append((document, node))
     return found
 
 
-def _leads_to(statement: ast.Assign, values: Values, parameters: Parameters) -> bool:
-    return not parameters.isdisjoint(schedule.parameters_named(effects.reads(statement), values))
-
-
 def _as_property(
     graph: BackwardGraph, stale: Ops, document: Document, statement: ast.Assign
-) -> Choice | None:
+) -> Choice:
     constructor = document.parents[statement]
     if not isinstance(constructor, ast.FunctionDef) or constructor.name != "__init__":
-        return None
+        raise Declined("the result is not made at the top level of a constructor")
     this = syntax.parameters(constructor)[0]
-    roots = set(map(effects.root_of, effects.reads(statement))) - {this}
+    roots = {path.root for path in effects.reads(statement)} - {this}
     if any(document.index.is_own(constructor, root) for root in roots):
-        return None
+        raise Declined("the result is made from the constructor's own variables")
     if not _sets_once(document, statement):
-        return None
-    owner, _, name = ast.unparse(statement.targets[0]).rpartition(".")
-    if owner != this or statement.lineno != statement.end_lineno:
-        return None
+        raise Declined("other lines set the attribute too, or write to it")
+    target = known(AccessPath.of(statement.targets[0]))
+    name = target.step
+    if target.owner != this or statement.lineno != statement.end_lineno:
+        raise Declined(UNEDITABLE)
     body = f"{one_level(document, constructor)}return {document.text_of(statement.value)}"
     rewrite = Rewrite()
     rewrite.delete(document, statement)
@@ -154,6 +133,8 @@ def _sets_once(document: Document, statement: ast.Assign) -> bool:
     for other in ast.walk(document.tree):
         if other is statement or not (isinstance(other, ast.stmt) and syntax.is_simple(other)):
             continue
-        if any(f".{target.attr}." in f"{each}." for each in effects.changes(other)):
+        if any(
+            part.step == target.attr for path in effects.changes(other) for part in path.lineage
+        ):
             return False
     return True

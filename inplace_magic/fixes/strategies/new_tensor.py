@@ -7,17 +7,18 @@ from collections.abc import Iterator
 
 from inplace_magic.code import flow, syntax
 from inplace_magic.diagnose.target import Target
-from inplace_magic.fixes import assumptions, changes, out_of_place, proof
+from inplace_magic.fixes import changes, out_of_place, proof
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import NO_OTHER_READER, Rank, Repair
+from inplace_magic.fixes.repair import NO_OTHER_READER, Attempts, Rank, Repair
 from inplace_magic.fixes.strategies import hook_result, new_buffer
 
 
-def repairs(target: Target) -> Iterator[Repair]:
-    found = proof.of_rebinding(target)
+def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
+    found = attempt(proof.of_rebinding, target)
     if found is None:
         # Somebody else needs the new tensor, and these two can hand it over.
-        yield from filter(None, (new_buffer.repair(target), hook_result.repair(target)))
+        yield attempt(new_buffer.repair, target)
+        yield attempt(hook_result.repair, target)
         return
     words = _explanation(target) + found.effect, NO_OTHER_READER
     natural, clumsy = found.rank, max(found.rank, Rank.CLUMSY)
@@ -26,20 +27,25 @@ def repairs(target: Target) -> Iterator[Repair]:
         size = max(context.nbytes for context in target.contexts)
     if parts := _clone_every_part(target):
         title = "write to clones of the parts"
-        yield Repair("clone-parts", natural, title, parts, whole, *words)
+        yield attempt(Repair, "clone-parts", natural, title, parts, whole, *words)
     if rewritten := out_of_place.rewrite(target):
         is_view = target.write.call.op.removesuffix("_") in out_of_place.VIEWS
-        title, cost = assumptions.OUT_OF_PLACE, 0 if is_view else size
+        title, cost = "make a new tensor instead", 0 if is_view else size
         assumed = NO_OTHER_READER
         if _has_variable_operands(target):
             assumed += f", and that no operand ever has a wider dtype than `{target.name}`"
-        yield Repair("out-of-place", natural, title, rewritten, cost, words[0], assumed)
-    elif copied := out_of_place.clone_first(target):
-        title = f"write to a clone of `{target.name}`"
-        yield Repair("clone-first", clumsy, title, copied, size, *words)
+        yield attempt(Repair, "out-of-place", natural, title, rewritten, cost, words[0], assumed)
+    else:
+        title, copied = (
+            f"write to a clone of `{target.name}`",
+            attempt(out_of_place.clone_first, target),
+        )
+        yield attempt(Repair, "clone-first", clumsy, title, copied or (), size, *words)
     if target.document.source.library:
         title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
-        yield Repair("clone-argument", max(natural, Rank.LAST_RESORT), title, passed, size, *words)
+        yield attempt(
+            Repair, "clone-argument", max(natural, Rank.LAST_RESORT), title, passed, size, *words
+        )
 
 
 def _has_variable_operands(target: Target) -> bool:

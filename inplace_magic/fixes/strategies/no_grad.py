@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Iterator
 
 from inplace_magic.code import flow, source, syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.fixes import changes, examples
-from inplace_magic.fixes.repair import Rank, Repair
+from inplace_magic.fixes.repair import Declined, Rank, Repair
 from inplace_magic.report import Fix
 
 _ASSUMED = "that the write is meant to last, and that nothing is to be learned through it"
-_WEIGHTS = re.compile(r"\.(weight|bias)\w*\b")
 
 
-def repairs(target: Target) -> Iterator[Repair]:
+def repair(target: Target) -> Repair:
     document, first = target.document, target.statement
     if _differentiates(target, first):
-        return
+        raise Declined("the statement takes a gradient, which `torch.no_grad()` would prevent")
     around = document.parents[first]
     if isinstance(around, ast.For) and around.body == [first] and around.lineno == first.lineno:
         first = around  # `for p in parameters: p.clamp_()`
@@ -38,7 +35,7 @@ def repairs(target: Target) -> Iterator[Repair]:
         f"`{target.name}` takes the new values and stays a leaf. The write is not differentiated."
     )
     title = f"update `{target.name}` under `torch.no_grad()`"
-    yield Repair("no-grad", Rank.NATURAL, title, found, 0, effect, _ASSUMED)
+    return Repair("no-grad", Rank.NATURAL, title, found, 0, effect, _ASSUMED)
 
 
 def advice(target: Target) -> Fix:
@@ -63,17 +60,13 @@ def _is_alike(target: Target, statement: ast.stmt) -> bool:
         return False
     if name == target.key or name.endswith(".grad"):
         return True
-    if not all(_as_registered(name) in context.leaves for context in target.contexts):
+    if not all(name in context.leaves for context in target.contexts):
         return False  # a write to any other tensor is a part of the graph
     if target.document.index.uses(statement, f"{name}.grad"):
         return True
     if _step_size(statement) is not None and _step_size(statement) == _step_size(target.statement):
         return True
-    return bool(_WEIGHTS.search(name) and _WEIGHTS.search(target.key))
-
-
-def _as_registered(name: str) -> str:
-    return re.sub(r"\[(\d+)\](?=\.)", r".\1", name)
+    return all(context.is_parameter and context.leaves[name] for context in target.contexts)
 
 
 def _differentiates(target: Target, statement: ast.stmt) -> bool:

@@ -7,64 +7,58 @@ import itertools
 import re
 from collections.abc import Callable
 
-from inplace_magic.code import flow, syntax
+from inplace_magic.code import effects, flow, syntax
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.variables import held_at
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import REACHES_BASE, Rank, Repair
+from inplace_magic.fixes.repair import REACHES_BASE, Declined, Rank, Repair, Unfit
 
 
-def repair(target: Target) -> Repair | None:
+def repair(target: Target) -> Repair:
+    """Iteration, `unbind`, `split` and `chunk` hand out guarded views. Indexing does not."""
     document = target.document
     whole = _dealt_out(flow.birth(document, target.node, target.key), target.key)
-    if whole is None:
-        return None
-    arguments = _arguments(whole)
-    if not arguments or not isinstance(arguments[0], ast.Name | ast.Attribute):
-        return None
-    base, *given = arguments
-    if ast.unparse(base) not in held_at(target.write):
-        return None  # a list of parts, or a tensor that the variable no longer holds
-    if any(isinstance(part, ast.Call | ast.Starred) for each in given for part in ast.walk(each)):
-        return None
     method = syntax.called(whole) if isinstance(whole, ast.Call) else "unbind"
-    if method not in _SPELLINGS:
-        return None
+    if whole is None or method not in _SPELLINGS or not _arguments(whole):
+        raise Unfit("the line that hands out the views is not in this function")
+    base, *given = _arguments(whole)
+    if effects.dotted(base) not in held_at(target.write):
+        raise Declined("no variable is known to hold the tensor that the views are of")
+    if any(isinstance(part, ast.Call | ast.Starred) for each in given for part in ast.walk(each)):
+        raise Declined("the sizes of the parts are computed")
     name = document.text_of(base)
     parts = _SPELLINGS[method](target, name, *map(ast.unparse, given))
-    if parts is None:
-        return None
     found = (changes.replace(document, whole, parts),)
     title = f"take the parts of `{name}` as ordinary views"
     return Repair("index", Rank.COPY, title, found, 0, REACHES_BASE)
 
 
-def _by_index(target: Target, name: str, dim: str = "0", *_: str) -> str | None:
+def _by_index(target: Target, name: str, dim: str = "0", *_: str) -> str:
     index = next(each for each in "ijkn" if not re.search(rf"\b{each}\b", f"{name} {dim}"))
     if dim == "0":
         return f"[{name}[{index}] for {index} in range(len({name}))]"
     return f"[{name}.select({dim}, {index}) for {index} in range({name}.size({dim}))]"
 
 
-def _as_split(target: Target, name: str, size: str = "", dim: str = "0", *_: str) -> str | None:
+def _as_split(target: Target, name: str, size: str = "", dim: str = "0", *_: str) -> str:
     if size.isdigit():
         return f"{name}.tensor_split(list(range({size}, {name}.size({dim}), {size})), {dim})"
     if not re.fullmatch(r"[\[(][\d, ]+[\])]", size):
-        return None  # a variable may hold one size or a list of them
+        raise Declined("the size can be one number or a list of them")
     ends = list(itertools.accumulate(ast.literal_eval(size)))[:-1]
     return f"{name}.tensor_split({ends}, {dim})"
 
 
-def _as_chunk(target: Target, name: str, count: str = "", dim: str = "0", *_: str) -> str | None:
+def _as_chunk(target: Target, name: str, count: str = "", dim: str = "0", *_: str) -> str:
     """The two deal out a remainder differently, so the parts must have been equal."""
     if not count.isdigit():
-        return None
+        raise Declined("the number of chunks is computed")
     if any(each.nbytes * int(count) != each.base_bytes for each in target.contexts):
-        return None
+        raise Declined("the chunks are not all of one size")
     return f"{name}.tensor_split({count}, {dim})"
 
 
-_SPELLINGS: dict[str, Callable[..., str | None]] = {
+_SPELLINGS: dict[str, Callable[..., str]] = {
     "unbind": _by_index,
     "split": _as_split,
     "chunk": _as_chunk,

@@ -9,33 +9,29 @@ from inplace_magic.code import effects, flow, syntax
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.fixes import examples
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Declined
 from inplace_magic.fixes.training import rest_of_iteration, schedule
 from inplace_magic.fixes.training.backward_call import BackwardCall
 from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.trace import Overwritten, Parameters, TorchCall
 
 
-def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice | None:
+def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice:
     """With `inputs=` where the step would otherwise take in this backward's gradient too."""
     backward = BackwardCall.of(graph.backward)
-    if backward is None:
-        return None
     document, values = backward.document, graph.snapshot.values[backward.depth]
     block = flow.block_of(document, backward.statement)
     ahead = block[: block.index(backward.statement)]
     moved = _statements_of(writes, graph, backward, ahead)
-    if not moved:
-        return None
     actions = [schedule.action_of(statement, values) for statement in moved]
     written = frozenset().union(*(action.touches for action in actions))
     stepped = frozenset().union(*(action.steps for action in actions))
     passed = [each for each in ahead[ahead.index(moved[0]) :] if each not in moved]
     is_its_own = is_swapped(graph, writes)
     if not written or any(action.has_backward or action.is_unclear for action in actions):
-        return None
+        raise Declined("it is not clear which parameters the line that writes changes")
     if not _can_pass(graph, backward.depth, moved, passed, clears_are_wanted=is_its_own):
-        return None
+        raise Declined("a line before the backward may depend on the write coming first")
 
     rewrite = Rewrite()
     effect = "The backward then gets the values that the forward used"
@@ -44,12 +40,9 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice 
         effect += ", and the step uses this iteration's gradient in place of the last one's."
     elif stepped & graph.reached:
         wanted = rest_of_iteration.trained_by(graph)
-        if wanted is None or not wanted.isdisjoint(stepped) or backward.has_inputs:
-            return None
-        inputs = backward.inputs_for(wanted, graph.reached - wanted, values)
-        if inputs is None or not backward.with_inputs(inputs):
-            return None
-        rewrite.change(backward.with_inputs(inputs))
+        if not wanted.isdisjoint(stepped):
+            raise Declined("the step would then take in this backward's gradient too")
+        rewrite.change(backward.with_inputs(wanted, graph.reached - wanted, values))
         title += ", and limit that with `inputs=`"
         effect += (
             f", and trains {graph.describe(wanted)} alone. `inputs=` keeps its loss out of the "
@@ -75,21 +68,21 @@ def is_swapped(graph: BackwardGraph, writes: Sequence[TorchCall]) -> bool:
 def _statements_of(
     writes: Sequence[TorchCall], graph: BackwardGraph, backward: BackwardCall, block: list[ast.stmt]
 ) -> list[ast.stmt]:
-    """The block's statements that hold these writes. Empty if any is elsewhere, or computes."""
+    """The block's statements that hold these writes."""
     found = set()
     for write in writes:
         statement = frames.statement_at(write, backward.depth)
         if statement is None or frames.fork(write, graph.backward) != backward.depth:
-            return []
+            raise Declined("the write and the backward are not in one function")
         whole = schedule.sibling(backward.document, statement, block)
         is_direct = frames.innermost_own(write) == backward.depth
         if whole is None or not is_direct or write.differing_iterations(graph.backward):
-            return []
+            raise Declined("the write is not a line of the backward's own block and iteration")
         found.add(whole)
     for op in graph.ops:
         made_in = frames.statement_at(op.call, backward.depth)
         if made_in and schedule.sibling(backward.document, made_in, list(found)):
-            return []
+            raise Declined("the statement that writes is a part of the forward too")
     return sorted(found, key=syntax.start)
 
 

@@ -12,17 +12,17 @@ from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes.changes import Changes
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Unfit
 from inplace_magic.fixes.training import backward_call, fixed_draws, moving, rerun_checks
 from inplace_magic.fixes.training.forward_slice import ForwardSlice, Part
-from inplace_magic.fixes.training.rerun_place import CannotRerun, RerunPlace
+from inplace_magic.fixes.training.rerun_place import RerunPlace
 from inplace_magic.fixes.training.rewrite import Rewrite, one_level
 from inplace_magic.trace import TorchCall
 
 _SAME_LOSSES = "Each step learns from the same losses as before"
 
 
-def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice | None:
+def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice:
     """Once, after the last step or backward that made the graph unusable."""
     return _rerun(graph, stale_after(graph, culprit), culprit, when, ())
 
@@ -42,7 +42,7 @@ def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
     return graph.downstream(outdated) & graph.older_than(culprit.time)
 
 
-def each_time(reuse: Reuse, when: str) -> Choice | None:
+def each_time(reuse: Reuse, when: str) -> Choice:
     """Inside the loop or the closure that repeats the backward."""
     retain = backward_call.drop_retain(reuse)
     return _rerun(reuse.graph, reuse.older, reuse.previous, when, retain)
@@ -68,15 +68,12 @@ def if_needed() -> Choice:
 
 def _rerun(
     graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
-) -> Choice | None:
+) -> Choice:
     if not stale:
-        return None
-    try:
-        place = RerunPlace(graph, stale, culprit)
-        found = ForwardSlice(place)
-        rerun_checks.check(found)
-    except CannotRerun:
-        return None
+        raise Unfit("no part of the forward is older than the write")
+    place = RerunPlace(graph, stale, culprit)
+    found = ForwardSlice(place)
+    rerun_checks.check(found)
     rewrite = Rewrite()
     moved = moving.movable(found)
     texts: dict[Part, list[str]] = {}
@@ -94,9 +91,7 @@ def _rerun(
     copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
     choice = rewrite.finish(f"run the forward again {when}", effect(repeated))
-    if choice is not None and any(part.behaviour.is_random for part in copied):
-        return choice.drawing_anew()
-    return choice
+    return replace(choice, draws_anew=any(part.behaviour.is_random for part in copied))
 
 
 def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:

@@ -6,10 +6,10 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
-from inplace_magic.diagnose.causes import CarriedState
+from inplace_magic.diagnose.causes.graphs import CarriedState
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import Choice, Declined, known
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.fixes.training.backward_call import BackwardCall
 from inplace_magic.fixes.training.rewrite import Rewrite, unused_name
@@ -27,36 +27,31 @@ class _Body:
     after: list[ast.stmt]  # from the backward to the step, and any that clear after it
 
 
-def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice | None:
+def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice:
     """The forwards ran before the loop, and must not be older than an outer loop's iteration."""
     body = _body_of(reuse)
-    if body is None or not _is_all_made_anew(reuse):
-        return None
+    if not _is_all_made_anew(reuse):
+        raise Declined("an outer loop would use the stored graphs again")
     if shares_a_graph:
         return _summed(body, f"{_ONE_UPDATE} iteration.")
     if not body.after:
-        return None
+        raise Declined("no step follows the backward in the loop's body")
     return _moved_out(body, Rewrite(), []).finish(
         "step once, after the loop",
         f"{_ONE_UPDATE} iteration. Each gradient is that of the weights which its forward used.",
     )
 
 
-def for_state(state: CarriedState) -> Choice | None:
-    reuse = state.reuse
-    body = _body_of(reuse) if reuse else None
-    if reuse is None or body is None or not state.variables or not _is_reset_first(state, body):
-        return None
+def for_state(state: CarriedState) -> Choice:
+    body = _body_of(known(state.reuse))
+    if not state.variables or not _is_reset_first(state, body):
+        raise Declined("the state is not made anew each time before the loop")
+    if effects.dotted(body.backward.loss) in [variable.name for variable in state.variables]:
+        return _of_the_total(body)
     effect = (
-        f"{_ONE_UPDATE} iteration. The gradient flows through `{state.carrier.in_code}` across "
+        f"{_ONE_UPDATE} iteration. The gradient flows through `{state.carrier}` across "
         "all of them, and every iteration's graph stays in memory until the end."
     )
-    loss = body.backward.loss
-    names = [each.name for each in state.variables]
-    if loss is None:
-        return None
-    if effects.dotted(loss) in names:
-        return _of_the_total(body)
     return _summed(body, effect)
 
 
@@ -68,10 +63,10 @@ def in_words() -> Choice:
     )
 
 
-def _body_of(reuse: Reuse) -> _Body | None:
+def _body_of(reuse: Reuse) -> _Body:
     backward, loop = BackwardCall.of(reuse.graph.backward), reuse.loop
-    if backward is None or loop is None or loop.orelse or backward.statement not in loop.body:
-        return None
+    if loop is None or loop.orelse or backward.statement not in loop.body:
+        raise Declined("the backward is not a line of a plain loop's own body")
     values = reuse.graph.snapshot.values[backward.depth]
     position = loop.body.index(backward.statement)
     earlier, later = loop.body[:position], loop.body[position + 1 :]
@@ -86,26 +81,26 @@ def _body_of(reuse: Reuse) -> _Body | None:
     staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
     actions = [schedule.action_of(each, values) for each in (*before, *after)]
     if any(each.has_backward or each.is_unclear for each in actions):
-        return None
+        raise Declined("the loop has another backward, or steps an optimizer that is not known")
     if any(each.steps or not each.clears for each in actions[: len(before)]):
-        return None
+        raise Declined("a step comes before the backward in the loop")
     for statement in staying:
         if schedule.trains(statement) or callees.may_run_a_backward(backward.document, statement):
-            return None
+            raise Declined("other lines of the loop train too")
     if any(isinstance(each, ast.Return) for each in ast.walk(loop)):
-        return None
+        raise Declined("the function can return from inside the loop")
     varying = set().union(effects.binds(effects.header_of(loop)), *map(effects.changes, staying))
     for statement in (*before, *after):
         if effects.any_within(effects.reads(statement), varying):
-            return None
+            raise Declined("the step depends on the iteration")
         if any(
             effects.any_within(effects.reads(each), effects.binds(statement)) for each in staying
         ):
-            return None
+            raise Declined("other lines of the loop depend on the step")
     others = [each for each in reuse.graph.snapshot.earlier if each.time > reuse.previous.time]
     moved = {node for statement in after for node in ast.walk(statement)}
     if any(each.source_frames[backward.depth].node not in moved for each in others):
-        return None  # a helper in the loop runs a backward or a step of its own
+        raise Declined("a helper in the loop runs a backward or a step of its own")
     return _Body(loop, backward, before, after)
 
 
@@ -131,17 +126,16 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
     return True
 
 
-def _of_the_total(body: _Body) -> Choice | None:
+def _of_the_total(body: _Body) -> Choice:
     """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
     backward = body.backward
     document, loss = backward.document, backward.loss
-    assert loss is not None
     total = ast.unparse(loss)
     for statement in effects.statements_in(body.loop):
         if total in effects.changes(effects.header_of(statement)) and not _adds_to(
             statement, total
         ):
-            return None
+            raise Declined("the loop does more to the loss than add to it")
     rewrite = Rewrite()
     rewrite.delete(document, backward.statement)
     _moved_out(body, rewrite, [f"{total}.backward()"])
@@ -160,11 +154,9 @@ def _adds_to(statement: ast.stmt, total: str) -> bool:
     return False
 
 
-def _summed(body: _Body, effect: str) -> Choice | None:
+def _summed(body: _Body, effect: str) -> Choice:
     backward = body.backward
     document, loss = backward.document, backward.loss
-    if loss is None:
-        return None
     total = unused_name(document, "total_loss", "summed")
     term = document.text_of(loss)
     if not (syntax.is_variable(loss) or isinstance(loss, ast.Call)):

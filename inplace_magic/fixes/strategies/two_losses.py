@@ -5,32 +5,31 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph
 from inplace_magic.fixes import changes
-from inplace_magic.fixes.repair import Choice
-from inplace_magic.fixes.training import schedule
+from inplace_magic.fixes.repair import Choice, Declined, Unfit
+from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.fixes.training.backward_call import BackwardCall
 from inplace_magic.fixes.training.rewrite import Rewrite
 from inplace_magic.trace import TorchCall
 
 
-def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice | None:
+def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice:
     first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
-    if first is None or second is None or first.loss is None or second.loss is None:
-        return None
     document = second.document
     block = flow.block_of(document, second.statement)
     if frames.fork(earlier, graph.backward) != second.depth or first.statement not in block:
-        return None
+        raise Declined("the two backwards are not in one block")
     between = block[block.index(first.statement) + 1 : block.index(second.statement)]
     if earlier.differing_iterations(graph.backward) or not syntax.is_variable(first.loss):
-        return None
+        raise Declined("the first loss has no variable, or is from another iteration")
     if any(each.time > earlier.time for each in graph.snapshot.earlier):
-        return None  # a step has used the first gradient by itself
+        raise Unfit("a step or a backward comes between the two backwards")
     for statement in between:
-        if schedule.trains(statement) or not _leaves_alone(statement, first.loss):
-            return None
+        if schedule.trains(statement) or not _leaves_alone(document, statement, first.loss):
+            raise Declined("a line between the two backwards may depend on the first")
     term = document.text_of(second.loss)
     if isinstance(second.loss, ast.IfExp | ast.BoolOp | ast.NamedExpr):
         term = f"({term})"
@@ -45,10 +44,12 @@ def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice | None:
     )
 
 
-def _leaves_alone(statement: ast.stmt, loss: ast.expr) -> bool:
+def _leaves_alone(document: Document, statement: ast.stmt, loss: ast.expr) -> bool:
     """It keeps the first loss and its graph as they are, and does not look at the gradients."""
     if not isinstance(statement, ast.Assign | ast.Expr) or effects.mutates(statement):
         return False
-    if any("grad" in syntax.called(call) for call in effects.calls_in(statement)):
-        return False  # such as `clip_grad_norm_`
+    for code in (statement, *callees.called_by(document, statement)):
+        clips = any(syntax.called(call).startswith("clip_grad") for call in effects.calls_in(code))
+        if clips or effects.reads_a_gradient(code):
+            return False
     return not effects.any_within(effects.reads(loss), effects.binds(statement))

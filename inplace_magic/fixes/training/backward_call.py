@@ -6,12 +6,14 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.places import BACKWARDS
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.reuse import Reuse
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.changes import Changes
+from inplace_magic.fixes.repair import Attempts, Declined, Unfit, known, source_of
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, Parameters, TensorValue, TorchCall, Values
 
@@ -28,33 +30,35 @@ class BackwardCall:
     depth: int
 
     @classmethod
-    def of(cls, call: TorchCall) -> BackwardCall | None:
-        depth = frames.innermost_own(call)
-        place = call.user_place
-        if depth is None or place is None or place.document is None:
-            return None
-        node, statement = place.node, place.statement
-        if not (isinstance(node, ast.Call) and syntax.called(node) in BACKWARDS):
-            return None
-        if not (isinstance(statement, ast.Expr) and statement.value is node):
-            return None
+    def of(cls, call: TorchCall) -> BackwardCall:
+        document, statement = source_of(call.user_place)
+        node = statement.value if isinstance(statement, ast.Expr) else None
+        is_plain = node is known(call.user_place).node and syntax.called(node) in BACKWARDS
+        if not (is_plain and isinstance(node, ast.Call)):
+            raise Unfit("the backward is not a statement of its own in your code")
         if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
-            return None
-        return cls(place.document, node, statement, depth)
+            raise Declined("the arguments of the backward are not spelled out")
+        return cls(document, node, statement, known(frames.innermost_own(call)))
 
     @property
-    def loss(self) -> ast.expr | None:
+    def loss(self) -> ast.expr:
         """`loss` in a `loss.backward()` that has no argument but `retain_graph`."""
-        if self.node.args or any(each.arg != "retain_graph" for each in self.node.keywords):
-            return None
-        return syntax.receiver(self.node)
+        owner = syntax.receiver(self.node)
+        if not owner or self.node.args or any(x.arg != "retain_graph" for x in self.node.keywords):
+            raise Declined("the backward takes arguments that a sum of losses could not keep")
+        return owner
 
     @property
     def has_inputs(self) -> bool:
         return syntax.keyword_of(self.node, "inputs") is not None
 
-    def with_inputs(self, inputs: str) -> Changes:
-        return changes.with_keyword(self.document, self.node, f"inputs={inputs}")
+    def with_inputs(self, wanted: Parameters, barred: Parameters, values: Values) -> Changes:
+        """Adds `inputs=`, with all of `wanted` and none of `barred`."""
+        keyword = f"inputs={self._inputs_for(wanted, barred, values)}"
+        found = changes.with_keyword(self.document, self.node, keyword)
+        if self.has_inputs or not found:
+            raise Declined("`inputs=` cannot be added to the backward")
+        return found
 
     def without_retain(self) -> Changes:
         keyword = syntax.keyword_of(self.node, "retain_graph")
@@ -64,8 +68,8 @@ class BackwardCall:
             return (changes.replace(self.document, keyword, ""),)
         return changes.without_keyword(self.document, self.node, "retain_graph")
 
-    def inputs_for(self, wanted: Parameters, barred: Parameters, values: Values) -> str | None:
-        """A list with all of `wanted` and none of `barred`, in names that this line can use."""
+    def _inputs_for(self, wanted: Parameters, barred: Parameters, values: Values) -> str:
+        """A list, in names that this line can use."""
         left = set(wanted)
         modules: list[str] = []
         for name, value in sorted(values.items(), key=lambda pair: _looseness(pair[1], wanted)):
@@ -81,23 +85,25 @@ class BackwardCall:
                 leaves.append(name)
                 left.remove(value.parameter)
         if left or not 0 < len(modules) + len(leaves) <= MOST_INPUTS:
-            return None
+            raise Declined(
+                "no few variables at the backward hold just the parameters that it is to train"
+            )
         if len(modules) == 1 and not leaves:
             return f"list({modules[0]}.parameters())"
         return f"[{', '.join([*(f'*{name}.parameters()' for name in modules), *leaves])}]"
 
-    def _is_steady(self, name: str) -> bool:
+    def _is_steady(self, name: AccessPath) -> bool:
         """A loop's variable, such as `p`, holds a parameter only by chance."""
         index = self.document.index
-        bindings = index.bindings(index.scope_of(self.node), effects.root_of(name))
+        bindings = index.bindings(index.scope_of(self.node), name.root)
         return not any(isinstance(each, ast.For) for each in bindings)
 
 
 def drop_retain(reuse: Reuse) -> Changes:
     """For a backward whose graph an edit makes new each time, unless a later backward needs it."""
     graph, previous = reuse.graph, reuse.previous
-    backward = BackwardCall.of(graph.backward)
-    if backward is None or reuse.depth is None:
+    backward = Attempts()(BackwardCall.of, graph.backward)
+    if backward is None:
         return ()
     others_ran = any(
         each.op == "backward" and each.time > previous.time for each in graph.snapshot.earlier
@@ -132,15 +138,8 @@ def _uses_the_graph(statements: list[ast.stmt], values: Values) -> bool:
         for name, value in values.items()
         if isinstance(value, TensorValue) and (value.op is not None or value.site is not None)
     ]
-    renewed: set[str] = set()
-    for statement in statements:
-        header = effects.header_of(statement)
-        read = {each for each in effects.reads(header) if not effects.any_within([each], renewed)}
-        if effects.any_within(read, with_graph) or effects.any_within(with_graph, read):
-            return True
-        if syntax.is_simple(statement):
-            renewed |= effects.binds(statement)
-    return False
+    read = effects.read_before_bound(statements)
+    return effects.any_within(read, with_graph) or effects.any_within(with_graph, read)
 
 
 def _looseness(value: object, wanted: Parameters) -> tuple[int, int]:

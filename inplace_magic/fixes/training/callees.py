@@ -32,8 +32,7 @@ def with_helpers(document: Document, functions: list[syntax.Function]) -> list[s
     waiting = list(found)
     while waiting and len(found) < MAX_FUNCTIONS:
         for call in effects.calls_in(waiting.pop()):
-            owner = syntax.receiver(call)
-            if isinstance(call.func, ast.Name) or (owner and effects.dotted(owner) == "self"):
+            if isinstance(call.func, ast.Name) or effects.receiver_of(call) == "self":
                 fresh = set(definitions(document, syntax.called(call))) - found.keys()
                 found.update(dict.fromkeys(fresh))
                 waiting += fresh
@@ -42,10 +41,15 @@ def with_helpers(document: Document, functions: list[syntax.Function]) -> list[s
 
 def may_run_a_backward(document: Document, statement: ast.stmt) -> bool:
     """Itself or through a helper, also in a branch that has not run yet."""
+    return any(map(schedule.has_backward, [statement, *called_by(document, statement)]))
+
+
+def called_by(document: Document, statement: ast.stmt) -> list[syntax.Function]:
+    """The user's functions that it calls, and their helpers, found by their names."""
     called = []
     for call in effects.calls_in(statement):
         # `optimizer.step()` is not the user's `step`, which may hold this very statement.
         for function in definitions(document, syntax.called(call)):
             if statement not in effects.statements_in(function):
                 called.append(function)
-    return any(map(schedule.has_backward, [statement, *with_helpers(document, called)]))
+    return with_helpers(document, called)

@@ -18,11 +18,8 @@ from inplace_magic.fixes.training.rewrite import Rewrite, unused_name
 def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     """Its only random call, if that owes nothing to the results that are made anew."""
     place, statement = found.place, part.statement
-    calls = effects.calls_in(statement)
-    draws = [
-        call for call in calls if path_of(call.func) and repeating.is_random(place.origin, call)
-    ]
-    if len(draws) != 1 or statement.lineno != statement.end_lineno:
+    draws = repeating.draws_in(place.graph, place.origin, statement)
+    if len(draws) != 1 or not path_of(draws[0].func) or statement.lineno != statement.end_lineno:
         return None
     (draw,) = draws
     renewed = set().union(*(each.changes for each in found.parts))

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.diagnose.training import frames
+from inplace_magic.fixes.repair import Declined, known
 from inplace_magic.fixes.training import repeating, schedule
 from inplace_magic.fixes.training.repeating import Behaviour
-from inplace_magic.fixes.training.rerun_place import CannotRerun, RerunPlace, known
+from inplace_magic.fixes.training.rerun_place import RerunPlace
 from inplace_magic.trace import TensorValue
 
 MOST_STATEMENTS = 25
@@ -26,11 +28,11 @@ class Part:
     behaviour: Behaviour
 
     @functools.cached_property
-    def reads(self) -> set[str]:
+    def reads(self) -> set[AccessPath]:
         return effects.reads(self.statement)
 
     @functools.cached_property
-    def changes(self) -> set[str]:
+    def changes(self) -> set[AccessPath]:
         return effects.changes(self.statement)
 
 
@@ -65,10 +67,10 @@ class ForwardSlice:
     def _add(self, statement: ast.stmt, *, must_be_new: bool = False) -> None:
         if self.part_with(statement):
             if must_be_new:
-                raise CannotRerun
+                raise Declined(f"line {statement.lineno} would not get the inputs that it had")
             return
         if self.place.origin.index.scope_of(statement) is not self.place.scope:
-            raise CannotRerun
+            raise Declined("the forward is spread over several functions")
         statement, contexts = self._with_its_blocks(statement)
         inside = set(ast.walk(statement))
         calls = [
@@ -77,11 +79,16 @@ class ForwardSlice:
             if op.call and frames.statement_at(op.call, self.place.origin_depth) in inside
         ]
         behaviour = repeating.behaviour_of(
-            self.place.origin, statement, calls, self.place.origin_depth, self.place.values
+            self.place.graph,
+            self.place.origin,
+            statement,
+            calls,
+            self.place.origin_depth,
+            self.place.values,
         )
-        self._parts[statement] = Part(statement, contexts, known(behaviour))
+        self._parts[statement] = Part(statement, contexts, behaviour)
         if len(self._parts) > MOST_STATEMENTS:
-            raise CannotRerun
+            raise Declined(f"more than {MOST_STATEMENTS} statements would have to run again")
 
     def _with_its_blocks(self, statement: ast.stmt) -> tuple[ast.stmt, tuple[ast.With, ...]]:
         """What to copy for a statement in an `if`, a loop or a `with` that the new place lacks."""
@@ -96,10 +103,10 @@ class ForwardSlice:
             statement = branching[-1]
             around = around[around.index(statement) + 1 :]
         elif not all(_is_the_same_each_time(statement, loop) for loop in branching):
-            raise CannotRerun
+            raise Declined("the forward runs in a block that trains too")
         contexts = [each for each in reversed(around) if isinstance(each, ast.With)]
         if any(item.optional_vars for each in contexts for item in each.items):
-            raise CannotRerun
+            raise Declined("the forward runs in a `with … as` block")
         return statement, tuple(contexts)
 
     def _missing(self) -> Iterator[ast.stmt]:
@@ -113,15 +120,15 @@ class ForwardSlice:
         for name, value in self.place.values.items():
             if not (isinstance(value, TensorValue) and value.op in self.place.stale):
                 continue
-            root = effects.root_of(name)  # another name for a stale result, or a tuple of them
-            is_covered = effects.any_within([name], renewed) or name.rpartition(".")[2] in stored
-            if "." not in name and not is_covered and effects.any_within(wanted, [root]):
+            root = name.root  # another name for a stale result, or a tuple of them
+            is_covered = effects.any_within([name], renewed) or name.last_name in stored
+            if not name.has_attribute and not is_covered and effects.any_within(wanted, [root]):
                 yield from self.place.changers(root, self.parts[0].statement)[-1:]
         for statement in self.place.between(self.parts[0].statement):
             if self._wraps(statement, renewed):
                 yield statement
 
-    def _wraps(self, statement: ast.stmt, renewed: set[str]) -> bool:
+    def _wraps(self, statement: ast.stmt, renewed: set[AccessPath]) -> bool:
         """Whether it puts a stale result into a distribution, which makes no op."""
         if not isinstance(statement, ast.Assign) or self.part_with(statement):
             return False
@@ -131,7 +138,7 @@ class ForwardSlice:
         takes_it = effects.any_within(effects.reads(statement), renewed)
         return is_earlier and takes_it and repeating.is_a_distribution(statement.value)
 
-    def _missing_for(self, part: Part, variable: str) -> Iterator[ast.stmt]:
+    def _missing_for(self, part: Part, variable: AccessPath) -> Iterator[ast.stmt]:
         start = syntax.start(part.statement)
         providers = [
             each
@@ -145,7 +152,7 @@ class ForwardSlice:
         elif self._is_changed_since(part, variable):
             yield self._definition(part.statement, variable)
 
-    def _is_changed_since(self, part: Part, variable: str) -> bool:
+    def _is_changed_since(self, part: Part, variable: AccessPath) -> bool:
         changers = self.place.changers(variable, part.statement)
         if not syntax.is_simple(part.statement) and _is_set_first(part.statement, variable):
             return False
@@ -153,17 +160,17 @@ class ForwardSlice:
             return any(_rebinds(each, variable) for each in changers)
         return bool(changers)
 
-    def _definition(self, statement: ast.stmt, variable: str) -> ast.stmt:
+    def _definition(self, statement: ast.stmt, variable: AccessPath) -> ast.stmt:
         for earlier in flow.earlier(self.place.origin, statement):
             if syntax.contains(earlier, statement):
                 if effects.any_within([variable], effects.changes(earlier)):
                     break  # it comes from the loop, or from an earlier iteration
             elif effects.any_within([variable], effects.changes(earlier)):
                 return earlier
-        raise CannotRerun
+        raise Declined(f"`{variable}` has changed since the forward used it")
 
 
-def _rebinds(statement: ast.stmt, variable: str) -> bool:
+def _rebinds(statement: ast.stmt, variable: AccessPath) -> bool:
     if isinstance(statement, ast.AugAssign):
         return False
     bound = {
@@ -179,11 +186,11 @@ def _is_the_same_each_time(statement: ast.stmt, around: ast.stmt) -> bool:
     return not effects.any_within(effects.reads(statement), effects.changes(around))
 
 
-def _is_set_first(compound: ast.stmt, variable: str) -> bool:
+def _is_set_first(compound: ast.stmt, variable: AccessPath) -> bool:
     """Whether the block has no use for the value that the variable had before it."""
     for statement in (compound, *effects.statements_in(compound)):
         header = effects.header_of(statement)
-        if effects.any_within(effects.reads(header), [effects.root_of(variable)]):
+        if effects.any_within(effects.reads(header), [variable.root]):
             return False
         if effects.any_within([variable], effects.binds(header)):
             return True

@@ -26,7 +26,7 @@ def movable(found: ForwardSlice) -> set[ast.stmt]:
 def _stands_alone(found: ForwardSlice, part: Part) -> bool:
     """Whether it only sets plain names, and stands outside any block that would miss it."""
     place = found.place
-    if part.contexts or part.behaviour.stores or any("." in each for each in part.changes):
+    if part.contexts or part.behaviour.stores or any(path.owner for path in part.changes):
         return False
     parent = place.origin.parents[part.statement]
     return parent is place.scope or place.holds_the_place(parent)
@@ -45,6 +45,5 @@ def _is_read_elsewhere(found: ForwardSlice, statement: ast.stmt, served: list[as
 
 
 def _other_cells_read(found: ForwardSlice, name: str) -> bool:
-    text = found.place.origin.source.text.strip()
-    others = (cell for cell in source.known_cells() if cell.source.text.strip() != text)
+    others = (cell for cell in source.known_cells() if not cell.has_the_text_of(found.place.origin))
     return any(flow.reads_global(cell, name) for cell in others)

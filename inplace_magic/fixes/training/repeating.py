@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, syntax
+from inplace_magic.code.handling import DRAWING
 from inplace_magic.code.imports import path_of
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.places import BACKWARDS
+from inplace_magic.diagnose.training import frames
+from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.fixes.repair import Declined
 from inplace_magic.fixes.training import callees, schedule
 from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
 
-# Torch's ops and methods that draw random numbers. A test compares them with torch's own tags.
-DRAWING = {
-    *("alpha_dropout", "bernoulli", "binomial", "cauchy", "dropout", "dropout1d", "dropout2d"),
-    *("dropout3d", "exponential", "feature_alpha_dropout", "feature_dropout", "geometric"),
-    *("gumbel_softmax", "kaiming_normal", "kaiming_uniform", "log_normal", "multinomial"),
-    *("native_dropout", "normal", "poisson", "rand", "rand_like", "randint", "randint_like"),
-    *("randn", "randn_like", "random", "randperm", "rrelu", "rsample", "sample", "sample_n"),
-    *("trunc_normal", "uniform", "xavier_normal", "xavier_uniform"),
-}
 _PURE = {
     *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
     *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
@@ -41,91 +37,81 @@ class Behaviour:
     def is_random(self) -> bool:
         return self.draws > 0
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether it gives the same result each time, and leaves nothing behind."""
-        return not (self.is_random or self.stores)
-
-
-def is_random(document: Document, call: ast.Call) -> bool:
-    """Whether it draws by itself. A user's function or layer does not, whatever it is called."""
-    path, name = path_of(call.func), syntax.called(call)
-    if path.startswith(("random.", "numpy.random.")):
-        return True
-    if name.rstrip("_") not in DRAWING:
-        return False
-    owner = syntax.receiver(call)
-    if path or owner is None:
-        return path.startswith("torch.")
-    return effects.dotted(owner) != "self" and not callees.definitions(document, name)
-
-
-def callees_of(calls: Iterable[TorchCall], depth: int) -> list[syntax.Function]:
-    """The functions that these calls went through, below the frame at `depth`."""
-    found: dict[syntax.Function, None] = {}
-    for call in calls:
-        for place in call.source_frames[depth + 1 :]:
-            if place.document and place.node:
-                function = place.document.index.function_of(place.node)
-                is_inner = place.function.endswith(">")  # a comprehension's or a lambda's frame
-                if isinstance(function, syntax.Function) and not is_inner:
-                    found[function] = None
-    return list(found)
+    def check_is_pure(self) -> None:
+        if self.is_random or self.stores:
+            raise Declined("the code that would run again draws random numbers, or keeps state")
 
 
 def behaviour_of(
-    document: Document, statement: ast.stmt, calls: Sequence[TorchCall], depth: int, values: Values
-) -> Behaviour | None:
-    """`calls` are those that it made for the graph. None if it may keep state, or is not known."""
-    if schedule.trains(statement) or _makes_a_leaf(statement) or _jumps(statement):
-        return None
+    graph: BackwardGraph,
+    document: Document,
+    statement: ast.stmt,
+    calls: Sequence[TorchCall],
+    depth: int,
+    values: Values,
+) -> Behaviour:
+    """`calls` are those that it made for the graph. Declines if it may keep state."""
+    line = f"line {statement.lineno} would have to run again"
+    if schedule.trains(statement) or _jumps(statement):
+        raise Declined(f"{line}, and it trains or jumps")
+    if _makes_a_leaf(statement) or any(map(_builds_a_layer, effects.calls_in(statement))):
+        raise Declined(f"{line}, and it makes new parameters")
     seen = {place.node for call in calls for place in call.source_frames}
-    functions = callees_of(calls, depth)
+    functions = frames.functions_below(calls, depth)
     for call in effects.calls_in(statement):
-        if _builds_a_layer(call):
-            return None
         if call in seen or _only_computes(call, values) or is_a_distribution(call):
             continue
         definitions = callees.definitions(document, syntax.called(call))
         if not definitions:
-            return None
+            raise Declined(f"{line}, and `{syntax.called(call)}` may do more than compute")
         functions += definitions
     functions = callees.with_helpers(document, functions)
-    stores: set[str] = set()
-    for function in functions:
-        stored = _stored_by(function)
-        if stored is None:
-            return None
-        stores |= stored
-    # The graph tells what the calls that it went through have done, and the source the rest.
-    others = [
-        x for tree in (statement, *functions) for x in effects.calls_in(tree) if x not in seen
-    ]
-    draws = [call for call in others if is_random(document, call)]
-    drawing_ops = [call for call in calls if _draws(call)]
+    draws = len(draws_in(graph, document, statement))
+    draws += sum(
+        _draws_outside_torch(graph, x) for code in functions for x in effects.calls_in(code)
+    )
+    if not (calls or draws):  # it may have run outside the check, where no draw is recorded
+        every = (call for code in (statement, *functions) for call in effects.calls_in(code))
+        draws = sum(map(_is_a_drawing_op, every))
     return Behaviour(
-        draws=len(draws) + len(drawing_ops),
+        draws,
         updates_statistics=any(call.op == "batch_norm" for call in calls),
-        stores=frozenset(stores),
+        stores=frozenset().union(*map(_stored_by, functions)),
     )
 
 
-def _draws(call: TorchCall) -> bool:
-    """The ops of a distribution's `rsample` only scale what it has drawn."""
-    within_torch = (place.function for place in call.stack if place.origin == "torch")
-    names = (name.rpartition(".")[2].rstrip("_") for name in (call.op, *within_torch))
-    return not DRAWING.isdisjoint(names)
+def draws_in(graph: BackwardGraph, document: Document, code: ast.AST) -> list[ast.Call]:
+    """Its calls that draw random numbers, themselves or in a function that they call."""
+    recorded = set()
+    for place in graph.snapshot.draws:
+        if place.node and place.document and place.document.has_the_text_of(document):
+            recorded.add(syntax.end(place.node))
+    calls = effects.calls_in(code)
+    return [x for x in calls if syntax.end(x) in recorded or _draws_outside_torch(graph, x)]
 
 
-def can_be_called_again(document: Document, function: syntax.Function) -> bool:
-    """Whether neither it nor a helper draws, keeps state, or makes a leaf or a layer."""
-    for each in callees.with_helpers(document, [function]):
-        calls = effects.calls_in(each)
-        if _stored_by(each) != set() or _makes_a_leaf(each):
-            return False
-        if any(is_random(document, call) or _builds_a_layer(call) for call in calls):
-            return False
-    return True
+def _draws_outside_torch(graph: BackwardGraph, call: ast.Call) -> bool:
+    """A check sees no call of Python's or NumPy's generators, and sees where they are kept."""
+    if path_of(call.func).startswith(("random.", "numpy.random.")):
+        return True
+    owner = effects.receiver_of(call)
+    return owner is not None and owner.last_name in graph.generators
+
+
+def _is_a_drawing_op(call: ast.Call) -> bool:
+    is_torchs = path_of(call.func).startswith("torch.") or syntax.receiver(call) is not None
+    is_layer = effects.receiver_of(call) == "self"
+    return is_torchs and not is_layer and syntax.called(call).strip("_") in DRAWING
+
+
+def check_can_be_called_again(
+    graph: BackwardGraph, document: Document, function: syntax.Function
+) -> None:
+    for code in callees.with_helpers(document, [function]):
+        if _makes_a_leaf(code) or any(map(_builds_a_layer, effects.calls_in(code))):
+            raise Declined(f"`{code.name}` would run again, and it makes new parameters")
+        draws = len(draws_in(graph, document, code))
+        Behaviour(draws, False, _stored_by(code)).check_is_pure()
 
 
 def _makes_a_leaf(statement: ast.stmt) -> bool:
@@ -159,7 +145,7 @@ def _jumps(statement: ast.stmt) -> bool:
 def _only_computes(call: ast.Call, values: Values) -> bool:
     """For a call that made no op of this graph."""
     name = syntax.called(call)
-    if name in _PURE or isinstance(values.get(ast.unparse(call.func)), OwnerValue):
+    if name in _PURE or isinstance(schedule.value_of(call.func, values), OwnerValue):
         return True
     if syntax.is_package(call.func):
         return not syntax.is_in_place(call) and "seed" not in name
@@ -169,27 +155,27 @@ def _only_computes(call: ast.Call, values: Values) -> bool:
     variable = effects.owner_of(owner)
     if variable is None or variable in effects.mutates(call):
         return True  # a method of a result, or a change that the caller knows of
-    held = (values.get(variable), values.get(ast.unparse(owner)))
+    held = (values.get(variable), schedule.value_of(owner, values))
     return any(isinstance(each, TensorValue) for each in held)
 
 
-def _stored_by(function: syntax.Function) -> set[str] | None:
-    """The attributes that it sets anew. None if a second run could build on the first."""
+def _stored_by(function: syntax.Function) -> frozenset[str]:
+    """The attributes that it sets anew. Declines if a second run could build on the first."""
+    refusal = Declined(f"`{function.name}` would run again, and may keep state between its calls")
     if function.name == "__init__" or any(map(_advances, ast.walk(function))):
-        return None
+        raise refusal
     body = ast.Module(function.body, [])
     bound = effects.binds(body)
-    stored = {each for each in bound if "." in each and effects.root_of(each) != "ctx"}
-    own = {each for each in bound if "." not in each} | {"ctx"}
-    if any(effects.root_of(each) not in own for each in effects.mutates(body)):
-        return None
-    set_so_far: set[str] = set()
+    stored = {path for path in bound if path.owner and path.root != "ctx"}
+    if any(path.root not in {*bound, "ctx"} for path in effects.mutates(body)):
+        raise refusal
+    set_so_far: set[AccessPath] = set()
     for statement in function.body:
         if effects.any_within(effects.reads(statement), stored - set_so_far):
-            return None
+            raise refusal
         if syntax.is_simple(statement):
             set_so_far |= effects.binds(statement)
-    return {each.rpartition(".")[2] for each in stored}
+    return frozenset(path.last_name for path in stored)
 
 
 def _advances(node: ast.AST) -> bool:

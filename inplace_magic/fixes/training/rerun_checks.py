@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.code import effects, source
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.diagnose.training import frames
-from inplace_magic.fixes.training import repeating, schedule
+from inplace_magic.fixes.repair import Declined, known
+from inplace_magic.fixes.training import schedule
 from inplace_magic.fixes.training.forward_slice import ForwardSlice, Part
-from inplace_magic.fixes.training.rerun_place import CannotRerun, known
 from inplace_magic.trace import TorchCall
 
 
 def check(found: ForwardSlice) -> None:
-    """Raises `CannotRerun`."""
     _check_culprit_stays_out(found)
     _check_visible(found)
     _check_results_arrive(found)
@@ -26,7 +26,7 @@ def _check_culprit_stays_out(found: ForwardSlice) -> None:
     place = found.place
     statement = frames.statement_at(place.culprit, place.origin_depth)
     if statement in place.origin.parents and found.part_with(known(statement)):
-        raise CannotRerun
+        raise Declined("the helper that runs the forward also spoils it")
 
 
 def _check_visible(found: ForwardSlice) -> None:
@@ -34,20 +34,20 @@ def _check_visible(found: ForwardSlice) -> None:
     place = found.place
     if not place.changes_scope:
         return
-    names = {effects.root_of(each) for part in found.parts for each in part.reads | part.changes}
+    names = {each.root for part in found.parts for each in part.reads | part.changes}
     index = place.document.index
     scope = index.scope_of(place.before)
     in_cells = place.origin.source.path is None and place.document.source.path is None
     if not (place.holds_the_place(place.scope) or (in_cells and place.scope is place.origin.tree)):
-        raise CannotRerun
+        raise Declined("the forward's variables are out of sight at the backward")
     while scope is not place.scope and not isinstance(scope, ast.Module):
         if any(index.is_own(scope, name) or index.is_declared(scope, name) for name in names):
-            raise CannotRerun
+            raise Declined("a name in the forward means another variable at the backward")
         scope = index.scope_of(scope)
     for cell in source.known_cells() if place.origin is not place.document else []:
         is_later = cell.key != place.origin.key and cell.number >= place.origin.number
         if is_later and cell.tree and not names.isdisjoint(effects.changes(cell.tree)):
-            raise CannotRerun
+            raise Declined("another cell changes a variable that the forward uses")
 
 
 def _check_results_arrive(found: ForwardSlice) -> None:
@@ -70,7 +70,9 @@ def _made_ops(found: ForwardSlice, part: Part) -> bool:
     return any(each and found.part_with(each) is part for each in statements)
 
 
-def _check_taker(found: ForwardSlice, taker: TorchCall, maker: Part, renewed: set[str]) -> None:
+def _check_taker(
+    found: ForwardSlice, taker: TorchCall, maker: Part, renewed: set[AccessPath]
+) -> None:
     place = found.place
     depth = place.origin_depth if taker in place.calls.values() else place.depth
     statement = known(frames.statement_at(taker, depth))
@@ -78,12 +80,10 @@ def _check_taker(found: ForwardSlice, taker: TorchCall, maker: Part, renewed: se
         return
     if effects.any_within(effects.reads(effects.header_of(statement)), renewed):
         return
-    attributes = maker.behaviour.stores | {
-        each.rpartition(".")[2] for each in renewed if "." in each
-    }
-    trees = [statement, *repeating.callees_of([taker], depth)]
+    attributes = maker.behaviour.stores | {path.last_name for path in renewed if path.owner}
+    trees = [statement, *frames.functions_below([taker], depth)]
     if not any(attributes & effects.attributes_read(tree) for tree in trees):
-        raise CannotRerun
+        raise Declined("no variable would hand a new result on to the loss")
 
 
 def _check_nothing_is_overwritten(found: ForwardSlice) -> None:
@@ -92,7 +92,7 @@ def _check_nothing_is_overwritten(found: ForwardSlice) -> None:
         for variable in part.changes:
             later = found.place.changers(variable, part.statement)
             if not all(map(found.part_with, later)):
-                raise CannotRerun
+                raise Declined(f"`{variable}` has been given another value since the forward")
 
 
 def _check_draws_stay_paired(found: ForwardSlice) -> None:
@@ -102,7 +102,7 @@ def _check_draws_stay_paired(found: ForwardSlice) -> None:
     if not random:
         return
     drawn = set().union(*(part.changes for part in random))
-    of_the_old_draw: set[str] = set()
+    of_the_old_draw: set[AccessPath] = set()
     for statement in place.between(random[0].statement):
         header = effects.header_of(statement)
         if not effects.any_within(effects.reads(header), drawn | of_the_old_draw):
@@ -113,4 +113,4 @@ def _check_draws_stay_paired(found: ForwardSlice) -> None:
             of_the_old_draw |= effects.changes(header)
     for reads in [*(part.reads for part in found.parts), *place.reads_of_users()]:
         if effects.any_within(reads, of_the_old_draw):
-            raise CannotRerun
+            raise Declined("a new random sample would meet what came of the old one")

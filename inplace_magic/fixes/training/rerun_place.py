@@ -3,52 +3,41 @@
 from __future__ import annotations
 
 import ast
-from typing import TypeVar
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.training import frames
 from inplace_magic.diagnose.training.graph import BackwardGraph, Ops
+from inplace_magic.fixes.repair import Declined, known
 from inplace_magic.fixes.training import schedule
 from inplace_magic.trace import TorchCall
 
-_T = TypeVar("_T")
-
-
-class CannotRerun(Exception):
-    """It cannot be shown that the statements would compute the same thing again."""
-
-
-def known(value: _T | None) -> _T:
-    if value is None:
-        raise CannotRerun
-    return value
-
 
 class RerunPlace:
-    """Raises `CannotRerun`. `stale` are the ops to make anew, after the call `culprit`."""
+    """`stale` are the ops to make anew, after the call `culprit`."""
 
     def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
         self.graph = graph
         self.stale = stale
         self.culprit = culprit
-        backward = graph.backward
-        self.calls = {index: known(graph.ops[index].call) for index in sorted(stale)}
+        backward, unseen = graph.backward, "a part of the forward ran outside the check"
+        self.calls = {index: known(graph.ops[index].call, unseen) for index in sorted(stale)}
         origins = {frames.fork(call, backward) for call in self.calls.values()}
         depth = frames.fork(culprit, backward)
         if depth is None:
             depth = frames.innermost_own(backward)
-        if len(origins) != 1 or any(
-            each.differing_iterations(backward) for each in self.calls.values()
-        ):
-            raise CannotRerun
+        if any(call.differing_iterations(backward) for call in self.calls.values()):
+            raise Declined("the forward ran in an earlier iteration, whose inputs may be gone")
         self.origin_depth = known(origins.pop())
         self.depth = known(depth)
         self.values = graph.snapshot.values[self.depth]
 
         documents = {call.source_frames[self.origin_depth].document for call in self.calls.values()}
-        if len(documents) != 1:
-            raise CannotRerun
+        if origins or len(documents) != 1:
+            raise Declined(
+                "the forward that would run again is spread over several functions or cells"
+            )
         self.origin: Document = known(documents.pop())
         self.document: Document = known(backward.source_frames[self.depth].document)
         self.users = self._fresh_users()
@@ -64,7 +53,7 @@ class RerunPlace:
         """Whether the new place lies inside this node."""
         return self.origin is self.document and self.document.index.is_inside(self.before, node)
 
-    def changers(self, variable: str, since: ast.stmt) -> list[ast.stmt]:
+    def changers(self, variable: AccessPath, since: ast.stmt) -> list[ast.stmt]:
         """The statements that can change it, from `since` on and before the parts run again."""
         return [
             statement
@@ -87,7 +76,7 @@ class RerunPlace:
                 end = syntax.end(loop)
         return [each for each in every if syntax.start(each) < end]
 
-    def reads_of_users(self) -> list[set[str]]:
+    def reads_of_users(self) -> list[set[AccessPath]]:
         """What each statement reads that stays where it is, and takes a stale result."""
         last = known(frames.statement_at(self.graph.backward, self.depth))
         return [effects.reads(effects.header_of(each)) for each in {last, *self.users.values()}]
@@ -99,7 +88,9 @@ class RerunPlace:
             call = known(self.graph.ops[index].call)
             fork = frames.fork(call, self.graph.backward)
             if fork is not None and fork < self.depth:
-                raise CannotRerun
+                raise Declined(
+                    "a result of the forward is used in an outer function before the backward"
+                )
             users[index] = known(frames.statement_at(call, self.depth))
         return users
 
@@ -113,6 +104,6 @@ class RerunPlace:
                 continue
             spoiling = frames.statement_at(culprit, self.depth)
             if found is not last and spoiling and self.document.index.is_inside(spoiling, found):
-                raise CannotRerun
+                raise Declined("one statement both uses the forward and spoils it")
             return found
-        raise CannotRerun
+        raise Declined("the forward's result is used in another block than the backward's")

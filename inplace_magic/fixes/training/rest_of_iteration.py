@@ -6,16 +6,18 @@ import ast
 from collections.abc import Iterator
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.diagnose.training.graph import BackwardGraph
+from inplace_magic.fixes.repair import Declined
 from inplace_magic.fixes.training import schedule
 from inplace_magic.fixes.training.schedule import Action
 from inplace_magic.trace import Parameters
 
 
-def trained_by(graph: BackwardGraph) -> Parameters | None:
+def trained_by(graph: BackwardGraph) -> Parameters:
     """The parameters that the following steps update from this backward.
 
-    None unless every other trained parameter that it reaches is known to learn elsewhere.
+    Declines unless every other trained parameter that it reaches is known to learn elsewhere.
     """
     live = set(graph.reached)
     wanted: set[int] = set()
@@ -23,7 +25,7 @@ def trained_by(graph: BackwardGraph) -> Parameters | None:
     has_stepped = False
     for action in _actions(graph):
         if action.is_unclear:
-            return None
+            raise Declined("a later line steps or clears an optimizer that is not known")
         wanted |= live & action.steps
         cleared |= (live - wanted) & action.clears
         live -= action.clears
@@ -32,7 +34,9 @@ def trained_by(graph: BackwardGraph) -> Parameters | None:
         wanted = live - _stepped_from_others(graph)  # its caller is to look at their gradients
     others = (graph.reached & graph.trained) - wanted - cleared - _stepped_from_others(graph)
     if others or not wanted:
-        return None
+        raise Declined(
+            "a parameter that this backward reaches may have no other loss to learn from"
+        )
     return frozenset(wanted)
 
 
@@ -64,6 +68,6 @@ def _actions(graph: BackwardGraph) -> Iterator[Action]:
             return
 
 
-def _steps_one_of(statement: ast.stmt, variables: set[str]) -> bool:
+def _steps_one_of(statement: ast.stmt, variables: set[AccessPath]) -> bool:
     steps = (call for call in effects.calls_in(statement) if syntax.called(call) == "step")
     return any(effects.any_within(effects.reads(call.func), variables) for call in steps)

@@ -9,17 +9,16 @@ from inplace_magic.code import flow
 from inplace_magic.code.source import Document
 from inplace_magic.fixes import changes
 from inplace_magic.fixes.changes import Change
-from inplace_magic.fixes.repair import Choice
+from inplace_magic.fixes.repair import UNEDITABLE, Choice, Declined
 from inplace_magic.report import Edit, Fix
 
 
 class Rewrite:
-    """Gathers the parts of one edit. Any part that cannot be made rules out the whole."""
+    """Gathers the parts of one edit. Any part that cannot be made raises `Declined`."""
 
     def __init__(self) -> None:
         self._changes: list[Change] = []
         self._deleted: list[tuple[Document, ast.stmt]] = []
-        self._is_possible = True
 
     def change(self, found: Iterable[Change]) -> None:
         self._changes += found
@@ -31,15 +30,15 @@ class Rewrite:
         """Its lines with their comments, without the indentation that they share."""
         indent = self._indent(document, statement)
         if changes.has_string_over_lines(statement):
-            self._is_possible = False
+            raise Declined(UNEDITABLE)
         numbers = range(statement.lineno, document.end_of(statement)[0] + 1)
         if not all(map(document.is_verbatim, numbers)):
-            self._is_possible = False
+            raise Declined(UNEDITABLE)
         return [document.line(number).removeprefix(indent) for number in numbers]
 
     def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
         if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
-            self._is_possible = False
+            raise Declined(UNEDITABLE)
         text = "".join(f"{line}\n" for line in _indented(lines, self._indent(document, statement)))
         at = statement.lineno, 0
         self._changes.append(changes.splice(document, at, at, text))
@@ -55,17 +54,13 @@ class Rewrite:
         self._indent(document, statement)
         self._deleted.append((document, statement))
 
-    def finish(self, title: str, explanation: str) -> Choice | None:
+    def finish(self, title: str, explanation: str) -> Choice:
         documents = [change.document for change in self._changes]
         documents += [document for document, _ in self._deleted]
-        if not (self._is_possible and changes.are_sound(self._changes)):
-            return None
-        if (
-            not documents
-            or any(document.source.library for document in documents)
-            or self._empties_a_block()
-        ):
-            return None
+        if any(document.source.library for document in documents):
+            raise Declined("a line that would have to change is in an installed package")
+        if not changes.are_sound(self._changes) or self._empties_a_block():
+            raise Declined(UNEDITABLE)
         edits = list(changes.to_edits(self._changes))
         for document, statement in self._deleted:
             edits = _with_deletion(edits, document, statement)
@@ -77,8 +72,8 @@ class Rewrite:
         """A statement that shares its line with another cannot be moved, or be written beside."""
         indent = changes.indent_of(document, statement)
         if indent is None or not changes.ends_its_line(document, statement):
-            self._is_possible = False
-        return indent or ""
+            raise Declined(UNEDITABLE)
+        return indent
 
     def _indent_of_line(self, document: Document, last: ast.stmt) -> str:
         """Lines can follow `a; b`, where this is `b`."""
@@ -86,8 +81,8 @@ class Rewrite:
         first = next((each for each in block if each.end_lineno == last.lineno), last)
         indent = changes.indent_of(document, first)
         if indent is None or not changes.ends_its_line(document, last):
-            self._is_possible = False
-        return indent or ""
+            raise Declined(UNEDITABLE)
+        return indent
 
     def _empties_a_block(self) -> bool:
         gone = {statement for _, statement in self._deleted}

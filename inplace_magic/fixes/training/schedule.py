@@ -9,9 +9,10 @@ import ast
 from dataclasses import dataclass
 
 from inplace_magic.code import effects, flow, syntax
+from inplace_magic.code.paths import AccessPath
 from inplace_magic.code.source import Document
 from inplace_magic.diagnose.places import BACKWARDS
-from inplace_magic.trace import OwnerValue, Parameters, TensorValue, Values
+from inplace_magic.trace import GroupValue, OwnerValue, Parameters, TensorValue, Value, Values
 
 _NONE: Parameters = frozenset()
 
@@ -45,7 +46,7 @@ def action_of(statement: ast.stmt, values: Values) -> Action:
         is_unclear |= not known and (name == "zero_grad" or any(owners))
     touches = parameters_named(effects.reads(statement) | effects.changes(statement), values)
     for variable in effects.changes(statement):
-        if variable.endswith(".grad") and _only_clears(statement):
+        if variable.step == "grad" and _only_clears(statement):
             clears |= parameters_named({variable}, values)
     if effects.reads_a_gradient(statement) and not _only_clears(statement):
         steps |= touches
@@ -64,19 +65,19 @@ def trains(node: ast.AST) -> bool:
     return not names.isdisjoint((*BACKWARDS, "step", "zero_grad")) or effects.reads_a_gradient(node)
 
 
-def parameters_named(variables: set[str], values: Values) -> Parameters:
+def parameters_named(variables: set[AccessPath], values: Values) -> Parameters:
     """Those of the innermost module, optimizer or leaf that each variable is a part of."""
     found: set[int] = set()
     for variable in variables:
-        while variable and variable not in values:
-            variable = variable.rpartition(".")[0]
-        value = values.get(variable)
-        if isinstance(value, OwnerValue):
-            found |= value.parameters
-        elif isinstance(value, TensorValue) and value.parameter is not None:
-            found.add(value.parameter)
-        elif value is not None:
-            found |= _in_group(variable, values)
+        path = next((path for path in variable.lineage if path in values), variable)
+        held = [values.get(path)]
+        if isinstance(held[0], GroupValue):
+            held = [value for name, value in values.items() if name.owner == path]
+        for value in held:
+            if isinstance(value, OwnerValue):
+                found |= value.parameters
+            elif isinstance(value, TensorValue) and value.parameter is not None:
+                found.add(value.parameter)
     return frozenset(found)
 
 
@@ -99,17 +100,14 @@ def sibling(document: Document, node: ast.AST, block: list[ast.stmt]) -> ast.stm
 
 
 def _owner(node: ast.expr | None, values: Values) -> OwnerValue | None:
-    value = None if node is None else values.get(ast.unparse(node))
+    value = None if node is None else value_of(node, values)
     return value if isinstance(value, OwnerValue) else None
 
 
-def _in_group(variable: str, values: Values) -> set[int]:
-    found = set()
-    for name, value in values.items():
-        is_item = name.startswith(f"{variable}[")
-        if is_item and isinstance(value, TensorValue) and value.parameter is not None:
-            found.add(value.parameter)
-    return found
+def value_of(node: ast.expr, values: Values) -> Value | None:
+    """What the run found in the variable that this expression is."""
+    path = AccessPath.of(node)
+    return None if path is None else values.get(path)
 
 
 def _only_clears(statement: ast.stmt) -> bool:

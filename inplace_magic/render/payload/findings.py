@@ -19,6 +19,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     if finding.severity == "latent":
         lead = "Trouble ahead"
     steps = numbered(finding)
+    no_edit = [f"No edit: {finding.why_no_edit}"] if finding.why_no_edit else []
     return {
         "severity": finding.severity,
         "isCut": finding.traits.culprit == "cut",
@@ -29,7 +30,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "tensor": str(finding.tensor or ""),
         "olderRun": " ".join(x.text for x in finding.causes if x.name == _OLDER_RUN),
         "reasons": [finding.reason, *(x.text for x in finding.causes if x.name != _OLDER_RUN)],
-        "notes": finding.notes,
+        "notes": [*finding.notes, *no_edit],
         "advice": finding.advice,
         "labels": [_label(label, number, places) for label, number in steps],
         "timeline": [_moment(moment, steps, places) for moment in finding.timeline],

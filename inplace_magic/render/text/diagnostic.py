@@ -54,6 +54,7 @@ def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
         yield "cause", cause.text
     for note in finding.notes:
         yield "note", note
+    yield "no edit", finding.why_no_edit
     if finding.count > 1:
         yield "count", f"met {finding.count:,} times"
     if finding.fixes and finding.fixes[0].verdict == "failed":  # any other fix says it better

@@ -134,16 +134,6 @@ def test_autocast_is_noticed():
         assert tensors.is_any_autocast_on()
 
 
-def test_python_references_are_counted_the_same_while_a_view_uses_the_tensor():
-    held = {0: torch.ones(3)}
-    assert tensors.python_references(held, 0) == 0
-    twice = [held[0], held[0]]
-    assert tensors.python_references(held, 0) == len(twice)
-    view = held[0][1:]
-    assert tensors.python_references(held, 0) == len(twice)
-    assert tensors.tensors_on_storage(view) == 2
-
-
 def test_views_nodes_and_grads_are_users_of_a_tensor_and_its_accumulator_is_not():
     data, weight = torch.ones(3), torch.ones(3, requires_grad=True)
     assert tensors.has_only_these_users(data, 0)

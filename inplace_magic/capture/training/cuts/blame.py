@@ -10,13 +10,14 @@ from functools import cached_property
 from types import CodeType
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
+from inplace_magic.capture.evidence.outline import Strand, nearest_first
+from inplace_magic.capture.evidence.parameters import bits_of, numbers_in
 from inplace_magic.capture.evidence.tensor_info import describe
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.capture.torch_api.frames import passes_call_on
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
-from inplace_magic.capture.training.cuts.origins import Origin, bits_of, numbers_in
+from inplace_magic.capture.training.cuts.origins import Origin
 from inplace_magic.capture.training.cuts.routes import Route, Routes
-from inplace_magic.capture.training.cuts.strands import Strand, nearest_first
 from inplace_magic.capture.training.snapshot import every_optimizer
 from inplace_magic.code import source
 from inplace_magic.trace import Way

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.outline import Strand, nearest_first
+from inplace_magic.capture.evidence.parameters import numbers_in
 from inplace_magic.capture.training.cuts.blame import Culprit
 from inplace_magic.capture.training.cuts.follower import Loss
-from inplace_magic.capture.training.cuts.origins import numbers_in
-from inplace_magic.capture.training.cuts.strands import Strand, nearest_first
 from inplace_magic.trace import Cut, TorchCall, Way
 
-MAX_STRANDS = 5000  # behind one cut, or one loss
+MAX_DRAWN = 5000  # strands behind one cut, or one loss
 MAX_NAMES = 8
 
 # For a cut that is not the op itself.
@@ -67,34 +67,15 @@ class Drawing:
         return dataclasses.replace(located, box=box)
 
     def _strands(self, roots: Sequence[Strand]) -> tuple[int, ...]:
-        by_call: dict[Call, list[Strand]] = {}
-        for strand in itertools.islice(nearest_first(roots), MAX_STRANDS):
-            if strand.call is not None:
-                by_call.setdefault(strand.call, []).append(strand)
-        for call in sorted(by_call, key=lambda call: call.time):
-            if self._builder.of_call(call) is None:
-                self._op(call, by_call[call])
-        return self._boxes(roots)
-
-    def _op(self, call: Call, strands: list[Strand]) -> None:
-        inputs = self._boxes(earlier for each in strands for earlier in each.inputs)
-        parameters = joined = 0
-        for strand in strands:
-            parameters |= strand.own_parameters
-            joined |= strand.joined
-        for bit in [bit for bit in self._cut_boxes if bit & joined]:
-            inputs += (self._cut_boxes.pop(bit),)
-        self._builder.amend(
-            self._builder.add_call(call, "op", self._names),
-            inputs=inputs,
-            tensor=strands[0].result,
-            node=strands[0].node,
-            parameters=self._named(parameters),
-        )
-
-    def _boxes(self, strands: Iterable[Strand]) -> tuple[int, ...]:
-        boxes = (self._builder.of_call(each.call) for each in strands if each.call is not None)
-        return tuple(dict.fromkeys(box for box in boxes if box is not None))
+        builder = self._builder
+        strands = [x for x in itertools.islice(nearest_first(roots), MAX_DRAWN) if x.call]
+        builder.add_strands(strands, self._names, self._parameter_names, {})
+        for strand in sorted(strands, key=lambda strand: strand.number):
+            for bit in numbers_in(strand.joined):
+                box = builder.of_strand(strand)
+                if box is not None and 1 << bit in self._cut_boxes:
+                    builder.join(self._cut_boxes.pop(1 << bit), box)
+        return tuple(dict.fromkeys(x for x in map(builder.of_strand, roots) if x is not None))
 
     def _named(self, parameters: int) -> tuple[str, ...]:
         names = filter(None, map(self._parameter_names.get, numbers_in(parameters)))

@@ -17,24 +17,17 @@ from torch import Tensor
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
 from inplace_magic.capture.evidence.tensor_info import describe
-from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.torch_api import cuts, modes, nodes, tensors
-from inplace_magic.capture.torch_api.nodes import Node, next_node_number
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
 from inplace_magic.capture.training.cuts.grad_mode import GradMode
-from inplace_magic.capture.training.cuts.origins import (
-    MAX_STRANDS,
-    UNMARKED,
-    Mark,
-    Marks,
-    Origin,
-    Origins,
-)
+from inplace_magic.capture.training.cuts.origins import MAX_STRANDS, Marks, Origin, Origins
 from inplace_magic.capture.training.cuts.replacements import Replacements
-from inplace_magic.capture.training.cuts.strands import Strand, Strands, node_behind
+from inplace_magic.capture.training.cuts.strands import Strands, node_behind
 from inplace_magic.capture.training.cuts.window import Window
-from inplace_magic.capture.training.parameters import ParameterIndex
+from inplace_magic.capture.training.ledger import Ledger
 from inplace_magic.trace import Items, Way
 
 _ESCAPE_LASTS = 2  # backwards, for which a number that was given out may come back
@@ -60,13 +53,14 @@ class Follower:
     def __init__(
         self,
         calls: CallRecorder,
-        namespaces: Callable[[], Sequence[Namespace]],
+        ledger: Ledger,
         on_change: Callable[[], None],
     ) -> None:
-        self.namespaces = namespaces
+        self.ledger = ledger
         self.replacements = Replacements()
         self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
-        self.parameters = ParameterIndex()
+        self._named = 0  # how many parameters had been met by then
+        self.parameters = ledger.parameters
         self.window = Window(self._end_window)
         self.grad_mode = GradMode()
         self.marks = Marks()
@@ -119,10 +113,9 @@ class Follower:
     def name(self, leaves: Iterable[Tensor]) -> None:
         """Name these, and all that have been met, while the function that has them is running."""
         self.parameters.numbers(leaves)
-        if self.parameters.has_new:
-            namespaces = self.namespaces()
-            self.parameters.name_new(namespaces)
-            self.paths.update(self.parameters.every_path(namespaces))
+        if self._named != self.parameters.count:
+            self.paths.update(self.parameters.every_path(self.ledger.namespaces()))
+            self._named = self.parameters.count
 
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
@@ -286,14 +279,7 @@ class Follower:
 
     def place(self, name: str) -> Call:
         """The running call. It makes no node, so it must not count as a part of an iteration."""
-        call, tracker = Call(next_node_number()), self._calls.tracker
-        counting = tracker.counting
-        try:
-            tracker.counting = False
-            self._calls.place(call, name)
-        finally:
-            tracker.counting = counting
-        return call
+        return self._calls.glimpse(name)
 
     def _mark_of(self, inputs: Sequence[Tensor]) -> Mark:
         """A view shows what has been written to its base since."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
+from inplace_magic.capture.evidence.parameters import numbers_in
 from inplace_magic.capture.torch_api.modes import has_override
 from inplace_magic.capture.torch_api.tensors import base_of
 from inplace_magic.capture.training.cuts.grad_mode import Switch
@@ -18,21 +19,6 @@ from inplace_magic.trace import Items, Way
 
 MAX_ORIGINS = 4000
 MAX_STRANDS = 8  # that are kept for one origin, to draw what lies behind it
-
-
-class Mark(NamedTuple):
-    """The origins that a value has come through, and the parameters that they cut off."""
-
-    origins: int = 0
-    parameters: int = 0
-
-    def joined(self, other: Mark) -> Mark:
-        if not other.origins:
-            return self
-        return Mark(self.origins | other.origins, self.parameters | other.parameters)
-
-
-UNMARKED = Mark()
 
 
 @dataclass(eq=False)
@@ -48,7 +34,7 @@ class Origin:
     way: Way | None
     parameters: int = 0  # behind the inputs that had a graph. None for a value that was cut already
     before: Mark = UNMARKED  # of its inputs
-    strands: list[Any] = field(default_factory=list)
+    strands: list[Strand] = field(default_factory=list)
     given: TensorInfo | None = None
     items: Items = ""
     switch: Switch | None = None
@@ -127,14 +113,3 @@ class Marks:
 
     def clear(self) -> None:
         self._by_id.clear()
-
-
-def numbers_in(bits: int) -> Iterator[int]:
-    while bits:
-        lowest = bits & -bits
-        yield lowest.bit_length() - 1
-        bits ^= lowest
-
-
-def bits_of(numbers: Iterable[int]) -> int:
-    return sum(1 << number for number in set(numbers))

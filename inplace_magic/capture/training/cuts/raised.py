@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence.outline import Strand, nearest_first
+from inplace_magic.capture.evidence.parameters import bits_of
 from inplace_magic.capture.training.cuts.blame import Blame, Culprit, Verdict, way_of
 from inplace_magic.capture.training.cuts.follower import Follower, Loss
 from inplace_magic.capture.training.cuts.shortfall import Shortfall
-from inplace_magic.capture.training.cuts.strands import Strand, nearest_first, node_behind
+from inplace_magic.capture.training.cuts.strands import node_behind
 
 
 def without_graph(follower: Follower, outputs: Sequence[Tensor], call: Call) -> Shortfall:
@@ -66,7 +68,7 @@ def _of_result(follower: Follower, strand: Strand, loss: Loss, in_loss: set[Stra
     verdict = Blame(follower, [loss]).of_result(strand)
     if verdict.culprits or strand.call is None:
         return verdict
-    original_is_used = strand.own_parameters & loss.parameters or in_loss & set(strand.inputs)
+    original_is_used = bits_of(strand.leaves) & loss.parameters or in_loss & set(strand.inputs)
     if strand.is_copying and original_is_used:
         verdict.culprits = [Culprit("sibling", strand.call, strands=[strand])]
     return verdict

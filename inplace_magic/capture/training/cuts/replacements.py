@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.variables import parameters_in
 from inplace_magic.capture.torch_api.frames import members_of
+from inplace_magic.code.paths import AccessPath
 
 MAX_PARAMETERS = 10_000
 
@@ -96,4 +97,4 @@ def _parameters_of(member: Any) -> dict[int, Tensor]:
         return {id(member): member}
     if not isinstance(member, nn.Module):
         return {}
-    return {id(each): each for _, each in parameters_in([("", member)])}
+    return {id(each): each for _, each in parameters_in([(AccessPath(), member)])}

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence.outline import Mark
 from inplace_magic.capture.training.cuts.follower import Loss
-from inplace_magic.capture.training.cuts.origins import Mark, Origin, Origins
+from inplace_magic.capture.training.cuts.origins import Origin, Origins
 from inplace_magic.code.source import Place
 from inplace_magic.code.value_flow import ValueFlow
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.parameters import numbers_in
 from inplace_magic.capture.training.cuts import located
 from inplace_magic.capture.training.cuts.blame import Verdict
 from inplace_magic.capture.training.cuts.drawing import Drawing
 from inplace_magic.capture.training.cuts.grad_mode import Switch
-from inplace_magic.capture.training.cuts.origins import numbers_in
 from inplace_magic.report import Severity
 from inplace_magic.trace import Cut, NoGradient, Symptom
 

@@ -1,61 +1,22 @@
-"""A copy of a graph's outline. Unlike a node, it can be kept without keeping any tensor alive."""
+"""The outline of the graphs in one window, with the marks that have come into them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import graphlib
 
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.evidence.tensor_info import describe_result
-from inplace_magic.capture.torch_api import cuts, nodes
+from inplace_magic.capture.evidence import outline
+from inplace_magic.capture.evidence.outline import Strand
+from inplace_magic.capture.evidence.parameters import ParameterIndex, bits_of
+from inplace_magic.capture.torch_api import nodes
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import base_of
-from inplace_magic.capture.training.cuts.origins import UNMARKED, Mark, Marks, bits_of
-from inplace_magic.capture.training.parameters import ParameterIndex
+from inplace_magic.capture.training.cuts.origins import Marks
 
 _KEY = "inplace_magic_strand"  # in a node's metadata
-_BRAKE_EVERY = 61
-
-
-class Strand:
-    """One node, with all that lies behind it."""
-
-    __slots__ = (
-        *(
-            "call",
-            "inputs",
-            "is_copying",
-            "is_cut",
-            "is_used",
-            "joined",
-            "mark",
-            "meets_data",
-            "node",
-        ),
-        *("own_parameters", "parameters", "result", "window"),
-    )
-
-    def __init__(self, node: Node, call: Call | None, window: object) -> None:
-        self.node = nodes.short_name(node)
-        self.is_copying = cuts.is_copying(node)
-        self.result = describe_result(node)
-        self.call = call
-        self.window = window
-        self.inputs: list[Strand] = []
-        self.own_parameters = 0
-        self.parameters = 0
-        self.mark = UNMARKED
-        self.joined = 0  # the origins whose values come into the graph at this very node
-        self.meets_data = False  # it depends on more than parameters
-        self.is_used = False  # by a later node, or by a backward
-        self.is_cut = False
-
-    def take_in(self, mark: Mark) -> None:
-        self.mark = self.mark.joined(mark)
-        self.joined |= mark.origins
 
 
 class Strands:
@@ -85,65 +46,35 @@ class Strands:
         return bits_of(map(self._parameters.number, graph.leaves_behind([node_behind(tensor)])))
 
     def of(self, root: Node) -> Strand:
-        waiting: list[tuple[Node, Call | None, bool]] = [(root, self._calls.call_of(root), False)]
-        while waiting:
-            node, call, is_ready = waiting.pop()
-            if self._known(node) is not None:
-                continue
-            if is_ready:
-                self._make(node, call)
-                continue
-            waiting.append((node, call, True))
-            for child in nodes.children(node):
-                if not nodes.is_leaf_node(child) and self._known(child) is None:
-                    waiting.append((child, self._maker(child, call), False))
-        strand: Strand = root.metadata[_KEY]
-        return strand
-
-    def _maker(self, node: Node, parents: Call | None) -> Call | None:
-        """Only a call's outputs are tagged."""
-        call = self._calls.call_of(node)
-        if call is None and parents is not None and parents.first_node <= nodes.node_number(node):
-            return parents
-        return call
+        if strand := self._known(root):
+            return strand
+        behind = self._calls.walk([root], enter=lambda node, _: self._known(node) is None)
+        made = outline.copy_of(behind, self._parameters, self._known)
+        for node, strand in made.items():
+            node.metadata[_KEY] = self._window, strand
+            self.made += 1
+            if self.made % graph.BRAKE_EVERY == 0:
+                nodes.add_brake(node)
+        new = {strand: strand.inputs for strand in made.values()}
+        # By their numbers, the nodes of two threads would be out of order.
+        for strand in graphlib.TopologicalSorter(new).static_order():
+            if strand in new:
+                self._take_in_inputs(strand)
+        return made[root]
 
     def _known(self, node: Node) -> Strand | None:
-        strand: Strand | None = node.metadata.get(_KEY)
-        if strand is None or strand.window is not self._window:
-            return None
-        return strand
+        window, strand = node.metadata.get(_KEY, (None, None))
+        return strand if window is self._window else None
 
-    def _make(self, node: Node, call: Call | None) -> None:
-        strand = Strand(node, call, self._window)
-        for child in nodes.children(node):
-            if nodes.is_leaf_node(child):
-                strand.own_parameters |= self.bit(child.variable)
-                strand.take_in(self._marks.of([child.variable]))
-                continue
-            earlier: Strand = child.metadata[_KEY]
+    def _take_in_inputs(self, strand: Strand) -> None:
+        strand.parameters = bits_of(strand.leaves)
+        strand.take_in(self._marks.of(map(self._parameters.get, strand.leaves)))
+        for earlier in strand.inputs:
             earlier.is_used = True
-            strand.inputs.append(earlier)
             strand.parameters |= earlier.parameters
             strand.mark = strand.mark.joined(earlier.mark)
             strand.meets_data |= earlier.meets_data
-        strand.parameters |= strand.own_parameters
-        node.metadata[_KEY] = strand
-        self.made += 1
-        if self.made % _BRAKE_EVERY == 0:
-            nodes.add_brake(node)
 
 
 def node_behind(tensor: Tensor) -> Node | None:
     return nodes.node_or_anchor(tensor) or nodes.anchor(tensor)
-
-
-def nearest_first(roots: Iterable[Strand]) -> Iterator[Strand]:
-    """These strands, and all behind them."""
-    waiting = list(dict.fromkeys(roots))
-    seen = set(waiting)
-    for strand in waiting:
-        yield strand
-        for earlier in strand.inputs:
-            if earlier not in seen:
-                seen.add(earlier)
-                waiting.append(earlier)

@@ -1,4 +1,7 @@
-"""Numbers and names for the leaves that a check has met."""
+"""Numbers and names for the leaves that a check has met.
+
+A set of them is an integer with one bit for each.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +23,16 @@ class ParameterIndex:
         self.names: dict[int, str] = {}
         self._numbers: dict[int, int] = {}  # by id
         self._references: dict[int, weakref.ref[Tensor]] = {}  # by number
-        self._count = 0
+        self.count = 0
         self._unsearched: list[int] = []
 
     def number(self, leaf: Tensor) -> int:
         number = self._numbers.get(id(leaf), -1)
         if self.get(number) is not leaf:  # a dead one's id can be used again
-            number = self._numbers[id(leaf)] = self._count
+            number = self._numbers[id(leaf)] = self.count
             self._references[number] = weakref.ref(leaf)
             self._unsearched.append(number)
-            self._count += 1
+            self.count += 1
         return number
 
     def numbers(self, tensors: Iterable[Tensor]) -> frozenset[int]:
@@ -64,9 +67,9 @@ class ParameterIndex:
     def every_path(self, namespaces: Sequence[Namespace]) -> dict[str, int]:
         """Each path to a trainable parameter, since a module that is shared has several."""
         found = [x for root in variables.modules_in(namespaces) for x in parameters_in([root])]
-        others = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
+        others = variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH)
         found += [(each.name, each.value) for each in others if each.role == "parameter"]
-        paths = {}
+        paths: dict[str, int] = {}
         for path, parameter in found:
             if parameter is not None and parameter.requires_grad:
                 paths[path] = self.number(parameter)
@@ -88,32 +91,32 @@ class ParameterIndex:
         for path, parameter in parameters_in(variables.modules_in(namespaces)):
             number = wanted.pop(id(parameter), None)
             if number is not None:
-                self.names[number] = path
+                self.names[number] = str(path)
             if not wanted:
                 return
-        found = variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True)
+        found = variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH)
         for variable in found:
             number = wanted.get(id(variable.value))
             if number is None:
                 continue
             if variable.role == "parameter":
-                self.names[number] = variable.name
+                self.names[number] = str(variable.name)
                 del wanted[id(variable.value)]
                 if not wanted:
                     return
             else:
-                self.names.setdefault(number, variable.name)
+                self.names.setdefault(number, str(variable.name))
 
 
 def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dict[str, Tensor]:
     """The leaves that these names give, of those that still give one."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, parameter in parameters_in(variables.modules_in(namespaces)):
         if path in names:
             found[path] = parameter
     if len(found) == len(names):
         return found
-    for each in variables.search(namespaces, budget=MAX_OBJECTS, depth=MAX_DEPTH, in_modules=True):
+    for each in variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH):
         if each.name not in names or not variables.is_tensor(each.value):
             continue
         if each.role == "parameter" or (each.value.is_leaf and each.value.requires_grad):
@@ -124,3 +127,14 @@ def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dic
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def numbers_in(bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
+
+
+def bits_of(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in set(numbers))

@@ -1,13 +1,14 @@
-"""Records which parameters each backward reaches, and which backwards feed each step.
+"""The ledger of parameters: which backwards give each a gradient, and which steps use that.
 
-A loop repeats itself, so this looks only while some line is in its first runs. It walks a
-backward's graph once. After that, a parameter was reached if its `.grad` has changed.
+A loop repeats itself, so all accounts are kept only while some line is in its first runs. A
+backward's graph is walked once. After that, a parameter was reached if its `.grad` has changed.
+Later on, only the parameters that somebody waits for are looked at.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,11 +17,11 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence.parameters import ParameterIndex, numbers_in, parameters_of
 from inplace_magic.capture.evidence.variables import Namespace
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import storage_of, version_or_none
-from inplace_magic.capture.training.parameters import ParameterIndex, parameters_of
 from inplace_magic.trace import BackwardFlow, Flows, StepFlow
 
 FIRST_RUNS = 3
@@ -44,37 +45,64 @@ class _Line:
 
 
 @dataclass
-class _Gradient:
-    """A `.grad` that has not been cleared, and the backwards that have added to it."""
+class _Account:
+    """One parameter's `.grad`, as it was when it was last looked at."""
 
     stamp: _Stamp
-    weight_version: int | None
-    sites: dict[Site, None] = field(default_factory=dict)
+    weight_version: int | None = None  # when a backward last added to the gradient
+    sites: dict[Site, None] = field(default_factory=dict)  # those backwards, until it is cleared
 
 
-class FlowLog:
-    """The flows of the checks on one thread."""
+@dataclass(eq=False)
+class Wait:
+    """Some parameters that should get a gradient. The ledger strikes each off as it gets one."""
+
+    parameters: int = 0
+
+
+class Ledger:
+    """That of the checks on one thread."""
 
     def __init__(self, namespaces: Callable[[], Sequence[Namespace]]) -> None:
         self.parameters = ParameterIndex()
+        self.namespaces = namespaces
         self.recent: deque[Call] = deque(maxlen=RECENT)  # the latest backwards and steps
-        self._namespaces = namespaces
+        self.waits: set[Wait] = set()
         self._backwards: dict[Site, _Line] = {}
         self._steps: dict[Site, _Line] = {}
-        self._gradients: dict[int, _Gradient] = {}
+        self._accounts: dict[int, _Account] = {}
         self._zeroed: set[int] = set()  # the ids of storages, since the latest backward
         self._unfamiliar = 0  # lines that are in their first runs
         self._waited = 0
+        self._is_keeping_all = False
         self._running: _Line | None = None
-        self._before: dict[int, _Stamp] = {}
+
+    def wait_for(self, leaves: Iterable[Tensor], wait: Wait) -> None:
+        for leaf in leaves:
+            number = self.parameters.number(leaf)
+            self._look(number, leaf)
+            wait.parameters |= 1 << number
+        if wait.parameters:
+            self.waits.add(wait)
+
+    def look_at_awaited(self) -> None:
+        for wait in list(self.waits):
+            for number in numbers_in(wait.parameters):
+                if (leaf := self.parameters.get(number)) is not None:
+                    self._look(number, leaf)
+            if not wait.parameters:
+                self.waits.discard(wait)
 
     def begin_backward(self, call: Call, roots: list[Node], *, to_every_leaf: bool) -> None:
         """An outermost backward is about to add to `.grad`s."""
         self._running = self._count_run(self._backwards, call)
         if self._running is None:
             return
-        self._forget_cleared()
-        self._before = {number: _stamp(leaf) for number, leaf in self.parameters.alive()}
+        for number, leaf in self._alive().items():
+            account = self._accounts[number]
+            if account.sites and version_or_none(leaf) != account.weight_version:
+                self._mark_used(number)  # by an update that is no optimizer's
+            self._look(number, leaf)
         self.add_graph(roots, to_every_leaf=to_every_leaf)
 
     def add_graph(self, roots: list[Node], *, to_every_leaf: bool) -> None:
@@ -84,7 +112,8 @@ class FlowLog:
             return
         for leaf in reversed(graph.leaves_behind(roots)):
             number = self.parameters.number(leaf)
-            self._before.setdefault(number, _stamp(leaf))
+            if number not in self._accounts:
+                self._look(number, leaf)
             if to_every_leaf:
                 line.parameters.add(number)
 
@@ -93,22 +122,22 @@ class FlowLog:
         self._zeroed.clear()
         line, self._running = self._running, None
         if line is None:
+            self.look_at_awaited()
             return
-        for number, leaf in self.parameters.alive():
-            stamp = _stamp(leaf)
-            if stamp is not None and stamp != self._before.get(number, stamp):
+        alive = self._alive()
+        for number, leaf in alive.items():
+            if self._has_new_gradient(number, leaf):
                 line.parameters.add(number)
-                gradient = self._gradients.setdefault(number, _Gradient(None, None))
-                gradient.stamp = stamp
-                gradient.weight_version = version_or_none(leaf)
-                gradient.sites[call.site] = None
+                self._accounts[number].weight_version = version_or_none(leaf)
+                self._accounts[number].sites[call.site] = None
         if line.runs == 1:  # a reentrant checkpoint makes leaves of its inputs, which are gone now
-            line.parameters &= {number for number, _ in self.parameters.alive()}
+            line.parameters &= alive.keys()
         self.name_new()
 
     def after_step(self, call: Call, optimizer: torch.optim.Optimizer) -> None:
         if not self.recent or self.recent[-1].site is not call.site:
             self.recent.append(call)
+        self.look_at_awaited()
         line = self._count_run(self._steps, call)
         if line is None:
             return
@@ -116,20 +145,16 @@ class FlowLog:
             if not leaf.requires_grad:
                 continue
             number = self.parameters.number(leaf)
-            if leaf.grad is None:
-                continue
-            line.parameters.add(number)
-            gradient = self._gradients.get(number)
-            if gradient and self._is_cleared(leaf, gradient.stamp):
-                self._forget(number)
-            elif gradient:
-                line.uses.update(gradient.sites)
+            self._look(number, leaf)
+            if leaf.grad is not None:
+                line.parameters.add(number)
+                line.uses.update(self._accounts[number].sites)
                 self._mark_used(number)
         self.name_new()
 
     def note_zeroed(self, targets: Sequence[Tensor]) -> None:
         """Where values cannot be read for free, this is how a `.grad` is seen to be cleared."""
-        if self._gradients:
+        if self._is_keeping_all:
             self._zeroed.update(id(storage_of(each)) for each in targets)
 
     def flows(self, since: int) -> Flows:
@@ -164,40 +189,54 @@ class FlowLog:
         is_looked_at = (self._unfamiliar or not self._steps) and self._waited <= MAX_WAIT
         if line.runs == FIRST_RUNS:
             self._unfamiliar -= 1
-        if not is_looked_at:
-            self._gradients.clear()
-            return None
-        return line
+        if self._is_keeping_all and not is_looked_at:
+            for account in self._accounts.values():
+                account.sites.clear()
+        self._is_keeping_all = bool(is_looked_at)
+        return line if is_looked_at else None
 
-    def _forget_cleared(self) -> None:
-        for number, gradient in list(self._gradients.items()):
-            leaf = self.parameters.get(number)
-            if leaf is not None and version_or_none(leaf) != gradient.weight_version:
-                self._mark_used(number)  # by an update that is no optimizer's
-            if leaf is None or self._is_cleared(leaf, gradient.stamp):
-                self._forget(number)
+    def _alive(self) -> dict[int, Tensor]:
+        """The leaves that have an account. Those of the dead are closed."""
+        alive = {number: x for number, x in self.parameters.alive() if number in self._accounts}
+        self._accounts = {number: self._accounts[number] for number in alive}
+        return alive
 
-    def _is_cleared(self, leaf: Tensor, stamp: _Stamp) -> bool:
-        now = _stamp(leaf)
-        if now is None or leaf.grad is None:
+    def _has_new_gradient(self, number: int, leaf: Tensor) -> bool:
+        """Whether its `.grad` has been set or written to since the last look."""
+        stamp = _stamp(leaf)
+        account = self._accounts.setdefault(number, _Account(stamp))
+        before, account.stamp = account.stamp, stamp
+        if stamp is None or stamp == before:
+            return False
+        for wait in self.waits:
+            wait.parameters &= ~(1 << number)
+        return True
+
+    def _look(self, number: int, leaf: Tensor) -> None:
+        """Between backwards, where a change to a `.grad` can be its clearing."""
+        has_changed = self._has_new_gradient(number, leaf)
+        sites = self._accounts[number].sites
+        if sites and self._is_cleared(leaf, has_changed):
+            for site in sites:
+                self._backwards[site].cleared.add(number)
+            sites.clear()
+
+    def _is_cleared(self, leaf: Tensor, has_changed: bool) -> bool:
+        if not leaf.is_leaf or leaf.grad is None:
             return True
-        if now != stamp and values.is_free_to_read(leaf.grad):
+        if has_changed and values.is_free_to_read(leaf.grad):
             return values.is_all_zero(leaf.grad)
         storage = storage_of(leaf.grad)
         return storage is not None and id(storage) in self._zeroed
 
-    def _forget(self, number: int) -> None:
-        for site in self._gradients.pop(number).sites:
-            self._backwards[site].cleared.add(number)
-
     def _mark_used(self, number: int) -> None:
-        for site in self._gradients[number].sites:
+        for site in self._accounts[number].sites:
             self._backwards[site].used.add(number)
 
     def name_new(self) -> None:
         """Now, since the function that has the model may have returned by the end."""
         if self.parameters.has_new:
-            self.parameters.name_new(self._namespaces())
+            self.parameters.name_new(self.namespaces())
 
 
 def _stamp(leaf: Tensor) -> _Stamp:
