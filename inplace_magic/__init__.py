@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from inplace_magic.own_faults import UnsupportedTorch
+from inplace_magic.errors import UnsupportedTorch
 from inplace_magic.report import Report, ReportError
 
 if TYPE_CHECKING:

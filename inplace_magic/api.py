@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from inplace_magic.options import Options
 from inplace_magic.report import Report
-from inplace_magic.watcher import Watcher, remembered_report
+from inplace_magic.run.watcher import Watcher, remembered_report
 
 
 def check(

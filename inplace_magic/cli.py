@@ -12,20 +12,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inplace_magic.bad_file import BadFile
+from inplace_magic.errors import BadFile, UnsupportedTorch
 from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
-from inplace_magic.output import terminal
-from inplace_magic.output.announcer import Announcer
-from inplace_magic.output.baseline import read_baseline
-from inplace_magic.output.diff import print_patch
-from inplace_magic.output.files import ReportFiles, add_file_flags
-from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs import loading, termination
-from inplace_magic.programs.loading import Command
-from inplace_magic.programs.program import Program
-from inplace_magic.programs.spawned import ChildChecks, ChildReports
 from inplace_magic.report import Report
-from inplace_magic.watcher import Watcher
+from inplace_magic.run import script, terminal, termination
+from inplace_magic.run.files import ReportFiles, add_file_flags, read_baseline
+from inplace_magic.run.patch import print_patch
+from inplace_magic.run.program import Program
+from inplace_magic.run.script import Command
+from inplace_magic.run.spawned import ChildChecks, ChildReports
+from inplace_magic.run.terminal import Announcer
+from inplace_magic.run.watcher import Watcher
 
 FOUND_ERROR, WRONG_CALL = 1, 2
 KILLED = 128  # plus the signal's number, as a shell has it
@@ -46,8 +43,8 @@ examples:
   torchrun --nproc-per-node 2 -m inplace_magic --json report.json train.py
 
 exit status: 1 with an error finding, 2 for a wrong call, otherwise the program's own
-limits: {loading.LARGEST_SCRIPT // loading.MEGABYTE} MB for a script, \
-{loading.LARGEST_NOTEBOOK // loading.MEGABYTE} MB for a notebook"""
+limits: {script.LARGEST_SCRIPT // script.MEGABYTE} MB for a script, \
+{script.LARGEST_NOTEBOOK // script.MEGABYTE} MB for a notebook"""
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,24 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
 from inplace_magic import magic_flags
-from inplace_magic.code import cells
-from inplace_magic.code.cell_history import History
-from inplace_magic.code.cell_text import BEGIN, END, MAGIC, unwrap
-from inplace_magic.diagnose.failed_cells import FailedCells
-from inplace_magic.diagnose.older_runs import OlderRuns
+from inplace_magic.errors import UnsupportedTorch
 from inplace_magic.magic_flags import MagicFlags
-from inplace_magic.output import selection, terminal
-from inplace_magic.output.announcer import announce_silent_fault
-from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs.cell import run_body
 from inplace_magic.report import Report
-from inplace_magic.tracebacks.shell import ShortTracebacks
-from inplace_magic.watcher import VerifiableWatcher, is_autograd_error, remember, remembered_report
+from inplace_magic.reporting.comparison import FailedCells
+from inplace_magic.reporting.older_runs import OlderRuns
+from inplace_magic.run import terminal
+from inplace_magic.run.program import run_body
+from inplace_magic.run.terminal import announce_silent_fault
+from inplace_magic.run.tracebacks import ShortTracebacks
+from inplace_magic.run.watcher import (
+    VerifiableWatcher,
+    is_autograd_error,
+    remember,
+    remembered_report,
+)
+from inplace_magic.source import cells
+from inplace_magic.source.cell_history import History
+from inplace_magic.source.cell_text import BEGIN, END, MAGIC, unwrap
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 
@@ -112,9 +117,9 @@ class CellCheck:
     def _show_what_matters(self, report: Report, automatic: bool) -> None:
         if automatic:
             if report.errors or report.warnings:
-                self._show(selection.errors_only(report))
+                self._show(terminal.errors_only(report))
             return
-        report, old_graphs = selection.without_old_graphs(report)
+        report, old_graphs = terminal.without_old_graphs(report)
         has_findings = bool(report.findings or report.warnings or report.inconclusive)
         if old_graphs and not (has_findings or report.notes or report.accepted):
             same = f", and {report.comparison}" if report.comparison else ""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from inplace_magic.bad_file import BadFile
+from inplace_magic.errors import BadFile
 from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
-from inplace_magic.output.files import ReportFiles, add_file_flags
+from inplace_magic.run.files import ReportFiles, add_file_flags
 
 DESCRIPTION = """\
 Run the cell, and name the line whose in-place write breaks its backward pass.

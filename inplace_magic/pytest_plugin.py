@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from inplace_magic.errors import UnsupportedTorch
 from inplace_magic.options import ALLOW_EFFECTS, KEYWORDS, Options, add_flags
-from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
 from inplace_magic.quantities import counted
 from inplace_magic.report import Report
+from inplace_magic.run.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
 
 if TYPE_CHECKING:
-    from inplace_magic.watcher import VerifiableWatcher
+    from inplace_magic.run.watcher import VerifiableWatcher
 
 TITLE = "autograd-check"
 FLAG_PREFIX = "autograd-check-"
@@ -58,7 +58,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if not _is_checked(item):
         yield
         return
-    from inplace_magic.watcher import VerifiableWatcher
+    from inplace_magic.run.watcher import VerifiableWatcher
 
     watcher = VerifiableWatcher(
         _options(item), boundary=boundary_of(item), namespace=namespace_of(item)

@@ -2,15 +2,13 @@
 
 The map. Each part imports only from those below it.
 
-    check.py, inspection.py   start and stop a check; draw the graph behind any tensor
+    check.py                  starts and stops a check, and draws the graph behind any tensor
     intercept/                where torch calls us: the function mode, the hooks, the engine
     monitor.py                what nested checks share, and the list of detectors
     detectors/                one for each way that a fault is found, with its own state
     open_checks.py            hands what is found to each running check
-    tasks.py                  which of those checks belong to the running asyncio task
     fault_log.py              one check's faults, and the evidence that it owns
-    incident.py               a fault as it is met
-    training/                 who learns from what, what cut a gradient off, and a loop's snapshot
+    learning/                 the ledger of parameters, what cut a gradient off, and a snapshot
     evidence/                 lines, names, holders and the graph: worked out only after a fault
     saved/                    records of saved tensors, their copies, and the write log
     calls/                    which line made which node, and which backwards ran
@@ -42,25 +40,25 @@ The glossary.
     fault       the same as plain data, with its lines and names
 """
 
-from inplace_magic.capture.check import Check
+from inplace_magic.capture.check import Check, is_checking, leaves_behind, named_tensors, trace_of
 from inplace_magic.capture.evidence.variables import SHELL_NAMES
-from inplace_magic.capture.inspection import is_checking, leaves_behind, named_tensors, trace_of
 from inplace_magic.capture.saved.values import memory_of
-from inplace_magic.capture.torch_api.dropout import dropout_drawn_alike
-from inplace_magic.capture.torch_api.engine import EndedBackward, backwards_observed
+from inplace_magic.capture.torch_api.distributed import rank_observed, spawned_through
 from inplace_magic.capture.torch_api.messages import is_autograd_error
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.outside import (
+from inplace_magic.capture.torch_api.patches import Attribute, Patches
+from inplace_magic.capture.torch_api.reruns import (
     MAP_FILE,
     PATH_READERS,
     PATH_WRITERS,
     RENDEZVOUS,
+    EndedBackward,
+    backwards_observed,
     compiling_without_workers,
+    dropout_drawn_alike,
     kept_iterator,
 )
-from inplace_magic.capture.torch_api.patches import Patches, Target
-from inplace_magic.capture.torch_api.plain_values import plain_values
-from inplace_magic.capture.torch_api.spawning import rank_observed, spawned_through
+from inplace_magic.capture.torch_api.tensors import plain_values
 
 __all__ = [
     "MAP_FILE",
@@ -68,10 +66,10 @@ __all__ = [
     "PATH_WRITERS",
     "RENDEZVOUS",
     "SHELL_NAMES",
+    "Attribute",
     "Check",
     "EndedBackward",
     "Patches",
-    "Target",
     "backwards_observed",
     "compiling_without_workers",
     "dropout_drawn_alike",

@@ -1,25 +1,29 @@
-"""Starts and stops one check, and leaves torch as it found it."""
+"""Starts and stops one check, which leaves torch as it found it, and looks at graphs on request."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import CodeType
 
 import torch
+from torch import Tensor
 
 from inplace_magic.capture import safety
-from inplace_magic.capture.calls import bookmarks
-from inplace_magic.capture.calls.journal import Journal
-from inplace_magic.capture.evidence.variables import Namespace
+from inplace_magic.capture.calls import graph, stack
+from inplace_magic.capture.calls.graph import Journal
+from inplace_magic.capture.evidence.graph_builder import GraphBuilder
+from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
-from inplace_magic.capture.intercept import listening, packing, steps
+from inplace_magic.capture.intercept import listening, packing
 from inplace_magic.capture.intercept.mode import Mode
 from inplace_magic.capture.intercept.replacements import PATCHES
-from inplace_magic.capture.monitor import Monitor, this_thread
-from inplace_magic.capture.saved.replays import inside
-from inplace_magic.capture.torch_api import modes
+from inplace_magic.capture.monitor import Monitor, current_monitor, this_thread
+from inplace_magic.capture.saved.reads import inside
+from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api.modes import overrides_disabled
 from inplace_magic.options import Options
 from inplace_magic.trace import Trace
 
@@ -61,7 +65,7 @@ class Check:
         if monitor.mode is None:
             this_thread.monitor = monitor
             monitor.mode = Mode(monitor)
-            monitor.step_hook = steps.listen(monitor)
+            monitor.step_hook = listening.listen(monitor)
             monitor.registration_hooks = listening.hear_of_replacements(monitor)
             modes.push_mode(monitor.mode)
         self._first_look()
@@ -128,7 +132,7 @@ def _shut_down(monitor: Monitor) -> None:
         monitor.step_hook.remove()
     for hook in monitor.registration_hooks:
         hook.remove()
-    bookmarks.remove_all()
+    stack.remove_all()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
     monitor.follower.close()
@@ -150,3 +154,29 @@ def _leave_the_check_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_the_check_in_child)
+
+
+def is_checking() -> bool:
+    """Whether a check is running on this thread."""
+    return current_monitor() is not None
+
+
+def trace_of(tensor: Tensor) -> Trace:
+    """The graph behind a tensor, with lines wherever a check recorded them."""
+    monitor = current_monitor()
+    journal = monitor.calls.journal if monitor else None
+    builder = GraphBuilder()
+    with overrides_disabled():
+        root = tensor.grad_fn or nodes.leaf_node(tensor)
+        builder.add_graph([root], journal, Names(visible_namespaces(None, libraries=False)))
+    return Trace(graph=builder.build(), documents=builder.documents)
+
+
+def leaves_behind(outputs: Iterable[object]) -> list[Tensor]:
+    """The leaves that a backward from these tensors or gradient edges reaches."""
+    return graph.leaves_behind(map(nodes.node_of, outputs))
+
+
+def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:
+    """The tensors in these variables, and in their containers and modules."""
+    return [(str(name), tensor) for name, tensor in Names([namespace]).tensors]

@@ -1,33 +1,35 @@
-"""What one check owns: its faults, and the evidence for them."""
+"""What one check owns: its faults, from the moment that they are met, and the evidence for them."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import os
 import textwrap
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
+from inplace_magic.capture.calls.graph import NodeCalls
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import tick
+from inplace_magic.capture.calls.sites import Call, Instruction, tick
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.evidence.graph_builder import GraphBuilder
+from inplace_magic.capture.evidence.graph_builder import GraphBuilder, has_spoiled_tensor
 from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.saved_tensors import has_spoiled_tensor
 from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
 from inplace_magic.capture.evidence.write_contexts import WriteContexts
-from inplace_magic.capture.incident import Incident, IncidentKey
+from inplace_magic.capture.learning import snapshot
+from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.saved.records import Saver
 from inplace_magic.capture.torch_api.modes import has_compiled
 from inplace_magic.capture.torch_api.nodes import Node, node_number
-from inplace_magic.capture.training import snapshot
-from inplace_magic.capture.training.ledger import Ledger
 from inplace_magic.options import Options
+from inplace_magic.report import Severity
 from inplace_magic.trace import Fault, FreedGraph, Overwritten, TorchCall, Trace
 
 # Gets a trace of each silent fault alone, when it is first met. Nothing else would stop the run.
@@ -37,6 +39,54 @@ MAX_FAULTS = 200  # distinct ones, by their lines
 MAX_GRAPHS = 8
 MAX_UNEXPLAINED = 3
 MAX_QUOTED = 120  # characters of an error
+
+
+class IncidentKey(NamedTuple):
+    """Equal for the same fault, met again."""
+
+    kind: type[Incident]
+    severity: Severity
+    saved_at: Instruction | None
+    slot: str | None
+    culprits: frozenset[Instruction]
+
+
+@dataclass(kw_only=True)
+class Incident(abc.ABC):
+    """Cheap to make, since a fault can come back on every iteration. It may hold tensors."""
+
+    severity: Severity = "error"
+    saver: Saver = field(default_factory=Saver)
+    backward: Call | None = None  # the one that met it. For a latent one, the one that would have
+
+    @property
+    @abc.abstractmethod
+    def culprits(self) -> Sequence[Call]:
+        """The calls that are to blame."""
+
+    @abc.abstractmethod
+    def to_fault(self, evidence: Evidence) -> Fault:
+        """Work out the plain data for the trace. This is asked once for each `key`."""
+
+    def added_to(self, fault: Fault) -> Fault:
+        """The fault of an earlier incident with the same `key`, with what this one adds."""
+        return fault
+
+    def also_broken(self, behind: NodeCalls) -> set[Node]:
+        """The other nodes in its backward's graph that have the same fault, if it can tell."""
+        return set()
+
+    @property
+    def occasion(self) -> Hashable:
+        """Equal for the incidents that one run of the user's line has caused."""
+        call = self.culprits[0] if self.culprits else self.backward
+        return None if call is None else call.run_of_line
+
+    @property
+    def key(self) -> IncidentKey:
+        saved_at = self.saver.call.site.instruction if self.saver.call else None
+        culprits = frozenset(call.site.instruction for call in self.culprits)
+        return IncidentKey(type(self), self.severity, saved_at, self.saver.slot, culprits)
 
 
 @dataclass

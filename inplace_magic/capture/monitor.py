@@ -18,8 +18,7 @@ from inplace_magic.capture.calls.sites import tick
 from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.changed_reads import ChangedReads
 from inplace_magic.capture.detectors.changed_values import ChangedValues
-from inplace_magic.capture.detectors.collectives import Collectives
-from inplace_magic.capture.detectors.dropped_hooks import DroppedHooks
+from inplace_magic.capture.detectors.distributed import Collectives, DroppedHooks
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
 from inplace_magic.capture.detectors.missing_gradient import MissingGradient
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
@@ -31,15 +30,15 @@ from inplace_magic.capture.detectors.unmarked_writes import UnmarkedWrites
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
 from inplace_magic.capture.evidence.variables import Namespace, own_namespaces
 from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.learning.follower import Follower
+from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.saved.records import SavedRecord
-from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
-from inplace_magic.capture.training.cuts.follower import Follower
-from inplace_magic.capture.training.ledger import Ledger
 
 DETECTORS = (
     StaleVersion,

@@ -10,7 +10,7 @@ from types import CodeType, TracebackType
 from typing import ParamSpec, TypeVar
 
 from inplace_magic.capture.torch_api.modes import never_compile, overrides_disabled
-from inplace_magic.own_faults import own_fault_note
+from inplace_magic.errors import own_fault_note
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

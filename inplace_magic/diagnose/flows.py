@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 
-from inplace_magic.code.source import Document, Place
 from inplace_magic.quantities import counted, listed
 from inplace_magic.report import BackwardLine, LineFlows, StepLine
+from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import Flows
 
 SourceLine = tuple[str, int]  # a document's key, and a line in it

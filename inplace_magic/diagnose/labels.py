@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from inplace_magic.code import syntax
-from inplace_magic.code.source import Document, Place
-from inplace_magic.diagnose.aliases import Link
-from inplace_magic.diagnose.places import shown_place
+from inplace_magic.diagnose.frames import shown_place
+from inplace_magic.diagnose.variables import Link
 from inplace_magic.report import Label, Moment, StackEntry
+from inplace_magic.source import syntax
+from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
 from inplace_magic.traits import CULPRIT_ROLES
 

@@ -6,10 +6,10 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inplace_magic.code import flow, syntax
-from inplace_magic.code.bindings import Scope
-from inplace_magic.code.paths import AccessPath
-from inplace_magic.code.source import Document
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.bindings import Scope
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import Holder, Refusal, TensorFacts, TorchCall, Write, WriteContext
 
 

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inplace_magic.output.stored import read_report
 from inplace_magic.render.html import mime_bundle
 from inplace_magic.report import Report, ReportError
+from inplace_magic.run.files import read_report
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from inplace_magic.diagnose.older_runs import OlderRuns
     from inplace_magic.explorer.widget import Explorer
+    from inplace_magic.reporting.older_runs import OlderRuns
 
 __all__ = ["explore", "show"]
 
@@ -65,7 +65,7 @@ def _as_report(subject: object) -> Report:
         return _read(Path(subject))
     # Whoever has a tensor has imported torch, and opening a saved report should not have to.
     if "torch" in sys.modules and isinstance(subject, sys.modules["torch"].Tensor):
-        from inplace_magic.watcher import report_of
+        from inplace_magic.run.watcher import report_of
 
         if not subject.requires_grad:
             raise ValueError("this tensor has no graph to explore, since it does not require grad")

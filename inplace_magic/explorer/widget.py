@@ -11,15 +11,15 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from inplace_magic.code.cells import running_cell_id
-from inplace_magic.diagnose.older_runs import OlderRuns
 from inplace_magic.render import assets
 from inplace_magic.render.excerpts import for_storing
 from inplace_magic.render.graph.view import Request
 from inplace_magic.render.html import static_bundle
 from inplace_magic.render.payload.builder import PayloadBuilder, pack
-from inplace_magic.render.payload.places import Payload
+from inplace_magic.render.payload.findings import Payload
 from inplace_magic.report import Report, ReportError
+from inplace_magic.reporting.older_runs import OlderRuns
+from inplace_magic.source.cells import running_cell_id
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 

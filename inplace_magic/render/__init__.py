@@ -8,7 +8,6 @@ web/       templates, CSS, and ES modules, which are joined when loaded: there i
 assets.py  reads `web/`
 diff.py    edits, applied to a text or shown as a diff
 excerpts.py  the source lines that may be stored
-links.py   the links that VS Code follows to a line
 
 The widget that answers the front end's requests is in `explorer/`. `.ci/lint-js` lints and
 type-checks `web/`, and `.ci/lint-js --write` formats it. The tests in `tests/explorer/` need

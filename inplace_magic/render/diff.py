@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from inplace_magic.code.source import split_lines
 from inplace_magic.report import Edit, Fix, Report
+from inplace_magic.source.lookup import split_lines
 
 MOST_CONTEXT = 3  # unchanged lines between two edits that are shown, to keep them in one hunk
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from inplace_magic.code.source import Document, split_lines
 from inplace_magic.report import Finding, Report, Source
+from inplace_magic.source.lookup import Document, split_lines
 
 CONTEXT = 2  # lines before and after a label or an edit
 

@@ -6,14 +6,13 @@ import base64
 from typing import NamedTuple
 
 from inplace_magic.render import assets
-from inplace_magic.render.graph.dot import layout_dot
-from inplace_magic.render.graph.layout import LayoutError, lay_out
-from inplace_magic.render.graph.marks import STEP_ROLES
+from inplace_magic.render.graph.folding import STEP_ROLES
+from inplace_magic.render.graph.layout import LayoutError, lay_out, layout_dot
 from inplace_magic.render.graph.svg import draw, width_of
 from inplace_magic.render.graph.view import Request, Viewer
-from inplace_magic.render.links import editor_link
-from inplace_magic.render.payload import offline
+from inplace_magic.render.payload import builder
 from inplace_magic.render.payload.builder import PayloadBuilder, pack
+from inplace_magic.render.payload.findings import editor_link
 from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
@@ -61,7 +60,7 @@ def static_bundle(
 def render_page(report: Report) -> str:
     """One self-contained file, which needs neither a kernel nor the network."""
     payloads = PayloadBuilder(report)
-    scenes = offline.scenes(payloads)
+    scenes = builder.scenes(payloads)
     data = {
         "summary": payloads.summary(),
         "scene": scenes[0],
@@ -70,7 +69,7 @@ def render_page(report: Report) -> str:
         "index": payloads.index(),
         "packedJson": pack(report.to_dict()),
         "pictureStyle": assets.picture_style(),
-        "mostFolds": offline.MOST_FOLDS,
+        "mostFolds": builder.MOST_FOLDS,
     }
     return assets.template("page.html").render(
         text=render_text(report), data=data, style=assets.style(), script=assets.script("page.js")

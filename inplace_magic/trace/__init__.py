@@ -4,19 +4,32 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from inplace_magic.code.source import Document
 from inplace_magic.options import Options
 from inplace_magic.report import Graph
-from inplace_magic.trace.calls import CalledModule, Iteration, TorchCall, TorchPart
-from inplace_magic.trace.cuts import Cut, Items, Symptom, Way
+from inplace_magic.source.lookup import Document
+from inplace_magic.trace.calls import (
+    MODULE_HOOKS,
+    UNNAMED,
+    CalledModule,
+    Holder,
+    Iteration,
+    Operands,
+    Passes,
+    TorchCall,
+    TorchPart,
+    Write,
+    WriteContext,
+)
 from inplace_magic.trace.faults import (
     DIFFERENTIABLE_COLLECTIVES,
     LARGEST_ERROR,
     BaseFault,
+    Cut,
     DroppedHook,
     Fault,
     FreedGraph,
     Harm,
+    Items,
     LeafWrite,
     NoGradient,
     OlderGraph,
@@ -26,9 +39,11 @@ from inplace_magic.trace.faults import (
     SavedMutated,
     Saving,
     SilentWrite,
+    Symptom,
     TensorFacts,
     UnsavedWrite,
     ViewWrite,
+    Way,
 )
 from inplace_magic.trace.training import (
     BackwardFlow,
@@ -43,15 +58,6 @@ from inplace_magic.trace.training import (
     TensorValue,
     Value,
     Values,
-)
-from inplace_magic.trace.writes import (
-    MODULE_HOOKS,
-    UNNAMED,
-    Holder,
-    Operands,
-    Passes,
-    Write,
-    WriteContext,
 )
 
 __all__ = [

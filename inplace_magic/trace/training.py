@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from inplace_magic.code.paths import AccessPath
-from inplace_magic.code.source import Place
+from inplace_magic.source.lookup import Place
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace.calls import TorchCall
 
 Parameters = frozenset[int]

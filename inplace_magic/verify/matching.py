@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from inplace_magic.quantities import counted, first
-from inplace_magic.report import Fix
-from inplace_magic.verify.origins import Edits
+from inplace_magic.report import Finding, Fix, Report
+from inplace_magic.verify.origins import Edits, TextLine, lines_before
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Difference, RunResult, Unverifiable
 
@@ -125,3 +125,47 @@ def _other_ending(result: RunResult, rerunner: Rerunner) -> str | None:
     if result.backwards > true.backwards:
         return f"runs more than {counted(true.backwards, 'backward')}"
     return f"runs {counted(result.backwards, 'backward')}, and not {true.backwards:,}"
+
+
+@dataclass(frozen=True)
+class BlamedLines:
+    """One finding, among the errors of the reference run."""
+
+    same: tuple[Finding, ...]  # empty if it did not come back
+    others: tuple[Finding, ...]
+    own_lines: frozenset[TextLine]
+    other_lines: frozenset[TextLine]
+
+    @classmethod
+    def of(cls, finding: Finding, report: Report, reference: Report) -> BlamedLines:
+        own = blamed_lines(finding, report)
+        lines = [blamed_lines(each, reference) for each in reference.errors]
+        # The reference goes further than a run that raised, so it can blame more lines for it.
+        matching = [each for each in lines if own and each == own]
+        if not matching:
+            matching = [each for each in lines if each & own]
+        same, others = [], []
+        for error, its_lines in zip(reference.errors, lines, strict=True):
+            if its_lines in matching:
+                same.append(error)
+            else:
+                others.append(error)
+        other_lines = frozenset().union(*(each for each in lines if each not in matching))
+        return cls(tuple(same), tuple(others), own.union(*matching), other_lines)
+
+    def lines_of(self, edited: Report, edits: Edits) -> list[tuple[Finding, frozenset[TextLine]]]:
+        """Each error of an edited run, with the lines as written that it blames."""
+        found = []
+        for error in edited.errors:
+            before = (lines_before(line, edits) for line in blamed_lines(error, edited))
+            found.append((error, frozenset().union(*before)))
+        return found
+
+
+def blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
+    """Its writes, or else the nearest thing that it has."""
+    for role in ("write", "cut", "saved", "needed"):
+        labels = [label for label in finding.labels if label.role == role]
+        if labels:
+            break
+    return frozenset((report.sources[each.source].text.strip(), each.line) for each in labels)

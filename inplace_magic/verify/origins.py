@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.code.source import Document, Place
 from inplace_magic.render.diff import apply_edits, growth
 from inplace_magic.report import Edit, Source
+from inplace_magic.source.lookup import Document, Place
 
 # A source's text and a line in it. Its key would differ between two runs of a cell.
 TextLine = tuple[str, int]
@@ -79,7 +79,7 @@ class _EditedText:
         return any(edit.line <= last and call.lineno <= edit.end_line for edit in self.edits)
 
 
-class Origins:
+class Counterparts:
     """A line that no edit wrote has only shifted. Any other is known by its loss or optimizer."""
 
     def __init__(self, edits: Edits, trees: Mapping[str, ast.Module]) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inplace_magic.options import Options
-from inplace_magic.programs.failure import Failure
 from inplace_magic.report import Report
 from inplace_magic.reporting import UnprovenFixes
+from inplace_magic.run.program import Failure
 from inplace_magic.trace import Trace
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.sandbox.workspace import Scratch

@@ -11,8 +11,8 @@ from inplace_magic.quantities import counted, first
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.verify import structural
-from inplace_magic.verify.blame import Blame
 from inplace_magic.verify.matching import (
+    BlamedLines,
     Verdict,
     describe,
     differences_in,
@@ -183,11 +183,11 @@ class FixJudge:
             require_same_side_values(result, edits, self._rerunner)
         return verdict
 
-    def _blame(self, finding: Finding) -> Blame:
+    def _blame(self, finding: Finding) -> BlamedLines:
         """Raises `Unverifiable` unless the reference run has met this fault."""
         true = self._rerunner.reference
         assert true.report is not None
-        blame = Blame.of(finding, self._report, true.report)
+        blame = BlamedLines.of(finding, self._report, true.report)
         if blame.same:
             return blame
         if finding.severity == "latent":
@@ -201,7 +201,7 @@ class FixJudge:
             reason += f", for {counted(true.backwards, 'backward')}"
         raise Unverifiable(reason)
 
-    def _by_values(self, edits: Edits, blame: Blame) -> tuple[Verdict, RunResult]:
+    def _by_values(self, edits: Edits, blame: BlamedLines) -> tuple[Verdict, RunResult]:
         """The verdict, and the edited run that it rests on."""
         true = self._rerunner.reference
         assert true.report is not None
@@ -215,7 +215,7 @@ class FixJudge:
         result = self._rerunner.cloning(edits)
         return self._beside_other_writes(result, edits, blame), result
 
-    def _beside_other_writes(self, result: RunResult, edits: Edits, blame: Blame) -> Verdict:
+    def _beside_other_writes(self, result: RunResult, edits: Edits, blame: BlamedLines) -> Verdict:
         """Plain PyTorch would stumble over them.
 
         Cloning hides this fault as well, so the run's check has to show that it is gone.
@@ -235,7 +235,7 @@ class FixJudge:
             return replace(verdict, reason=f"{lead}, {verdict.reason}")
         return verdict
 
-    def _without_reference(self, why: str, edits: Edits, blame: Blame) -> Verdict:
+    def _without_reference(self, why: str, edits: Edits, blame: BlamedLines) -> Verdict:
         """No values can be compared, but the edit can still be seen to fail, or to run."""
         try:
             result = self._rerunner.checked(edits)

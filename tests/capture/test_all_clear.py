@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.capture.training.ledger import Ledger
+from inplace_magic.capture.learning.ledger import Ledger
 from tests.capture.helpers import checked, labelled
 
 

@@ -16,11 +16,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
-from inplace_magic.capture.calls.tracker import Tracker
+from inplace_magic.capture.calls.recorder import Tracker
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.saved import write_log
-from inplace_magic.capture.torch_api.hook_stack import top_hooks
 from inplace_magic.capture.torch_api.modes import mode_stack
+from inplace_magic.capture.torch_api.slots import top_hooks
 from tests.capture.helpers import checked, labelled, start_hooks
 
 

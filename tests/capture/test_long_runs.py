@@ -7,17 +7,17 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.capture.calls import journal
+from inplace_magic.capture.calls import graph
 from inplace_magic.capture.intercept import adopt
 from inplace_magic.capture.torch_api.slots import slots_of
-from inplace_magic.watcher import report_of
+from inplace_magic.run.watcher import report_of
 from tests.capture.helpers import checked, labelled, start_hooks
 
 
-@pytest.fixture(params=[journal.MAX_CALLS, 10], ids=["one journal", "many journals"])
+@pytest.fixture(params=[graph.MAX_CALLS, 10], ids=["one journal", "many journals"])
 def any_journal(request, monkeypatch):
     for limit in ("MAX_CALLS", "MAX_CALLS_IN_ONE_FORWARD"):
-        monkeypatch.setattr(journal, limit, request.param)
+        monkeypatch.setattr(graph, limit, request.param)
 
 
 def unroll(weight, steps):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from inplace_magic.capture.calls.tracker import Tracker
+from inplace_magic.capture.calls.recorder import Tracker
 
 PRELUDE = """\
 import asyncio, contextlib

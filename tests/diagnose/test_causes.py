@@ -5,9 +5,7 @@ from functools import partial
 
 import pytest
 
-from inplace_magic.diagnose.causes.base import TypedCause
-from inplace_magic.diagnose.causes.earlier_run import LostGradient
-from inplace_magic.diagnose.causes.graphs import (
+from inplace_magic.diagnose.graph_causes import (
     CarriedState,
     ComputedOnce,
     ConstantTarget,
@@ -16,15 +14,19 @@ from inplace_magic.diagnose.causes.graphs import (
     SharedGraph,
     StoredGraphs,
 )
-from inplace_magic.diagnose.causes.threads import OtherThread
-from inplace_magic.diagnose.causes.weights import ChangedWeight, EarlyStep, OldGraph
-from inplace_magic.diagnose.causes.writes import (
+from inplace_magic.diagnose.write_causes import (
     BufferRefresh,
+    ChangedWeight,
+    EarlyStep,
     InplaceFlag,
+    OldGraph,
     OtherSlice,
+    OtherThread,
     SameValues,
     SliceLoop,
+    TypedCause,
 )
+from inplace_magic.kinds.no_gradient import LostGradient
 from inplace_magic.trace import CalledModule, FreedGraph, OlderGraph, SavedMutated, Saving
 from tests.diagnose.traces import Program, causes_of, finding_of, path, tensor, write
 

@@ -4,9 +4,8 @@ import dataclasses
 
 import pytest
 
-from inplace_magic import reporting
-from inplace_magic.diagnose import findings, kinds
-from inplace_magic.fixes import joining
+from inplace_magic import kinds, reporting
+from inplace_magic.reporting import findings, fixes
 from inplace_magic.trace import (
     CalledModule,
     FreedGraph,
@@ -133,7 +132,7 @@ def test_a_write_that_is_refused_during_a_backward_is_not_called_a_read(is_leaf)
 
 @pytest.mark.parametrize(
     ("module", "name", "findings"),
-    [(kinds, "examine", 1), (findings, "explain", 1), (joining, "suggest", 2)],
+    [(kinds, "examine", 1), (findings, "explain", 1), (fixes, "suggest", 2)],
 )
 def test_a_fault_of_ours_is_a_note_and_spares_the_other_findings(
     monkeypatch, module, name, findings

@@ -5,14 +5,14 @@ import functools
 import itertools
 import textwrap
 
-from inplace_magic.code import syntax
-from inplace_magic.code.aliasing import Aliasing
-from inplace_magic.code.handling import of_torch
-from inplace_magic.code.paths import AccessPath
-from inplace_magic.code.source import Document, Place
-from inplace_magic.diagnose import kinds
+from inplace_magic import kinds
 from inplace_magic.report import Source, TensorInfo
 from inplace_magic.reporting import report_from
+from inplace_magic.source import syntax
+from inplace_magic.source.aliasing import Aliasing
+from inplace_magic.source.handling import of_torch
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import (
     Holder,
     Iteration,

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inplace_magic.bad_file import BadFile
-from inplace_magic.output.files import ReportFiles
-from inplace_magic.programs.notebook_file import code_cells
+from inplace_magic.errors import BadFile
 from inplace_magic.report import Report
+from inplace_magic.run.files import ReportFiles
+from inplace_magic.run.notebook import code_cells
 from tests.entry_points.helpers import notebook_json, read_report
 
 CODE = "größe = 1\ngröße += 1"

@@ -8,8 +8,8 @@ import torch
 from IPython.core.error import UsageError
 
 import inplace_magic
-from inplace_magic.code import source
 from inplace_magic.magic import POINTER
+from inplace_magic.source import lookup
 from tests.entry_points.helpers import BROKEN, REPAIRED, SILENT, labelled, read_report
 
 MAGIC = "%%autograd_check\n"
@@ -242,7 +242,7 @@ def test_only_an_unchecked_autograd_failure_gets_the_pointer(run_cell, capsys):
 def test_loading_twice_checks_once_and_unloading_leaves_nothing(shell, capsys):
     def state():
         magics = shell.magics_manager
-        lists = (*shell.events.callbacks.values(), shell.input_transformers_post, source.resolvers)
+        lists = (*shell.events.callbacks.values(), shell.input_transformers_post, lookup.resolvers)
         ours = [name for table in (*magics.magics.values(), magics.registry) for name in table]
         names = [name for name in ours if "utograd" in name]
         return [list(each) for each in lists], names, shell.showtraceback
@@ -266,7 +266,7 @@ def test_the_help_names_every_flag(run_cell, capsys):
 
 
 def test_a_fault_in_the_display_is_one_line_for_users(run_cell, monkeypatch, capsys):
-    monkeypatch.setattr("inplace_magic.output.terminal.render_text", None)
+    monkeypatch.setattr("inplace_magic.run.terminal.render_text", None)
     with pytest.raises(TypeError):
         run_cell(MAGIC + REPAIRED)
     monkeypatch.delenv("INPLACE_MAGIC_STRICT")

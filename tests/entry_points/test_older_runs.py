@@ -5,9 +5,9 @@ import re
 import pytest
 
 import inplace_magic
-from inplace_magic.code import cells
-from inplace_magic.code.cell_history import History
-from inplace_magic.diagnose.older_runs import OlderRuns
+from inplace_magic.reporting.older_runs import OlderRuns
+from inplace_magic.source import cells
+from inplace_magic.source.cell_history import History
 
 NET = """\
 class Net(torch.nn.Module):

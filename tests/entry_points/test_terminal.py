@@ -5,8 +5,8 @@ import types
 
 import rich.console
 
-from inplace_magic.output import terminal
 from inplace_magic.render.text import render_text
+from inplace_magic.run import terminal
 from tests.entry_points.helpers import SILENT
 
 

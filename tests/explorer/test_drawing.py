@@ -15,16 +15,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from inplace_magic.code.source import split_lines
 from inplace_magic.render.graph import layout
-from inplace_magic.render.graph.arrows import overwrite_curve
-from inplace_magic.render.graph.dot import export_dot, layout_dot
-from inplace_magic.render.graph.geometry import Rectangle
-from inplace_magic.render.graph.svg import draw
+from inplace_magic.render.graph.layout import export_dot, layout_dot
+from inplace_magic.render.graph.svg import Rectangle, draw, overwrite_curve
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.html import mime_bundle, render_page
-from inplace_magic.render.payload.listing import highlighted
+from inplace_magic.render.payload.details import highlighted
 from inplace_magic.report import Box, Graph, Report
+from inplace_magic.source.lookup import split_lines
 from tests.explorer.samples import op, two_faults
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)

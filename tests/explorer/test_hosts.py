@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from inplace_magic.render.links import editor_link
+from inplace_magic.render.payload.findings import editor_link
 from inplace_magic.report import Report, Source
 from tests.explorer.browser import LIVE
 from tests.explorer.cells import CALLS_HELPER, GATE, HELPER, HOLDS, REPAIRED, TWO_FAULTS

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from inplace_magic.render.graph import layout
 from inplace_magic.render.html import render_page
-from inplace_magic.render.payload import offline
+from inplace_magic.render.payload import builder
 from inplace_magic.report import Report, Source
 from tests.explorer.browser import Tab
 from tests.explorer.checks import SELECTED_LINE, action, box, exported, faint_text, in_view, line
@@ -77,7 +77,7 @@ def test_pans_and_zooms(open_page):
 
 
 def test_opens_folds_up_to_the_limit_and_then_says_so(open_page, monkeypatch):
-    monkeypatch.setattr(offline, "MOST_FOLDS", 2)
+    monkeypatch.setattr(builder, "MOST_FOLDS", 2)
     root = open_page(long_loop(1004, bad=1002))
     box(root, "1,000 × lines 3–4").dblclick()
     expect(box(root, "100 × lines 3–4")).to_have_count(10)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from inplace_magic.code import handling
+from inplace_magic.source import handling
 
 pytestmark = pytest.mark.slow
 

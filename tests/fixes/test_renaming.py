@@ -10,8 +10,8 @@ import tokenize
 import pytest
 import torch
 
-from inplace_magic.code import cells as cell_registry
-from inplace_magic.code.handling import DRAWING
+from inplace_magic.source.cells import register, unregister
+from inplace_magic.source.handling import DRAWING
 from tests.fixes import bench as benches
 from tests.fixes.bench import applied, cells_of
 from tests.fixes.test_training_edits import EDITS
@@ -78,9 +78,9 @@ def shape_of(cells):
 
 
 def diagnosis(bench, cells):
-    cell_registry.unregister()  # or the classes of the other spelling would be rivals
+    unregister()  # or the classes of the other spelling would be rivals
     bench.shell.history_manager.reset()
-    cell_registry.register(bench.shell)
+    register(bench.shell)
     report = bench.check(cells)
     return [
         (

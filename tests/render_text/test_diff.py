@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inplace_magic.programs.notebook_file import edit_notebook
 from inplace_magic.render.diff import (
     apply_edits,
     chosen_edits,
@@ -14,6 +13,7 @@ from inplace_magic.render.diff import (
     shown_diff,
 )
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
+from inplace_magic.run.notebook import edit_notebook
 from tests.entry_points.helpers import notebook_json
 
 TEXT = "a = 1\nb += 'é'\nc = 3"

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 
 import inplace_magic
 from inplace_magic import Report
-from inplace_magic.bad_file import BadFile
-from inplace_magic.output import stored
-from inplace_magic.output.baseline import read_baseline
-from inplace_magic.output.files import ReportFiles
+from inplace_magic.errors import BadFile
 from inplace_magic.render.html import mime_bundle, render_page
 from inplace_magic.render.payload.builder import PayloadBuilder
 from inplace_magic.report import Edit, Finding, Fix, Label, Source
+from inplace_magic.run import files
+from inplace_magic.run.files import ReportFiles, read_baseline
 from tests.entry_points.helpers import BROKEN, REPAIRED, run, validate
 
 GAP = "\n" * 3
@@ -129,7 +128,7 @@ def test_our_own_files_are_replaced_and_named(tmp_path, capsys):
     names = str(tmp_path / "r.html"), str(tmp_path / "r.json")
     for operations in (1, 2):
         assert ReportFiles.checked(*names).write(Report(operations=operations))
-    assert stored.read_report(tmp_path / "r.json").operations == 2
+    assert files.read_report(tmp_path / "r.json").operations == 2
     said = capsys.readouterr().err
     assert all(f"wrote {name}" in said for name in names)
 

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
+from inplace_magic.verify import record, store
 from inplace_magic.verify.runs import RunResult
-from inplace_magic.verify.values import numbers, record
-from inplace_magic.verify.values.gradients import Items
+from inplace_magic.verify.store import Items
 
 
 def play(side, result, gradients, faults=()):
@@ -28,7 +28,7 @@ def differences(folder, true, other, faults=()):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.int8])
 def test_one_wrong_element_in_the_last_piece_is_found(tmp_path, dtype):
-    true = torch.ones(numbers.PIECE + 1, 3, dtype=dtype).T
+    true = torch.ones(store.PIECE + 1, 3, dtype=dtype).T
     wrong = true.clone()
     wrong[-1, -1] = 3
     (found,) = differences(tmp_path, [true, true], [true.contiguous(), wrong])

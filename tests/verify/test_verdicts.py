@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from inplace_magic.fixes import joining
 from inplace_magic.report import Edit, Fix
+from inplace_magic.reporting import fixes
 
 LEAVES = """
     torch.manual_seed(0)
@@ -41,7 +41,7 @@ def verify(run_cell, check_cell):
 @pytest.fixture
 def offer_first(monkeypatch):
     """Put an edit of the test's own ahead of those that are offered."""
-    suggest = joining.suggest
+    suggest = fixes.suggest
 
     def offer(line, text):
         def with_ours(diagnosis, trace, **keywords):
@@ -50,7 +50,7 @@ def offer_first(monkeypatch):
             others = suggest(diagnosis, trace, **keywords)
             return ours, *(dataclasses.replace(fix, removes_write=False) for fix in others)
 
-        monkeypatch.setattr(joining, "suggest", with_ours)
+        monkeypatch.setattr(fixes, "suggest", with_ours)
 
     return offer
 

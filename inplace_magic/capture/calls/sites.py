@@ -11,12 +11,11 @@ from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from inplace_magic.capture.calls import bookmarks
-from inplace_magic.capture.calls.bookmarks import FramePattern
+from inplace_magic.capture.calls import stack
 from inplace_magic.capture.calls.loops import Counts, Loop, Move, can_follow, starts_of_loops_around
-from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.calls.stack import FramePattern, outward_from
 from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
-from inplace_magic.code import source
+from inplace_magic.source import lookup
 
 LESSONS = 3  # runs of a site that must make the same nodes, before the journal takes over
 MAX_FRAMES = 150  # the innermost. Without a bound, a recursion costs the square of its depth
@@ -87,7 +86,7 @@ class Site:
         self.modules = list(map(Callee.of, called, [None, *called]))  # outermost first
         split = _frames_up_to_a_loop(patterns)
         self.inner = patterns[:split]  # compared for every call
-        self.bookmark = bookmarks.for_stack(patterns[split:])  # stands for the rest
+        self.bookmark = stack.for_stack(patterns[split:])  # stands for the rest
         return patterns
 
     def go_on_into(self, frames: list[tuple[CodeType, int]]) -> None:
@@ -125,7 +124,7 @@ class Site:
     def depth_outside_torch(self) -> int:
         """How many frames there are up to that of `instruction`."""
         for depth, (code, _) in reversed(list(enumerate(self.frames, 1))):
-            if not passes_call_on(code) and source.origin_of(code.co_filename) != "torch":
+            if not passes_call_on(code) and lookup.origin_of(code.co_filename) != "torch":
                 return depth
         return 0
 

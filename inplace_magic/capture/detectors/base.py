@@ -1,8 +1,13 @@
-"""The events that a detector can listen to. An op that only reads causes none of them."""
+"""The events that a detector can listen to, and the incidents that several detectors share.
+
+An op that only reads causes no event.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,13 +17,20 @@ from torch.optim import Optimizer
 from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.fault_log import FaultLog, Incident
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
+from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import nodes, slots
+from inplace_magic.capture.torch_api.nodes import node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
-from inplace_magic.capture.training.cuts.follower import Follower
+from inplace_magic.source.lookup import Place
+from inplace_magic.trace import DroppedHook, Fault, Harm, OlderGraph, TorchCall, UnsavedWrite
+
+FIRST_BACKWARDS = 8
 
 
 class FinishedCall(NamedTuple):
@@ -157,3 +169,104 @@ class Detector:
 
     def close(self) -> None:
         """No check needs this detector any more. Safe to repeat."""
+
+
+@dataclass(kw_only=True)
+class OverwrittenIncident(Incident):
+    """A saved tensor, and the writes that spoiled it."""
+
+    tensor: Tensor | None = None
+    writes: Sequence[LoggedWrite] = ()
+    log_overflowed: bool = False
+    true_gradient: bool = False
+
+    @property
+    def culprits(self) -> list[Call]:
+        return [write.call for write in self.writes]
+
+    def needed(self, evidence: Evidence) -> TorchCall | None:
+        # The roots of a latent fault are the user's variables, and no backward's.
+        return evidence.backward(self.backward, from_roots=self.severity == "error")
+
+    def retained_graph(self, evidence: Evidence) -> OlderGraph | None:
+        """The part of the graph that an earlier run of the same backward line has retained."""
+        if self.backward is None or self.severity != "error":
+            return None
+        node = evidence.node(self.saver.node_number)
+        if node is None:
+            return None
+        retaining = [
+            earlier.call
+            for earlier in evidence.backwards.since(node_number(node))
+            if earlier.keeps_graph
+            and earlier.call.site.instruction == self.backward.site.instruction
+        ]
+        if not retaining:
+            return None
+        latest = retaining[-1]
+        return evidence.older_graph(
+            node, lambda each: node_number(each) < latest.first_node, retained_by=latest
+        )
+
+
+@dataclass(kw_only=True)
+class UnsavedIncident(Incident):
+    """One write, and the op that it has misled."""
+
+    harm: Harm
+    write: Call
+    tensor: Tensor | None = None
+    origin: Call | None = None
+    misled: Call | None = None
+    error_size: float | None = None
+    receiver: tuple[Place, str] | None = None
+
+    @property
+    def culprits(self) -> list[Call]:
+        return [self.write]
+
+    def to_fault(self, evidence: Evidence) -> UnsavedWrite:
+        kind = DroppedHook if self.harm == "dropped-hook" else UnsavedWrite
+        return kind(
+            severity=self.severity,
+            harm=self.harm,
+            tensor=evidence.tensor(self.tensor),
+            write=evidence.write(LoggedWrite(self.write)),
+            origin=evidence.mention(self.origin),
+            misled=evidence.mention(self.misled),
+            needed=evidence.backward(self.backward),
+            error_size=self.error_size,
+            receiver=self.receiver,
+        )
+
+    def added_to(self, fault: Fault) -> Fault:
+        assert isinstance(fault, UnsavedWrite)
+        if (self.error_size or 0) > (fault.error_size or 0):
+            return dataclasses.replace(fault, error_size=self.error_size)
+        return fault
+
+
+class Trial:
+    """Stops the looks at a line that has done no harm in its first backwards.
+
+    Healthy code makes such writes in every step, and each look walks the graph or takes a copy.
+    """
+
+    def __init__(self) -> None:
+        self._backwards: Counter[Hashable] = Counter()
+        self._looked_at: set[Hashable] = set()
+        self._guilty: set[Hashable] = set()
+
+    def admits(self, line: Hashable) -> bool:
+        if self._backwards[line] >= FIRST_BACKWARDS and line not in self._guilty:
+            return False
+        self._looked_at.add(line)
+        return True
+
+    def convict(self, line: Hashable) -> None:
+        self._guilty.add(line)
+
+    def count_backward(self) -> None:
+        if self._looked_at:
+            self._backwards.update(self._looked_at)
+            self._looked_at.clear()

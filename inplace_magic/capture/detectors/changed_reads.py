@@ -11,10 +11,9 @@ from inplace_magic.capture.calls.sites import Call, Instruction
 from inplace_magic.capture.detectors.base import Detector, FinishedCall, Services
 from inplace_magic.capture.detectors.changed_values import SilentIncident
 from inplace_magic.capture.saved import values
-from inplace_magic.capture.saved.reads import Reads
+from inplace_magic.capture.saved.reads import Reads, Replay, inside
 from inplace_magic.capture.saved.records import SavedRecord, TrackedStorage, tracked_storage
-from inplace_magic.capture.saved.replays import Replay, inside
-from inplace_magic.capture.saved.values import Layout
+from inplace_magic.capture.saved.values import Strides
 from inplace_magic.capture.torch_api.nodes import next_node_number
 from inplace_magic.capture.torch_api.ops import Op, tensor_arguments, tensors_in
 from inplace_magic.capture.torch_api.tensors import is_dense
@@ -160,9 +159,9 @@ def _sees_change(record: SavedRecord, tensor: Tensor) -> bool:
     if record.original is None:
         return False
     if record.tensor is None:
-        return record.layout == Layout.of(tensor) and record.differs_from(tensor)
+        return record.layout == Strides.of(tensor) and record.differs_from(tensor)
     if not record.differs_from(record.tensor):
         return False
     if tensor is record.tensor:
         return True
-    return values.differs_within(tensor, Layout.of(record.tensor), record.original)
+    return values.differs_within(tensor, Strides.of(record.tensor), record.original)

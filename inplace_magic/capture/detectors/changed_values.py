@@ -5,25 +5,32 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors import error_size
-from inplace_magic.capture.detectors.base import Detector, Services, Use
-from inplace_magic.capture.detectors.error_size import Change, Gradients
-from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
+from inplace_magic.capture.detectors.base import Detector, OverwrittenIncident, Services, Use
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.safety import guarded
-from inplace_magic.capture.saved import unpacked
+from inplace_magic.capture.saved import reads, values
+from inplace_magic.capture.saved.reads import PackedRecord, Unpacked
 from inplace_magic.capture.saved.records import MAX_WRITES, SavedRecord
-from inplace_magic.capture.saved.weak_list import WeakList
-from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.saved.write_log import WeakList
+from inplace_magic.capture.torch_api import nodes, slots, tensors
+from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.trace import Fault, Route, SilentWrite
+
+Gradients = Sequence[Tensor | None]
+
+# A kernel that adds in a varying order differs from itself. Beyond this, that hides any error.
+MOST_NOISE = 1e-3
+TIMES_THE_NOISE = 10
 
 
 @dataclass(kw_only=True)
@@ -72,8 +79,8 @@ class _Watch:
     """A node of the running backward that may be given changed values."""
 
     hook: RemovableHandle
-    given: unpacked.Unpacked
-    met: list[tuple[Change, SilentIncident]] = field(default_factory=list)
+    given: Unpacked
+    met: list[tuple[ChangedTensor, SilentIncident]] = field(default_factory=list)
 
 
 class ChangedValues(Detector):
@@ -114,7 +121,7 @@ class ChangedValues(Detector):
         if watch is None:
             self.services.checks.report(incident)
         else:
-            watch.met.append((Change(use.packed, record.original, use.tensor), incident))
+            watch.met.append((ChangedTensor(use.packed, record.original, use.tensor), incident))
         return True
 
     def at_backward_end(self) -> None:
@@ -124,7 +131,7 @@ class ChangedValues(Detector):
         watches, self._watches = self._watches, {}
         for node, watch in watches.items():
             watch.hook.remove()
-            unpacked.stop_keeping(node)
+            reads.stop_keeping(node)
 
     def _watch_savers(self, run: EngineRun, records: list[SavedRecord]) -> None:
         savers: list[Node] = []
@@ -135,9 +142,9 @@ class ChangedValues(Detector):
             savers += run.nodes_of(record.call, record.node_number)
         running = nodes.running_node()
         for node in savers:
-            if node not in self._watches and node is not running and error_size.can_measure(node):
+            if node not in self._watches and node is not running and can_measure(node):
                 hook = node.register_hook(self._after_node)
-                self._watches[node] = _Watch(hook, unpacked.start_keeping(node))
+                self._watches[node] = _Watch(hook, reads.start_keeping(node))
 
     @guarded
     def _after_node(self, _results: Gradients, incoming: Gradients) -> None:
@@ -150,7 +157,7 @@ class ChangedValues(Detector):
         watch.given.clear()
         if not met:
             return
-        harm = error_size.harm_of([change for change, _ in met], node, incoming, given)
+        harm = harm_of([change for change, _ in met], node, incoming, given)
         for change, incident in met:
             if any(change is each for each in harm.changes):
                 incident.error_size = harm.size
@@ -161,3 +168,85 @@ def _route(record: SavedRecord) -> Route:
     if not record.writes or record.writes[0].route == "outside":
         return "outside"
     return record.route or record.writes[0].route
+
+
+class ChangedTensor(NamedTuple):
+    """One saved tensor that has changed."""
+
+    packed: object  # what its slot holds
+    old: Tensor
+    new: Tensor
+
+
+class Damage(NamedTuple):
+    """What the changes of one node do to it."""
+
+    size: float | None  # None where it could not be measured
+    changes: Sequence[ChangedTensor]  # those that have a part in it
+
+
+def can_measure(node: Node) -> bool:
+    """Whether to run it again runs none of the user's code."""
+    if not nodes.is_built_in(node):
+        return False
+    hooked = (slot for slot in slots.slots_of(node) or () if slot.hooked)
+    return all(isinstance(slot.content, PackedRecord) for slot in hooked)
+
+
+def harm_of(
+    changes: Sequence[ChangedTensor], node: Node, incoming: Gradients, given: Unpacked
+) -> Damage:
+    """Call this just after the node has run, on these gradients and saved tensors.
+
+    Before that, a kernel that writes to its own work space would spoil the real run.
+    """
+    arrived = [each for each in incoming if each is not None]
+    if not all(map(tensors.is_real, arrived)):
+        return Damage(None, changes)
+    # A backward on zeros that builds a graph is there for its own derivative, as in a JVP.
+    if torch.is_grad_enabled() and all(map(values.is_all_zero, arrived)):
+        return Damage(None, changes)
+    try:
+        return _measured(changes, node, incoming, given)
+    except (RuntimeError, TypeError, KeyError):
+        return Damage(None, changes)
+
+
+@unobserved
+def _measured(
+    changes: Sequence[ChangedTensor], node: Node, incoming: Gradients, given: Unpacked
+) -> Damage:
+    def gradients_with(applied: Sequence[ChangedTensor]) -> Gradients:
+        saved = given | {each.packed: each.old for each in changes}
+        for each in applied:
+            # A copy has the strides of the old values' copy, and so takes the same kernel.
+            copy = values.copy_of(each.new)
+            saved[each.packed] = each.new if copy is None else copy
+        try:
+            reads.substitutes.tensors = saved
+            return nodes.wanted_gradients(node, incoming)
+        finally:
+            reads.substitutes.tensors = None
+
+    true = gradients_with([])
+    size = _error(true, gradients_with(changes))
+    if not size:
+        return Damage(0.0, ())
+    noise = _error(true, gradients_with([]))
+    if noise > MOST_NOISE:
+        return Damage(None, changes)
+    if size <= TIMES_THE_NOISE * noise:
+        return Damage(0.0, ())
+    if len(changes) == 1:
+        return Damage(size, changes)
+    alone = [x for x in changes if _error(true, gradients_with([x])) > TIMES_THE_NOISE * noise]
+    return Damage(size, alone or changes)
+
+
+def _error(true: Gradients, found: Gradients) -> float:
+    """That of the worst among the node's gradients."""
+    errors = [0.0]
+    for one, other in zip(true, found, strict=True):
+        if one is not None and other is not None:
+            errors.append(values.relative_error(one, other))
+    return max(errors)

@@ -11,7 +11,7 @@ from inplace_magic.capture.calls.backwards import MAX_BACKWARDS, EngineRun
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.fault_log import Incident
 from inplace_magic.capture.saved.records import Saver
 from inplace_magic.capture.torch_api import messages
 from inplace_magic.capture.torch_api.nodes import Node, node_number

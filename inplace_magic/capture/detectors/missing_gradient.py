@@ -13,14 +13,13 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.variables import is_tensor
-from inplace_magic.capture.fault_log import FaultLog
-from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.fault_log import FaultLog, Incident
+from inplace_magic.capture.learning import losses
+from inplace_magic.capture.learning.follower import Loss
+from inplace_magic.capture.learning.losses import ForcedLosses
+from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.waiting import LostParameters, StarvedParameters
 from inplace_magic.capture.torch_api import cuts, messages
-from inplace_magic.capture.training.cuts import raised
-from inplace_magic.capture.training.cuts.follower import Loss
-from inplace_magic.capture.training.cuts.forced import ForcedLosses
-from inplace_magic.capture.training.cuts.shortfall import Shortfall
-from inplace_magic.capture.training.cuts.starved import LostParameters, StarvedParameters
 from inplace_magic.trace import NoGradient
 
 DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
@@ -105,10 +104,10 @@ class MissingGradient(Detector):
         found = []
         if messages.is_no_graph_error(error.message):
             if not all(each.requires_grad for each in outputs):
-                found = [raised.without_graph(follower, outputs, call)]
+                found = [losses.without_graph(follower, outputs, call)]
         elif messages.is_unused_error(error.message):
             follower.take_in_results(self.services.calls.journal.every_output())
-            found = raised.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
+            found = losses.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
         self._report(found)
         return bool(found)
 
@@ -122,7 +121,7 @@ class MissingGradient(Detector):
         if error is not None and messages.is_unreduced_error(error):
             parameters = cuts.unreduced_parameters(error, model)
             follower.name(model.parameters())
-            self._report(raised.unreduced(follower, parameters, follower.place("forward")))
+            self._report(losses.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
             self._distributed_forwards += 1
             if self._distributed_forwards == 1:

@@ -12,7 +12,7 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import Detector, FailedCall
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
-from inplace_magic.capture.incident import Incident
+from inplace_magic.capture.fault_log import Incident
 from inplace_magic.capture.saved.records import tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite, one_per_instruction
 from inplace_magic.capture.torch_api import messages, nodes, tensors

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple
 
 from torch import Tensor
 
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, FinishedCall, Services
-from inplace_magic.capture.detectors.unsaved import Trial, UnsavedIncident
-from inplace_magic.capture.evidence.given_gradient import Given, given_on_memory_of
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.detectors.base import (
+    Detector,
+    FinishedCall,
+    Services,
+    Trial,
+    UnsavedIncident,
+)
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
+from inplace_magic.capture.evidence.variables import locals_of
+from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import values
-from inplace_magic.capture.saved.values import Layout
-from inplace_magic.capture.torch_api import nodes, tensors
+from inplace_magic.capture.saved.values import Strides
+from inplace_magic.capture.torch_api import frames, nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
-from inplace_magic.capture.torch_api.ops import Op
+from inplace_magic.capture.torch_api.ops import Op, tensors_in
+from inplace_magic.source import lookup
+from inplace_magic.source.lookup import Place
 
 
 @dataclass
@@ -25,7 +37,7 @@ class _Written:
 
     node: Node
     storage: int  # its id
-    layout: Layout
+    layout: Strides
     given: Given
     before: Tensor
     write: Call
@@ -80,7 +92,9 @@ class SharedGradients(Detector):
         before = values.copy_of(gradient)
         if before is not None:
             storage = id(tensors.storage_of(target))
-            self._written.append(_Written(node, storage, Layout.of(gradient), given, before, write))
+            self._written.append(
+                _Written(node, storage, Strides.of(gradient), given, before, write)
+            )
 
     def _report(self) -> None:
         written, self._written = self._written, []
@@ -107,3 +121,65 @@ def _judge(run: EngineRun, written: _Written, target: Tensor) -> UnsavedIncident
         error_size=values.relative_error(written.before, now) if sharer.holds_just_that else None,
         receiver=written.given.receiver,
     )
+
+
+class Given(NamedTuple):
+    """How the engine has handed a gradient to Python code."""
+
+    result_number: int  # of the running node's op
+    receiver: tuple[Place, str] | None  # the user's function, and its parameter for the gradient
+
+
+def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | None:
+    """None unless something else holds that memory too."""
+    called = _frames_called_by_engine()
+    if not called:
+        return None
+    is_custom = called[0].f_code is frames.CUSTOM_BACKWARD
+    storage = tensors.storage_of(target)
+    variables = [list(locals_of(frame).values()) for frame in called]
+    visible = [x for x in tensors_in(variables) if tensors.storage_of(x) is storage]
+    # While a hook runs, the engine holds the gradient itself.
+    if tensors.other_holders(target, *visible) <= (0 if is_custom else 1):
+        return None
+    if is_custom:
+        numbered = list(enumerate(locals_of(called[0])["args"]))
+    else:  # its parameter may have been given a view of the gradient by now
+        candidates = [*visible, *map(tensors.base_or_self, visible)]
+        numbered = [(_result_like(each, node), each) for each in candidates]
+    for number, tensor in numbered:
+        if number >= 0 and isinstance(tensor, Tensor) and tensors.storage_of(tensor) is storage:
+            return tensor, Given(number, _receiver(called, tensor))
+    return None
+
+
+def _frames_called_by_engine() -> list[FrameType]:
+    """Outermost first. On an accelerator, they are all that the thread has."""
+    inner = itertools.takewhile(
+        lambda frame: not frames.starts_the_engine(frame.f_code), outward_from(calling_frame())
+    )
+    return [frame for frame in inner if not is_own(frame.f_code)][::-1]
+
+
+def _result_like(gradient: Tensor, node: Node) -> int:
+    """The number of the one result that has this shape, or -1."""
+    shapes = [tuple(each.shape) for each in nodes.results_of(node)]
+    if shapes.count(tuple(gradient.shape)) != 1:
+        return -1
+    return shapes.index(tuple(gradient.shape))
+
+
+def _receiver(called: list[FrameType], gradient: Tensor) -> tuple[Place, str] | None:
+    outside_torch = (x for x in called if lookup.origin_of(x.f_code.co_filename) != "torch")
+    frame = next(outside_torch, None)
+    if frame is None:
+        return None
+    code, variables, storage = frame.f_code, locals_of(frame), tensors.storage_of(gradient)
+    names = []
+    for name in code.co_varnames[: code.co_argcount]:
+        value = variables.get(name)
+        if isinstance(value, Tensor) and tensors.storage_of(value) is storage:
+            names.append(name)
+    if len(names) != 1:
+        return None
+    return lookup.locate(code, frame.f_lasti), names[0]

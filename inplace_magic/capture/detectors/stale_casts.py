@@ -10,11 +10,16 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, Services
-from inplace_magic.capture.detectors.unsaved import FIRST_BACKWARDS, Trial, UnsavedIncident
+from inplace_magic.capture.detectors.base import (
+    FIRST_BACKWARDS,
+    Detector,
+    Services,
+    Trial,
+    UnsavedIncident,
+)
 from inplace_magic.capture.saved import values
-from inplace_magic.capture.saved.values import Layout
-from inplace_magic.capture.torch_api import autocast, tensors
+from inplace_magic.capture.saved.values import Strides
+from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.torch_api.ops import Op
 
@@ -27,7 +32,7 @@ class _Update:
 
     call: Call
     before: Tensor  # the fingerprint of the values
-    layout: Layout | None  # of the part that was written to, if that was through an alias
+    layout: Strides | None  # of the part that was written to, if that was through an alias
     backwards: int = 0  # since then
 
 
@@ -41,7 +46,7 @@ class StaleCasts(Detector):
         self._trial = Trial()
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
-        if not autocast.is_in_autocast_region():
+        if not nodes.is_in_autocast_region():
             return
         weights = list(filter(_may_be_a_weight, targets))
         if not weights:
@@ -53,14 +58,14 @@ class StaleCasts(Detector):
             is_itself = weight.requires_grad and tensors.base_of(weight) is None
             key = id(weight) if is_itself else id(weight.untyped_storage())
             if key not in self._updates or self._updates[key].backwards:
-                layout = None if is_itself else Layout.of(weight)
+                layout = None if is_itself else Strides.of(weight)
                 self._updates[key] = _Update(call, values.fingerprint(weight), layout)
 
     def before_backward(self, run: EngineRun) -> None:
         if not self._updates:
             return
         for node in graph.inner_nodes(run.graph):
-            weight = autocast.weight_cast_by(node)
+            weight = nodes.weight_cast_by(node)
             if weight is None or not tensors.is_dense(weight):
                 continue
             for key in (id(weight), id(weight.untyped_storage())):
@@ -79,7 +84,7 @@ class StaleCasts(Detector):
             return
         maker = run.graph[cast]
         is_seen = node_number(cast) >= self.services.calls.first_node
-        if not is_seen or (maker is not None and maker.site.op in autocast.CASTS):
+        if not is_seen or (maker is not None and maker.site.op in nodes.CASTS):
             return  # it may be the user's own copy
         users = [x for x in run.arrivals.get((cast, 0), ()) if _is_after(x, update.call)]
         now = weight if update.layout is None else update.layout.view(weight.untyped_storage())

@@ -1,21 +1,42 @@
-"""Finds `saved-mutated`: backward needs a tensor whose version has moved since it was saved."""
+"""Finds `saved-mutated`: backward needs a tensor whose version has moved since it was saved.
+
+None of the user's code is running then, so the calls are made up from the compiler's graph.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
+from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import Backward, EngineRun
-from inplace_magic.capture.detectors import compiled_search, stale_search
-from inplace_magic.capture.detectors.base import BackwardError, Detector, Use
-from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
-from inplace_magic.capture.evidence.accumulation import backwards_adding_to
-from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import BackwardError, Detector, OverwrittenIncident, Use
+from inplace_magic.capture.evidence.at_fault import Evidence, backwards_adding_to
+from inplace_magic.capture.saved import records
 from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
-from inplace_magic.capture.saved.write_log import LoggedWrite, leave_a_gap, one_per_instruction
-from inplace_magic.capture.torch_api import messages, modes, tensors
+from inplace_magic.capture.saved.write_log import (
+    Culprits,
+    LoggedWrite,
+    leave_a_gap,
+    one_per_instruction,
+)
+from inplace_magic.capture.torch_api import frames, messages, modes, nodes, slots, tensors
+from inplace_magic.capture.torch_api.frames import TracedCall
+from inplace_magic.capture.torch_api.messages import Versions
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.trace import SavedMutated
+
+Attempt = Callable[[], object]
+
+MAX_RETRIED_NODES = 200
+_UNSEEN = Culprits([], some_unseen=True)
 
 
 @dataclass(kw_only=True)
@@ -117,10 +138,10 @@ def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
     versions = messages.versions_in(error.message)
     if versions is None:
         return StaleIncident()
-    match = stale_search.find(ended.graph, error.message, versions, error.retry)
+    match = find(ended.graph, error.message, versions, error.retry)
     if modes.is_compiling():
         for node in ended.nodes_of(None, match.saver.node_number):
-            match = compiled_search.with_lines(match, node, ended.calls)
+            match = with_lines(match, node, ended.calls)
     if match.tensor is not None and not match.culprits.writes:
         return StaleIncident.of_tensor(match.tensor, versions.expected, match.saver)
     return StaleIncident(
@@ -131,3 +152,112 @@ def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
         expected=versions.expected,
         found=versions.found,
     )
+
+
+class Match(NamedTuple):
+    """What is known of the tensor: itself, or else the writes to its version counter."""
+
+    saver: Saver
+    tensor: Tensor | None = None
+    culprits: Culprits = _UNSEEN
+
+
+def find(calls: graph.NodeCalls, message: str, versions: Versions, retry: Attempt | None) -> Match:
+    newest_first = graph.newest_first(calls)
+    for node in newest_first:
+        for slot in slots.slots_of(node) or ():
+            if _holds_culprit(slot, message, versions.found):
+                saver = _saver(calls, node, slot)._replace(is_result=_holds_result(slot))
+                return Match(saver, slot.content)
+            if not slots.SLOTS_ARE_OPEN and _raises(slot.unpack, message):
+                return Match(_saver(calls, node, slot), None, _culprits(slot.unpack, versions))
+    if retry is not None:
+        return Match(
+            Saver(), None, _culprits(retry, versions) if _raises(retry, message) else _UNSEEN
+        )
+    for node in list(filter(nodes.hides_what_it_saves, newest_first))[:MAX_RETRIED_NODES]:
+        attempt = functools.partial(nodes.run_by_hand, node)
+        if _raises(attempt, message):
+            saver = Saver(calls[node], node_number=nodes.node_number(node))
+            return Match(saver, None, _culprits(attempt, versions))
+    return Match(Saver())
+
+
+def _saver(calls: graph.NodeCalls, node: Node, slot: Slot) -> Saver:
+    return Saver(calls[node], node.name(), nodes.node_number(node), slot.name)
+
+
+def _holds_culprit(slot: Slot, message: str, found: int) -> bool:
+    tensor = slot.content
+    if slot.hooked or not isinstance(tensor, Tensor) or tensors.version(tensor) != found:
+        return False
+    failure = slot.failure()
+    if failure is None or messages.without_hint(failure) not in message:
+        return False
+    # A node's list of tensors fails as a whole, so ask which counter that depends on.
+    return tensors.at_version(tensor, found + 1, slot.failure) != failure
+
+
+def _holds_result(slot: Slot) -> bool:
+    """A node keeps its own result detached, and yet the error names the op that made it."""
+    return messages.names_an_ops_result(slot.failure() or "") and not slot.content.requires_grad
+
+
+def _culprits(attempt: Attempt, versions: Versions) -> Culprits:
+    """The tensor is out of reach, but its error changes when its counter does."""
+    failure = _failure(attempt)
+    for log, counter in records.counters_at(versions.found):
+        if tensors.at_version(counter, versions.found + 1, lambda: _failure(attempt)) != failure:
+            return log.since(counter, versions.expected)
+    return _UNSEEN
+
+
+def _raises(attempt: Attempt, message: str) -> bool:
+    return _failure(attempt) == _first_line(message)
+
+
+def _failure(attempt: Attempt) -> str | None:
+    try:
+        attempt()
+    except RuntimeError as error:
+        return _first_line(str(error))
+    except (TypeError, slots.Peeked):  # the node takes other arguments, or the slot has our hooks
+        pass
+    return None
+
+
+def _first_line(message: str) -> str:
+    return message.partition("\n")[0]
+
+
+def with_lines(match: Match, saver: Node, calls: CallRecorder) -> Match:
+    """`saver` is the node that holds the match's tensor, in the compiler's trial run."""
+    traced, traceback = frames.traced_calls(), frames.traceback_of(saver)
+    for position, saving in enumerate(traced):
+        if match.tensor is None or not traceback or saving.traceback != traceback:
+            continue
+        candidates = saving.results if match.saver.is_result else saving.arguments
+        writers = _writers_of_one(candidates, tensors.version(match.tensor), traced[position + 1 :])
+        stacks = [frames.frames_of(each) for each in (saving, *writers)]
+        if writers and all(stacks):
+            ops = [each.op for each in (saving, *writers)]
+            first, *rest = map(calls.imagine, ops, stacks)
+            culprits = Culprits(list(map(_logged, rest, writers)), some_unseen=False)
+            return Match(match.saver._replace(call=first), match.tensor, culprits)
+    return match
+
+
+def _logged(call: Call, writer: TracedCall) -> LoggedWrite:
+    return LoggedWrite(call, recorded=any(each.grad_fn is not None for each in writer.written))
+
+
+def _writers_of_one(
+    candidates: list[Tensor], version: int, later: list[TracedCall]
+) -> list[TracedCall]:
+    """The calls that write to the one candidate which ends at this version, if there is one."""
+    found = []
+    for storage in {tensors.storage_of(x) for x in candidates if tensors.version(x) == version}:
+        writers = [call for call in later if storage in map(tensors.storage_of, call.written)]
+        if writers:
+            found.append(writers)
+    return found[0] if len(found) == 1 else []

@@ -14,12 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, Services
-from inplace_magic.capture.detectors.error_size import Gradients
-from inplace_magic.capture.detectors.unsaved import Trial, UnsavedIncident
+from inplace_magic.capture.detectors.base import Detector, Services, Trial, UnsavedIncident
+from inplace_magic.capture.detectors.changed_values import Gradients
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
-from inplace_magic.capture.saved.weak_list import WeakList
+from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Op

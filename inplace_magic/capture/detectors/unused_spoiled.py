@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 from inplace_magic.capture.calls.backwards import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
+from inplace_magic.capture.detectors.base import (
+    BackwardError,
+    Detector,
+    OverwrittenIncident,
+    Services,
+)
 from inplace_magic.capture.detectors.changed_values import SilentIncident
-from inplace_magic.capture.detectors.overwritten import OverwrittenIncident
 from inplace_magic.capture.detectors.stale_version import StaleIncident
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.saved.records import SavedRecord
-from inplace_magic.capture.saved.weak_list import WeakList
+from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import messages
 from inplace_magic.capture.torch_api.nodes import Node, anchor, node_number
 from inplace_magic.capture.torch_api.slots import CUSTOM_FUNCTION_SLOT

@@ -5,21 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import BackwardLog
+from inplace_magic.capture.calls.backwards import Backward, BackwardLog
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.graph_builder import BoxKind, GraphBuilder
 from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.older_graph import find_join
 from inplace_magic.capture.evidence.write_contexts import WriteContexts
 from inplace_magic.capture.saved.records import Saver
 from inplace_magic.capture.saved.write_log import LoggedWrite
-from inplace_magic.capture.torch_api.nodes import Node, node_number
+from inplace_magic.capture.torch_api import nodes, tensors
+from inplace_magic.capture.torch_api.nodes import Node, children, node_number
 from inplace_magic.trace import OlderGraph, Saving, TensorFacts, TorchCall, Write
 
 
@@ -93,3 +94,71 @@ class Evidence:
     @functools.cached_property
     def _nodes_by_number(self) -> dict[int, Node]:
         return {node_number(node): node for node in graph.inner_nodes(self._graph)}
+
+
+class Join(NamedTuple):
+    """The edge along which backward enters the older graph."""
+
+    older: Node | None = None
+    made_at: Call | None = None  # the call that made `older`
+    joined_at: Call | None = None  # the newer call that took its result
+
+
+def find_join(calls: graph.NodeCalls, node: Node, is_old: Callable[[Node], bool]) -> Join:
+    """The first such edge on the way from the backward's start to `node`."""
+    on_path = graph.leading_to(calls, {node})
+    old = set(filter(is_old, on_path))
+    join = _first_edge(calls, on_path - old, old)
+    start = next(iter(calls))
+    if start in old:  # the loss itself is from then
+        return join._replace(older=start)
+    return join
+
+
+def _first_edge(calls: graph.NodeCalls, new: set[Node], old: set[Node]) -> Join:
+    for parent in calls:
+        if parent in new:
+            for child in children(parent):
+                if child in old:
+                    return Join(child, calls[child], calls[parent])
+    return Join()
+
+
+def backwards_adding_to(
+    saved: Tensor, saver: int, count: int, running: Backward | None, evidence: Evidence
+) -> list[Call]:
+    """`saver` is the number of the node that saved it, and `count` that of the unseen writes.
+
+    Nothing unless it is a `.grad`, and the backwards since then account for that count.
+    """
+    named = (tensor for _, tensor in evidence.names.tensors)
+    leaves = [*graph.leaves_behind(evidence.roots), *named]
+    owner = next((leaf for leaf in leaves if _is_gradient_of(leaf, saved)), None)
+    if owner is None:
+        return []
+    found = []
+    if running is not None and running.accumulates and _was_reached(owner, saver, evidence):
+        found.append(running.call)
+    earlier = [each.call for each in evidence.backwards.since(saver) if each.accumulates]
+    if len(found) == count:
+        return found
+    is_one_line = len({call.site.instruction for call in earlier}) == 1
+    is_enough = len(earlier) + len(found) >= count
+    if is_enough and (is_one_line or len(earlier) + len(found) == count):
+        return earlier + found
+    return []
+
+
+def _is_gradient_of(leaf: Tensor, saved: Tensor) -> bool:
+    if not (leaf.requires_grad and tensors.base_of(leaf) is None and leaf.is_leaf):
+        return False
+    return leaf.grad is not None and tensors.shares_counter(leaf.grad, saved)
+
+
+def _was_reached(leaf: Tensor, saver: int, evidence: Evidence) -> bool:
+    """Whether the backward added to this leaf before it came to the saver. It goes newest first."""
+    senders = []
+    for node in graph.inner_nodes(evidence.calls.walk(evidence.roots)):
+        if any(nodes.is_leaf_node(x) and x.variable is leaf for x in nodes.children(node)):
+            senders.append(nodes.node_number(node))
+    return bool(senders) and min(senders) > saver

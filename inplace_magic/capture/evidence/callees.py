@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 from inplace_magic.capture.evidence.variables import MAX_ITEMS, is_tensor, locals_of
 from inplace_magic.capture.torch_api.frames import has_hooks, is_torch_function, members_of
-from inplace_magic.code import handling, source, syntax
-from inplace_magic.code.aliasing import Aliasing
-from inplace_magic.code.bindings import Scope
-from inplace_magic.code.handling import NEW_RESULT, PASSES_ON, UNKNOWN, Handling
-from inplace_magic.code.paths import AccessPath
-from inplace_magic.code.source import Document
+from inplace_magic.source import handling, lookup, syntax
+from inplace_magic.source.aliasing import Aliasing
+from inplace_magic.source.bindings import Scope
+from inplace_magic.source.handling import NEW_RESULT, PASSES_ON, UNKNOWN, Handling
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
 
 MAX_DEPTH = 8  # of functions that call each other
 
@@ -54,7 +54,7 @@ class Callees:
     ) -> list[Aliasing]:
         """The top level of each cell that has any of these globals."""
         found = []
-        for cell in source.known_cells():
+        for cell in lookup.known_cells():
             if any(name.root in cell.source.text for name in names) and cell.tree:
                 found.append(self._read(cell, cell.tree, _Body(namespace, {}, _MISSING), None, 0))
         return found
@@ -110,7 +110,7 @@ class Callees:
         if type(function) is not FunctionType or depth > MAX_DEPTH:
             return UNKNOWN
         code = function.__code__
-        if source.origin_of(code.co_filename) == "torch":
+        if lookup.origin_of(code.co_filename) == "torch":
             return UNKNOWN
         body = _Body(function.__globals__, _closure_of(function), owner)
         found = self._analyse(code, body, model, depth + 1)
@@ -123,7 +123,7 @@ class Callees:
         key = (id(code), *map(id, _like(body.owner, model)), *map(id, body.closure.values()))
         if key not in self._analyses:
             self._analyses[key] = code, None  # what a recursive call finds
-            document = source.document_of(code)
+            document = lookup.document_of(code)
             scope = document and document.scope_of_code(code)
             if document and scope:
                 self._analyses[key] = code, self._read(document, scope, body, model, depth)

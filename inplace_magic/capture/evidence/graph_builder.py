@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.journal import Journal
+from inplace_magic.capture.calls.graph import Journal
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.evidence import outline
-from inplace_magic.capture.evidence.box_captions import Caption, called_name, caption_of
-from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence import lines, outline
+from inplace_magic.capture.evidence.names import Names, describe
 from inplace_magic.capture.evidence.outline import Piece, Strand
 from inplace_magic.capture.evidence.parameters import ParameterIndex
-from inplace_magic.capture.evidence.saved_tensors import SavedTensors
-from inplace_magic.capture.evidence.tensor_info import describe
+from inplace_magic.capture.saved import values
+from inplace_magic.capture.saved.reads import PackedRecord
+from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node, node_number
-from inplace_magic.code.source import Document
-from inplace_magic.report import Box, Graph
+from inplace_magic.capture.torch_api.slots import CUSTOM_FUNCTION_SLOT, Slot, slots_of
+from inplace_magic.report import Box, Graph, SavedTensor
+from inplace_magic.source.lookup import Document, Place
 
 BoxKind = Literal["op", "write", "backward"]
 # What a box stands for: a leaf by its id, a call or a backward by its time, a node by its number.
 _Key = tuple[Literal["leaf", "call", "backward", "node"], int]
+
+_OPERATORS = {"__getitem__": "index", "__setitem__": "assign", "data": ".data ="}
+_LONGEST_CALLEE = 40
 
 
 class GraphBuilder:
@@ -171,3 +176,106 @@ def _where(box: Box) -> tuple[object, ...]:
 
 def _distinct(box_ids: Iterable[int | None]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(each for each in box_ids if each is not None))
+
+
+class Caption(NamedTuple):
+    """All that is the same for each run of a site."""
+
+    op: str
+    module: str = ""
+    variable: str | None = None
+    cited: tuple[tuple[Document, int], ...] = ()  # the lines outside torch, outermost first
+    loops: tuple[int, ...] = ()  # which of the site's loops lie in those
+
+
+def caption_of(site: Site, names: Names) -> Caption:
+    places = {depth: place for depth, place in lines.places_of(site).items() if place.document}
+    modules = lines.modules_of(site, names)
+    return Caption(
+        _op_text(site.op),
+        module=str(modules[-1].path) if modules else "",
+        variable=_assigned_name(places[max(places)]) if places else None,
+        cited=tuple((place.document, place.line) for place in places.values() if place.document),
+        loops=tuple(index for index, loop in enumerate(site.loops) if loop.depth in places),
+    )
+
+
+def called_name(call: Call) -> str | None:
+    """`opt.step()` says more than the `addcdiv_` within it."""
+    node = lines.locate(call).node
+    if not isinstance(node, ast.Call):
+        return None
+    return f"{ast.unparse(node.func)[-_LONGEST_CALLEE:]}()"
+
+
+def _op_text(op: str) -> str:
+    if op in _OPERATORS:
+        return _OPERATORS[op]
+    return op.strip("_") if "__" in op else op
+
+
+def _assigned_name(place: Place) -> str | None:
+    """The variable that gets this very expression's value, or that the statement updates."""
+    statement, node = place.statement, place.node
+    if isinstance(statement, ast.AugAssign) and node is statement:
+        return ast.unparse(statement.target)
+    if isinstance(statement, ast.Assign):
+        if node is statement.value and not isinstance(statement.targets[0], ast.Tuple):
+            return ast.unparse(statement.targets[0])
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return ast.unparse(node.value)
+    return None
+
+
+class SavedTensors:
+    """Describes the nodes of one graph, and gives tensors that share memory the same number."""
+
+    def __init__(self) -> None:
+        self._storage_numbers: dict[int, int] = {}
+
+    def of(self, node: Node) -> list[SavedTensor]:
+        slots = slots_of(node)
+        if slots is None:
+            return [SavedTensor(CUSTOM_FUNCTION_SLOT, "freed")]
+        filled = [slot for slot in slots if slot.content is not None]
+        if slots and not filled:
+            return [SavedTensor(slots[0].name, "freed")]
+        found = []
+        for slot in filled:
+            tensor, spoiled = _tensor_in(slot)
+            if tensor is None:
+                found.append(SavedTensor(slot.name, "offloaded"))
+            elif not tensors.is_number(tensor):
+                found.append(self._describe(slot.name, tensor, spoiled))
+        return found
+
+    def _describe(self, name: str, tensor: Tensor, spoiled: bool) -> SavedTensor:
+        storage = tensors.storage_of(tensor)
+        if storage is None:
+            number = None
+            size = values.size_in_bytes(tensor)
+        else:
+            number = self._storage_numbers.setdefault(id(storage), len(self._storage_numbers))
+            size = storage.nbytes()
+        return SavedTensor(
+            name,
+            "overwritten" if spoiled else "intact",
+            describe(tensor),
+            number,
+            size,
+            parameter=tensors.is_or_views_leaf(tensor),
+        )
+
+
+def has_spoiled_tensor(node: Node) -> bool:
+    return any(_tensor_in(slot)[1] for slot in slots_of(node) or ())
+
+
+def _tensor_in(slot: Slot) -> tuple[Tensor | None, bool]:
+    """The tensor, unless the user's hook has taken it away, and whether it is spoiled."""
+    content = slot.content
+    if isinstance(content, PackedRecord):
+        return content.current(), content.is_stale() or bool(content.writes)
+    if slot.hooked or not isinstance(content, Tensor):
+        return None, False
+    return content, tensors.version(content) > 0 and slot.failure() is not None

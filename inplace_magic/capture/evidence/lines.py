@@ -11,9 +11,9 @@ from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on, wraps_any_step
-from inplace_magic.code import source
-from inplace_magic.code.paths import AccessPath
-from inplace_magic.code.source import Place
+from inplace_magic.source import lookup
+from inplace_magic.source.lookup import Place
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
 
 _places: weakref.WeakKeyDictionary[Site, dict[int, Place]] = weakref.WeakKeyDictionary()
@@ -58,7 +58,7 @@ def places_of(site: Site) -> dict[int, Place]:
         places = {}
         for depth, (code, offset) in enumerate(site.frames):
             if is_shown(code, site.boundary):
-                places[depth] = source.locate(code, offset)
+                places[depth] = lookup.locate(code, offset)
         innermost = len(site.frames) - 1
         if site.whole_statement and innermost in places:
             places[innermost] = _whole_statement(places[innermost])
@@ -70,7 +70,7 @@ def is_shown(code: CodeType, boundary: CodeType | None) -> bool:
     """False for our own frames, for those that pass a call on, and for a shell's or a runner's."""
     if is_own(code) or passes_call_on(code):
         return False
-    return code is not boundary or source.origin_of(code.co_filename) == "user"
+    return code is not boundary or lookup.origin_of(code.co_filename) == "user"
 
 
 def frames_outside_torch(boundary: CodeType | None) -> list[FrameType]:
@@ -79,15 +79,15 @@ def frames_outside_torch(boundary: CodeType | None) -> list[FrameType]:
         frame
         for frame in outward_from(calling_frame(), boundary)
         if is_shown(frame.f_code, boundary)
-        and source.origin_of(frame.f_code.co_filename) != "torch"
+        and lookup.origin_of(frame.f_code.co_filename) != "torch"
     ]
 
 
 def own_place(site: Site) -> Place | None:
     """The innermost line of the user's own code. No library's source is read for it."""
     for code, offset in reversed(site.frames):
-        if source.origin_of(code.co_filename) == "user" and not passes_call_on(code):
-            return source.locate(code, offset)
+        if lookup.origin_of(code.co_filename) == "user" and not passes_call_on(code):
+            return lookup.locate(code, offset)
     return None
 
 
@@ -112,7 +112,7 @@ def _is_in_a_closure(site: Site) -> bool:
     for code, _ in reversed(site.frames):
         if part_of(code) == "optimizer":
             return has_left_torch and not wraps_any_step(code)
-        if source.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
+        if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
             has_left_torch = True
     return False
 

@@ -1,4 +1,4 @@
-"""The user's names for tensors and modules."""
+"""The user's names for tensors and modules, and a tensor's shape, dtype and device."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.evidence import variables
-from inplace_magic.capture.evidence.tensor_info import describe
 from inplace_magic.capture.evidence.variables import Namespace, Variable, is_tensor
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api import tensors
-from inplace_magic.capture.torch_api.nodes import Node
-from inplace_magic.code.paths import AccessPath
+from inplace_magic.capture.torch_api.nodes import Node, results_of
+from inplace_magic.report import TensorInfo
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TensorFacts
 
 MAX_OBJECTS = 30_000
@@ -124,4 +125,31 @@ def _is_twin(value: object, saved: Tensor) -> bool:
     memory = values.memory_of(value)
     if memory is None or memory != values.memory_of(saved):
         return False
-    return values.Layout.of(value) == values.Layout.of(saved)
+    return values.Strides.of(value) == values.Strides.of(saved)
+
+
+def describe(tensor: Tensor) -> TensorInfo:
+    """A tensor's shape, dtype and device, as plain data for the report."""
+    shape = () if tensor.is_nested else tensor.shape
+    return _info(_plain(shape), tensor.dtype, tensor.device)
+
+
+def describe_result(node: Node) -> TensorInfo | None:
+    """The first result of the op that made this node."""
+    results = results_of(node)
+    if not results:
+        return None
+    shape, dtype, device = results[0]
+    return _info(_plain(shape), dtype, device)
+
+
+def _plain(shape: object) -> tuple[int, ...]:
+    """With -1 for a symbolic size."""
+    if not isinstance(shape, tuple | list):
+        return ()
+    return tuple(size if type(size) is int else -1 for size in shape)
+
+
+@functools.lru_cache(maxsize=1024)  # a large graph repeats a few shapes
+def _info(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TensorInfo:
+    return TensorInfo(shape, str(dtype).removeprefix("torch."), str(device))

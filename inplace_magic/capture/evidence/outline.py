@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence.names import describe_result
 from inplace_magic.capture.evidence.parameters import ParameterIndex
-from inplace_magic.capture.evidence.tensor_info import describe_result
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.report import SavedTensor, TensorInfo

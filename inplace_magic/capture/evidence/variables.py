@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls.stack import calling_frame, outward_from
 from inplace_magic.capture.torch_api.frames import members_of
-from inplace_magic.code import source
-from inplace_magic.code.paths import AccessPath
+from inplace_magic.source import lookup
+from inplace_magic.source.names import AccessPath
 
 Namespace = Mapping[str, Any]
 Role = Literal["module", "parameter", "buffer", ""]
@@ -51,7 +51,7 @@ def visible_namespaces(
     """The variables of each running frame outside torch, outermost first."""
     found: list[Namespace] = []
     for frame in outward_from(calling_frame(), boundary):
-        origin = source.origin_of(frame.f_code.co_filename)
+        origin = lookup.origin_of(frame.f_code.co_filename)
         if origin == "user":
             found[:0] = [frame.f_globals, variables_of(frame)]
         elif libraries and origin == "library" and frame.f_code is not boundary:
@@ -62,7 +62,7 @@ def visible_namespaces(
 def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     """The variables of the user's own running frames, outermost first, for a healthy run."""
     frames = outward_from(calling_frame(), boundary)
-    own = [frame for frame in frames if source.origin_of(frame.f_code.co_filename) == "user"]
+    own = [frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user"]
     found: list[Namespace] = []
     for frame in reversed(own):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:

@@ -1,9 +1,15 @@
-"""What each line that writes was seen to do, which shows whether an edit of it is safe."""
+"""What each line that writes was seen to do, which shows whether an edit of it is safe.
+
+A search of the variables gives the holders that have a name, and torch's use counts show whether
+C++ has others. What Python code keeps out of sight, as in a closure, only its source can show.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -14,20 +20,22 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Instruction, Site
-from inplace_magic.capture.calls.stack import outward_from
-from inplace_magic.capture.evidence import lines, operands, variables
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.evidence import lines, variables
 from inplace_magic.capture.evidence.callees import Callees
-from inplace_magic.capture.evidence.holders import holders_of
-from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_NAMES, MAX_OBJECTS, Names
+from inplace_magic.capture.evidence.variables import Namespace, is_tensor, locals_of
+from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import records, values
+from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import tensors
-from inplace_magic.capture.torch_api.frames import passes_call_on
+from inplace_magic.capture.torch_api.frames import drops_its_input, part_of, passes_call_on
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
-from inplace_magic.code import source
-from inplace_magic.code.aliasing import Aliasing
-from inplace_magic.trace import UNNAMED, Operands, Passes, Write, WriteContext
+from inplace_magic.source import lookup
+from inplace_magic.source.aliasing import Aliasing
+from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, Operands, Passes, Write, WriteContext
 
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
@@ -70,13 +78,13 @@ class WriteContexts:
         """For every write, since an edit also changes the passes that did no harm."""
         for frame in outward_from(sys._getframe(1)):
             code = frame.f_code
-            if source.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
+            if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
                 break
         line = self._line((id(code), frame.f_lasti), op)
         if line is not None:
             line.code = code
             line.passes += 1
-            line.operands.add(operands.describe(target, args, arguments))
+            line.operands.add(describe(target, args, arguments))
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
         """Describe the running write, which has done harm or was refused."""
@@ -111,7 +119,7 @@ class WriteContexts:
         documents = []
         if site.modules:
             codes = {each.code for each in self._lines.values() if each.op == line.op}
-            documents = list(filter(None, map(source.document_of, filter(None, codes))))
+            documents = list(filter(None, map(lookup.document_of, filter(None, codes))))
         every_kind = Operands.of_any(kinds | line.operands)
         return contexts, Passes(every_kind, line.passes > line.harmful_passes, tuple(documents))
 
@@ -146,7 +154,7 @@ class WriteContexts:
             holders,
             aliasing=tuple(aliasing),
             cells=tuple(cells),
-            operands=operands.describe(target, running.args, running.arguments),
+            operands=describe(target, running.args, running.arguments),
             gets_new_input=self._callees.gets_new_input(modules),
             leaves=_leaves_in(frames[0]) if running.roots and frames else {},
             nbytes=values.size_in_bytes(target),
@@ -155,7 +163,7 @@ class WriteContexts:
             is_parameter=is_parameter,
             has_gradient=base.is_leaf and base.grad is not None,
             other_leaves=_depends_on_another_leaf(others, running.roots, base),
-            filled_dimension=operands.filled_dimension(target, running.args),
+            filled_dimension=filled_dimension(target, running.args),
             knows_torch=bool(frames) and frames[0].f_globals.get("torch") is torch,
         )
 
@@ -188,3 +196,110 @@ def _depends_on_another_leaf(
         return True
     behind = graph.walk(roots, journal=None)
     return any(is_leaf_node(node) and node.variable is not base for node in behind)
+
+
+def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:
+    """Who holds a tensor's memory while it is being written to."""
+    found, named = _named(target, lines.frames_outside_torch(boundary))
+    if len(found) > MAX_NAMES:
+        return (*found[:MAX_NAMES], UNNAMED)
+    found += _in_torchs_frames(named, boundary)
+    if not _are_all_known(target, named):
+        found.append(UNNAMED)
+    return tuple(found)
+
+
+def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[Tensor]]:
+    """The holders, and the tensors on the target's storage that they give."""
+    memory, storage = values.memory_of(target), tensors.storage_of(target)
+    found, named = [], [target]
+    namespaces: list[Namespace] = []  # each frame's own, by its depth, and then the globals
+    for frame in frames:
+        namespaces.append(locals_of(frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {})
+    namespaces += (x.f_globals for x in frames if lookup.origin_of(x.f_code.co_filename) == "user")
+    for variable in variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH, private=True):
+        if variable.value is not target and not values.lies_in(variable.value, memory):
+            continue
+        depth = variable.scope if variable.scope < len(frames) else None
+        found.append(Holder(variable.name, depth, variable.value is target, variable.assignable))
+        if is_tensor(variable.value) and tensors.storage_of(variable.value) is storage:
+            named.append(variable.value)
+    return found, named
+
+
+def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Holder]:
+    """A `forward` of torch's can go on with its variable. One that only hands it on does not."""
+    found: dict[Holder, None] = {}
+    is_innermost = True  # the function that writes, and the layer that has called it
+    for frame in outward_from(calling_frame(), boundary):
+        code, part = frame.f_code, part_of(frame.f_code)
+        is_torchs = lookup.origin_of(code.co_filename) == "torch"
+        if part in ("module-call", "module-hooks") or not is_torchs:
+            is_innermost = False
+        if is_innermost or not is_torchs or is_own(code):
+            continue
+        if part == "module-call" or drops_its_input(code):
+            continue
+        held = set(map(id, tensors_in(list(locals_of(frame).values()))))
+        if not held.isdisjoint(map(id, named)):
+            found[MODULE_HOOKS if part == "module-hooks" else UNNAMED] = None
+    return list(found)
+
+
+def _are_all_known(target: Tensor, named: list[Tensor]) -> bool:
+    """Torch's own holders are views, `.grad`s, arrays, and graphs that have no records.
+
+    Backward is to get the old values, so what is saved for it is no holder.
+    """
+    saved = records.all_records_on(target)
+    if saved is None:
+        return False
+    kept = [record.tensor for record in saved if record.tensor is not None]
+    known = {id(x): x for tensor in (*named, *kept) for x in (tensor, tensors.base_or_self(tensor))}
+    users = Counter(id(tensors.base_of(tensor)) for tensor in known.values())
+    checkpoints = 0  # that have read the memory, and may hold it as their input
+    for record in saved:
+        if record.tensor is None:
+            checkpoints += record.route == "checkpoint"
+        elif record.route != "attribute" and not isinstance(record, PackedRecord):
+            users[id(record.tensor)] += 1
+    for key, tensor in known.items():
+        if not tensors.has_only_these_users(tensor, users[key] + checkpoints):
+            return False
+        if tensor.retains_grad or not tensors.owns_its_memory(tensor):
+            return False  # these follow a write, and a new tensor would lack them
+    return tensors.tensors_on_storage(target) == len(known)
+
+
+def describe(target: Tensor, args: Args, arguments: list[Tensor]) -> Operands:
+    """`arguments` are the tensors among `args` and the keywords."""
+    dtype = target.dtype
+    others = {each.dtype for each in arguments} - {dtype}
+    return Operands(
+        promotes=any(torch.promote_types(each, dtype) != dtype for each in others),
+        mixed=bool(others),
+        autocast=tensors.is_any_autocast_on(),
+        integral=not (dtype.is_floating_point or dtype.is_complex),
+        strided=target.layout is not torch.strided or not target.is_contiguous(),
+        partial_mask=len(args) < 2 or not _is_full_mask(args[1], target),
+    )
+
+
+def filled_dimension(target: Tensor, args: Args) -> int | None:
+    """1 for `x[:, t] = y`, if `y` is just like that slice."""
+    if len(args) != 3 or type(args[2]) is not Tensor or args[2].dtype != target.dtype:
+        return None
+    indices = args[1] if type(args[1]) is tuple else (args[1],)
+    taken = [
+        at for at, each in enumerate(indices) if not (type(each) is slice and each == slice(None))
+    ]
+    if len(taken) != 1 or type(indices[taken[0]]) is not int:
+        return None
+    shape = [size for at, size in enumerate(target.shape) if at != taken[0]]
+    return taken[0] if list(args[2].shape) == shape and args[2].device == target.device else None
+
+
+def _is_full_mask(mask: object, target: Tensor) -> bool:
+    if type(mask) is not Tensor or mask.dtype is not torch.bool or target.is_nested:
+        return False
+    return mask.shape == target.shape and mask.device == target.device

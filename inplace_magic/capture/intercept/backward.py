@@ -9,10 +9,10 @@ from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.backwards import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError
-from inplace_magic.capture.intercept import adopt, errors, listening
+from inplace_magic.capture.intercept import adopt, listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.saved.replays import inside
+from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.torch_api import modes, nodes
 from inplace_magic.capture.torch_api.nodes import EngineRequest
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
@@ -121,11 +121,11 @@ class _RunningBackward:
             for detector in monitor.detectors:
                 detector.after_backward(self._run)
             return
-        raised = BackwardError(str(error), errors.is_explained(error), retry)
+        raised = BackwardError(str(error), listening.is_explained(error), retry)
         for detector in monitor.detectors:
             if detector.on_backward_error(self._run, raised):
-                errors.mark_explained(error)
-        if self._outer is None and not errors.is_explained(error):
+                listening.mark_explained(error)
+        if self._outer is None and not listening.is_explained(error):
             monitor.checks.note_unexplained(str(error))
 
     @guarded

@@ -1,24 +1,26 @@
-"""Stands in for `Function.apply`, which the function mode does not see."""
+"""Stands in for `Function.apply` and for TorchScript, whose ops the function mode does not see."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.intercept import custom_nodes, errors, listening, packing
+from inplace_magic.capture.intercept import adopt, listening, packing
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.saved.packed import PackedRecord
-from inplace_magic.capture.saved.reads import Reads
+from inplace_magic.capture.saved.reads import PackedRecord, Reads, inside
 from inplace_magic.capture.saved.records import tracked_storage
-from inplace_magic.capture.saved.replays import inside
 from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api.nodes import next_node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 
 
 def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `Function.apply`, which the function mode does not see."""
     try:
         applying = None if torch.compiler.is_compiling() else _begin(function)
         if applying is None:
@@ -73,7 +75,9 @@ class _Applying:
             self._announce(args)
             result = nodes.apply_function(self._function, args, kwargs)
         except RuntimeError as error:
-            errors.explain_call(monitor, error, Op(self._function.__name__), args, {}, placed=True)
+            listening.explain_call(
+                monitor, error, Op(self._function.__name__), args, {}, placed=True
+            )
             raise
         finally:
             inside.first_run = outer
@@ -112,9 +116,43 @@ class _Applying:
                 tracked_storage(output).write_log.add_bump(output, self._call)
         for node in {output.grad_fn for output in outputs}:
             if nodes.is_custom_node(node):
-                custom_nodes.watch(monitor, node, self._call, self._checkpoint)
+                adopt.watch(monitor, node, self._call, self._checkpoint)
 
 
 # The user's forward may be compiled code.
 for _function in (apply, _Applying.run, nodes.apply_function):
     modes.never_compile(_function, callees=False)
+
+
+def recorded(call_script: Callable[..., Any]) -> Callable[..., Any]:
+    """Its result may be the only way that is left to the graph before it."""
+
+    @functools.wraps(call_script, updated=())
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call_script(script, *args, **kwargs)
+        first_node = next_node_number()
+        try:
+            result = call_script(script, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        if next_node_number() != first_node:
+            _record(script.name, first_node, result)
+        return result
+
+    modes.never_compile(call)
+    return call
+
+
+@guarded
+def _record(name: str, first_node: int, result: Any) -> None:
+    monitor = current_monitor()
+    if monitor is None or modes.is_jit_tracing():
+        return
+    call = Call(first_node)
+    monitor.calls.operations += 1
+    monitor.calls.place(call, name)
+    monitor.calls.tag(call, list(result.values()) if isinstance(result, dict) else result)
+    if monitor.checks.options.copies_saved_tensors:
+        adopt.adopt_live_graphs(monitor)

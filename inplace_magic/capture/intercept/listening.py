@@ -1,4 +1,4 @@
-"""Tells the follower of the calls that can cut a value off the graph. `training/cuts/` has more."""
+"""Tells the follower of calls that can cut a graph, and the detectors of errors and steps."""
 
 from __future__ import annotations
 
@@ -8,17 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.calls.stack import calling_frame
+from inplace_magic.capture.detectors.base import FailedCall
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.torch_api import cuts, modes
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensors_in
+from inplace_magic.capture.torch_api import cuts, messages, modes
+from inplace_magic.capture.torch_api.nodes import next_node_number
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments, tensors_in
 from inplace_magic.trace import Way
 
 Function = Callable[..., Any]
+
+_MARK = "inplace_magic_seen"
 
 
 @guarded
@@ -157,3 +162,46 @@ def _before_registration(monitor: Monitor, module: nn.Module, name: str, new: An
     if current_monitor() is monitor:
         follower = monitor.follower
         follower.replacements.before_registration(module, name, new, follower.place)
+
+
+def mark_explained(error: RuntimeError) -> None:
+    setattr(error, _MARK, True)
+
+
+def is_explained(error: RuntimeError) -> bool:
+    return hasattr(error, _MARK)
+
+
+@guarded
+def explain_call(
+    monitor: Monitor, error: RuntimeError, op: Op, args: Args, kwargs: Kwargs, placed: bool = False
+) -> None:
+    if is_explained(error):
+        return
+    arguments = tensor_arguments(args, kwargs)
+    failed = FailedCall(str(error), op.name, args, arguments, op.written(args, kwargs), placed)
+    for detector in monitor.detectors:
+        if detector.on_call_error(failed):
+            mark_explained(error)
+    if not is_explained(error) and messages.speaks_of_a_write(failed.message):
+        monitor.checks.note_unexplained(failed.message)
+
+
+def listen(monitor: Monitor) -> RemovableHandle:
+    """After the step, because one with a closure runs its backwards itself."""
+
+    def after_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            _record(monitor, optimizer)
+
+    return register_optimizer_step_post_hook(after_step)
+
+
+@guarded
+def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
+    if current_monitor() is monitor and monitor.backwards.running is None:
+        call = Call(next_node_number())
+        monitor.calls.place(call, "step")
+        monitor.ledger.after_step(call, optimizer)
+        for detector in monitor.detectors:
+            detector.after_step(call, optimizer)

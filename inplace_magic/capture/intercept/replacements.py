@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import functools
+import sys
+import warnings
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
+from inplace_magic.capture.calls.stack import outward_from
 from inplace_magic.capture.intercept import (
     backward,
     custom_functions,
     listening,
-    optimizers,
+    mode,
     packing,
-    scripts,
     threads,
-    warning_places,
 )
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.monitor import current_monitor
-from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.safety import guarded, hide_own_frames, is_own
 from inplace_magic.capture.saved import records
-from inplace_magic.capture.saved.packed import PackedRecord
+from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.torch_api import cuts, modes, ops, patches, slots
+from inplace_magic.capture.torch_api.frames import DISPATCH
 
 _forget_contents = guarded(records.forget_contents)
+
+Show = Callable[[warnings.WarningMessage], None]
+_REGISTRY = "__warningregistry__"
 
 
 @functools.cache
@@ -127,6 +133,57 @@ def _sharing_the_slot(register: Callable[..., None]) -> Callable[..., None]:
     return register_hooks
 
 
+class _Misplacement(NamedTuple):
+    """The frame that a warning names, and the one that it would name in a plain run."""
+
+    wrong: FrameType
+    right: FrameType
+
+
+def relocating(show: Show) -> Show:
+    def show_at_plain_place(warning: warnings.WarningMessage) -> None:
+        stack = list(outward_from(sys._getframe().f_back))
+        was_relocated = bool(stack) and stack[0].f_code is show_at_plain_place.__code__
+        found = None if was_relocated else _misplacement(warning, stack)
+        if found is None:
+            show(warning)
+            return
+        # "Once for each place" must count the right place, and not ours.
+        found.wrong.f_globals.get(_REGISTRY, {}).clear()
+        warnings.warn_explicit(
+            warning.message,
+            warning.category,
+            found.right.f_code.co_filename,
+            found.right.f_lineno,
+            found.right.f_globals.get("__name__", "<string>"),
+            found.right.f_globals.setdefault(_REGISTRY, {}),
+        )
+
+    return show_at_plain_place
+
+
+def _misplacement(warning: warnings.WarningMessage, stack: list[FrameType]) -> _Misplacement | None:
+    for level, frame in enumerate(stack):
+        if (frame.f_code.co_filename, frame.f_lineno) == (warning.filename, warning.lineno):
+            plain = _without_detours(stack)
+            right = plain[min(level, len(plain) - 1)]
+            return None if right is frame else _Misplacement(frame, right)
+    return None
+
+
+def _without_detours(stack: list[FrameType]) -> list[FrameType]:
+    """A Python function reaches the mode through the dispatcher, and is then called again."""
+    plain = []
+    calls_ours = calls_dispatcher = False
+    for frame in stack:
+        is_ours = is_own(frame.f_code)
+        is_dispatcher = calls_ours and frame.f_code is DISPATCH
+        if not (is_ours or is_dispatcher or calls_dispatcher):
+            plain.append(frame)
+        calls_ours, calls_dispatcher = is_ours, is_dispatcher
+    return plain
+
+
 PATCHES = patches.Patches(
     {
         patches.ENGINE: backward.watched,
@@ -137,13 +194,13 @@ PATCHES = patches.Patches(
         patches.BROADCAST_BUFFERS: _through_the_mode,
         patches.SET_ATTRIBUTE: _assigning_through_the_mode,
         patches.REGISTER_SLOT_HOOKS: _sharing_the_slot,
-        **dict.fromkeys(patches.SCRIPT_CALLS, scripts.recorded),
+        **dict.fromkeys(patches.SCRIPT_CALLS, custom_functions.recorded),
         patches.START_THREAD: threads.starting_checked,
         patches.SUBMIT_TASK: threads.submitting_checked,
-        patches.SHOW_WARNING: warning_places.relocating,
+        patches.SHOW_WARNING: relocating,
         cuts.NEW_PARAMETER: lambda new: staticmethod(listening.making_a_leaf("Parameter", new)),
         cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),
         cuts.BEFORE_DISTRIBUTED_FORWARD: listening.before_distributed_forward,
-        **dict.fromkeys(patches.PARAMETER_UPDATES, optimizers.unwatched_if_unsaved),
+        **dict.fromkeys(patches.PARAMETER_UPDATES, mode.unwatched_if_unsaved),
     }
 )

@@ -1,19 +1,30 @@
-"""Tensors that backward reads without autograd having saved them.
+"""What backward reads as it runs: from a hooked slot, in a checkpoint, and from `ctx`.
 
 A checkpoint's body reads its weights and buffers again when it is recomputed, and a custom
 backward reads what its forward left on `ctx`. That second reading is called the replay.
+
+To unpack a second time would run the user's hook again, and a checkpoint refuses that.
 """
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from inplace_magic.capture.saved.records import SavedRecord, TrackedStorage, tracked_storage
-from inplace_magic.capture.saved.values import Layout
-from inplace_magic.capture.torch_api.hook_stack import Hooks
+from inplace_magic.capture.saved.values import Strides
+from inplace_magic.capture.torch_api import nodes
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.slots import Hooks
+
+Unpacked = dict[object, Tensor]  # by what the slot holds
+
+_KEY = "inplace_magic_unpacked"  # in a node's metadata
 
 
 class Reads:
@@ -39,7 +50,7 @@ class Reads:
         """Whether it comes from outside the code, and has no record yet."""
         if tracked_storage(tensor) in self._own:
             return False
-        layout = Layout.of(tensor)
+        layout = Strides.of(tensor)
         return all(record.layout != layout for record in self.records_on(tensor))
 
     def add(self, record: SavedRecord, tensor: Tensor) -> None:
@@ -70,3 +81,66 @@ def of_checkpoint(hooks: Hooks) -> Reads:
     if unpack not in _checkpoints:
         _checkpoints[unpack] = Reads(is_checkpoint=True)
     return _checkpoints[unpack]
+
+
+class PackedRecord(SavedRecord):
+    """What our pack hook gives autograd to keep."""
+
+    # For the text of PyTorch's error.
+    output_number = 0
+    producer: str | None = None  # the name of the node that made a saved result
+
+    # Under the user's own hooks, ours hold only what theirs packed.
+    user_packed: Any = None
+    user_unpack: Callable[[Any], Tensor] | None = None
+
+    # Where those hooks are a checkpoint's.
+    checkpoint: Reads | None = None
+    save_number = -1
+
+
+@dataclass(eq=False)
+class Replay:
+    """One recomputation of a checkpoint, or one run of a custom backward."""
+
+    reads: Reads
+
+
+class _Inside(threading.local):
+    """On an accelerator, backward runs on other threads, each with its own of these."""
+
+    first_run: Reads | None = None  # of the reentrant checkpoint whose forward is running
+    replay: Replay | None = None
+    recomputed: list[PackedRecord] | None = None  # what a checkpoint saves as it recomputes
+
+    def leave_all(self) -> None:
+        self.first_run = self.replay = self.recomputed = None
+
+
+inside = _Inside()
+
+
+class _Substitutes(threading.local):
+    """What our unpack hook gives while a node is being run by hand."""
+
+    tensors: Unpacked | None = None
+
+
+substitutes = _Substitutes()
+
+
+def start_keeping(node: Node) -> Unpacked:
+    kept: Unpacked = {}
+    node.metadata[_KEY] = kept
+    return kept
+
+
+def stop_keeping(node: Node) -> None:
+    node.metadata.pop(_KEY, None)
+
+
+def keep(packed: object, tensor: Tensor) -> None:
+    """For the running node, if that was asked for."""
+    node = nodes.running_node()
+    if node is not None and _KEY in node.metadata:
+        node.metadata[_KEY][packed] = tensor

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.saved import values
-from inplace_magic.capture.saved.reach import Reach
-from inplace_magic.capture.saved.values import Layout
-from inplace_magic.capture.saved.weak_list import WeakList
-from inplace_magic.capture.saved.write_log import LoggedWrite, WriteLog
+from inplace_magic.capture.saved.values import Strides
+from inplace_magic.capture.saved.write_log import LoggedWrite, Reach, WeakList, WriteLog
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.nodes import node_number
 from inplace_magic.capture.torch_api.slots import Slot
@@ -50,7 +48,7 @@ class SavedRecord:
     is_result = False
 
     tensor: Tensor | None = None  # held only where autograd or `ctx` would hold it too
-    layout: Layout | None = None  # otherwise, where to find it in the storage
+    layout: Strides | None = None  # otherwise, where to find it in the storage
     storage: TrackedStorage | None = None  # None while no write to it is of interest
     version: int | None = None  # None where PyTorch would not check it
     route: Route | None = None  # why PyTorch would not check it
@@ -88,7 +86,7 @@ class SavedRecord:
         self.storage = tracked_storage(tensor)
         self.storage.add(self)
         if self.tensor is None and tensors.is_dense(tensor):
-            self.layout = Layout.of(tensor)
+            self.layout = Strides.of(tensor)
         return self.storage
 
     def stop_following(self) -> None:
@@ -164,7 +162,7 @@ class TrackedStorage:
         self.write_log = WriteLog()
         self._reach: Reach | None = None  # only once there are many records
         self._not_in_reach: WeakList[SavedRecord] = WeakList()
-        self._copies: dict[Layout, weakref.ref[Tensor]] = {}  # the latest of each region
+        self._copies: dict[Strides, weakref.ref[Tensor]] = {}  # the latest of each region
         self._prune_at = MANY
 
     def add(self, record: SavedRecord) -> None:
@@ -200,7 +198,7 @@ class TrackedStorage:
         """A copy that nobody may write to: a weight that 200 steps have saved gets only one."""
         if not tensors.is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             return values.copy_of(tensor)
-        layout = Layout.of(tensor)
+        layout = Strides.of(tensor)
         copy = self._copies[layout]() if layout in self._copies else None
         if copy is None or values.differ(copy, tensor):
             copy = values.copy_of(tensor)
@@ -215,7 +213,7 @@ class TrackedStorage:
         if self._storage is not None:
             self.write_log.add(tensor, write)
 
-    def view(self, layout: Layout) -> Tensor | None:
+    def view(self, layout: Strides) -> Tensor | None:
         storage = self._storage() if self._storage else None
         return None if storage is None else layout.view(storage)
 

@@ -14,7 +14,7 @@ from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_rea
 from inplace_magic.trace import LARGEST_ERROR
 
 
-class Layout(NamedTuple):
+class Strides(NamedTuple):
     """Where a dense tensor lies in its storage."""
 
     dtype: torch.dtype
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     stride: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
+    def of(cls, tensor: Tensor) -> Strides:
         return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     @property
@@ -55,7 +55,7 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
 def extent_of(tensor: Tensor) -> range:
     """The bytes of its storage that its values lie among. Empty where that is not known."""
     tensor = dense_part(tensor)
-    return Layout.of(tensor).extent if is_dense(tensor) else range(0)
+    return Strides.of(tensor).extent if is_dense(tensor) else range(0)
 
 
 def memory_of(value: object) -> range | None:
@@ -87,7 +87,7 @@ def is_readable(tensor: Tensor) -> bool:
     """FSDP frees the storage under a live tensor, and reading that would crash the process."""
     if not is_dense(tensor):
         return False
-    return Layout.of(tensor).extent.stop <= tensor.untyped_storage().nbytes()
+    return Strides.of(tensor).extent.stop <= tensor.untyped_storage().nbytes()
 
 
 @unobserved
@@ -147,14 +147,14 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 
 @unobserved
-def differs_within(part: Tensor, whole: Layout, copy: Tensor) -> bool:
+def differs_within(part: Tensor, whole: Strides, copy: Tensor) -> bool:
     """Whether `part` sees a change in the region `whole` of its storage, once equal to `copy`."""
-    if Layout.of(part) == whole:
+    if Strides.of(part) == whole:
         return differ(copy, part)
     if 0 in whole.stride or copy.shape != whole.shape:
         return False
     before = part.untyped_storage().clone()
-    region, old_part = whole.view(before), Layout.of(part).view(before)
+    region, old_part = whole.view(before), Strides.of(part).view(before)
     if region is None or old_part is None:
         return False
     region.copy_(copy)

@@ -1,22 +1,32 @@
-"""The writes that moved the version counters of one storage."""
+"""The writes to one storage, and which of its saved tensors each can reach.
+
+A loop that fills a buffer row by row, while the earlier rows are saved, would otherwise take time
+in the square of the rows.
+"""
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
 from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.trace import Route, WriteContext
 
 MAX_WRITERS = 64  # remembered for one storage, each a call stack and a version counter
 EARLIEST = 2  # the first writes of each writer that are remembered
 LATEST = 6  # and the last
+
+_T = TypeVar("_T")
+_SLACK = 64
 
 
 @dataclass(slots=True)
@@ -150,3 +160,80 @@ def one_per_instruction(writes: Iterable[LoggedWrite]) -> list[LoggedWrite]:
     for write in writes:
         first.setdefault(write.call.site.instruction, write)
     return list(first.values())
+
+
+class WeakList(Generic[_T]):
+    """Items in order. Unlike a `WeakSet` it runs no callback, which could swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._refs: list[weakref.ref[_T]] = []
+        self._prune_at = _SLACK
+
+    def __len__(self) -> int:
+        """Items that have died may still be counted."""
+        return len(self._refs)
+
+    def add(self, item: _T) -> None:
+        self._refs.append(weakref.ref(item))
+        if len(self._refs) > self._prune_at:
+            self._refs = [ref for ref in self._refs if ref() is not None]
+            self._prune_at = 2 * len(self._refs) + _SLACK
+
+    def alive(self) -> list[_T]:
+        return [item for ref in self._refs if (item := ref()) is not None]
+
+    def drain(self) -> list[_T]:
+        """Empty the list, and give the items that are still alive."""
+        if not self._refs:
+            return []
+        refs, self._refs = self._refs, []
+        return [item for ref in refs if (item := ref()) is not None]
+
+    def replace(self, items: list[_T]) -> None:
+        self._refs = list(map(weakref.ref, items))
+
+
+class Reach:
+    """Which elements of one storage are saved, and under which version counters."""
+
+    @unobserved
+    def __init__(self, on_storage: Tensor) -> None:
+        self._bytes = on_storage.untyped_storage().nbytes()
+        self._width = on_storage.element_size()
+        elements = self._bytes // self._width
+        self._saved = torch.zeros(elements, dtype=torch.bool, device=on_storage.device)
+        self._counters: list[Tensor] = []
+        self._is_complete = True
+
+    @unobserved
+    def add(self, tensor: Tensor, *, has_version: bool) -> None:
+        marks = self._marks_of(tensor)
+        if marks is None:
+            self._is_complete = False
+            return
+        marks.fill_(True)
+        if has_version and not self._knows_counter_of(tensor):
+            handle = tensors.counter_handle(tensor)
+            if handle is not None:
+                self._counters.append(handle)
+
+    @unobserved
+    def is_spared_by(self, target: Tensor, index: Any) -> bool:
+        """Whether a write to `target[index]` changes no saved element and no saved version."""
+        marks = self._marks_of(target)
+        if marks is None or not self._is_complete or self._knows_counter_of(target):
+            return False
+        try:
+            return not marks[index].any()
+        except (IndexError, RuntimeError, TypeError, ValueError):  # the write will raise it too
+            return False
+
+    def _knows_counter_of(self, tensor: Tensor) -> bool:
+        return any(tensors.shares_counter(each, tensor) for each in reversed(self._counters))
+
+    def _marks_of(self, tensor: Tensor) -> Tensor | None:
+        if not tensors.is_dense(tensor) or tensor.element_size() != self._width:
+            return None
+        if tensor.untyped_storage().nbytes() != self._bytes:
+            return None
+        return self._saved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

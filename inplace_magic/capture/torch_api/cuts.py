@@ -14,15 +14,15 @@ from torch.utils.hooks import RemovableHandle
 from inplace_magic.capture.torch_api.frames import part_of
 from inplace_magic.capture.torch_api.nodes import Node, op_name
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensor_arguments, tensors_in
-from inplace_magic.capture.torch_api.patches import Target
+from inplace_magic.capture.torch_api.patches import Attribute
 from inplace_magic.trace import Way
 
 GRAD_SWITCH = "_set_grad_enabled"  # every way of setting grad mode from Python ends in this op
 
 # No function mode sees these.
-NEW_PARAMETER = Target("torch.nn.parameter", "__new__", "Parameter")
-NEW_VARIABLE = Target("torch.autograd.variable", "__call__", "VariableMeta")
-BEFORE_DISTRIBUTED_FORWARD = Target(
+NEW_PARAMETER = Attribute("torch.nn.parameter", "__new__", "Parameter")
+NEW_VARIABLE = Attribute("torch.autograd.variable", "__call__", "VariableMeta")
+BEFORE_DISTRIBUTED_FORWARD = Attribute(
     "torch.nn.parallel.distributed", "_pre_forward", "DistributedDataParallel"
 )
 

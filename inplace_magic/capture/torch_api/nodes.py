@@ -27,6 +27,9 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Node | None] = _C._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
+# The calls by which a user makes the same node.
+CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"}
+
 _C._FunctionBase._input_metadata  # noqa: B018 (missed now, and not in the middle of a run)
 
 
@@ -194,3 +197,18 @@ def node_of(edge_or_tensor: Any) -> Node | None:
     if isinstance(edge_or_tensor, Tensor):
         return edge_or_tensor.grad_fn
     return edge_or_tensor.node
+
+
+def is_in_autocast_region() -> bool:
+    """True in a region with `enabled=False` too, since that keeps the cache alive."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
+def weight_cast_by(node: Node) -> Tensor | None:
+    """The leaf, if this node is of the kind that autocast makes for one."""
+    if not node.name().startswith("ToCopyBackward"):
+        return None
+    ((child, _),) = node.next_functions
+    weight: Tensor | None = child.variable if is_leaf_node(child) else None
+    return weight

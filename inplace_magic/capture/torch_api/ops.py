@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-from inplace_magic.capture.torch_api import schemas
-from inplace_magic.capture.torch_api.schemas import Argument
-from inplace_magic.code.handling import DRAWING
+from inplace_magic.source.handling import DRAWING
 from inplace_magic.trace import Route
 
 Args = tuple[Any, ...]
@@ -45,6 +44,12 @@ _EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
 _DIFFERENTIABLE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _STATISTICS_OPERATORS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm"}
 _COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", "all_gather_into_tensor"}
+
+Argument = tuple[int, str]  # its position and its name
+
+_schemas_of_name = torch._C._jit_get_schemas_for_operator
+_has_kernel = torch._C._dispatch_has_kernel
+_TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[Tensor]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,11 +169,11 @@ def _classify(function: Any) -> Op:
     name = str(getattr(function, "__name__", type(function).__name__))
     if any(function is backward for backward in _BACKWARDS):
         return Op(name, "backward")
-    if schemas.is_higher_order(function):
+    if is_higher_order(function):
         return Op(name, "higher-order")
     if function in _HIDDEN_WRITES:
         return Op(name, "compute", *_HIDDEN_WRITES[function])
-    if schemas.is_operator(function) or isinstance(function, _BUILTIN):
+    if is_operator(function) or isinstance(function, _BUILTIN):
         return _classify_builtin(function, name.partition(".")[0])
     module = str(getattr(function, "__module__", ""))
     if module.startswith("torch.distributed") and name in _COLLECTIVES:
@@ -201,12 +206,12 @@ def _classify_builtin(function: Any, name: str) -> Op:
         return Op(name, "expose")
     if name in _STATISTICS_OPERATORS:
         return Op(name, "compute", *_HIDDEN_WRITES[torch.batch_norm])
-    written = schemas.written_arguments(function, name)
+    written = written_arguments(function, name)
     if written:
         return Op(name, "compute", _always(written), _route_of_declared_write(name))
     if _is_named_in_place(name):
         return Op(name, "compute", first_argument)
-    return Op(name, plain=not schemas.is_operator(function))
+    return Op(name, plain=not is_operator(function))
 
 
 def _route_of_declared_write(name: str) -> Route | None:
@@ -218,3 +223,37 @@ def _route_of_declared_write(name: str) -> Route | None:
 def _is_named_in_place(name: str) -> bool:
     suffixed = name.endswith("_") and not name.endswith("__")
     return name in _IN_PLACE_OPERATORS or (suffixed and name not in _NOT_WRITES)
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it comes from `torch.ops`."""
+    return isinstance(function, OpOverload | OpOverloadPacket)
+
+
+def is_higher_order(function: Any) -> bool:
+    """Whether it takes functions as arguments, as `torch.cond` does."""
+    return isinstance(function, HigherOrderOperator)
+
+
+def written_arguments(function: Any, name: str) -> set[Argument]:
+    """The positional tensor arguments that any of the operator's schemas declares as written."""
+    if isinstance(function, OpOverload):
+        schemas = [function._schema]
+    elif isinstance(function, OpOverloadPacket):
+        schemas = list(function._schemas.values())
+    else:
+        schemas = _schemas_of_name(f"aten::{name}")
+    written = set()
+    for schema in filter(_is_for_tensors, schemas):
+        for position, argument in enumerate(schema.arguments):
+            is_written = argument.alias_info and argument.alias_info.is_write
+            if is_written and not argument.kwarg_only and str(argument.type) in _TENSOR_TYPES:
+                written.add((position, argument.name))
+    return written
+
+
+def _is_for_tensors(schema: Any) -> bool:
+    """TorchScript's methods of lists are under `aten::` too, and its `sort` is in place."""
+    if not schema.name.startswith("aten::"):
+        return True
+    return bool(_has_kernel(f"{schema.name}.{schema.overload_name}".removesuffix(".")))

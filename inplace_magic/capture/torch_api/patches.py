@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
 
-from inplace_magic.own_faults import UnsupportedTorch
+from inplace_magic.errors import UnsupportedTorch
 
 Wrap = Callable[[Any], Any]  # makes the replacement from the original
 
 
-class Target(NamedTuple):
+class Attribute(NamedTuple):
     """An attribute of a module, or of a class in it."""
 
     module: str
@@ -33,36 +33,36 @@ class Target(NamedTuple):
         return owner if hasattr(owner, self.name) else None
 
 
-ENGINE = Target("torch.autograd", "_engine_run_backward", optional=False)
+ENGINE = Attribute("torch.autograd", "_engine_run_backward", optional=False)
 # Until torch 2.14, `Function.apply` is Python and calls its base's. A patch there also reaches an
 # `apply` that was bound to a name before the check.
 _APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
-FUNCTION_APPLY = Target(
+FUNCTION_APPLY = Attribute(
     "torch.autograd.function",
     "apply",
     "_SingleLevelFunction" if _APPLY_IS_PYTHON else "Function",
     optional=False,
 )
-HAS_TORCH_FUNCTION = Target("torch.overrides", "has_torch_function")
-SWAP_TENSORS = Target("torch.utils", "swap_tensors")
-RESIZE_STORAGE = Target("torch", "resize_", "UntypedStorage")
-BROADCAST_BUFFERS = Target("torch.distributed", "_broadcast_coalesced")
-SET_ATTRIBUTE = Target("torch", "__setattr__", "Tensor")
-REGISTER_SLOT_HOOKS = Target("torch._C._autograd", "register_hooks", "SavedTensor")
+HAS_TORCH_FUNCTION = Attribute("torch.overrides", "has_torch_function")
+SWAP_TENSORS = Attribute("torch.utils", "swap_tensors")
+RESIZE_STORAGE = Attribute("torch", "resize_", "UntypedStorage")
+BROADCAST_BUFFERS = Attribute("torch.distributed", "_broadcast_coalesced")
+SET_ATTRIBUTE = Attribute("torch", "__setattr__", "Tensor")
+REGISTER_SLOT_HOOKS = Attribute("torch._C._autograd", "register_hooks", "SavedTensor")
 SCRIPT_CALLS = (
-    Target("torch._C", "__call__", "ScriptFunction"),
-    Target("torch._C", "__call__", "ScriptMethod"),
+    Attribute("torch._C", "__call__", "ScriptFunction"),
+    Attribute("torch._C", "__call__", "ScriptMethod"),
 )
-START_THREAD = Target("threading", "start", "Thread")
-SUBMIT_TASK = Target("concurrent.futures.thread", "submit", "ThreadPoolExecutor")
-SHOW_WARNING = Target("warnings", "_showwarnmsg")
+START_THREAD = Attribute("threading", "start", "Thread")
+SUBMIT_TASK = Attribute("concurrent.futures.thread", "submit", "ThreadPoolExecutor")
+SHOW_WARNING = Attribute("warnings", "_showwarnmsg")
 
 # These run none of the user's code. Each writes only to the tensors in the lists that it is given,
 # and to the gradients of the first of those, which are the parameters. AdamW calls `adam`.
 _OPTIMIZERS = "adadelta adagrad adam adamax asgd nadam radam rmsprop rprop sgd"
 PARAMETER_UPDATES = (
-    *(Target(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split()),
-    Target("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
+    *(Attribute(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split()),
+    Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
 )
 
 _INHERITED = object()
@@ -110,10 +110,10 @@ class _Replaced(NamedTuple):
 class Patches:
     """Replaces attributes for as long as anybody, on any thread, has asked for that."""
 
-    def __init__(self, wraps: Mapping[Target, Wrap]) -> None:
+    def __init__(self, wraps: Mapping[Attribute, Wrap]) -> None:
         self.wraps = wraps
         self._users: set[object] = set()
-        self._replaced: dict[Target, _Replaced] = {}
+        self._replaced: dict[Attribute, _Replaced] = {}
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._renew_lock)
@@ -134,7 +134,7 @@ class Patches:
                 for target in list(self._replaced):
                     self._restore(target)
 
-    def _replace(self, target: Target, wrap: Wrap) -> None:
+    def _replace(self, target: Attribute, wrap: Wrap) -> None:
         owner = target.owner()
         if owner is None:
             if target.optional:
@@ -145,7 +145,7 @@ class Patches:
         self._replaced[target] = _Replaced(owner, vars(owner).get(target.name, _INHERITED), ours)
         setattr(owner, target.name, ours)
 
-    def _restore(self, target: Target) -> None:
+    def _restore(self, target: Attribute) -> None:
         owner, original, ours = self._replaced[target]
         # If somebody has wrapped ours in turn, it stays, and passes everything through.
         if vars(owner).get(target.name) is ours:

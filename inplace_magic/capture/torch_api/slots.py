@@ -1,17 +1,22 @@
-"""The places in which a node keeps its saved tensors."""
+"""Where a node keeps its saved tensors, the hooks that fill those places, and the version error."""
 
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api import messages, tensors
+from inplace_magic.capture.torch_api.messages import VERSION_ERROR
+from inplace_magic.capture.torch_api.modes import overrides_disabled, unobserved
 from inplace_magic.capture.torch_api.nodes import Node, is_custom_node
+from inplace_magic.capture.torch_api.tensors import version
 
 _SavedTensor: Any = torch._C._autograd.SavedTensor
 _register_hooks = _SavedTensor.register_hooks
@@ -20,6 +25,22 @@ _RAW_PREFIX = "_raw_saved_"
 # torch 2.9 shows a slot only by unpacking it, which runs any hooks that it has.
 SLOTS_ARE_OPEN = hasattr(_SavedTensor, "unpack_hook")
 CUSTOM_FUNCTION_SLOT = "tensors"  # the one name of all that `save_for_backward` was given
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
+
+_autograd: Any = torch._C._autograd
+
+push_hooks: Callable[..., None] = _autograd._push_saved_tensors_default_hooks
+pop_hooks: Callable[[], None] = _autograd._pop_saved_tensors_default_hooks
+hooks_allowed: Callable[[], bool] = _autograd._saved_tensors_hooks_is_enabled
+# With False, it gives None while dynamo traces, when hooks do not run.
+top_hooks: Callable[[], Hooks | None] = functools.partial(
+    _autograd._top_saved_tensors_default_hooks, False
+)
+
+_TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+_LAYOUTS = {torch.sparse_coo: "Sparse", **dict.fromkeys(_COMPRESSED, "SparseCsr")}
 
 
 class Peeked(Exception):
@@ -156,3 +177,67 @@ def is_freed(node: Node) -> bool:
     if any(slot.content is not None for slot in slots):
         return False
     return any(messages.is_freed_error(slot.failure() or "") for slot in slots)
+
+
+def is_checkpoint(hooks: Hooks) -> bool:
+    """Whether these are the hooks under which a non-reentrant checkpoint runs its body."""
+    return getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def version_error(tensor: Tensor, expected: int, node: str | None, output: int) -> RuntimeError:
+    """The error for a tensor that is result number `output` of the node with this name.
+
+    PyTorch gives the number only of an op's own saved result. For a saved input it says 0.
+    """
+    sample = _sample(torch.is_anomaly_enabled())
+    origin = ""
+    if node is not None:
+        # Newer releases name the forward op: `Exp` and `Sum1`, for `ExpBackward0`, `SumBackward1`.
+        if "Backward" not in sample:
+            node = re.sub(r"Backward(0$|(?=\d*$))", "", node)
+        origin = f", which is output {output} of {node},"
+    hint = sample.partition(" instead.")[2]
+    return RuntimeError(
+        f"{VERSION_ERROR}: [{_type_text(tensor)} {_size_text(tensor)}]{origin} "
+        f"is at version {version(tensor)}; expected version {expected} instead.{hint}"
+    )
+
+
+def _type_text(tensor: Tensor) -> str:
+    """C++'s name for the type, of which PyTorch translates only the oldest into Python's."""
+    scalar, device = _scalar_name(tensor.dtype), tensor.device.type
+    layout = _LAYOUTS.get(tensor.layout, "")
+    if scalar not in _TRANSLATED or device not in ("cpu", "cuda"):
+        backend = "Meta" if device == "meta" else device.upper()
+        return f"{layout}{backend}{scalar}Type"
+    module = "torch.cuda" if device == "cuda" else "torch"
+    if tensor.is_sparse:
+        return f"{module}.sparse.{scalar}Tensor"
+    return f"{layout}{module}.{scalar}Tensor"
+
+
+@unobserved
+def _scalar_name(dtype: torch.dtype) -> str:
+    """From a view, since to make a tensor of some dtypes gives a warning."""
+    sample = torch.empty(16, dtype=torch.uint8, device="cpu").view(dtype)
+    return sample.type().removeprefix("torch.").removesuffix("Tensor")
+
+
+def _size_text(tensor: Tensor) -> str:
+    if tensor.is_nested and tensor.layout is torch.strided:
+        return str(tensor._nested_tensor_size().tolist())
+    return f"[{', '.join(map(str, tensor.shape))}]"
+
+
+@functools.cache
+def _sample(anomaly_mode: bool) -> str:
+    """The installed release's own words, from a new thread, which has no hooks."""
+
+    def provoke() -> str:
+        with overrides_disabled():  # a running check follows the thread
+            result = torch.ones(1, requires_grad=True).exp()
+            result.detach().zero_()
+            return Slot(result.grad_fn, "result", 0, None).failure() or ""
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(provoke).result()

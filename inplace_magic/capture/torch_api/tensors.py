@@ -213,3 +213,22 @@ def _has_accumulator(tensor: Tensor) -> bool:
     finally:
         _C._set_grad_enabled(enabled)
     return node is not None and _tensor_users(tensor) == 2
+
+
+@unobserved
+def plain_values(tensor: Tensor) -> Tensor | None:
+    """No copy is made of a dense tensor. None where the values cannot be read."""
+    while is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    if not is_real(tensor) or _C._functorch.is_legacy_batchedtensor(tensor):
+        return None
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if not is_dense(tensor):
+        return tensor.to_dense()
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP has freed it
+        return None
+    return tensor

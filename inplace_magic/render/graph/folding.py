@@ -1,19 +1,24 @@
-"""Which boxes are drawn, and which are folded away."""
+"""The part that each box plays in the findings, and so which are drawn and which folded away."""
 
 from __future__ import annotations
 
 import itertools
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from inplace_magic.render.graph.marks import STEP_ROLES, boxes_of
 from inplace_magic.render.graph.outline import Outline, Span
-from inplace_magic.report import Finding
+from inplace_magic.report import Finding, Label
 
 MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
 _MOST_TRIES = 60  # of boxes to show around the fault
+
+STEP_ROLES = ("saved", "write", "cut", "needed")
+_MOST_ARROWS = 4  # for one finding
+
+_OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}
 
 
 class Folding:
@@ -126,3 +131,77 @@ def _reach(start: set[int], edges: Sequence[Sequence[int]]) -> set[int]:
                 seen.add(near)
                 stack.append(near)
     return seen
+
+
+@dataclass(frozen=True, slots=True)
+class Highlight:
+    """What a box says of its part in a finding."""
+
+    finding: int
+    role: str
+    text: str
+    number: int | None = None  # only in the finding that is being shown
+    latent: bool = False
+    is_cut: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Arrow:
+    """From a write to the box whose saved tensor it spoiled."""
+
+    write: int
+    saved: int
+    text: str
+    latent: bool
+
+
+def numbered(finding: Finding) -> list[tuple[Label, int | None]]:
+    """Each label, with its number if it is a step of the story."""
+    labels: list[tuple[Label, int | None]] = []
+    steps = 0
+    for label in finding.labels:
+        if label.role in STEP_ROLES:
+            steps += 1
+            labels.append((label, steps))
+        else:
+            labels.append((label, None))
+    return labels
+
+
+def boxes_of(finding: Finding, *roles: str) -> list[int]:
+    return [x.box for x in finding.labels if x.box is not None and x.role in roles]
+
+
+def marks_by_position(
+    findings: Sequence[Finding], shown: int, position: Mapping[int, int]
+) -> dict[int, list[Highlight]]:
+    """At most one mark for each role of a box. The finding that is shown has the first say."""
+    marks: dict[int, dict[str, Highlight]] = defaultdict(dict)
+    for index in sorted(range(len(findings)), key=lambda index: index != shown):
+        for box, mark in _marks(findings[index], index, index == shown):
+            marks[position[box]].setdefault(mark.role, mark)
+    return {at: list(by_role.values()) for at, by_role in marks.items()}
+
+
+def arrows(finding: Finding, position: Mapping[int, int]) -> list[Arrow]:
+    text, latent = finding.traits.words.arrow, finding.severity == "latent"
+    spoiled = (boxes_of(finding, "saved") or finding.damaged)[:1]
+    pairs = [(w, s) for w in boxes_of(finding, "write") for s in spoiled if w != s]
+    return [Arrow(position[w], position[s], text, latent) for w, s in pairs[:_MOST_ARROWS]]
+
+
+def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Highlight]]:
+    words, latent = finding.traits.words, finding.severity == "latent"
+    saved = f"✕ {words.saved}"
+    if latent:
+        saved = f"▲ latent: {words.latent}"
+    for label, number in numbered(finding):
+        texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
+        step = number if shown else None
+        if label.box is not None and label.role == "cut":  # it is drawn as a write is
+            text = f"✂ {words.write} · line {label.line}"
+            yield label.box, Highlight(index, "write", text, step, is_cut=True)
+        elif label.box is not None and label.role in texts:
+            yield label.box, Highlight(index, label.role, texts[label.role], step, latent)
+    for box in finding.damaged:
+        yield box, Highlight(index, "saved", saved, None, latent)

@@ -14,13 +14,16 @@ from inplace_magic.render.graph import captions
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.folding import (
     MOST_BOXES,
+    Arrow,
     Folding,
+    Highlight,
+    arrows,
     cut_off,
+    marks_by_position,
     neighbours,
     path_to_damage,
     story,
 )
-from inplace_magic.render.graph.marks import Arrow, Mark, arrows, marks_by_position
 from inplace_magic.render.graph.memory import Memory
 from inplace_magic.render.graph.outline import Outline, Span
 from inplace_magic.report import Box, Finding, Graph
@@ -67,7 +70,7 @@ class Node:
     aside: str  # in light type beside the title
     rows: tuple[tuple[str, str], ...]  # under the title: a CSS class, and the text
     classes: tuple[str, ...]
-    marks: tuple[Mark, ...]
+    marks: tuple[Highlight, ...]
     contents: Contents
 
     @property
@@ -117,16 +120,16 @@ class Viewer:
         )
         return View(nodes, _edges(nodes), tuple(dict.fromkeys(drawn)))
 
-    def _marks(self, shown: int) -> dict[int, list[Mark]]:
+    def _marks(self, shown: int) -> dict[int, list[Highlight]]:
         outline = self.outline
         marks = marks_by_position(self.findings, shown, outline.position)
         if self.findings:
             for at in cut_off(self.findings[shown], outline):
                 text = "✕ cut off" if outline.boxes[at].parameters else ""
-                marks.setdefault(at, []).append(Mark(shown, "cut-off", text))
+                marks.setdefault(at, []).append(Highlight(shown, "cut-off", text))
         return marks
 
-    def _first_cuts(self, request: Request, marks: Mapping[int, list[Mark]]) -> set[int]:
+    def _first_cuts(self, request: Request, marks: Mapping[int, list[Highlight]]) -> set[int]:
         folding = self.foldings[request.scope]
         if not self.findings:
             if len(folding.members) <= request.budget:
@@ -138,7 +141,9 @@ class Viewer:
             return folding.unfolded()
         return folding.overview(self._cuts_around_the_fault(request, marks), _ALL_VIEW)
 
-    def _cuts_around_the_fault(self, request: Request, marks: Mapping[int, list[Mark]]) -> set[int]:
+    def _cuts_around_the_fault(
+        self, request: Request, marks: Mapping[int, list[Highlight]]
+    ) -> set[int]:
         """The finding's steps, and as much around them as can be read without panning."""
         folding, outline = self.foldings[request.scope], self.outline
         stories = [story(finding, outline) for finding in self.findings]
@@ -167,7 +172,7 @@ class Viewer:
         farther = neighbours(outline, own[:2], _CONTEXT)
         return folding.around(farther, lambda x: len(x) <= _AT_A_GLANCE and fits(x), cuts)
 
-    def _node(self, scope: Scope, span: Span, marks: Mapping[int, list[Mark]]) -> Node:
+    def _node(self, scope: Scope, span: Span, marks: Mapping[int, list[Highlight]]) -> Node:
         if (scope, span) not in self._contents:
             self._contents[scope, span] = self._read(self.foldings[scope], span)
         contents = self._contents[scope, span]
@@ -188,7 +193,7 @@ class Viewer:
         )
 
 
-def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Contents) -> Node:
+def _box_node(span: Span, outline: Outline, marks: Sequence[Highlight], contents: Contents) -> Node:
     box = captions.as_named(outline, span[0])
     rows = [("detail", captions.parameter_names(box, outline))]
     if any(mark.role != "cut-off" for mark in marks):
@@ -214,7 +219,9 @@ def _box_node(span: Span, outline: Outline, marks: Sequence[Mark], contents: Con
     )
 
 
-def _fold_node(span: Span, outline: Outline, hidden: Sequence[Mark], contents: Contents) -> Node:
+def _fold_node(
+    span: Span, outline: Outline, hidden: Sequence[Highlight], contents: Contents
+) -> Node:
     title, home = captions.fold_title(outline, span), captions.fold_home(outline, span)
     hint = "double-click to open"
     if home:

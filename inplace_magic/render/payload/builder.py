@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import functools
 import gzip
+import itertools
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
 
 from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render.excerpts import needed_lines
 from inplace_magic.render.graph.captions import SourceLine
-from inplace_magic.render.graph.dot import export_dot, layout_dot
-from inplace_magic.render.graph.layout import LayoutError, lay_out
+from inplace_magic.render.graph.layout import LayoutError, export_dot, lay_out, layout_dot
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
-from inplace_magic.render.graph.view import Request, Viewer
-from inplace_magic.render.links import editor_link
-from inplace_magic.render.payload.findings import finding_data
-from inplace_magic.render.payload.listing import checksum, listed_lines
-from inplace_magic.render.payload.nodes import node_data
-from inplace_magic.render.payload.places import Payload, Places
-from inplace_magic.render.payload.search import search_index
+from inplace_magic.render.graph.view import Request, Scope, Viewer
+from inplace_magic.render.payload.details import checksum, listed_lines, node_data, search_index
+from inplace_magic.render.payload.findings import Payload, Places, editor_link, finding_data
 from inplace_magic.report import Report, Source
 
 MOST_FINDINGS = 40
+
+MOST_FOLDS = 200
+_BATCH = 20
+_SCOPES: tuple[Scope, ...] = ("path", "all")
 
 
 class PayloadBuilder:
@@ -165,3 +166,34 @@ def _notes(report: Report) -> list[str]:
     if report.graph and report.graph.truncated:
         notes.append("The graph was too large to record whole, so a part of it is missing.")
     return notes
+
+
+def scenes(payloads: PayloadBuilder) -> list[Payload]:
+    """Each finding's first views, then a view for each fold, outermost first, up to the limit.
+
+    Views for every combination of open folds would be too many, so a fold's view has only that
+    fold open, with those that hold it.
+    """
+    findings = range(len(payloads.findings) or 1)
+    scopes = _SCOPES if payloads.findings else _SCOPES[:1]
+    made = payloads.scenes([Request(finding, scope) for scope in scopes for finding in findings])
+    return [*made, *itertools.islice(_openings(payloads, made), MOST_FOLDS)]
+
+
+def _openings(payloads: PayloadBuilder, first: list[Payload]) -> Iterator[Payload]:
+    seen: set[Request] = set()
+    queue = deque(request for scene in first for request in _folds(scene, seen))
+    while queue:
+        for scene in payloads.scenes([queue.popleft() for _ in range(min(_BATCH, len(queue)))]):
+            if scene["problem"]:
+                return
+            queue += _folds(scene, seen)
+            yield scene
+
+
+def _folds(scene: Payload, seen: set[Request]) -> Iterator[Request]:
+    for span in (node["span"] for node in scene["nodes"] if node["folded"]):
+        key = Request(scene["finding"], scene["scope"], (span,))
+        if key not in seen:
+            seen.add(key)
+            yield dataclasses.replace(key, opened=(*scene["opened"], span))

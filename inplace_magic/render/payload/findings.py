@@ -1,20 +1,48 @@
-"""A finding's chip, labels, timeline and fixes."""
+"""A finding's chip, labels, timeline and fixes, and the links from them to the code."""
 
 from __future__ import annotations
 
-from inplace_magic.code.source import split_lines
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import quote
+
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import shown_diff
-from inplace_magic.render.graph.marks import numbered
-from inplace_magic.render.payload.places import Payload, Places
-from inplace_magic.render.text.loop import loop_word
-from inplace_magic.report import Edit, Finding, Fix, Label, Moment, StackEntry
+from inplace_magic.render.graph.captions import SourceLine
+from inplace_magic.render.graph.folding import numbered
+from inplace_magic.render.text.snippet import loop_word
+from inplace_magic.report import Edit, Finding, Fix, Label, Moment, Source, StackEntry
+from inplace_magic.source.lookup import split_lines
 from inplace_magic.traits import CULPRIT_ROLES
+
+Payload = dict[str, Any]
 
 _OLDER_RUN = "older-run"  # the cause that goes under the headline, since it outranks the rest
 
+_CELL = re.compile(r"In\[([1-9][0-9]*)\]")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
+
+
+class Places:
+    """Numbers a report's sources: a key is often a long path, and every box would repeat it."""
+
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self.sources = sources
+        self.keys = list(sources)
+        self.index = {key: index for index, key in enumerate(sources)}
+
+    def place(self, source: str | None, line: int | None) -> list[int] | None:
+        if source in self.index and line:
+            return [self.index[source], line]
+        return None
+
+    def places(self, lines: Iterable[SourceLine]) -> list[list[int]]:
+        return [place for line in lines if (place := self.place(*line))]
+
 
 def finding_data(finding: Finding, places: Places) -> Payload:
+    """A finding's chip, labels, timeline and fixes."""
     lead = finding.traits.words.lead
     if finding.severity == "latent":
         lead = "Trouble ahead"
@@ -132,3 +160,18 @@ def _sentence(text: str) -> str:
     if not text:
         return ""
     return text[0].upper() + text[1:].rstrip(".") + "."
+
+
+def editor_link(source: Source) -> str | None:
+    """The link up to the line's number, which is to be appended.
+
+    A stored report can hold any text as a path, so only an absolute one becomes a link.
+    """
+    if source.path is None:
+        if cell := _CELL.fullmatch(source.label):
+            return f"vscode-notebook-cell:?execution_count={cell[1]}&line="
+    elif _WINDOWS_PATH.match(source.path):
+        return f"{source.path}:"
+    elif source.path.startswith("/") and not source.path.startswith("//"):
+        return f"{quote(source.path, errors='replace')}:"
+    return None

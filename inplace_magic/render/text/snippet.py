@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
 
-from inplace_magic.code.source import split_lines
-from inplace_magic.render.text.style import GUTTER, StyledLine, visible, wrap
-from inplace_magic.report import Finding, Label, Source
+from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible, wrap
+from inplace_magic.report import Finding, Label, Moment, Source
+from inplace_magic.source.lookup import split_lines
 from inplace_magic.traits import CULPRIT_ROLES
 
 # The roles that are numbered, with the words for a label that brings none.
@@ -22,6 +22,9 @@ EVENTS = {
 }
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown
 NARROWEST_MESSAGE = 32  # cells; with less room beside the underline, a message goes below it
+
+HEADING = "order: "
+NARROWEST_TEXT = 28  # cells; with less room beside the columns, a row wraps as a sentence
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,3 +169,42 @@ def _line(lines: list[str], number: int) -> str:
     if 0 < number <= len(lines):
         return lines[number - 1]
     return ""
+
+
+def loop_lines(
+    finding: Finding, sources: Mapping[str, Source], gutter: int, width: int
+) -> Iterator[StyledLine]:
+    """The order of a finding's forward, backwards and steps, as a small table."""
+    if not finding.loop:
+        return
+    cited = {moment.source for moment in finding.loop} - {None}
+    places = [_place(moment, sources, with_source=len(cited) > 1) for moment in finding.loop]
+    words = [visible(loop_word(moment.role)) for moment in finding.loop]
+    place_cells, word_cells = max(map(cell_len, places)) + 2, max(map(cell_len, words)) + 2
+    lead = [(" " * gutter + " = ", GUTTER), (HEADING, "bold")]
+    margin = gutter + 3 + len(HEADING)
+    is_table = width - margin - place_cells - word_cells >= NARROWEST_TEXT
+    for moment, place, word in zip(finding.loop, places, words, strict=True):
+        if is_table:
+            columns = [
+                (set_cell_size(place, place_cells), GUTTER),
+                (set_cell_size(word, word_cells), "bold"),
+            ]
+            yield from paragraph([*lead, *columns], moment.text, width)
+        else:
+            head = ", ".join(filter(None, (place, word)))
+            yield from paragraph(lead, f"{head}: {moment.text}", width, indent=margin + 2)
+        lead = [(" " * margin, "")]
+
+
+def loop_word(role: str) -> str:
+    return {"needed": "backward", "gap": "..."}.get(role, role)
+
+
+def _place(moment: Moment, sources: Mapping[str, Source], *, with_source: bool) -> str:
+    if moment.source is None:
+        return ""
+    if with_source:
+        name = sources[moment.source].label.rpartition("/")[2]
+        return f"{visible(name)}, line {moment.line}"
+    return f"line {moment.line}"

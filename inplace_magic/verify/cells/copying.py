@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inplace_magic.verify.cells import caches
+from inplace_magic.verify.cells import stand_ins
 from inplace_magic.verify.cells.reachable import MISSING, Reachable
+from inplace_magic.verify.cells.stand_ins import CacheTwin
 from inplace_magic.verify.sandbox.confining import confined_in_kernel
 from inplace_magic.verify.sandbox.workspace import Workspace
 
@@ -48,7 +49,7 @@ class Copier:
         reachable, memo = self._reachable, self._memo
         plain = [each for each in reachable.tensors if type(each) in (Tensor, nn.Parameter)]
         tensors, threads_own = self._new(plain), self._new(reachable.thread_locals)
-        twins = [(each, caches.CacheTwin(each)) for each in self._new(reachable.cached)]
+        twins = [(each, CacheTwin(each)) for each in self._new(reachable.cached)]
         # First the empty twins, since what they hold can lead back to any of them.
         for tensor in tensors:
             memo[id(tensor)] = self._bare(tensor)
@@ -65,7 +66,7 @@ class Copier:
             self._copy_gradient(tensor)
         copied = [self._copy(value) for value in values]
         for cached, twin in twins:  # last, since a key must be whole to be hashed
-            twin.fill(self._copy(caches.entries_of(cached)))
+            twin.fill(self._copy(stand_ins.entries_of(cached)))
         return copied
 
     def _new(self, objects: list[Any]) -> list[Any]:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from inplace_magic.options import Options
 from inplace_magic.report import Finding, Report, Source
 from inplace_magic.reporting import UnprovenFixes
-from inplace_magic.verify.cells.control import RunControl
+from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.verify.cells.rerun import CellRerunner, stop_rule_for
-from inplace_magic.verify.cells.snapshot import Snapshot
+from inplace_magic.verify.cells.sealed import RunControl
+from inplace_magic.verify.cells.snapshot import StartingState
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
-from inplace_magic.watcher import VerifiableWatcher
 
 OFFERED_REPORTS = 64
 _NOTE = "Verification ran the cell"
@@ -35,9 +35,9 @@ class PendingVerification:
         """`own_run` is the run that is about to begin, and None for the widget's button."""
         self._shell, self._typed, self._options = shell, typed, options
         self._allows_effects, self._own_run = allows_effects, own_run
-        self._start: Snapshot | str
+        self._start: StartingState | str
         try:
-            self._start = Snapshot(shell.user_ns, typed)
+            self._start = StartingState(shell.user_ns, typed)
         except Unverifiable as reason:
             self._start = str(reason)
         except Exception as error:  # such as too little memory. The cell must run all the same
@@ -67,7 +67,7 @@ class PendingVerification:
         self,
         report: Report,
         unproven: UnprovenFixes,
-        start: Snapshot,
+        start: StartingState,
         control: RunControl,
         ran_through: bool,
     ) -> Report:

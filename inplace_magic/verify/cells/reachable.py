@@ -23,10 +23,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch.utils.data import DataLoader
 
 from inplace_magic.capture import SHELL_NAMES, kept_iterator
-from inplace_magic.code import source
-from inplace_magic.code.running_code import codes_in
-from inplace_magic.verify.cells.caches import CACHED_FUNCTION
-from inplace_magic.verify.cells.stand_in import StandIn
+from inplace_magic.source import lookup
+from inplace_magic.source.lookup import codes_in
+from inplace_magic.verify.cells.stand_ins import CACHED_FUNCTION, StandIn
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.inherited import OPEN_FILES
 
@@ -42,7 +41,7 @@ _CONTAINERS = (list, dict, set, collections.deque, torch.Tensor, io.IOBase)
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class SharedVariable:
     """A variable that `deepcopy` does not copy: a global, a class's attribute or a closure's."""
 
     owner: Any
@@ -96,7 +95,7 @@ class Variable:
 class Reachable:
     """The variables and objects that can be reached from some roots."""
 
-    variables: dict[tuple[int, str], Variable] = field(default_factory=dict)
+    variables: dict[tuple[int, str], SharedVariable] = field(default_factory=dict)
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[Any] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
@@ -108,16 +107,16 @@ class Reachable:
     bound_methods: list[Any] = field(default_factory=list)  # such as a stored `log.append`
     kept_workers: list[Any] = field(default_factory=list)  # the iterators that DataLoaders keep
     # By its id, each object with the variable through which it was first reached.
-    objects: dict[int, tuple[Any, Variable | None]] = field(default_factory=dict)
+    objects: dict[int, tuple[Any, SharedVariable | None]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, roots: Iterable[Any], *, through_variables: bool = True) -> Reachable:
         """Without `through_variables`, it is what `deepcopy` would reach."""
         reachable = cls()
-        waiting: list[tuple[Any, Variable | None]] = [(root, None) for root in roots]
+        waiting: list[tuple[Any, SharedVariable | None]] = [(root, None) for root in roots]
         while waiting:
             value, through = waiting.pop()
-            if type(value) is Variable:
+            if type(value) is SharedVariable:
                 if through_variables and value.key not in reachable.variables:
                     reachable.variables[value.key] = value
                     waiting.append((value.get(), value))
@@ -175,14 +174,14 @@ class Reachable:
         if own:
             self.functions.append(function)
             for name in ("__defaults__", "__kwdefaults__", "__dict__"):
-                yield Variable(function, name)
+                yield SharedVariable(function, name)
             names = (name for code in codes_in(function.__code__) for name in code.co_names)
             yield from globals_in(function.__globals__, names)
 
 
-def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[Variable]:
+def globals_in(namespace: dict[str, Any], names: Iterable[str]) -> list[SharedVariable]:
     wanted = (name for name in names if not name.startswith("__") and name not in SHELL_NAMES)
-    return [Variable(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
+    return [SharedVariable(namespace, name) for name in dict.fromkeys(wanted) if name != "_"]
 
 
 def _is_in_use(value: Any) -> bool:
@@ -204,14 +203,14 @@ def _is_only_written(value: Any) -> bool:
         return True
 
 
-def _of_cell(cell: CellType) -> Variable:
-    return Variable(cell, "cell_contents")
+def _of_cell(cell: CellType) -> SharedVariable:
+    return SharedVariable(cell, "cell_contents")
 
 
 def _is_own_function(function: object) -> bool:
     if not isinstance(function, FunctionType):
         return False
-    return source.origin_of(function.__code__.co_filename) == "user"
+    return lookup.origin_of(function.__code__.co_filename) == "user"
 
 
 def _is_users(module: object) -> bool:
@@ -219,11 +218,11 @@ def _is_users(module: object) -> bool:
         return False
     file = vars(module).get("__file__")
     return module.__name__ == "__main__" or (
-        isinstance(file, str) and source.origin_of(file) == "user"
+        isinstance(file, str) and lookup.origin_of(file) == "user"
     )
 
 
-def attributes_of(kind: type) -> list[Variable]:
+def attributes_of(kind: type) -> list[SharedVariable]:
     """Those that can hold state: neither plain methods, nor the workings of the class itself."""
     found = []
     for name, value in vars(kind).items():
@@ -232,7 +231,7 @@ def attributes_of(kind: type) -> list[Variable]:
             continue
         inner = value.__func__ if type(value) in (staticmethod, classmethod) else value
         if type(inner) is CACHED_FUNCTION or not hasattr(type(value), "__get__"):
-            found.append(Variable(kind, name))
+            found.append(SharedVariable(kind, name))
     return found
 
 

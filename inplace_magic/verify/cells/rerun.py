@@ -8,24 +8,26 @@ import gc
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from IPython.utils.capture import capture_output
 
 from inplace_magic.capture import is_checking
-from inplace_magic.code import source
-from inplace_magic.code.cell_text import MAGIC, line_map, magic_call
 from inplace_magic.options import Options
-from inplace_magic.programs.failure import Failure
 from inplace_magic.render.diff import apply_edits
-from inplace_magic.report import Report, Source
-from inplace_magic.verify.cells.control import RunControl
-from inplace_magic.verify.cells.patching import patched
-from inplace_magic.verify.cells.sealed import call_sealed
-from inplace_magic.verify.cells.snapshot import Snapshot
+from inplace_magic.report import Edit, Report, Source
+from inplace_magic.run.program import Failure
+from inplace_magic.run.watcher import remember, remembered_report
+from inplace_magic.source import lookup
+from inplace_magic.source.cell_text import MAGIC, line_map, magic_call
+from inplace_magic.source.lookup import Document, codes_in
+from inplace_magic.verify import side_values
+from inplace_magic.verify.cells.reachable import SharedVariable
+from inplace_magic.verify.cells.sealed import RunControl, call_sealed
+from inplace_magic.verify.cells.snapshot import StartingState
 from inplace_magic.verify.observed import ObservedRun
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.rerunner import Rerunner
@@ -33,8 +35,6 @@ from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox import landlock
 from inplace_magic.verify.sandbox.confining import confined_in_kernel
 from inplace_magic.verify.sandbox.workspace import Workspace
-from inplace_magic.verify.values import side_values
-from inplace_magic.watcher import remember, remembered_report
 
 FILENAME = "<inplace-magic verification>"
 # Most cells end within this many backwards of their fault, and then their end is compared too.
@@ -63,7 +63,7 @@ class CellRerunner(Rerunner):
         shell: Any,
         typed: str,
         options: Options,
-        start: Snapshot,
+        start: StartingState,
         stop: StopRule,
         workspace: Workspace,
         control: RunControl,
@@ -157,21 +157,89 @@ class CellRerunner(Rerunner):
         code = compile(tree, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         if code.co_flags & inspect.CO_COROUTINE:
             raise Unverifiable("a cell with a top-level `await` cannot be run again from here")
-        cell = source.Document(FILENAME, Source("the cell", typed), python, line_map(typed, python))
+        cell = Document(FILENAME, Source("the cell", typed), python, line_map(typed, python))
 
-        def resolve(each: CodeType) -> source.Document | None:
+        def resolve(each: CodeType) -> Document | None:
             if each.co_filename == FILENAME:
                 return cell
             return None
 
-        source.resolvers.append(resolve)
+        lookup.resolvers.append(resolve)
         linecache.cache[FILENAME] = len(python), None, python.splitlines(True), FILENAME
         try:
             yield code
         finally:
-            source.resolvers.remove(resolve)
+            lookup.resolvers.remove(resolve)
             linecache.cache.pop(FILENAME, None)
 
 
 def _execute(code: CodeType, namespace: dict[str, Any]) -> None:
     exec(code, namespace)
+
+
+@contextlib.contextmanager
+def patched(
+    text: Source,
+    edits: Sequence[Edit],
+    functions: Sequence[FunctionType],
+    to_python: Callable[[str], str],
+) -> Iterator[None]:
+    """Give the functions that were compiled from this text the code of its edited form."""
+    own: dict[FunctionType, Document] = {}
+    for function in functions:
+        document = lookup.document_of(function.__code__)
+        if document and document.source.text.strip() == text.text.strip():
+            own[function] = document
+    if not own or not all(_can_be_patched(next(iter(own.values())), edit) for edit in edits):
+        raise Unverifiable(
+            f"the edit is to code in {text.label} that has already run: apply it and run that"
+        )
+    edited = replace(text, text=apply_edits(text.text, edits))
+    before, after = text.text, edited.text
+    shown = Document(f"{text.label}, edited", edited)
+    if not text.path:  # a cell, which may have magics
+        before, after = to_python(before), to_python(after)
+        shown = replace(shown, compiled=after, typed_lines=line_map(edited.text, after))
+    filename = next(iter(own)).__code__.co_filename
+    old, new = _functions_in(before, filename), _functions_in(after, filename)
+    added = {each.co_qualname for each in new} - {each.co_qualname for each in old}
+    if any("<" not in name for name in added):
+        raise Unverifiable(f"the edit adds a method in {text.label}: apply it and run that")
+    new_ids = set(map(id, new))
+
+    def resolve(code: CodeType) -> Document | None:
+        return shown if id(code) in new_ids else None
+
+    with contextlib.ExitStack() as undo:
+        lookup.resolvers.append(resolve)
+        undo.callback(lookup.resolvers.remove, resolve)
+        for function in own:
+            variable = SharedVariable(function, "__code__")
+            undo.callback(variable.set, variable.get())
+            variable.set(_counterpart(function.__code__, old, new))
+        yield
+
+
+def _can_be_patched(document: Document, edit: Edit) -> bool:
+    """A constructor has done its work, like a line outside any function."""
+    around = [
+        node.name
+        for node in document.parents
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        if node.lineno < edit.line <= (node.end_lineno or 0)
+    ]
+    return bool(around) and not ("__init__" in around and "inplace" in edit.text.casefold())
+
+
+def _functions_in(python: str, filename: str) -> list[CodeType]:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return list(codes_in(compile(python, filename, "exec", flags, dont_inherit=True)))
+
+
+def _counterpart(code: CodeType, old: list[CodeType], new: list[CodeType]) -> CodeType:
+    before = [each for each in old if each.co_qualname == code.co_qualname]
+    after = [each for each in new if each.co_qualname == code.co_qualname]
+    for one, other in zip(before, after, strict=False):
+        if (one.co_firstlineno, other.co_freevars) == (code.co_firstlineno, code.co_freevars):
+            return other
+    raise Unverifiable(f"`{code.co_qualname}` cannot be given the edited code while it is in use")

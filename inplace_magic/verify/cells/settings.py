@@ -1,12 +1,13 @@
-"""The state of a process that lies in no variable: generators, torch's switches, the folder."""
+"""The state of a process that lies in no variable: generators, switches, the folder and figures."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -66,3 +67,34 @@ def _rewind(device: Any) -> None:
 def _apply(setters: Setters) -> None:
     for setter, value in setters:
         setter(value)
+
+
+@contextlib.contextmanager
+def figures_set_aside() -> Iterator[None]:
+    """pyplot starts with no open figure, and those that are open at the end are closed."""
+    users_own = {}
+    if registry := _registry():
+        users_own = dict(registry.figs)
+        registry.figs.clear()
+    # The inline backend notes on its `show` function what to display when the next cell ends.
+    waiting = {}
+    if show := _inline_show():
+        waiting = dict(vars(show))
+        show._to_draw = []
+    try:
+        yield
+    finally:
+        if registry := _registry():  # the run may be the first to import pyplot
+            if registry.figs:
+                registry.destroy_all()
+            registry.figs.update(users_own)
+        if show := _inline_show():
+            vars(show).update({"_to_draw": [], "_draw_called": False}, **waiting)
+
+
+def _registry() -> Any:
+    return getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
+
+
+def _inline_show() -> Any:
+    return getattr(sys.modules.get("matplotlib_inline.backend_inline"), "show", None)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inplace_magic.capture import memory_of
 from inplace_magic.verify.cells import settings
@@ -24,16 +24,15 @@ from inplace_magic.verify.cells.copying import (
     disarm,
     objects_in_copy_at,
 )
-from inplace_magic.verify.cells.figures import figures_set_aside
 from inplace_magic.verify.cells.reachable import (
     MISSING,
     Reachable,
-    Variable,
+    SharedVariable,
     attributes_of,
     globals_in,
 )
-from inplace_magic.verify.cells.spilled import SpilledTensors, spillable
-from inplace_magic.verify.cells.stand_in import StandIn
+from inplace_magic.verify.cells.settings import figures_set_aside
+from inplace_magic.verify.cells.stand_ins import StandIn
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.members import Stopped
 
@@ -43,14 +42,14 @@ MOST_SINGLE_STAND_INS = 16
 _EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
 
 
-class Snapshot:
+class StartingState:
     """A copy of all that a cell can reach, with the random generators and torch's switches."""
 
     def __init__(self, namespace: dict[str, Any], typed: str) -> None:
         self.namespace = namespace
         self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
         self._apply_settings = settings.of_process()
-        self._variables: list[Variable] = []
+        self._variables: list[SharedVariable] = []
         self._values: list[Any] = []
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
@@ -148,14 +147,14 @@ class Snapshot:
         if not all(_equal(each, copier.twin_of(each)) for each in self._entangled):
             self._doubts.append("the cell writes to memory that a NumPy array shared before it")
 
-    def _is_in_other_module(self, variable: Variable) -> bool:
+    def _is_in_other_module(self, variable: SharedVariable) -> bool:
         """What the cell itself defines, it defines again in each run."""
         owner = variable.owner
         if isinstance(owner, dict):
             return owner is not self.namespace
         return getattr(owner, "__module__", "__main__") != "__main__"
 
-    def _keep(self, variables: list[Variable], whole: Reachable) -> None:
+    def _keep(self, variables: list[SharedVariable], whole: Reachable) -> None:
         values = [variable.get() for variable in variables]
         reachable = Reachable.of(values, through_variables=False)
         # The copy of an open figure would open too.
@@ -259,3 +258,47 @@ def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:
     for name in namespace.keys() - content.keys():
         del namespace[name]
     namespace.update(content)
+
+
+class SpilledTensors:
+    """Takes the values out of some tensors. Those stay, empty, for their places in the objects."""
+
+    def __init__(self, tensors: list[Tensor], path: Path) -> None:
+        """Raises `Unverifiable`."""
+        self._tensors, self._path = tensors, path
+        try:
+            torch.save([tensor.detach() for tensor in tensors], path)
+        except (OSError, RuntimeError) as error:
+            raise Unverifiable(f"there is no room to keep the starting state: {error}") from None
+        for tensor in tensors:
+            tensor.data = tensor.new_empty(0)
+
+    def loaded(self) -> dict[int, Tensor]:
+        """A new copy of the values, by the ids of the empty tensors. Views share one storage."""
+        values = torch.load(self._path, map_location=_resizable, weights_only=True)
+        return dict(zip(map(id, self._tensors), values, strict=True))
+
+
+def _resizable(loaded: Any, device: str) -> Any:
+    """A loaded storage is not, which would fail `resize_` and pass for one that NumPy shares."""
+    storage = torch.UntypedStorage(loaded.nbytes(), device=device)
+    storage.copy_(loaded)
+    return storage
+
+
+def spillable(wanted: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+    """Those whose storage is all theirs, and is read as one dtype, as `torch.save` demands."""
+    plain = {id(tensor): tensor for tensor in wanted if _is_plain(tensor)}
+    dtypes: dict[int, set[torch.dtype | None]] = {}
+    for tensor in plain.values():
+        dtypes.setdefault(id(tensor.untyped_storage()), set()).add(tensor.dtype)
+    for tensor in others:
+        if id(tensor) not in plain and tensor.layout is torch.strided:
+            dtypes.get(id(tensor.untyped_storage()), set()).add(None)
+    return [tensor for tensor in plain.values() if len(dtypes[id(tensor.untyped_storage())]) == 1]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)

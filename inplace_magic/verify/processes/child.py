@@ -15,17 +15,15 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from inplace_magic.bad_file import BadFile
-from inplace_magic.output.announcer import announce_silent_fault
-from inplace_magic.own_faults import UnsupportedTorch
-from inplace_magic.programs.failure import Failure
-from inplace_magic.programs.loading import Command
-from inplace_magic.programs.script import Script
-from inplace_magic.programs.termination import before_termination
-from inplace_magic.verify.processes import jobs, standard_input
+from inplace_magic.errors import BadFile, UnsupportedTorch
+from inplace_magic.run.program import Failure
+from inplace_magic.run.script import Command, Script
+from inplace_magic.run.terminal import announce_silent_fault
+from inplace_magic.run.termination import before_termination
+from inplace_magic.run.watcher import import_capture
+from inplace_magic.verify.processes import jobs, serving
 from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.processes.serving import FileServer
-from inplace_magic.watcher import import_capture
 
 if TYPE_CHECKING:
     from inplace_magic.verify.observed import ObservedRun
@@ -78,7 +76,7 @@ class Child:
         self._run.start()
 
     def end(self, failure: Failure | None) -> None:
-        from inplace_magic.verify.processes.variables import variables_of
+        from inplace_magic.verify.processes.program_state import variables_of
 
         assert self._run is not None
         if not self._is_first:
@@ -100,7 +98,7 @@ class Child:
         if isinstance(program, Script):
             self._server.python_for(program.path)
         reply.cells = program.cells
-        standard_input.before_each_read(self._reads_input)
+        serving.before_each_read(self._reads_input)
         self._seed()
         self.begin(program.boundary, program.namespace)
         assert self._run is not None
@@ -125,7 +123,7 @@ class Child:
 
     def _seed(self) -> None:
         import_capture()  # it says in one line if this torch will not do
-        from inplace_magic.verify.processes import seeds
+        from inplace_magic.verify.processes import program_state as seeds
 
         if self._job.seeds is None:
             self._reply.seeds = seeds.as_they_are()

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from inplace_magic.code.source import Document
-from inplace_magic.programs.loading import Command
-from inplace_magic.programs.spawned import ChildChecks
+from inplace_magic.run.script import Command
+from inplace_magic.run.spawned import ChildChecks
+from inplace_magic.source.lookup import Document
 from inplace_magic.verify.runs import Order, RunResult
 
 JOB, REPLY = "job", "reply"

@@ -18,7 +18,7 @@ from inplace_magic.verify.processes import jobs
 from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.workspace import SECONDS_TO_END, SWITCHES, Scratch, Workspace
-from inplace_magic.verify.values.side_values import MOST_PRINTED
+from inplace_magic.verify.side_values import MOST_PRINTED
 
 GRACE_SECONDS = 10  # for a rerun that has replied to clean up after itself
 

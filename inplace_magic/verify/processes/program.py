@@ -1,30 +1,41 @@
-"""`autograd-check --verify`: the program's first run, and then the verdicts on its fixes."""
+"""`autograd-check --verify`: the program's first run, and then the verdicts on its fixes.
+
+A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
+freed graph. So each round runs the program with the edits so far, to see what is next.
+"""
 
 from __future__ import annotations
 
 import os
 import signal
+import sys
 import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from inplace_magic.bad_file import BadFile
+from inplace_magic.errors import BadFile
 from inplace_magic.options import Options
-from inplace_magic.output import terminal
-from inplace_magic.output.diff import print_changes, say_why_no_patch
-from inplace_magic.programs import termination
-from inplace_magic.programs.loading import Command
-from inplace_magic.programs.spawned import ChildChecks
-from inplace_magic.report import Report
+from inplace_magic.quantities import counted
+from inplace_magic.render import diff
+from inplace_magic.report import Fix, Report
+from inplace_magic.run import terminal, termination
+from inplace_magic.run.patch import print_changes, say_why_no_patch
+from inplace_magic.run.script import Command
+from inplace_magic.run.spawned import ChildChecks
+from inplace_magic.source.lookup import split_lines
+from inplace_magic.verify.matching import verdict_on
+from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, Reply
-from inplace_magic.verify.processes.overlay import NotebookCells, Overlay
-from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
-from inplace_magic.verify.processes.rounds import Rounds, edits_for_patch, stop_rule_after
-from inplace_magic.verify.runs import Order, Unverifiable
+from inplace_magic.verify.processes.rerun import Children, NotebookCells, Overlay, ProcessRerunner
+from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
-from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
+from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run, why_no_true_gradient
+
+MOST_ROUNDS = 20
+LOOKING_AHEAD = 100  # backwards beyond the last fault, in which another is looked for
+LOOKING_SECONDS = 10  # or for this long, in which a small program reaches its end
 
 
 def obstacle_to(command: Command) -> str | None:
@@ -117,3 +128,132 @@ class ProgramVerification:
 def _ended_as_by_ctrl_c() -> AbstractContextManager[None]:
     """So that a `kill` too ends the rerun, removes its files, and leaves the report."""
     return launch.signals_handled(signal.default_int_handler, "SIGTERM", "SIGHUP")
+
+
+def stop_rule_after(met: RunResult) -> StopRule:
+    """For a reference run, which has to meet the errors that this run met."""
+    return StopRule(2 * met.last_error + LOOKING_AHEAD, met.errors, earliest=met.last_error)
+
+
+def edits_for_patch(report: Report, structural: bool) -> Edits:
+    chosen = diff.chosen_edits(report, structural=structural)
+    return {report.sources[key]: edits for key, edits in chosen.items()}
+
+
+class Rounds:
+    """Goes on from the first run's report."""
+
+    def __init__(self, children: Children, first: ProcessRerunner, last_error: int) -> None:
+        self._children, self._rerunner, self._last_error = children, first, last_error
+        self._overlay = first.overlay
+        self._fixes: list[Fix] = []
+        # The earliest round since which every edit is one that keeps the values.
+        self._baseline: ProcessRerunner | None = None
+        self._fixes_before_baseline = 0
+
+    def patch_for(self, report: Report, structural: bool) -> Overlay:
+        """Says what is known of the patch. Raises `Unverifiable` where there must be none."""
+        self._take_fixes(report, structural)
+        try:
+            last = self._go_on(report, structural)
+        except Unverifiable as reason:
+            terminal.say(f"{self._contents()}. They were not run together: {reason}")
+            return self._overlay
+        together = self._together(last)
+        ending = _ending(last, self._last_error)
+        terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
+        return self._overlay
+
+    def _go_on(self, report: Report, structural: bool) -> RunResult:
+        """Gives the checked run of the whole patch."""
+        for number in range(1, MOST_ROUNDS + 1):
+            stop = StopRule(self._last_error + LOOKING_AHEAD, 1, least_seconds=LOOKING_SECONDS)
+            order = Order(self._children.options, stop)
+            result = self._children.run(order, self._overlay)
+            assert result.report is not None
+            is_stuck = _faults_in(result.report) == _faults_in(report)
+            if not result.report.errors or is_stuck or number == MOST_ROUNDS:
+                break
+            self._last_error = max(self._last_error, result.last_error)
+            report = self._judged(result.report, result)
+            if not edits_for_patch(report, structural):
+                break
+            self._take_fixes(report, structural)
+        return result
+
+    def _judged(self, report: Report, met: RunResult) -> Report:
+        if self._rerunner is not self._baseline:
+            self._rerunner.discard_values()
+        self._rerunner = ProcessRerunner(self._children, self._overlay, stop_rule_after(met))
+        judge = FixJudge(report, met.unproven, self._rerunner)
+        report = judge.judged()
+        if judge.interrupted:
+            raise KeyboardInterrupt
+        terminal.say("with the edits so far, and their line numbers, the program has this fault:")
+        terminal.print_report(replace(report, accepted=()), sys.stderr)
+        return report
+
+    def _take_fixes(self, report: Report, structural: bool) -> None:
+        self._overlay = self._overlay.with_edits(edits_for_patch(report, structural))
+        fixes = diff.chosen_fixes(report, structural=structural)
+        if any(fix.largest_difference is None for fix in fixes):  # not verified by its values
+            self._baseline = None
+        elif self._baseline is None:
+            self._baseline, self._fixes_before_baseline = self._rerunner, len(self._fixes)
+        self._fixes += fixes
+
+    def _contents(self) -> str:
+        verified = sum(fix.verdict == "verified" for fix in self._fixes)
+        fixes = "1 fix" if len(self._fixes) == 1 else f"{len(self._fixes)} fixes"
+        return f"the patch has {fixes}, {verified} verified"
+
+    def _together(self, last: RunResult) -> str:
+        """Compares the whole patch with the true gradients, as far back as there are any."""
+        baseline = self._baseline
+        if baseline is None:
+            return "Its values were not compared as a whole."
+        assert last.report is not None
+        try:
+            if baseline.reference.stopped and baseline.reference.backwards < self._last_error:
+                stop = StopRule(2 * self._last_error + LOOKING_AHEAD, 1, earliest=self._last_error)
+                baseline = ProcessRerunner(self._children, baseline.overlay, stop)
+            if why := why_no_true_gradient(baseline.reference):
+                raise Unverifiable(why)
+            writes_remain = bool(last.report.errors or last.report.accepted)
+            result = baseline.patched(self._overlay, cloning=writes_remain)
+            verdict = verdict_on(result, baseline, "the patch")
+        except Unverifiable as reason:
+            return f"Its values were not compared as a whole: {reason}."
+        if verdict.answer == "failed":
+            raise Unverifiable(f"each edit is right alone, but together {verdict.reason}")
+        if self._fixes_before_baseline:
+            return f"Against the program with only the earlier edits, {verdict.reason}."
+        return f"Verified together: {verdict.reason}."
+
+
+def _faults_in(report: Report) -> set[tuple[str, str]]:
+    """In a form that stays the same when an edit only moves their lines."""
+    found: set[tuple[str, str]] = set()
+    for finding in report.errors:
+        for label in finding.labels:
+            lines = split_lines(report.sources[label.source].text)
+            found.add((finding.kind, lines[label.line - 1].strip()))
+    return found
+
+
+def _ending(last: RunResult, last_error: int) -> str:
+    """`last_error` is the backward by which an earlier run had met its faults."""
+    assert last.report is not None
+    if last.report.errors:
+        return f"still has {counted(len(last.report.errors), 'error')}"
+    if last.failure:
+        return f"has no in-place fault until it raises {last.failure}"
+    if last.effect:
+        ran = counted(last.backwards, "backward")
+        return f"runs clean for {ran}, and was stopped {last.effect}"
+    if last.stopped:
+        return f"runs clean for {counted(last.backwards, 'backward')}"
+    if last.backwards < last_error:  # as when it resumes from what an earlier run has saved
+        ran = counted(last.backwards, "backward")
+        return f"ends after {ran}, and it took {last_error:,} to meet the fault"
+    return "runs clean"

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from inplace_magic.programs import pytest_item
-from inplace_magic.programs.failure import Failure
+from inplace_magic.run import pytest_item
+from inplace_magic.run.program import Failure
 from inplace_magic.verify.processes.jobs import OneTest
 
 Begin = Callable[[CodeType, Mapping[str, Any]], None]

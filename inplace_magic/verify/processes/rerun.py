@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from inplace_magic.options import Options
-from inplace_magic.programs.loading import Command
+from inplace_magic.render.diff import FileChange, edit_file
+from inplace_magic.run.script import Command
+from inplace_magic.verify import side_values
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, OneTest, Seeds
-from inplace_magic.verify.processes.overlay import Overlay
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
-from inplace_magic.verify.values import side_values
 
 # A run that no longer comes to a backward would never be stopped. It gets this long, plus a
 # multiple of the slowest run so far, which may have ended at its first fault.
@@ -87,3 +87,59 @@ class ProcessRerunner(Rerunner):
         if key not in self._compared:
             self._compared[key] = self._children.run(order, overlay)
         return self._compared[key]
+
+
+@dataclass
+class NotebookCells:
+    """The program's file, and the index in it of each code cell that has run, by its label."""
+
+    path: Path
+    indices: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """A run gets the very bytes that the patch would leave."""
+
+    cells: NotebookCells | None = None
+    changes: Mapping[Path, FileChange] = field(default_factory=dict)  # by their resolved paths
+
+    @property
+    def files(self) -> dict[Path, bytes]:
+        return {path: change.after or b"" for path, change in self.changes.items()}
+
+    def with_edits(self, edits: Edits) -> Overlay:
+        """The edits are of the text as this overlay has it. Raises `Unverifiable`."""
+        changes = dict(self.changes)
+        for path, before, after in self._changes(edits):
+            if after is None:
+                raise Unverifiable(f"{path.name} has changed, or its encoding cannot hold the fix")
+            if path in changes:
+                before = changes[path].before
+            changes[path] = FileChange(path, before, after)
+        return Overlay(self.cells, changes)
+
+    def _changes(self, edits: Edits) -> Iterator[FileChange]:
+        of_cells = []
+        for text, changes in edits.items():
+            if text.path:
+                path = Path(text.path).resolve()
+                content = self._content(path)
+                yield FileChange(path, content, edit_file(content, text.text, changes))
+            elif self.cells and text.label in self.cells.indices:
+                of_cells.append((text, list(changes)))
+            else:
+                raise Unverifiable(f"the edit is to {text.label}, which is in no file")
+        if self.cells and of_cells:
+            from inplace_magic.run.notebook import notebook_changes  # slow to import
+
+            path = self.cells.path
+            yield from notebook_changes(path, self._content(path), self.cells.indices, of_cells)
+
+    def _content(self, path: Path) -> bytes:
+        if path in self.changes:
+            return self.files[path]
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise Unverifiable(f"cannot read {path.name} again: {error.strerror}") from None

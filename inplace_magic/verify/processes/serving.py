@@ -1,17 +1,22 @@
-"""Gives this process the edited text of some files, in place of what is on disk."""
+"""What a child's program reads: the edited text of some files, and standard input."""
 
 from __future__ import annotations
 
+import builtins
+import functools
 import importlib.util
 import linecache
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
-from inplace_magic.code import source
 from inplace_magic.report import Source
+from inplace_magic.source import lookup
+from inplace_magic.source.lookup import Document
 
 
 class FileServer:
@@ -20,7 +25,7 @@ class FileServer:
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
         self._served: set[Path] = set()
-        self._documents: dict[str, source.Document] = {}  # by the name that the code was given
+        self._documents: dict[str, Document] = {}  # by the name that the code was given
 
     def install(self) -> None:
         from_disk = SourceFileLoader.get_code
@@ -34,7 +39,7 @@ class FileServer:
 
         if self._files:
             SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
-            source.resolvers.append(lambda code: self._documents.get(code.co_filename))
+            lookup.resolvers.append(lambda code: self._documents.get(code.co_filename))
 
     def content_for(self, filename: str) -> bytes | None:
         """None for a file that has no edit."""
@@ -50,10 +55,10 @@ class FileServer:
         if content is None:
             return None
         text, path = importlib.util.decode_source(content), os.path.abspath(filename)
-        lines = [f"{line}\n" for line in source.split_lines(text.removesuffix("\n"))]
+        lines = [f"{line}\n" for line in lookup.split_lines(text.removesuffix("\n"))]
         linecache.cache[filename] = len(text), None, lines, filename  # with no time, it stays
-        shown = Source(source.short_path(path), text, path, source.origin_of(path) == "library")
-        self._documents[filename] = source.Document(path, shown)
+        shown = Source(lookup.short_path(path), text, path, lookup.origin_of(path) == "library")
+        self._documents[filename] = Document(path, shown)
         return content
 
     def doubt(self) -> str:
@@ -65,3 +70,23 @@ class FileServer:
                     "the file is loaded in another way"
                 )
         return ""
+
+
+def before_each_read(listener: Callable[[], None]) -> None:
+    """A read of the bare descriptor is not seen."""
+    if sys.stdin is None:
+        return
+
+    def announced(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def read(*args: Any) -> Any:
+            listener()
+            return function(*args)
+
+        return read
+
+    # The buffer finds these on the file object, so `sys.stdin` stays the object that it was.
+    file: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+    file.readinto, file.readall = announced(file.readinto), announced(file.readall)
+    if sys.stdin.isatty():  # there, `input` goes past `sys.stdin`
+        builtins.input = announced(builtins.input)

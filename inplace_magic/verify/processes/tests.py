@@ -7,16 +7,15 @@ from dataclasses import replace
 import pytest
 
 from inplace_magic.options import Options
-from inplace_magic.output.terminal import never_fatal
-from inplace_magic.programs.pytest_item import names_of
 from inplace_magic.report import Report
+from inplace_magic.run.pytest_item import names_of
+from inplace_magic.run.terminal import never_fatal
+from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.verify.processes.jobs import OneTest, Seeds
-from inplace_magic.verify.processes.overlay import Overlay
-from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
+from inplace_magic.verify.processes.rerun import Children, Overlay, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
-from inplace_magic.watcher import VerifiableWatcher
 
 
 def verified(

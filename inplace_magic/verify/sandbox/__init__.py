@@ -8,8 +8,7 @@ confining.py  begins and ends the confinement of one run
 members.py    which threads belong to the run, and how it is stopped
 file_view.py  the files as the run sees them: the real ones, with its own changes laid over them
 file_calls.py sends the functions that take a path through that view
-effects.py    the audit hook, which stops the run before any other effect
-children.py   the processes that the run may start
+effects.py    the audit hook, which stops the run before any other effect or process
 inherited.py  for a cell: the open files, connections and loggers that the kernel had before
 landlock.py   on Linux, the system's own refusal, which binds compiled code too
 """

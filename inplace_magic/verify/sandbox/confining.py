@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from inplace_magic.capture import Patches, Target, compiling_without_workers
-from inplace_magic.verify.sandbox import children, effects, file_calls, inherited, landlock, members
+from inplace_magic.capture import Attribute, Patches, compiling_without_workers
+from inplace_magic.verify.sandbox import effects, file_calls, inherited, landlock, members
 from inplace_magic.verify.sandbox.file_view import FileView
 from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute
 from inplace_magic.verify.sandbox.workspace import Scratch
@@ -60,11 +60,11 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
 
 
 def _confine(
-    run: Confinement, further: dict[Target, Substitute], undo: contextlib.ExitStack
+    run: Confinement, further: dict[Attribute, Substitute], undo: contextlib.ExitStack
 ) -> dict[int, Function]:
     """Gives what stands in for each function, by that one's id."""
-    substitutes = file_calls.substitutes() | children.substitutes(confine_process) | further
-    substitutes[Target("threading", "start", "Thread")] = members.start_as_member
+    substitutes = file_calls.substitutes() | effects.substitutes(confine_process) | further
+    substitutes[Attribute("threading", "start", "Thread")] = members.start_as_member
     wraps, gates = {}, {}
     for target, substitute in substitutes.items():
         if target.holder:
@@ -83,26 +83,28 @@ def _confine(
     patches.install(run)
     undo.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
     sys.dont_write_bytecode = True
-    undo.enter_context(children.sockets_in(run.scratch))
+    undo.enter_context(effects.sockets_in(run.scratch))
     effects.listen()
     undo.enter_context(members.joined(run))
     return gates
 
 
-def _method_gate(target: Target, substitute: Substitute) -> Callable[[Function], Any]:
+def _method_gate(target: Attribute, substitute: Substitute) -> Callable[[Function], Any]:
     gate = members.gate(substitute)
     if isinstance(inspect.getattr_static(target.owner(), target.name, None), staticmethod):
         return lambda original: staticmethod(gate(original))
     return gate
 
 
-def _names_for(functions: dict[int, Function]) -> Iterator[Target]:
+def _names_for(functions: dict[int, Function]) -> Iterator[Attribute]:
     """In every module, since many have a name of their own for `open` and its like."""
     for module_name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType) and module_name not in _BUILT_IN:
             # Not `vars`, which makes a lazy module load.
             names = object.__getattribute__(module, "__dict__").copy()
-            yield from (Target(module_name, name) for name in names if id(names[name]) in functions)
+            yield from (
+                Attribute(module_name, name) for name in names if id(names[name]) in functions
+            )
 
 
 def _set_environment(variables: dict[str, str]) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from inplace_magic.capture import MAP_FILE, PATH_READERS, PATH_WRITERS, Target
+from inplace_magic.capture import MAP_FILE, PATH_READERS, PATH_WRITERS, Attribute
 from inplace_magic.verify.sandbox.effects import WRITE_FLAGS
 from inplace_magic.verify.sandbox.file_view import CannotDivert, FileView
 from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute, calling_back
@@ -20,44 +20,44 @@ Locate = Callable[[FileView, str, bool], str]  # a method of the view, such as `
 _PATHS = (str, bytes, os.PathLike)
 
 
-def substitutes() -> dict[Target, Substitute]:
+def substitutes() -> dict[Attribute, Substitute]:
     # Only a module that has been imported can be changed, and these two are small.
     for name in ("sqlite3", "safetensors"):
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    found: dict[Target, Substitute] = {
-        Target("builtins", "open"): _open,
-        Target("os", "open"): _open_descriptor,
-        Target("os", "listdir"): _listdir,
-        Target("os", "scandir"): _scandir,
-        Target("os", "getcwd"): lambda run, getcwd: run.files.as_known(getcwd()),
-        Target("os", "lstat"): _located(FileView.to_read, follow=False),
-        Target("os", "readlink"): _located(FileView.to_read, follow=False),
-        Target("os", "symlink"): _located(FileView.to_create, 1, "dst"),
-        Target("os", "link"): _link,
-        Target("os", "remove"): _removing(FileView.remove_file),
-        Target("os", "unlink"): _removing(FileView.remove_file),
-        Target("os", "rmdir"): _removing(FileView.remove_folder),
-        Target("os", "rename"): _rename,
-        Target("os", "replace"): _rename,
-        Target("tempfile", "gettempdir"): lambda run, _: str(run.scratch.folder),
-        Target("sqlite3", "connect"): _connect,
+    found: dict[Attribute, Substitute] = {
+        Attribute("builtins", "open"): _open,
+        Attribute("os", "open"): _open_descriptor,
+        Attribute("os", "listdir"): _listdir,
+        Attribute("os", "scandir"): _scandir,
+        Attribute("os", "getcwd"): lambda run, getcwd: run.files.as_known(getcwd()),
+        Attribute("os", "lstat"): _located(FileView.to_read, follow=False),
+        Attribute("os", "readlink"): _located(FileView.to_read, follow=False),
+        Attribute("os", "symlink"): _located(FileView.to_create, 1, "dst"),
+        Attribute("os", "link"): _link,
+        Attribute("os", "remove"): _removing(FileView.remove_file),
+        Attribute("os", "unlink"): _removing(FileView.remove_file),
+        Attribute("os", "rmdir"): _removing(FileView.remove_folder),
+        Attribute("os", "rename"): _rename,
+        Attribute("os", "replace"): _rename,
+        Attribute("tempfile", "gettempdir"): lambda run, _: str(run.scratch.folder),
+        Attribute("sqlite3", "connect"): _connect,
         MAP_FILE: _map_file,
-        Target("safetensors", "safe_open"): _located(FileView.to_read, 0, "filename"),
-        Target("safetensors", "serialize_file"): _located(FileView.to_overwrite, 1, "filename"),
+        Attribute("safetensors", "safe_open"): _located(FileView.to_read, 0, "filename"),
+        Attribute("safetensors", "serialize_file"): _located(FileView.to_overwrite, 1, "filename"),
     }
     for name in ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr"):
-        found[Target("os", name)] = _located(FileView.to_read)
+        found[Attribute("os", name)] = _located(FileView.to_read)
     for name in ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr"):
-        found[Target("os", name)] = _located(FileView.to_change)
+        found[Attribute("os", name)] = _located(FileView.to_change)
     for name in ("mkdir", "mkfifo", "mknod"):
-        found[Target("os", name)] = _located(FileView.to_create)
+        found[Attribute("os", name)] = _located(FileView.to_create)
     if sys.version_info[:2] == (3, 13):  # whose `Path.glob` keeps these in a class
         for name in ("scandir", "lstat"):
-            found[Target("glob", name, "_StringGlobber")] = found[Target("os", name)]
+            found[Attribute("glob", name, "_StringGlobber")] = found[Attribute("os", name)]
     if os.name == "nt":  # where these do not call `os.stat`
         for name in ("exists", "isdir", "isfile"):
-            found[Target("os.path", name)] = _located(FileView.to_read)
+            found[Attribute("os.path", name)] = _located(FileView.to_read)
     for target, position in PATH_READERS.items():
         found[target] = _located(FileView.to_read, position, "filename")
     for target, position in PATH_WRITERS.items():

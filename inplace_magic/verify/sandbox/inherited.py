@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from inplace_magic.capture import Target
+from inplace_magic.capture import Attribute
 from inplace_magic.verify.sandbox import members
 from inplace_magic.verify.sandbox.members import Confinement, Function, Substitute
 
@@ -41,22 +41,24 @@ _STANDARD_STREAMS = (0, 1, 2)
 _MOST_DESCRIPTORS = 1024
 
 
-def substitutes() -> dict[Target, Substitute]:
+def substitutes() -> dict[Attribute, Substitute]:
     with contextlib.suppress(ImportError):
         importlib.import_module("joblib")
-    found: dict[Target, Substitute] = {
+    found: dict[Attribute, Substitute] = {
         # It keeps one pool for the whole process, which would not survive being stopped.
-        Target("joblib.parallel", "effective_n_jobs", "LokyBackend"): lambda *_, **_named: 1,
-        Target("concurrent.futures.process", "shutdown", "ProcessPoolExecutor"): _end_own_pool,
-        Target("logging", "handle", "Logger"): _nothing,
-        Target("logging", "close", "FileHandler"): _nothing,
-        Target("atexit", "register"): _register_at_exit,
-        Target("signal", "signal"): lambda _run, _set, number, _handler: signal.getsignal(number),
-        Target("builtins", "input"): lambda run, *_: run.stop("ask for input"),
-        Target("os", "_exit"): _exit,
-        Target("os", "write"): _write,
-        Target("concurrent.futures.thread", "submit", "ThreadPoolExecutor"): _submit,
-        Target("concurrent.futures.thread", "shutdown", "ThreadPoolExecutor"): _shut_down,
+        Attribute("joblib.parallel", "effective_n_jobs", "LokyBackend"): lambda *_, **_named: 1,
+        Attribute("concurrent.futures.process", "shutdown", "ProcessPoolExecutor"): _end_own_pool,
+        Attribute("logging", "handle", "Logger"): _nothing,
+        Attribute("logging", "close", "FileHandler"): _nothing,
+        Attribute("atexit", "register"): _register_at_exit,
+        Attribute("signal", "signal"): lambda _run, _set, number, _handler: signal.getsignal(
+            number
+        ),
+        Attribute("builtins", "input"): lambda run, *_: run.stop("ask for input"),
+        Attribute("os", "_exit"): _exit,
+        Attribute("os", "write"): _write,
+        Attribute("concurrent.futures.thread", "submit", "ThreadPoolExecutor"): _submit,
+        Attribute("concurrent.futures.thread", "shutdown", "ThreadPoolExecutor"): _shut_down,
     }
     # TensorBoard has no switch, and many a loop logs its loss before it comes to its backward.
     for module in (
@@ -64,12 +66,12 @@ def substitutes() -> dict[Target, Substitute]:
         "tensorboardX.event_file_writer",
     ):
         for name in ("add_event", "flush", "close"):
-            found[Target(module, name, "EventFileWriter")] = _nothing
+            found[Attribute(module, name, "EventFileWriter")] = _nothing
     sending = _unless_inherited("send over a connection that was open before")
     for name in ("send", "sendall", "sendfile", "sendmsg", "shutdown"):
-        found[Target("socket", name, "socket")] = sending
+        found[Attribute("socket", name, "socket")] = sending
     for name in ("send", "write"):
-        found[Target("ssl", name, "SSLSocket")] = sending
+        found[Attribute("ssl", name, "SSLSocket")] = sending
     handing = _unless_inherited("work with a thread or a process that was running before")
     for module, holder, name in (
         ("queue", "Queue", "put"),
@@ -79,7 +81,7 @@ def substitutes() -> dict[Target, Substitute]:
         ("multiprocessing.queues", "Queue", "put"),
         ("multiprocessing.connection", "Connection", "_send_bytes"),
     ):
-        found[Target(module, name, holder)] = handing
+        found[Attribute(module, name, holder)] = handing
     return found
 
 

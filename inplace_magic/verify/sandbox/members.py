@@ -14,7 +14,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from inplace_magic.code import source
+from inplace_magic.source import lookup
 from inplace_magic.verify.sandbox.file_view import CannotDivert, FileView
 from inplace_magic.verify.sandbox.workspace import Scratch
 
@@ -165,8 +165,8 @@ def _unconfined(is_unconfined: bool = True) -> Iterator[None]:
 def _running_line() -> str:
     """The user's innermost. A library's thread has none, and is named by its package."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if source.origin_of(frame.f_code.co_filename) == "user":
-            place = source.locate(frame.f_code, frame.f_lasti)
+        if lookup.origin_of(frame.f_code.co_filename) == "user":
+            place = lookup.locate(frame.f_code, frame.f_lasti)
             if place.document:
                 return f"line {place.line} of {place.label}"
     for module in calling_modules():

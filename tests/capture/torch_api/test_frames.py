@@ -1,5 +1,6 @@
 """Torch's frames, on real call stacks."""
 
+import linecache
 import sys
 import traceback
 import typing
@@ -13,6 +14,7 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.stack import outward_from
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.torch_api import frames
+from inplace_magic.capture.torch_api.frames import TracedCall
 from inplace_magic.trace import TorchPart
 from tests.capture.torch_api.samples import leaf
 
@@ -205,3 +207,36 @@ def test_only_wrappers_of_torchs_run_around_a_users_own_step():
     torch.optim.lr_scheduler.StepLR(own, 1)
     assert set(map(frames.wraps_any_step, own.step(optimizer_frames))) == {True}
     assert not frames.wraps_any_step(torchs.step(optimizer_frames)[0])
+
+
+pytestmark = pytest.mark.slow
+
+
+def gated(x):
+    gate = x.sigmoid() + x
+    gate *= x
+    return gate
+
+
+def test_each_traced_call_has_its_tensors_and_its_frames():
+    def backend(module, inputs):
+        calls = frames.traced_calls()
+        seen.extend((call, frames.frames_of(call)) for call in calls)
+        return module
+
+    seen = []
+    assert frames.traced_calls() == []
+    torch.compile(gated, backend=backend)(leaf())
+    (first, _), (second, _), (write, ((code, offset),)) = seen
+    assert isinstance(write, TracedCall)
+    assert (first.op, first.written, len(second.arguments)) == ("sigmoid", [], 2)
+    assert write.written[0] is second.results[0]
+    line = list(code.co_positions())[offset // 2][0]
+    assert linecache.getline(code.co_filename, line).strip() == "gate *= x"
+    assert "gate *= x" in write.traceback
+
+
+def test_a_node_keeps_its_traceback_under_anomaly_mode_which_the_compiler_turns_on():
+    with torch.autograd.set_detect_anomaly(True):
+        assert "gate *= x" in frames.traceback_of(gated(leaf()).grad_fn)
+    assert frames.traceback_of(gated(leaf()).grad_fn) == ""

@@ -210,3 +210,31 @@ def test_a_node_that_is_called_in_a_backward_gives_only_the_gradients_that_it_as
     node.register_hook(lambda _, incoming: seen.extend(nodes.wanted_gradients(node, incoming)))
     product.sum().backward(inputs=[second])
     assert seen[0] is None and torch.equal(seen[1], first)
+
+
+def cast_in(product):
+    return product.grad_fn.next_functions[0][0]
+
+
+def test_a_cast_is_kept_until_the_outermost_region_ends():
+    weight, other = leaf(2, 2), torch.ones(2, 2)
+    assert not nodes.is_in_autocast_region()
+    with torch.autocast("cpu", enabled=False):
+        assert nodes.is_in_autocast_region()
+        with torch.autocast("cpu"):
+            first = weight @ other
+        with torch.autocast("cpu"):
+            second = weight @ other
+    with torch.autocast("cpu"):
+        third = weight @ other
+    assert cast_in(first) is cast_in(second) is not cast_in(third)
+    assert nodes.weight_cast_by(cast_in(first)) is weight
+    assert nodes.weight_cast_by(first.grad_fn) is None
+    assert not nodes.is_in_autocast_region()
+
+
+def test_the_users_casts_make_the_same_node():
+    weight = leaf()
+    assert nodes.weight_cast_by(weight.bfloat16().grad_fn) is weight
+    assert nodes.weight_cast_by(weight.exp().bfloat16().grad_fn) is None
+    assert all(hasattr(weight, name) for name in nodes.CASTS)

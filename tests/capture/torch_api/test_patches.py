@@ -120,7 +120,7 @@ def test_an_update_is_given_the_parameters_first_and_makes_all_of_the_writes(tar
 
 
 def test_an_attribute_is_ours_until_its_last_user_leaves():
-    target = patches.Target("torch", "resize_", "UntypedStorage")
+    target = patches.Attribute("torch", "resize_", "UntypedStorage")
     assert target.holder == target.owner().__name__
     original = torch.UntypedStorage.resize_
     installed = patches.Patches({target: lambda _: "ours"})

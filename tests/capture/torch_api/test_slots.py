@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 from inplace_magic.capture.torch_api import messages, slots
-from tests.capture.torch_api.samples import Product, inside_grad, leaf
+from tests.capture.torch_api.samples import Product, error_of, inside_grad, leaf
 from tests.versions import needs_open_slots
 
 
@@ -124,3 +126,96 @@ def test_what_a_hook_has_packed_can_be_seen():
     assert slots.packed_in(raw) is None
     raw.register_hooks(lambda _: "packed", lambda _: leaf())
     assert slots.packed_in(raw) == "packed"
+
+
+def test_only_the_pair_on_top_is_used_and_it_stays_with_the_tensor():
+    below = (lambda tensor: 1 / 0, lambda packed: 1 / 0)
+    ours = (lambda tensor: "packed", lambda packed: torch.zeros(3))
+    angle = leaf()
+    assert slots.top_hooks() is None
+    with saved_tensors_hooks(*below):
+        slots.push_hooks(*ours)
+        try:
+            assert slots.top_hooks() == ours
+            result = angle.sin()
+        finally:
+            slots.pop_hooks()
+        assert slots.top_hooks() == below
+    result.sum().backward()
+    assert angle.grad.tolist() == [1, 1, 1]
+
+
+def test_a_hook_switches_off_the_version_check():
+    with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        result = leaf().exp()
+    result.detach().add_(1)
+    result.sum().backward()
+
+
+def test_hooks_are_not_allowed_where_torch_has_disabled_them():
+    assert slots.hooks_allowed()
+    assert not inside_grad(lambda _: slots.hooks_allowed())
+    with disable_saved_tensors_hooks("not here"):
+        assert not slots.hooks_allowed()
+
+
+def test_a_checkpoints_hooks_are_told_from_others():
+    def look(tensor):
+        seen.append(slots.is_checkpoint(slots.top_hooks()))
+        return tensor
+
+    seen = []
+    checkpoint(look, leaf(), use_reentrant=False)
+    with torch.autograd.graph.save_on_cpu():
+        look(None)
+    assert seen == [True, False]
+
+
+MAKERS = {
+    "no node": lambda: torch.ones(3),
+    "first overload": lambda: leaf().exp(),
+    "second overload": lambda: leaf(2, 3).sum(0),
+    "second result": lambda: torch.var_mean(leaf(2, 3), 0)[1],
+    "custom function": lambda: Product.apply(leaf(), leaf()),
+    "no dimensions": lambda: torch.tensor(1.0),
+    "two dimensions": lambda: torch.ones(2, 3),
+    "double": lambda: torch.ones(3, dtype=torch.float64),
+    "integer": lambda: torch.ones(3, dtype=torch.int64),
+    "bool": lambda: torch.ones(3, dtype=torch.bool),
+    "bfloat16": lambda: torch.ones(3, dtype=torch.bfloat16),
+    "complex": lambda: torch.ones(3, dtype=torch.complex64),
+    "sparse": lambda: torch.ones(3).to_sparse(),
+    "meta": lambda: torch.ones(3, device="meta"),
+}
+
+
+class Saves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, tensor):
+        ctx.save_for_backward(tensor)
+        return weight.clone()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("anomaly_mode", [False, True])
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_text_is_pytorchs_own(name, anomaly_mode):
+    tensor = MAKERS[name]()
+    saved_at = tensor._version
+    result = Saves.apply(leaf(), tensor)
+    torch.autograd.graph.increment_version(tensor)
+    node = tensor.grad_fn and tensor.grad_fn.name()
+    with torch.autograd.set_detect_anomaly(anomaly_mode):
+        real = error_of(lambda: result.grad_fn.saved_tensors)
+        ours = slots.version_error(tensor, saved_at, node, 0)
+    assert type(ours) is RuntimeError
+    assert str(ours) == real
+
+
+def test_only_an_ops_own_saved_result_has_its_number_in_the_text():
+    values, vectors = torch.linalg.eigh(torch.eye(2, requires_grad=True))
+    node = values.grad_fn
+    vectors.detach().add_(1)
+    ours = slots.version_error(vectors, 0, node.name(), vectors.output_nr)
+    assert "output 1 of" in str(ours)
+    assert str(ours) == error_of(lambda: node._saved_eigenvectors)

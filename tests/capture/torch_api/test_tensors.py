@@ -202,3 +202,34 @@ def test_a_view_is_idle_until_a_node_saves_it_or_its_base():
         del kept
     guarded = leaf() + 1
     assert not tensors.has_only_idle_views(guarded, guarded.unbind())
+
+
+def test_a_dense_tensor_is_not_copied_and_has_no_graph():
+    weight = leaf()
+    found = tensors.plain_values(weight)
+    assert found.data_ptr() == weight.data_ptr() and not found.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.Tensor.to_sparse,
+        lambda dense: torch.nested.nested_tensor([dense[:1], dense[1:]]),
+        lambda dense: torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8),
+    ],
+)
+def test_other_layouts_become_dense(make):
+    dense = torch.tensor([1.0, 0.0, 2.0])
+    assert torch.equal(tensors.plain_values(make(dense)), dense)
+
+
+def test_a_tensor_inside_a_transform_is_unwrapped():
+    assert inside_grad(tensors.plain_values).tolist() == [1, 1, 1]
+
+
+def test_a_tensor_without_values_gives_none():
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    assert tensors.plain_values(freed) is None
+    assert tensors.plain_values(torch.ones(3, device="meta")) is None

@@ -1,0 +1,196 @@
+"""Finds the writes that mislead backward across ranks: a collective's, and one that FSDP2 misses.
+
+The tensor keeps the history of this rank's own values. That matters only if the program goes on to
+compute with it. A loss that is reduced for logging, and perhaps scaled, has the gradient that it
+would have had without the collective.
+
+Autograd gives a view a new history when it is written to, and the hook stays on the old one. The
+module's parameters are then not gathered, and its backward finds their memory freed.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import (
+    BackwardError,
+    Detector,
+    FinishedCall,
+    Services,
+    Trial,
+    UnsavedIncident,
+)
+from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.saved.write_log import WeakList
+from inplace_magic.capture.torch_api import distributed, nodes, tensors
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import Kwargs, Op
+from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES
+
+_REDUCED = "inplace_magic_collective"  # the key in the metadata of the tensor's node
+
+_DROPPED = "inplace_magic_dropped_hook"  # the key in the metadata of the write's node
+
+
+@dataclass(eq=False)
+class _Written:
+    """It lives in the metadata of the tensor's node, and dies with the graph."""
+
+    write: Call
+    result_number: int
+    is_one_number: bool
+    first_later_node: int
+
+
+class Collectives(Detector):
+    """Marks the node of a tensor that a collective wrote to, and later looks at who used it."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._written: WeakList[_Written] = WeakList()
+        self._trial = Trial()
+
+    def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
+        # Under `no_grad`, in a custom Function or through `detach`, the author has chosen this.
+        if target.grad_fn is None or not torch.is_grad_enabled():
+            return
+        if op.name not in DIFFERENTIABLE_COLLECTIVES or not distributed.has_peers(kwargs):
+            return
+        write = self.services.calls.glimpse(op.name)
+        if not self._trial.admits(write.site):
+            return
+        self._mark(target, write)
+        base = tensors.base_of(target)
+        if base is not None and base.numel() == target.numel():  # as after `x.view(-1)`
+            self._mark(base, write)
+
+    def after_backward(self, ended: EngineRun) -> None:
+        alive = self._written.alive()
+        self._written.replace(alive)
+        if not alive:
+            return
+        reported = set()
+        for node in ended.graph:
+            for written in node.metadata.get(_REDUCED, ()):
+                user = _first_real_user(ended, node, written)
+                if user is not None and written.write not in reported:
+                    reported.add(written.write)
+                    self._warn(written.write, ended.graph[user])
+
+    def at_backward_end(self) -> None:
+        self._trial.count_backward()
+
+    def _mark(self, tensor: Tensor, write: Call) -> None:
+        node: Node | None = tensor.grad_fn
+        if node is not None:
+            later = nodes.next_node_number()
+            written = _Written(write, tensor.output_nr, tensor.numel() == 1, later)
+            node.metadata.setdefault(_REDUCED, []).append(written)
+            self._written.add(written)
+
+    def _warn(self, write: Call, user: Call | None) -> None:
+        self._trial.convict(write.site)
+        self.services.checks.report(
+            UnsavedIncident(severity="warning", harm="collective", write=write, misled=user)
+        )
+
+
+def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | None:
+    """The nearest op after the collective that does more than pass its result on to backward."""
+    users = run.arrivals.get((node, written.result_number), ())
+    waiting = [user for user in users if nodes.node_number(user) >= written.first_later_node]
+    if not waiting:
+        return None
+    users_of: dict[Node, list[Node]] = {}
+    for (used, _), each in run.arrivals.items():
+        users_of.setdefault(used, []).extend(each)
+    seen = set(waiting)
+    for user in waiting:
+        # A factor with many elements can differ from rank to rank, as a mask does.
+        is_scaled = written.is_one_number and distributed.only_scales(user)
+        if not (is_scaled or distributed.only_adds(user)):
+            return user
+        for following in users_of.get(user, ()):
+            if following not in seen:
+                seen.add(following)
+                waiting.append(following)
+    return None
+
+
+@dataclass(eq=False)
+class _Dropped:
+    """It lives in the metadata of the write's node, and dies with the graph."""
+
+    write: Call
+    module: object  # FSDP2's state of it
+
+
+class DroppedHooks(Detector):
+    """Notes such writes, and blames one only if backward then fails for want of the parameters."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._hooked: dict[int, object] = {}  # the module of each target of the running write
+        self._dropped: WeakList[_Dropped] = WeakList()
+        self._hooks: list[RemovableHandle] = []
+        self._passed: list[_Dropped] = []  # by the running backward, in order
+
+    def on_write(self, op: Op, targets: list[Tensor]) -> None:
+        for target in targets:
+            module = distributed.sharded_module_hooked_on(target)
+            if module is not None and tensors.base_of(target) is not None:
+                self._hooked[id(target)] = module
+
+    def after_call(self, finished: FinishedCall) -> None:
+        if not self._hooked:
+            return
+        hooked, self._hooked = self._hooked, {}
+        for target in finished.targets:
+            if id(target) in hooked:
+                self._note(target, finished.call, hooked[id(target)])
+
+    def before_backward(self, run: EngineRun) -> None:
+        alive = self._dropped.alive()
+        self._dropped.replace(alive)
+        if not alive:
+            return
+        for node in run.graph:
+            if _DROPPED in node.metadata:
+                hook = functools.partial(self._before_write_node, node.metadata[_DROPPED])
+                self._hooks.append(node.register_prehook(hook))
+
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
+        if error.explained or not distributed.is_freed_storage_error(error.message):
+            return False
+        starved = [each for each in self._passed if distributed.lacks_its_parameters(each.module)]
+        if not starved:
+            return False
+        # Of several writes to one output, the first dropped the hook. Backward passes that last.
+        self.services.checks.report(UnsavedIncident(harm="dropped-hook", write=starved[-1].write))
+        return True
+
+    def at_backward_end(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._hooked, self._passed = {}, []
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _note(self, target: Tensor, call: Call, module: object) -> None:
+        base = tensors.base_of(target)
+        node: Node | None = None if base is None else base.grad_fn
+        if node is not None and nodes.node_number(node) >= call.first_node:
+            dropped = node.metadata[_DROPPED] = _Dropped(call, module)
+            self._dropped.add(dropped)
+
+    @guarded
+    def _before_write_node(self, dropped: _Dropped, _gradients: object) -> None:
+        self._passed.append(dropped)

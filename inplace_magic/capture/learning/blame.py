@@ -1,0 +1,404 @@
+"""Which call is to blame, where several cut the same parameters off from a loss."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType
+
+from inplace_magic.capture.calls.sites import Call, Instruction, Site
+from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence.names import describe
+from inplace_magic.capture.evidence.outline import Mark, Strand, nearest_first
+from inplace_magic.capture.evidence.parameters import bits_of, numbers_in
+from inplace_magic.capture.learning.follower import Follower, Loss
+from inplace_magic.capture.learning.snapshot import every_optimizer
+from inplace_magic.capture.learning.window import Origin, Origins
+from inplace_magic.capture.torch_api import cuts
+from inplace_magic.capture.torch_api.frames import passes_call_on
+from inplace_magic.source import lookup
+from inplace_magic.source.lookup import Place
+from inplace_magic.source.value_flow import ValueFlow
+from inplace_magic.trace import Way
+
+# Nobody writes the first of these in order to stop a gradient, and the last are seldom a slip.
+_LIKELIEST_FIRST: tuple[tuple[Way, ...], ...] = (
+    ("number", "numpy", "tensor", "leaf", "checkpoint", "assigned", "op"),
+    ("detach", "data", "derivative"),
+    ("copy",),
+    ("integer", "sample"),
+    ("grad-mode", "inference"),
+    ("frozen",),
+)
+_RANKS = {way: rank for rank, ways in enumerate(_LIKELIEST_FIRST) for way in ways}
+_MOST_LINES = 4
+
+
+@dataclass
+class Culprit:
+    """One line's part in a gradient that did not arrive."""
+
+    way: Way
+    call: Call
+    origin: Origin | None = None
+    strands: Sequence[Strand] = ()  # what lies behind it
+    later: list[Culprit] = field(default_factory=list)
+    relied_on: bool = False
+    loss: Loss | None = None  # on the way to which it lies
+
+    @property
+    def key(self) -> Hashable:
+        if self.origin is not None:
+            return _line_of(self.origin)
+        return self.call.site.instruction
+
+
+@dataclass
+class Explanation:
+    """Some parameters, and why they go without."""
+
+    parameters: int
+    culprits: list[Culprit] = field(default_factory=list)
+    suspects: list[Culprit] = field(default_factory=list)  # these cut too, and may be meant to
+    loss: Loss | None = None
+
+
+class Blame:
+    """Reads one window. `losses` are those that should have reached the parameters."""
+
+    def __init__(self, follower: Follower, losses: Sequence[Loss]) -> None:
+        self._follower = follower
+        self._origins = follower.origins
+        self._finder = Routes(follower.origins)
+        self._routes = [self._finder.to(loss) for loss in losses]
+
+    def of_loss(self) -> Explanation:
+        """For a loss that reaches nothing: the last cuts that took a graph away.
+
+        A cut that keeps back no optimizer's parameters is a teacher's or a target's.
+        """
+        route = self._routes[0]
+        firsts = [each for each in route.cuts if each.parameters]
+        if len(set(map(_line_of, firsts))) > 1:
+            trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
+            firsts = [each for each in firsts if each.parameters & trained] or firsts
+        lasts = [x for x in firsts if not any(later.parameters for later in self._past(route, x))]
+        parameters = 0
+        verdict = self._ranked([(route, each) for each in lasts or firsts], None)
+        for culprit in verdict.culprits:
+            for origin in self._same_line(culprit, route):
+                parameters |= origin.parameters & route.parameters
+        verdict.parameters, verdict.loss = parameters, route.loss
+        return verdict
+
+    def of_parameters(self, parameters: int, *, certain: bool) -> list[Explanation]:
+        """One verdict for each set of lines. Those that nothing explains have no culprit.
+
+        Unless it is `certain` that they are meant to learn, what healthy code does explains none.
+        """
+        found: dict[Hashable, Explanation] = {}
+        known: dict[Hashable, Explanation] = {}
+        for bit in (1 << number for number in numbers_in(parameters)):
+            candidates = list(self._cuts_of(bit))
+            ends = tuple(each for each in self._dead_ends if each[0].parameters & bit)
+            key = tuple(origin for _, origin in candidates), ends
+            if key not in known:
+                known[key] = self._verdict(candidates, ends, parameters, certain)
+            verdict = known[key]
+            lines = frozenset(each.key for each in verdict.culprits)
+            found.setdefault(lines, verdict).parameters |= bit
+        return list(found.values())
+
+    def of_result(self, strand: Strand) -> Explanation:
+        """For the result of an op, which the loss should depend on."""
+        route = self._routes[0]
+        behind = [each for each in route.cuts if strand in set(nearest_first(each.strands))]
+        return self._ranked([(route, each) for each in behind], None)
+
+    def _verdict(
+        self,
+        candidates: list[tuple[Route, Origin]],
+        ends: Sequence[tuple[Strand, int]],
+        wanted: int,
+        certain: bool,
+    ) -> Explanation:
+        if not candidates:
+            return self._dropped(ends, certain)
+        if not certain:
+            candidates = [each for each in candidates if not self._is_ordinary(each[1])]
+        return self._ranked(candidates, wanted)
+
+    def _cuts_of(self, bit: int) -> Iterator[tuple[Route, Origin]]:
+        for route in self._routes:
+            if route.parameters & bit:
+                yield from ((route, each) for each in route.cuts if each.parameters & bit)
+
+    def _past(self, route: Route, cut: Origin) -> list[Origin]:
+        """The cuts of other lines that its value goes through."""
+        return [each for each in route.after(cut) if _line_of(each) != _line_of(cut)]
+
+    def _is_target(self, origin: Origin) -> bool:
+        """Given to a loss function as one, or else a network's result that meets a prediction."""
+        origins = self._origins
+        if origin.bit & origins.as_target & ~origins.as_input:
+            return True
+        if not any(strand.meets_data for strand in origin.strands) and origin.way != "grad-mode":
+            return False
+        if origin.bit & origins.subtracted:
+            return True
+        return bool(origin.bit & origins.multiplied) and self._has_a_twin(origin)
+
+    def _has_a_twin(self, origin: Origin) -> bool:
+        """Whether parameters of the very same shapes learn, as a teacher's student does."""
+        learning = 0
+        for route in self._routes:
+            learning |= route.loss.parameters
+        own = self._shapes(origin.parameters)
+        return own.total() > 1 and own <= self._shapes(learning & ~origin.parameters)
+
+    def _shapes(self, parameters: int) -> Counter[tuple[int, ...]]:
+        leaves = map(self._follower.parameters.get, numbers_in(parameters))
+        return Counter(describe(each).shape for each in leaves if each is not None)
+
+    def _is_ordinary(self, origin: Origin) -> bool:
+        """A target is meant to be cut off, and a library's author knows which gradients to stop."""
+        if way_of(origin) == "checkpoint":
+            return False
+        is_stopped = _RANKS.get(way_of(origin), 0) > 0
+        if is_stopped and (self._is_target(origin) or self._is_precomputed(origin)):
+            return True
+        return _is_in_library(origin)
+
+    def _is_precomputed(self, origin: Origin) -> bool:
+        """What is computed once with grad mode off, such as cached features, is data."""
+        if way_of(origin) not in ("grad-mode", "inference"):
+            return False
+        began = min(route.loss.previous for route in self._routes)
+        line = _line_of(origin)
+        return not any(x.call.time > began and _line_of(x) == line for x in self._origins.every)
+
+    def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, int]:
+        is_carried = origin.call.time < route.loss.previous
+        rank = _RANKS.get(way_of(origin), 0)
+        return self._is_target(origin), is_carried, _is_in_library(origin), rank
+
+    def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Explanation:
+        verdict = Explanation(0)
+        seen: set[Hashable] = set()
+        candidates = sorted(candidates, key=lambda each: self._rank(*each))
+        for route, origin in candidates:
+            if _line_of(origin) in seen or len(seen) >= _MOST_LINES:
+                continue
+            seen.add(_line_of(origin))
+            culprit = self._culprit(route, origin, wanted)
+            if self._rank(route, origin) == self._rank(*candidates[0]):
+                verdict.culprits.append(culprit)
+                verdict.loss = verdict.loss or route.loss
+            else:
+                verdict.suspects.append(culprit)
+        return verdict
+
+    def _culprit(self, route: Route, origin: Origin, wanted: int | None) -> Culprit:
+        culprit = Culprit(way_of(origin), origin.call, origin, origin.strands, loss=route.loss)
+        later: dict[Hashable, Origin] = {}
+        for same in self._same_line(culprit, route):
+            for each in self._past(route, same):
+                later.setdefault(_line_of(each), each)
+        culprit.later = [Culprit(way_of(each), each.call, each) for each in later.values()]
+        culprit.relied_on = self._is_relied_on(culprit, route, wanted)
+        return culprit
+
+    def _same_line(self, culprit: Culprit, route: Route) -> list[Origin]:
+        return [each for each in route.cuts if _line_of(each) == culprit.key]
+
+    def _is_relied_on(self, culprit: Culprit, route: Route, wanted: int | None) -> bool:
+        """Whether anything in the run speaks against taking the cut away."""
+        assert culprit.origin is not None
+        first = culprit.origin
+        if first.switch is not None:  # the function that switched has a part in the forward
+            on_the_way = self._same_line(culprit, route)
+            codes = [code for each in on_the_way for code, _ in each.call.site.frames]
+            return any(code is first.switch.code for code in codes)
+        runs = [each for each in self._origins.every if _line_of(each) == culprit.key]
+        bits = sum(each.bit for each in runs)
+        on_route = {each.call.site for each in self._same_line(culprit, route)}
+        for run in runs:
+            if run.call.site not in on_route or self._is_target(run):
+                return True
+            if run.parameters and (run.items, _shape(run)) != (first.items, _shape(first)):
+                return True
+        latest = self._follower.latest_backward
+        if latest is not None and first.call.time < latest.time < route.loss.call.time:
+            return True  # another backward has come in between, and may have used its value
+        if bits & self._origins.written:
+            return True
+        if any(each.way == "numpy" and each.before.origins & bits for each in self._origins.every):
+            return True
+        for loss in {id(x): x for x in (*self._follower.losses, route.loss)}.values():
+            for each in self._origins.among(loss.mark.origins & bits):
+                if loss.call.site is not route.loss.call.site or each.call.time < loss.previous:
+                    return True
+        shields_others = wanted is not None and any(run.parameters & ~wanted for run in runs)
+        return shields_others and culprit.way in ("detach", "data")
+
+    @cached_property
+    def _dead_ends(self) -> list[tuple[Strand, int]]:
+        """The results that nothing has taken further, from before the window's last backward."""
+        follower = self._follower
+        last = len(follower.losses) - (not follower.window.is_spent)
+        return [
+            (strand, number)
+            for strand, number in dict.fromkeys(follower.results)
+            if not strand.is_used and strand.call is not None and number <= last
+        ]
+
+    @cached_property
+    def _in_losses(self) -> set[Instruction]:
+        roots = [strand for loss in self._follower.losses for strand in loss.strands]
+        return {each.call.site.instruction for each in nearest_first(roots) if each.call}
+
+    def _dropped(self, ends: Sequence[tuple[Strand, int]], certain: bool) -> Explanation:
+        by_line: dict[Instruction, list[tuple[Strand, int]]] = defaultdict(list)
+        for strand, number in ends:
+            assert strand.call is not None
+            by_line[strand.call.site.instruction].append((strand, number))
+        strands = []
+        for runs in by_line.values():
+            if certain or self._is_odd_to_drop(runs):
+                strands.append(runs[0][0])
+        if not strands or not self._routes:
+            return Explanation(0)
+        # A result that is logged has some use.
+        strand = max(strands, key=lambda each: (not each.is_cut, each.call and each.call.time))
+        assert strand.call is not None
+        culprit = Culprit("dropped", strand.call, strands=[strand])
+        return Explanation(0, [culprit], loss=self._routes[0].loss)
+
+    def _is_odd_to_drop(self, runs: list[tuple[Strand, int]]) -> bool:
+        """Healthy code drops what it only logs, a library's spare outputs, and the results of
+        idle experts, which come from the same line as the chosen one's."""
+        strand = runs[0][0]
+        assert strand.call is not None
+        site = strand.call.site
+        if len({number for _, number in runs}) < 2 or strand.is_cut:
+            return False
+        return _is_own_line(site) and site.instruction not in self._in_losses
+
+
+def way_of(origin: Origin) -> Way:
+    """What the user did, where torch's own code has made the cut for them."""
+    assert origin.way is not None
+    if any(code.co_name == "__deepcopy__" for code, _ in origin.call.site.frames):
+        return "copy"
+    switch = origin.switch
+    if switch is not None and switch.callee is not None and cuts.is_sampler(switch.callee):
+        return "sample"
+    return origin.way
+
+
+def _shape(origin: Origin) -> tuple[int, ...] | None:
+    """Only as far as an edit depends on it."""
+    if origin.given is None or not origin.leaves_torch:
+        return None
+    return origin.given.shape
+
+
+def _line_of(origin: Origin) -> Hashable:
+    if origin.switch is not None:
+        return id(origin.switch.code), origin.switch.offset
+    code, offset = _blamed_frame(origin.call.site)
+    return id(code), offset
+
+
+def _blamed_frame(site: Site) -> tuple[CodeType | None, int]:
+    for code, offset in reversed(site.frames):
+        is_torch = passes_call_on(code) or lookup.origin_of(code.co_filename) == "torch"
+        if not (is_torch or is_pythons_own(code.co_filename)):
+            return code, offset
+    return None, 0
+
+
+def is_pythons_own(filename: str) -> bool:
+    """As `copy.py` is, which only passes the user's call on."""
+    return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+
+
+def _is_own_line(site: Site) -> bool:
+    code, _ = _blamed_frame(site)
+    return code is not None and lookup.origin_of(code.co_filename) == "user"
+
+
+def _is_in_library(origin: Origin) -> bool:
+    switch = origin.switch
+    if switch is None or (switch.callee is not None and cuts.is_decorator(switch.callee)):
+        return not _is_own_line(origin.call.site)
+    return lookup.origin_of(switch.code.co_filename) != "user"
+
+
+@dataclass
+class Route:
+    """All the cuts whose values one loss is computed from."""
+
+    loss: Loss
+    cuts: list[Origin]  # oldest first
+    parameters: int  # those that they cut off
+    behind: dict[Origin, int]  # for each cut, the earlier ones whose values it was given
+
+    def after(self, cut: Origin) -> list[Origin]:
+        return [each for each in self.cuts if each is not cut and self.behind[each] & cut.bit]
+
+
+class Routes:
+    """A number or an array carries no mark, so the source has to show where it comes back."""
+
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._flows: dict[Site, ValueFlow] = {}
+        self._escapes = [each for each in origins.every if each.leaves_torch]
+
+    def to(self, loss: Loss) -> Route:
+        # A loss from `FloatTensor([x])` goes through no op before its backward.
+        mark = self._with_escapes(loss.mark, None if loss.strands else loss.call)
+        cuts = [each for each in self._origins.among(mark.origins) if each.way is not None]
+        behind = {}
+        for cut in cuts:
+            last = cut.call if cut.way in ("forced", "leaf", "tensor") else None
+            behind[cut] = self._with_escapes(cut.before, last).origins
+        return Route(loss, cuts, mark.parameters, behind)
+
+    def _with_escapes(self, mark: Mark, last: Call | None) -> Mark:
+        for escape in reversed(self._escapes):
+            entries = [each for each in self._origins.among(mark.origins) if each.way is None]
+            calls = [each.call for each in entries]
+            if last is not None:
+                calls.append(last)
+            if self._comes_back(escape, calls) or self._comes_back_as_array(escape, entries):
+                mark = mark.joined(escape.before).joined(Mark(escape.bit, escape.parameters))
+        return mark
+
+    def _comes_back(self, escape: Origin, calls: list[Call]) -> bool:
+        later = [call for call in calls if call.time > escape.call.time]
+        if not later:
+            return False
+        site = escape.call.site
+        if site not in self._flows:
+            self._flows[site] = ValueFlow(_stack(escape.call))
+        return any(self._flows[site].reaches(_stack(call)) for call in later)
+
+    def _comes_back_as_array(self, escape: Origin, entries: list[Origin]) -> bool:
+        """The very next call that was recorded after it takes an array, in the same module."""
+        if escape.way != "numpy" or not escape.call.site.modules:
+            return False
+        module = escape.call.site.modules[-1].reference
+        for entry in entries:
+            modules = [each.reference for each in entry.call.site.modules]
+            if entry.took_array and entry.bit == escape.bit << 1 and module in modules:
+                return True
+        return False
+
+
+def _stack(call: Call) -> list[Place]:
+    return list(lines.places_of(call.site).values())

@@ -1,0 +1,461 @@
+"""Follows values that have no graph, from the call that cut them off to the backward they reach.
+
+Until some call cuts, it hears only of the calls that make no node. From then on it hears of every
+call, for as long as a marked value lives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.evidence.names import describe
+from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
+from inplace_magic.capture.learning.ledger import Ledger
+from inplace_magic.capture.learning.replacements import Replacements
+from inplace_magic.capture.learning.window import (
+    MAX_STRANDS,
+    GradMode,
+    Marks,
+    Origin,
+    Origins,
+    Strands,
+    Window,
+    node_behind,
+)
+from inplace_magic.capture.torch_api import cuts, modes, nodes, tensors
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
+from inplace_magic.trace import Items, Way
+
+_ESCAPE_LASTS = 2  # backwards, for which a number that was given out may come back
+_SPENT = "inplace_magic_spent"  # in the metadata of a node that a backward has started from
+
+
+@dataclass
+class Loss:
+    """What one backward started from."""
+
+    call: Call
+    previous: int  # the time of the same site's backward before it
+    mark: Mark = UNMARKED
+    strands: list[Strand] = field(default_factory=list)
+    parameters: int = 0  # those that it reaches
+    has_graph: bool = True
+    accumulates: bool = True
+
+
+class Follower:
+    """The cuts, the results and the losses of the window that is open."""
+
+    def __init__(
+        self,
+        calls: CallRecorder,
+        ledger: Ledger,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.ledger = ledger
+        self.replacements = Replacements()
+        self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
+        self._named = 0  # how many parameters had been met by then
+        self.parameters = ledger.parameters
+        self.window = Window(self._end_window)
+        self.grad_mode = GradMode()
+        self.marks = Marks()
+        self.follows = False  # it must hear of the calls that make nodes too
+        self.before_close: Callable[[], None] = lambda: None
+        self.hidden: int | None = None  # inside a custom Function: the parameters that it has read
+        self._calls = calls
+        self._on_change = on_change
+        self._begin_window()
+        calls.on_several = self._after_several
+        calls.tracker.on_new_site = self._at_new_site
+
+    def _begin_window(self) -> None:
+        self.origins = Origins()
+        self.strands = Strands(self._calls, self.parameters, self.marks)
+        self.losses: list[Loss] = []
+        self.results: list[tuple[Strand, int]] = []  # each with the count of losses before it
+        self._latest_backwards: dict[Site, int] = {}
+        self._unrecorded: Origin | None = None  # stands for the ops since grad mode went off
+        self.latest_backward: Call | None = None
+        self._escape_lasts = 0
+        # The very floats that `item` gave, by id. One that is kept in an attribute is known again.
+        self._numbers: dict[int, tuple[float, Mark]] = {}
+        self._counted = 0
+
+    def _end_window(self) -> None:
+        self.before_close()
+        self.marks.clear()
+        self.parameters.drop_dead()
+        self._begin_window()
+
+    def _at_new_site(self, site: Site) -> None:
+        """New code is running, whose first backward may fail."""
+        if site.op not in ("step", "backward"):
+            self.window.open()
+
+    def close(self) -> None:
+        """Drop every weak reference, since `swap_tensors` refuses a tensor that has one."""
+        self.marks.clear()
+        self.replacements.clear()
+        self.parameters.forget_all()
+        self.window.is_open = False
+        self._begin_window()
+
+    def forget(self, *given: Tensor) -> None:
+        self.marks.forget(*given)
+        self.replacements.forget(*given)
+        self.parameters.forget(*given)
+
+    def name(self, leaves: Iterable[Tensor]) -> None:
+        """Name these, and all that have been met, while the function that has them is running."""
+        self.parameters.numbers(leaves)
+        if self._named != self.parameters.count:
+            self.paths.update(self.parameters.every_path(self.ledger.namespaces()))
+            self._named = self.parameters.count
+
+    def settle(self) -> None:
+        """Close the window if its budget is spent, and choose which calls to hear of."""
+        window = self.window
+        window.count_calls(self.strands.made - self._counted)
+        self._counted = self.strands.made
+        if window.is_spent or self.origins.is_full:
+            window.close()
+        follows = bool(self.marks or self._escape_lasts or window.holders)
+        if follows != self.follows:
+            self.follows = follows
+            self._on_change()
+
+    def may_concern(self, args: Args, kwargs: Kwargs) -> bool:
+        """For a call that has made nodes. Marks that are in the graph already need no help."""
+        if self.window.holders or self._escape_lasts:
+            return True
+        self.window.count_calls(1)
+        return any(map(self.marks.may_be_on, (*args, *kwargs.values())))
+
+    def after_call(
+        self,
+        name: str,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        written: Sequence[Tensor] = (),
+        way: Way | None = None,
+    ) -> None:
+        if self.grad_mode.is_for_a_step and not torch.is_grad_enabled():
+            return
+        self.window.count_calls(1, evaluates=self._unrecorded is not None)
+        inputs = cuts.inputs_of(name, args, kwargs)
+        if self.hidden is not None:
+            for each in inputs:
+                if each.requires_grad and node_behind(each) is None:
+                    self.hidden |= self.strands.behind(each)[1]
+            return
+        way = way or cuts.WAYS.get(name)
+        live = [each for each in inputs if _is_live(each) and not _is_among(each, written)]
+        if not (live or self.follows):
+            return
+        mark = UNMARKED
+        if self.follows:
+            mark = self._mark_of(inputs)
+            self._note_uses(name, args, kwargs, inputs, written)
+        if way in ("number", "numpy"):
+            self._escape(name, way, live, mark, result)
+            return
+        if name in cuts.PRINTS:
+            self._note_printed(live)
+            return
+        results = [each for each in tensors_in(result) if not _is_among(each, inputs)]
+        results += written
+        if not results or not (inputs or way):
+            return
+        if self._escape_lasts:
+            mark = mark.joined(self._entry(name, way, args, kwargs, inputs))
+        loose = []
+        for each in results:
+            node = node_behind(each) if each.requires_grad and torch.is_grad_enabled() else None
+            if node is None:
+                loose.append(each)
+            elif mark.origins or self.window.holders:
+                self._into_graph(self.strands.of(node), mark, inputs)
+        if loose and (live or mark.origins):
+            way = way or _way_of(loose[0], is_live=bool(live))
+            if way is not None:
+                mark = self._cut(name, way, live, mark, _items(name, args, loose[0]))
+            self._put(mark, loose)
+
+    def _after_several(self, name: str, result: Any) -> None:
+        """A call has made nodes, and given more than a tensor: perhaps values and their indices."""
+        if not self.window.is_open or self.hidden is not None or modes.in_transform():
+            return
+        every = list(tensors_in(result))
+        live = [each for each in every if each.requires_grad]
+        loose = [each for each in every if not _can_have_gradient(each)]
+        if live and loose:
+            self._put(self._cut(name, "integer", live, UNMARKED), loose)
+            self.settle()
+
+    def before_detach(self, tensor: Tensor) -> None:
+        """`detach_` takes the node off its own argument."""
+        if tensor.requires_grad:
+            self._put(self._cut("detach_", "detach", [tensor], UNMARKED), [tensor])
+
+    def before_flag(self, tensor: Tensor, requires_grad: bool) -> None:
+        if requires_grad == tensor.requires_grad or not tensor.is_leaf:
+            return
+        if torch.nn.parameter.is_lazy(tensor):
+            return
+        if not requires_grad:
+            self._put(self._cut("requires_grad", "frozen", [tensor], UNMARKED), [tensor])
+        elif isinstance(tensor, torch.nn.Parameter):
+            self.marks.forget(tensor)  # it thaws
+        else:
+            mark = self._mark_of([tensor])
+            self._put(self._cut("requires_grad", "forced", [], mark), [tensor])
+
+    def after_function(self, function: type, args: Args, result: Any, read: int) -> None:
+        """A custom Function is one call. `read` are the parameters that its forward has used."""
+        name = function.__name__
+        if self.hidden is not None:
+            self.hidden |= read
+        self.after_call(name, args, {}, result)
+        if self.hidden is not None or not (read and nodes.is_checkpoint_function(function)):
+            return
+        results = [each for each in tensors_in(result) if _can_have_gradient(each)]
+        for each in results:
+            node = node_behind(each)
+            if node is not None:
+                self.strands.of(node).parameters |= read  # its backward will reach them
+        if not _is_any_live(args):
+            origin = self.origins.at(self.place(name), "checkpoint")
+            origin.parameters |= read
+            self._put(Mark(origin.bit, read), results)
+
+    def after_derivative(self, outputs: Sequence[Tensor], gradients: Any, call: Call) -> None:
+        """`autograd.grad` has given gradients that have no graph."""
+        origin = self.origins.at(call, "derivative")
+        self._put(self._through(origin, outputs, UNMARKED), list(tensors_in(gradients)))
+
+    def loss_of(self, outputs: Sequence[Tensor], call: Call) -> Loss:
+        loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
+        for each in outputs:
+            if not each.requires_grad:
+                loss.has_graph = False
+                continue
+            strand, parameters = self.strands.behind(each)
+            loss.parameters |= parameters
+            if strand is not None:
+                strand.is_used = True
+                loss.strands.append(strand)
+                loss.mark = loss.mark.joined(strand.mark)
+        return loss
+
+    def after_backward(self, call: Call, loss: Loss | None, spent: Sequence[Node]) -> None:
+        for root in spent:
+            root.metadata[_SPENT] = True
+        if loss is not None:
+            self.losses.append(loss)
+        self._latest_backwards[call.site] = call.time
+        if spent:
+            self.latest_backward = call
+        self._escape_lasts = max(self._escape_lasts - 1, 0)
+        self._unrecorded = None
+        self.origins.after_backward()
+
+    def before_grad_switch(self, enabled: bool, frame: FrameType) -> None:
+        self._unrecorded = None
+        if enabled:
+            self.grad_mode.went_on(frame)
+        else:
+            self.grad_mode.went_off(frame)
+
+    def take_in_results(self, results: Iterable[Tensor]) -> None:
+        """Those that are still alive, where not every result has been followed."""
+        for node in filter(None, map(node_behind, results)):
+            self.results.append((self.strands.of(node), -1))
+
+    def place(self, name: str) -> Call:
+        """The running call. It makes no node, so it must not count as a part of an iteration."""
+        return self._calls.glimpse(name)
+
+    def _mark_of(self, inputs: Sequence[Tensor]) -> Mark:
+        """A view shows what has been written to its base since."""
+        return self.marks.of([*inputs, *map(tensors.base_of, inputs)])
+
+    def _put(self, mark: Mark, results: Sequence[Tensor]) -> None:
+        for each in results:
+            self.marks.add(each, mark)
+
+    def _note_uses(
+        self, name: str, args: Args, kwargs: Kwargs, inputs: list[Tensor], written: Sequence[Tensor]
+    ) -> None:
+        origins = self.origins
+        origins.written |= self._mark_of(written).origins
+        target = cuts.target_of(name, args, kwargs)
+        if isinstance(target, Tensor):
+            origins.as_target |= self._mark_of([target]).origins
+            origins.as_input |= self._mark_of([x for x in inputs if x is not target]).origins
+        elif name in cuts.COMPARING and any(map(_is_live, inputs)):
+            fixed = self._mark_of([x for x in inputs if not x.requires_grad]).origins
+            if "sub" in name:
+                origins.subtracted |= fixed
+            else:
+                origins.multiplied |= fixed
+        for each in written:
+            base = tensors.base_of(each)
+            if base is not None and not base.requires_grad:
+                self.marks.add(base, self._mark_of(inputs))
+
+    def _into_graph(self, strand: Strand, mark: Mark, inputs: list[Tensor]) -> None:
+        strand.take_in(mark)
+        if self.window.holders:
+            strand.meets_data |= _has_data(inputs)
+            self.results.append((strand, len(self.losses)))
+
+    def _note_printed(self, live: list[Tensor]) -> None:
+        if self.window.holders:
+            for node in filter(None, map(node_behind, live)):
+                self.strands.of(node).is_cut = True
+
+    def _escape(self, name: str, way: Way, live: list[Tensor], mark: Mark, result: Any) -> None:
+        if mark.origins or live:
+            mark = self._cut(name, way, live, mark)
+            self._escape_lasts = _ESCAPE_LASTS
+            if name == "item" and type(result) is float:
+                self._numbers[id(result)] = result, mark
+
+    def _entry(
+        self, name: str, way: Way | None, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> Mark:
+        """No mode sees `from_numpy` or `FloatTensor`, so any tensor of unknown descent counts."""
+        strangers = [x for x in inputs if not x.requires_grad and not self._mark_of([x]).origins]
+        has_number = any(isinstance(each, float | int) for each in (*args, *kwargs.values()))
+        if not (strangers or has_number or way == "tensor"):
+            return UNMARKED
+        entry = self.origins.at(self.place(name), None)
+        entry.took_array |= any(type(each).__name__ == "ndarray" for each in args)
+        entry.took_array |= any(map(_lies_in_array, strangers))
+        mark = Mark(entry.bit)
+        for each in args:
+            if id(each) in self._numbers:
+                mark = mark.joined(self._numbers[id(each)][1])
+        return mark
+
+    def _cut(self, name: str, way: Way, live: list[Tensor], mark: Mark, items: Items = "") -> Mark:
+        is_unrecorded = way in ("grad-mode", "inference")
+        origin = self._unrecorded
+        if origin is None or origin.way != way or self._has_left(origin):
+            origin = self.origins.at(self.place(name), way)
+            origin.switch = self.grad_mode.switch if way == "grad-mode" else None
+        if is_unrecorded:
+            self._unrecorded = origin
+        given = describe(live[0]) if live else None
+        if not origin.runs:
+            origin.given, origin.items = given, items
+        elif (origin.given, origin.items) != (given, items):
+            origin.given, origin.items = None, ""
+        origin.runs += 1
+        return self._through(origin, live, mark)
+
+    def _has_left(self, origin: Origin) -> bool:
+        """Whether the function that switched grad mode off has returned since this origin."""
+        if origin.switch is None:
+            return False
+        code = origin.switch.code
+        was_inside = any(each is code for each, _ in origin.call.site.frames)
+        return was_inside and not any(x.f_code is code for x in outward_from(calling_frame()))
+
+    def _is_of_an_earlier_iteration(self, tensor: Tensor) -> bool:
+        """To copy the outline of a carried state's graph would cost more than the iteration."""
+        node = node_behind(tensor)
+        if node is None or self.latest_backward is None or self.window.holders:
+            return False
+        return nodes.node_number(node) < self.latest_backward.first_node
+
+    def _through(self, origin: Origin, live: Sequence[Tensor], mark: Mark) -> Mark:
+        behind = 0
+        for each in live:
+            if self._is_of_an_earlier_iteration(each):
+                behind |= self.strands.leaves_behind(each)
+                continue
+            strand, parameters = self.strands.behind(each)
+            behind |= parameters
+            if strand is not None:
+                strand.is_cut = True
+                mark = mark.joined(strand.mark)
+                if len(origin.strands) < MAX_STRANDS:
+                    origin.strands.append(strand)
+        origin.parameters |= behind
+        origin.before = origin.before.joined(mark)
+        return mark.joined(Mark(origin.bit, behind))
+
+
+def _way_of(result: Tensor, *, is_live: bool) -> Way | None:
+    """None for an op that would pass a gradient on, if its input had a graph."""
+    if torch.is_inference_mode_enabled():
+        return "inference"
+    if not torch.is_grad_enabled():
+        return "grad-mode"
+    if not _can_have_gradient(result):
+        return "integer"
+    return "op" if is_live else None
+
+
+def _can_have_gradient(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_live(tensor: Tensor) -> bool:
+    """A loss that has had its backward is only being logged."""
+    if not tensor.requires_grad or torch.nn.parameter.is_lazy(tensor):
+        return False
+    node = node_behind(tensor)
+    return node is None or _SPENT not in node.metadata
+
+
+def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    return any(tensor is each for each in others)
+
+
+def _is_any_live(args: Args) -> bool:
+    return any(each.requires_grad for each in tensors_in(args))
+
+
+def _lies_in_array(tensor: Tensor) -> bool:
+    return tensors.is_dense(tensor) and not tensors.owns_its_memory(tensor)
+
+
+def _has_data(inputs: list[Tensor]) -> bool:
+    """A tensor in the very shape of a parameter is its mask, its gradient or an earlier copy."""
+    shapes = [describe(each).shape for each in inputs if each.requires_grad and each.is_leaf]
+    for each in inputs:
+        if not each.requires_grad and each.dim() and describe(each).shape not in shapes:
+            return True
+    return False
+
+
+def _items(name: str, args: Args, result: Tensor) -> Items:
+    if name not in ("tensor", "as_tensor") or not args:
+        return ""
+    given = args[0]
+    items = given if type(given) in (list, tuple) else [given]
+    for each in items:
+        if not isinstance(each, Tensor):
+            return ""
+        if (each.dtype, each.device) != (result.dtype, result.device):
+            return ""
+    if isinstance(given, Tensor):
+        return "tensor"
+    shapes = {describe(each).shape for each in items}
+    if shapes == {()}:
+        return "scalars"
+    return "singles" if shapes == {(1,)} else ""

@@ -1,0 +1,283 @@
+"""What is kept while values without a graph are followed: the cuts, their marks and the graphs.
+
+That is too dear for every step, so it is done around a line's first runs, within a budget.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call, Site
+from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.evidence import outline
+from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
+from inplace_magic.capture.evidence.parameters import ParameterIndex, bits_of, numbers_in
+from inplace_magic.capture.torch_api import cuts, nodes
+from inplace_magic.capture.torch_api.frames import passes_call_on
+from inplace_magic.capture.torch_api.modes import has_override
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.tensors import base_of
+from inplace_magic.report import TensorInfo
+from inplace_magic.source import lookup
+from inplace_magic.trace import Items, Way
+
+BACKWARDS = 2  # after the newest call stack was first seen
+MAX_CALLS = 50_000  # in one window
+EVALUATION_WEIGHT = 10  # a long stretch with grad mode off is no forward pass of training
+MAX_CALLS_IN_ALL = 200_000
+MAX_BACKWARDS_IN_ALL = 64  # a program that makes a module in each step never stops being new
+
+MAX_ORIGINS = 4000
+MAX_STRANDS = 8  # that are kept for one origin, to draw what lies behind it
+
+_KEY = "inplace_magic_strand"  # in a node's metadata
+
+
+class Window:
+    """A stretch of the run in which cuts are listened for."""
+
+    def __init__(self, on_close: Callable[[], None]) -> None:
+        self.is_open = False
+        self.always = False  # one window follows another, as under --deep
+        self.holders: set[object] = set()  # it stays open for these, and every result is followed
+        self._on_close = on_close
+        self._backwards_left = 0
+        self._calls = 0
+        self._calls_in_all = 0
+        self._backwards_in_all = 0
+
+    def renew(self) -> None:
+        """A check begins, with a budget of its own."""
+        self._calls = self._calls_in_all = self._backwards_in_all = 0
+        self.open()
+
+    def open(self) -> None:
+        """Or keep it open for longer."""
+        if self._calls_in_all < MAX_CALLS_IN_ALL and self._backwards_in_all < MAX_BACKWARDS_IN_ALL:
+            self.is_open = True
+            self._backwards_left = BACKWARDS
+
+    def hold(self, holder: object) -> None:
+        if self._calls_in_all < MAX_CALLS_IN_ALL:
+            self.is_open = True
+            self.holders.add(holder)
+
+    def count_calls(self, count: int, *, evaluates: bool = False) -> None:
+        self._calls += count * EVALUATION_WEIGHT if evaluates else count
+        self._calls_in_all += count
+
+    @property
+    def is_spent(self) -> bool:
+        return self._calls >= MAX_CALLS
+
+    def after_backward(self) -> None:
+        self._backwards_in_all += 1
+        self._backwards_left -= 1
+        if self._backwards_left <= 0 and not self.holders:
+            self.close()
+
+    def close(self) -> None:
+        self._on_close()
+        self.holders.clear()
+        self._calls = 0
+        self._backwards_left = BACKWARDS
+        self.is_open = self.always
+
+
+class Switch(NamedTuple):
+    """The instruction outside torch that switched it off."""
+
+    code: CodeType
+    offset: int
+    callee: CodeType | None  # the function of torch's that it called
+
+
+class GradMode:
+    """The switch that is in force."""
+
+    def __init__(self) -> None:
+        self.switch: Switch | None = None
+        self.is_for_a_step = False  # an optimizer has switched it off, to update its parameters
+
+    def went_off(self, frame: FrameType) -> None:
+        if frame.f_code.co_name == "__exit__":
+            return  # of an `enable_grad` block, after which the earlier switch holds again
+        callee = None
+        self.is_for_a_step = False
+        for each in outward_from(frame):
+            code = each.f_code
+            if cuts.is_optimizer(code):
+                self.switch, self.is_for_a_step = None, True
+                return
+            if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
+                self.switch = Switch(code, each.f_lasti, callee)
+                return
+            callee = code
+
+    def went_on(self, frame: FrameType) -> None:
+        if frame.f_code.co_name != "__enter__":
+            self.switch, self.is_for_a_step = None, False
+
+
+@dataclass(eq=False)
+class Origin:
+    """The runs of one site between two backwards, at which values left the graph.
+
+    One with no `way` is an entry: an op that took a number or an array, which an earlier cut may
+    have given out.
+    """
+
+    bit: int
+    call: Call
+    way: Way | None
+    parameters: int = 0  # behind the inputs that had a graph. None for a value that was cut already
+    before: Mark = UNMARKED  # of its inputs
+    strands: list[Strand] = field(default_factory=list)
+    given: TensorInfo | None = None
+    items: Items = ""
+    switch: Switch | None = None
+    runs: int = 0
+    took_array: bool = False  # for an entry
+
+    @property
+    def leaves_torch(self) -> bool:
+        return self.way in ("number", "numpy")
+
+
+class Origins:
+    """Those of one window, each with its bit."""
+
+    def __init__(self) -> None:
+        self.every: list[Origin] = []
+        self.as_target = 0  # their values were given to a loss function as its target
+        self.as_input = 0
+        self.subtracted = 0  # their values met a tensor with a graph, in a difference
+        self.multiplied = 0  # or in a product
+        self.written = 0  # their values were written to in place
+        self._current: dict[tuple[Site, Way | None], Origin] = {}
+
+    def at(self, call: Call, way: Way | None) -> Origin:
+        key = call.site, way
+        if key not in self._current:
+            self._current[key] = Origin(1 << len(self.every), call, way)
+            self.every.append(self._current[key])
+        return self._current[key]
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.every) >= MAX_ORIGINS
+
+    def among(self, bits: int) -> list[Origin]:
+        """Oldest first."""
+        return [self.every[number] for number in numbers_in(bits)]
+
+    def after_backward(self) -> None:
+        self._current.clear()
+
+
+class Marks:
+    """The marks of the tensors that have no node. It holds them weakly."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], Mark]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
+    def of(self, tensors: Iterable[Tensor | None]) -> Mark:
+        mark = UNMARKED
+        for tensor in tensors:
+            entry = self._by_id.get(id(tensor))
+            if entry is not None:
+                mark = mark.joined(entry[1])
+        return mark
+
+    def may_be_on(self, argument: object) -> bool:
+        """A quick look, which says yes for any list."""
+        if id(argument) in self._by_id or isinstance(argument, list | tuple):
+            return True
+        if type(argument) is not Tensor or has_override(argument):
+            return False
+        return id(base_of(argument)) in self._by_id
+
+    def add(self, tensor: Tensor, mark: Mark) -> None:
+        key, by_id = id(tensor), self._by_id
+        reference = weakref.ref(tensor, lambda _: by_id.pop(key, None))
+        by_id[key] = reference, self.of([tensor]).joined(mark)
+
+    def forget(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._by_id.pop(id(tensor), None)
+
+    def clear(self) -> None:
+        self._by_id.clear()
+
+
+class Strands:
+    """Makes each node's strand once, so that many cuts of one graph cost one walk."""
+
+    def __init__(self, calls: CallRecorder, parameters: ParameterIndex, marks: Marks) -> None:
+        self.made = 0
+        self._calls = calls
+        self._parameters = parameters
+        self._marks = marks
+        self._window = object()  # marks mean nothing in another window
+
+    def bit(self, leaf: Tensor) -> int:
+        return 1 << self._parameters.number(leaf)
+
+    def behind(self, tensor: Tensor) -> tuple[Strand | None, int]:
+        """The strand of a tensor that requires grad, and the parameters behind it."""
+        node = node_behind(tensor)
+        if node is not None:
+            strand = self.of(node)
+            return strand, strand.parameters
+        base = base_of(tensor)  # a view that was taken with grad mode off has no node
+        return None, self.bit(base if base is not None and base.requires_grad else tensor)
+
+    def leaves_behind(self, tensor: Tensor) -> int:
+        """The parameters alone, which is much quicker."""
+        return bits_of(map(self._parameters.number, graph.leaves_behind([node_behind(tensor)])))
+
+    def of(self, root: Node) -> Strand:
+        if strand := self._known(root):
+            return strand
+        behind = self._calls.walk([root], enter=lambda node, _: self._known(node) is None)
+        made = outline.copy_of(behind, self._parameters, self._known)
+        for node, strand in made.items():
+            node.metadata[_KEY] = self._window, strand
+            self.made += 1
+            if self.made % graph.BRAKE_EVERY == 0:
+                nodes.add_brake(node)
+        new = {strand: strand.inputs for strand in made.values()}
+        # By their numbers, the nodes of two threads would be out of order.
+        for strand in graphlib.TopologicalSorter(new).static_order():
+            if strand in new:
+                self._take_in_inputs(strand)
+        return made[root]
+
+    def _known(self, node: Node) -> Strand | None:
+        window, strand = node.metadata.get(_KEY, (None, None))
+        return strand if window is self._window else None
+
+    def _take_in_inputs(self, strand: Strand) -> None:
+        strand.parameters = bits_of(strand.leaves)
+        strand.take_in(self._marks.of(map(self._parameters.get, strand.leaves)))
+        for earlier in strand.inputs:
+            earlier.is_used = True
+            strand.parameters |= earlier.parameters
+            strand.mark = strand.mark.joined(earlier.mark)
+            strand.meets_data |= earlier.meets_data
+
+
+def node_behind(tensor: Tensor) -> Node | None:
+    return nodes.node_or_anchor(tensor) or nodes.anchor(tensor)

@@ -1,1 +1,0 @@
-"""Who learns from what, and a snapshot of the loop for a fault that concerns it."""

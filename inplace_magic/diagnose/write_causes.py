@@ -1,0 +1,353 @@
+"""The well-known stories behind a write, as frozen data.
+
+Each cause stands beside the function that recognises it. The sentence in the report, the advice
+and the fixes all follow from the same object, so they cannot disagree about what happened.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inplace_magic.diagnose.target import Target, writes_a_slice
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.report import Cause
+from inplace_magic.source import syntax
+from inplace_magic.trace import (
+    CalledModule,
+    Overwritten,
+    SavedMutated,
+    SilentWrite,
+    TorchCall,
+    Write,
+)
+
+_SHAPE_ONLY = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
+
+
+@dataclass(frozen=True)
+class TypedCause:
+    """One story behind a fault, with the evidence that its fixes need."""
+
+    def reported(self) -> Cause | None:
+        """Its entry in the report. None where the finding says as much already."""
+        return None
+
+    def advice(self) -> str | None:
+        """What to do about it. None leaves that to the next cause, or to the kind of fault."""
+        return None
+
+
+@dataclass(frozen=True)
+class InplaceFlag(TypedCause):
+    """A module or a function writes because it was given `inplace=True`."""
+
+    write: Write
+    module: CalledModule | None  # None for a function
+    is_first_write: bool
+
+    def reported(self) -> Cause:
+        module = self.module
+        if module is None:
+            text = f"`inplace=True` makes {self.write.call.op} overwrite its input."
+        else:
+            where = "" if module.path == module.kind else f" at `{module.path}`"
+            text = f"The {module.kind}{where} has `inplace=True`, so it overwrites its input."
+        return Cause("inplace-flag", text)
+
+    def advice(self) -> str:
+        return "Set `inplace=False` there."
+
+
+def inplace_flag(writes: Sequence[Write]) -> InplaceFlag | None:
+    for write in writes:
+        if write.call.in_inplace_module:
+            return InplaceFlag(write, write.call.module, write is writes[0])
+        if syntax.keyword_of(write.call.node, "inplace"):
+            return InplaceFlag(write, None, write is writes[0])
+    return None
+
+
+@dataclass(frozen=True)
+class BufferRefresh(TypedCause):
+    """A later forward writes to a module's buffer, which an earlier forward had saved."""
+
+    call: TorchCall
+    buffer: str | None
+    by_broadcast: bool  # DistributedDataParallel does it, and not the module
+
+    def reported(self) -> Cause:
+        name = quoted(self.buffer, "a buffer")
+        text = f"A later forward refreshes the buffer {name}, which an earlier one had saved."
+        if self.by_broadcast:
+            text = (
+                f"DistributedDataParallel copies rank 0's buffers over {name} at the start of each "
+                "forward (`broadcast_buffers=True`), and the previous forward had saved it."
+            )
+        return Cause("buffer-refresh", text)
+
+    def advice(self) -> str:
+        return (
+            "Call backward before the next forward, or let each forward use its own copy of the "
+            "buffer."
+        )
+
+
+def buffer_refresh(fault: Overwritten, name: str | None) -> BufferRefresh | None:
+    save = fault.saving.call
+    if not (save and fault.tensor and fault.tensor.owner == "buffer"):
+        return None
+    for write in fault.writes:
+        if write.call.runs_inside("distributed-data-parallel"):
+            return BufferRefresh(write.call, name, by_broadcast=True)
+        if _in_another_forward(save, write.call):
+            return BufferRefresh(write.call, name, by_broadcast=False)
+    return None
+
+
+def _in_another_forward(save: TorchCall, write: TorchCall) -> bool:
+    """Whether they part ways above a module's call, or within it in the wrong order."""
+    if not save.modules or save.modules[:1] != write.modules[:1]:
+        return False
+    if save.differing_iterations(write):
+        return True
+    module_calls = save.depths_of("module-call")
+    for depth, (one, other) in enumerate(zip(save.stack, write.stack, strict=False)):
+        if (one.filename, one.line) != (other.filename, other.line):
+            inside_module = any(each < depth for each in module_calls)
+            return not inside_module or (one.function == other.function and other.line < one.line)
+    return False
+
+
+@dataclass(frozen=True)
+class SliceLoop(TypedCause):
+    """A loop fills a tensor slice by slice, and reads from it as it goes."""
+
+    call: TorchCall
+    filled: str | None
+    piece: ast.expr | None  # `v` in `x[i] = v`, where the fault's target is such an assignment
+
+    def reported(self) -> Cause:
+        text = (
+            f"The loop fills {quoted(self.filled, 'one tensor')} slice by slice while it "
+            "reads from it. All of its slices count their writes together."
+        )
+        return Cause("slice-loop", text)
+
+    def advice(self) -> str:
+        return (
+            "Collect the pieces in a list and `torch.stack` them after the loop, or `.clone()` "
+            "what the loop reads."
+        )
+
+
+def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) -> SliceLoop | None:
+    save = fault.saving.call
+    for write in fault.writes:
+        if not (save and _share_a_loop(save, write.call, fault) and writes_a_slice(write.call)):
+            continue
+        if _is_new_in_each_iteration(write.call, filled):
+            continue
+        if target and target.write is write and isinstance(target.node, ast.Subscript):
+            statement = target.statement
+            if isinstance(statement, ast.Assign):
+                return SliceLoop(write.call, filled, statement.value)
+        return SliceLoop(write.call, filled, None)
+    return None
+
+
+def _share_a_loop(save: TorchCall, write: TorchCall, fault: Overwritten) -> bool:
+    """The training loop does not count, if one of its iterations holds the whole fault."""
+    loops = save.loops & write.loops
+    if fault.needed and not save.differing_iterations(write):
+        loops -= fault.needed.loops
+    return bool(loops)
+
+
+def _is_new_in_each_iteration(write: TorchCall, name: str | None) -> bool:
+    """Whether the tensor is made inside the innermost loop around the write."""
+    place = write.place
+    if name is None or place is None or place.document is None or place.node is None:
+        return False
+    index = place.document.index
+    binding = index.last_binding(place.node, name)
+    value = syntax.value_of(binding, name) if binding else None
+    if binding is None or value is None or syntax.is_variable(value) or syntax.shared_with(value):
+        return False
+    loops = (each for each in index.ancestors(place.node) if isinstance(each, ast.For | ast.While))
+    loop = next(loops, None)
+    if loop is None:
+        return not isinstance(index.scope_of(place.node), ast.Module)
+    return index.is_inside(binding, loop)
+
+
+@dataclass(frozen=True)
+class OtherSlice(TypedCause):
+    """The write went to another part of the storage than the one that was saved."""
+
+    def reported(self) -> Cause:
+        text = (
+            "The saved values are intact: the write went to another slice of the same storage. "
+            "PyTorch counts writes for the whole storage, and cannot tell."
+        )
+        return Cause("other-slice", text)
+
+
+@dataclass(frozen=True)
+class SameValues(TypedCause):
+    """The write moved the version counter and changed no value."""
+
+    reshaped_by: str | None = None  # the op, where only the shape changed
+
+    def reported(self) -> Cause:
+        text = (
+            "The saved values are intact, but PyTorch counts writes, and does not compare values."
+        )
+        if self.reshaped_by:
+            text = f"`{self.reshaped_by}` changes only the shape, but PyTorch counts it as a write."
+        return Cause("same-values", text)
+
+
+def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
+    calls = [write.call for write in fault.writes]
+    if not calls:
+        return None
+    if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
+        return OtherSlice()
+    if all(call.op in _SHAPE_ONLY for call in calls):
+        return SameValues(calls[0].op)
+    if fault.intact:
+        return SameValues()
+    return None
+
+
+@dataclass(frozen=True)
+class EarlyStep(TypedCause):
+    """Training updated the weights while a backward still needed the old ones."""
+
+    call: TorchCall  # the first update
+    by_optimizer: bool  # and not only by hand, by `load_state_dict` or by weight averaging
+    variables: Variables
+    intact: bool  # the values are known to be unchanged
+
+    def reported(self) -> Cause | None:
+        if not self.by_optimizer:
+            return None
+        name = quoted(self.variables.name, "the weight")
+        effect = f"so {name} no longer has the values that the forward used"
+        if self.intact:  # as at a learning rate of 0, where a warm-up starts
+            effect = f"which counts as a write to {name}"
+        text = f"An optimizer stepped between this forward and its backward, {effect}."
+        return Cause("optimizer-step", text)
+
+    def advice(self) -> str:
+        if not self.by_optimizer:
+            name = quoted(self.variables.written or self.variables.name, "the weight")
+            return (
+                f"Run the forward again after {name} changes, or take this forward's gradient "
+                "before it does."
+            )
+        return (
+            "Run the forward again after the step, or step only after every backward that uses it, "
+            "with `inputs=` to keep each loss to its own parameters."
+        )
+
+
+@dataclass(frozen=True)
+class ChangedWeight(TypedCause):
+    """A leaf is changed outside of any forward, which usually means too early."""
+
+    call: TorchCall
+
+
+@dataclass(frozen=True)
+class OldGraph(TypedCause):
+    """Training has moved on from a graph that is still alive, and that no backward has entered."""
+
+    def reported(self) -> Cause:
+        text = (
+            "The model has been updated since this graph was built. That does no harm unless "
+            "backward is called on it."
+        )
+        return Cause("old-graph", text)
+
+
+def old_graph(fault: Overwritten) -> OldGraph | None:
+    if fault.severity != "latent" or fault.needed:
+        return None
+    is_update = any(_is_update(write, fault) for write in fault.writes)
+    if is_update or changed_weight(fault) or _updates_a_buffer(fault):
+        return OldGraph()
+    return None
+
+
+def change_later(variables: Variables) -> str:
+    name = quoted(variables.written or variables.name, "the tensor")
+    return f"Change {name} only after the backward, or run the forward again afterwards."
+
+
+def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> EarlyStep | None:
+    updates = [write.call for write in fault.writes if _is_update(write, fault)]
+    if not updates:
+        return None
+    return EarlyStep(updates[0], any(map(_is_optimizer_step, updates)), variables, intact)
+
+
+def changed_weight(fault: Overwritten) -> ChangedWeight | None:
+    if fault.writes and not fault.writes[0].call.modules and _is_leaf(fault):
+        return ChangedWeight(fault.writes[0].call)
+    return None
+
+
+def _is_update(write: Write, fault: Overwritten) -> bool:
+    call = write.call
+    # The closure of a user's own optimizer is told from its arithmetic by what it writes to.
+    is_activation = write.grad_enabled and fault.tensor is not None and not fault.tensor.is_leaf
+    if call.runs_inside("optimizer") and not is_activation:
+        return True
+    if any(place.function.endswith("load_state_dict") for place in call.stack):
+        return True
+    if call.place is None or call.place.statement is None:
+        return False
+    return _is_leaf(fault) and syntax.mentions_gradient(call.place.statement)
+
+
+def _is_optimizer_step(call: TorchCall) -> bool:
+    in_step = any(place.function.endswith(".step") for place in call.stack)
+    return in_step and call.runs_inside("optimizer")
+
+
+def _is_leaf(fault: Overwritten) -> bool:
+    return fault.tensor is not None and fault.tensor.is_leaf
+
+
+def _updates_a_buffer(fault: Overwritten) -> bool:
+    """Any other write by a module's own forward may well spoil every graph that it builds."""
+    if isinstance(fault, SilentWrite) and fault.route == "statistics":
+        return True
+    if fault.tensor is None or fault.tensor.owner != "buffer" or not fault.writes:
+        return False
+    return not any(write.call.modules for write in fault.writes)
+
+
+@dataclass(frozen=True)
+class OtherThread(TypedCause):
+    """The order of the lines in the source then says nothing of the order in which they run."""
+
+    def reported(self) -> Cause:
+        return Cause("other-thread", "Another thread wrote to it between the forward and backward.")
+
+    def advice(self) -> str:
+        return (
+            "Let that thread write only after this backward. If the threads train one model, have "
+            "each hold the same lock from its forward until after its step."
+        )
+
+
+def other_thread(fault: Overwritten) -> OtherThread | None:
+    own = {call.thread for call in (fault.saving.call, fault.needed) if call is not None}
+    if own and any(write.call.thread not in own for write in fault.writes):
+        return OtherThread()
+    return None

@@ -1,0 +1,197 @@
+"""Changes to the text, finer than lines, so that comments and formatting survive them."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from inplace_magic.report import Edit
+from inplace_magic.source import syntax
+from inplace_magic.source.lookup import Document, Located, Position
+
+_TAKES_A_SUFFIX = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    """Puts `text` in place of what stands between two positions of a document."""
+
+    key: str
+    start: Position
+    end: Position
+    order: tuple[int, int]  # among insertions at one position, so that brackets nest
+    text: str
+    document: Document = field(compare=False)
+
+    @property
+    def lines(self) -> range:
+        return range(self.start[0], self.end[0] + 1)
+
+
+Changes = tuple[Change, ...]  # empty where the edit cannot be made
+
+
+def splice(document: Document, start: Position, end: Position, text: str) -> Change:
+    return Change(document.key, start, end, (0, 0), text, document)
+
+
+def _insert(document: Document, at: Position, order: tuple[int, int], text: str) -> Change:
+    return Change(document.key, at, at, order, text, document)
+
+
+def replace(document: Document, node: Located, text: str) -> Change:
+    return splice(document, document.start_of(node), document.end_of(node), text)
+
+
+def wrap(document: Document, node: Located, before: str, after: str) -> Changes:
+    size = len(document.text_of(node))
+    found = []
+    if before:
+        found.append(_insert(document, document.start_of(node), (1, -size), before))
+    if after:
+        found.append(_insert(document, document.end_of(node), (-1, size), after))
+    return tuple(found)
+
+
+def cloned(document: Document, node: ast.expr) -> Changes:
+    if isinstance(node, _TAKES_A_SUFFIX):
+        return wrap(document, node, "", ".clone()")
+    return wrap(document, node, "(", ").clone()")
+
+
+def with_keyword(document: Document, call: ast.Call, keyword: str) -> Changes:
+    """Add `name=value` as the last argument."""
+    given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    if not given:
+        line, column = document.end_of(call)
+        at = line, column - 1
+        return (splice(document, at, at, keyword),)
+    at = document.end_of(max(given, key=syntax.end))
+    if document.line(at[0])[at[1] :].lstrip().startswith("))"):
+        return ()  # the last argument may be in brackets of its own
+    return (splice(document, at, at, f", {keyword}"),)
+
+
+def without_keyword(document: Document, call: ast.Call, name: str) -> Changes:
+    """Drop a keyword argument, and the comma before it."""
+    keyword = syntax.keyword_of(call, name)
+    if keyword is None:
+        return ()
+    given: list[Located] = [*call.args, *call.keywords]
+    ahead = [each for each in given if syntax.span(each) < syntax.span(keyword)]
+    if not ahead:
+        return ()
+    start = document.end_of(max(ahead, key=syntax.span))
+    if document.text_between(start, document.start_of(keyword)).strip() != ",":
+        return ()  # a comment or a bracket would go with it
+    return (splice(document, start, document.end_of(keyword), ""),)
+
+
+def indent_of(document: Document, statement: ast.stmt) -> str | None:
+    """None if something else stands before it on its line."""
+    line, column = document.start_of(statement)
+    lead = document.line(line)[:column]
+    if lead.strip():
+        return None
+    return lead
+
+
+def ends_its_line(document: Document, statement: ast.stmt) -> bool:
+    line, column = document.end_of(statement)
+    return document.line(line)[column:].strip()[:1] in ("", "#")
+
+
+def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
+    """Nothing for an `elif` or a decorated definition, where no statement can go."""
+    if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
+        return ()
+    indent = indent_of(document, statement)
+    separator = "; " if indent is None else f"\n{indent}"
+    text = "".join(code + separator for code in lines)
+    return (_insert(document, document.start_of(statement), (0, -1), text),)
+
+
+def after(document: Document, statement: ast.stmt, code: str) -> Change:
+    """For a simple statement, whose comment stays with it."""
+    indent, end = indent_of(document, statement), document.end_of(statement)
+    if indent is None or not ends_its_line(document, statement):
+        return _insert(document, end, (2, 0), f"; {code}")
+    line = end[0]
+    return _insert(document, (line, len(document.line(line))), (2, 0), f"\n{indent}{code}")
+
+
+def in_block(document: Document, statements: list[ast.stmt], head: str) -> Changes:
+    """Indent consecutive statements under `head`. Nothing if that would change their meaning."""
+    indent = indent_of(document, statements[0])
+    if indent is None or not ends_its_line(document, statements[-1]):
+        return ()
+    if any(map(has_string_over_lines, statements)):
+        return ()
+    level = "\t" if "\t" in indent else "    "
+    first, last = statements[0].lineno, document.end_of(statements[-1])[0]
+    head = "".join(f"{indent}{line}\n" for line in head.split("\n"))
+    found = [_insert(document, (first, 0), (-2, 0), head + level)]
+    for line in range(first + 1, last + 1):
+        if document.line(line).strip():
+            found.append(_insert(document, (line, 0), (-2, 0), level))
+    return tuple(found)
+
+
+def deleted(document: Document, statement: ast.stmt) -> Changes:
+    """Its lines go whole. Nothing if it shares one, has a comment, or is all of its block."""
+    parent = document.parents[statement]
+    blocks = (getattr(parent, name, None) for name in ("body", "orelse", "finalbody"))
+    last, column = document.end_of(statement)
+    if indent_of(document, statement) is None or document.line(last)[column:].strip():
+        return ()
+    if [statement] in blocks or last >= len(document.lines):
+        return ()
+    return (splice(document, (statement.lineno, 0), (last + 1, 0), ""),)
+
+
+def has_string_over_lines(statement: ast.stmt) -> bool:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno != node.end_lineno:
+            return True
+    return False
+
+
+def lines_of(changes: Iterable[Change]) -> set[tuple[str, int]]:
+    return {(change.key, line) for change in changes for line in change.lines}
+
+
+def are_sound(changes: Iterable[Change]) -> bool:
+    """Whether none overlaps another, and each lies in a line that was compiled as typed."""
+    ordered = sorted(set(changes))
+    for one, following in itertools.pairwise(ordered):
+        if one.key == following.key and one.end > following.start:
+            return False
+    for change in ordered:
+        if not all(map(change.document.is_verbatim, change.lines)):
+            return False
+    return bool(ordered)
+
+
+def to_edits(changes: Iterable[Change]) -> tuple[Edit, ...]:
+    edits = []
+    for run in _sharing_lines(sorted(set(changes))):
+        document, first, last = run[0].document, run[0].start[0], run[-1].end[0]
+        at, text = (first, 0), ""
+        for change in run:
+            text += document.text_between(at, change.start) + change.text
+            at = change.end
+        edits.append(Edit(document.key, first, last, text + document.line(last)[at[1] :]))
+    return tuple(edits)
+
+
+def _sharing_lines(changes: list[Change]) -> Iterator[list[Change]]:
+    run: list[Change] = []
+    for change in changes:
+        if run and (run[-1].key, run[-1].end[0]) != (change.key, change.start[0]):
+            yield run
+            run = []
+        run.append(change)
+    if run:
+        yield run

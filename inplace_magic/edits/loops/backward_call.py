@@ -1,0 +1,210 @@
+"""The user's own call of backward: its arguments, and what becomes of its gradients."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse
+from inplace_magic.diagnose.frames import BACKWARDS
+from inplace_magic.edits import changes
+from inplace_magic.edits.changes import Changes
+from inplace_magic.edits.loops import schedule
+from inplace_magic.edits.loops.schedule import Action
+from inplace_magic.edits.repair import Attempts, Declined, Unfit, known, source_of
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import OwnerValue, Parameters, TensorValue, TorchCall, Values
+
+MOST_INPUTS = 4
+
+
+@dataclass(frozen=True)
+class BackwardCall:
+    """`loss.backward(…)`, or a wrapper that takes the loss and passes keywords on."""
+
+    document: Document
+    node: ast.Call
+    statement: ast.stmt
+    depth: int
+
+    @classmethod
+    def of(cls, call: TorchCall) -> BackwardCall:
+        document, statement = source_of(call.user_place)
+        node = statement.value if isinstance(statement, ast.Expr) else None
+        is_plain = node is known(call.user_place).node and syntax.called(node) in BACKWARDS
+        if not (is_plain and isinstance(node, ast.Call)):
+            raise Unfit("the backward is not a statement of its own in your code")
+        if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
+            raise Declined("the arguments of the backward are not spelled out")
+        return cls(document, node, statement, known(frames.innermost_own(call)))
+
+    @property
+    def loss(self) -> ast.expr:
+        """`loss` in a `loss.backward()` that has no argument but `retain_graph`."""
+        owner = syntax.receiver(self.node)
+        if not owner or self.node.args or any(x.arg != "retain_graph" for x in self.node.keywords):
+            raise Declined("the backward takes arguments that a sum of losses could not keep")
+        return owner
+
+    @property
+    def has_inputs(self) -> bool:
+        return syntax.keyword_of(self.node, "inputs") is not None
+
+    def with_inputs(self, wanted: Parameters, barred: Parameters, values: Values) -> Changes:
+        """Adds `inputs=`, with all of `wanted` and none of `barred`."""
+        keyword = f"inputs={self._inputs_for(wanted, barred, values)}"
+        found = changes.with_keyword(self.document, self.node, keyword)
+        if self.has_inputs or not found:
+            raise Declined("`inputs=` cannot be added to the backward")
+        return found
+
+    def without_retain(self) -> Changes:
+        keyword = syntax.keyword_of(self.node, "retain_graph")
+        if keyword is None or not syntax.is_true(keyword.value):
+            return ()
+        if not self.node.args and len(self.node.keywords) == 1:
+            return (changes.replace(self.document, keyword, ""),)
+        return changes.without_keyword(self.document, self.node, "retain_graph")
+
+    def _inputs_for(self, wanted: Parameters, barred: Parameters, values: Values) -> str:
+        """A list, in names that this line can use."""
+        left = set(wanted)
+        modules: list[str] = []
+        for name, value in sorted(values.items(), key=lambda pair: _looseness(pair[1], wanted)):
+            if not (isinstance(value, OwnerValue) and value.kind == "module") or value.has_frozen:
+                continue
+            is_useful = not left.isdisjoint(value.parameters)
+            if is_useful and barred.isdisjoint(value.parameters) and self._is_steady(name):
+                modules.append(name)
+                left -= value.parameters
+        leaves = []
+        for name, value in values.items():
+            if isinstance(value, TensorValue) and value.parameter in left and self._is_steady(name):
+                leaves.append(name)
+                left.remove(value.parameter)
+        if left or not 0 < len(modules) + len(leaves) <= MOST_INPUTS:
+            raise Declined(
+                "no few variables at the backward hold just the parameters that it is to train"
+            )
+        if len(modules) == 1 and not leaves:
+            return f"list({modules[0]}.parameters())"
+        return f"[{', '.join([*(f'*{name}.parameters()' for name in modules), *leaves])}]"
+
+    def _is_steady(self, name: AccessPath) -> bool:
+        """A loop's variable, such as `p`, holds a parameter only by chance."""
+        index = self.document.index
+        bindings = index.bindings(index.scope_of(self.node), name.root)
+        return not any(isinstance(each, ast.For) for each in bindings)
+
+
+def drop_retain(reuse: Reuse) -> Changes:
+    """For a backward whose graph an edit makes new each time, unless a later backward needs it."""
+    graph, previous = reuse.graph, reuse.previous
+    backward = Attempts()(BackwardCall.of, graph.backward)
+    if backward is None:
+        return ()
+    others_ran = any(
+        each.op == "backward" and each.time > previous.time for each in graph.snapshot.earlier
+    )
+    for depth in range(backward.depth + 1):
+        place = graph.backward.source_frames[depth]
+        if place.origin != "user" or place.document is None or place.statement is None:
+            continue
+        later = _later_statements(place.document, place.statement)
+        may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
+        in_sight = any(schedule.may_run_a_backward(place.document, each) for each in later)
+        if not (may_be_hidden or in_sight):
+            continue
+        is_direct = not in_sight or any(map(schedule.has_backward, later))
+        if depth < backward.depth or not is_direct:
+            return ()
+        if _uses_the_graph(later, graph.snapshot.values[depth]):
+            return ()
+    return backward.without_retain()
+
+
+def _later_statements(document: Document, statement: ast.stmt) -> list[ast.stmt]:
+    scope = document.index.scope_of(statement)
+    every = flow.statements_in(scope)
+    return [each for each in every if syntax.start(each) >= syntax.end(statement)]
+
+
+def _uses_the_graph(statements: list[ast.stmt], values: Values) -> bool:
+    """Whether they read any tensor that has a graph by now. It may share a part with this one."""
+    with_graph = [
+        name
+        for name, value in values.items()
+        if isinstance(value, TensorValue) and (value.op is not None or value.site is not None)
+    ]
+    read = flow.read_before_bound(statements)
+    return flow.any_within(read, with_graph) or flow.any_within(with_graph, read)
+
+
+def _looseness(value: object, wanted: Parameters) -> tuple[int, int]:
+    """Modules with nothing unwanted come first, and of those the largest."""
+    if not isinstance(value, OwnerValue):
+        return 0, 0
+    return len(value.parameters - wanted), -len(value.parameters)
+
+
+def trained_by(graph: BackwardGraph) -> Parameters:
+    """The parameters that the following steps update from this backward.
+
+    Declines unless every other trained parameter that it reaches is known to learn elsewhere.
+    """
+    live = set(graph.reached)
+    wanted: set[int] = set()
+    cleared: set[int] = set()
+    has_stepped = False
+    for action in _actions(graph):
+        if action.is_unclear:
+            raise Declined("a later line steps or clears an optimizer that is not known")
+        wanted |= live & action.steps
+        cleared |= (live - wanted) & action.clears
+        live -= action.clears
+        has_stepped |= bool(action.steps)
+    if not has_stepped:
+        wanted = live - _stepped_from_others(graph)  # its caller is to look at their gradients
+    others = (graph.reached & graph.trained) - wanted - cleared - _stepped_from_others(graph)
+    if others or not wanted:
+        raise Declined(
+            "a parameter that this backward reaches may have no other loss to learn from"
+        )
+    return frozenset(wanted)
+
+
+def _stepped_from_others(graph: BackwardGraph) -> Parameters:
+    """Those that an optimizer has updated, from other backwards alone."""
+    steps = graph.snapshot.flows.steps
+    from_others = [each for each in steps if each.uses and graph.backward.site not in each.uses]
+    from_this = [each for each in steps if graph.backward.site in each.uses]
+    found = frozenset().union(*(each.updates for each in from_others))
+    return found.difference(*(each.updates for each in from_this))
+
+
+def _actions(graph: BackwardGraph) -> Iterator[Action]:
+    """From the backward's own frame outward, up to the first loop."""
+    places = graph.backward.source_frames
+    for place, values in reversed(list(zip(places, graph.snapshot.values, strict=False))):
+        if place.origin != "user" or place.document is None or place.statement is None:
+            continue
+        loops = flow.loops_around(place.document, place.statement)
+        varying = set().union(
+            *(flow.binds(each.target) for each in loops if isinstance(each, ast.For))
+        )
+        for statement in schedule.following(place.document, place.statement):
+            # Another iteration would step another optimizer than the one that the name has now.
+            if _steps_one_of(statement, varying):
+                yield Action(is_unclear=True)
+            yield schedule.action_of(statement, values)
+        if loops:
+            return
+
+
+def _steps_one_of(statement: ast.stmt, variables: set[AccessPath]) -> bool:
+    steps = (call for call in flow.calls_in(statement) if syntax.called(call) == "step")
+    return any(flow.any_within(flow.reads(call.func), variables) for call in steps)

@@ -1,0 +1,142 @@
+"""Edits of the backwards alone: `inputs=`, one backward for two losses, and `create_graph=True`."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.edits import changes, repair
+from inplace_magic.edits.loops import backward_call, schedule
+from inplace_magic.edits.loops.backward_call import BackwardCall
+from inplace_magic.edits.repair import Attempts, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.rewrite import Rewrite
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.trace import Parameters, TorchCall
+
+_CUTTING = {"data", "detach", "item", "numpy", "sign", "tolist"}
+
+
+def limit_this_one(graph: BackwardGraph) -> Choice:
+    """The failing backward needs the broken ops only for parameters that it need not train."""
+    wanted = backward_call.trained_by(graph)
+    if not wanted.isdisjoint(graph.parameters_behind(graph.broken)):
+        raise Unfit("this backward needs the older part of the graph for what it trains")
+    effect = (
+        f"It then trains {graph.describe(wanted)} alone, with the gradient of the forward as it "
+        f"ran, and sends none to {graph.describe(graph.reached - wanted)}."
+    )
+    return _limited(graph, BackwardCall.of(graph.backward), wanted, graph.reached - wanted, effect)
+
+
+def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Choice:
+    """An earlier backward freed the graph only for gradients that were then thrown away."""
+    first, failing = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
+    statement = known(frames.statement_at(graph.backward, first.depth))
+    index = first.document.index
+    is_beside = statement in flow.statements_in(index.scope_of(first.statement))
+    if not is_beside or frames.fork(earlier, graph.backward) != first.depth:
+        raise Unfit("the two backwards are not in one function")
+    if failing.has_inputs:
+        raise Unfit("with `inputs=`, the graph lacks what the earlier backward needs")
+    gradients = known(graph.snapshot.flows.of_backward(earlier.site))
+    behind = graph.parameters_behind(graph.broken)
+    wanted = (gradients.reaches & graph.trained) - gradients.discarded
+    if not wanted or not wanted.isdisjoint(behind):
+        raise Unfit("the earlier backward needs the shared part of the graph too")
+    effect = (
+        f"No step learns anything else: what it gave {graph.describe(behind)} was cleared before "
+        "any step could use it. It now leaves that part of the graph alone."
+    )
+    return _limited(graph, first, wanted, behind, effect)
+
+
+def _limited(
+    graph: BackwardGraph,
+    backward: BackwardCall,
+    wanted: Parameters,
+    barred: Parameters,
+    effect: str,
+) -> Choice:
+    rewrite = Rewrite()
+    rewrite.change(backward.with_inputs(wanted, barred, graph.snapshot.values[backward.depth]))
+    code = repair.shortened(f"{ast.unparse(backward.node.func)}()")
+    return rewrite.finish(f"limit `{code}` to {graph.describe(wanted)} with `inputs=`", effect)
+
+
+def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice:
+    """For two losses that share a forward, with no step between them: one backward on their sum."""
+    first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
+    document = second.document
+    block = flow.block_of(document, second.statement)
+    if frames.fork(earlier, graph.backward) != second.depth or first.statement not in block:
+        raise Declined("the two backwards are not in one block")
+    between = block[block.index(first.statement) + 1 : block.index(second.statement)]
+    if earlier.differing_iterations(graph.backward) or not syntax.is_variable(first.loss):
+        raise Declined("the first loss has no variable, or is from another iteration")
+    if any(each.time > earlier.time for each in graph.snapshot.earlier):
+        raise Unfit("a step or a backward comes between the two backwards")
+    for statement in between:
+        if schedule.trains(statement) or not _leaves_alone(document, statement, first.loss):
+            raise Declined("a line between the two backwards may depend on the first")
+    term = document.text_of(second.loss)
+    if isinstance(second.loss, ast.IfExp | ast.BoolOp | ast.NamedExpr):
+        term = f"({term})"
+    total = f"({document.text_of(first.loss)} + {term})"
+    arguments = ", ".join(map(document.text_of, second.node.keywords))
+    rewrite = Rewrite()
+    rewrite.delete(document, first.statement)
+    rewrite.change([changes.replace(document, second.node, f"{total}.backward({arguments})")])
+    return rewrite.finish(
+        "call backward once, on the sum of the losses",
+        "Every parameter gets the same gradient as from the two backwards, in one pass.",
+    )
+
+
+def _leaves_alone(document: Document, statement: ast.stmt, loss: ast.expr) -> bool:
+    """It keeps the first loss and its graph as they are, and does not look at the gradients."""
+    if not isinstance(statement, ast.Assign | ast.Expr) or flow.mutates(statement):
+        return False
+    for code in (statement, *schedule.called_by(document, statement)):
+        clips = any(syntax.called(call).startswith("clip_grad") for call in flow.calls_in(code))
+        if clips or flow.reads_a_gradient(code):
+            return False
+    return not flow.any_within(flow.reads(loss), flow.binds(statement))
+
+
+def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Choice:
+    """For a `torch.autograd.grad` whose result may be meant to go into a loss."""
+    document, _ = source_of(earlier.user_place)
+    call = known(earlier.user_place).node
+    if not isinstance(call, ast.Call) or syntax.called(call) != "grad":
+        raise Unfit("the graph was not freed by `torch.autograd.grad`")
+    if _is_used_as_a_constant(document, call):
+        raise Unfit("the derivative is used as a constant")
+    title = "take the derivative with `create_graph=True`"
+    effect = (
+        "That keeps the graph, and a loss that uses the derivative then trains the network through "
+        "it, as a gradient penalty should. If it is meant as a constant, run the forward again."
+    )
+    return attempt(_with_a_graph, document, call, title, effect) or Choice.in_words(title, effect)
+
+
+def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -> Choice:
+    if any(each.arg in (None, "create_graph", "retain_graph") for each in call.keywords):
+        raise Declined("the call of `grad` may already say what to do with the graph")
+    if len(call.args) not in (2, 3) or not isinstance(call.args[1], ast.Name):
+        raise Declined("a first-order method is as likely to be meant")
+    rewrite = Rewrite()
+    rewrite.change(changes.with_keyword(document, call, "create_graph=True"))
+    return rewrite.finish(title, effect)
+
+
+def _is_used_as_a_constant(document: Document, call: ast.Call) -> bool:
+    statement = document.index.statement_of(call)
+    results = flow.binds(statement)
+    for node in ast.walk(document.index.function_of(call)):
+        if not (isinstance(node, ast.Attribute) and node.attr in _CUTTING):
+            continue
+        if syntax.contains(node, call) or flow.owner_of(node.value) in results:
+            return True
+    return False

@@ -1,0 +1,344 @@
+"""Cut the history of a value that one iteration hands to the next."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import Reuse
+from inplace_magic.diagnose.carriers import StateVariable
+from inplace_magic.diagnose.graph_causes import CarriedState, NeverEmptied
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.edits import changes, repair
+from inplace_magic.edits.loops import backward_call, schedule
+from inplace_magic.edits.repair import Attempts, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.rewrite import Rewrite
+from inplace_magic.quantities import in_backticks, listed
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import TensorValue
+
+_TRUNCATED = "This is truncated backpropagation through time."
+
+_EMPTIED = (
+    "Each step then learns from the items that were added since the last, and no older ones. If "
+    "you need the items afterwards, keep detached ones in another list."
+)
+
+
+def after_the_step(state: CarriedState) -> Choice:
+    """After the step, where the state is known to be what the snapshot saw, and is not `None`."""
+    reuse, variables = state.reuse, state.variables
+    if reuse is None:
+        raise Declined("the iterations are not those of a loop")
+    if not variables or not all(variable.assignable for variable in variables):
+        raise Declined("no variable of the loop that carries the graph can be assigned to")
+    document, backward = source_of(reuse.place)
+    from_before = {each for each in reuse.entries if not reuse.is_from_the_loop(each)}
+    if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
+        raise Declined("a result from before the loop is spoiled too")
+    last = _end_of_training(document, backward)
+    rewrite = Rewrite()
+    if not from_before:
+        rewrite.change(backward_call.drop_retain(reuse))
+    if state.starved:
+        return _update_later(state, reuse, document, last, rewrite)
+    anchor = _after_aliases(reuse, variables, document, last)
+    if anchor is not None and _may_be_reset(reuse, variables, anchor):
+        anchor = backward if _is_the_last_use(document, backward, variables) else None
+    if anchor is None or _may_be_reset(reuse, variables, anchor):
+        raise Declined("the state can be `None`, or be handed on again, where it would be detached")
+    lines = [_cut(each, reuse, schedule.following(document, anchor)) for each in variables]
+    rewrite.insert_after(document, anchor, lines)
+    names = _names(variables)
+    return rewrite.finish(
+        f"detach {names} between iterations",
+        f"Each step then learns from its own iteration only: the values of {names} carry over, "
+        f"and the history does not. Every parameter still gets a gradient. {_kind_of_cut(reuse)}",
+    )
+
+
+def in_words(state: CarriedState) -> Choice:
+    name = quoted(state.carrier, "the state")
+    if state.starved:
+        return Choice.in_words(
+            f"compute {name} after the step",
+            "If it is made from its own earlier value, detach that. The next loss then reaches "
+            "back through that one update, and no further. Only detaching the result would leave "
+            f"{state.starved} without a gradient from then on.",
+        )
+    return Choice.in_words(
+        f"detach {name} between iterations",
+        "Do that where it is stored for a later iteration, or after each backward. Each step then "
+        "learns from its own iteration only. If it is not meant to carry over, reset it instead.",
+    )
+
+
+def detaching(variable: StateVariable) -> str:
+    name = variable.name
+    part = "each" if name.root == "part" else "part"
+    if variable.kind == "tuple":
+        return f"{name} = tuple({part}.detach() for {part} in {name})"
+    if variable.kind == "list":
+        return f"{name}[:] = [{part}.detach() for {part} in {name}]"
+    return f"{name} = {name}.detach()"
+
+
+def _cut(variable: StateVariable, reuse: Reuse, later: list[ast.stmt]) -> str:
+    """State whose own gradient the loop reads, as an attack's is, must become a leaf again."""
+    name = variable.name
+    if reuse.loop is None or not _needs_gradient(name, reuse.loop):
+        return detaching(variable)
+    if variable.kind != "tensor" or any(_needs_gradient(name, each) for each in later):
+        raise Declined("the loop reads the state's own gradient, which detaching would lose")
+    return f"{detaching(variable)}.requires_grad_()"
+
+
+def _needs_gradient(name: AccessPath, code: ast.AST) -> bool:
+    if flow.any_within(flow.reads(code), [f"{name}.grad", f"{name}.retain_grad"]):
+        return True
+    for call in flow.calls_in(code):
+        if syntax.called(call) == "grad" and any(name in flow.reads(x) for x in call.args[1:2]):
+            return True
+    return False
+
+
+def _is_the_last_use(
+    document: Document, backward: ast.stmt, variables: Sequence[StateVariable]
+) -> bool:
+    """Whether the rest of the iteration has no backward, and at most resets the state."""
+    for statement in schedule.following(document, backward):
+        if schedule.may_run_a_backward(document, statement):
+            return False
+        for variable in variables:
+            is_changed = flow.any_within([variable.name], flow.changes(statement))
+            if is_changed and not _only_resets(statement, variable):
+                return False
+    return True
+
+
+def _kind_of_cut(reuse: Reuse) -> str:
+    if all(reuse.graph.name_of(each) in ("add", "iadd", "radd") for each in reuse.takers()):
+        return "If the total is not meant to add up over the iterations, set it to 0 there instead."
+    return f"{_TRUNCATED} If the values are not meant to carry over, reset them there instead."
+
+
+def _names(variables: Sequence[StateVariable]) -> str:
+    return listed([f"`{each.name}`" for each in variables])
+
+
+def _end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
+    """The last statement in the backward's block that runs a backward or steps."""
+    block = flow.block_of(document, backward)
+    later = block[block.index(backward) + 1 :]
+    return [backward, *filter(schedule.trains, later)][-1]
+
+
+def _after_aliases(
+    reuse: Reuse, variables: Sequence[StateVariable], document: Document, last: ast.stmt
+) -> ast.stmt | None:
+    """A `previous = state` further down would hand on the history after all."""
+    block = flow.block_of(document, last)
+    anchor = last
+    is_updated = False
+    for statement in schedule.following(document, last):
+        for variable in variables:
+            if not flow.any_within([variable.name], flow.changes(statement)):
+                continue
+            if variable.time > reuse.ended or _only_resets(statement, variable):
+                is_updated = True
+            elif statement in block and not is_updated:
+                anchor = statement
+            else:
+                return None
+    if anchor is not last and is_updated:
+        return None
+    return anchor
+
+
+def _only_resets(statement: ast.stmt, variable: StateVariable) -> bool:
+    return isinstance(statement, ast.If) and not flow.any_within(
+        flow.reads(statement), [variable.name]
+    )
+
+
+def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.stmt) -> bool:
+    """Whether a `state = None` can come between the forward and the new line."""
+    if reuse.loop is None:
+        return False
+    made = (frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.entries)
+    since = min((syntax.start(each) for each in made if each), default=(0, 0))
+    for statement in flow.statements_in(reuse.loop):
+        if isinstance(statement, ast.Assign) and since < syntax.start(statement) <= syntax.end(
+            anchor
+        ):
+            names = [each.name for each in variables]
+            is_constant = any(
+                isinstance(each, ast.Constant) for each in syntax.flatten(statement.value)
+            )
+            if is_constant and flow.any_within(names, flow.binds(statement)):
+                return True
+    return False
+
+
+def _update_later(
+    state: CarriedState, reuse: Reuse, document: Document, last: ast.stmt, rewrite: Rewrite
+) -> Choice:
+    """For state that is updated after the loss, whose maker learns only from the next one."""
+    graph, depth = reuse.graph, reuse.depth
+    refusal = Declined(f"detaching the state would leave {state.starved} without a gradient")
+    by_statement: dict[ast.stmt | None, set[int]] = {}
+    for index, op in enumerate(graph.ops):
+        by_statement.setdefault(frames.statement_at(op.call, depth), set()).add(index)
+    updates = {each for each, ops in by_statement.items() if ops & reuse.entries}
+    block = flow.block_of(document, last)
+    update = updates.pop()
+    if updates or update is None or update not in block[: block.index(last)]:
+        raise refusal
+    if not by_statement[update] <= reuse.older or not syntax.is_simple(update):
+        raise refusal  # this iteration's loss uses it
+    if graph.starved_without(reuse.older - by_statement[update]):
+        raise refusal
+    touched = flow.changes(update) | {each.name for each in state.variables}
+    for statement in block[block.index(update) + 1 : block.index(last) + 1]:
+        if flow.any_within(flow.reads(statement), touched):
+            raise refusal
+        if flow.any_within(flow.reads(update), flow.changes(statement)):
+            raise refusal
+    lines = [detaching(each) for each in state.variables] + rewrite.lines_of(document, update)
+    rewrite.insert_after(document, last, lines)
+    rewrite.delete(document, update)
+    names = _names(state.variables)
+    return rewrite.finish(
+        f"run `{repair.shortened(ast.unparse(update))}` after the step, on detached state",
+        f"Each loss then reaches back through one update of {names}, made with the newest "
+        f"weights, so it still trains {state.starved}. Only detaching would stop that.",
+    )
+
+
+def where_handed_on(state: CarriedState) -> Choice:
+    """As in `bank.append(keys)`, where no loss of the same iteration reads the bank afterwards."""
+    reuse = state.reuse
+    if reuse is None or state.starved:
+        raise Unfit("the result cannot be detached where it is handed on")
+    document, backward = source_of(reuse.place)
+    later = schedule.following(document, backward)
+    if any(schedule.may_run_a_backward(document, each) for each in later):
+        raise Unfit("a later backward of the iteration may need the graph")
+    statements = _after_the_forward(reuse, backward)
+    for op in reuse.graph.ops:
+        if op.parameters and frames.statement_at(op.call, reuse.depth) in statements:
+            raise Unfit("what is kept would get a graph of its own")
+    handed: dict[ast.Name, None] = {}
+    for entry in sorted(reuse.entries):
+        arguments = _arguments_for(reuse, entry, document, statements)
+        if not arguments:
+            raise Unfit("the result is not handed on by name after the forward")
+        handed.update(dict.fromkeys(arguments))
+    rewrite = Rewrite()
+    rewrite.change(backward_call.drop_retain(reuse))
+    for argument in handed:
+        rewrite.change(changes.wrap(document, argument, "", ".detach()"))
+    names = in_backticks(dict.fromkeys(each.id for each in handed))
+    return rewrite.finish(
+        f"keep {names} without the graph",
+        "Later iterations read the same values, as constants. Each step learns from its own "
+        "iteration only, and every parameter still gets a gradient.",
+    )
+
+
+def _after_the_forward(reuse: Reuse, backward: ast.stmt) -> list[ast.stmt]:
+    """The loop's simple statements after the last that made an op for this backward."""
+    if reuse.loop is None:
+        return []
+    end = (0, 0)
+    for op in reuse.graph.ops:
+        statement = frames.statement_at(op.call, reuse.depth)
+        if op.call and statement and not op.call.differing_iterations(reuse.graph.backward):
+            end = max(end, syntax.end(statement))
+    simple = filter(syntax.is_simple, flow.statements_in(reuse.loop))
+    return [each for each in simple if syntax.start(each) >= end and each is not backward]
+
+
+def _arguments_for(
+    reuse: Reuse, entry: int, document: Document, statements: list[ast.stmt]
+) -> list[ast.Name]:
+    """Those that hand this line's result to whatever took it. Empty if some taker has none."""
+    graph = reuse.graph
+    made = graph.ops[entry].call
+    values = reuse.values
+    found = []
+    for consumer in set(graph.consumers[entry]) - reuse.older:
+        taker = frames.statement_at(graph.ops[consumer].call, reuse.depth)
+        if made is None or taker is None:
+            return []
+        arguments = []
+        for argument in _handed_to(taker, statements):
+            value = values.get(AccessPath(argument.id))
+            is_same = isinstance(value, TensorValue) and value.site == made.site
+            if is_same and _is_as_it_was(document, argument, statements):
+                arguments.append(argument)
+        if not arguments:
+            return []
+        found += arguments
+    return found
+
+
+def _handed_to(taker: ast.stmt, statements: list[ast.stmt]) -> Iterator[ast.Name]:
+    """The names that this statement reads, or that go into an `owner.method(…)` which it reads."""
+    if taker in statements:
+        names = (each for each in ast.walk(taker) if isinstance(each, ast.Name))
+        yield from (each for each in names if isinstance(each.ctx, ast.Load))
+        return
+    for statement in statements:
+        if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+            continue
+        receiver = syntax.receiver(statement.value)
+        owner = None if receiver is None else flow.owner_of(receiver)
+        if owner and flow.any_within(flow.reads(taker), [owner]):
+            yield from (each for each in statement.value.args if isinstance(each, ast.Name))
+
+
+def _is_as_it_was(document: Document, argument: ast.Name, statements: list[ast.stmt]) -> bool:
+    """Whether the name still holds the tensor that it held at the backward."""
+    born = flow.birth(document, argument, argument.id)
+    return born is not None and born not in statements
+
+
+def empty_lists(cause: NeverEmptied, attempt: Attempts) -> Choice:
+    """Empties the lists that a loss was made from, once its step is done."""
+    title = f"empty {in_backticks(cause.lists.names)} after each step"
+    words = f"{_EMPTIED} Do the same for any other list that is filled along with them."
+    return attempt(_emptying, cause, title) or Choice.in_words(title, words)
+
+
+def _emptying(cause: NeverEmptied, title: str) -> Choice:
+    reuse, names = cause.reuse, cause.lists.names
+    if not cause.lists.is_complete:
+        raise Declined("a list that is filled along with it has no name in the loop")
+    document, backward = source_of(reuse.place)
+    if _is_read_afterwards(document, known(reuse.loop), names):
+        raise Declined("the list is read after the loop")
+    anchor = backward
+    for statement in schedule.following(document, backward):
+        is_beside = statement in flow.block_of(document, backward)
+        if _reads_any(statement, names) and not is_beside:
+            raise Declined("the list is read outside the block of the backward")
+        if is_beside and (schedule.trains(statement) or _reads_any(statement, names)):
+            anchor = statement
+    rewrite = Rewrite()
+    rewrite.change(backward_call.drop_retain(reuse))
+    rewrite.insert_after(document, anchor, [f"{name}.clear()" for name in names])
+    return rewrite.finish(title, _EMPTIED)
+
+
+def _is_read_afterwards(document: Document, loop: ast.stmt, names: tuple[AccessPath, ...]) -> bool:
+    """Then it is a log too."""
+    every = flow.statements_in(document.index.scope_of(loop))
+    return any(_reads_any(each, names) for each in every if syntax.start(each) >= syntax.end(loop))
+
+
+def _reads_any(statement: ast.stmt, names: tuple[AccessPath, ...]) -> bool:
+    return flow.any_within(flow.reads(statement), names)

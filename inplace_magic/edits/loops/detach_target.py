@@ -1,0 +1,161 @@
+"""Let a loss treat its target, or its advantage, as a constant."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.diagnose import carriers, frames, loss_targets
+from inplace_magic.diagnose.backward_graph import Reuse
+from inplace_magic.diagnose.graph_causes import ConstantTarget
+from inplace_magic.diagnose.wording import quoted
+from inplace_magic.edits import changes
+from inplace_magic.edits.loops import backward_call, schedule
+from inplace_magic.edits.loops.detach_state import detaching
+from inplace_magic.edits.repair import Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.rewrite import Rewrite
+from inplace_magic.quantities import in_backticks
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import TensorValue, Values
+
+_NO_OPTIMIZER = "No step learns anything else, since none updates the parameters that made it."
+
+
+def repair(target: ConstantTarget) -> Choice:
+    rewrite = Rewrite()
+    if target.reuse is not None:
+        names = _before_the_loop(target.reuse, rewrite)
+    else:
+        names = _in_the_loss(target, rewrite)
+    return rewrite.finish(f"detach {names}, which this loss should not train", _effect(target))
+
+
+def in_words(target: ConstantTarget) -> Choice:
+    name = quoted(target.carrier, "the target")
+    return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
+
+
+def untrained(reuse: Reuse) -> Choice:
+    """For a result from before the loop whose makers no step updates, such as fixed features."""
+    if not reuse.graph.trained.isdisjoint(reuse.graph.parameters_behind(reuse.older)):
+        raise Unfit("the result comes from parameters that are trained")
+    rewrite = Rewrite()
+    names = _before_the_loop(reuse, rewrite)
+    return rewrite.finish(f"detach {names} before the loop", _NO_OPTIMIZER)
+
+
+def if_constant(name: str | None) -> Choice:
+    """For a result from before a loop, where the run cannot tell what was meant."""
+    return Choice.in_words(
+        f"detach {quoted(name, 'it')} before the loop, if it is meant to stay as it was",
+        "That suits a target, or an earlier output to compare with. No gradient then goes back "
+        "through it, and every parameter still learns from another use.",
+    )
+
+
+def _effect(target: ConstantTarget) -> str:
+    if target.makers is None:
+        return _NO_OPTIMIZER
+    return (
+        "The loss keeps its value. No gradient goes back through the target, and every other "
+        f"use still trains {target.makers}."
+    )
+
+
+def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
+    """Gives the names that it detaches."""
+    graph, values = reuse.graph, reuse.values
+    document, backward = source_of(reuse.place)
+    repeated: ast.AST
+    if reuse.loop is None:
+        repeated = document.index.function_of(backward)
+        anchor = _call_of_closure(reuse, document, repeated)
+    else:
+        repeated = anchor = _outermost_loop(reuse, document, reuse.loop)
+    statements = list(flow.statements_in(repeated))
+    read = flow.reads(repeated)
+    changed = set().union(flow.changes(repeated), *map(flow.changes, statements))
+    variables = [
+        each
+        for each in carriers.holding(values, lambda value: value.op in reuse.entries)
+        if each.name.has_attribute or flow.any_within(read, [each.name.root])
+    ]
+    # A loop's own variable takes its value from one of the others.
+    counters = _counters(statements, anchor)
+    variables = [each for each in variables if each.name not in counters]
+    names = [each.name for each in variables]
+    held = {
+        value.op
+        for name, value in values.items()
+        if isinstance(value, TensorValue) and flow.any_within([name], names)
+    }
+    if graph.starved_without(reuse.older):
+        raise Declined("detaching the result would leave a trained parameter without a gradient")
+    if not reuse.entries <= held or not all(each.assignable for each in variables):
+        raise Declined("no variable that can be assigned to holds the whole result")
+    if flow.any_within(names, changed):
+        raise Declined("the loop changes the variable that holds the result")
+    rewrite.insert_before(document, anchor, [detaching(each) for each in variables])
+    rewrite.change(backward_call.drop_retain(reuse))
+    return in_backticks(names)
+
+
+def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stmt:
+    """Of those around this one that began after the older graph was made."""
+    made = {frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.older}
+    for around in flow.loops_around(document, loop):
+        if not isinstance(around, ast.stmt) or not made.isdisjoint(flow.statements_in(around)):
+            break
+        loop = around
+    return loop
+
+
+def _counters(statements: list[ast.stmt], loop: ast.stmt) -> set[AccessPath]:
+    loops = [each for each in (loop, *statements) if isinstance(each, ast.For)]
+    return set().union(*(flow.binds(each.target) for each in loops))
+
+
+def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt:
+    """The `optimizer.step(closure)` that repeats it, if both have the same variables."""
+    if reuse.depth and isinstance(closure, ast.FunctionDef) and not syntax.parameters(closure):
+        _, caller = source_of(reuse.graph.backward.source_frames[reuse.depth - 1])
+        if caller in flow.statements_in(document.index.scope_of(closure)):
+            return caller
+    raise Declined("the loop that repeats the backward is not in your code")
+
+
+def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) -> int | None:
+    """The op whose result this variable holds, or which this `torch.stack(…)` is."""
+    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        value = schedule.value_of(node, values)
+        if isinstance(value, TensorValue) and isinstance(node.ctx, ast.Load):
+            return value.op
+    if syntax.called(node) in loss_targets.BATCHING:
+        for index in target.graph.entries(target.part):
+            call = target.graph.ops[index].call
+            if call and len(call.source_frames) == depth + 1 and call.node is node:
+                return index
+    return None
+
+
+def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> str:
+    """At each place where the statement that joins the two sides reads the target's side."""
+    graph = target.graph
+    joins = {user for each in graph.entries(target.part) for user in graph.consumers[each]}
+    calls = [known(graph.ops[each].call) for each in joins - target.part]
+    forks = {frames.fork(call, graph.backward) for call in calls}
+    depth = known(forks.pop())
+    document, _ = source_of(graph.backward.source_frames[depth])
+    statements = {known(frames.statement_at(call, depth)) for call in calls}
+    if forks or not statements <= document.parents.keys():
+        raise Declined("the target enters the loss in another function or cell")
+    cut: dict[str, int] = {}
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        op = _op_of(node, target, graph.snapshot.values[depth], depth)
+        if op is not None and op in target.part and isinstance(node, ast.expr):
+            rewrite.change(changes.wrap(document, node, "", ".detach()"))
+            cut[ast.unparse(node)] = op
+    if not graph.upstream(graph.roots, without=set(cut.values())).isdisjoint(graph.broken):
+        raise Declined("no variable in the loss holds the whole target")
+    return in_backticks(cut)

@@ -1,0 +1,291 @@
+"""The statements that must run again for a backward to get a fresh graph, and where they go."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
+from inplace_magic.edits.loops import repeating, schedule
+from inplace_magic.edits.loops.repeating import Behaviour
+from inplace_magic.edits.repair import Declined, known
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import TensorValue, TorchCall
+
+MOST_STATEMENTS = 25
+
+
+class RerunPlace:
+    """`stale` are the ops to make anew, after the call `culprit`."""
+
+    def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
+        self.graph = graph
+        self.stale = stale
+        self.culprit = culprit
+        backward, unseen = graph.backward, "a part of the forward ran outside the check"
+        self.calls = {index: known(graph.ops[index].call, unseen) for index in sorted(stale)}
+        origins = {frames.fork(call, backward) for call in self.calls.values()}
+        depth = frames.fork(culprit, backward)
+        if depth is None:
+            depth = frames.innermost_own(backward)
+        if any(call.differing_iterations(backward) for call in self.calls.values()):
+            raise Declined("the forward ran in an earlier iteration, whose inputs may be gone")
+        self.origin_depth = known(origins.pop())
+        self.depth = known(depth)
+        self.values = graph.snapshot.values[self.depth]
+
+        documents = {call.source_frames[self.origin_depth].document for call in self.calls.values()}
+        if origins or len(documents) != 1:
+            raise Declined(
+                "the forward that would run again is spread over several functions or cells"
+            )
+        self.origin: Document = known(documents.pop())
+        self.document: Document = known(backward.source_frames[self.depth].document)
+        self.users = self._fresh_users()
+        self.before = self._find_place(culprit)  # the statement in front of which they go
+        first = known(frames.statement_at(self.calls[min(stale)], self.origin_depth))
+        self.scope = self.origin.index.scope_of(first)
+
+    @property
+    def changes_scope(self) -> bool:
+        return self.document.index.scope_of(self.before) is not self.scope
+
+    def holds_the_place(self, node: ast.AST) -> bool:
+        """Whether the new place lies inside this node."""
+        return self.origin is self.document and self.document.index.is_inside(self.before, node)
+
+    def changers(self, variable: AccessPath, since: ast.stmt) -> list[ast.stmt]:
+        """The statements that can change it, from `since` on and before the parts run again."""
+        return [
+            statement
+            for statement in self.between(since)
+            if flow.any_within([variable], flow.changes(flow.header_of(statement)))
+        ]
+
+    def between(self, since: ast.stmt) -> list[ast.stmt]:
+        """From this statement to the new place, with the whole of each loop that is entered."""
+        every = [
+            each
+            for each in flow.statements_in(self.scope)
+            if syntax.start(each) >= syntax.start(since)
+        ]
+        if self.changes_scope:
+            return every + list(flow.statements_in(self.document.index.scope_of(self.before)))
+        end = syntax.start(self.before)
+        for loop in flow.loops_around(self.document, self.before):
+            if not syntax.contains(loop, since):
+                end = syntax.end(loop)
+        return [each for each in every if syntax.start(each) < end]
+
+    def reads_of_users(self) -> list[set[AccessPath]]:
+        """What each statement reads that stays where it is, and takes a stale result."""
+        last = known(frames.statement_at(self.graph.backward, self.depth))
+        return [flow.reads(flow.header_of(each)) for each in {last, *self.users.values()}]
+
+    def _fresh_users(self) -> dict[int, ast.stmt]:
+        """The statement of each op that took a stale result and will stay where it is."""
+        users = {}
+        for index in sorted(self.graph.downstream(self.stale) - set(self.stale)):
+            call = known(self.graph.ops[index].call)
+            fork = frames.fork(call, self.graph.backward)
+            if fork is not None and fork < self.depth:
+                raise Declined(
+                    "a result of the forward is used in an outer function before the backward"
+                )
+            users[index] = known(frames.statement_at(call, self.depth))
+        return users
+
+    def _find_place(self, culprit: TorchCall) -> ast.stmt:
+        """Before the first statement that takes a stale result, on the way to the backward."""
+        last = known(frames.statement_at(self.graph.backward, self.depth))
+        first = min([last, *self.users.values()], key=syntax.start)
+        for around in self.document.ancestors(last):
+            found = schedule.sibling(self.document, first, flow.block_of(self.document, around))
+            if found is None:
+                continue
+            spoiling = frames.statement_at(culprit, self.depth)
+            if found is not last and spoiling and self.document.index.is_inside(spoiling, found):
+                raise Declined("one statement both uses the forward and spoils it")
+            return found
+        raise Declined("the forward's result is used in another block than the backward's")
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One statement to run again."""
+
+    statement: ast.stmt
+    contexts: tuple[ast.With, ...]  # that it ran in, and the new place lacks. Outermost first
+    behaviour: Behaviour
+
+    @functools.cached_property
+    def reads(self) -> set[AccessPath]:
+        return flow.reads(self.statement)
+
+    @functools.cached_property
+    def changes(self) -> set[AccessPath]:
+        return flow.changes(self.statement)
+
+
+class ForwardSlice:
+    """Those that made the stale ops, and those without which they would get other inputs."""
+
+    def __init__(self, place: RerunPlace) -> None:
+        self.place = place
+        self._parts: dict[ast.stmt, Part] = {}
+        for call in place.calls.values():
+            self._add(known(frames.statement_at(call, place.origin_depth)))
+        while missing := next(self._missing(), None):
+            self._add(missing, must_be_new=True)
+
+    @property
+    def parts(self) -> list[Part]:
+        return sorted(self._parts.values(), key=lambda part: syntax.start(part.statement))
+
+    @property
+    def runs_more_often(self) -> bool:
+        """Whether the new place is in a loop or a function that the statements were outside of."""
+        first = self.parts[0].statement
+        loops = flow.loops_around(self.place.document, self.place.before)
+        return self.place.changes_scope or not all(syntax.contains(loop, first) for loop in loops)
+
+    def part_with(self, statement: ast.stmt) -> Part | None:
+        for around in self.place.origin.ancestors(statement):
+            if isinstance(around, ast.stmt) and around in self._parts:
+                return self._parts[around]
+        return None
+
+    def _add(self, statement: ast.stmt, *, must_be_new: bool = False) -> None:
+        if self.part_with(statement):
+            if must_be_new:
+                raise Declined(f"line {statement.lineno} would not get the inputs that it had")
+            return
+        if self.place.origin.index.scope_of(statement) is not self.place.scope:
+            raise Declined("the forward is spread over several functions")
+        statement, contexts = self._with_its_blocks(statement)
+        inside = set(ast.walk(statement))
+        calls = [
+            op.call
+            for op in self.place.graph.ops
+            if op.call and frames.statement_at(op.call, self.place.origin_depth) in inside
+        ]
+        behaviour = repeating.behaviour_of(
+            self.place.graph,
+            self.place.origin,
+            statement,
+            calls,
+            self.place.origin_depth,
+            self.place.values,
+        )
+        self._parts[statement] = Part(statement, contexts, behaviour)
+        if len(self._parts) > MOST_STATEMENTS:
+            raise Declined(f"more than {MOST_STATEMENTS} statements would have to run again")
+
+    def _with_its_blocks(self, statement: ast.stmt) -> tuple[ast.stmt, tuple[ast.With, ...]]:
+        """What to copy for a statement in an `if`, a loop or a `with` that the new place lacks."""
+        around = []
+        for each in list(self.place.origin.ancestors(statement))[1:]:
+            if each is self.place.scope or self.place.holds_the_place(each):
+                break
+            if isinstance(each, ast.stmt):
+                around.append(each)
+        branching = [each for each in around if not isinstance(each, ast.With)]
+        if branching and not schedule.trains(branching[-1]):
+            statement = branching[-1]
+            around = around[around.index(statement) + 1 :]
+        elif not all(_is_the_same_each_time(statement, loop) for loop in branching):
+            raise Declined("the forward runs in a block that trains too")
+        contexts = [each for each in reversed(around) if isinstance(each, ast.With)]
+        if any(item.optional_vars for each in contexts for item in each.items):
+            raise Declined("the forward runs in a `with … as` block")
+        return statement, tuple(contexts)
+
+    def _missing(self) -> Iterator[ast.stmt]:
+        """Further statements without which a part would not get the inputs that it had."""
+        for part in self.parts:
+            for variable in sorted(part.reads):
+                yield from self._missing_for(part, variable)
+        wanted = set().union(*(part.reads for part in self.parts), *self.place.reads_of_users())
+        renewed = set().union(*(part.changes for part in self.parts))
+        stored = set().union(*(part.behaviour.stores for part in self.parts))
+        for name, value in self.place.values.items():
+            if not (isinstance(value, TensorValue) and value.op in self.place.stale):
+                continue
+            root = name.root  # another name for a stale result, or a tuple of them
+            is_covered = flow.any_within([name], renewed) or name.last_name in stored
+            if not name.has_attribute and not is_covered and flow.any_within(wanted, [root]):
+                yield from self.place.changers(root, self.parts[0].statement)[-1:]
+        for statement in self.place.between(self.parts[0].statement):
+            if self._wraps(statement, renewed):
+                yield statement
+
+    def _wraps(self, statement: ast.stmt, renewed: set[AccessPath]) -> bool:
+        """Whether it puts a stale result into a distribution, which makes no op."""
+        if not isinstance(statement, ast.Assign) or self.part_with(statement):
+            return False
+        is_earlier = self.place.changes_scope or syntax.start(statement) < syntax.start(
+            self.place.before
+        )
+        takes_it = flow.any_within(flow.reads(statement), renewed)
+        return is_earlier and takes_it and repeating.is_a_distribution(statement.value)
+
+    def _missing_for(self, part: Part, variable: AccessPath) -> Iterator[ast.stmt]:
+        start = syntax.start(part.statement)
+        providers = [
+            each
+            for each in self.parts
+            if syntax.start(each.statement) < start and flow.any_within([variable], each.changes)
+        ]
+        if providers:
+            for changer in self.place.changers(variable, providers[0].statement):
+                if syntax.start(changer) < start and not self.part_with(changer):
+                    yield changer
+        elif self._is_changed_since(part, variable):
+            yield self._definition(part.statement, variable)
+
+    def _is_changed_since(self, part: Part, variable: AccessPath) -> bool:
+        changers = self.place.changers(variable, part.statement)
+        if not syntax.is_simple(part.statement) and _is_set_first(part.statement, variable):
+            return False
+        if schedule.parameters_named({variable}, self.place.values):  # an update is what was wanted
+            return any(_rebinds(each, variable) for each in changers)
+        return bool(changers)
+
+    def _definition(self, statement: ast.stmt, variable: AccessPath) -> ast.stmt:
+        for earlier in flow.earlier(self.place.origin, statement):
+            if syntax.contains(earlier, statement):
+                if flow.any_within([variable], flow.changes(earlier)):
+                    break  # it comes from the loop, or from an earlier iteration
+            elif flow.any_within([variable], flow.changes(earlier)):
+                return earlier
+        raise Declined(f"`{variable}` has changed since the forward used it")
+
+
+def _rebinds(statement: ast.stmt, variable: AccessPath) -> bool:
+    if isinstance(statement, ast.AugAssign):
+        return False
+    bound = {each for each in flow.binds(flow.header_of(statement)) if each != f"{variable}.data"}
+    return flow.any_within([variable], bound)
+
+
+def _is_the_same_each_time(statement: ast.stmt, around: ast.stmt) -> bool:
+    """Whether a loop around it gives it the same inputs in every iteration."""
+    if not isinstance(around, ast.For):
+        return False
+    return not flow.any_within(flow.reads(statement), flow.changes(around))
+
+
+def _is_set_first(compound: ast.stmt, variable: AccessPath) -> bool:
+    """Whether the block has no use for the value that the variable had before it."""
+    for statement in (compound, *flow.statements_in(compound)):
+        header = flow.header_of(statement)
+        if flow.any_within(flow.reads(header), [variable.root]):
+            return False
+        if flow.any_within([variable], flow.binds(header)):
+            return True
+    return False

@@ -1,0 +1,137 @@
+"""For a result that an object computes once from its parameters: compute it whenever it is read."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
+from inplace_magic.edits import changes
+from inplace_magic.edits.loops import repeating, schedule
+from inplace_magic.edits.repair import UNEDITABLE, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.rewrite import Rewrite, one_level
+from inplace_magic.source import flow, lookup, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath, path_of
+from inplace_magic.trace import TensorValue, TorchCall
+
+
+def repair(graph: BackwardGraph, stale: Ops) -> Choice:
+    calls = [graph.ops[index].call for index in stale]
+    if not any(calls):
+        return _built_unchecked(graph, stale)
+    depths = {_constructor_depth(call) for call in calls}
+    if len(depths) != 1 or (depth := depths.pop()) is None:
+        raise Unfit("the result is not made in one constructor")
+    made = [known(call) for call in calls]
+    lines = {source_of(call.source_frames[depth]) for call in made}
+    document, statement = lines.pop()
+    if lines or not isinstance(statement, ast.Assign):
+        raise Declined("the constructor makes the result in several statements")
+    repeating.behaviour_of(graph, document, statement, made, depth, {}).check_is_pure()
+    return _as_property(graph, stale, document, statement)
+
+
+def uncached(graph: BackwardGraph, made_at: TorchCall) -> Choice:
+    """For a result that a `cached_property` keeps."""
+    for place in made_at.source_frames:
+        document, statement = source_of(place)
+        match document.index.function_of(statement):
+            case ast.FunctionDef(decorator_list=[decorator]) as function:
+                if not path_of(decorator).endswith(".cached_property"):
+                    continue
+                repeating.check_can_be_called_again(graph, document, function)
+                rewrite = Rewrite()
+                rewrite.change([changes.replace(document, decorator, "property")])
+                return rewrite.finish(
+                    f"compute `{function.name}` again whenever it is read",
+                    "Each backward then has a graph of its own, from the parameters as they are "
+                    "by then. Run the code that builds the object again.",
+                )
+    raise Declined("the result is kept by something other than a `cached_property`")
+
+
+def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Choice:
+    """The op has no line then. It is known by the attribute, if only one line sets that."""
+    caller, _ = source_of(graph.backward.user_place)
+    depth = known(frames.innermost_own(graph.backward))
+    values, entries = graph.snapshot.values[depth], graph.entries(stale)
+    held = {name: value.op for name, value in values.items() if isinstance(value, TensorValue)}
+    names = [name for name, op in held.items() if op in entries and name.has_attribute]
+    setters = _setters(graph, caller, names[0].step) if names else []
+    is_one = len(setters) == 1 and len({name.step for name in names}) == 1
+    if not (is_one and entries <= set(held.values())):
+        raise Unfit("the result was made outside the check, by a line that is not known")
+    (document, statement), owner = setters[0], known(names[0].owner)
+    inside = {}
+    for name, value in values.items():
+        if owner in name.lineage[1:]:
+            inside[name.under(owner, AccessPath("self"))] = value
+    repeating.behaviour_of(graph, document, statement, [], depth, inside).check_is_pure()
+    read = schedule.parameters_named(flow.reads(statement), inside)
+    if read.isdisjoint(graph.parameters_behind(stale)):
+        raise Declined("the line that sets the attribute does not name the parameters behind it")
+    return _as_property(graph, stale, document, statement)
+
+
+def _setters(
+    graph: BackwardGraph, caller: Document, attribute: str
+) -> list[tuple[Document, ast.Assign]]:
+    """The assignments to `self.attribute`, in the cells and in the files that the graph is from."""
+    places = filter(None, (op.call.user_place for op in graph.ops if op.call))
+    found = []
+    for document in lookup.documents_near(list(places), caller):
+        for node in document.parents:
+            if isinstance(node, ast.Assign) and f"self.{attribute}" in flow.binds(node):
+                found.append((document, node))
+    return found
+
+
+def _as_property(
+    graph: BackwardGraph, stale: Ops, document: Document, statement: ast.Assign
+) -> Choice:
+    constructor = document.parents[statement]
+    if not isinstance(constructor, ast.FunctionDef) or constructor.name != "__init__":
+        raise Declined("the result is not made at the top level of a constructor")
+    this = syntax.parameters(constructor)[0]
+    roots = {path.root for path in flow.reads(statement)} - {this}
+    if any(document.index.is_own(constructor, root) for root in roots):
+        raise Declined("the result is made from the constructor's own variables")
+    if not _sets_once(document, statement):
+        raise Declined("other lines set the attribute too, or write to it")
+    target = known(AccessPath.of(statement.targets[0]))
+    name = target.step
+    if target.owner != this or statement.lineno != statement.end_lineno:
+        raise Declined(UNEDITABLE)
+    body = f"{one_level(document, constructor)}return {document.text_of(statement.value)}"
+    rewrite = Rewrite()
+    rewrite.delete(document, statement)
+    rewrite.insert_after(document, constructor, ["", "@property", f"def {name}({this}):", body])
+    makers = graph.describe(graph.parameters_behind(stale))
+    return rewrite.finish(
+        f"compute `{this}.{name}` again whenever it is read",
+        f"Each backward then has a graph of its own, through which it trains {makers}. Run the "
+        "code that builds the object again.",
+    )
+
+
+def _constructor_depth(call: TorchCall | None) -> int | None:
+    if call is None:
+        return None
+    for depth, place in reversed(list(enumerate(call.source_frames))):
+        if place.origin == "user" and place.function.endswith(".__init__"):
+            return depth
+    return None
+
+
+def _sets_once(document: Document, statement: ast.Assign) -> bool:
+    """A property cannot be assigned to, and a write to its value would be lost."""
+    target = statement.targets[0]
+    if len(statement.targets) > 1 or not isinstance(target, ast.Attribute) or not document.tree:
+        return False
+    for other in ast.walk(document.tree):
+        if other is statement or not (isinstance(other, ast.stmt) and syntax.is_simple(other)):
+            continue
+        if any(part.step == target.attr for path in flow.changes(other) for part in path.lineage):
+            return False
+    return True

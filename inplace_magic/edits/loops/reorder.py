@@ -1,0 +1,183 @@
+"""Put a step, or another write, off until after the backward."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.edits import repair
+from inplace_magic.edits.loops import backward_call, schedule
+from inplace_magic.edits.loops.backward_call import BackwardCall
+from inplace_magic.edits.repair import Choice, Declined
+from inplace_magic.edits.rewrite import Rewrite
+from inplace_magic.source import flow, syntax
+from inplace_magic.trace import Overwritten, Parameters, TorchCall
+
+
+def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice:
+    """With `inputs=` where the step would otherwise take in this backward's gradient too."""
+    backward = BackwardCall.of(graph.backward)
+    document, values = backward.document, graph.snapshot.values[backward.depth]
+    block = flow.block_of(document, backward.statement)
+    ahead = block[: block.index(backward.statement)]
+    moved = _statements_of(writes, graph, backward, ahead)
+    actions = [schedule.action_of(statement, values) for statement in moved]
+    written = frozenset().union(*(action.touches for action in actions))
+    stepped = frozenset().union(*(action.steps for action in actions))
+    passed = [each for each in ahead[ahead.index(moved[0]) :] if each not in moved]
+    is_its_own = is_swapped(graph, writes)
+    if not written or any(action.has_backward or action.is_unclear for action in actions):
+        raise Declined("it is not clear which parameters the line that writes changes")
+    if not _can_pass(graph, backward.depth, moved, passed, clears_are_wanted=is_its_own):
+        raise Declined("a line before the backward may depend on the write coming first")
+
+    rewrite = Rewrite()
+    effect = "The backward then gets the values that the forward used"
+    title = f"move {_spoken(moved)} after the backward"
+    if is_its_own:
+        effect += ", and the step uses this iteration's gradient in place of the last one's."
+    elif stepped & graph.reached:
+        wanted = backward_call.trained_by(graph)
+        if not wanted.isdisjoint(stepped):
+            raise Declined("the step would then take in this backward's gradient too")
+        rewrite.change(backward.with_inputs(wanted, graph.reached - wanted, values))
+        title += ", and limit that with `inputs=`"
+        effect += (
+            f", and trains {graph.describe(wanted)} alone. `inputs=` keeps its loss out of the "
+            f"step of {graph.describe(stepped)}."
+        )
+    else:
+        effect += ", and the change takes effect from the next forward on."
+    lines = []
+    for statement in moved:
+        lines += rewrite.lines_of(document, statement)
+        rewrite.delete(document, statement)
+    rewrite.insert_after(document, backward.statement, lines)
+    return rewrite.finish(title, effect)
+
+
+def is_swapped(graph: BackwardGraph, writes: Sequence[TorchCall]) -> bool:
+    """Whether the step and its own backward merely stand in the wrong order."""
+    lines = {each.user_place.node for each in writes if each.user_place}
+    steps = [each for each in graph.snapshot.flows.steps if each.place and each.place.node in lines]
+    return bool(steps) and all(each.uses == (graph.backward.site,) for each in steps)
+
+
+def _statements_of(
+    writes: Sequence[TorchCall], graph: BackwardGraph, backward: BackwardCall, block: list[ast.stmt]
+) -> list[ast.stmt]:
+    """The block's statements that hold these writes."""
+    found = set()
+    for write in writes:
+        statement = frames.statement_at(write, backward.depth)
+        if statement is None or frames.fork(write, graph.backward) != backward.depth:
+            raise Declined("the write and the backward are not in one function")
+        whole = schedule.sibling(backward.document, statement, block)
+        is_direct = frames.innermost_own(write) == backward.depth
+        if whole is None or not is_direct or write.differing_iterations(graph.backward):
+            raise Declined("the write is not a line of the backward's own block and iteration")
+        found.add(whole)
+    for op in graph.ops:
+        made_in = frames.statement_at(op.call, backward.depth)
+        if made_in and schedule.sibling(backward.document, made_in, list(found)):
+            raise Declined("the statement that writes is a part of the forward too")
+    return sorted(found, key=syntax.start)
+
+
+def _can_pass(
+    graph: BackwardGraph,
+    depth: int,
+    moved: list[ast.stmt],
+    passed: list[ast.stmt],
+    *,
+    clears_are_wanted: bool,
+) -> bool:
+    """Whether nothing in between sees the new weights, or changes the gradients of the step."""
+    values = graph.snapshot.values[depth]
+    made_ops = _calls_straight_into_torch(graph, depth)
+    for statement in passed:
+        earlier = [each for each in moved if syntax.start(each) < syntax.start(statement)]
+        touched = frozenset().union(*(schedule.action_of(each, values).touches for each in earlier))
+        action = schedule.action_of(statement, values)
+        if clears_are_wanted and action.clears and not (action.steps or action.has_backward):
+            continue
+        if action.is_unclear or not touched.isdisjoint(action.touches):
+            return False
+        if action.has_backward and not _stays_out_of(graph, depth, statement, touched):
+            return False
+        if not (action.clears or action.has_backward or _only_computes(statement, made_ops)):
+            return False
+        for each in earlier:
+            if flow.any_within(flow.reads(statement), flow.changes(each)):
+                return False
+            if flow.any_within(flow.reads(each), flow.changes(statement)):
+                return False
+    return True
+
+
+def _stays_out_of(
+    graph: BackwardGraph, depth: int, statement: ast.stmt, touched: Parameters
+) -> bool:
+    """Whether this backward statement was seen to reach none of these parameters."""
+    runs = [
+        each for each in graph.snapshot.earlier if frames.statement_at(each, depth) is statement
+    ]
+    flows = [graph.snapshot.flows.of_backward(each.site) for each in runs]
+    return bool(flows) and all(each and touched.isdisjoint(each.reaches) for each in flows)
+
+
+def _calls_straight_into_torch(graph: BackwardGraph, depth: int) -> set[ast.AST | None]:
+    """Such as `criterion(…)`: those that made an op, with no code of the user's inside."""
+    calls = [op.call for op in graph.ops if op.call]
+    return {call.node for call in calls if len(call.source_frames) == depth + 1}
+
+
+def _only_computes(statement: ast.stmt, made_ops: set[ast.AST | None]) -> bool:
+    """A scheduler's step or a call of the user's may depend on the order."""
+    for call in flow.calls_in(statement):
+        if isinstance(call.func, ast.Name) and call.func.id != "print" and call not in made_ops:
+            return False
+        if syntax.called(call) in ("step", "update"):
+            return False
+    return syntax.is_simple(statement) and not isinstance(
+        statement, ast.Return | ast.Continue | ast.Break
+    )
+
+
+def _spoken(moved: list[ast.stmt]) -> str:
+    if len(moved) > 1:
+        return "the steps"
+    simple = [each for each in (moved[0], *flow.statements_in(moved[0])) if syntax.is_simple(each)]
+    return f"`{repair.shortened(ast.unparse(simple[-1]))}`"
+
+
+def can_wait(fault: Overwritten) -> bool:
+    """A write that is a part of the forward pass cannot be put off until after the backward."""
+    write = fault.writes[0]
+    if write.recorded or fault.needed is None:
+        return False
+    own = repair.beside(write.call, fault.needed)
+    if own is None:
+        return False
+    if write.call.iterations:
+        return True
+    saving = repair.beside(fault.saving.call, fault.needed)
+    backward = repair.beside(fault.needed, write.call)
+    return all(each is None or each.statement is not own.statement for each in (saving, backward))
+
+
+def in_words(write: TorchCall, fault: Overwritten) -> Choice:
+    writing = repair.code_at(repair.beside(write, fault.needed))
+    if write.modules:  # it is a later forward that writes
+        return Choice.in_words(
+            f"call backward on the earlier loss before `{writing}`",
+            "Each forward's gradient is then that of the values which it used. The gradients add "
+            "up in `.grad`, so one step after both backwards learns from the sum as before.",
+        )
+    return Choice.in_words(
+        f"take this forward's gradient before `{writing}` runs",
+        "The gradient is then that of the values which the forward used. If a step would take it "
+        "in and is not meant to, limit the backward with `inputs=`, or use `torch.autograd.grad`.",
+    )

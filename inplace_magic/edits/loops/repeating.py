@@ -1,0 +1,181 @@
+"""Whether a statement can be run again, or at another time, and do nothing but compute."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.frames import BACKWARDS
+from inplace_magic.edits.loops import schedule
+from inplace_magic.edits.repair import Declined
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.handling import DRAWING
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath, path_of
+from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
+
+_PURE = {
+    *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
+    *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
+    *("items", "keys", "values", "parameters", "named_parameters"),
+}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a statement does besides what its own text binds and reads."""
+
+    draws: int  # calls that draw random numbers
+    updates_statistics: bool  # BatchNorm's, once more for each run
+    stores: frozenset[str]  # attributes that its callees set, by their last names
+
+    @property
+    def is_random(self) -> bool:
+        return self.draws > 0
+
+    def check_is_pure(self) -> None:
+        if self.is_random or self.stores:
+            raise Declined("the code that would run again draws random numbers, or keeps state")
+
+
+def behaviour_of(
+    graph: BackwardGraph,
+    document: Document,
+    statement: ast.stmt,
+    calls: Sequence[TorchCall],
+    depth: int,
+    values: Values,
+) -> Behaviour:
+    """`calls` are those that it made for the graph. Declines if it may keep state."""
+    line = f"line {statement.lineno} would have to run again"
+    if schedule.trains(statement) or _jumps(statement):
+        raise Declined(f"{line}, and it trains or jumps")
+    if _makes_a_leaf(statement) or any(map(_builds_a_layer, flow.calls_in(statement))):
+        raise Declined(f"{line}, and it makes new parameters")
+    seen = {place.node for call in calls for place in call.source_frames}
+    functions = frames.functions_below(calls, depth)
+    for call in flow.calls_in(statement):
+        if call in seen or _only_computes(call, values) or is_a_distribution(call):
+            continue
+        definitions = schedule.definitions_of(document, syntax.called(call))
+        if not definitions:
+            raise Declined(f"{line}, and `{syntax.called(call)}` may do more than compute")
+        functions += definitions
+    functions = schedule.with_helpers(document, functions)
+    draws = len(draws_in(graph, document, statement))
+    draws += sum(_draws_outside_torch(graph, x) for code in functions for x in flow.calls_in(code))
+    if not (calls or draws):  # it may have run outside the check, where no draw is recorded
+        every = (call for code in (statement, *functions) for call in flow.calls_in(code))
+        draws = sum(map(_is_a_drawing_op, every))
+    return Behaviour(
+        draws,
+        updates_statistics=any(call.op == "batch_norm" for call in calls),
+        stores=frozenset().union(*map(_stored_by, functions)),
+    )
+
+
+def draws_in(graph: BackwardGraph, document: Document, code: ast.AST) -> list[ast.Call]:
+    """Its calls that draw random numbers, themselves or in a function that they call."""
+    recorded = set()
+    for place in graph.snapshot.draws:
+        if place.node and place.document and place.document.has_the_text_of(document):
+            recorded.add(syntax.end(place.node))
+    calls = flow.calls_in(code)
+    return [x for x in calls if syntax.end(x) in recorded or _draws_outside_torch(graph, x)]
+
+
+def _draws_outside_torch(graph: BackwardGraph, call: ast.Call) -> bool:
+    """A check sees no call of Python's or NumPy's generators, and sees where they are kept."""
+    if path_of(call.func).startswith(("random.", "numpy.random.")):
+        return True
+    owner = flow.receiver_of(call)
+    return owner is not None and owner.last_name in graph.generators
+
+
+def _is_a_drawing_op(call: ast.Call) -> bool:
+    is_torchs = path_of(call.func).startswith("torch.") or syntax.receiver(call) is not None
+    is_layer = flow.receiver_of(call) == "self"
+    return is_torchs and not is_layer and syntax.called(call).strip("_") in DRAWING
+
+
+def check_can_be_called_again(
+    graph: BackwardGraph, document: Document, function: syntax.Function
+) -> None:
+    for code in schedule.with_helpers(document, [function]):
+        if _makes_a_leaf(code) or any(map(_builds_a_layer, flow.calls_in(code))):
+            raise Declined(f"`{code.name}` would run again, and it makes new parameters")
+        draws = len(draws_in(graph, document, code))
+        Behaviour(draws, False, _stored_by(code)).check_is_pure()
+
+
+def _makes_a_leaf(statement: ast.stmt) -> bool:
+    """A new one would not be the one that the optimizer has."""
+    for call in flow.calls_in(statement):
+        if syntax.called(call) in ("Parameter", "requires_grad_"):
+            return True
+        if syntax.keyword_of(call, "requires_grad"):
+            return True
+    return False
+
+
+def _builds_a_layer(call: ast.Call) -> bool:
+    """As `nn.Linear(4, 2)(x)` does, with new weights each time."""
+    name = syntax.called(call)
+    is_class = name[:1].isupper() and not name.endswith("Loss")
+    return is_class and path_of(call.func).startswith("torch.nn.")
+
+
+def is_a_distribution(call: ast.expr) -> bool:
+    return isinstance(call, ast.Call) and path_of(call.func).startswith("torch.distributions.")
+
+
+def _jumps(statement: ast.stmt) -> bool:
+    jumps = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.Global, ast.Nonlocal)
+    if isinstance(statement, ast.For | ast.While):
+        return any(isinstance(each, jumps) for each in ast.walk(statement))
+    return any(isinstance(each, (*jumps, ast.Break, ast.Continue)) for each in ast.walk(statement))
+
+
+def _only_computes(call: ast.Call, values: Values) -> bool:
+    """For a call that made no op of this graph."""
+    name = syntax.called(call)
+    if name in _PURE or isinstance(schedule.value_of(call.func, values), OwnerValue):
+        return True
+    if syntax.is_package(call.func):
+        return not syntax.is_in_place(call) and "seed" not in name
+    owner = syntax.receiver(call)
+    if owner is None:
+        return False
+    variable = flow.owner_of(owner)
+    if variable is None or variable in flow.mutates(call):
+        return True  # a method of a result, or a change that the caller knows of
+    held = (values.get(variable), schedule.value_of(owner, values))
+    return any(isinstance(each, TensorValue) for each in held)
+
+
+def _stored_by(function: syntax.Function) -> frozenset[str]:
+    """The attributes that it sets anew. Declines if a second run could build on the first."""
+    refusal = Declined(f"`{function.name}` would run again, and may keep state between its calls")
+    if function.name == "__init__" or any(map(_advances, ast.walk(function))):
+        raise refusal
+    body = ast.Module(function.body, [])
+    bound = flow.binds(body)
+    stored = {path for path in bound if path.owner and path.root != "ctx"}
+    if any(path.root not in {*bound, "ctx"} for path in flow.mutates(body)):
+        raise refusal
+    set_so_far: set[AccessPath] = set()
+    for statement in function.body:
+        if flow.any_within(flow.reads(statement), stored - set_so_far):
+            raise refusal
+        if syntax.is_simple(statement):
+            set_so_far |= flow.binds(statement)
+    return frozenset(path.last_name for path in stored)
+
+
+def _advances(node: ast.AST) -> bool:
+    if isinstance(node, ast.Global | ast.Nonlocal):
+        return True
+    return syntax.called(node) in (*BACKWARDS, "step", "zero_grad", "next", "setattr")

@@ -1,0 +1,233 @@
+"""Run the forward again, so that the backward has a graph of its own.
+
+Every backward then reaches the parameters that it reached before, so each step keeps its losses.
+
+They were drawn once, and the author may rely on that, as for a random projection.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse
+from inplace_magic.edits import changes
+from inplace_magic.edits.changes import Changes
+from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
+from inplace_magic.edits.loops.forward_slice import ForwardSlice, Part, RerunPlace
+from inplace_magic.edits.repair import Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import path_of
+from inplace_magic.trace import TorchCall
+
+_SAME_LOSSES = "Each step learns from the same losses as before"
+
+
+def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice:
+    """Once, after the last step or backward that made the graph unusable."""
+    return _rerun(graph, stale_after(graph, culprit), culprit, when, ())
+
+
+def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
+    """The ops from before this call that have to be made anew."""
+    outdated = set(graph.broken)
+    if not outdated:
+        return outdated
+    # A layer that saved no weight raises nothing, and its result is as much out of date.
+    for event in graph.snapshot.earlier:
+        step = graph.snapshot.flows.of_step(event.site)
+        if step is not None:
+            for index in graph.older_than(event.time):
+                if not step.updates.isdisjoint(graph.ops[index].parameters):
+                    outdated.add(index)
+    return graph.downstream(outdated) & graph.older_than(culprit.time)
+
+
+def each_time(reuse: Reuse, when: str) -> Choice:
+    """Inside the loop or the closure that repeats the backward."""
+    retain = backward_call.drop_retain(reuse)
+    return _rerun(reuse.graph, reuse.older, reuse.previous, when, retain)
+
+
+def in_words(when: str, result: str | None = None) -> Choice:
+    what = f"`{result}`" if result else "the loss"
+    return Choice.in_words(
+        f"run the forward again {when}",
+        f"Compute {what} anew from the same parameters and inputs, and take it from no cache. "
+        "Repeat only that arithmetic: a line that builds, prunes or otherwise changes a model must "
+        f"run once. {_SAME_LOSSES}.",
+    )
+
+
+def if_needed() -> Choice:
+    """For a graph that a step has outdated, and that may have had its backward already."""
+    return Choice.in_words(
+        "run the forward again after the step, before any further backward through it",
+        "If no backward is to go through this graph, nothing needs to change.",
+    )
+
+
+def _rerun(
+    graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
+) -> Choice:
+    if not stale:
+        raise Unfit("no part of the forward is older than the write")
+    place = RerunPlace(graph, stale, culprit)
+    found = ForwardSlice(place)
+    rerun_checks.check(found)
+    rewrite = Rewrite()
+    moved = rerun_checks.movable(found)
+    texts: dict[Part, list[str]] = {}
+    for part in found.parts:
+        draw = draw_in(found, part)
+        if draw is None:
+            texts[part] = rewrite.lines_of(place.origin, part.statement)
+        else:
+            rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
+            texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
+    rewrite.insert_before(place.document, place.before, _lines(place.origin, texts))
+    for statement in moved:
+        rewrite.delete(place.origin, statement)
+    rewrite.change(retain)
+    copied = [part for part in texts if part.statement not in moved]
+    repeated = list(texts) if found.runs_more_often else copied
+    choice = rewrite.finish(f"run the forward again {when}", effect(repeated))
+    return replace(choice, draws_anew=any(part.behaviour.is_random for part in copied))
+
+
+def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:
+    lines = []
+    open_contexts: tuple[ast.With, ...] = ()
+    for part, text in texts.items():
+        if part.contexts[: len(open_contexts)] != open_contexts:
+            open_contexts = ()
+        indent = ""
+        for context in part.contexts:
+            if context not in open_contexts:
+                lines.append(f"{indent}with {', '.join(map(ast.unparse, context.items))}:")
+            indent += one_level(document, context)
+        open_contexts = part.contexts
+        lines += [indent + line for line in text]
+    return lines
+
+
+def effect(repeated: list[Part]) -> str:
+    text = f"{_SAME_LOSSES}. This loss is now computed from the weights as they are by then."
+    if repeated:
+        text += " It costs another forward."
+    if any(part.behaviour.is_random for part in repeated):
+        text += " Its random numbers are drawn anew."
+    if any(part.behaviour.updates_statistics for part in repeated):
+        text += " BatchNorm in training updates its running statistics once more."
+    return text
+
+
+def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
+    """Its only random call, if that owes nothing to the results that are made anew."""
+    place, statement = found.place, part.statement
+    draws = repeating.draws_in(place.graph, place.origin, statement)
+    if len(draws) != 1 or not path_of(draws[0].func) or statement.lineno != statement.end_lineno:
+        return None
+    (draw,) = draws
+    renewed = set().union(*(each.changes for each in found.parts))
+    if not isinstance(statement, ast.Assign) or flow.any_within(flow.reads(draw), renewed):
+        return None
+    for op in place.graph.ops:
+        if op.call and any(each.node is draw for each in op.call.source_frames):
+            return None
+    index = place.origin.index
+    return draw if index.scope_of(draw) is index.scope_of(statement) else None
+
+
+def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: bool) -> list[str]:
+    """Gives the draw a name where its statement stands, and returns the line to run again."""
+    document = found.place.origin
+    statement = document.index.statement_of(draw)
+    name = unused_name(document, "drawn", "also")
+    while rewrite.mentions(name):
+        name = f"also_{name}"
+    rewrite.insert_before(document, statement, [f"{name} = {document.text_of(draw)}"])
+    if not moves:
+        rewrite.change([changes.replace(document, draw, name)])
+    line = document.line(statement.lineno)
+    start, end = document.start_of(draw)[1], document.end_of(draw)[1]
+    return [f"{line[:start]}{name}{line[end:]}".lstrip()]
+
+
+def before_return(graph: BackwardGraph, step: TorchCall) -> Choice:
+    """For a function that steps, and returns a result from before its step."""
+    calls = [known(graph.ops[index].call) for index in sorted(stale_after(graph, step))]
+    depths = {frames.fork(call, step) for call in calls}
+    depth = depths.pop() if len(depths) == 1 else None
+    if depth is None or known(frames.fork(step, graph.backward)) >= depth:
+        raise Unfit("the forward and the step are not in a function of their own")
+    document, statement = source_of(step.source_frames[depth])
+    function = document.index.function_of(statement)
+    parts = _parts(graph, document, function.body, calls, depth)
+    if not (isinstance(function, ast.FunctionDef) and _leaves_only_by_return(function, parts)):
+        raise Declined("the old result can leave its function by another way than one `return`")
+    rewrite = Rewrite()
+    lines = [line for part in parts for line in rewrite.lines_of(document, part.statement)]
+    rewrite.insert_before(document, function.body[-1], lines)
+    words = effect(parts)
+    return rewrite.finish(
+        "run the forward again after the step", f"{words} `{function.name}` returns the new value."
+    )
+
+
+def _parts(
+    graph: BackwardGraph,
+    document: Document,
+    body: list[ast.stmt],
+    calls: list[TorchCall],
+    depth: int,
+) -> list[Part]:
+    """Declines unless each is a plain assignment, whose inputs are as they were at the end."""
+    by_statement: dict[ast.stmt | None, list[TorchCall]] = {}
+    for call in calls:
+        by_statement.setdefault(frames.statement_at(call, depth), []).append(call)
+    parts = []
+    for statement, made in by_statement.items():
+        if not isinstance(statement, ast.Assign) or statement not in body:
+            raise Declined("the forward is not made of plain assignments")
+        behaviour = repeating.behaviour_of(graph, document, statement, made, depth, {})
+        behaviour.check_is_pure()
+        part = Part(statement, (), behaviour)
+        if flow.any_within(part.reads, part.changes):
+            raise Declined("a line of the forward changes its own input")
+        for later in body[body.index(statement) + 1 :]:
+            if flow.any_within(part.reads | part.changes, flow.changes(later)):
+                raise Declined("a variable of the forward has changed by the end of the function")
+        parts.append(part)
+    return sorted(parts, key=lambda part: syntax.start(part.statement))
+
+
+def _leaves_only_by_return(function: ast.FunctionDef, parts: list[Part]) -> bool:
+    """Another name for an old result, or an attribute, would hand that on after all."""
+    last = function.body[-1]
+    returns = [each for each in flow.statements_in(function) if isinstance(each, ast.Return)]
+    results = set().union(*(part.changes for part in parts))
+    if returns != [last] or any(path.owner for path in results):
+        return False
+    repeated = [part.statement for part in parts]
+    for statement in flow.statements_in(function):
+        if statement in repeated or not flow.any_within(flow.reads(statement), results):
+            continue
+        changed = flow.changes(statement)
+        if flow.mutates(statement) or any(path.owner for path in changed):
+            return False
+        # What it computes is not in this graph, or it would be among the parts.
+        computes = isinstance(getattr(statement, "value", None), ast.BinOp | ast.Call | ast.UnaryOp)
+        if not computes and not changed.isdisjoint(_returned_whole(last)):
+            return False
+    return not results.isdisjoint(_returned_whole(last))
+
+
+def _returned_whole(statement: ast.stmt) -> set[str]:
+    """The names that it returns as they are, and not as `loss.item()`."""
+    value = statement.value if isinstance(statement, ast.Return) else None
+    parts = syntax.flatten(value) if value else []
+    return {each.id for each in parts if isinstance(each, ast.Name)}

@@ -1,0 +1,177 @@
+"""Take the step out of a loop, so that all of its iterations make one update."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from inplace_magic.diagnose.backward_graph import Reuse
+from inplace_magic.diagnose.graph_causes import CarriedState
+from inplace_magic.edits import changes
+from inplace_magic.edits.loops import schedule
+from inplace_magic.edits.loops.backward_call import BackwardCall
+from inplace_magic.edits.repair import Choice, Declined, known
+from inplace_magic.edits.rewrite import Rewrite, unused_name
+from inplace_magic.source import flow, syntax
+
+_ONE_UPDATE = "The loop then makes one update, from the sum of its losses, in place of one for each"
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The statements of a loop that train."""
+
+    loop: ast.For | ast.While
+    backward: BackwardCall
+    before: list[ast.stmt]  # they clear the gradients
+    after: list[ast.stmt]  # from the backward to the step, and any that clear after it
+
+
+def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice:
+    """The forwards ran before the loop, and must not be older than an outer loop's iteration."""
+    body = _body_of(reuse)
+    if not _is_all_made_anew(reuse):
+        raise Declined("an outer loop would use the stored graphs again")
+    if shares_a_graph:
+        return _summed(body, f"{_ONE_UPDATE} iteration.")
+    if not body.after:
+        raise Declined("no step follows the backward in the loop's body")
+    return _moved_out(body, Rewrite(), []).finish(
+        "step once, after the loop",
+        f"{_ONE_UPDATE} iteration. Each gradient is that of the weights which its forward used.",
+    )
+
+
+def for_state(state: CarriedState) -> Choice:
+    body = _body_of(known(state.reuse))
+    if not state.variables or not _is_reset_first(state, body):
+        raise Declined("the state is not made anew each time before the loop")
+    if flow.dotted(body.backward.loss) in [variable.name for variable in state.variables]:
+        return _of_the_total(body)
+    effect = (
+        f"{_ONE_UPDATE} iteration. The gradient flows through `{state.carrier}` across "
+        "all of them, and every iteration's graph stays in memory until the end."
+    )
+    return _summed(body, effect)
+
+
+def in_words() -> Choice:
+    return Choice.in_words(
+        "add up every iteration's loss, and call backward and step once after the last",
+        "That makes one update for them all, from the weights that their forwards used. Every "
+        "graph stays in memory until then.",
+    )
+
+
+def _body_of(reuse: Reuse) -> _Body:
+    backward, loop = BackwardCall.of(reuse.graph.backward), reuse.loop
+    if loop is None or loop.orelse or backward.statement not in loop.body:
+        raise Declined("the backward is not a line of a plain loop's own body")
+    values = reuse.graph.snapshot.values[backward.depth]
+    position = loop.body.index(backward.statement)
+    earlier, later = loop.body[:position], loop.body[position + 1 :]
+    before = list(filter(schedule.trains, earlier))
+    trained = [
+        each
+        for each in later
+        if schedule.action_of(each, values).steps or schedule.action_of(each, values).clears
+    ]
+    after = later[: later.index(trained[-1]) + 1] if trained else []
+    after = [each for each in after if schedule.action_of(each, values).touches]
+    staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
+    actions = [schedule.action_of(each, values) for each in (*before, *after)]
+    if any(each.has_backward or each.is_unclear for each in actions):
+        raise Declined("the loop has another backward, or steps an optimizer that is not known")
+    if any(each.steps or not each.clears for each in actions[: len(before)]):
+        raise Declined("a step comes before the backward in the loop")
+    for statement in staying:
+        if schedule.trains(statement) or schedule.may_run_a_backward(backward.document, statement):
+            raise Declined("other lines of the loop train too")
+    if any(isinstance(each, ast.Return) for each in ast.walk(loop)):
+        raise Declined("the function can return from inside the loop")
+    varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
+    for statement in (*before, *after):
+        if flow.any_within(flow.reads(statement), varying):
+            raise Declined("the step depends on the iteration")
+        if any(flow.any_within(flow.reads(each), flow.binds(statement)) for each in staying):
+            raise Declined("other lines of the loop depend on the step")
+    others = [each for each in reuse.graph.snapshot.earlier if each.time > reuse.previous.time]
+    moved = {node for statement in after for node in ast.walk(statement)}
+    if any(each.source_frames[backward.depth].node not in moved for each in others):
+        raise Declined("a helper in the loop runs a backward or a step of its own")
+    return _Body(loop, backward, before, after)
+
+
+def _is_all_made_anew(reuse: Reuse) -> bool:
+    backward = reuse.graph.backward
+    outer = backward.loops - {reuse.iteration.loop} if reuse.iteration else set()
+    calls = [reuse.graph.ops[index].call for index in reuse.older]
+    return all(
+        call and outer <= call.loops and not call.differing_iterations(backward) for call in calls
+    )
+
+
+def _is_reset_first(state: CarriedState, body: _Body) -> bool:
+    """Or the next run of the loop would go back into this one's graph."""
+    document = body.backward.document
+    outer = flow.loops_around(document, body.loop)[1:]
+    if not outer and len(state.backward.loops) == 1:
+        return True
+    for variable in state.variables:
+        born = flow.birth(document, body.loop, variable.name)
+        if born is None or (outer and not syntax.contains(outer[0], born)):
+            return False
+    return True
+
+
+def _of_the_total(body: _Body) -> Choice:
+    """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
+    backward = body.backward
+    document, loss = backward.document, backward.loss
+    total = ast.unparse(loss)
+    for statement in flow.statements_in(body.loop):
+        if total in flow.changes(flow.header_of(statement)) and not _adds_to(statement, total):
+            raise Declined("the loop does more to the loss than add to it")
+    rewrite = Rewrite()
+    rewrite.delete(document, backward.statement)
+    _moved_out(body, rewrite, [f"{total}.backward()"])
+    effect = f"Each iteration's term of `{total}` then counts once, in one backward."
+    if body.after:
+        effect += f" {_ONE_UPDATE} iteration."
+    return rewrite.finish(f"call backward on `{total}` once, after the loop", effect)
+
+
+def _adds_to(statement: ast.stmt, total: str) -> bool:
+    match statement:
+        case ast.AugAssign(op=ast.Add() | ast.Sub()):
+            return True
+        case ast.Assign(value=ast.BinOp(left=left, op=ast.Add() | ast.Sub())):
+            return flow.dotted(left) == total
+    return False
+
+
+def _summed(body: _Body, effect: str) -> Choice:
+    backward = body.backward
+    document, loss = backward.document, backward.loss
+    total = unused_name(document, "total_loss", "summed")
+    term = document.text_of(loss)
+    if not (syntax.is_variable(loss) or isinstance(loss, ast.Call)):
+        term = f"({term})"
+    rewrite = Rewrite()
+    rewrite.change([changes.replace(document, backward.statement, f"{total} = {total} + {term}")])
+    _moved_out(body, rewrite, [f"{total}.backward()"], [f"{total} = 0"])
+    return rewrite.finish("add up the losses, and call backward once after the loop", effect)
+
+
+def _moved_out(
+    body: _Body, rewrite: Rewrite, after: list[str], before: list[str] | None = None
+) -> Rewrite:
+    document = body.backward.document
+    ahead = [line for each in body.before for line in rewrite.lines_of(document, each)]
+    behind = [line for each in body.after for line in rewrite.lines_of(document, each)]
+    if ahead or before:
+        rewrite.insert_before(document, body.loop, ahead + (before or []))
+    rewrite.insert_after(document, body.loop, after + behind)
+    for statement in (*body.before, *body.after):
+        rewrite.delete(document, statement)
+    return rewrite

@@ -1,0 +1,147 @@
+"""What a strategy gives: a `Repair`, a `Choice`, or the reason why it has neither."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ParamSpec, TypeVar
+
+from inplace_magic.edits.changes import Changes, are_sound
+from inplace_magic.report import Fix
+from inplace_magic.source import syntax
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.trace import TorchCall
+
+NO_OTHER_READER = "that no other code needs to see the write"
+UNEDITABLE = "a line that would have to change cannot be edited as it is written"
+REACHES_BASE = "The write still reaches the whole tensor, and autograd can follow it."
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+MAX_CODE = 100
+
+
+class Declined(Exception):
+    """Why a strategy gives no edit, as a clause that a report can print."""
+
+
+class Unfit(Declined):
+    """The strategy is for another kind of program, so any other reason tells the reader more."""
+
+
+def known(value: _T | None, reason: str = "the run does not show each line that matters") -> _T:
+    if value is None:
+        raise Declined(reason)
+    return value
+
+
+def source_of(place: Place | None) -> tuple[Document, ast.stmt]:
+    if place is None or place.document is None or place.statement is None:
+        raise Unfit("the source of a line that it would change is not available")
+    return place.document, place.statement
+
+
+class Attempts:
+    """Calls the strategies for one fault, and keeps their reasons."""
+
+    def __init__(self) -> None:
+        self.refusals: list[Declined] = []
+
+    def __call__(
+        self, strategy: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T | None:
+        try:
+            return strategy(*args, **kwargs)
+        except Declined as refusal:
+            self.refusals.append(refusal.with_traceback(None))
+            return None
+
+    def decline(self, reason: str) -> None:
+        self.refusals.append(Declined(reason))
+
+    @property
+    def reason(self) -> str:
+        """That of the first strategy which fitted the fault."""
+        ordered = sorted(self.refusals, key=lambda refusal: isinstance(refusal, Unfit))
+        return str(ordered[0]) if ordered else "none is known for this form of the fault"
+
+
+class Rank(IntEnum):
+    """Lower is better."""
+
+    NATURAL = 0  # what an expert would write, and the trace shows it to be safe
+    COPY = 1  # safe whoever else holds the tensor
+    CLUMSY = 2  # safe, but longer or dearer
+    LAST_RESORT = 3  # others hold the tensor, and none of the code that we can see reads them
+    BLUNT = 4  # safe, and copies all that a statement saves
+    UNPROVEN = 5  # nothing in the run speaks against it. It is offered only to be verified
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The changes to the text that repair one fault, with their cost and their effect."""
+
+    way: str  # repairs of several faults that go the same way make one fix
+    rank: Rank
+    title: str
+    changes: Changes
+    extra_bytes: int | None
+    explanation: str
+    assumes: str = ""  # what the run and the source could not show, as a clause
+
+    def __post_init__(self) -> None:
+        if not are_sound(self.changes):
+            raise Declined(UNEDITABLE)
+
+    @property
+    def in_library(self) -> bool:
+        return any(change.document.source.library for change in self.changes)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A structural fix, which is the author's to choose. It stands alone, and is never joined."""
+
+    fix: Fix
+    documents: tuple[Document, ...] = ()  # those that it edits
+    draws_anew: bool = False  # it repeats code that draws random numbers
+
+    @classmethod
+    def in_words(cls, title: str, explanation: str) -> Choice:
+        """For what no edit is shown to do safely. Example code would be pasted, so it has none."""
+        return cls(Fix(title, "structural", explanation=explanation))
+
+
+def with_example(title: str, explanation: str, *lines: str) -> Fix:
+    """Empty lines are left out of the example."""
+    return Fix(title, "structural", explanation=explanation, example="\n".join(filter(None, lines)))
+
+
+def beside(call: TorchCall | None, other: TorchCall | None) -> Place | None:
+    """The call's line in the innermost function that it shares with the other call."""
+    if call is None:
+        return None
+    if other is not None:
+        for own, that in zip(call.source_frames, other.source_frames, strict=False):
+            if own.node is not that.node:
+                return own
+    return call.user_place
+
+
+def code_at(place: Place | None) -> str:
+    """The statement at this place, on one line."""
+    if place is None:
+        return ""
+    text = place.code
+    if place.statement is not None and syntax.is_simple(place.statement):
+        text = ast.unparse(place.statement)
+    return shortened(text)
+
+
+def shortened(text: str) -> str:
+    if len(text) > MAX_CODE:
+        return f"{text[: MAX_CODE - 3]}..."
+    return text

@@ -1,0 +1,121 @@
+"""An edit that inserts, moves and deletes whole statements, in the user's formatting."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+
+from inplace_magic.edits import changes
+from inplace_magic.edits.changes import Change
+from inplace_magic.edits.repair import UNEDITABLE, Choice, Declined
+from inplace_magic.report import Edit, Fix
+from inplace_magic.source import flow
+from inplace_magic.source.lookup import Document
+
+
+class Rewrite:
+    """Gathers the parts of one edit. Any part that cannot be made raises `Declined`."""
+
+    def __init__(self) -> None:
+        self._changes: list[Change] = []
+        self._deleted: list[tuple[Document, ast.stmt]] = []
+
+    def change(self, found: Iterable[Change]) -> None:
+        self._changes += found
+
+    def mentions(self, name: str) -> bool:
+        return any(name in change.text for change in self._changes)
+
+    def lines_of(self, document: Document, statement: ast.stmt) -> list[str]:
+        """Its lines with their comments, without the indentation that they share."""
+        indent = self._indent(document, statement)
+        if changes.has_string_over_lines(statement):
+            raise Declined(UNEDITABLE)
+        numbers = range(statement.lineno, document.end_of(statement)[0] + 1)
+        if not all(map(document.is_verbatim, numbers)):
+            raise Declined(UNEDITABLE)
+        return [document.line(number).removeprefix(indent) for number in numbers]
+
+    def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
+        if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
+            raise Declined(UNEDITABLE)
+        text = "".join(f"{line}\n" for line in _indented(lines, self._indent(document, statement)))
+        at = statement.lineno, 0
+        self._changes.append(changes.splice(document, at, at, text))
+
+    def insert_after(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
+        indent = self._indent_of_line(document, statement)
+        text = "".join(f"\n{line}" for line in _indented(lines, indent))
+        last = document.end_of(statement)[0]
+        at = last, len(document.line(last))
+        self._changes.append(changes.splice(document, at, at, text))
+
+    def delete(self, document: Document, statement: ast.stmt) -> None:
+        self._indent(document, statement)
+        self._deleted.append((document, statement))
+
+    def finish(self, title: str, explanation: str) -> Choice:
+        documents = [change.document for change in self._changes]
+        documents += [document for document, _ in self._deleted]
+        if any(document.source.library for document in documents):
+            raise Declined("a line that would have to change is in an installed package")
+        if not changes.are_sound(self._changes) or self._empties_a_block():
+            raise Declined(UNEDITABLE)
+        edits = list(changes.to_edits(self._changes))
+        for document, statement in self._deleted:
+            edits = _with_deletion(edits, document, statement)
+        edits.sort(key=lambda edit: (edit.source, edit.line))
+        fix = Fix(title, "structural", edits=tuple(edits), explanation=explanation)
+        return Choice(fix, tuple(documents))
+
+    def _indent(self, document: Document, statement: ast.stmt) -> str:
+        """A statement that shares its line with another cannot be moved, or be written beside."""
+        indent = changes.indent_of(document, statement)
+        if indent is None or not changes.ends_its_line(document, statement):
+            raise Declined(UNEDITABLE)
+        return indent
+
+    def _indent_of_line(self, document: Document, last: ast.stmt) -> str:
+        """Lines can follow `a; b`, where this is `b`."""
+        block = flow.block_of(document, last)
+        first = next((each for each in block if each.end_lineno == last.lineno), last)
+        indent = changes.indent_of(document, first)
+        if indent is None or not changes.ends_its_line(document, last):
+            raise Declined(UNEDITABLE)
+        return indent
+
+    def _empties_a_block(self) -> bool:
+        gone = {statement for _, statement in self._deleted}
+        return any(set(flow.block_of(*each)) <= gone for each in self._deleted)
+
+
+def unused_name(document: Document, name: str, prefix: str) -> str:
+    while name in document.source.text:
+        name = f"{prefix}_{name}"
+    return name
+
+
+def one_level(document: Document, compound: ast.With | ast.FunctionDef) -> str:
+    """The indentation of its body, beyond its own."""
+    outer = changes.indent_of(document, compound) or ""
+    inner = changes.indent_of(document, compound.body[0]) or ""
+    return inner.removeprefix(outer) or "    "
+
+
+def _indented(lines: Sequence[str], indent: str) -> list[str]:
+    return [indent + line if line.strip() else "" for line in lines]
+
+
+def _with_deletion(edits: list[Edit], document: Document, statement: ast.stmt) -> list[Edit]:
+    """Lines that were inserted beside the statement take its place."""
+    first, last = statement.lineno, document.end_of(statement)[0]
+    kept = []
+    inserted: list[str] = []
+    for edit in edits:
+        if edit.source == document.key and first <= edit.line <= last:
+            lines = edit.text.split("\n")
+            lines.remove(document.line(edit.line))
+            inserted += lines
+        else:
+            kept.append(edit)
+    return [*kept, Edit(document.key, first, last, "\n".join(inserted))]

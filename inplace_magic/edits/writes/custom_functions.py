@@ -1,0 +1,167 @@
+"""Custom autograd Functions and hooks: what they keep and write to, and the edits inside them."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from typing import NamedTuple
+
+from inplace_magic.edits import changes
+from inplace_magic.edits.changes import Changes
+from inplace_magic.edits.repair import Declined, Rank, Repair, known, source_of
+from inplace_magic.source import lookup, syntax
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.trace import TorchCall
+
+
+class Method(NamedTuple):
+    """The definition of a Function's `forward` or `backward`."""
+
+    document: Document
+    node: ast.FunctionDef
+
+
+def method_of(call: TorchCall, name: str) -> Method | None:
+    for document in lookup.documents_near(call.stack):
+        if f"class {call.op}" not in document.source.text:
+            continue
+        for node in document.parents:
+            if isinstance(node, ast.ClassDef) and node.name == call.op:
+                for member in node.body:
+                    if isinstance(member, ast.FunctionDef) and member.name == name:
+                        return Method(document, member)
+                return None
+    return None
+
+
+def only_reads(call: TorchCall) -> bool:
+    """False for a call into code that may write to an argument, as far as can be seen."""
+    if syntax.called(call.node) == "checkpoint":
+        return True  # a body that wrote to its input could not be run again
+    if not _is_custom(call):
+        return True
+    forward = method_of(call, "forward")
+    if forward is None:
+        return False
+    given = set(syntax.parameters(forward.node))
+    for statement in ast.walk(forward.node):
+        if not isinstance(statement, ast.Assign):
+            continue
+        if any(ast.unparse(each) in given for each in syntax.origins(statement.value)):
+            given.update(syntax.target_names(statement))
+    return not syntax.written_names(forward.node) & given
+
+
+def store_of(forward: Method, attribute: str | None) -> ast.Assign | None:
+    """The assignment to this attribute of `ctx`, if there is only one and it always runs."""
+    wanted = [f"{name}.{attribute}" for name in syntax.parameters(forward.node)[:1]]
+    found = []
+    for node in ast.walk(forward.node):
+        if isinstance(node, ast.Assign) and list(map(ast.unparse, node.targets)) == wanted:
+            found.append(node)
+    if len(found) == 1 and found[0] in forward.node.body:
+        return found[0]
+    return None
+
+
+def kept_argument(call: TorchCall, attribute: str | None) -> ast.expr | None:
+    """The argument that forward puts on this attribute of `ctx`."""
+    forward = method_of(call, "forward")
+    if forward is None:
+        return None
+    store = store_of(forward, attribute)
+    if store is None:
+        return None
+    name = ast.unparse(store.value)
+    if forward.document.index.bindings(forward.node, name):
+        return None
+    return syntax.argument_for(forward.node, call.node, name)
+
+
+def _is_custom(call: TorchCall) -> bool:
+    """A Function's call bears the name of its class."""
+    return syntax.called(call.node) == "apply" or call.op[:1].isupper() or call.op[:2].istitle()
+
+
+def with_save_for_backward(best: Repair, call: TorchCall, attribute: str | None) -> Repair:
+    """By itself this would only turn the wrong gradient into an error, so it joins a repair."""
+    forward = known(method_of(call, "forward"))
+    backward = known(method_of(call, "backward"))
+    return dataclasses.replace(
+        best,
+        way="save-for-backward",
+        rank=max(best.rank, Rank.CLUMSY),
+        title=f"{best.title}, and use `save_for_backward`",
+        changes=(*best.changes, *_saving_changes(forward, backward, attribute)),
+        explanation=f"{best.explanation} PyTorch will then catch any such write itself.",
+    )
+
+
+def _saving_changes(forward: Method, backward: Method, attribute: str | None) -> Changes:
+    document, store = forward.document, store_of(forward, attribute)
+    if store is None or not isinstance(store.value, ast.Name):
+        raise Declined("`forward` does not keep one variable on `ctx`")
+    if store.value.id in syntax.written_names(forward.node):
+        raise Declined("`forward` writes to what it keeps")
+    context = syntax.parameters(forward.node)[0]
+    found = [changes.replace(document, store, f"{context}.save_for_backward({store.value.id})")]
+    for node in ast.walk(document.parents[forward.node]):
+        if not isinstance(node, ast.Attribute) or node in store.targets:
+            continue
+        if node.attr == "save_for_backward":
+            raise Declined("a second `save_for_backward` would replace what the first has saved")
+        if node.attr != attribute:
+            continue
+        if not (syntax.contains(backward.node, node) and isinstance(node.ctx, ast.Load)):
+            raise Declined("the attribute is used outside `backward`")
+        found.append(changes.replace(document, node, f"{ast.unparse(node.value)}.saved_tensors[0]"))
+    return tuple(found)
+
+
+def clone_gradient(place: Place, name: str, size: int | None) -> Repair:
+    """`place` is in the function whose parameter `name` is the gradient."""
+    document, _ = source_of(place)
+    function = document.index.scope_of(known(place.node))
+    if not isinstance(function, ast.FunctionDef) or name not in syntax.parameters(function):
+        raise Declined("the gradient is no parameter of a `def`")
+    # A hook that returns nothing relies on its write.
+    if not _always_returns_a_value(function) or _is_rebound_to_another(document, function, name):
+        raise Declined(
+            "the function relies on its write, or gives the gradient's name to another tensor"
+        )
+    body = function.body[1:] if ast.get_docstring(function) is not None else function.body
+    copy = f"{name} = {name}.clone()"
+    if _asks_for_none(function):
+        copy = f"{name} = None if {name} is None else {name}.clone()"
+    return Repair(
+        "clone-gradient",
+        Rank.COPY,
+        f"work on a copy of `{name}`",
+        changes.before(document, body[0], copy),
+        size,
+        "This function returns the same values, and the other branch keeps its gradient.",
+        f"that `{name}` is a tensor in every call",
+    )
+
+
+def _always_returns_a_value(function: ast.FunctionDef) -> bool:
+    returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
+    if function.body[-1] not in returns:
+        return False
+    return all(node.value is not None and ast.unparse(node.value) != "None" for node in returns)
+
+
+def _is_rebound_to_another(document: Document, function: ast.FunctionDef, name: str) -> bool:
+    """`dy = dy.contiguous()` still stands for the gradient, and `dy = other` does not."""
+    for binding in document.index.bindings(function, name):
+        if isinstance(binding, ast.AugAssign):
+            continue
+        value = syntax.value_of(binding, name)
+        if value is None or not document.index.uses(value, name):
+            return True
+    return False
+
+
+def _asks_for_none(function: ast.FunctionDef) -> bool:
+    comparisons = (node for node in ast.walk(function) if isinstance(node, ast.Compare))
+    return any(ast.unparse(node.comparators[0]) == "None" for node in comparisons)

@@ -1,0 +1,329 @@
+"""What a refused write to a leaf was meant to do. Three edits stop the error, and each differs.
+
+An update belongs under `no_grad`, a part of the forward pass needs a clone, and a table that is
+only there to be filled needs no `requires_grad`. An edit is offered only where one reading fits.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from enum import Enum, auto
+
+from inplace_magic.diagnose.target import Target
+from inplace_magic.edits.loops import schedule
+from inplace_magic.edits.repair import Declined
+from inplace_magic.edits.writes import proof
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.names import path_of
+
+_BLANK = {"zeros", "ones", "empty", "full", "eye", "zeros_like", "ones_like", "empty_like"}
+_BLANK |= {"full_like", "new_zeros", "new_ones", "new_empty", "new_full", "tensor"}
+_SUMS = {"add_", "sub_", "__iadd__", "__isub__"}
+_SCALINGS = {"mul_", "div_"}
+
+
+class Intent(Enum):
+    """What a write to a leaf that is not a table can be for."""
+
+    UPDATE = auto()  # it sets the leaf's value from now on
+    FORWARD = auto()  # it is a part of the computation, and the leaf should keep its value
+
+
+def intent_of(target: Target, backwards: int) -> Intent:
+    if _sets_up_a_module(target):
+        return Intent.UPDATE
+    is_update, is_forward = _is_update(target, backwards), _is_forward(target)
+    if is_update and (not is_forward or syntax.mentions_gradient(target.statement)):
+        return Intent.UPDATE
+    if is_forward and not is_update:
+        return Intent.FORWARD
+    raise Declined("the code does not show whether the write is meant to last")
+
+
+def table_creation(target: Target) -> ast.Call | None:
+    """The call that made the leaf, if it is only there to be filled with other leaves' values."""
+    made = _creation(target)
+    if made is None or syntax.called(made) not in _BLANK or _is_trained(target):
+        return None
+    for context in target.contexts:
+        if not context.other_leaves or context.has_gradient or context.is_parameter:
+            return None
+        if target.others(context):
+            return None  # whoever has it may train it, or read its gradient
+    return made
+
+
+def _sets_up_a_module(target: Target) -> bool:
+    """A constructor gives a parameter its starting values, whatever it does with them next."""
+    call = target.write.call
+    if call.modules or not target.is_statement:
+        return False
+    if not all(each.is_parameter and not each.other_leaves for each in target.contexts):
+        return False
+    return any(place.function.endswith(".__init__") for place in call.stack)
+
+
+def _assigned_value(target: Target) -> ast.expr | None:
+    born = flow.birth(target.document, target.node, target.key)
+    if not isinstance(born, ast.Assign):
+        return None
+    return syntax.value_of(born, target.key)
+
+
+def _creation(target: Target) -> ast.Call | None:
+    """The call that made the leaf, if the variable has held nothing else since."""
+    value = _assigned_value(target)
+    if isinstance(value, ast.Call) and not syntax.origins(value):
+        return value
+    return None
+
+
+def _later_reads(target: Target) -> list[ast.expr]:
+    return flow.later_reads(target.document, target.node, target.key)
+
+
+def _is_trained(target: Target) -> bool:
+    """Whether the code asks for the leaf's gradient, or gives it to an optimizer."""
+    document = target.document
+    names = [target.key]
+    for name in names:
+        for use in document.index.uses(target.scope, name):
+            if _is_differentiated(document, use) or _goes_to_optimizer(document, use):
+                return True
+            names += (each for each in _collected_in(document, use) if each not in names)
+    return False
+
+
+def _collected_in(document: Document, use: ast.expr) -> list[str]:
+    """The lists and dicts that this use puts the variable in, as in `groups = [{"params": x}]`."""
+    node = document.parents[use]
+    while isinstance(node, ast.List | ast.Tuple | ast.Dict | ast.Starred):
+        node = document.parents[node]
+    owner = syntax.receiver(node)
+    if owner and syntax.called(node) in syntax.APPENDING:
+        return [ast.unparse(owner)]
+    if node is document.parents[use] or not isinstance(node, ast.Assign | ast.AugAssign):
+        return []
+    return syntax.assigned_names(node)
+
+
+def _is_differentiated(document: Document, use: ast.expr) -> bool:
+    """Whether this use is `x.grad`, or asks `autograd.grad` for the gradient of `x`."""
+    for call in document.index.calls_around(use):
+        is_output = bool(call.args) and syntax.contains(call.args[0], use)
+        if syntax.called(call) == "grad" and not is_output:
+            return True
+    return getattr(document.parents[use], "attr", "") == "grad"
+
+
+def _goes_to_optimizer(document: Document, use: ast.expr) -> bool:
+    for call in document.index.calls_around(use):
+        if syntax.called(call) == "grad" or syntax.contains(call.func, use):
+            continue
+        helpers = schedule.with_helpers(
+            document, schedule.definitions_of(document, syntax.called(call))
+        )
+        calls = [call, *(inner for helper in helpers for inner in flow.calls_in(helper))]
+        if any(path_of(each.func).startswith("torch.optim.") for each in calls):
+            return True
+        # Any other optimizer, a library's or the user's own, is known by the list that it takes.
+        is_listed = isinstance(document.parents[use], ast.List | ast.Dict) or _is_a_list(
+            document, use
+        )
+        is_builtin = syntax.called(call) in (*vars(builtins), *syntax.GROWING)
+        if is_listed and not (helpers or is_builtin or syntax.is_package(call.func)):
+            return True
+    return False
+
+
+def _is_a_list(document: Document, use: ast.expr) -> bool:
+    name = ast.unparse(use)
+    binding = document.index.last_binding(use, name)
+    return binding is not None and isinstance(syntax.value_of(binding, name), ast.List)
+
+
+def _is_update(target: Target, backwards: int) -> bool:
+    contexts = target.contexts
+    if target.write.call.modules or not target.is_statement or _differentiates_updates(target):
+        return False
+    if syntax.mentions_gradient(target.statement):
+        return True
+    is_parameter = all(context.is_parameter for context in contexts)
+    if any(context.other_leaves for context in contexts):
+        return is_parameter and not _is_read_on(target)  # as when weights are copied or averaged
+    after_backward = backwards > 0 or all(context.has_gradient for context in contexts)
+    if after_backward and _follows_backward(target):
+        return True
+    if is_parameter:
+        return not _is_read_on(target) and not _feeds_a_result(target)
+    return _creation(target) is not None and (_is_optimised(target) or _only_shifts(target))
+
+
+def _feeds_a_result(target: Target) -> bool:
+    """A function that goes on to compute with the parameter is a forward, if not a module's."""
+    if isinstance(target.scope, ast.Module) or _follows_backward(target):
+        return False
+    for use in _later_reads(target):
+        statement = target.document.index.statement_of(use)
+        if isinstance(statement, ast.Return | ast.Assign) and not syntax.written_names(statement):
+            return True
+    return False
+
+
+def _only_shifts(target: Target) -> bool:
+    """Adding a constant once leaves the gradient the same, whether it is differentiated or not."""
+    call = target.write.call
+    return call.op in _SUMS and not call.iterations and not _value_reads(target, target.key)
+
+
+def _value_reads(target: Target, name: str) -> bool:
+    """Whether the value that is written depends on this variable."""
+    node = target.node
+    values: list[ast.AST] = [getattr(target.statement, "value", node)]
+    if isinstance(node, ast.Call):
+        values = [*node.args, *node.keywords]
+    return any(target.document.index.uses(value, name) for value in values)
+
+
+def _differentiates_updates(target: Target) -> bool:
+    for place in target.write.call.stack:
+        document = place.document
+        if place.origin != "user" or document is None:
+            continue
+        for call in (*document.index.calls_of("grad"), *document.index.calls_of("backward")):
+            keyword = syntax.keyword_of(call, "create_graph")
+            if keyword and not (
+                isinstance(keyword.value, ast.Constant) and not keyword.value.value
+            ):
+                return True
+    return False
+
+
+def _follows_backward(target: Target) -> bool:
+    """Whether a backward or a step is sure to come before it, in one of the running frames."""
+    for place in target.write.call.stack:
+        if not (place.document and place.node and place.origin == "user"):
+            continue
+        for statement in flow.earlier(place.document, place.node):
+            if syntax.contains(statement, place.node) or not syntax.is_simple(statement):
+                continue
+            if {"backward", "grad", "step"} & set(map(syntax.called, ast.walk(statement))):
+                return True
+    return False
+
+
+def _is_optimised(target: Target) -> bool:
+    """A starting value, set before the leaf goes to an optimizer or to a loop that steps it."""
+    document = target.document
+    if flow.loops_around(document, target.node):
+        return False
+    for use in _later_reads(target):
+        statement = document.index.statement_of(use)
+        reads_gradient = document.index.uses(statement, f"{target.key}.grad")
+        if reads_gradient and target.key in syntax.written_names(statement):
+            return True
+        if _goes_to_optimizer(document, use):
+            return True
+    return False
+
+
+def _is_read_on(target: Target) -> bool:
+    """Whether a borrowed name for the leaf goes on into a computation."""
+    document, scope = target.document, target.scope
+    if not isinstance(target.root, ast.Name) or not document.index.is_local(scope, target.key):
+        return False
+    value = _assigned_value(target)
+    if value is not None:
+        borrowed = bool(syntax.origins(value))
+    else:
+        born = flow.birth(document, target.node, target.key)
+        borrowed = born is None and target.key in syntax.parameters(scope)
+    return borrowed and proof.is_private(target) and not _is_trained(target)
+
+
+def _is_forward(target: Target) -> bool:
+    if not _is_read_on(target):
+        return _splices_into_a_local(target) or _is_a_layers_result(target)
+    if not any(context.is_parameter for context in target.contexts):
+        return _origin_is_left_alone(target)
+    # `w = self.weight; w.clamp_()` may well be meant to last. A running sum is not.
+    call = target.write.call
+    varies = any(_value_reads(target, name) for name in syntax.parameters(target.scope)[1:])
+    is_sum = varies and call.op in _SUMS and bool(call.modules)
+    return is_sum or all(context.other_leaves for context in target.contexts)
+
+
+def _splices_into_a_local(target: Target) -> bool:
+    """A function puts a value with a graph into a leaf that it got from a call, and goes on."""
+    if isinstance(target.scope, ast.Module) or not isinstance(target.root, ast.Name):
+        return False
+    if _creation(target) is None or _is_trained(target):
+        return False
+    for context in target.contexts:
+        if target.others(context) or context.is_parameter or not context.other_leaves:
+            return False
+    parents = target.document.parents
+    if any(isinstance(parents[use], ast.Return | ast.Tuple) for use in _later_reads(target)):
+        return False
+    return proof.is_private(target)
+
+
+def _is_a_layers_result(target: Target) -> bool:
+    """A forward has got a leaf that nobody else holds, so nobody trains it or reads `.grad`."""
+    made = _creation(target)
+    if made is None or not target.write.call.modules or syntax.is_package(made.func):
+        return False
+    if any(target.others(context) or context.is_parameter for context in target.contexts):
+        return False
+    return (
+        isinstance(target.root, ast.Name) and proof.is_private(target) and not _is_trained(target)
+    )
+
+
+def _scales_an_operand(target: Target) -> bool:
+    """`net(x.mul_(2))` cannot be meant to last: the next forward would scale `x` again."""
+    node = target.node
+    if not isinstance(node, ast.Call) or target.is_statement:
+        return False
+    is_constant = all(isinstance(each, ast.Constant) for each in node.args)
+    return is_constant and target.write.call.op in _SCALINGS
+
+
+def _origin_is_left_alone(target: Target) -> bool:
+    """Whether the leaf's own names are read afterwards for nothing but their gradient."""
+    for context in target.contexts:
+        for holder in target.others(context):
+            frames = context.frames[-1:]
+            if holder.depth is not None:
+                frames = context.frames[holder.depth : holder.depth + 1]
+            if not all(_only_gradient_is_read(target, place, holder.name) for place in frames):
+                return False
+    if target.key not in syntax.parameters(target.scope):
+        return True
+    return not any(map(_ignores_result, target.contexts[0].frames[1:2]))
+
+
+def _only_gradient_is_read(target: Target, place: Place, name: str) -> bool:
+    if not (place.document and place.node):
+        return False
+    born = flow.birth(target.document, target.node, target.key)
+    for use in flow.later_reads(place.document, place.node, name):
+        if born and syntax.contains(born, use):
+            continue
+        if _scales_an_operand(target) and syntax.contains(place.node, use):
+            continue
+        if not _is_differentiated(place.document, use):
+            return False
+    return True
+
+
+def _ignores_result(place: Place) -> bool:
+    """Or rebinds the leaf's own name to it, which would then have no gradient."""
+    statement, call = place.statement, place.node
+    if isinstance(statement, ast.Expr) and statement.value is call:
+        return True
+    if statement is None or not isinstance(call, ast.Call):
+        return False
+    return any(syntax.binds(statement, ast.unparse(each)) for each in call.args)

@@ -1,0 +1,236 @@
+"""Who can hold a written tensor on the passes that were not looked at, or that never ran."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from inplace_magic.diagnose.target import Target
+from inplace_magic.edits.repair import Declined, Rank
+from inplace_magic.source import flow, lookup, syntax
+from inplace_magic.source.aliasing import Aliasing, Sharing
+from inplace_magic.source.lookup import Document
+from inplace_magic.trace import WriteContext
+
+
+def rank_of(target: Target, siblings: set[str]) -> Rank:
+    """How sure it is that the variable alone needs the write. Declines if another one reads it."""
+    ranks = [_in_own_function(target, context, siblings) for context in target.contexts]
+    if _is_stored_outside(target):
+        ranks.append(Rank.UNPROVEN)  # whoever has its owner can have kept it
+    elif _may_get_other_operands(target):
+        ranks.append(Rank.LAST_RESORT)
+    return max(ranks)
+
+
+def is_callers(target: Target) -> bool:
+    """Whether the tensor can be one that the function was given."""
+    if isinstance(target.scope, ast.Module) or isinstance(target.root, ast.Subscript):
+        return False
+    every = (_sharing(target, context) for context in target.contexts)
+    return any(sharing.given for sharing in every if sharing)
+
+
+def check_unread(document: Document, node: ast.AST, names: frozenset[str]) -> None:
+    for name in sorted(names):
+        if flow.later_reads(document, node, name):
+            raise Declined(f"`{name}` can hold the same tensor, and may rely on the write")
+
+
+def _may_get_other_operands(target: Target) -> bool:
+    """A caller that has not run yet may pass a wider dtype, which a new tensor would take on.
+
+    What goes through a module's `forward` has the dtype of the model's weights.
+    """
+    if getattr(target.scope, "name", "forward") == "forward":
+        return False
+    given = set(syntax.parameters(target.scope)) - {"self", target.key}
+    names = {each.id for each in ast.walk(target.node) if isinstance(each, ast.Name)}
+    return bool(given & names) and not _are_all_callers_seen(target, 1)
+
+
+def _sharing(target: Target, context: WriteContext) -> Sharing | None:
+    if not context.aliasing or context.aliasing[0] is None:
+        return None
+    value = target.root or syntax.chain(target.written)[-1]
+    return context.aliasing[0].sharing(target.node, value)
+
+
+def _in_own_function(target: Target, context: WriteContext, siblings: set[str]) -> Rank:
+    sharing = _sharing(target, context)
+    if sharing is None:
+        return Rank.UNPROVEN
+    container = _container(target)
+    others = sharing.names - siblings - {target.key, container and ast.unparse(container)}
+    check_unread(target.document, target.node, others)
+    if sharing.escaped or sharing.outer:
+        return Rank.UNPROVEN
+    if isinstance(target.scope, ast.Module):
+        return _with_globals(context, target.document, others, sharing.given)
+    if not sharing.given:
+        return Rank.NATURAL
+    if isinstance(target.root, ast.Subscript):
+        return Rank.LAST_RESORT  # the caller's list gets the new item, and may have shared the old
+    return _in_caller(target, context, 1, sharing.given)
+
+
+def _with_globals(
+    context: WriteContext, document: Document, names: frozenset[str], given: frozenset[str]
+) -> Rank:
+    """Another cell can have handed a global on, and one that is yet to be typed can read it."""
+    others = [cell for cell in context.cells if not cell.document.has_the_text_of(document)]
+    for name in given:
+        for cell in others:  # newest first, back to the one that made the tensor
+            if cell.lets_out(name):
+                return Rank.UNPROVEN
+            if name in cell.made_anew():
+                break
+    return Rank.LAST_RESORT if names and not document.is_file else Rank.NATURAL
+
+
+def _in_caller(
+    target: Target, context: WriteContext, depth: int, parameters: frozenset[str]
+) -> Rank:
+    """For a tensor that has come into the frame below this one by one of these parameters."""
+    if target.write.passes.some_harmless or not _are_all_callers_seen(target, depth):
+        return Rank.UNPROVEN
+    if depth >= len(context.aliasing):
+        return Rank.UNPROVEN
+    callee, aliasing = context.aliasing[depth - 1], context.aliasing[depth]
+    call = context.frames[depth].node
+    if callee is None or aliasing is None or not isinstance(call, ast.Call):
+        return Rank.UNPROVEN
+    if _is_called_by_a_container(target, context, depth):
+        return Rank.LAST_RESORT if context.gets_new_input else Rank.UNPROVEN
+    ranks = []
+    for parameter in parameters:
+        argument = syntax.argument_for(callee.scope, call, parameter)
+        sharing = argument and aliasing.sharing(call, argument)
+        if not sharing:
+            return Rank.UNPROVEN
+        check_unread(aliasing.document, call, sharing.names)
+        rank = Rank.NATURAL
+        if sharing.escaped or sharing.outer:
+            rank = Rank.UNPROVEN
+        elif isinstance(aliasing.scope, ast.Module):
+            rank = _with_globals(context, aliasing.document, sharing.names, sharing.given)
+        elif sharing.given:
+            rank = _in_caller(target, context, depth + 1, sharing.given)
+        ranks.append(rank)
+    return max(ranks)
+
+
+def _is_called_by_a_container(target: Target, context: WriteContext, depth: int) -> bool:
+    """Whether a `forward` of torch's lies between this frame and the one that it calls."""
+    stack = target.write.call.stack
+    outside_torch = [index for index, place in enumerate(stack) if place.origin != "torch"][::-1]
+    if len(outside_torch) != len(context.frames):
+        return True
+    between = stack[outside_torch[depth] + 1 : outside_torch[depth - 1]]
+    return any(place.function.endswith(".forward") for place in between)
+
+
+def _are_all_callers_seen(target: Target, depth: int) -> bool:
+    """A line that has not called the function yet may rely on the write."""
+    callers = [each.frames[depth] for each in target.contexts if len(each.frames) > depth]
+    if len(callers) < len(target.contexts):
+        return False
+    seen = {caller.node for caller in callers}
+    names = set(map(syntax.called, seen))
+    # Each instance of a module's class has callers of its own.
+    owner, _, method = target.contexts[0].frames[depth - 1].function.rpartition(".")
+    is_forward = method in ("forward", "__call__")
+    instances = 0
+    for document in _documents(target):
+        for name in names if is_forward else {*names, method}:
+            if not seen.issuperset(document.index.calls_of(name)):
+                return False
+        if not is_forward and _is_handed_on(document, method):
+            return False
+        instances += len(document.index.calls_of(owner.rpartition(".")[2])) if is_forward else 0
+    return instances <= len(seen)
+
+
+def _is_handed_on(document: Document, function: str) -> bool:
+    """As in `map(function, rows)`, where the calls cannot be seen."""
+    for read in document.index.reads_ending(function):
+        if getattr(document.parents[read], "func", None) is not read:
+            return True
+    return False
+
+
+def _documents(target: Target) -> list[Document]:
+    return lookup.documents_near([place for each in target.contexts for place in each.frames])
+
+
+def _container(target: Target) -> ast.expr | None:
+    """`states` for `states[i]`, and the variable itself for any other."""
+    found = target.root
+    while isinstance(found, ast.Subscript):
+        found = found.value
+    return found
+
+
+def _is_stored_outside(target: Target) -> bool:
+    """Whether the variable is an attribute, or an item of something that is no local."""
+    container = _container(target)
+    if isinstance(container, ast.Name):
+        return not target.document.index.is_local(target.scope, container.id)
+    return container is not None
+
+
+def rank_of_others(target: Target, call: ast.Call) -> Rank:
+    """How sure it is that each other line that calls the module uses only its result."""
+    worst = Rank.NATURAL
+    for document, use in _uses(target, call):
+        other = document.parents[use]
+        if other is call:
+            continue
+        if not (isinstance(other, ast.Call) and other.func is use and len(other.args) == 1):
+            raise Declined(f"line {use.lineno} hands the module on to code that may rely on it")
+        if isinstance(document.parents[other], ast.Expr):
+            raise Declined(f"line {use.lineno} calls the same module only for its write")
+        scope = document.index.scope_of(other)
+        aliasing = target.write.aliasing_of(scope) or Aliasing(document, scope)
+        sharing = aliasing.sharing(other, other.args[0])
+        if sharing:
+            check_unread(document, other, sharing.names)
+        if sharing is None or sharing.escaped or sharing.outer or sharing.given:
+            worst = Rank.UNPROVEN
+    return worst
+
+
+def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]:
+    documents = lookup.documents_near(target.write.call.stack, *target.write.passes.documents)
+    if not isinstance(call.func, ast.Attribute):
+        for document in filter(lambda each: each.tree, documents):
+            for use in document.index.reads_ending(ast.unparse(call.func)):
+                yield document, use
+        return
+    family = _family(_class_around(target.document, call), documents)
+    for document in documents:
+        for use in document.index.reads_ending(f".{call.func.attr}"):
+            is_own = ast.unparse(use) == f"self.{call.func.attr}"
+            if not is_own or _class_around(document, use) in family:
+                yield document, use
+
+
+def _class_around(document: Document, node: ast.AST) -> str:
+    around = (each for each in document.ancestors(node) if isinstance(each, ast.ClassDef))
+    return next((each.name for each in around), "")
+
+
+def _family(name: str, documents: list[Document]) -> set[str]:
+    """The classes in which `self` can be an instance that this one's constructor has built."""
+    bases: dict[str, set[str]] = {}
+    for document in documents:
+        for node in document.parents:
+            if isinstance(node, ast.ClassDef):
+                names = {ast.unparse(base).rpartition(".")[2] for base in node.bases}
+                bases.setdefault(node.name, set()).update(names)
+    family = [name]
+    for member in family:
+        parents = bases.get(member, set()) & bases.keys()
+        children = {child for child, its_bases in bases.items() if member in its_bases}
+        family += (parents | children) - set(family)
+    return set(family)

@@ -1,1 +1,0 @@
-"""One file for each way to fix a fault. `repair` and `repairs` give edits, and `advice` none."""

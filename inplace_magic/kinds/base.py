@@ -1,0 +1,190 @@
+"""What the diagnosis of every kind of fault holds, what it must say, and its plan of fixes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
+
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.variables import Link, Variables
+from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.diagnose.write_causes import InplaceFlag, TypedCause
+from inplace_magic.edits.repair import Attempts, Choice, Repair
+from inplace_magic.edits.writes import inplace_flag, new_tensor
+from inplace_magic.options import Options
+from inplace_magic.source import syntax
+from inplace_magic.source.lookup import Place
+from inplace_magic.trace import (
+    BaseFault,
+    Fault,
+    OlderGraph,
+    Refusal,
+    TensorFacts,
+    TorchCall,
+    Trace,
+    Write,
+)
+
+FaultT = TypeVar("FaultT", bound=BaseFault, covariant=True)
+CauseT = TypeVar("CauseT", bound=TypedCause)
+
+WRITE_NOT_SEEN = "changed by something that was not seen"
+
+_IGNORE = re.compile(r"#.*\bautograd-check:\s*ignore\b")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FaultDiagnosis(ABC, Generic[FaultT]):
+    """What happened in one fault. The fields are the decisions, and the methods word them."""
+
+    fault: FaultT
+    variables: Variables
+    causes: tuple[TypedCause, ...]  # the deepest comes first, and decides the advice
+    culprits: tuple[TorchCall, ...]  # the calls to blame, earliest first
+    target: Target | None = None
+    tensor: TensorFacts | None = None
+    saved_by: TorchCall | None = None
+    true_gradient: bool = False
+    graph: BackwardGraph | None = None  # of the backward, where the fault concerns training
+    attempt: Attempts = field(default_factory=Attempts)
+
+    must_be_whole: ClassVar[bool] = False  # an edit must repair every fault of the finding
+
+    @property
+    def calls(self) -> list[TorchCall]:
+        """Those that saved, wrote and needed the tensor, as far as they were seen."""
+        return list(filter(None, (self.saved_by, *self.culprits, self.fault.needed)))
+
+    def cause(self, kind: type[CauseT]) -> CauseT | None:
+        """The cause of this type, if the fault has one."""
+        for each in self.causes:
+            if isinstance(each, kind):
+                return each
+        return None
+
+    @abstractmethod
+    def headline(self) -> str:
+        """What happened."""
+
+    @abstractmethod
+    def reason(self) -> str:
+        """Why it matters to autograd."""
+
+    @abstractmethod
+    def advice(self) -> str:
+        """What to do, in one sentence."""
+
+    def saved_label(self) -> Event:
+        """The label of `saved_by`. A finding shows that of each of its faults."""
+        return Event("saved", self.saved_by, "saved here")
+
+    @abstractmethod
+    def labels(self) -> Iterator[Event | Link]:
+        """The other labels, in the order in which things happened."""
+
+    @abstractmethod
+    def timeline(self) -> Iterator[Event]:
+        """The tensor's history."""
+
+    @abstractmethod
+    def notes(self, trace: Trace) -> Iterator[str]:
+        """What else the reader should know."""
+
+    def is_accepted(self, options: Options) -> bool:
+        """What PyTorch raises for cannot be accepted: the run stops there regardless."""
+        return False
+
+    @property
+    def collective(self) -> TorchCall | None:
+        """The write, if it is a collective that has spoiled a saved tensor in the graph."""
+        return None
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """Whether the author has to decide what was meant, which rules out any repair."""
+        return False
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        """The ways out, if it needs a choice. `writes` are those of all faults in its backward."""
+        return []
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """What each strategy that applies gives, in any order."""
+        return iter(())
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        """The finding's fixes, given the edits that could be made."""
+        return edits
+
+    @functools.cached_property
+    def repairs(self) -> list[Repair]:
+        """Best first, and those in the user's own code before any other."""
+        if self.needs_a_choice:
+            return []
+        return sorted(filter(None, self.candidates()), key=lambda x: (x.in_library, x.rank))
+
+    def _at_the_write(self, refusal: Refusal | None = None) -> Iterator[Repair | None]:
+        """The repairs that send the write to a new tensor."""
+        if flag := self.cause(InplaceFlag):
+            yield from self.attempt(inplace_flag.repairs, flag, self.target, refusal) or ()
+        if self.target:
+            yield from new_tensor.repairs(self.target, self.attempt)
+
+
+AnyDiagnosis = FaultDiagnosis[Fault]
+
+
+def joining_label(older: OlderGraph, carrier: str | None) -> Event:
+    text = f"{quoted(carrier)} brings the older graph in here"
+    return Event("carried", older.joined_at, text)
+
+
+def write_moments(writes: Sequence[Write], found: int | None = None) -> Iterator[Event]:
+    """`found` is the version that the tensor had in the end."""
+    for write in writes:
+        yield Event("write", write.call, f"overwritten by {op_name(write.call)}", write.after)
+    if not writes:
+        yield Event("write", None, WRITE_NOT_SEEN, found)
+
+
+def are_deliberate(writes: Sequence[TorchCall], options: Options) -> bool:
+    """False where no write was seen, since nobody can have vouched for it."""
+    return bool(writes) and all(_is_deliberate(call, options) for call in writes)
+
+
+def lie_in_ignored_modules(parameters: Sequence[str], options: Options) -> bool:
+    paths = tuple(f"{name}." for name in options.ignore)
+    return bool(parameters) and all(f"{each}.".startswith(paths) for each in parameters)
+
+
+def _is_deliberate(call: TorchCall, options: Options) -> bool:
+    if _has_comment(call.place) or _has_comment(call.user_place):
+        return True
+    return any(_is_within(call, name) for name in options.ignore)
+
+
+def _has_comment(place: Place | None) -> bool:
+    if place is None or place.document is None:
+        return False
+    statement = place.statement
+    lines = range(place.line, place.line + 1)
+    if statement is not None and syntax.is_simple(statement):
+        lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+    return any(_IGNORE.search(place.document.line(line)) for line in lines)
+
+
+def _is_within(call: TorchCall, name: str) -> bool:
+    """`name` is a Python module or package, or an `nn.Module` by its class or its path."""
+    if any(name == each.kind or f"{each.path}.".startswith(f"{name}.") for each in call.modules):
+        return True
+    frames = call.stack
+    if call.place:
+        # From the line that is blamed inwards: the package that merely calls it is not the writer.
+        frames = frames[frames.index(call.place) :]
+    return any(f"{each.module}.".startswith(f"{name}.") for each in frames)

@@ -1,0 +1,97 @@
+"""Backward needs saved tensors that an earlier backward has freed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import graph_causes, wording
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.graph_causes import OlderGraphCause, SharedGraph
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.diagnose.wording import op_name, saver
+from inplace_magic.edits.loops import choices, rerun
+from inplace_magic.edits.repair import Choice
+from inplace_magic.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
+from inplace_magic.trace import FreedGraph, TorchCall, Trace
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
+    """The diagnosis of "Trying to backward through the graph a second time"."""
+
+    reuse: OlderGraphCause | SharedGraph  # its only cause
+
+    @classmethod
+    def of(cls, fault: FreedGraph, graph: BackwardGraph | None) -> FreedGraphDiagnosis:
+        older = fault.older_graph
+        made_at = (older and older.made_at) or fault.saving.call
+        reuse = graph_causes.older_graph_cause(
+            graph, fault.freed_by, fault.needed, older
+        ) or SharedGraph(graph_causes.carrier_of(older, fault.needed), made_at)
+        return cls(
+            fault=fault,
+            variables=Variables(reuse.carrier),
+            causes=(reuse,),
+            culprits=(fault.freed_by,) if fault.freed_by else (),
+            saved_by=fault.saving.call,
+            graph=graph,
+            reuse=reuse,
+        )
+
+    def headline(self) -> str:
+        part = "a part of the graph"
+        if self.variables.name:
+            part = f"the graph behind `{self.variables.name}`"
+        return f"backward needs {part}, which an earlier backward has freed"
+
+    def reason(self) -> str:
+        return "Backward frees the saved tensors of every op that it passes, to make room."
+
+    def advice(self) -> str:
+        return self.reuse.advice()
+
+    def saved_label(self) -> Event:
+        text = f"built here: {saver(self.fault.saving)} saves tensors for backward"
+        return Event("saved", self.saved_by, text)
+
+    def labels(self) -> Iterator[Event]:
+        fault = self.fault
+        yield Event("write", fault.freed_by, "freed by this backward")
+        for call in fault.suspects:
+            yield Event("suspect", call, "this backward may have freed it")
+        if fault.older_graph:
+            yield joining_label(fault.older_graph, self.reuse.carrier)
+        yield Event("needed", fault.needed, "needed here")
+
+    def timeline(self) -> Iterator[Event]:
+        fault = self.fault
+        yield Event("saved", self.saved_by, f"saved by {saver(fault.saving)}")
+        if fault.freed_by:
+            yield Event("write", fault.freed_by, f"freed by {op_name(fault.freed_by)}")
+        else:
+            yield Event("write", None, WRITE_NOT_SEEN)
+        yield Event("needed", fault.needed, "needed by backward")
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        yield from wording.on_iterations(self.saved_by, self.culprits, "freed", self.fault.needed)
+        if self.saved_by is None:
+            yield wording.SAVE_NOT_SEEN
+        if not self.culprits:
+            yield "Which backward freed it is not known: it may have run outside the check."
+        yield from wording.compiled_code(self.culprits, trace, unseen=False)
+        yield from wording.missing_source(self.culprits)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """Every way out changes what is learned or what it costs."""
+        return True
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if not isinstance(self.reuse, SharedGraph):
+            return choices.for_older_graph(self.reuse, self.attempt, was_freed=True)
+        edits = []
+        if self.graph and self.fault.freed_by:
+            edits = choices.for_shared_graph(self.graph, self.fault.freed_by, self.attempt)
+        return edits or [rerun.in_words(choices.EACH_BACKWARD, self.reuse.carrier)]

@@ -1,0 +1,72 @@
+"""PyTorch refused a write to a leaf that requires grad, or to a view of one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import variables
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.write_causes import InplaceFlag, inplace_flag
+from inplace_magic.edits.repair import Choice, Repair
+from inplace_magic.edits.writes import leaf_intent, leaves, proof
+from inplace_magic.edits.writes.leaf_intent import Intent
+from inplace_magic.kinds.refused import RefusedDiagnosis
+from inplace_magic.trace import LeafWrite, Trace
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
+    """The diagnosis of "a leaf Variable that requires grad is being used in an in-place …"."""
+
+    backwards: int  # in the whole check
+
+    @classmethod
+    def of(cls, fault: LeafWrite, backwards: int) -> LeafWriteDiagnosis:
+        writes = [fault.write]
+        return cls(
+            fault=fault,
+            variables=variables.of_refused(writes, fault.tensor),
+            causes=tuple(filter(None, [inplace_flag(writes)])),
+            culprits=(fault.write.call,),
+            target=target_of(writes, fault.tensor, refusal=fault.refusal),
+            tensor=fault.tensor,
+            backwards=backwards,
+        )
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        return self._notes(trace, further_writes=False)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """An edit only where the code shows what the write is for."""
+        target, attempt = self.target, self.attempt
+        if self.fault.needed:
+            # A reentrant checkpoint makes a leaf of its input. Other writes in backward get none.
+            is_its_input = target is None or proof.writes_to_its_input(target)
+            if is_its_input and self.fault.write.call.runs_inside("checkpoint"):
+                yield from self._at_the_write(self.fault.refusal)
+        elif target is None:
+            if flag := self.cause(InplaceFlag):
+                yield attempt(leaves.clone_for_a_layer, flag)
+        elif target.root is not None:
+            made = leaf_intent.table_creation(target)
+            if made and (table := attempt(leaves.plain_table, target, made)):
+                yield table
+                return
+            intent = attempt(leaf_intent.intent_of, target, self.backwards)
+            if intent is Intent.UPDATE:
+                yield attempt(leaves.under_no_grad, target)
+            elif intent is Intent.FORWARD:
+                yield from leaves.clones(target, attempt)
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        target = self.target
+        if edits or target is None:
+            return edits
+        readings = [
+            Choice(leaves.advice_for_no_grad(target)),
+            Choice(leaves.advice_to_clone(target)),
+        ]
+        if not target.is_statement or any(context.other_leaves for context in target.contexts):
+            readings.reverse()
+        return readings

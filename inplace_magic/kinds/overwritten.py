@@ -1,0 +1,155 @@
+"""What the two kinds share in which a tensor changed after it was saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from inplace_magic.diagnose import graph_causes, wording, write_causes
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.graph_causes import OlderGraphCause
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.variables import of_overwritten
+from inplace_magic.diagnose.write_causes import ChangedWeight, EarlyStep, SliceLoop, TypedCause
+from inplace_magic.edits.loops import choices, reorder, rerun
+from inplace_magic.edits.repair import Choice
+from inplace_magic.edits.writes import list_and_stack
+from inplace_magic.kinds.base import FaultDiagnosis, joining_label, write_moments
+from inplace_magic.trace import Overwritten, TorchCall
+
+OverwrittenT = TypeVar("OverwrittenT", bound=Overwritten, covariant=True)
+
+LATENT = "no backward has needed it yet"
+LOG_OVERFLOWED = "More lines wrote to this memory than the log keeps, so some may be missing."
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
+    """A saved tensor, the writes that spoiled it, and the backward that needed it."""
+
+    carrier: str | None
+
+    @classmethod
+    def _decide(
+        cls,
+        fault: OverwrittenT,  # type: ignore[misc]  # safe, since this is a constructor
+        graph: BackwardGraph | None,
+        *,
+        intact: bool = False,
+        last_cause: TypedCause | None = None,
+    ) -> Self:
+        """The keywords are what only one of the two kinds can know."""
+        variables, older = of_overwritten(fault), fault.older_graph
+        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
+        early_step = write_causes.early_step(fault, variables, intact=intact)
+        older_cause = None
+        # A write that is no update would have done its harm in a fresh graph too.
+        if older is not None or early_step is not None:
+            retained_by = older.retained_by if older else None
+            older_cause = graph_causes.older_graph_cause(graph, retained_by, fault.needed, older)
+        if early_step and early_step.by_optimizer:
+            last_cause = None  # a step that has changed nothing yet will do so after its warm-up
+        causes = [
+            older_cause,
+            early_step,
+            write_causes.inplace_flag(fault.writes),
+            write_causes.buffer_refresh(fault, variables.name),
+            write_causes.slice_loop(fault, variables.written, target),
+            write_causes.changed_weight(fault),
+            last_cause,
+            write_causes.old_graph(fault),
+        ]
+        if other_thread := write_causes.other_thread(fault):
+            causes = [other_thread]
+        return cls(
+            fault=fault,
+            variables=variables,
+            causes=tuple(filter(None, causes)),
+            culprits=fault.write_calls,
+            target=target,
+            tensor=fault.tensor,
+            saved_by=fault.saving.call,
+            true_gradient=fault.true_gradient,
+            graph=graph,
+            carrier=older_cause.carrier
+            if older_cause
+            else graph_causes.carrier_of(older, fault.needed),
+        )
+
+    def reason(self) -> str:
+        return wording.why_saved(self.fault.saving, self.tensor)
+
+    def saved_label(self) -> Event:
+        what = "its result" if self.fault.saving.is_result else "it"
+        return Event("saved", self.saved_by, f"saved here: {self._saver} keeps {what} for backward")
+
+    @property
+    def _saver(self) -> str:
+        return wording.saver(self.fault.saving)
+
+    def _overwritten_after(self, keeping: str = "saved it for backward") -> str:
+        name = wording.quoted(self.variables.name)
+        return f"{name} was overwritten after {self._saver} {keeping}"
+
+    def _advice_for_cause(self) -> str | None:
+        for cause in self.causes:
+            advice = cause.advice()
+            if advice:
+                return advice
+        return None
+
+    def _ending_labels(self, needed: str) -> Iterator[Event]:
+        if self.fault.older_graph:
+            yield joining_label(self.fault.older_graph, self.carrier)
+        if self.fault.severity == "error":
+            yield Event("needed", self.fault.needed, needed)
+
+    def _versions(self, expected: int | None, found: int | None) -> Iterator[Event]:
+        fault = self.fault
+        yield Event("saved", self.saved_by, f"saved by {self._saver}", expected)
+        yield from write_moments(fault.writes, found)
+        if fault.severity == "error":
+            text = "needed by backward"
+            if expected is not None:
+                text = f"backward expects version {expected}"
+            yield Event("needed", fault.needed, text, found)
+
+    def _notes_on_saving(self) -> Iterator[str]:
+        yield from wording.on_iterations(
+            self.saved_by, self.culprits, "overwritten", self.fault.needed
+        )
+        if self.saved_by is None:
+            yield wording.SAVE_NOT_SEEN
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """A clone would silence these, and train on weights or a graph that are out of date."""
+        return any(isinstance(cause, OlderGraphCause | EarlyStep) for cause in self.causes)
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed
+        if isinstance(deepest, OlderGraphCause):
+            return choices.for_older_graph(deepest, self.attempt, was_freed=False)
+        assert isinstance(deepest, EarlyStep)
+        if needed is None and self.fault.severity == "latent":
+            return [rerun.if_needed()]
+        if self.graph and (edits := choices.for_early_step(self.graph, writes, self.attempt)):
+            return edits
+        earlier = reorder.in_words(deepest.call, self.fault)
+        # Of losses that a loop has collected, each belongs to the weights of its own iteration.
+        if save and needed and not save.loops <= needed.loops:
+            return [earlier]
+        return [rerun.in_words(choices.AFTER_STEP), earlier]
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        is_weight, loop = self.cause(ChangedWeight) is not None, self.cause(SliceLoop)
+        advice = []
+        if loop and loop.piece and self.target:
+            advice = [list_and_stack.choice(self.target, self.attempt)]
+        elif self.culprits and (is_weight or not edits) and reorder.can_wait(self.fault):
+            if is_weight and self.graph:
+                advice = choices.for_changed_weight(self.graph, self.culprits, self.attempt)
+            advice = advice or [reorder.in_words(self.culprits[0], self.fault)]
+        return advice + edits if is_weight else edits + advice

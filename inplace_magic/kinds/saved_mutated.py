@@ -1,0 +1,91 @@
+"""A saved tensor's version has moved, and PyTorch raises when backward needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import wording, write_causes
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Link
+from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.edits.repair import Repair
+from inplace_magic.edits.writes import saves
+from inplace_magic.edits.writes.saves import Save
+from inplace_magic.kinds import base, overwritten
+from inplace_magic.options import Options
+from inplace_magic.trace import SavedMutated, Trace
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
+    """The diagnosis of "modified by an inplace operation"."""
+
+    @classmethod
+    def of(cls, fault: SavedMutated, graph: BackwardGraph | None) -> SavedMutatedDiagnosis:
+        harmless = write_causes.harmless_write(fault)
+        return cls._decide(fault, graph, intact=bool(fault.intact), last_cause=harmless)
+
+    def headline(self) -> str:
+        if self.fault.severity == "latent":
+            return f"{self._overwritten_after()}; {overwritten.LATENT}"
+        return self._overwritten_after()
+
+    def advice(self) -> str:
+        advice = self._advice_for_cause()
+        if advice:
+            return advice
+        if not self.culprits:
+            return (
+                f"Keep {quoted(self.variables.name, 'the tensor')} from changing between this "
+                "forward and its backward, with a lock if another thread uses it. If some code ran "
+                "unchecked in between, check that too, to find the write."
+            )
+        if all(call.op == "backward" for call in self.culprits):
+            return "Compute with a `.clone()` of the gradient, and not with the `.grad` itself."
+        if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
+            return write_causes.change_later(self.variables)
+        name = quoted(self.variables.written or self.variables.name, "the tensor")
+        return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
+
+    def labels(self) -> Iterator[Event | Link]:
+        yield from self.variables.links
+        for write in self.fault.writes:
+            detail = op_name(write.call)
+            if write.call.op == "backward":
+                detail = "it is a `.grad`, which backward adds to"
+            if write.before is not None and write.before != write.after:
+                detail += f", version {write.before} -> {write.after}"
+            yield Event("write", write.call, f"overwritten here ({detail})")
+        yield from self._ending_labels("needed here")
+
+    def timeline(self) -> Iterator[Event]:
+        return self._versions(self.fault.expected, self.fault.found)
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        fault = self.fault
+        yield from wording.on_aliasing(self.variables)
+        yield from self._notes_on_saving()
+        yield from wording.unseen_writes(self.culprits, further=fault.unseen_writes)
+        if fault.log_overflowed:
+            yield overwritten.LOG_OVERFLOWED
+        unseen = fault.unseen_writes or not self.culprits
+        yield from wording.compiled_code(self.culprits, trace, unseen=unseen)
+        yield from wording.missing_source(self.culprits)
+
+    def is_accepted(self, options: Options) -> bool:
+        """Only while it is latent, since PyTorch raises for it regardless."""
+        return self.fault.severity == "latent" and base.are_deliberate(self.culprits, options)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """Send the write to a new tensor, or let backward keep a clone."""
+        if not self.fault.unseen_writes:  # which would spoil the tensor still
+            yield from self._at_the_write()
+        yield self.attempt(saves.copy_all, self.saved_by)
+        if save := self.attempt(Save.of, self.fault, self.variables):
+            yield self.attempt(saves.clone_result, save) or self.attempt(self._clone_operand, save)
+
+    def _clone_operand(self, save: Save) -> Repair:
+        operands = saves.operands_by_name(save) or saves.operands_by_position(save)
+        return saves.clone_operand(save, operands, never_written=self.fault.expected == 0)

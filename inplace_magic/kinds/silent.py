@@ -1,0 +1,224 @@
+"""The values that backward uses have changed, and PyTorch does not notice."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inplace_magic.diagnose import wording
+from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Link
+from inplace_magic.diagnose.wording import how_far_off, op_name
+from inplace_magic.edits import repair
+from inplace_magic.edits.repair import Choice, Repair
+from inplace_magic.edits.writes import custom_functions, saves
+from inplace_magic.edits.writes.saves import Save
+from inplace_magic.kinds import base, overwritten, unsaved
+from inplace_magic.options import Options
+from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES, Route, SilentWrite, TorchCall, Trace
+
+
+class _RouteText(NamedTuple):
+    """Why PyTorch does not notice a write that takes one route, and what to do."""
+
+    why: str
+    advice: str
+
+
+_BEFORE_OR_AFTER = "Make the write after the backward, or to a copy"
+
+_ROUTES: dict[Route, _RouteText] = {
+    "data": _RouteText(
+        "The write went through `.data` or another alias with a version counter of its own",
+        "Make a new tensor instead, or write after the backward, under `torch.no_grad()`",
+    ),
+    "rebind": _RouteText(
+        "`.data =` swaps a tensor's values without counting as a write",
+        "Make a new tensor instead, or move the assignment after the backward",
+    ),
+    "fused": _RouteText(
+        "Fused and collective kernels write without moving the version counter",
+        _BEFORE_OR_AFTER,
+    ),
+    "statistics": _RouteText(
+        "BatchNorm in training updates its running statistics without counting that as a write, "
+        "and in eval mode its backward uses them",
+        "Run the training forward first, or call backward before it",
+    ),
+    "outside": _RouteText(
+        "PyTorch cannot count a write that is made outside it, as through a NumPy array",
+        "Give torch its own copy of the array, or write to a copy",
+    ),
+    "hooks": _RouteText(
+        "Saved-tensor hooks, such as `save_on_cpu`, turn off PyTorch's version check",
+        "Make a new tensor instead of writing in place",
+    ),
+    "checkpoint": _RouteText(
+        "PyTorch does not check what a checkpoint reads or recomputes",
+        "Leave what the checkpointed code uses unchanged until backward: make a new tensor, and "
+        "pass it in as an argument if it comes from outside",
+    ),
+    "attribute": _RouteText(
+        "PyTorch checks what is passed to `ctx.save_for_backward`, and not attributes of `ctx`",
+        "Keep it with `ctx.save_for_backward`, and make a new tensor instead of writing in place",
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
+    """The diagnosis of a wrong gradient for which PyTorch raises nothing."""
+
+    must_be_whole = True  # half a repair would run, and still give a wrong gradient
+
+    @classmethod
+    def of(cls, fault: SilentWrite, graph: BackwardGraph | None) -> SilentDiagnosis:
+        return cls._decide(fault, graph)
+
+    def headline(self) -> str:
+        fault = self.fault
+        if fault.route == "attribute" and not fault.saving.is_result:
+            text = self._overwritten_after("kept it on `ctx`")
+        elif fault.route == "checkpoint" and not fault.saving.is_result:
+            text = self._overwritten_after("used it in a checkpoint")
+        else:
+            text = self._overwritten_after()
+        if fault.severity == "latent":
+            return f"{text}; {overwritten.LATENT}"
+        return f"{text}: PyTorch raised nothing, and {self._harm()}"
+
+    def _harm(self) -> str:
+        fault = self.fault
+        if fault.error_size is None:
+            if fault.true_gradient:
+                return "without --keep-going backward would get the changed values"
+            return "backward was given the changed values"
+        size = how_far_off(fault.error_size, at_worst=fault.count > 1)
+        if fault.true_gradient:
+            return f"without --keep-going {self._saver}'s gradient would be {size}"
+        return f"{self._saver}'s gradient is {size}"
+
+    def reason(self) -> str:
+        if self.fault.route == "checkpoint" and self.fault.saving.node is None:
+            return "A checkpoint runs its code again during backward, and needs the same values."
+        return super().reason()
+
+    @property
+    def collective(self) -> TorchCall | None:
+        """The write, if it is a collective on a tensor in the graph. No copy repairs that."""
+        fault, tensor = self.fault, self.fault.tensor
+        has_history = tensor is not None and tensor.requires_grad and not tensor.is_leaf
+        if fault.route != "fused" or not (has_history or fault.saving.is_result):
+            return None
+        for write in fault.writes:
+            if write.call.op in DIFFERENTIABLE_COLLECTIVES and write.grad_enabled:
+                return write.call
+        return None
+
+    def advice(self) -> str:
+        if self.collective:
+            return (
+                "Use the collective in `torch.distributed.nn.functional` if the gradient should "
+                "pass through it, and otherwise give it a detached clone."
+            )
+        for_route = f"{_ROUTES[self.fault.route].advice}."
+        if self.fault.route == "statistics":
+            return for_route
+        return self._advice_for_cause() or for_route
+
+    def saved_label(self) -> Event:
+        saving = self.fault.saving
+        if self.fault.route == "attribute":
+            return Event("saved", saving.call, f"kept here, as `ctx.{saving.slot}`")
+        if self.fault.route == "checkpoint" and not saving.is_result:
+            text = f"used here by {self._saver}, which runs again during backward"
+            return Event("saved", saving.call, text)
+        return super().saved_label()
+
+    def labels(self) -> Iterator[Event | Link]:
+        yield from self.variables.links
+        for call in self.culprits:
+            yield Event("write", call, f"overwritten here ({op_name(call)})")
+        for call in self.fault.suspects:
+            text = "the values changed while this ran, perhaps in another thread"
+            yield Event("suspect", call, text)
+        if self.true_gradient:
+            yield from self._ending_labels("needed here")
+        else:
+            yield from self._ending_labels("used here, with the wrong values")
+
+    def timeline(self) -> Iterator[Event]:
+        return self._versions(expected=None, found=None)
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        from_outside = self.fault.route == "outside"
+        yield from wording.on_aliasing(self.variables)
+        yield f"{_ROUTES[self.fault.route].why}."
+        yield from self._notes_on_saving()
+        if from_outside and not self.culprits:
+            yield (
+                "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
+                "extension, from a backward that added to a `.grad`, or from a thread or other "
+                "code that ran outside the check."
+            )
+        else:
+            yield from wording.unseen_writes(self.culprits, further=False)
+        if self.fault.log_overflowed:
+            yield overwritten.LOG_OVERFLOWED
+        yield from wording.compiled_code(self.culprits, trace, unseen=not self.culprits)
+        yield from wording.missing_source(self.culprits)
+
+    def is_accepted(self, options: Options) -> bool:
+        return base.are_deliberate(self.culprits, options)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        return self.collective is not None or super().needs_a_choice
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if self.collective is not None:
+            return unsaved.choices_for_collective(self.collective)
+        return super().choices(writes)
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """With no guesses, since PyTorch would not catch a wrong one."""
+        fault, attempt = self.fault, self.attempt
+        if not fault.suspects:  # a write that came earlier would spoil the tensor still
+            yield from self._at_the_write()
+        # A pack hook would not be given these tensors, or would displace the user's own.
+        if fault.route not in ("checkpoint", "attribute", "hooks"):
+            yield attempt(saves.copy_all, self.saved_by)
+        save = attempt(Save.of, fault, self.variables)
+        if save and (fault.route != "checkpoint" or save.is_recomputed):
+            yield attempt(saves.clone_result, save) or attempt(self._clone_operand, save)
+
+    @functools.cached_property
+    def repairs(self) -> list[Repair]:
+        found, call, slot = super().repairs, self.saved_by, self.fault.saving.slot
+        if not (found and call and self.fault.route == "attribute"):
+            return found
+        safer = self.attempt(custom_functions.with_save_for_backward, found[0], call, slot)
+        return [*found, safer] if safer else found
+
+    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+        found = super().with_advice(edits)
+        if edits or not self.culprits or self.fault.route != "checkpoint":
+            return found
+        name = next(iter(self.variables.known), "tensor")
+        advice = repair.with_example(
+            f"give the checkpoint a clone of `{name}` as an argument",
+            "The recomputation then sees the values that the forward saw. The function has to "
+            "read that argument, since a clone taken inside it would be taken again from the new "
+            "values.",
+            f"checkpoint(..., {name}.clone())",
+        )
+        return [Choice(advice), *found]
+
+    def _clone_operand(self, save: Save) -> Repair:
+        kept = None
+        if self.fault.route == "attribute":
+            kept = custom_functions.kept_argument(save.call, self.fault.saving.slot)
+        return saves.clone_operand(save, [kept] if kept else saves.operands_by_name(save))

@@ -1,0 +1,81 @@
+"""PyTorch refused a write to a tensor that is no leaf, at once or when a view was next read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import variables
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.target import Target, target_of
+from inplace_magic.diagnose.variables import Link
+from inplace_magic.diagnose.wording import op_name
+from inplace_magic.diagnose.write_causes import inplace_flag
+from inplace_magic.edits.repair import Repair
+from inplace_magic.edits.writes import views
+from inplace_magic.kinds.base import write_moments
+from inplace_magic.kinds.refused import RefusedDiagnosis
+from inplace_magic.trace import Refusal, Trace, ViewWrite
+
+_WANTS_A_NEW_TENSOR = {"multi-view", "function-view", "expanded", "inference", "out"}
+# With these, the write still reaches the tensor that the user aimed at.
+_KEEPING_THE_WRITE: dict[Refusal, Callable[[Target], Repair]] = {
+    "multi-view": views.ordinary_views,
+    "out": views.copy_into_out,
+    "overlap": views.clone_overlap,
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
+    """The diagnosis of a write that autograd cannot record, usually because of a view."""
+
+    @classmethod
+    def of(cls, fault: ViewWrite) -> ViewWriteDiagnosis:
+        return cls(
+            fault=fault,
+            variables=variables.of_refused(fault.writes, fault.tensor),
+            causes=tuple(filter(None, [inplace_flag(fault.writes)])),
+            culprits=tuple(write.call for write in fault.writes),
+            target=target_of(fault.writes, fault.tensor, refusal=fault.refusal),
+            tensor=fault.tensor,
+        )
+
+    def labels(self) -> Iterator[Event | Link]:
+        fault = self.fault
+        if fault.made:
+            yield Event("made", fault.made, f"{op_name(fault.made)} makes the view here")
+        if not fault.noticed_at_read:
+            yield from super().labels()
+            return
+        yield from self.variables.links
+        for call in self.culprits:
+            yield Event("write", call, f"written here ({op_name(call)})")
+        yield Event("needed", fault.needed, "PyTorch notices here, where the view is read")
+
+    def timeline(self) -> Iterator[Event]:
+        if self.fault.noticed_at_read:
+            yield from write_moments(self.fault.writes)
+            yield Event("needed", self.fault.needed, "read again")
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        return self._notes(trace, further_writes=self.fault.unseen_writes)
+
+    def _maker(self) -> str:
+        if self.fault.made is None:
+            return super()._maker()
+        return f"`{op_name(self.fault.made)}`"
+
+    def candidates(self) -> Iterator[Repair | None]:
+        """Send the write to a new tensor, or spell it so that autograd can follow it."""
+        fault = self.fault
+        if fault.noticed_at_read:
+            self.attempt.decline("the run does not show whether the view is meant to see the write")
+            return
+        if fault.needed:
+            self.attempt.decline("the write is made during backward, by a hook or a recomputation")
+            return
+        if fault.refusal in _WANTS_A_NEW_TENSOR and not fault.unseen_writes:
+            yield from self._at_the_write(fault.refusal)
+        if self.target and fault.refusal in _KEEPING_THE_WRITE:
+            yield self.attempt(_KEEPING_THE_WRITE[fault.refusal], self.target)

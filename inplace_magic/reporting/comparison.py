@@ -1,0 +1,176 @@
+"""Judges the user's own fix: compares a run's flows with those of the run that failed."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from inplace_magic.diagnose import flows
+from inplace_magic.kinds.no_gradient import LostGradient
+from inplace_magic.quantities import in_backticks
+from inplace_magic.report import BackwardLine, Finding, Report, Source
+from inplace_magic.source.lookup import split_lines
+
+SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
+MOST_QUOTED = 3  # lines that an edit has taken out
+_UNNAMED = "<"  # `<parameter 3>` means nothing in another run
+
+MAX_CELLS = 20
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What is kept of a report to compare a later run with."""
+
+    backwards: tuple[tuple[str, frozenset[str]], ...]  # each line's code, and what it reached
+    texts: tuple[str, ...]  # of the user's own cells and files
+
+    @classmethod
+    def of(cls, report: Report) -> Baseline | None:
+        """None if no backward reached a parameter that has a name."""
+        backwards = tuple((_code(report, x), _named(x)) for x in report.flows.backwards)
+        baseline = cls(backwards, _own_texts(report.sources.values()))
+        return baseline if baseline.parameters else None
+
+    @property
+    def parameters(self) -> frozenset[str]:
+        return frozenset().union(*(reached for _, reached in self.backwards))
+
+    def is_of_the_model(self, report: Report) -> bool:
+        """Whether any of its parameters has a part in this run."""
+        if any(self.parameters & _named(each) for each in report.flows.backwards):
+            return True
+        found = report.warnings + report.accepted
+        return any(label.role == "cut" for finding in found for label in finding.labels)
+
+    def is_of_the_program(self, report: Report) -> bool:
+        """The files may have been edited, renamed or copied, so their lines are compared."""
+        texts = _own_texts(report.sources.values())
+        return any(is_an_edit_of(old, new) for old in self.texts for new in texts)
+
+
+def is_an_edit_of(one: str, other: str) -> bool:
+    first, second = _telling_lines(one), _telling_lines(other)
+    shared = len(first & second)
+    return shared > 0 and shared >= SHARED_LINES * min(len(first), len(second))
+
+
+def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> Report:
+    """For a run that came to its end. Capture has made a warning of each lost parameter."""
+    reached = frozenset().union(*map(_named, report.flows.backwards))
+    notes = list(_changed_losses(report, baseline, reached))
+    if unknown := set(not_found) - reached:
+        who = _by_module(unknown, baseline.parameters)
+        notes.append(f"The run that failed reached {who}, which this run has under no such name.")
+    if notes or report.warnings or not baseline.parameters <= reached:
+        warnings = tuple(_with_the_edit(each, report, baseline) for each in report.warnings)
+        return replace(report, warnings=warnings, notes=(*report.notes, *notes))
+    if reached == baseline.parameters:
+        return replace(report, comparison="the same parameters get gradients as before")
+    return replace(report, comparison="every parameter that got a gradient before still gets one")
+
+
+def not_compared(report: Report) -> Report:
+    """For a run that was cut short, or is of another program: a later backward may be missing."""
+    warnings = tuple(each for each in report.warnings if not _is_lost(each))
+    accepted = tuple(each for each in report.accepted if not _is_lost(each))
+    if (warnings, accepted) == (report.warnings, report.accepted):
+        return report
+    graph = report.graph if report.findings or warnings or accepted else None
+    return replace(report, warnings=warnings, accepted=accepted, graph=graph)
+
+
+def _changed_losses(report: Report, baseline: Baseline, reached: frozenset[str]) -> Iterator[str]:
+    """A backward is known again by its code, or else by its place among the backwards."""
+    now = report.flows.backwards
+    for position, (code, before) in enumerate(baseline.backwards):
+        same = [each for each in now if _code(report, each) == code]
+        if len(same) != 1 and len(now) == len(baseline.backwards):
+            same = [now[position]]
+        if len(same) == 1 and (gone := (before & reached) - _named(same[0])):
+            where = f"{report.sources[same[0].source].label}, line {same[0].line}"
+            who = _by_module(gone, baseline.parameters)
+            yield f"The backward at {where} no longer reaches {who}. Another backward still does."
+
+
+def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Finding:
+    """Where the line that used a parameter is gone, no line of this run can be blamed."""
+    if not _is_lost(warning) or any(label.role == "cut" for label in warning.labels):
+        return warning
+    texts = _own_texts(report.sources.values())
+    gone: set[str] = set()
+    for old, new in itertools.product(baseline.texts, texts):
+        if is_an_edit_of(old, new):
+            gone |= _telling_lines(old)
+    gone = gone.difference(*map(_telling_lines, texts))
+    if not 0 < len(gone) <= MOST_QUOTED:
+        return warning
+    note = f"The run that failed had {in_backticks(sorted(gone))}."
+    return replace(warning, notes=(*warning.notes, note))
+
+
+def _is_lost(finding: Finding) -> bool:
+    return any(cause.name == LostGradient.name for cause in finding.causes)
+
+
+def _by_module(some: Collection[str], every: Collection[str]) -> str:
+    return flows.in_words(flows.modules_of(some, set(every) - set(some)))
+
+
+def _named(backward: BackwardLine) -> frozenset[str]:
+    return frozenset(each for each in backward.parameters if not each.startswith(_UNNAMED))
+
+
+def _code(report: Report, backward: BackwardLine) -> str:
+    lines = split_lines(report.sources[backward.source].text)
+    return "".join(lines[backward.line - 1 : backward.line]).strip()
+
+
+def _own_texts(sources: Iterable[Source]) -> tuple[str, ...]:
+    return tuple(source.text for source in sources if not source.library)
+
+
+def _telling_lines(text: str) -> set[str]:
+    """Any two programs share their imports."""
+    lines = {line.strip() for line in split_lines(text)}
+    return {line for line in lines if line and not line.startswith(("import ", "from ", "#", "%"))}
+
+
+class _Failure(NamedTuple):
+    """One cell's latest run that failed after a backward had reached some parameter."""
+
+    cell_id: str | None
+    typed: str
+    baseline: Baseline
+
+
+class FailedCells:
+    """A cell is known again by the notebook's id. Where there is none, by most of its lines."""
+
+    def __init__(self) -> None:
+        self._failures: deque[_Failure] = deque(maxlen=MAX_CELLS)
+
+    def baseline_for(self, cell_id: str | None, typed: str) -> Baseline | None:
+        failure = self._find(cell_id, typed)
+        return None if failure is None else failure.baseline
+
+    def after_run(self, cell_id: str | None, typed: str, report: Report, *, judged: bool) -> None:
+        """An edit that has lost a gradient is not the last, so the next is compared too."""
+        earlier = self._find(cell_id, typed)
+        baseline = Baseline.of(report) if report.errors else None
+        if earlier and (baseline or (judged and not report.warnings)):
+            self._failures.remove(earlier)
+        if baseline:
+            self._failures.append(_Failure(cell_id, typed, baseline))
+
+    def _find(self, cell_id: str | None, typed: str) -> _Failure | None:
+        for failure in reversed(self._failures):
+            if cell_id and failure.cell_id:
+                if cell_id == failure.cell_id:
+                    return failure
+            elif is_an_edit_of(failure.typed, typed):
+                return failure
+        return None

@@ -1,0 +1,222 @@
+"""A notebook file of any format version: runs its cells in this process, and edits its JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from inplace_magic.errors import BadFile
+from inplace_magic.render.diff import FileChange, apply_edits
+from inplace_magic.report import Edit, Source
+from inplace_magic.run import terminal
+from inplace_magic.run.program import Failure, IsExplained
+from inplace_magic.run.tracebacks import ShortTracebacks
+from inplace_magic.source import cells
+
+_CELL_TYPES = ("code", "markdown", "raw", "heading", "html", "plaintext")
+
+
+class BatchShell(InteractiveShell):
+    """A shell with no screen and no prompt."""
+
+    is_checked = True  # tells the magic not to suggest a check
+
+    def enable_gui(self, gui: object = None) -> None:
+        """`%matplotlib inline` asks for an event loop, which nothing here needs."""
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
+        terminal.write(self.InteractiveTB.stb2text(stb), sys.stderr)
+
+
+class Notebook:
+    """A notebook file, with the shell that will run its code cells."""
+
+    def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
+        self._name, self._content, self._arguments = name, content, arguments
+        self._code_cells = code_cells(name, content)
+        self._path = Path(name).absolute()
+        self.cells: dict[str, int] = {}
+        self.failure: Failure | None = None
+        self.boundary = InteractiveShell.run_code.__code__
+        config = Config(HistoryManager={"enabled": False})
+        self._shell: Any = BatchShell.instance(config=config, colors="nocolor")
+        self.namespace: dict[str, Any] = self._shell.user_ns
+
+    def run(self, is_explained: IsExplained) -> object:
+        """In the notebook's folder, as Jupyter does, and up to the first cell that fails."""
+        ShortTracebacks(self._shell, is_explained, "library frames are left out")
+        os.chdir(self._path.parent)
+        os.environ.setdefault("MPLBACKEND", "agg")  # or `plt.show()` would wait on a window
+        sys.argv = [self._name, *self._arguments]
+        if not sys.flags.safe_path:
+            del sys.path[:1]  # the folder of our own command
+        sys.path.insert(0, "")
+        runnable = [
+            (index, cell) for index, cell in enumerate(self._code_cells) if _is_runnable(cell)
+        ]
+        for count, (index, cell) in enumerate(runnable, 1):
+            if sys.stderr.isatty():
+                terminal.say(f"cell {count} of {len(runnable)}")
+            error = self._run_cell(index, cell)
+            if isinstance(error, KeyboardInterrupt):
+                raise error
+            if isinstance(error, SystemExit):
+                self.failure = Failure.of(error)
+                return error.code
+            if error and "raises-exception" not in cell.tags:
+                self.failure = Failure.of(error)
+                terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
+                return 1
+        return 0
+
+    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
+        return notebook_changes(self._path, self._content, self.cells, edited)
+
+    def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
+        self.cells[f"In[{self._shell.execution_count}]"] = index
+        cells.register(self._shell).remember(cell.text, cell.cell_id)
+        result = self._shell.run_cell(cell.text, store_history=True, cell_id=cell.cell_id)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
+
+
+def _is_runnable(cell: CodeCell) -> bool:
+    return bool(cell.text.strip()) and "skip-execution" not in cell.tags
+
+
+@dataclass(frozen=True)
+class CodeCell:
+    """What a run needs of one code cell."""
+
+    text: str
+    cell_id: str | None
+    tags: tuple[str, ...]
+
+
+def code_cells(name: str, content: bytes) -> list[CodeCell]:
+    """Raises `BadFile`. The schema is not enforced: Colab and other editors depart from it."""
+    data = _json(name, content)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            notebook = nbformat.convert(nbformat.reader.reads(json.dumps(_essentials(data))), 4)
+        language = _language(data["metadata"])
+        cells = [_code_cell(cell) for cell in notebook.cells if cell.cell_type == "code"]
+    except nbformat.NBFormatError:
+        raise BadFile(
+            f"cannot run {name}: nbformat {data['nbformat']!r} is not supported"
+        ) from None
+    except Exception as error:  # nbformat's converters fail in many ways on a wrong shape
+        cause = str(error)[:100]
+        if isinstance(error, KeyError):
+            cause = f"it lacks {error}"
+        raise BadFile(f"cannot run {name}: the notebook is damaged ({cause})") from None
+    if "python" not in language.lower():
+        raise BadFile(f"cannot run {name}: its language is {language}, not Python")
+    return cells
+
+
+def notebook_changes(
+    path: Path, content: bytes, cells: Mapping[str, int], edited: list[tuple[Source, list[Edit]]]
+) -> list[FileChange]:
+    """What edits of cells do to the file. `cells` has each code cell's index, by its label."""
+    by_index = {}
+    for source, edits in edited:
+        if source.label in cells:
+            by_index[cells[source.label]] = source, edits
+    if not by_index:
+        return []
+    return [FileChange(path, content, edit_notebook(content, by_index))]
+
+
+def edit_notebook(
+    content: bytes, changes: Mapping[int, tuple[Source, Sequence[Edit]]]
+) -> bytes | None:
+    """The file with code cells edited, by their index. None if it has changed, or is not UTF-8."""
+    try:
+        text = content.decode()
+    except UnicodeError:
+        return None
+    data = json.loads(content)
+    cells = [cell for cell in _cells(data) if cell["cell_type"] == "code"]
+    for index, (source, edits) in changes.items():
+        if index >= len(cells):
+            return None
+        cell = cells[index]
+        key = "input" if "input" in cell else "source"  # `input` before nbformat 4
+        old = "".join(cell.get(key, ""))
+        if old.rstrip() != source.text.rstrip():
+            return None
+        new = apply_edits(old, edits)
+        if isinstance(cell[key], str):
+            cell[key] = new
+        else:
+            cell[key] = new.splitlines(keepends=True)
+    return _dump_like(text, data).encode(errors="backslashreplace")
+
+
+def _dump_like(original: str, data: object) -> str:
+    """In the original's layout, so that a patch holds only the edited lines."""
+    newline, indent = "\n", None
+    before, _, inside = original.partition("{")
+    if layout := re.match(r"(\r?\n)([ \t]*)", inside):
+        newline, indent = layout.groups()
+    escaped = original.isascii() and "\\u" in original
+    dumped = json.dumps(data, indent=indent, ensure_ascii=escaped).replace("\n", newline)
+    return before + dumped + original[len(original.rstrip()) :]
+
+
+def _json(name: str, content: bytes) -> dict[str, Any]:
+    if not content.strip():
+        raise BadFile(f"cannot run {name}: the file is empty")
+    try:
+        data = json.loads(content)
+    except UnicodeError:
+        raise BadFile(f"cannot run {name}: its text is not UTF-8, as a notebook's is") from None
+    except (ValueError, RecursionError) as error:
+        raise BadFile(f"cannot run {name}: it is not valid JSON ({error})") from None
+    if not isinstance(data, dict) or not {"cells", "worksheets"} & data.keys():
+        raise BadFile(f"cannot run {name}: it is JSON, but not a notebook")
+    return data
+
+
+def _essentials(data: dict[str, Any]) -> dict[str, Any]:
+    """Stored outputs play no part in a run, so damage there must not stop one."""
+    data.setdefault("nbformat", 3 if "worksheets" in data else 4)
+    data["metadata"] = data.get("metadata") or {}
+    for cell in _cells(data):
+        if cell["cell_type"] not in _CELL_TYPES:  # skipping it could make a faulty run look clean
+            raise ValueError(f"a cell has the unknown type {cell['cell_type']!r}")
+        cell.update(outputs=[], metadata=cell.get("metadata") or {})
+    return data
+
+
+def _cells(data: dict[str, Any]) -> list[dict[str, Any]]:
+    return [cell for sheet in data.get("worksheets", [data]) for cell in sheet["cells"]]
+
+
+def _code_cell(cell: Any) -> CodeCell:
+    if not isinstance(cell.source, str):
+        raise TypeError("a cell's source is not text")
+    return CodeCell(cell.source, cell.get("id"), tuple(cell.metadata.get("tags") or ()))
+
+
+def _language(metadata: Mapping[str, Any]) -> str:
+    kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
+    return str(kernel.get("language") or info.get("name") or "python")

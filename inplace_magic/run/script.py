@@ -1,0 +1,193 @@
+"""Reads the file that the command line names, and runs a script or a module as `python` does."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import codecs
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from inplace_magic.errors import BadFile
+from inplace_magic.run.program import Failure, IsExplained, Program
+from inplace_magic.run.tracebacks import print_short
+from inplace_magic.source import lookup
+
+MEGABYTE = 1_000_000
+LARGEST_SCRIPT = 10 * MEGABYTE
+LARGEST_NOTEBOOK = 200 * MEGABYTE  # mostly stored outputs, which are read and dropped
+
+
+class _Main(abc.ABC):
+    """A new `__main__`. It stays in place afterwards, for threads, `atexit` and pickle."""
+
+    def __init__(self, argv: list[str], folder: str) -> None:
+        self._argv, self._folder = argv, folder
+        self._module = types.ModuleType("__main__")
+        self.namespace: dict[str, Any] = vars(self._module)
+        self.namespace["__builtins__"] = builtins
+        if sys.version_info < (3, 14):  # since then, Python makes it only when it is asked for
+            self.namespace["__annotations__"] = {}
+        self.boundary = _Main.run.__code__
+        self.failure: Failure | None = None
+        self.cells: dict[str, int] = {}
+
+    def run(self, is_explained: IsExplained) -> object:
+        sys.modules["__main__"] = self._module
+        if "__mp_main__" in sys.modules:
+            # A spawned worker's classes come back under this name. `multiprocessing` gave it to
+            # the `__main__` that it found on import, which was ours.
+            sys.modules["__mp_main__"] = self._module
+        sys.argv = self._argv
+        if not sys.flags.safe_path:
+            sys.path[0] = self._folder
+        try:
+            code = self._load()
+            _keep_text(code)
+            exec(code, self.namespace)
+        except BadFile:
+            raise
+        except SystemExit as request:
+            self.failure = Failure.of(request)
+            return request.code
+        except BaseException as error:
+            self.failure = Failure.of(error)
+            _show_traceback(error, short=is_explained(error))
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            return 1
+        return 0
+
+    def edit_cells(self, edited: object) -> list[Any]:
+        return []
+
+    @abc.abstractmethod
+    def _load(self) -> types.CodeType:
+        """Compile the program, and give the namespace its `__file__` and the like."""
+
+
+class Script(_Main):
+    """A file, run as by `python FILE`."""
+
+    def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
+        _check_text(name, content)
+        super().__init__([name, *arguments], os.path.dirname(os.path.realpath(name)))
+        self.path, self._content = os.path.join(os.getcwd(), name), content
+
+    def _load(self) -> types.CodeType:
+        loader = importlib.machinery.SourceFileLoader("__main__", self.path)
+        self.namespace.update(__file__=self.path, __cached__=None, __loader__=loader)
+        return compile(self._content, self.path, "exec", dont_inherit=True)
+
+
+class Module(_Main):
+    """A module or a package, run as by `python -m NAME`."""
+
+    def __init__(self, name: str, arguments: list[str]) -> None:
+        super().__init__(["-m", *arguments], os.getcwd())
+        self._name = name
+
+    def _load(self) -> types.CodeType:
+        spec = _find(self._name)
+        if spec.submodule_search_locations is not None:
+            spec = _find(f"{self._name}.__main__")
+        get_code = getattr(spec.loader, "get_code", None)
+        code: types.CodeType | None = get_code and get_code(spec.name)
+        if code is None:
+            raise BadFile(f"cannot run the module {self._name}: it has no Python code")
+        sys.argv[0] = spec.origin or self._name
+        self.namespace.update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
+        self.namespace.update(__loader__=spec.loader, __package__=spec.parent)
+        return code
+
+
+def _find(name: str) -> importlib.machinery.ModuleSpec:
+    spec = None
+    try:
+        if not name.startswith("."):
+            spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the package is there, and one of its own imports failed
+    if spec is None:
+        raise BadFile(f"cannot run the module {name}: there is no such module")
+    return spec
+
+
+def _check_text(name: str, content: bytes) -> None:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise BadFile(f"cannot run {name}: Python does not read UTF-16; save it as UTF-8")
+    if b"\0" in content:
+        raise BadFile(f"cannot run {name}: it has null bytes, so it is not Python source")
+    try:
+        importlib.util.decode_source(content)
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        cause = f"its text cannot be decoded ({error})"
+        raise BadFile(f"cannot run {name}: {cause}; save it as UTF-8") from None
+
+
+def _keep_text(code: types.CodeType) -> None:
+    """People edit a script while it trains. Its lines must be the ones that are running."""
+    if document := lookup.document_of(code):
+        filename = code.co_filename
+        lookup.resolvers.append(lambda other: document if other.co_filename == filename else None)
+
+
+def _show_traceback(error: BaseException, *, short: bool) -> None:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback
+    if short:
+        print_short(error, traceback)
+    else:
+        sys.excepthook(type(error), error, traceback)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The program that the command line names, with its arguments."""
+
+    name: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+    def open(self, content: bytes | None = None) -> Program:
+        """Ready to run, with `content` in place of its file's if given. Raises `BadFile`."""
+        if self.is_module:
+            return Module(self.name, list(self.arguments))
+        return open_program(self.name, list(self.arguments), content)
+
+
+def open_program(name: str, arguments: list[str], content: bytes | None = None) -> Program:
+    """A script or a notebook, ready to run. Raises `BadFile`."""
+    # A browser saves a notebook as `a.ipynb.txt`, or as `a.json`.
+    is_notebook = name.lower().removesuffix(".txt").endswith((".ipynb", ".json"))
+    if content is None:
+        content = _read(name, LARGEST_NOTEBOOK if is_notebook else LARGEST_SCRIPT)
+    if is_notebook:
+        from inplace_magic.run.notebook import Notebook  # scripts start without IPython
+
+        return Notebook(name, content, arguments)
+    return Script(name, content, arguments)
+
+
+def _read(name: str, limit: int) -> bytes:
+    try:
+        with Path(name).open("rb") as file:
+            content = file.read(limit + 1)
+    except FileNotFoundError:
+        raise BadFile(f"cannot read {name}: there is no such file") from None
+    except IsADirectoryError:
+        raise BadFile(f"cannot run {name}: it is a folder; for a package, use -m") from None
+    except OSError as error:
+        raise BadFile(f"cannot read {name}: {error.strerror}") from None
+    if len(content) > limit:
+        raise BadFile(f"cannot run {name}: it is larger than the limit of {limit // MEGABYTE} MB")
+    return content

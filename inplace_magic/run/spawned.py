@@ -1,0 +1,209 @@
+"""Checks the children of `torch.multiprocessing.spawn`, each as one rank.
+
+A child prints its own report and writes its own files, as under torchrun, since its parent may be
+gone by then. It also leaves a copy in a private folder, from which the parent takes its exit status
+and its patch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from inplace_magic.options import Options
+from inplace_magic.report import Report
+from inplace_magic.run import termination
+from inplace_magic.run.files import ReportFiles
+from inplace_magic.run.terminal import Announcer
+from inplace_magic.run.watcher import Watcher, import_capture
+
+_STARTED, _REPORT = ".started", ".report"
+
+
+@dataclass(frozen=True)
+class ChildReports:
+    """What became of the processes that a program spawned."""
+
+    started: int = 0
+    reports: tuple[Report, ...] = ()  # by rank, and without their graphs
+    all_written: bool = True
+
+    @property
+    def missing(self) -> int:
+        return max(self.started - len(self.reports), 0)
+
+    def added_to(self, parent: Report) -> Report:
+        """The parent's report, which must not read as an all-clear for its children."""
+        doubts, notes = [], []
+        ranks = dict.fromkeys(f"rank {child.rank}" for child in self.reports if child.errors)
+        if ranks:
+            doubts.append(f"an error was found in the spawned process of {', '.join(ranks)}")
+        if self.missing:
+            doubts.append(f"{_processes(self.missing)} had left no report when the program ended")
+        if self.reports:
+            notes.append(f"{_processes(len(self.reports))} reported separately, by rank.")
+        return replace(
+            parent, inconclusive=(*parent.inconclusive, *doubts), notes=(*parent.notes, *notes)
+        )
+
+    def say_it_all(self, parent: Report) -> bool:
+        """Whether the parent only launched them, so that its report would add nothing."""
+        has_news = parent.backwards or parent.findings or parent.warnings or parent.accepted
+        return bool(self.reports) and not (has_news or self.missing)
+
+    def first_with_error(self, parent: Report) -> Report:
+        """Ranks run the same code, so one report gives the patch for all."""
+        for report in (parent, *self.reports):
+            if report.errors:
+                return report if report is parent else replace(report, rank=parent.rank)
+        return parent
+
+
+@dataclass(frozen=True)
+class ChildChecks:
+    """How to check the children. It is pickled into each of them."""
+
+    options: Options
+    files: ReportFiles
+    folder: Path | None
+    owner: int  # the id of the process that made the folder
+
+    @classmethod
+    def prepared(cls, options: Options, files: ReportFiles) -> ChildChecks:
+        """Call `collect` once the program has ended."""
+        rank = os.environ.get("RANK", "")
+        if rank.isdigit() and "WORLD_SIZE" in os.environ:
+            files = files.tagged(f"rank{rank}")  # the children of two ranks have the same numbers
+        return cls(options, files, _private_folder(), os.getpid())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Check the children that are started within this block."""
+        with import_capture().spawned_through(self.run, self._note_started):
+            yield
+
+    def collect(self) -> ChildReports:
+        """What the children have left so far. It removes the folder."""
+        if self.folder is None or os.getpid() != self.owner:
+            return ChildReports()
+        started = len(list(self.folder.glob(f"*{_STARTED}")))
+        left = [pickle.loads(path.read_bytes()) for path in self.folder.glob(f"*{_REPORT}")]
+        shutil.rmtree(self.folder, ignore_errors=True)
+        reports = sorted((report for report, _ in left), key=lambda report: report.rank)
+        return ChildReports(started, tuple(reports), all(written for _, written in left))
+
+    def run(self, function: Callable[..., object], index: int, *arguments: Any) -> None:
+        """In the child, in place of its function."""
+        child = _Child(self, index, getattr(function, "__globals__", {}))
+        try:
+            with (
+                self.applied(),
+                import_capture().rank_observed(child.set_rank),
+                termination.before_termination(lambda: child.finish(termination.NOTE)),
+            ):
+                child.watcher.start()
+                try:
+                    function(index, *arguments)
+                except BaseException as error:
+                    child.watcher.explains(error)
+                    raise
+                finally:
+                    child.finish()
+        except BaseException as error:
+            # Torch puts the traceback into the error that it raises in the parent.
+            while error.__traceback__ and error.__traceback__.tb_frame.f_code is _BOUNDARY:
+                error.__traceback__ = error.__traceback__.tb_next
+            raise
+
+    def files_for(self, rank: int) -> ReportFiles:
+        """A program that spawns again must not overwrite the reports of the first time."""
+        for number in itertools.count(1):
+            tag = f"rank{rank}" if number == 1 else f"rank{rank}.{number}"
+            try:
+                self._create(tag, b"")
+            except FileExistsError:
+                continue
+            break
+        return self.files.tagged(tag)
+
+    def leave(self, report: Report, written: bool) -> None:
+        name = uuid.uuid4().hex
+        self._create(name, pickle.dumps((replace(report, graph=None), written)))
+        if self.folder is not None:
+            with contextlib.suppress(OSError):  # so that the parent never reads half of it
+                (self.folder / name).rename(self.folder / f"{name}{_REPORT}")
+
+    def _note_started(self, count: int) -> None:
+        for _ in range(count):
+            self._create(f"{uuid.uuid4().hex}{_STARTED}", b"")
+
+    def _create(self, name: str, content: bytes) -> None:
+        """Raises only `FileExistsError`. The folder is gone if the parent has ended."""
+        if self.folder is None:
+            return
+        try:
+            with (self.folder / name).open("xb") as file:
+                file.write(content)
+        except FileExistsError:
+            raise
+        except OSError:
+            return
+
+
+_BOUNDARY = ChildChecks.run.__code__
+
+
+class _Child:
+    """The check of one spawned process."""
+
+    def __init__(self, checks: ChildChecks, index: int, namespace: dict[str, Any]) -> None:
+        self._checks = checks
+        self._rank = index  # until it joins a process group
+        self._process = os.getpid()
+        self._announcer = Announcer()
+        self.watcher = Watcher(
+            checks.options, boundary=_BOUNDARY, namespace=namespace, on_finding=self._announce
+        )
+
+    def set_rank(self, rank: int) -> None:
+        self._rank = rank
+
+    def finish(self, *notes: str) -> None:
+        if os.getpid() != self._process:  # a process that it forked has reached the end
+            return
+        # Torch has a child sent SIGINT when its parent dies.
+        with termination.signals_ignored(signal.SIGTERM, signal.SIGINT):
+            report = self.watcher.stop()
+            report = replace(report, rank=self._rank, notes=(*report.notes, *notes))
+            self._announcer.final(report)
+            written = self._checks.files_for(self._rank).write(report)
+            self._checks.leave(report, written)
+
+    def _announce(self, report: Report) -> None:
+        self._announcer.early(replace(report, rank=self._rank))
+
+
+def _private_folder() -> Path | None:
+    chosen = tempfile.tempdir
+    try:
+        return Path(tempfile.mkdtemp(prefix="autograd-check-")).absolute()
+    except OSError:
+        return None  # torch cannot spawn without a temporary folder either
+    finally:
+        tempfile.tempdir = chosen  # the program may yet set TMPDIR
+
+
+def _processes(count: int) -> str:
+    if count == 1:
+        return "1 spawned process"
+    return f"{count:,} spawned processes"

@@ -1,0 +1,406 @@
+"""Which variables of one function can hold the same tensor, on any pass and in any branch.
+
+It runs through the syntax tree with a token in place of each value. Both arms of a branch are
+taken, a loop is repeated until nothing changes, and a container has the tokens of its items.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inplace_magic.source import flow, handling, syntax
+from inplace_magic.source.bindings import Scope
+from inplace_magic.source.handling import Handling
+from inplace_magic.source.lookup import Document
+
+_DISPLAYS = ast.List | ast.Tuple | ast.Set | ast.Dict | flow.Comprehension
+
+
+class Token(NamedTuple):
+    """Stands for the values that one place in the code gives."""
+
+    origin: ast.AST | str  # a name, for what a variable held when the code began
+    is_old: bool = False  # from an earlier iteration of a loop around that place
+
+
+Tokens = frozenset[Token]
+_NONE: Tokens = frozenset()
+
+
+@dataclass(frozen=True)
+class State:
+    """What the variables can hold at one point."""
+
+    variables: Mapping[str, Tokens] = field(default_factory=dict)
+    escaped: Tokens = _NONE  # what can be held out of sight
+
+    def __or__(self, other: State) -> State:
+        joined = dict(self.variables)
+        for name, tokens in other.variables.items():
+            joined[name] = joined.get(name, _NONE) | tokens
+        return State(joined, self.escaped | other.escaped)
+
+
+class Sharing(NamedTuple):
+    """Who else can hold a value."""
+
+    names: frozenset[str]  # variables of this scope, the one that was asked about too
+    given: frozenset[str]  # the parameters, or a cell's globals, that it can have come in by
+    outer: frozenset[ast.expr]  # the reads of attributes and outer variables that can have given it
+    escaped: bool  # it can have been kept by something else
+
+
+class Aliasing:
+    """The analysis of one scope. A call that is not in `handlings` is judged by its spelling."""
+
+    def __init__(
+        self, document: Document, scope: Scope, handlings: Mapping[ast.Call, Handling] | None = None
+    ) -> None:
+        self.document = document
+        self.scope = scope
+        self.handlings = handlings or {}
+
+    def sharing(self, at: ast.AST, value: ast.expr) -> Sharing | None:
+        """For an operand of a call or an assignment, just as that runs. None if it is not here."""
+        walk = self._walk
+        if at not in walk.states or value not in walk.values:
+            return None
+        state, tokens = walk.states[at], walk.values[value]
+        names = {name for name, held in state.variables.items() if not held.isdisjoint(tokens)}
+        origins = {token.origin for token in tokens}
+        return Sharing(
+            frozenset(names),
+            frozenset(each for each in origins if isinstance(each, str)),
+            frozenset(each for each in origins if each in walk.outer),  # type: ignore[misc]
+            not tokens.isdisjoint(state.escaped),
+        )
+
+    def lets_out(self, name: str) -> bool:
+        """Whether what this variable holds ever comes from outside the scope, or is kept there."""
+        walk, index = self._walk, self.document.index
+        bound = (syntax.value_of(binding, name) for binding in index.bindings(self.scope, name))
+        values = filter(None, (*bound, *index.uses(self.scope, name)))
+        origins = {token.origin for value in values for token in walk.values.get(value, _NONE)}
+        return not origins.isdisjoint({token.origin for token in walk.every_escape} | walk.outer)
+
+    def made_anew(self) -> set[str]:
+        """The variables that are sure to end with nothing of what any variable held at first."""
+        ended = self._walk.state.variables
+        return {x for x in ended if not any(isinstance(token.origin, str) for token in ended[x])}
+
+    def as_callee(self, own: str | None = None) -> Handling:
+        """What the function does with its arguments. `own` is a method's `self`."""
+        walk = self._walk
+        parameters = set(syntax.every_parameter(self.scope)) - {own}
+        kept = {token.origin for token in walk.every_escape}
+        returned = {token.origin for token in walk.returned}
+        return Handling(
+            keeps_argument=bool(parameters & kept),
+            returns_argument=bool(parameters & returned),
+            keeps_result=bool(returned & (kept | walk.outer | {own})),
+        )
+
+    @functools.cached_property
+    def _walk(self) -> _Walk:
+        return _Walk(self)
+
+
+class _Walk:
+    """One run through a scope, and what it has noted on the way."""
+
+    def __init__(self, aliasing: Aliasing) -> None:
+        self._scope = aliasing.scope
+        self._index = aliasing.document.index
+        self._handlings = aliasing.handlings
+        self.states: dict[ast.AST, State] = {}  # as a call or an assignment takes effect
+        self.values: dict[ast.expr, Tokens] = {}
+        self.outer: set[ast.AST] = set()  # reads of what lives outside the scope
+        self.every_escape: set[Token] = set()
+        self.returned: set[Token] = set()
+        self._jumps: list[State] = []  # at each `break` and `continue` of the running loop
+
+        given = syntax.every_parameter(self._scope)
+        if isinstance(self._scope, ast.Module):
+            given = list({each.id for each in ast.walk(self._scope) if isinstance(each, ast.Name)})
+        self._captured = self._index.captured_in(self._scope)
+        self.state = State()
+        for name in given:
+            self._bind(name, frozenset({Token(name)}))
+        if isinstance(self._scope, ast.Lambda):
+            self.returned |= self._value(self._scope.body)
+        else:
+            self._block(self._scope.body)
+
+    def _block(self, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self._statement(statement)
+
+    def _statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign(targets=targets, value=value):
+                self._assignment(targets, value)
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                self._assignment([target], value)
+            case ast.AugAssign():
+                self._update(node)
+            case ast.Return(value=ast.expr() as value):
+                self.returned |= self._value(value)
+            case ast.If():
+                self._value(node.test)
+                self._branches([node.body, node.orelse])
+            case ast.For() | ast.AsyncFor() | ast.While():
+                self._loop(node)
+            case ast.Break() | ast.Continue():
+                self._jumps.append(self.state)
+            case ast.With() | ast.AsyncWith():
+                for item in node.items:
+                    tokens = self._value(item.context_expr)
+                    if item.optional_vars:
+                        self._assign(item.optional_vars, tokens)
+                self._block(node.body)
+            case ast.Try() | ast.TryStar():
+                self._attempt(node)
+            case ast.Match():
+                self._escape(self._value(node.subject))  # into the patterns' names
+                self._branches([[], *(case.body for case in node.cases)])
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                self._escape(self._parts(node.args))
+            case ast.ClassDef():
+                pass
+            case _:
+                self._parts(node)
+
+    def _branches(self, blocks: list[list[ast.stmt]]) -> None:
+        before, after = self.state, State()
+        for block in blocks:
+            self.state = before
+            self._block(block)
+            after |= self.state
+        self.state = after
+
+    def _attempt(self, node: ast.Try | ast.TryStar) -> None:
+        """The body can stop after any statement."""
+        for statement in node.body:
+            self._branches([[statement], []])
+        self._branches([node.orelse, *(handler.body for handler in node.handlers)])
+        self._block(node.finalbody)
+
+    def _loop(self, node: flow.Loop) -> None:
+        items = _NONE if isinstance(node, ast.While) else self._value(node.iter)
+        inside = {each for statement in node.body for each in ast.walk(statement)}
+        outer_jumps, head = self._jumps, self.state
+        while True:
+            self.state, self._jumps = head, []
+            if isinstance(node, ast.While):
+                self._value(node.test)
+            else:
+                self._assign(node.target, items)
+            self._block(node.body)
+            ended = functools.reduce(State.__or__, self._jumps, self.state)
+            following = head | _aged(ended, inside)
+            if following == head:
+                break
+            head = following
+        self.state, self._jumps = head, outer_jumps
+        self._branches([node.orelse, []])
+
+    def _assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
+        self._value(value)
+        for target in targets:
+            self._unpack(target, value)
+
+    def _unpack(self, target: ast.expr, value: ast.expr) -> None:
+        """In `a, b = x, y`, each name gets only its own part."""
+        names, parts = getattr(target, "elts", []), getattr(value, "elts", [])
+        has_star = any(isinstance(each, ast.Starred) for each in (*names, *parts))
+        if names and len(names) == len(parts) and not has_star and not isinstance(value, ast.Set):
+            for name, part in zip(names, parts, strict=True):
+                self._unpack(name, part)
+        else:
+            self._assign(target, self.values[value])
+
+    def _update(self, node: ast.AugAssign) -> None:
+        tokens, added = self._value(node.target), self._value(node.value)
+        self._note_state(node)
+        self._note_state(node.target)
+        if isinstance(node.value, _DISPLAYS) or self._is_container(tokens, node.target):
+            self._add_items(tokens, added)
+        elif isinstance(node.target, ast.Name) and not tokens:  # a number so far
+            self._bind(node.target.id, frozenset({Token(node)}))
+
+    def _assign(self, target: ast.expr, tokens: Tokens) -> None:
+        match target:
+            case ast.Name():
+                self._bind(target.id, tokens)
+            case ast.Tuple() | ast.List():
+                for each in target.elts:
+                    self._assign(each, tokens)
+            case ast.Starred():
+                self._assign(target.value, tokens)
+            case ast.Subscript():
+                whole = self._value(target.value)
+                self._value(target.slice)
+                self._note_state(target)
+                if not syntax.has_slice(target):  # or it is a tensor, which takes a copy
+                    self._add_items(whole, tokens)
+            case ast.Attribute():
+                self._value(target.value)
+                self._note_state(target)
+                self._escape(tokens)
+
+    def _bind(self, name: str, tokens: Tokens) -> None:
+        self.state = State({**self.state.variables, name: tokens}, self.state.escaped)
+        if name in self._captured or self._index.is_declared(self._scope, name):
+            self._escape(tokens)
+
+    def _is_container(self, tokens: Tokens, node: ast.expr) -> bool:
+        """Whether this is a variable that can hold a list or a dict that was made here."""
+        return isinstance(node, ast.Name) and any(isinstance(t.origin, _DISPLAYS) for t in tokens)
+
+    def _add_items(self, whole: Tokens, items: Tokens) -> None:
+        containers = {token for token in whole if isinstance(token.origin, _DISPLAYS)}
+        is_given = any(isinstance(t.origin, str) or t.origin in self.outer for t in whole)
+        if not containers or is_given or not containers.isdisjoint(self.state.escaped):
+            self._escape(items)
+        variables = dict(self.state.variables)
+        for name, held in variables.items():
+            if not held.isdisjoint(containers):
+                variables[name] = held | items
+        self.state = State(variables, self.state.escaped)
+
+    def _escape(self, tokens: Tokens) -> None:
+        self.state = State(self.state.variables, self.state.escaped | tokens)
+        self.every_escape |= tokens
+
+    def _note_state(self, node: ast.AST) -> None:
+        earlier = self.states.get(node)
+        self.states[node] = self.state if earlier is None else earlier | self.state
+
+    def _value(self, node: ast.expr) -> Tokens:
+        tokens = self._evaluate(node)
+        self.values[node] = self.values.get(node, _NONE) | tokens
+        return tokens
+
+    def _parts(self, node: ast.AST) -> Tokens:
+        found = _NONE
+        for child in ast.iter_child_nodes(node):
+            found |= self._value(child) if isinstance(child, ast.expr) else self._parts(child)
+        return found
+
+    def _evaluate(self, node: ast.expr) -> Tokens:
+        own = frozenset({Token(node)})
+        match node:
+            case ast.Constant():
+                return _NONE
+            case ast.Name():
+                if self._index.is_local(self._scope, node.id):
+                    return self.state.variables.get(node.id, _NONE)
+                self.outer.add(node)
+                return own
+            case ast.Attribute():
+                return self._attribute(node)
+            case ast.Subscript():
+                self._value(node.slice)
+                return self._value(node.value)
+            case ast.Call():
+                return self._call(node)
+            case ast.NamedExpr():
+                self._assign(node.target, self._value(node.value))
+                return self.values[node.value]
+            case ast.IfExp():
+                self._value(node.test)
+                return self._value(node.body) | self._value(node.orelse)
+            case ast.BinOp(left=left, right=right):
+                tokens = self._value(left) | self._value(right)
+                joins = any(
+                    isinstance(side, _DISPLAYS) or self._is_container(self.values[side], side)
+                    for side in (left, right)
+                )
+                return own | tokens if joins else own
+            case ast.UnaryOp(op=ast.USub() | ast.Invert() | ast.Not()) | ast.Compare():
+                self._parts(node)
+                return own
+            case ast.JoinedStr():
+                self._parts(node)
+                return _NONE
+            case ast.Lambda():
+                self._escape(self._parts(node.args))
+                return _NONE
+            case ast.Yield() | ast.YieldFrom() | ast.Await():
+                self._escape(own | self._parts(node))
+                self.returned |= own
+                return own
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                return own | self._comprehension(node)
+        if isinstance(node, _DISPLAYS):
+            return own | self._parts(node)
+        return self._parts(node)
+
+    def _attribute(self, node: ast.Attribute) -> Tokens:
+        owner = self._value(node.value)
+        if node.attr in flow.METADATA:
+            return _NONE
+        if syntax.viewed(node):
+            return owner
+        # A field of a result that was made here, such as `.values`, goes where that goes.
+        made_here = {t for t in owner if isinstance(t.origin, ast.Call | _DISPLAYS)}
+        if owner and made_here == owner:
+            return owner
+        self.outer.add(node)
+        return frozenset({Token(node), *made_here})
+
+    def _comprehension(self, node: flow.Comprehension) -> Tokens:
+        before = self.state.variables
+        for loop in node.generators:
+            self._assign(loop.target, self._value(loop.iter))
+            for condition in loop.ifs:
+                self._value(condition)
+        items = self._value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        variables = dict(self.state.variables)
+        for name in (name for loop in node.generators for name in syntax.target_names(loop)):
+            variables[name] = before.get(name, _NONE)
+        self.state = State(variables, self.state.escaped)
+        return items
+
+    def _call(self, node: ast.Call) -> Tokens:
+        receiver = _NONE
+        if isinstance(node.func, ast.Attribute):
+            receiver = self._value(node.func.value)
+        else:
+            self._value(node.func)
+        arguments = _NONE
+        for each in (*node.args, *(keyword.value for keyword in node.keywords)):
+            arguments |= self._value(each)
+        self._note_state(node)
+
+        owner = syntax.receiver(node)
+        if owner and syntax.called(node) in syntax.GROWING and self._is_container(receiver, owner):
+            self._add_items(receiver, arguments)
+            return _NONE
+        does = self._handlings.get(node) or handling.by_spelling(node)
+        if does.is_method:
+            arguments = receiver
+        elif does == handling.UNKNOWN and owner:
+            arguments |= receiver
+        result = frozenset({Token(node)})
+        if does.keeps_argument:
+            self._escape(arguments)
+        if does.keeps_result:
+            self._escape(result)
+        if out := syntax.keyword_of(node, "out"):
+            result |= self.values[out.value]
+        return result | arguments if does.returns_argument else result
+
+
+def _aged(state: State, inside: set[ast.AST]) -> State:
+    """At the end of an iteration, so that the next one's values are told from this one's."""
+
+    def age(tokens: Tokens) -> Tokens:
+        return frozenset(Token(t.origin, True) if t.origin in inside else t for t in tokens)
+
+    variables = {name: age(tokens) for name, tokens in state.variables.items()}
+    return State(variables, age(state.escaped))

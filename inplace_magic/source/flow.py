@@ -1,0 +1,333 @@
+"""What a statement reads, binds and changes, which binding reaches a read, and who reads next.
+
+Every question about the data flow in the source is asked here, or of `aliasing.py`. A variable is
+a name or a chain of attributes, such as `self.fake`, and an item counts as its owner. Each answer
+errs towards "somebody else may see this tensor".
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from inplace_magic.source import syntax
+from inplace_magic.source.bindings import Scope
+from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
+from inplace_magic.source.syntax import Point, contains, end, start
+
+Definition = syntax.Function | ast.ClassDef
+
+Loop = ast.For | ast.AsyncFor | ast.While
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
+
+
+def dotted(node: ast.AST) -> AccessPath | None:
+    """The variable that this very expression is."""
+    path = AccessPath.of(node)
+    if path is None or any(part.is_item for part in path.lineage):
+        return None
+    return path
+
+
+def owner_of(node: ast.expr) -> AccessPath | None:
+    """The variable that an item, a view or an attribute of one belongs to."""
+    node = syntax.chain(node)[-1]
+    while dotted(node) is None and isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return dotted(node)
+
+
+def receiver_of(call: ast.AST) -> AccessPath | None:
+    """The variable whose method it calls."""
+    owner = syntax.receiver(call)
+    return None if owner is None else dotted(owner)
+
+
+def any_within(variables: Iterable[AccessPath], owners: Iterable[str]) -> bool:
+    """Whether any of them is one of the owners, or a part of one."""
+    owners = set(owners)
+    return any(not owners.isdisjoint(variable.lineage) for variable in variables)
+
+
+def reads(node: ast.AST) -> set[AccessPath]:
+    """The variables from outside that it reads. `x += y` reads `x`."""
+    if isinstance(node, ast.Name | ast.Attribute) and (variable := dotted(node)):
+        return {variable} if isinstance(node.ctx, ast.Load) else set()
+    found = set()
+    for child in ast.iter_child_nodes(node):
+        found |= reads(child)
+    if isinstance(node, ast.AugAssign) and (variable := dotted(node.target)):
+        found.add(variable)
+    own, outside = set(syntax.parameters(node)), set()
+    if isinstance(node, Comprehension):
+        own = {name for loop in node.generators for name in syntax.target_names(loop)}
+        outside = reads(node.generators[0].iter)
+    return outside | {variable for variable in found if variable.root not in own}
+
+
+def read_before_bound(statements: Iterable[ast.stmt]) -> set[AccessPath]:
+    """What these statements take from the code before them. A branch counts as taken."""
+    found: set[AccessPath] = set()
+    bound: set[AccessPath] = set()
+    for header in map(header_of, statements):
+        owners = filter(None, (variable.owner for variable in binds(header)))
+        found.update(path for path in (*reads(header), *owners) if not any_within([path], bound))
+        bound |= binds(header)
+    return found
+
+
+def binds(node: ast.AST) -> set[AccessPath]:
+    """The variables that it gives a new value, in its own scope."""
+    if isinstance(node, Definition):
+        return {AccessPath(node.name)}
+    if isinstance(node, Comprehension | ast.Lambda):
+        return set()
+    if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+        return set(filter(None, [dotted(node)]))
+    found = set()
+    for child in ast.iter_child_nodes(node):
+        found |= binds(child)
+    return found
+
+
+def mutates(node: ast.AST) -> set[AccessPath]:
+    """The variables whose tensor or container it visibly changes in place."""
+    return set(_mutated_by(node))
+
+
+@functools.lru_cache(maxsize=4096)
+def _mutated_by(tree: ast.AST) -> frozenset[AccessPath]:
+    written = []
+    dropped = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        name, owner = syntax.called(node), syntax.receiver(node)
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            written.append(node.value)
+        elif owner and name in syntax.GROWING | syntax.SHRINKING:
+            if name != "add" or node in dropped:  # nobody drops the result of a tensor's `add`
+                written.append(owner)
+        elif name != "requires_grad_":
+            written += syntax.written_by(node)
+    return frozenset(filter(None, map(owner_of, written)))
+
+
+def changes(node: ast.AST) -> set[AccessPath]:
+    return binds(node) | mutates(node)
+
+
+def header_of(statement: ast.stmt) -> ast.AST:
+    """A statement without the blocks that it holds."""
+    if syntax.is_simple(statement) or isinstance(statement, Definition):
+        return statement
+    parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
+    for item in getattr(statement, "items", ()):
+        parts += filter(None, (item.context_expr, item.optional_vars))
+    return ast.Tuple(parts, ast.Load())
+
+
+def statements_in(owner: ast.AST) -> Iterator[ast.stmt]:
+    """Those in its blocks, at any depth and in order, but not those of an inner definition."""
+    for child in ast.iter_child_nodes(owner):
+        if isinstance(child, ast.stmt):
+            yield child
+        if not isinstance(child, Definition | ast.expr):
+            yield from statements_in(child)
+
+
+def calls_in(node: ast.AST) -> list[ast.Call]:
+    """In the order in which they end."""
+    return sorted((each for each in ast.walk(node) if isinstance(each, ast.Call)), key=syntax.end)
+
+
+def attributes_read(node: ast.AST) -> set[str]:
+    """The last parts of the attributes that it reads, whoever owns them."""
+    attributes = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
+    updated = {each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign)}
+    return {each.attr for each in attributes if isinstance(each.ctx, ast.Load) or each in updated}
+
+
+def reads_a_gradient(node: ast.AST) -> bool:
+    """Whether it reads a tensor's `.grad`. `torch.autograd.grad(…)` is no such read."""
+    callees = {call.func for call in calls_in(node)}
+    for each in ast.walk(node):
+        is_grad = isinstance(each, ast.Attribute) and each.attr == "grad"
+        if is_grad and each not in callees and isinstance(getattr(each, "ctx", None), ast.Load):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A stretch of a document's text, both ends included."""
+
+    first: Point
+    last: Point
+
+    def __contains__(self, node: ast.AST) -> bool:
+        return self.first <= start(node) <= self.last
+
+
+def loops_around(document: Document, node: ast.AST) -> list[ast.AST]:
+    """Innermost first, within its function."""
+    found: list[ast.AST] = []
+    for each in document.ancestors(node):
+        if isinstance(each, Scope) and each is not node:
+            break
+        if isinstance(each, Loop | Comprehension):
+            found.append(each)
+    return found
+
+
+def block_of(document: Document, statement: ast.AST) -> list[ast.stmt]:
+    parent = document.parents.get(statement)
+    for name in ("body", "orelse", "finalbody"):
+        block = getattr(parent, name, None)
+        if isinstance(block, list) and statement in block:
+            return block
+    return []
+
+
+def earlier(document: Document, node: ast.AST) -> Iterator[ast.stmt]:
+    """The statements that run before this node whenever it runs, nearest first."""
+    for around in document.ancestors(node):
+        if isinstance(around, Scope) and around is not node:
+            return
+        if isinstance(around, ast.For) and not contains(around.iter, node) and around is not node:
+            yield around
+        if isinstance(around, ast.stmt):
+            block = block_of(document, around)
+            if block:
+                yield from reversed(block[: block.index(around)])
+
+
+def birth(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
+    """The last binding that is sure to precede `node` and owes nothing to the former value."""
+    for statement in earlier(document, node):
+        if isinstance(statement, ast.For) and not contains(statement, node):
+            continue  # it may not have run at all
+        if not syntax.binds(statement, name):
+            continue
+        value = syntax.value_of(statement, name)
+        if value is not None and not document.index.uses(value, name):
+            return statement
+    return None
+
+
+def lifetime(document: Document, node: ast.AST, name: str) -> Stretch:
+    """The text that can run between the variable's birth and `node`."""
+    born = birth(document, node, name)
+    last: ast.AST = document.index.statement_of(node)
+    for loop in loops_around(document, node):
+        if born is None or not contains(loop, born):
+            last = loop
+    if born is None:
+        return Stretch((0, 0), end(last))
+    return Stretch(start(born), end(last))
+
+
+def live_bindings(document: Document, node: ast.AST, name: str) -> list[ast.AST]:
+    """The bindings that can have given the variable what it holds at `node`."""
+    alive = lifetime(document, node, name)
+    every = document.index.bindings(document.index.scope_of(node), name)
+    # A `with` item or a comprehension's `for` has no position, so it always counts.
+    return [each for each in every if each in alive or start(each) == (0, 0)]
+
+
+def later_reads(document: Document, node: ast.AST, name: str) -> list[ast.expr]:
+    """Reads that can get what the variable holds as `node` ends."""
+    index = document.index
+    scope, statement = index.scope_of(node), index.statement_of(node)
+    rebound = isinstance(statement, ast.Assign) and syntax.binds(statement, name)
+    born = birth(document, node, name)
+    found = []
+    for use in index.uses(scope, name):
+        if not _reads_values(document, use):
+            continue
+        inner = index.scope_of(use)
+        if inner is not scope:
+            if not index.is_own(inner, name):
+                found.append(use)
+            continue
+        beside = contains(statement, use) and not contains(node, use)
+        if beside or (not rebound and _can_follow(document, node, use, born, name)):
+            found.append(use)
+    return found
+
+
+def reads_global(document: Document, name: str) -> bool:
+    """Whether this document can read a global that another one has set."""
+    if name not in document.source.text or document.tree is None:
+        return False
+    for use in document.index.uses(document.tree, name):
+        scope = document.index.scope_of(use)
+        if isinstance(scope, ast.Module):
+            if birth(document, use, name) is None:
+                return True
+        elif not document.index.is_own(scope, name):
+            return True
+    return False
+
+
+def _reads_values(document: Document, use: ast.expr) -> bool:
+    parent = document.parents[use]
+    is_metadata = isinstance(parent, ast.Attribute) and parent.attr in METADATA
+    return not is_metadata and syntax.called(parent) != "len"
+
+
+def _can_follow(
+    document: Document, node: ast.AST, use: ast.expr, born: ast.stmt | None, name: str
+) -> bool:
+    if start(use) >= end(node):
+        renewed = birth(document, use, name)
+        return renewed is None or start(renewed) < end(node)
+    for loop in loops_around(document, node):
+        is_header = isinstance(loop, ast.For) and contains(loop.iter, use)
+        renewed_first = born and contains(loop, born) and start(born) < start(use)
+        if contains(loop, use) and not is_header and not renewed_first:
+            return True
+    return False
+
+
+def handed_to(document: Document, use: ast.expr) -> list[str] | None:
+    """The plain names that this use hands the tensor to. None if it goes out of sight."""
+    node: ast.AST = use
+    for parent in list(document.ancestors(use))[1:]:
+        if isinstance(parent, ast.Attribute) and parent.attr in syntax.FOLLOW_WRITES:
+            return None
+        is_iterated = syntax.called(parent) in ("zip", "enumerate", "reversed")
+        if is_iterated or _hands_on(document, parent, node, use):
+            node = parent
+            continue
+        if isinstance(parent, ast.Yield | ast.Dict | ast.Set | ast.Lambda | Comprehension):
+            return None
+        if syntax.called(parent) in syntax.HOLDING:
+            return None
+        targets = syntax.targets_of(parent)
+        if any(contains(target, use) for target in targets):
+            return []
+        if not all(isinstance(target, ast.Name) for target in targets):
+            return None
+        return syntax.target_names(parent)
+    return []
+
+
+def _hands_on(document: Document, parent: ast.AST, child: ast.AST, use: ast.expr) -> bool:
+    if isinstance(parent, ast.Tuple | ast.List | ast.IfExp | ast.BoolOp | ast.keyword):
+        return True
+    call = document.parents.get(parent)
+    if isinstance(parent, ast.Attribute) and isinstance(call, ast.Call) and call.func is parent:
+        return syntax.shared_with(call) is child
+    if isinstance(parent, ast.Call) and parent.func is child:
+        return child is not use
+    return isinstance(parent, ast.expr) and syntax.shared_with(parent) is child
+
+
+def is_carried(document: Document, loop: ast.AST, use: ast.expr, name: str) -> bool:
+    """Whether this read can get what an earlier iteration of the loop has left in the variable."""
+    born = birth(document, use, name)
+    return contains(loop, use) and (born is None or not contains(loop, born))
