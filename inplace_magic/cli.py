@@ -17,8 +17,7 @@ from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
 from inplace_magic.report import Report
 from inplace_magic.run import script, terminal, termination
 from inplace_magic.run.files import ReportFiles, add_file_flags, read_baseline
-from inplace_magic.run.patch import print_patch
-from inplace_magic.run.program import Program
+from inplace_magic.run.patch import Overlay, print_patch
 from inplace_magic.run.script import Command
 from inplace_magic.run.spawned import ChildChecks, ChildReports
 from inplace_magic.run.terminal import Announcer
@@ -66,13 +65,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = Command(target[0], tuple(target[1:]))
         if flags.verify:
             return _verify(command, flags, files)
-        return _check(command.open(), flags, files)
+        return _check(command, flags, files)
     except BadFile as error:
         terminal.say(str(error))
         return WRONG_CALL
 
 
-def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> int:
+def _check(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
+    target = command.open()
     announcer, folder, process = Announcer(), Path.cwd(), os.getpid()
     options = Options.from_flags(flags)
     watcher = Watcher(
@@ -99,7 +99,12 @@ def _check(target: Program, flags: argparse.Namespace, files: ReportFiles) -> in
         if flags.diff:
             with terminal.never_fatal("make the patch"):
                 to_patch = ending.children.first_with_error(report)
-                print_patch(to_patch, target.edit_cells, folder, structural=flags.structural)
+                print_patch(
+                    to_patch,
+                    Overlay(folder / command.name, target.cells),
+                    folder,
+                    structural=flags.structural,
+                )
         return ending
 
     with (
@@ -138,7 +143,7 @@ def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> 
 
     if obstacle := program.obstacle_to(command):
         program.say_cannot_verify(obstacle)
-        return _check(command.open(), flags, files)
+        return _check(command, flags, files)
     options = Options.from_flags(flags)
     with Workspace.made(flags.allow_effects, OwnRun(os.getcwd(), time.time())) as workspace:
         verification = program.ProgramVerification(command, options, workspace)

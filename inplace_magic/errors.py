@@ -10,6 +10,10 @@ class BadFile(Exception):
     """A file cannot be read or written. The message is one line, with its name and the cause."""
 
 
+class Unpatchable(Exception):
+    """Why some edits cannot be made in the files as they are now."""
+
+
 class UnsupportedTorch(RuntimeError):
     """The installed torch lacks some private API that a check relies on."""
 

@@ -30,7 +30,7 @@ from inplace_magic.run.watcher import (
 )
 from inplace_magic.source import cells
 from inplace_magic.source.cell_history import History
-from inplace_magic.source.cell_text import BEGIN, END, MAGIC, unwrap
+from inplace_magic.source.cells import BEGIN, END, MAGIC, unwrap
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 

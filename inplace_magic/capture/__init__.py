@@ -6,8 +6,7 @@ The map. Each part imports only from those below it.
     intercept/                where torch calls us: the function mode, the hooks, the engine
     monitor.py                what nested checks share, and the list of detectors
     detectors/                one for each way that a fault is found, with its own state
-    open_checks.py            hands what is found to each running check
-    fault_log.py              one check's faults, and the evidence that it owns
+    fault_log.py              the running checks, each with its faults and their evidence
     learning/                 the ledger of parameters, what cut a gradient off, and a snapshot
     evidence/                 lines, names, holders and the graph: worked out only after a fault
     saved/                    records of saved tensors, their copies, and the write log
@@ -41,7 +40,7 @@ The glossary.
 """
 
 from inplace_magic.capture.check import Check, is_checking, leaves_behind, named_tensors, trace_of
-from inplace_magic.capture.evidence.variables import SHELL_NAMES
+from inplace_magic.capture.evidence.names import SHELL_NAMES
 from inplace_magic.capture.saved.values import memory_of
 from inplace_magic.capture.torch_api.distributed import rank_observed, spawned_through
 from inplace_magic.capture.torch_api.messages import is_autograd_error

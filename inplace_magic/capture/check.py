@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture import safety
-from inplace_magic.capture.calls import graph, stack
+from inplace_magic.capture.calls import graph, sites
 from inplace_magic.capture.calls.graph import Journal
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder
-from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
+from inplace_magic.capture.evidence.names import Names, Namespace, visible_namespaces
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
 from inplace_magic.capture.intercept import listening, packing
 from inplace_magic.capture.intercept.mode import Mode
@@ -132,7 +131,7 @@ def _shut_down(monitor: Monitor) -> None:
         monitor.step_hook.remove()
     for hook in monitor.registration_hooks:
         hook.remove()
-    stack.remove_all()
+    sites.remove_all()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
     monitor.follower.close()

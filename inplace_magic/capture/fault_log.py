@@ -1,27 +1,28 @@
-"""What one check owns: its faults, from the moment that they are met, and the evidence for them."""
+"""The faults of each running check, from the moment that they are met, and their evidence."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
 import os
+import sys
 import textwrap
 import threading
+import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
 from inplace_magic.capture.calls.graph import NodeCalls
-from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder, EngineRun
 from inplace_magic.capture.calls.sites import Call, Instruction, tick
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder, has_spoiled_tensor
-from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.variables import Namespace, visible_namespaces
+from inplace_magic.capture.evidence.names import Names, Namespace, visible_namespaces
 from inplace_magic.capture.evidence.write_contexts import WriteContexts
 from inplace_magic.capture.learning import snapshot
 from inplace_magic.capture.learning.ledger import Ledger
@@ -39,6 +40,9 @@ MAX_FAULTS = 200  # distinct ones, by their lines
 MAX_GRAPHS = 8
 MAX_UNEXPLAINED = 3
 MAX_QUOTED = 120  # characters of an error
+
+# When each check began that the running task has started, or that it was started under.
+_around: ContextVar[frozenset[int]] = ContextVar("inplace_magic_checks", default=frozenset())
 
 
 class IncidentKey(NamedTuple):
@@ -58,6 +62,7 @@ class Incident(abc.ABC):
     severity: Severity = "error"
     saver: Saver = field(default_factory=Saver)
     backward: Call | None = None  # the one that met it. For a latent one, the one that would have
+    error_size: float | None = None  # of a gradient that is silently wrong, if it was measured
 
     @property
     @abc.abstractmethod
@@ -67,10 +72,6 @@ class Incident(abc.ABC):
     @abc.abstractmethod
     def to_fault(self, evidence: Evidence) -> Fault:
         """Work out the plain data for the trace. This is asked once for each `key`."""
-
-    def added_to(self, fault: Fault) -> Fault:
-        """The fault of an earlier incident with the same `key`, with what this one adds."""
-        return fault
 
     def also_broken(self, behind: NodeCalls) -> set[Node]:
         """The other nodes in its backward's graph that have the same fault, if it can tell."""
@@ -183,7 +184,8 @@ class FaultLog:
                 evidence = evidence or self._gather_evidence(roots)
                 self._entries[key] = fresh[key] = _Entry(incident.to_fault(evidence))
             entry, occasion = self._entries[key], (key, incident.occasion)
-            entry.fault = incident.added_to(entry.fault)
+            if (incident.error_size or 0) > (entry.fault.error_size or 0):
+                entry.fault = dataclasses.replace(entry.fault, error_size=incident.error_size)
             entry.count += 1
             entry.runs += occasion not in occasions
             occasions.add(occasion)
@@ -298,3 +300,104 @@ def _rank() -> int | None:
     if rank.isdigit() and "WORLD_SIZE" in os.environ:
         return int(rank)
     return None
+
+
+class OpenChecks:
+    """The fault logs of nested checks, and the options that they ask for together."""
+
+    def __init__(self, backwards: BackwardLog) -> None:
+        self.logs: list[FaultLog] = []  # outermost first
+        self.options = Options()
+        self.tasks = TaskChecks()
+        self._backwards = backwards
+        self._waiting: list[Incident] = []
+        self._copied_bytes = 0
+        self._counted: set[int] = set()
+
+    def set_logs(self, logs: list[FaultLog]) -> None:
+        self.logs = logs
+        self.tasks.keep_only(logs)
+        self.options = Options(
+            deep=any(log.trace.options.deep for log in logs),
+            keep_going=any(log.trace.options.keep_going for log in logs),
+        )
+        if not logs:
+            self._waiting = []
+
+    def concerned(self) -> list[FaultLog]:
+        """The checks that the running code is under."""
+        running = self._backwards.running
+        others = self.tasks.of_other_tasks() if running is None else running.hidden_from
+        return [log for log in self.logs if log.began not in others]
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the running code is under --keep-going."""
+        return any(log.trace.options.keep_going for log in self.concerned())
+
+    def report(self, incident: Incident, roots: Sequence[Node | None] = ()) -> None:
+        """Inside a backward it waits, since the user's frames may be on another thread."""
+        running = self._backwards.running
+        if running is None:
+            for log in self.concerned():
+                log.add([incident], roots)
+        else:
+            incident.backward = running.call
+            self._waiting.append(incident)
+
+    def hand_out_waiting(self, ended: EngineRun) -> None:
+        """Once the outermost backward has ended."""
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            for log in self.concerned():
+                log.add(waiting, ended.roots, ended)
+
+    def note(self, text: str) -> None:
+        for log in self.logs:
+            log.note(text)
+
+    def note_unexplained(self, message: str) -> None:
+        for log in self.concerned():
+            log.note_unexplained(message)
+
+    def count_copy(self, copy: object, size: int) -> None:
+        """Count memory that --keep-going takes, once, and for as long as the copy lives."""
+        if id(copy) in self._counted:
+            return
+        self._counted.add(id(copy))
+        self._copied_bytes += size
+        weakref.finalize(copy, self._uncount_copy, id(copy), size).atexit = False
+        for log in self.logs:
+            log.trace.copied_bytes = max(log.trace.copied_bytes, self._copied_bytes)
+
+    def _uncount_copy(self, identity: int, size: int) -> None:
+        self._counted.discard(identity)
+        self._copied_bytes -= size
+
+
+class TaskChecks:
+    """Knows which of one thread's checks were started in a task."""
+
+    def __init__(self) -> None:
+        self._in_tasks: set[int] = set()
+
+    def enter(self, log: FaultLog) -> None:
+        if _is_in_a_task():
+            self._in_tasks.add(log.began)
+            _around.set(_around.get() & self._in_tasks | {log.began})
+
+    def keep_only(self, logs: list[FaultLog]) -> None:
+        self._in_tasks &= {log.began for log in logs}
+
+    def of_other_tasks(self) -> frozenset[int]:
+        """The checks that the running code is no part of. Code under none is a part of all."""
+        own = _around.get() & self._in_tasks
+        return frozenset(self._in_tasks - own if own else ())
+
+
+def _is_in_a_task() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return asyncio is not None and asyncio.current_task() is not None
+    except RuntimeError:  # no loop is running
+        return False

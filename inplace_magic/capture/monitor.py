@@ -12,27 +12,23 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from inplace_magic.capture.calls.backwards import BackwardLog
-from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder
 from inplace_magic.capture.calls.sites import tick
 from inplace_magic.capture.detectors.base import Detector, Services
-from inplace_magic.capture.detectors.changed_reads import ChangedReads
-from inplace_magic.capture.detectors.changed_values import ChangedValues
+from inplace_magic.capture.detectors.changed_values import ChangedReads, ChangedValues
 from inplace_magic.capture.detectors.distributed import Collectives, DroppedHooks
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
 from inplace_magic.capture.detectors.missing_gradient import MissingGradient
+from inplace_magic.capture.detectors.old_history import StaleCasts, UnmarkedWrites
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
 from inplace_magic.capture.detectors.refused_write import RefusedWrite
 from inplace_magic.capture.detectors.shared_gradients import SharedGradients
-from inplace_magic.capture.detectors.stale_casts import StaleCasts
 from inplace_magic.capture.detectors.stale_version import StaleVersion
-from inplace_magic.capture.detectors.unmarked_writes import UnmarkedWrites
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
-from inplace_magic.capture.evidence.variables import Namespace, own_namespaces
-from inplace_magic.capture.fault_log import FaultLog
+from inplace_magic.capture.evidence.names import Namespace, own_namespaces
+from inplace_magic.capture.fault_log import FaultLog, OpenChecks
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.ledger import Ledger
-from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import inside

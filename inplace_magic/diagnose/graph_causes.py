@@ -26,13 +26,9 @@ class CarriedState(TypedCause):
     carrier: str | None
     backward: TorchCall
     retained: bool  # the earlier backward had `retain_graph=True`
-    in_loop: bool  # False where the iterations are written out, or are calls of one function
     reuse: Reuse | None = None
     variables: tuple[StateVariable, ...] = ()  # all that carry it, in the frame of the loop
     starved: str | None = None  # what would stop learning if it were merely detached
-
-    def starving(self, names: str) -> CarriedState:
-        return dataclasses.replace(self, starved=names)
 
     def reported(self) -> Cause:
         text = (
@@ -80,7 +76,6 @@ class ComputedOnce(TypedCause):
     """A result from before a loop is used by each iteration's backward. It is no state."""
 
     carrier: str | None
-    made_at: TorchCall | None
     retained: bool
     reuse: Reuse | None = None
 
@@ -159,7 +154,6 @@ class SharedGraph(TypedCause):
     """Two backwards share a part of one forward, and the first has freed it."""
 
     carrier: str | None
-    made_at: TorchCall | None
 
     def advice(self) -> str:
         return (
@@ -209,8 +203,8 @@ def repeated_backward(
     fork = frames.parting(earlier, needed)
     if needed.loops and (fork is None or earlier.differing_iterations(needed)):
         if made is not None and not made.loops & needed.loops:
-            return ComputedOnce(carrier, made, retained)
-        return CarriedState(carrier, needed, retained, in_loop=True)
+            return ComputedOnce(carrier, retained)
+        return CarriedState(carrier, needed, retained)
     # No loop says that the value is made anew. Detaching one that is not would starve its maker.
     depth = fork or 0
     if (
@@ -218,7 +212,7 @@ def repeated_backward(
         or _rebound_between(earlier, needed, depth, carrier)
         or _rebound_by_callee(older, depth, carrier)
     ):
-        return CarriedState(carrier, needed, retained, in_loop=False)
+        return CarriedState(carrier, needed, retained)
     return None
 
 
@@ -282,7 +276,7 @@ def older_graph_cause(
         return cause
     if isinstance(cause, CarriedState) and earlier is not None:
         starved = graph.starved_without(graph.older_than(earlier.time))
-        return cause.starving(graph.describe(starved)) if starved else cause
+        return dataclasses.replace(cause, starved=graph.describe(starved)) if starved else cause
     return cause or _target(graph, None, carrier)
 
 
@@ -302,7 +296,7 @@ def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderG
         return target
     if repeated.is_taken_piece_by_piece() and not repeated.steps_another_optimizer_each_time():
         return StoredGraphs(carrier, repeated)
-    return ComputedOnce(carrier, made_at, retained, repeated)
+    return ComputedOnce(carrier, retained, repeated)
 
 
 def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
@@ -316,9 +310,9 @@ def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraph
         carrier = str(variables[0].name)
     if not variables and (target := _target(graph, None, carrier)):
         return target  # as from a replay buffer, which no line of the loop could detach
-    cause = CarriedState(carrier, graph.backward, retained, True, repeated, variables)
+    cause = CarriedState(carrier, graph.backward, retained, repeated, variables)
     starved = repeated.starved_by_detaching()
-    return cause.starving(graph.describe(starved)) if starved else cause
+    return dataclasses.replace(cause, starved=graph.describe(starved)) if starved else cause
 
 
 def _target(

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose.frames import shown_place
 from inplace_magic.diagnose.variables import Link
-from inplace_magic.report import Label, Moment, StackEntry
+from inplace_magic.report import CULPRIT_ROLES, Label, Moment, StackEntry
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
-from inplace_magic.traits import CULPRIT_ROLES
 
 # The roles whose callers get a label too, with what happens inside that call.
 _INSIDE_CALLER = {"saved": "saving", "write": "write", "cut": "cut", "needed": "backward"}

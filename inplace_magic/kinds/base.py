@@ -88,9 +88,9 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     def labels(self) -> Iterator[Event | Link]:
         """The other labels, in the order in which things happened."""
 
-    @abstractmethod
     def timeline(self) -> Iterator[Event]:
-        """The tensor's history."""
+        """The tensor's history, if it has one to tell."""
+        return iter(())
 
     @abstractmethod
     def notes(self, trace: Trace) -> Iterator[str]:

@@ -26,10 +26,8 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     @classmethod
     def of(cls, fault: FreedGraph, graph: BackwardGraph | None) -> FreedGraphDiagnosis:
         older = fault.older_graph
-        made_at = (older and older.made_at) or fault.saving.call
-        reuse = graph_causes.older_graph_cause(
-            graph, fault.freed_by, fault.needed, older
-        ) or SharedGraph(graph_causes.carrier_of(older, fault.needed), made_at)
+        cause = graph_causes.older_graph_cause(graph, fault.freed_by, fault.needed, older)
+        reuse = cause or SharedGraph(graph_causes.carrier_of(older, fault.needed))
         return cls(
             fault=fault,
             variables=Variables(reuse.carrier),

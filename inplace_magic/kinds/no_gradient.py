@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, assert_never
 
-from inplace_magic.diagnose import flows
+from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted
@@ -56,7 +56,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
 
     @classmethod
     def of(cls, fault: NoGradient) -> NoGradientDiagnosis:
-        modules = flows.modules_of(fault.names.values(), fault.others)
+        modules = wording.modules_of(fault.names.values(), fault.others)
         return cls(
             fault=fault,
             variables=Variables(modules[0] if len(modules) == 1 else None),
@@ -70,8 +70,8 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         fault = self.fault
         if not fault.names:
             return ""
-        modules = flows.modules_of(fault.names.values(), fault.others)
-        return flows.in_words(modules, len(fault.parameters) - len(fault.names))
+        modules = wording.modules_of(fault.names.values(), fault.others)
+        return wording.in_words(modules, len(fault.parameters) - len(fault.names))
 
     def headline(self) -> str:
         headline = self._observation()
@@ -140,9 +140,6 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
 
     def _misses(self) -> str:
         return f"this backward does not reach {quoted(self.variables.name, 'them')}"
-
-    def timeline(self) -> Iterator[Event]:
-        return iter(())
 
     def notes(self, trace: Trace) -> Iterator[str]:
         fault = self.fault

@@ -73,9 +73,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             saved_by=fault.saving.call,
             true_gradient=fault.true_gradient,
             graph=graph,
-            carrier=older_cause.carrier
-            if older_cause
-            else graph_causes.carrier_of(older, fault.needed),
+            carrier=older_cause.carrier if older_cause else None,
         )
 
     def reason(self) -> str:
@@ -101,8 +99,9 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         return None
 
     def _ending_labels(self, needed: str) -> Iterator[Event]:
-        if self.fault.older_graph:
-            yield joining_label(self.fault.older_graph, self.carrier)
+        if older := self.fault.older_graph:
+            carrier = self.carrier or graph_causes.carrier_of(older, self.fault.needed)
+            yield joining_label(older, carrier)
         if self.fault.severity == "error":
             yield Event("needed", self.fault.needed, needed)
 

@@ -148,10 +148,6 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         # A hook, or a checkpoint's recomputation, can write while a backward runs.
         yield Event("needed", self.fault.needed, "the write happens during this backward")
 
-    def timeline(self) -> Iterator[Event]:
-        """A refused write leaves the tensor as it was, so there is no history to tell."""
-        return iter(())
-
     def _maker(self) -> str:
         """What made the view."""
         return "one op"

@@ -1,8 +1,4 @@
-"""A write misleads backward although no op saved the tensor, and PyTorch does not notice.
-
-A clone of the saved tensor is never offered: it would end the finding, and leave the collective
-out of the gradient.
-"""
+"""A write misleads backward although no op saved the tensor, and PyTorch does not notice."""
 
 from __future__ import annotations
 
@@ -168,10 +164,6 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         yield Event("also", fault.misled, self._filled(sentences.at_misled))
         yield Event("needed", fault.needed, self._filled(sentences.at_backward))
 
-    def timeline(self) -> Iterator[Event]:
-        """No version was saved, so there is no history to tell."""
-        return iter(())
-
     def notes(self, trace: Trace) -> Iterator[str]:
         return wording.missing_source(self.culprits)
 
@@ -211,6 +203,9 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
 
 
 def choices_for_collective(collective: TorchCall) -> list[Choice]:
+    """Only the author knows what was meant. A clone of the saved tensor is never offered: it would
+    end the finding, and leave the collective out of the gradient.
+    """
     explanation = (
         "It returns a new tensor. Backward then communicates too, so every rank must run it, and "
         "each gets the gradient of the sum of all ranks' losses, as data parallelism needs. If the "

@@ -9,7 +9,6 @@ import os
 import re
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from inplace_magic.report import Edit, Fix, Report
@@ -18,14 +17,6 @@ from inplace_magic.source.lookup import split_lines
 MOST_CONTEXT = 3  # unchanged lines between two edits that are shown, to keep them in one hunk
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-
-
-class FileChange(NamedTuple):
-    """A file's bytes before and after its edits."""
-
-    path: Path
-    before: bytes
-    after: bytes | None  # None if it cannot be edited
 
 
 class DiffLine(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from inplace_magic.diagnose import flows
+from inplace_magic.diagnose import wording
 from inplace_magic.kinds.no_gradient import LostGradient
 from inplace_magic.quantities import in_backticks
 from inplace_magic.report import BackwardLine, Finding, Report, Source
@@ -117,7 +117,7 @@ def _is_lost(finding: Finding) -> bool:
 
 
 def _by_module(some: Collection[str], every: Collection[str]) -> str:
-    return flows.in_words(flows.modules_of(some, set(every) - set(some)))
+    return wording.in_words(wording.modules_of(some, set(every) - set(some)))
 
 
 def _named(backward: BackwardLine) -> frozenset[str]:

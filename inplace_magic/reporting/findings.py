@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import flows, wording
-from inplace_magic.diagnose.flows import SourceLine
+from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.frames import pass_place, shown_place
 from inplace_magic.diagnose.labels import Event, Labeller
 from inplace_magic.diagnose.variables import Link
-from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.diagnose.wording import SourceLine, op_name, quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
@@ -23,7 +22,6 @@ from inplace_magic.trace import (
     SavedMutated,
     SilentWrite,
     Trace,
-    UnsavedWrite,
 )
 
 MAX_SAVED_LABELS = 4
@@ -67,7 +65,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
             warnings.append(finding)
         else:
             findings.append(finding)
-    line_flows = flows.by_line(trace.flows, trace.documents)
+    line_flows = wording.by_line(trace.flows, trace.documents)
     return Report(
         sources={key: document.source for key, document in trace.documents.items()},
         findings=tuple(findings),
@@ -107,14 +105,9 @@ def _finding(group: Group, trace: Trace) -> Finding:
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
         true_gradient=all(each.true_gradient for each in met),
-        loop=loop.order_of(group, trace),
-        gradient_error=_error_size(lead),
+        loop=loop.order_of(group, trace) if trace.snapshots else (),
+        gradient_error=lead.fault.error_size,
     )
-
-
-def _error_size(diagnosis: AnyDiagnosis) -> float | None:
-    fault = diagnosis.fault
-    return fault.error_size if isinstance(fault, SilentWrite | UnsavedWrite) else None
 
 
 def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
@@ -252,8 +245,7 @@ def _story(diagnosis: AnyDiagnosis) -> tuple[object, ...]:
 
 def _claim_to_lead(diagnosis: AnyDiagnosis) -> tuple[bool, int, float]:
     fault = diagnosis.fault
-    size = fault.error_size if isinstance(fault, SilentWrite) else None
-    return fault.severity != "error", -len(diagnosis.culprits), -(size or 0)
+    return fault.severity != "error", -len(diagnosis.culprits), -(fault.error_size or 0)
 
 
 def _steps_folded(groups: Sequence[Group]) -> list[Group]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from inplace_magic.diagnose import flows
+from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.frames import is_same, loss_of, pass_place, shown_place
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import listed
@@ -101,7 +101,7 @@ class _Order:
         used |= {number for number, name in self._snapshot.flows.names.items() if name in spoiled}
         if not used:
             return "saves tensors for backward"
-        return f"uses {flows.by_module(self._snapshot.flows, used)}"
+        return f"uses {wording.by_module(self._snapshot.flows, used)}"
 
     def _joins(self) -> Iterator[_Row]:
         fault = self._met[0].fault
@@ -127,13 +127,13 @@ class _Order:
             return f"{_loss(place)} is differentiated, and no `.grad` changes"
         if flow is None or not flow.reaches:
             return f"{_loss(place)} is differentiated"
-        return f"{_loss(place)} reaches {flows.by_module(self._snapshot.flows, flow.reaches)}"
+        return f"{_loss(place)} reaches {wording.by_module(self._snapshot.flows, flow.reaches)}"
 
     def _step_text(self, call: TorchCall, place: Place) -> str:
         flow = self._snapshot.flows.of_step(call.site)
         if flow is None or not flow.updates:
             return "an optimizer steps"
-        text = f"updates {flows.by_module(self._snapshot.flows, flow.updates)}"
+        text = f"updates {wording.by_module(self._snapshot.flows, flow.updates)}"
         sources = [each for each in map(self._place_of_backward, flow.uses) if each]
         if sources:
             text += f", from {_lines(sources, place)}"
@@ -168,7 +168,7 @@ class _Order:
         text = f"{_loss(place)} needs {stale}"
         reached = {number for op in self._snapshot.ops for number in op.parameters}
         if reached and not _is_grad(self._needed):
-            text += f", and leads to {flows.by_module(self._snapshot.flows, reached)}"
+            text += f", and leads to {wording.by_module(self._snapshot.flows, reached)}"
         return _Row("needed", place, text, self._needed.time)
 
 
@@ -186,7 +186,7 @@ def _collapsed(rows: list[_Row]) -> list[_Row]:
 
 
 def _moment(row: _Row, documents: dict[str, Document]) -> Moment:
-    source, line = flows.cite(row.place, documents) or (None, None)
+    source, line = wording.cite(row.place, documents) or (None, None)
     return Moment(row.role, row.text, source=source, line=line)
 
 

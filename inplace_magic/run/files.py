@@ -27,7 +27,6 @@ _PAGE_START = re.compile(rb"<!DOCTYPE html>.{,1000}<title>Autograd check</title>
 
 
 def add_file_flags(parser: argparse.ArgumentParser) -> None:
-    """`--html` and `--json`: report files, never left half written, and replacing only reports."""
     parser.add_argument("--html", metavar="FILE", help="Write the report as one web page.")
     parser.add_argument("--json", metavar="FILE", help="Write the report as JSON.")
 

@@ -18,7 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from inplace_magic.errors import BadFile
-from inplace_magic.render.diff import FileChange, apply_edits
+from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Source
 from inplace_magic.run import terminal
 from inplace_magic.run.program import Failure, IsExplained
@@ -47,7 +47,7 @@ class Notebook:
     """A notebook file, with the shell that will run its code cells."""
 
     def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
-        self._name, self._content, self._arguments = name, content, arguments
+        self._name, self._arguments = name, arguments
         self._code_cells = code_cells(name, content)
         self._path = Path(name).absolute()
         self.cells: dict[str, int] = {}
@@ -83,9 +83,6 @@ class Notebook:
                 terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
                 return 1
         return 0
-
-    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
-        return notebook_changes(self._path, self._content, self.cells, edited)
 
     def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
         self.cells[f"In[{self._shell.execution_count}]"] = index
@@ -132,42 +129,21 @@ def code_cells(name: str, content: bytes) -> list[CodeCell]:
     return cells
 
 
-def notebook_changes(
-    path: Path, content: bytes, cells: Mapping[str, int], edited: list[tuple[Source, list[Edit]]]
-) -> list[FileChange]:
-    """What edits of cells do to the file. `cells` has each code cell's index, by its label."""
-    by_index = {}
-    for source, edits in edited:
-        if source.label in cells:
-            by_index[cells[source.label]] = source, edits
-    if not by_index:
-        return []
-    return [FileChange(path, content, edit_notebook(content, by_index))]
-
-
 def edit_notebook(
-    content: bytes, changes: Mapping[int, tuple[Source, Sequence[Edit]]]
+    content: bytes, index: int, source: Source, edits: Sequence[Edit]
 ) -> bytes | None:
-    """The file with code cells edited, by their index. None if it has changed, or is not UTF-8."""
+    """The file with this code cell edited. None if it has changed, or is not UTF-8."""
     try:
-        text = content.decode()
-    except UnicodeError:
+        text, data = content.decode(), json.loads(content)
+        cell = [cell for cell in _cells(data) if cell["cell_type"] == "code"][index]
+    except (ValueError, LookupError):
         return None
-    data = json.loads(content)
-    cells = [cell for cell in _cells(data) if cell["cell_type"] == "code"]
-    for index, (source, edits) in changes.items():
-        if index >= len(cells):
-            return None
-        cell = cells[index]
-        key = "input" if "input" in cell else "source"  # `input` before nbformat 4
-        old = "".join(cell.get(key, ""))
-        if old.rstrip() != source.text.rstrip():
-            return None
-        new = apply_edits(old, edits)
-        if isinstance(cell[key], str):
-            cell[key] = new
-        else:
-            cell[key] = new.splitlines(keepends=True)
+    key = "input" if "input" in cell else "source"  # `input` before nbformat 4
+    old = "".join(cell.get(key, ""))
+    if old.rstrip() != source.text.rstrip():
+        return None
+    new = apply_edits(old, edits)
+    cell[key] = new if isinstance(cell[key], str) else new.splitlines(keepends=True)
     return _dump_like(text, data).encode(errors="backslashreplace")
 
 

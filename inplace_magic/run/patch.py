@@ -5,39 +5,84 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from inplace_magic.errors import Unpatchable
 from inplace_magic.render import diff
-from inplace_magic.render.diff import FileChange
 from inplace_magic.report import Edit, Report, Source
 from inplace_magic.run.terminal import say
 
-# Only the program that ran knows which file its cells came from.
-CellEditor = Callable[[list[tuple[Source, list[Edit]]]], list[FileChange]]
+
+@dataclass(frozen=True)
+class Overlay:
+    """The edited bytes of some files, which stay as they are on disk.
+
+    A patch is made from it, and `--verify` runs the very same bytes.
+    """
+
+    program: Path
+    cells: dict[str, int]  # of a notebook: the index of each code cell that has run, by its label
+    changes: Mapping[Path, FileChange] = field(default_factory=dict)  # resolved, as git needs
+
+    @property
+    def files(self) -> dict[Path, bytes]:
+        return {path: change.after for path, change in self.changes.items()}
+
+    def with_edits(self, edits: Mapping[Source, Sequence[Edit]]) -> Overlay:
+        """The edits are of the text as this overlay has it. Raises `Unpatchable`."""
+        changes = dict(self.changes)
+        for source, own in edits.items():
+            if not source.path and source.label not in self.cells:
+                raise Unpatchable(f"the edit is to {source.label}, which is in no file")
+            path = Path(source.path or self.program).resolve()
+            try:
+                before = changes[path].before if path in changes else path.read_bytes()
+            except OSError as error:
+                raise Unpatchable(f"cannot read {path.name} again: {error.strerror}") from None
+            content = changes[path].after if path in changes else before
+            if source.path:
+                after = diff.edit_file(content, source.text, own)
+            else:
+                from inplace_magic.run.notebook import edit_notebook  # slow to import
+
+                after = edit_notebook(content, self.cells[source.label], source, own)
+            if after is None:
+                raise Unpatchable(f"{path.name} has changed, or its encoding cannot hold the fix")
+            changes[path] = FileChange(before, after)
+        return replace(self, changes=changes)
 
 
-def print_patch(report: Report, edit_cells: CellEditor, folder: Path, *, structural: bool) -> None:
+class FileChange(NamedTuple):
+    """The bytes of one file."""
+
+    before: bytes
+    after: bytes
+
+
+def edits_for_patch(report: Report, structural: bool) -> dict[Source, list[Edit]]:
+    chosen = diff.chosen_edits(report, structural=structural)
+    return {report.sources[key]: edits for key, edits in chosen.items()}
+
+
+def print_patch(report: Report, as_written: Overlay, folder: Path, *, structural: bool) -> None:
     """To standard output, with paths from `folder`, where the command was given."""
     if report.rank:
         return  # ranks share standard output, and a patch that is given twice does not apply
-    changes = []
-    edits = diff.chosen_edits(report, structural=structural)
-    for change in _changes(report, edits, edit_cells):
-        if change.after is None:
-            say(f"no patch for {change.path}: it has changed, or its encoding cannot hold the fix")
-        else:
-            changes.append(change)
-    if changes:
-        print_changes(changes, folder)
-    else:
+    edits = edits_for_patch(report, structural)
+    if not edits:
         say_why_no_patch(report, structural)
+        return
+    try:
+        print_changes(as_written.with_edits(edits).changes, folder)
+    except Unpatchable as reason:
+        say(f"no patch: {reason}")
 
 
-def print_changes(edited: Iterable[FileChange], folder: Path) -> None:
+def print_changes(changes: Mapping[Path, FileChange], folder: Path) -> None:
     """As one patch, to standard output."""
-    # git does not patch through a link.
-    changes = {path.resolve(): (before, after or b"") for path, before, after in edited}
     root = folder.resolve()
     if not all(path.is_relative_to(root) for path in changes):
         root = Path(os.path.commonpath([path.parent for path in changes]))
@@ -47,37 +92,12 @@ def print_changes(edited: Iterable[FileChange], folder: Path) -> None:
 
 
 def say_why_no_patch(report: Report, structural: bool) -> None:
-    say(f"no patch: {_why_none(report, structural)}")
-
-
-def _why_none(report: Report, structural: bool) -> str:
     if structural:
-        return "there is no edit to apply"
-    if diff.chosen_edits(report, structural=True) != diff.chosen_edits(report):
-        return "there is no local fix to apply. Add --structural for the structural one"
-    return "there is no local fix to apply"
-
-
-def _changes(
-    report: Report, chosen: dict[str, list[Edit]], edit_cells: CellEditor
-) -> Iterator[FileChange]:
-    cells = []
-    for key, edits in chosen.items():
-        source = report.sources[key]
-        if source.path:
-            path = Path(source.path)
-            before = _content(path)
-            yield FileChange(path, before, diff.edit_file(before, source.text, edits))
-        else:
-            cells.append((source, edits))
-    yield from edit_cells(cells)
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
+        say("no patch: there is no edit to apply")
+    elif diff.chosen_edits(report, structural=True) != diff.chosen_edits(report):
+        say("no patch: there is no local fix to apply. Add --structural for the structural one")
+    else:
+        say("no patch: there is no local fix to apply")
 
 
 def _to_standard_output(patch: bytes) -> None:

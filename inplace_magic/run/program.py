@@ -6,13 +6,12 @@ import ast
 import contextlib
 import errno
 import os
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Protocol
 
-from inplace_magic.render.diff import FileChange
-from inplace_magic.report import Edit, Source
 from inplace_magic.run.watcher import is_autograd_error
 from inplace_magic.source import cells, lookup
 
@@ -32,9 +31,6 @@ class Program(Protocol):
 
         The traceback of an explained error is short. Raises `KeyboardInterrupt` after Ctrl-C.
         """
-
-    def edit_cells(self, edited: list[tuple[Source, list[Edit]]]) -> list[FileChange]:
-        """What these edits of cells would do to the program's file."""
 
 
 @dataclass(frozen=True)
@@ -68,18 +64,14 @@ class Failure:
 
 def _innermost_line(error: BaseException) -> tuple[tuple[str, int] | None, str]:
     """The line, and its source's label."""
-    entry, innermost = error.__traceback__, None
-    while entry is not None:
-        if lookup.origin_of(entry.tb_frame.f_code.co_filename) == "user":
-            innermost = entry
-        entry = entry.tb_next
-    if innermost is None:
-        return None, ""
-    document = lookup.document_of(innermost.tb_frame.f_code)
-    if document is None or not innermost.tb_lineno:
-        return None, ""
-    line = document.source.text.strip(), document.typed_line(innermost.tb_lineno)
-    return line, document.source.label
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if lookup.origin_of(frame.f_code.co_filename) == "user":
+            document = lookup.document_of(frame.f_code)
+            if document is None or not number:
+                break
+            line = document.source.text.strip(), document.typed_line(number)
+            return line, document.source.label
+    return None, ""
 
 
 def run_body(shell: Any, typed: str) -> object:

@@ -64,9 +64,6 @@ class _Main(abc.ABC):
             return 1
         return 0
 
-    def edit_cells(self, edited: object) -> list[Any]:
-        return []
-
     @abc.abstractmethod
     def _load(self) -> types.CodeType:
         """Compile the program, and give the namespace its `__file__` and the like."""

@@ -23,7 +23,6 @@ _WHERE_TO_LOOK = "See `inplace_magic.last_report()`."
 
 
 def print_report(report: Report, stream: TextIO) -> None:
-    """Writes to a terminal or a pipe, which may be closed, or unable to encode the text."""
     # Rich knows the conventions: NO_COLOR, FORCE_COLOR, dumb terminals and COLUMNS.
     console = Console(file=stream, force_jupyter=False)
     color = console.color_system is not None and not console.no_color

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from inplace_magic.report import Source
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.cell_text import MAGIC
+from inplace_magic.source.cells import MAGIC
 from inplace_magic.source.flow import Definition
 from inplace_magic.source.lookup import Document
 

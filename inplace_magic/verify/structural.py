@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from inplace_magic.diagnose.flows import by_module
 from inplace_magic.diagnose.frames import shown_place
+from inplace_magic.diagnose.wording import by_module
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report
 from inplace_magic.source.lookup import Place

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from inplace_magic.diagnose.flows import by_module
+from inplace_magic.diagnose.wording import by_module
 from inplace_magic.render.text import render_text
 from inplace_magic.trace import Flows
 from tests.capture.helpers import labelled

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.inputtransformer2 import TransformerManager
 
-from inplace_magic.source.cell_text import line_map, unwrap
+from inplace_magic.source.cells import line_map, unwrap
 
 PIECES = [
     "",

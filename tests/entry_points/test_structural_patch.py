@@ -2,8 +2,9 @@
 
 import pytest
 
-from inplace_magic import cli, edits
+from inplace_magic import cli
 from inplace_magic.report import Edit, Fix
+from inplace_magic.reporting import fixes
 from tests.entry_points.helpers import BROKEN, run
 
 
@@ -16,7 +17,7 @@ def script(tmp_path, monkeypatch):
         edits = Edit(key, 4, 4, ""), Edit(key, 5, 5, "gate.sum().backward()\ngate *= 2")
         return (Fix("move it", "structural", edits=edits),)
 
-    monkeypatch.setattr(edits, "suggest", suggest)
+    monkeypatch.setattr(fixes, "suggest", suggest)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [])
     monkeypatch.syspath_prepend(tmp_path)

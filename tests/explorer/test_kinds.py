@@ -5,8 +5,7 @@ import typing
 import pytest
 
 from inplace_magic.render.payload.builder import PayloadBuilder
-from inplace_magic.report import Finding, Report
-from inplace_magic.traits import Kind
+from inplace_magic.report import Finding, Kind, Report
 
 LEADS_AND_CHIPS = {
     "saved-mutated": ("Broken backward", "gate overwritten"),

@@ -1,8 +1,4 @@
-"""Walking autograd's graph, and tagging its nodes with the calls that made them.
-
-To tag a node costs a tenth of a tiny op, and most graphs die before anybody asks about them. So
-a call of a familiar site is only written down, and its nodes are found later by their numbers.
-"""
+"""Walking autograd's graph, and tagging its nodes with the calls that made them."""
 
 from __future__ import annotations
 
@@ -170,7 +166,11 @@ def leading_to(graph: Iterable[Node], targets: set[Node]) -> set[Node]:
 
 
 class Journal:
-    """The calls since it was last cleared, and weak references to their results."""
+    """The calls since it was last cleared, and weak references to their results.
+
+    To tag a node costs a tenth of a tiny op, and most graphs die before anybody asks about them. So
+    a call of a familiar site is only written down, and its nodes are found later by their numbers.
+    """
 
     def __init__(self) -> None:
         # For each call its first node, site, loop counts and time. Flat, so as to make no object.

@@ -1,4 +1,4 @@
-"""A site is one op under one call stack. A call is one run of a site."""
+"""The running thread's frames, a site, which is one op under one stack, and a call of a site."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from inplace_magic.capture.calls import stack
 from inplace_magic.capture.calls.loops import Counts, Loop, Move, can_follow, starts_of_loops_around
-from inplace_magic.capture.calls.stack import FramePattern, outward_from
+from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
 from inplace_magic.source import lookup
+
+# A frame's code and offset, and the module that it is calling, if it is `module(x)`.
+FramePattern = tuple[CodeType, int, weakref.ref[Any] | None]
 
 LESSONS = 3  # runs of a site that must make the same nodes, before the journal takes over
 MAX_FRAMES = 150  # the innermost. Without a bound, a recursion costs the square of its depth
@@ -24,6 +27,58 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 Instruction = tuple[int, int]  # the id of a code object, and an offset in it
 
 tick = itertools.count(1).__next__  # the clock that orders calls
+
+
+def outward_from(frame: FrameType | None, boundary: CodeType | None = None) -> Iterator[FrameType]:
+    """This frame and its callers, up to and including the first that runs `boundary`."""
+    while frame is not None:
+        yield frame
+        if frame.f_code is boundary:
+            return
+        frame = frame.f_back
+
+
+def calling_frame() -> FrameType:
+    """The innermost frame that is not one of capture's."""
+    frame = sys._getframe()
+    while is_own(frame.f_code) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+class Bookmark:
+    """One for each outer stack. To a debugger that finds it, it is as good as no trace function.
+
+    A frame's callers cannot change while it runs, so an op then costs the same at any depth. A
+    frame must not be held, and its id is soon reused. `f_trace` is its one slot that dies with it.
+    """
+
+    def __init__(self, outer: Sequence[FramePattern]) -> None:
+        self.outer = outer  # innermost first. It keeps the ids in this bookmark's key in use
+
+    def __call__(self, *_: object) -> None:
+        return None
+
+    def __bool__(self) -> bool:
+        return False
+
+    def put_on(self, frame: FrameType) -> None:
+        if self.outer and not frame.f_trace and sys.gettrace() is None:
+            frame.f_trace = self
+
+
+_known: weakref.WeakValueDictionary[tuple[Any, ...], Bookmark] = weakref.WeakValueDictionary()
+
+
+def for_stack(outer: Sequence[FramePattern]) -> Bookmark:
+    key = tuple((id(code), offset, id(module)) for code, offset, module in outer)
+    return _known.setdefault(key, Bookmark(outer))
+
+
+def remove_all() -> None:
+    for frame in outward_from(calling_frame()):
+        if isinstance(frame.f_trace, Bookmark):
+            frame.f_trace = None
 
 
 class Callee(NamedTuple):
@@ -86,7 +141,7 @@ class Site:
         self.modules = list(map(Callee.of, called, [None, *called]))  # outermost first
         split = _frames_up_to_a_loop(patterns)
         self.inner = patterns[:split]  # compared for every call
-        self.bookmark = stack.for_stack(patterns[split:])  # stands for the rest
+        self.bookmark = for_stack(patterns[split:])  # stands for the rest
         return patterns
 
     def go_on_into(self, frames: list[tuple[CodeType, int]]) -> None:

@@ -5,7 +5,6 @@ An op that only reads causes no event.
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from inplace_magic.capture.calls.backwards import BackwardLog, EngineRun
-from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.fault_log import FaultLog, Incident
+from inplace_magic.capture.fault_log import FaultLog, Incident, OpenChecks
 from inplace_magic.capture.learning.follower import Follower
-from inplace_magic.capture.open_checks import OpenChecks
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.saved.write_log import LoggedWrite
@@ -28,7 +25,7 @@ from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.nodes import node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 from inplace_magic.source.lookup import Place
-from inplace_magic.trace import DroppedHook, Fault, Harm, OlderGraph, TorchCall, UnsavedWrite
+from inplace_magic.trace import DroppedHook, Harm, OlderGraph, UnsavedWrite
 
 FIRST_BACKWARDS = 8
 
@@ -184,11 +181,21 @@ class OverwrittenIncident(Incident):
     def culprits(self) -> list[Call]:
         return [write.call for write in self.writes]
 
-    def needed(self, evidence: Evidence) -> TorchCall | None:
-        # The roots of a latent fault are the user's variables, and no backward's.
-        return evidence.backward(self.backward, from_roots=self.severity == "error")
+    def facts(self, evidence: Evidence) -> dict[str, Any]:
+        """The fields that every `Overwritten` fault has."""
+        return {
+            "severity": self.severity,
+            "tensor": evidence.tensor(self.tensor),
+            "saving": evidence.saving(self.saver),
+            "writes": tuple(map(evidence.write, self.writes)),
+            # The roots of a latent fault are the user's variables, and no backward's.
+            "needed": evidence.backward(self.backward, from_roots=self.severity == "error"),
+            "older_graph": self._retained_graph(evidence),
+            "log_overflowed": self.log_overflowed,
+            "true_gradient": self.true_gradient,
+        }
 
-    def retained_graph(self, evidence: Evidence) -> OlderGraph | None:
+    def _retained_graph(self, evidence: Evidence) -> OlderGraph | None:
         """The part of the graph that an earlier run of the same backward line has retained."""
         if self.backward is None or self.severity != "error":
             return None
@@ -218,7 +225,6 @@ class UnsavedIncident(Incident):
     tensor: Tensor | None = None
     origin: Call | None = None
     misled: Call | None = None
-    error_size: float | None = None
     receiver: tuple[Place, str] | None = None
 
     @property
@@ -238,12 +244,6 @@ class UnsavedIncident(Incident):
             error_size=self.error_size,
             receiver=self.receiver,
         )
-
-    def added_to(self, fault: Fault) -> Fault:
-        assert isinstance(fault, UnsavedWrite)
-        if (self.error_size or 0) > (fault.error_size or 0):
-            return dataclasses.replace(fault, error_size=self.error_size)
-        return fault
 
 
 class Trial:

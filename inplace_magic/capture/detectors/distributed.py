@@ -1,12 +1,4 @@
-"""Finds the writes that mislead backward across ranks: a collective's, and one that FSDP2 misses.
-
-The tensor keeps the history of this rank's own values. That matters only if the program goes on to
-compute with it. A loss that is reduced for logging, and perhaps scaled, has the gradient that it
-would have had without the collective.
-
-Autograd gives a view a new history when it is written to, and the hook stays on the old one. The
-module's parameters are then not gathered, and its backward finds their memory freed.
-"""
+"""Finds the writes that mislead backward across ranks: a collective's, and one under FSDP2."""
 
 from __future__ import annotations
 
@@ -17,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
     BackwardError,
@@ -50,7 +42,12 @@ class _Written:
 
 
 class Collectives(Detector):
-    """Marks the node of a tensor that a collective wrote to, and later looks at who used it."""
+    """Marks the node of a tensor that a collective wrote to, and later looks at who used it.
+
+    The tensor keeps the history of this rank's own values. That matters only if the program goes on
+    to compute with it. A loss that is reduced for logging, and perhaps scaled, has the gradient
+    that it would have had without the collective.
+    """
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
@@ -133,7 +130,11 @@ class _Dropped:
 
 
 class DroppedHooks(Detector):
-    """Notes such writes, and blames one only if backward then fails for want of the parameters."""
+    """Notes such writes, and blames one only if backward then fails for want of the parameters.
+
+    Autograd gives a view a new history when it is written to, and the hook stays on the old one.
+    The module's parameters are then not gathered, and its backward finds their memory freed.
+    """
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)

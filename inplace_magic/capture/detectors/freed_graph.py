@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import MAX_BACKWARDS, EngineRun
+from inplace_magic.capture.calls.recorder import MAX_BACKWARDS, EngineRun
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.evidence.at_fault import Evidence

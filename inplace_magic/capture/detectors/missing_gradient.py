@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.evidence.variables import is_tensor
+from inplace_magic.capture.evidence.names import is_tensor
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning import losses
 from inplace_magic.capture.learning.follower import Loss

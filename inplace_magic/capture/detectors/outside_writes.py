@@ -16,11 +16,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from inplace_magic.capture.calls.sites import Call, Site, tick
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from, tick
 from inplace_magic.capture.detectors.base import Detector, Services
-from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.variables import is_tensor, variables_of, visible_namespaces
+from inplace_magic.capture.evidence.names import Names, is_tensor, variables_of, visible_namespaces
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.records import SavedRecord, TrackedStorage, tracked_storage

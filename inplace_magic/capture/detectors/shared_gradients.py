@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inplace_magic.capture.calls.backwards import EngineRun
-from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.calls.recorder import EngineRun
+from inplace_magic.capture.calls.sites import Call, calling_frame, outward_from
 from inplace_magic.capture.detectors.base import (
     Detector,
     FinishedCall,
@@ -20,7 +19,7 @@ from inplace_magic.capture.detectors.base import (
     UnsavedIncident,
 )
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
-from inplace_magic.capture.evidence.variables import locals_of
+from inplace_magic.capture.evidence.names import locals_of
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.values import Strides

@@ -1,10 +1,8 @@
-"""Finds `saved-mutated`: backward needs a tensor whose version has moved since it was saved.
-
-None of the user's code is running then, so the calls are made up from the compiler's graph.
-"""
+"""Finds `saved-mutated`: backward needs a tensor whose version has moved since it was saved."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import Backward, EngineRun
-from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.recorder import Backward, CallRecorder, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError, Detector, OverwrittenIncident, Use
 from inplace_magic.capture.evidence.at_fault import Evidence, backwards_adding_to
@@ -78,22 +75,15 @@ class StaleIncident(OverwrittenIncident):
         return incident
 
     def to_fault(self, evidence: Evidence) -> SavedMutated:
-        writes, unseen_writes = self.writes, self.unseen_writes
-        if unseen_writes and (added := self._by_backwards(evidence)):
-            writes = one_per_instruction(sorted([*writes, *added], key=lambda x: x.call.time))
-            unseen_writes = False
+        whole = self
+        if self.unseen_writes and (added := self._by_backwards(evidence)):
+            writes = one_per_instruction(sorted([*self.writes, *added], key=lambda x: x.call.time))
+            whole = dataclasses.replace(self, writes=writes, unseen_writes=False)
         return SavedMutated(
-            severity=self.severity,
-            tensor=evidence.tensor(self.tensor),
-            saving=evidence.saving(self.saver),
-            writes=tuple(map(evidence.write, writes)),
-            needed=self.needed(evidence),
-            older_graph=self.retained_graph(evidence),
-            log_overflowed=self.log_overflowed,
-            true_gradient=self.true_gradient,
+            **whole.facts(evidence),
             expected=self.expected,
             found=self.found,
-            unseen_writes=unseen_writes,
+            unseen_writes=whole.unseen_writes,
             intact=self.intact,
         )
 
@@ -231,7 +221,11 @@ def _first_line(message: str) -> str:
 
 
 def with_lines(match: Match, saver: Node, calls: CallRecorder) -> Match:
-    """`saver` is the node that holds the match's tensor, in the compiler's trial run."""
+    """`saver` is the node that holds the match's tensor, in the compiler's trial run.
+
+    While `torch.compile` traces backward, none of the user's code runs. So the calls are made up
+    from the compiler's graph.
+    """
     traced, traceback = frames.traced_calls(), frames.traceback_of(saver)
     for position, saving in enumerate(traced):
         if match.tensor is None or not traceback or saving.traceback != traceback:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
     BackwardError,

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import Backward, BackwardLog
-from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.recorder import Backward, BackwardLog, CallRecorder
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.graph_builder import BoxKind, GraphBuilder

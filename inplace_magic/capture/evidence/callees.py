@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from inplace_magic.capture.evidence.variables import MAX_ITEMS, is_tensor, locals_of
+from inplace_magic.capture.evidence.names import MAX_ITEMS, is_tensor, locals_of
 from inplace_magic.capture.torch_api.frames import has_hooks, is_torch_function, members_of
 from inplace_magic.source import handling, lookup, syntax
 from inplace_magic.source.aliasing import Aliasing

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inplace_magic.capture.calls.backwards import EngineRun
+from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.torch_api import nodes, slots, tensors

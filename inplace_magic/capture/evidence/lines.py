@@ -6,8 +6,7 @@ import dataclasses
 import weakref
 from types import CodeType, FrameType
 
-from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on, wraps_any_step

@@ -1,26 +1,266 @@
-"""The user's names for tensors and modules, and a tensor's shape, dtype and device."""
+"""Finds the tensors and modules in the user's variables, and names them. It runs no user's code."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Literal
+import inspect
+import itertools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from inplace_magic.capture.evidence import variables
-from inplace_magic.capture.evidence.variables import Namespace, Variable, is_tensor
+from inplace_magic.capture.calls.sites import calling_frame, outward_from
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api import tensors
+from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.nodes import Node, results_of
 from inplace_magic.report import TensorInfo
+from inplace_magic.source import lookup
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TensorFacts
+
+Namespace = Mapping[str, Any]
+Role = Literal["module", "parameter", "buffer", ""]
+
+MAX_ITEMS = 50  # looked at in one list or dict
+SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython"}
+_TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes of any module
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    types.FrameType,
+    torch.optim.Optimizer,
+)
 
 MAX_OBJECTS = 30_000
 MAX_DEPTH = 4
 MAX_NAMES = 16
+
+
+class Variable(NamedTuple):
+    """An object, with an expression that gives it."""
+
+    name: AccessPath
+    value: Any
+    role: Role = ""  # as which an `nn.Module` has registered it
+    depth: int = 0  # the containers and plain attributes on the way to it
+    assignable: bool = True
+    scope: int = 0  # which of the namespaces it was found in
+
+
+def visible_namespaces(
+    boundary: types.CodeType | None, *, libraries: bool = True
+) -> list[Namespace]:
+    """The variables of each running frame outside torch, outermost first."""
+    found: list[Namespace] = []
+    for frame in outward_from(calling_frame(), boundary):
+        origin = lookup.origin_of(frame.f_code.co_filename)
+        if origin == "user":
+            found[:0] = [frame.f_globals, variables_of(frame)]
+        elif libraries and origin == "library" and frame.f_code is not boundary:
+            found.insert(0, variables_of(frame))
+    return found
+
+
+def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
+    """The variables of the user's own running frames, outermost first, for a healthy run."""
+    frames = outward_from(calling_frame(), boundary)
+    own = [frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user"]
+    found: list[Namespace] = []
+    for frame in reversed(own):
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            found.append(locals_of(frame))
+        found.append(frame.f_globals)
+    return found
+
+
+def visible_in(frame: types.FrameType) -> dict[str, Any]:
+    """The variables that the frame's code can name, its own first."""
+    found = {}
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        found = locals_of(frame)
+    for name, value in list(frame.f_globals.items()):
+        if _is_public(name) and name not in SHELL_NAMES:
+            found.setdefault(name, value)
+    return {name: value for name, value in found.items() if name.isidentifier()}
+
+
+def variables_of(frame: types.FrameType) -> Namespace:
+    """Its own, whether it runs a function, a class's body or a module."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return locals_of(frame)
+    return frame.f_locals
+
+
+def locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """A copy of a function's variables."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.
+    # But a debugger writes it back to the variables, and `locals()` hands out the very same one.
+    if sys.version_info < (3, 13):
+        is_in_use = sys.gettrace() or {"locals", "vars", "exec", "eval"} & set(
+            frame.f_code.co_names
+        )
+        if not is_in_use:
+            snapshot.clear()
+    return found
+
+
+def tensors_near(namespace: Namespace) -> list[Tensor]:
+    """A quick look for graphs that were built before the check began."""
+    near = search([namespace], budget=2000, depth=1, in_modules=False)
+    return [each.value for each in near if is_tensor(each.value)]
+
+
+def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[AccessPath, nn.Module]]:
+    """The variables that hold a module themselves."""
+    every = _public_variables(namespaces)
+    return [(each.name, each.value) for each in every if issubclass(type(each.value), nn.Module)]
+
+
+def parameters_in(
+    modules: Iterable[tuple[AccessPath, nn.Module]],
+) -> Iterator[tuple[AccessPath, Tensor]]:
+    """With their paths. Unlike `named_parameters`, it runs no user's code."""
+    return ((x.name, x.value) for x in registered_below(modules) if x.role == "parameter")
+
+
+def registered_below(modules: Iterable[tuple[AccessPath, nn.Module]]) -> Iterator[Variable]:
+    """Each member once, under the first module that has it.
+
+    Variables come in the order in which they were made. So a layer that a model was built from
+    keeps its own name, and what `for m in model` has left behind does not.
+    """
+    seen = set()
+    for name, root in modules:
+        waiting = deque([Variable(name, root)])
+        while waiting:
+            module = waiting.popleft()
+            if id(module.value) in seen:
+                continue
+            seen.add(id(module.value))
+            for member in registered_in(module):
+                if member.value is None:
+                    continue
+                if member.role == "module":
+                    waiting.append(member)
+                else:
+                    yield member
+
+
+def is_tensor(value: object) -> bool:
+    """Unlike `isinstance`, it does not ask the object for its `__class__`."""
+    return issubclass(type(value), Tensor)
+
+
+def is_tensor_or_array(value: object) -> bool:
+    return is_tensor(value) or type(value).__name__ == "ndarray"
+
+
+def search(
+    namespaces: Sequence[Namespace],
+    budget: int,
+    depth: int,
+    *,
+    in_modules: bool = True,
+    private: bool = False,
+) -> Iterator[Variable]:
+    """Each tensor, array and module among the first `budget` objects, shortest names first."""
+    queue = deque(_public_variables(namespaces, private=private))
+    opened = {(id(namespace), False) for namespace in namespaces}
+    for _ in range(budget):
+        if not queue:
+            return
+        variable = queue.popleft()
+        is_module = issubclass(type(variable.value), nn.Module)
+        if is_module or is_tensor_or_array(variable.value):
+            yield variable
+        # Opened once more as `self`, which is how a method's lines speak of it.
+        visit = id(variable.value), variable.name == "self"
+        if visit in opened or is_tensor(variable.value):
+            continue
+        opened.add(visit)
+        if is_module and in_modules:
+            queue += registered_in(variable)
+        if variable.depth < depth:
+            queue += parts_of(variable, private=private)
+
+
+def _public_variables(
+    namespaces: Sequence[Namespace], *, private: bool = False
+) -> Iterator[Variable]:
+    """With `private` a function's others too. A shell's are its records of earlier results."""
+    seen = set()
+    for scope, namespace in enumerate(namespaces):
+        if id(namespace) in seen:
+            continue
+        seen.add(id(namespace))
+        takes_all = private and "__builtins__" not in namespace
+        for name, value in list(namespace.items()):
+            is_wanted = (takes_all or _is_public(name)) and name not in SHELL_NAMES
+            if is_wanted and name.isidentifier():
+                yield Variable(AccessPath(name), value, scope=scope)
+
+
+def _is_public(name: object) -> bool:
+    return type(name) is str and not name.startswith("_")
+
+
+def registered_in(module: Variable) -> Iterator[Variable]:
+    roles: tuple[Role, ...] = ("module", "parameter", "buffer")
+    for role, members in zip(roles, members_of(module.value), strict=True):
+        for key, member in members.items():
+            path = module.name.attribute(key)
+            yield Variable(path, member, role, module.depth, role == "buffer", module.scope)
+
+
+def parts_of(whole: Variable, *, private: bool = False) -> list[Variable]:
+    """Its items, or its attributes other than those that a module has registered."""
+    value, kind = whole.value, type(whole.value)
+    # Through the base classes, so that no method of the user's runs.
+    if issubclass(kind, list | tuple):
+        base: Any = list if issubclass(kind, list) else tuple
+        items = enumerate(base.__getitem__(value, slice(MAX_ITEMS)))
+        parts = [(whole.name.item(str(index)), item) for index, item in items]
+    elif issubclass(kind, dict):
+        pairs = itertools.islice(dict.items(value), MAX_ITEMS)
+        parts = [(whole.name.item(repr(key)), x) for key, x in pairs if type(key) in (str, int)]
+    else:
+        parts = []
+        for key, item in attributes_of(value).items():
+            if type(key) is str and key not in _TORCHS_OWN and (private or _is_public(key)):
+                parts.append((whole.name.attribute(key), item))
+    assignable = bool(parts) and _takes_assignments(value)
+    return [Variable(path, x, "", whole.depth + 1, assignable, whole.scope) for path, x in parts]
+
+
+def _takes_assignments(value: Any) -> bool:
+    """Whether an assignment to one of its parts plainly replaces that part."""
+    kind: Any = type(value)
+    if issubclass(kind, list | tuple | dict):
+        return type(getattr(kind, "__setitem__", None)) is types.WrapperDescriptorType
+    return kind.__setattr__ is nn.Module.__setattr__ or (
+        type(kind.__setattr__) is types.WrapperDescriptorType
+    )
+
+
+def attributes_of(value: Any) -> dict[Any, Any]:
+    """A copy of its `__dict__`. Empty for classes, functions and the like."""
+    kind = type(value)
+    if issubclass(kind, _OPAQUE) or not kind.__dictoffset__:
+        return {}
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 class Names:
@@ -35,7 +275,7 @@ class Names:
     @functools.cached_property
     def variables(self) -> list[Variable]:
         """Every tensor, array and module that was found, shortest names first."""
-        found = variables.search(self._namespaces, MAX_OBJECTS, MAX_DEPTH)
+        found = search(self._namespaces, MAX_OBJECTS, MAX_DEPTH)
         return list(found)
 
     @property
@@ -89,7 +329,7 @@ class Names:
     @functools.cached_property
     def _best_first(self) -> list[Variable]:
         """A parameter's path in its model comes before a loop's variable, and `self` last."""
-        members = variables.registered_below(variables.modules_in(self._namespaces))
+        members = registered_below(modules_in(self._namespaces))
         return sorted(
             [*members, *self.variables],
             key=lambda each: (not each.role, each.name.root == "self"),

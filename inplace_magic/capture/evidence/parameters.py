@@ -5,15 +5,24 @@ A set of them is an integer with one bit for each.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from inplace_magic.capture.evidence import variables
-from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_OBJECTS
-from inplace_magic.capture.evidence.variables import Namespace, parameters_in
+from inplace_magic.capture.evidence.names import (
+    MAX_DEPTH,
+    MAX_OBJECTS,
+    Namespace,
+    Variable,
+    is_tensor,
+    modules_in,
+    parameters_in,
+    registered_below,
+    search,
+)
 
 
 class ParameterIndex:
@@ -66,18 +75,14 @@ class ParameterIndex:
 
     def every_path(self, namespaces: Sequence[Namespace]) -> dict[str, int]:
         """Each path to a trainable parameter, since a module that is shared has several."""
-        found = [x for root in variables.modules_in(namespaces) for x in parameters_in([root])]
-        others = variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH)
-        found += [(each.name, each.value) for each in others if each.role == "parameter"]
-        paths: dict[str, int] = {}
-        for path, parameter in found:
-            if parameter is not None and parameter.requires_grad:
-                paths[path] = self.number(parameter)
+        members = [x for root in modules_in(namespaces) for x in parameters_in([root])]
+        members += (
+            (x.name, x.value) for x in _tensors_in_sight(namespaces) if x.role == "parameter"
+        )
+        paths = {str(path): self.number(leaf) for path, leaf in members if leaf.requires_grad}
         self.name_new(namespaces)
-        for number, leaf in self.alive():
-            if leaf.requires_grad and number in self.names:
-                paths[self.names[number]] = number
-        return paths
+        named = ((number, leaf) for number, leaf in self.alive() if number in self.names)
+        return paths | {self.names[number]: number for number, leaf in named if leaf.requires_grad}
 
     @property
     def has_new(self) -> bool:
@@ -87,41 +92,33 @@ class ParameterIndex:
         """Look for each leaf once. Its path in a module comes before a loop's variable."""
         wanted = {id(self.get(number)): number for number in self._unsearched}
         self._unsearched = []
-        # Most models are in a variable, and then no container needs to be opened.
-        for path, parameter in parameters_in(variables.modules_in(namespaces)):
-            number = wanted.pop(id(parameter), None)
-            if number is not None:
-                self.names[number] = str(path)
+        for variable in _tensors_in_sight(namespaces):
+            number = wanted.get(id(variable.value))
+            if number is not None and variable.role == "parameter":
+                self.names[wanted.pop(id(variable.value))] = str(variable.name)
+            elif number is not None:
+                self.names.setdefault(number, str(variable.name))
             if not wanted:
                 return
-        found = variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH)
-        for variable in found:
-            number = wanted.get(id(variable.value))
-            if number is None:
-                continue
-            if variable.role == "parameter":
-                self.names[number] = str(variable.name)
-                del wanted[id(variable.value)]
-                if not wanted:
-                    return
-            else:
-                self.names.setdefault(number, str(variable.name))
 
 
 def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dict[str, Tensor]:
     """The leaves that these names give, of those that still give one."""
     found: dict[str, Tensor] = {}
-    for path, parameter in parameters_in(variables.modules_in(namespaces)):
-        if path in names:
-            found[path] = parameter
-    if len(found) == len(names):
-        return found
-    for each in variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH):
-        if each.name not in names or not variables.is_tensor(each.value):
-            continue
-        if each.role == "parameter" or (each.value.is_leaf and each.value.requires_grad):
-            found.setdefault(each.name, each.value)
+    for name, leaf, role, *_ in _tensors_in_sight(namespaces):
+        if name in names and (role == "parameter" or (leaf.is_leaf and leaf.requires_grad)):
+            found.setdefault(name, leaf)
+        if len(found) == len(names):
+            break
     return found
+
+
+def _tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
+    """The tensors in sight. Most models are in a variable, so their parameters come first."""
+    members = itertools.chain(
+        registered_below(modules_in(namespaces)), search(namespaces, MAX_OBJECTS, MAX_DEPTH)
+    )
+    return (variable for variable in members if is_tensor(variable.value))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

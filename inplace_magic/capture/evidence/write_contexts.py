@@ -19,12 +19,18 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.sites import Instruction, Site
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
-from inplace_magic.capture.evidence import lines, variables
+from inplace_magic.capture.calls.sites import Instruction, Site, calling_frame, outward_from
+from inplace_magic.capture.evidence import lines, names
 from inplace_magic.capture.evidence.callees import Callees
-from inplace_magic.capture.evidence.names import MAX_DEPTH, MAX_NAMES, MAX_OBJECTS, Names
-from inplace_magic.capture.evidence.variables import Namespace, is_tensor, locals_of
+from inplace_magic.capture.evidence.names import (
+    MAX_DEPTH,
+    MAX_NAMES,
+    MAX_OBJECTS,
+    Names,
+    Namespace,
+    is_tensor,
+    locals_of,
+)
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.reads import PackedRecord
@@ -177,7 +183,7 @@ def _signature(site: Site, target: Tensor) -> Hashable:
 
 def _leaves_in(frame: FrameType) -> dict[str, bool]:
     found = {}
-    for name, tensor in Names([variables.visible_in(frame)]).tensors:
+    for name, tensor in Names([names.visible_in(frame)]).tensors:
         if tensors.is_or_views_leaf(tensor):
             found[name.code] = isinstance(tensor, nn.Parameter)
     return found
@@ -217,7 +223,7 @@ def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[
     for frame in frames:
         namespaces.append(locals_of(frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {})
     namespaces += (x.f_globals for x in frames if lookup.origin_of(x.f_code.co_filename) == "user")
-    for variable in variables.search(namespaces, MAX_OBJECTS, MAX_DEPTH, private=True):
+    for variable in names.search(namespaces, MAX_OBJECTS, MAX_DEPTH, private=True):
         if variable.value is not target and not values.lies_in(variable.value, memory):
             continue
         depth = variable.scope if variable.scope < len(frames) else None

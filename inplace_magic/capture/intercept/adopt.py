@@ -3,8 +3,8 @@
 Hooks cost more than everything else that we do, and most programs never write to a tensor while
 a graph needs it. So ops run without hooks until the first such write, and with them for a while.
 
-Its saved tensors stay unhooked, so that `ctx.saved_tensors[0] is param` holds. They are checked
-as the node is about to run.
+A custom Function's saved tensors stay unhooked, so that `ctx.saved_tensors[0] is param` holds.
+They are checked as its node is about to run.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.detectors.base import Use
-from inplace_magic.capture.evidence.variables import tensors_near
+from inplace_magic.capture.evidence.names import tensors_near
 from inplace_magic.capture.intercept import packing
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded

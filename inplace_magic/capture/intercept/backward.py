@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import Backward, EngineRun
+from inplace_magic.capture.calls.recorder import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import BackwardError
 from inplace_magic.capture.intercept import adopt, listening

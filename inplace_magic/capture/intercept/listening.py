@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.calls.stack import calling_frame
+from inplace_magic.capture.calls.sites import Call, calling_frame
 from inplace_magic.capture.detectors.base import FailedCall
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames

@@ -1,8 +1,4 @@
-"""The function mode, through which every torch call of a checked run passes.
-
-They make a dozen torch calls for each parameter, which are most of the calls in a small model's
-training step.
-"""
+"""The function mode, through which every torch call of a checked run passes."""
 
 from __future__ import annotations
 
@@ -16,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.calls.stack import calling_frame
-from inplace_magic.capture.evidence.variables import variables_of
+from inplace_magic.capture.calls.sites import Call, calling_frame
+from inplace_magic.capture.evidence.names import variables_of
 from inplace_magic.capture.intercept import full_path, listening, packing
 from inplace_magic.capture.intercept.packing import unpack
 from inplace_magic.capture.monitor import Monitor
@@ -239,7 +234,11 @@ def _is_ordinary(tensor: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def unwatched_if_unsaved(update: Update) -> Update:
-    """`update` is one of `patches.PARAMETER_UPDATES`."""
+    """`update` is one of `patches.PARAMETER_UPDATES`.
+
+    It runs outside the mode while no graph holds its tensors. Optimizers and clipping make a dozen
+    torch calls for each parameter, which are most of the calls in a small model's step.
+    """
 
     @functools.wraps(update)
     def update_parameters(*args: Any, **kwargs: Any) -> Any:

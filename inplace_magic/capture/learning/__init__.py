@@ -4,7 +4,6 @@ ledger.py        each parameter's gradients, the steps that use them, and who wa
 snapshot.py      a training loop, as a backward in it went wrong
 follower.py      follows values that have no graph, from the call that cut them off
 window.py        when that is done, and what it keeps
-replacements.py  the lines that took a parameter out of a module
 blame.py         which of the cuts on the way to a loss is to blame
 losses.py        a loss that PyTorch raises for, or that was forced to require grad
 waiting.py       a stepped parameter that gets no gradient, or one that an earlier run reached

@@ -15,18 +15,17 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.calls.stack import calling_frame, outward_from
+from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence.names import describe
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
 from inplace_magic.capture.learning.ledger import Ledger
-from inplace_magic.capture.learning.replacements import Replacements
 from inplace_magic.capture.learning.window import (
     MAX_STRANDS,
     GradMode,
     Marks,
     Origin,
     Origins,
+    Replacements,
     Strands,
     Window,
     node_behind,
@@ -49,7 +48,6 @@ class Loss:
     mark: Mark = UNMARKED
     strands: list[Strand] = field(default_factory=list)
     parameters: int = 0  # those that it reaches
-    has_graph: bool = True
     accumulates: bool = True
 
 
@@ -249,7 +247,6 @@ class Follower:
         loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
         for each in outputs:
             if not each.requires_grad:
-                loss.has_graph = False
                 continue
             strand, parameters = self.strands.behind(each)
             loss.parameters |= parameters

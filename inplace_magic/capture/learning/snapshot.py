@@ -14,18 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.backwards import EngineRun
-from inplace_magic.capture.calls.recorder import CallRecorder, drawing_sites
+from inplace_magic.capture.calls.recorder import CallRecorder, EngineRun, drawing_sites
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.evidence import lines, outline, variables
-from inplace_magic.capture.evidence.parameters import ParameterIndex, parameters_of
-from inplace_magic.capture.evidence.variables import (
+from inplace_magic.capture.evidence import lines, names, outline
+from inplace_magic.capture.evidence.names import (
     MAX_ITEMS,
     Namespace,
     Variable,
     is_tensor,
     parameters_in,
 )
+from inplace_magic.capture.evidence.parameters import ParameterIndex, parameters_of
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
@@ -139,7 +138,7 @@ def _frame_values(
         if place.document is None:
             continue
         if place.origin == "user":
-            found.append(values_in(variables.visible_in(frame), index, describe))
+            found.append(values_in(names.visible_in(frame), index, describe))
         else:
             found.append({})
     return tuple(found)
@@ -201,8 +200,8 @@ def _parts(whole: Variable) -> Iterator[Variable]:
     kind = type(whole.value)
     if str(kind.__module__).startswith(_SKIPPED_PACKAGES):
         return
-    members = list(variables.registered_in(whole)) if issubclass(kind, nn.Module) else []
-    for position, part in enumerate([*members, *variables.parts_of(whole, private=True)]):
+    members = list(names.registered_in(whole)) if issubclass(kind, nn.Module) else []
+    for position, part in enumerate([*members, *names.parts_of(whole, private=True)]):
         step = part.name.step
         # Python mangles a name like `_Net__state` inside a class.
         is_name = step.isidentifier() and not keyword.iskeyword(step) and "__" not in step

@@ -14,8 +14,8 @@ from inplace_magic.capture.evidence.parameters import leaves_named, numbers_in, 
 from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation
 from inplace_magic.capture.learning.follower import Follower, Loss
 from inplace_magic.capture.learning.ledger import Wait
-from inplace_magic.capture.learning.replacements import Replacement
 from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.window import Replacement
 from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.tensors import is_dense, version_or_none
 

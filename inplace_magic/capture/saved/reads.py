@@ -3,7 +3,8 @@
 A checkpoint's body reads its weights and buffers again when it is recomputed, and a custom
 backward reads what its forward left on `ctx`. That second reading is called the replay.
 
-To unpack a second time would run the user's hook again, and a checkpoint refuses that.
+What a node was given is kept, so that it can run again on other values: to unpack a second time
+would run the user's hook again, and a checkpoint refuses that.
 """
 
 from __future__ import annotations

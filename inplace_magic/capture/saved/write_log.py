@@ -1,7 +1,7 @@
 """The writes to one storage, and which of its saved tensors each can reach.
 
-A loop that fills a buffer row by row, while the earlier rows are saved, would otherwise take time
-in the square of the rows.
+To look at each saved tensor for each write would take time in the square of the rows, in a loop
+that fills a buffer row by row while the earlier rows are saved.
 """
 
 from __future__ import annotations

@@ -1,8 +1,6 @@
 """Run the forward again, so that the backward has a graph of its own.
 
 Every backward then reaches the parameters that it reached before, so each step keeps its losses.
-
-They were drawn once, and the author may rely on that, as for a random projection.
 """
 
 from __future__ import annotations
@@ -143,7 +141,10 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
 
 
 def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: bool) -> list[str]:
-    """Gives the draw a name where its statement stands, and returns the line to run again."""
+    """Gives the draw a name where its statement stands, and returns the line to run again.
+
+    Its numbers were drawn once, and the author may rely on that, as for a random projection.
+    """
     document = found.place.origin
     statement = document.index.statement_of(draw)
     name = unused_name(document, "drawn", "also")

@@ -10,7 +10,7 @@ from inplace_magic.diagnose.write_causes import InplaceFlag
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import NO_OTHER_READER, Declined, Rank, Repair, Unfit, known
-from inplace_magic.edits.writes import other_passes, out_of_place, proof
+from inplace_magic.edits.writes import new_tensor, other_passes, proof
 from inplace_magic.edits.writes.proof import Proof
 from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Document
@@ -49,7 +49,7 @@ def repairs(flag: InplaceFlag, target: Target | None, refusal: Refusal | None) -
 def _when_called(target: Target) -> Proof:
     """The flag holds for every line that calls the module, so each must use only its result."""
     found = proof.of_rebinding(target)
-    if not (isinstance(target.node, ast.Call) and out_of_place.only_result_is_used(target)):
+    if not (isinstance(target.node, ast.Call) and new_tensor.only_result_is_used(target)):
         raise Declined(f"`{target.name}` may be read after the layer has written to it")
     rank = other_passes.rank_of_others(target, target.node)
     return dataclasses.replace(found, rank=max(rank, found.rank))

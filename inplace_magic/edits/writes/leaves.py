@@ -11,7 +11,7 @@ from inplace_magic.diagnose.write_causes import InplaceFlag
 from inplace_magic.edits import changes, repair
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import Attempts, Declined, Rank, Repair, Unfit, source_of
-from inplace_magic.edits.writes import out_of_place
+from inplace_magic.edits.writes import new_tensor
 from inplace_magic.report import Fix
 from inplace_magic.source import flow, lookup, syntax
 
@@ -24,13 +24,13 @@ _IS_UPDATE = "that the write is meant to last, and that nothing is to be learned
 def clones(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
     """For a write that is a part of the forward pass."""
     size = max(context.base_bytes for context in target.contexts)
-    way, title, found = "out-of-place", "make a new tensor instead", out_of_place.rewrite(target)
+    way, title, found = "out-of-place", "make a new tensor instead", new_tensor.rewrite(target)
     if not found:
         way, title = "clone-first", f"write to a clone of `{target.name}`"
         found = attempt(_clone_once, target) or ()
     yield attempt(Repair, way, Rank.NATURAL, title, found, size, _CLONE_EFFECT, _IS_FORWARD)
     if target.document.source.library:
-        title, passed = "pass the library a clone to write to", out_of_place.clone_argument(target)
+        title, passed = "pass the library a clone to write to", new_tensor.clone_argument(target)
         yield attempt(
             Repair, "clone-argument", Rank.COPY, title, passed, size, _CLONE_EFFECT, _IS_FORWARD
         )
@@ -75,7 +75,7 @@ def _clone_once(target: Target) -> Changes:
         outermost = loop
     if isinstance(outermost, ast.stmt):
         return changes.before(document, outermost, f"{target.name} = {target.name}.clone()")
-    return out_of_place.clone_first(target)
+    return new_tensor.clone_first(target)
 
 
 def under_no_grad(target: Target) -> Repair:

@@ -12,9 +12,17 @@ from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.folding import numbered
 from inplace_magic.render.text.snippet import loop_word
-from inplace_magic.report import Edit, Finding, Fix, Label, Moment, Source, StackEntry
+from inplace_magic.report import (
+    CULPRIT_ROLES,
+    Edit,
+    Finding,
+    Fix,
+    Label,
+    Moment,
+    Source,
+    StackEntry,
+)
 from inplace_magic.source.lookup import split_lines
-from inplace_magic.traits import CULPRIT_ROLES
 
 Payload = dict[str, Any]
 

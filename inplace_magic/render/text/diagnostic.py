@@ -9,9 +9,8 @@ from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.text.snippet import loop_lines, snippets
 from inplace_magic.render.text.style import GUTTER, StyledLine, join, paragraph, visible
-from inplace_magic.report import Finding, Fix, Report, Source
+from inplace_magic.report import CULPRIT_ROLES, Finding, Fix, Report, Source
 from inplace_magic.source.lookup import split_lines
-from inplace_magic.traits import CULPRIT_ROLES
 
 NARROWEST = 40
 ALARMS = {"error": "bold red", "warning": "bold yellow", "latent": "bold yellow"}

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible, wrap
-from inplace_magic.report import Finding, Label, Moment, Source
+from inplace_magic.report import CULPRIT_ROLES, Finding, Label, Moment, Source
 from inplace_magic.source.lookup import split_lines
-from inplace_magic.traits import CULPRIT_ROLES
 
 # The roles that are numbered, with the words for a label that brings none.
 EVENTS = {

@@ -22,7 +22,7 @@ from inplace_magic.report import Edit, Report, Source
 from inplace_magic.run.program import Failure
 from inplace_magic.run.watcher import remember, remembered_report
 from inplace_magic.source import lookup
-from inplace_magic.source.cell_text import MAGIC, line_map, magic_call
+from inplace_magic.source.cells import MAGIC, line_map, magic_call
 from inplace_magic.source.lookup import Document, codes_in
 from inplace_magic.verify import side_values
 from inplace_magic.verify.cells.reachable import SharedVariable

@@ -1,6 +1,7 @@
 """What takes the place of an object that cannot be copied as others are.
 
-`deepcopy` gives such a function back as it is, so a cached tensor would be the user's own.
+`deepcopy` gives a function with an `lru_cache` back as it is, so a cached tensor
+would be the user's own.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ In the parent, which imports no torch for this:
 
 program.py        `autograd-check --verify`, and with `--diff` from fault to fault, to one patch
 tests.py          `pytest --autograd-check-verify`
-rerun.py          the runs that a verdict can ask for, and the edited bytes that they get
+rerun.py          the runs that a verdict can ask for
 launch.py         starts a child, waits for it, and ends it
 
 In a child:

@@ -1,8 +1,4 @@
-"""`autograd-check --verify`: the program's first run, and then the verdicts on its fixes.
-
-A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
-freed graph. So each round runs the program with the edits so far, to see what is next.
-"""
+"""`autograd-check --verify`: the program's first run, and then the verdicts on its fixes."""
 
 from __future__ import annotations
 
@@ -14,21 +10,20 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from inplace_magic.errors import BadFile
+from inplace_magic.errors import BadFile, Unpatchable
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.render import diff
 from inplace_magic.report import Fix, Report
 from inplace_magic.run import terminal, termination
-from inplace_magic.run.patch import print_changes, say_why_no_patch
+from inplace_magic.run.patch import Overlay, edits_for_patch, print_changes, say_why_no_patch
 from inplace_magic.run.script import Command
 from inplace_magic.run.spawned import ChildChecks
 from inplace_magic.source.lookup import split_lines
 from inplace_magic.verify.matching import verdict_on
-from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, Reply
-from inplace_magic.verify.processes.rerun import Children, NotebookCells, Overlay, ProcessRerunner
+from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run, why_no_true_gradient
@@ -114,15 +109,13 @@ class ProgramVerification:
             else:
                 with _ended_as_by_ctrl_c():
                     overlay = self._rounds.patch_for(report, structural)
-        except (Unverifiable, KeyboardInterrupt) as reason:
+        except (Unverifiable, Unpatchable, KeyboardInterrupt) as reason:
             terminal.say(f"no patch: {str(reason) or INTERRUPTED}")
         else:
-            print_changes(overlay.changes.values(), Path.cwd())
+            print_changes(overlay.changes, Path.cwd())
 
     def _as_written(self) -> Overlay:
-        if not self._first.cells:
-            return Overlay()
-        return Overlay(NotebookCells(Path(self._command.name).resolve(), self._first.cells))
+        return Overlay(Path(self._command.name).absolute(), self._first.cells)
 
 
 def _ended_as_by_ctrl_c() -> AbstractContextManager[None]:
@@ -135,13 +128,12 @@ def stop_rule_after(met: RunResult) -> StopRule:
     return StopRule(2 * met.last_error + LOOKING_AHEAD, met.errors, earliest=met.last_error)
 
 
-def edits_for_patch(report: Report, structural: bool) -> Edits:
-    chosen = diff.chosen_edits(report, structural=structural)
-    return {report.sources[key]: edits for key, edits in chosen.items()}
-
-
 class Rounds:
-    """Goes on from the first run's report."""
+    """Goes on from the first run's report.
+
+    A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
+    freed graph. So each round runs the program with the edits so far, to see what is next.
+    """
 
     def __init__(self, children: Children, first: ProcessRerunner, last_error: int) -> None:
         self._children, self._rerunner, self._last_error = children, first, last_error
@@ -156,7 +148,7 @@ class Rounds:
         self._take_fixes(report, structural)
         try:
             last = self._go_on(report, structural)
-        except Unverifiable as reason:
+        except (Unverifiable, Unpatchable) as reason:
             terminal.say(f"{self._contents()}. They were not run together: {reason}")
             return self._overlay
         together = self._together(last)

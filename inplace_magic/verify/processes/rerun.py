@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from inplace_magic.errors import Unpatchable
 from inplace_magic.options import Options
-from inplace_magic.render.diff import FileChange, edit_file
+from inplace_magic.run.patch import Overlay
 from inplace_magic.run.script import Command
 from inplace_magic.verify import side_values
 from inplace_magic.verify.origins import Edits
@@ -49,8 +50,7 @@ class Children:
         seconds = LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest
         reply = launch.run_unseen(job, self.workspace, self.cwd, seconds)
         self.slowest = max(self.slowest, time.monotonic() - began)
-        if overlay.cells:
-            overlay.cells.indices.update(reply.cells)
+        overlay.cells.update(reply.cells)
         if reply.reads_input:
             raise Unverifiable(f"the {self.subject} cannot be run again: {READS_INPUT}")
         if reply.result.effect and reply.result.doubt:  # it has not come to the edited file
@@ -77,7 +77,11 @@ class ProcessRerunner(Rerunner):
         return self._run_once(order, overlay)
 
     def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
-        return self._run_once(order, self.overlay.with_edits(edits))
+        try:
+            overlay = self.overlay.with_edits(edits)
+        except Unpatchable as reason:
+            raise Unverifiable(str(reason)) from None
+        return self._run_once(order, overlay)
 
     def _run_once(self, order: Order, overlay: Overlay) -> RunResult:
         """A patch with one fix in it has been run already."""
@@ -87,59 +91,3 @@ class ProcessRerunner(Rerunner):
         if key not in self._compared:
             self._compared[key] = self._children.run(order, overlay)
         return self._compared[key]
-
-
-@dataclass
-class NotebookCells:
-    """The program's file, and the index in it of each code cell that has run, by its label."""
-
-    path: Path
-    indices: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Overlay:
-    """A run gets the very bytes that the patch would leave."""
-
-    cells: NotebookCells | None = None
-    changes: Mapping[Path, FileChange] = field(default_factory=dict)  # by their resolved paths
-
-    @property
-    def files(self) -> dict[Path, bytes]:
-        return {path: change.after or b"" for path, change in self.changes.items()}
-
-    def with_edits(self, edits: Edits) -> Overlay:
-        """The edits are of the text as this overlay has it. Raises `Unverifiable`."""
-        changes = dict(self.changes)
-        for path, before, after in self._changes(edits):
-            if after is None:
-                raise Unverifiable(f"{path.name} has changed, or its encoding cannot hold the fix")
-            if path in changes:
-                before = changes[path].before
-            changes[path] = FileChange(path, before, after)
-        return Overlay(self.cells, changes)
-
-    def _changes(self, edits: Edits) -> Iterator[FileChange]:
-        of_cells = []
-        for text, changes in edits.items():
-            if text.path:
-                path = Path(text.path).resolve()
-                content = self._content(path)
-                yield FileChange(path, content, edit_file(content, text.text, changes))
-            elif self.cells and text.label in self.cells.indices:
-                of_cells.append((text, list(changes)))
-            else:
-                raise Unverifiable(f"the edit is to {text.label}, which is in no file")
-        if self.cells and of_cells:
-            from inplace_magic.run.notebook import notebook_changes  # slow to import
-
-            path = self.cells.path
-            yield from notebook_changes(path, self._content(path), self.cells.indices, of_cells)
-
-    def _content(self, path: Path) -> bytes:
-        if path in self.changes:
-            return self.files[path]
-        try:
-            return path.read_bytes()
-        except OSError as error:
-            raise Unverifiable(f"cannot read {path.name} again: {error.strerror}") from None

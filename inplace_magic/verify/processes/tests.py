@@ -8,11 +8,12 @@ import pytest
 
 from inplace_magic.options import Options
 from inplace_magic.report import Report
+from inplace_magic.run.patch import Overlay
 from inplace_magic.run.pytest_item import names_of
 from inplace_magic.run.terminal import never_fatal
 from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.verify.processes.jobs import OneTest, Seeds
-from inplace_magic.verify.processes.rerun import Children, Overlay, ProcessRerunner
+from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
@@ -35,7 +36,9 @@ def verified(
     own_run = OwnRun(str(cwd.resolve()), call.start)
     with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
         children = Children(test, options, Seeds(), cwd, workspace, progress, call.duration)
-        judge = FixJudge(report, watcher.unproven, ProcessRerunner(children, Overlay(), StopRule()))
+        judge = FixJudge(
+            report, watcher.unproven, ProcessRerunner(children, Overlay(item.path, {}), StopRule())
+        )
         try:
             with never_fatal("verify the fixes"):
                 report = judge.judged()

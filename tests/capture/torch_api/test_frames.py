@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.stack import outward_from
+from inplace_magic.capture.calls.sites import outward_from
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.torch_api import frames
 from inplace_magic.capture.torch_api.frames import TracedCall
