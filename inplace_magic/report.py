@@ -427,8 +427,8 @@ def _check_references(report: Report) -> None:
         box_ids += [label.box for label in finding.labels if label.box is not None]
         box_ids += finding.damaged
     flows = report.flows
-    places += [(each.source, each.line) for each in flows.backwards]
-    places += [(each.source, each.line) for each in flows.steps]
+    places += [(backward.source, backward.line) for backward in flows.backwards]
+    places += [(step.source, step.line) for step in flows.steps]
     if any(not 0 <= at < len(flows.backwards) for step in flows.steps for at in step.backwards):
         raise ReportError("the report is damaged: a step refers to a backward that its flows lack")
     for source, line in set(places):

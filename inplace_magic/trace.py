@@ -215,10 +215,10 @@ class TorchCall:
 
     def differing_iterations(self, other: TorchCall) -> tuple[int, int] | None:
         """This call's iteration and the other's, in the outermost loop where they differ."""
-        theirs = {each.loop: each.number for each in other.iterations}
-        for each in self.iterations:
-            if theirs.get(each.loop, each.number) != each.number:
-                return each.number, theirs[each.loop]
+        theirs = {iteration.loop: iteration.number for iteration in other.iterations}
+        for iteration in self.iterations:
+            if theirs.get(iteration.loop, iteration.number) != iteration.number:
+                return iteration.number, theirs[iteration.loop]
         return None
 
     def depths_of(self, part: TorchPart) -> list[int]:
@@ -524,10 +524,10 @@ class Flows:
     names: Mapping[int, str] = field(default_factory=dict)  # of the parameters that have one
 
     def of_backward(self, site: int) -> BackwardFlow | None:
-        return next((each for each in self.backwards if each.site == site), None)
+        return next((backward for backward in self.backwards if backward.site == site), None)
 
     def of_step(self, site: int) -> StepFlow | None:
-        return next((each for each in self.steps if each.site == site), None)
+        return next((step for step in self.steps if step.site == site), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,8 +44,8 @@ class BackwardGraph:
         self.broken = frozenset(index for index, op in enumerate(self.ops) if op.broken)
         self.consumers: list[list[int]] = [[] for _ in self.ops]
         for index, op in enumerate(self.ops):
-            for each in op.inputs:
-                self.consumers[each].append(index)
+            for given in op.inputs:
+                self.consumers[given].append(index)
         self.roots = frozenset(index for index, users in enumerate(self.consumers) if not users)
 
     def name_of(self, index: int) -> str:
@@ -86,7 +86,7 @@ class BackwardGraph:
 
     def parameters_behind(self, starts: Iterable[int], without: Ops = frozenset()) -> Parameters:
         behind = self.upstream(starts, without)
-        return frozenset(each for index in behind for each in self.ops[index].parameters)
+        return frozenset(parameter for index in behind for parameter in self.ops[index].parameters)
 
     def entries(self, part: Ops) -> set[int]:
         """The ops through which backward enters this part."""
@@ -106,7 +106,7 @@ class BackwardGraph:
         held = frozenset().union(*self.snapshot.optimizers)
         if self.reached.isdisjoint(held) or self._reads_gradients():
             return held.union(
-                self.reached, *(each.reaches for each in self.snapshot.flows.backwards)
+                self.reached, *(backward.reaches for backward in self.snapshot.flows.backwards)
             )
         return held
 
@@ -281,7 +281,7 @@ def reuse_in(graph: BackwardGraph) -> Reuse | None:
     """None unless a broken op is from before the previous run of the same backward."""
     backward = graph.backward
     earlier = graph.snapshot.earlier
-    runs = [each for each in earlier if frames.is_same_code(each, backward)]
+    runs = [event for event in earlier if frames.is_same_code(event, backward)]
     if not runs or not backward.source_frames:
         return None
     previous = runs[-1]

@@ -191,7 +191,7 @@ def _lists_holding(reuse: Reuse, code: list[ast.AST]) -> list[AccessPath]:
         if held & reuse.entries and newest[name] > reuse.ended and _grows(name.last_name, code):
             found.append(name)
     # A long list is only looked into at its start, so an entry counts by its line.
-    calls = [reuse.graph.ops[each].call for each in reuse.entries]
+    calls = [reuse.graph.ops[entry].call for entry in reuse.entries]
     held_calls = [reuse.graph.ops[op].call for name in found for op in ops[name] if op is not None]
     sites = {call.site for call in held_calls if call}
     return found if all(call and call.site in sites for call in calls) else []
@@ -214,7 +214,7 @@ def _is_variable_called(node: ast.AST | None, last: str) -> bool:
 
 def _list_only_grows(last: str, code: list[ast.AST]) -> bool:
     """Nothing replaces it, takes from it, or reads only its end."""
-    for node in (each for tree in code for each in ast.walk(tree)):
+    for node in (node for tree in code for node in ast.walk(tree)):
         if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
             if _is_variable_called(node, last):
                 return False
@@ -240,7 +240,7 @@ def _feeding(users: Iterable[TorchCall | None], code: list[ast.AST]) -> set[str]
     for call in filter(None, users):
         if call.user_place and call.user_place.statement:
             found.update(_last_names(flow.reads(call.user_place.statement)))
-    headers = [flow.header_of(each) for tree in code for each in flow.statements_in(tree)]
+    headers = [flow.header_of(statement) for tree in code for statement in flow.statements_in(tree)]
     while True:
         known = len(found)
         for header in headers:

@@ -40,7 +40,7 @@ def pass_place(forward: TorchCall, backward: TorchCall) -> Place | None:
         if not is_same(one, other):
             break
         shared += 1
-    return next((each for each in frames[shared:] if each.origin == "user"), None)
+    return next((frame for frame in frames[shared:] if frame.origin == "user"), None)
 
 
 def is_same(one: Place, other: Place) -> bool:
@@ -104,15 +104,15 @@ def is_same_line(first: TorchCall, second: TorchCall) -> bool:
 
 
 def _lines(call: TorchCall) -> list[tuple[int, ast.AST | None]]:
-    return [(each.line, each.node) for each in call.source_frames]
+    return [(place.line, place.node) for place in call.source_frames]
 
 
 def differing_loop(first: TorchCall, second: TorchCall) -> Iteration | None:
     """The second call's iteration of the outermost loop in which the first has another."""
-    numbers = {each.loop: each.number for each in first.iterations}
-    for each in second.iterations:
-        if numbers.get(each.loop, each.number) != each.number:
-            return each
+    numbers = {iteration.loop: iteration.number for iteration in first.iterations}
+    for iteration in second.iterations:
+        if numbers.get(iteration.loop, iteration.number) != iteration.number:
+            return iteration
     return None
 
 
@@ -126,7 +126,7 @@ def loop_statement(call: TorchCall, loop: Iteration) -> ast.For | ast.While | No
     place = call.stack[loop.depth]
     if place.document is None or place.node is None:
         return None
-    running = [each for each in call.iterations if each.depth == loop.depth]
+    running = [iteration for iteration in call.iterations if iteration.depth == loop.depth]
     around = flow.loops_around(place.document, place.node)[::-1]
     statements = [each for each in around if isinstance(each, ast.For | ast.While)]
     if len(statements) != len(running):

@@ -243,14 +243,14 @@ def _rebound_between(
         since = syntax.end(first.node)
     index = second.document.index
     bindings = index.bindings(index.scope_of(second.node), carrier)
-    return any(since <= syntax.start(each) <= syntax.start(second.node) for each in bindings)
+    return any(since <= syntax.start(binding) <= syntax.start(second.node) for binding in bindings)
 
 
 def _rebound_by_callee(older: OlderGraph, depth: int, carrier: str | None) -> bool:
     """As when a module keeps `self.h`: the function that assigned it runs again, and reads it."""
     if older.made_at is None or older.joined_at is None:
         return False
-    running = {(each.filename, each.function) for each in older.joined_at.source_frames}
+    running = {(place.filename, place.function) for place in older.joined_at.source_frames}
     for place in older.made_at.source_frames[depth + 1 :]:
         assigns = carrier in syntax.assigned_names(place.statement)
         if assigns and (place.filename, place.function) in running:

@@ -31,7 +31,7 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
         if op.parameters and index not in older:
             return frozenset()  # it feeds a network
         is_batch = graph.name_of(index) in BATCHING  # of targets, some of which may be new
-        if is_batch or all(each in part or each in behind for each in op.inputs):
+        if is_batch or all(given in part or given in behind for given in op.inputs):
             part.add(index)
     if not part.isdisjoint(graph.roots) or graph.starved_without(part):
         return frozenset()
@@ -54,7 +54,7 @@ def _compares(graph: BackwardGraph, join: int) -> bool:
     if name.endswith("_loss") or name == "kl_div":
         return True
     measures = (graph.name_of(each) for each in graph.consumers[join])
-    return name in _DIFFERENCES and any(each in _MAGNITUDES for each in measures)
+    return name in _DIFFERENCES and any(measure in _MAGNITUDES for measure in measures)
 
 
 def _divides_probabilities(graph: BackwardGraph, join: int, entry: int) -> bool:

@@ -178,7 +178,7 @@ def _is_computed_index(index: ast.expr) -> bool:
     if isinstance(index, ast.Constant):
         return False
     allowed = ast.Name | ast.Attribute | ast.Constant | ast.BinOp | ast.UnaryOp
-    return all(isinstance(each, allowed) for each in ast.walk(index) if isinstance(each, ast.expr))
+    return all(isinstance(node, allowed) for node in ast.walk(index) if isinstance(node, ast.expr))
 
 
 def _sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:

@@ -259,8 +259,8 @@ def modules_of(names: Collection[str], others: Iterable[str]) -> list[str]:
 
 def by_module(flows: Flows, parameters: Collection[int]) -> str:
     """These parameters in a few words."""
-    names = {flows.names[each] for each in parameters if each in flows.names}
-    unnamed = sum(each not in flows.names for each in parameters)
+    names = {flows.names[parameter] for parameter in parameters if parameter in flows.names}
+    unnamed = sum(parameter not in flows.names for parameter in parameters)
     return in_words(modules_of(names, set(flows.names.values()) - names), unnamed)
 
 

@@ -116,7 +116,7 @@ def _in_another_forward(save: TorchCall, write: TorchCall) -> bool:
     module_calls = save.depths_of("module-call")
     for depth, (one, other) in enumerate(zip(save.stack, write.stack, strict=False)):
         if (one.filename, one.line) != (other.filename, other.line):
-            inside_module = any(each < depth for each in module_calls)
+            inside_module = any(outer < depth for outer in module_calls)
             return not inside_module or (one.function == other.function and other.line < one.line)
     return False
 

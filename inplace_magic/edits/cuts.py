@@ -210,7 +210,7 @@ def _tensor(spot: _Spot) -> Uncut:
     if not isinstance(node.func, ast.Attribute):
         raise Declined(_OTHER_FORM)
     # The run has shown that the result has the dtype and the device of what it is given.
-    if not {each.arg for each in node.keywords} <= {"dtype", "device", "requires_grad"}:
+    if not {keyword.arg for keyword in node.keywords} <= {"dtype", "device", "requires_grad"}:
         raise Declined(_OTHER_FORM)
     if items == "tensor":
         text = f"{_as_operand(document, node.args[0])}.clone()"
@@ -239,7 +239,7 @@ def _checkpoint(spot: _Spot) -> Uncut:
     keyword = syntax.keyword_of(node, "use_reentrant")
     if keyword is not None and syntax.is_true(keyword.value):
         return Uncut(title, (changes.replace(spot.document, keyword.value, "False"),))
-    is_spelled_out = all(each.arg not in (None, "use_reentrant") for each in node.keywords)
+    is_spelled_out = all(keyword.arg not in (None, "use_reentrant") for keyword in node.keywords)
     if is_spelled_out and syntax.called(node) == "checkpoint":
         return Uncut(title, changes.with_keyword(spot.document, node, "use_reentrant=False"))
     raise Declined(_OTHER_FORM)
@@ -295,7 +295,7 @@ def _derivative(spot: _Spot) -> Uncut:
     node = spot.node
     if not isinstance(node, ast.Call) or syntax.called(node) != "grad" or len(node.args) > 3:
         raise Declined(_OTHER_FORM)
-    if any(each.arg in (None, "create_graph") for each in node.keywords):
+    if any(keyword.arg in (None, "create_graph") for keyword in node.keywords):
         raise Declined("the call may already say whether to create a graph")
     retain = syntax.keyword_of(node, "retain_graph")
     if retain and not syntax.is_true(retain.value):

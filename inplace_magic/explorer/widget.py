@@ -45,7 +45,7 @@ class Explorer(anywidget.AnyWidget):
         indices = {payloads.places.index[key] for key in cited}
         reruns = []
         if older_runs:
-            reruns = [payloads.reruns(older_runs.after_an_edit(each)) for each in findings]
+            reruns = [payloads.reruns(older_runs.after_an_edit(finding)) for finding in findings]
         model_id = uuid.uuid4().hex
         opening = {
             "summary": payloads.summary(),

@@ -63,9 +63,9 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
 
     def cause(self, kind: type[CauseT]) -> CauseT | None:
         """The cause of this type, if the fault has one."""
-        for each in self.causes:
-            if isinstance(each, kind):
-                return each
+        for cause in self.causes:
+            if isinstance(cause, kind):
+                return cause
         return None
 
     @abstractmethod
@@ -160,7 +160,7 @@ def are_deliberate(writes: Sequence[TorchCall], options: Options) -> bool:
 
 def lie_in_ignored_modules(parameters: Sequence[str], options: Options) -> bool:
     paths = tuple(f"{name}." for name in options.ignore)
-    return bool(parameters) and all(f"{each}.".startswith(paths) for each in parameters)
+    return bool(parameters) and all(f"{parameter}.".startswith(paths) for parameter in parameters)
 
 
 def _is_deliberate(call: TorchCall, options: Options) -> bool:
@@ -187,4 +187,4 @@ def _is_within(call: TorchCall, name: str) -> bool:
     if call.place:
         # From the line that is blamed inwards: the package that merely calls it is not the writer.
         frames = frames[frames.index(call.place) :]
-    return any(f"{each.module}.".startswith(f"{name}.") for each in frames)
+    return any(f"{frame.module}.".startswith(f"{name}.") for frame in frames)

@@ -157,11 +157,11 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         fault = self.fault
         if fault.severity == "error":
             return False
-        names = [fault.names.get(each, "") for each in fault.parameters]
+        names = [fault.names.get(parameter, "") for parameter in fault.parameters]
         if base.lie_in_ignored_modules(names, options):
             return True
         # One deliberate cut is enough for the gradient not to be expected.
-        calls = (*self.culprits, *(each.call for each in fault.suspects if not self.culprits))
+        calls = (*self.culprits, *(suspect.call for suspect in fault.suspects if not self.culprits))
         return any(call and base.are_deliberate([call], options) for call in calls)
 
     @property

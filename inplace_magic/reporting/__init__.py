@@ -70,7 +70,7 @@ def _diagnoses(trace: Trace) -> list[findings.Diagnosis]:
     for group in findings.grouped(examined):
         with _own_fault_as_note(trace):
             diagnoses.append(findings.explain(group, examined, trace))
-    return [_with_fixes(each, trace) for each in diagnoses]
+    return [_with_fixes(diagnosis, trace) for diagnosis in diagnoses]
 
 
 def _with_fixes(diagnosis: findings.Diagnosis, trace: Trace) -> findings.Diagnosis:

@@ -41,7 +41,7 @@ class Baseline:
 
     def is_of_the_model(self, report: Report) -> bool:
         """Whether any of its parameters has a part in this run."""
-        if any(self.parameters & _named(each) for each in report.flows.backwards):
+        if any(self.parameters & _named(backward) for backward in report.flows.backwards):
             return True
         found = report.warnings + report.accepted
         return any(label.role == "cut" for finding in found for label in finding.labels)
@@ -66,7 +66,7 @@ def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> 
         who = _by_module(unknown, baseline.parameters)
         notes.append(f"The run that failed reached {who}, which this run has under no such name.")
     if notes or report.warnings or not baseline.parameters <= reached:
-        warnings = tuple(_with_the_edit(each, report, baseline) for each in report.warnings)
+        warnings = tuple(_with_the_edit(warning, report, baseline) for warning in report.warnings)
         return replace(report, warnings=warnings, notes=(*report.notes, *notes))
     if reached == baseline.parameters:
         return replace(report, comparison="the same parameters get gradients as before")
@@ -75,7 +75,7 @@ def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> 
 
 def not_compared(report: Report) -> Report:
     """For a run that was cut short, or is of another program: a later backward may be missing."""
-    warnings = tuple(each for each in report.warnings if not _is_lost(each))
+    warnings = tuple(warning for warning in report.warnings if not _is_lost(warning))
     accepted = tuple(each for each in report.accepted if not _is_lost(each))
     if (warnings, accepted) == (report.warnings, report.accepted):
         return report

@@ -46,7 +46,7 @@ class Diagnosis:
 
 def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
     """Any document that the finding cites joins `trace.documents`."""
-    others = tuple(each for each in examined if each not in group)
+    others = tuple(diagnosis for diagnosis in examined if diagnosis not in group)
     accepted = group[0].is_accepted(trace.options)
     return Diagnosis(_finding(group, trace), tuple(group), others, accepted)
 
@@ -84,14 +84,14 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
 
 def _finding(group: Group, trace: Trace) -> Finding:
     lead = group[0]
-    met = [each for each in group if each.fault.severity == lead.fault.severity]
+    met = [member for member in group if member.fault.severity == lead.fault.severity]
     labeller = Labeller(trace.documents)
     return Finding(
         lead.fault.kind,
         lead.fault.severity,
         lead.headline(),
         labeller.labels([*_saves(met, trace), *_with_other_steps(group)]),
-        count=max(each.fault.runs for each in met),
+        count=max(diagnosis.fault.runs for diagnosis in met),
         variable=lead.variables.name,
         tensor=_named_tensor(lead),
         reason=lead.reason(),
@@ -103,8 +103,8 @@ def _finding(group: Group, trace: Trace) -> Finding:
             *_outcome(group, trace.options),
         ),
         timeline=tuple(map(labeller.moment, lead.timeline())),
-        damaged=tuple(dict.fromkeys(box for each in group for box in each.fault.boxes)),
-        true_gradient=all(each.true_gradient for each in met),
+        damaged=tuple(dict.fromkeys(box for member in group for box in member.fault.boxes)),
+        true_gradient=all(diagnosis.true_gradient for diagnosis in met),
         loop=loop.order_of(group, trace) if trace.snapshots else (),
         gradient_error=lead.fault.error_size,
     )
@@ -134,14 +134,14 @@ def _with_other_steps(group: Group) -> list[Event | Link]:
     """The lead's labels, and one for each further line that updated a weight in its graph."""
     events = list(group[0].labels())
     labelled = lines_to_change(group[0])
-    for each in group[1:]:
-        lines = lines_to_change(each)
+    for member in group[1:]:
+        lines = lines_to_change(member)
         if lines <= labelled:
             continue
         labelled |= lines
-        for call in each.culprits:
-            text = f"overwrites {quoted(each.variables.name, 'a weight')} too"
-            if each.fault.severity == "error":
+        for call in member.culprits:
+            text = f"overwrites {quoted(member.variables.name, 'a weight')} too"
+            if member.fault.severity == "error":
                 event = Event("write", call, f"{text} ({op_name(call)})")
             else:
                 event = Event("also", call, text)
@@ -159,14 +159,14 @@ def _position_of(time: int, events: Sequence[Event | Link]) -> int:
 def _saves(met: Group, trace: Trace) -> list[Event]:
     """One for each line that saved a tensor which the fault spoiled."""
     by_line: dict[str, Event] = {}
-    for each in met:
-        if each.saved_by is None:
+    for diagnosis in met:
+        if diagnosis.saved_by is None:
             continue
-        event, needed = each.saved_label(), each.fault.needed
+        event, needed = diagnosis.saved_label(), diagnosis.fault.needed
         # The passes of one network share the lines of its `forward`, and only one may be stale.
         if needed and needed.time in trace.snapshots:
-            event = dataclasses.replace(event, within=pass_place(each.saved_by, needed))
-        by_line.setdefault(str(each.saved_by.place), event)
+            event = dataclasses.replace(event, within=pass_place(diagnosis.saved_by, needed))
+        by_line.setdefault(str(diagnosis.saved_by.place), event)
     return list(by_line.values())[:MAX_SAVED_LABELS]
 
 
@@ -174,7 +174,7 @@ def _outcome(group: Group, options: Options) -> Iterator[str]:
     fault = group[0].fault
     if fault.severity == "latent" and fault.needed:
         yield "The backward that failed stopped before it got here, and would have failed here too."
-    others = sum(each.fault.count for each in group if each.fault.severity != fault.severity)
+    others = sum(member.fault.count for member in group if member.fault.severity != fault.severity)
     if others and fault.traits.culprit == "write":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
@@ -215,19 +215,19 @@ def _without_echoes(examined: Group) -> Group:
     """
     noticed = {_story(each) for each in examined if isinstance(each.fault, SavedMutated)}
     kept = []
-    for each in examined:
-        by_alias = isinstance(each.fault, SilentWrite) and each.fault.route == "data"
-        if not (by_alias and each.saved_by and _story(each) in noticed):
-            kept.append(each)
+    for diagnosis in examined:
+        by_alias = isinstance(diagnosis.fault, SilentWrite) and diagnosis.fault.route == "data"
+        if not (by_alias and diagnosis.saved_by and _story(diagnosis) in noticed):
+            kept.append(diagnosis)
     return kept
 
 
 def _without_lesser_warnings(examined: Group) -> Group:
     """A collective that has also spoiled a saved tensor is an error, with the same fixes."""
     errors = [
-        lines_to_change(each)
-        for each in examined
-        if each.collective and each.fault.severity == "error"
+        lines_to_change(diagnosis)
+        for diagnosis in examined
+        if diagnosis.collective and diagnosis.fault.severity == "error"
     ]
     return [
         each

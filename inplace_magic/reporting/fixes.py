@@ -32,14 +32,14 @@ def suggest(diagnosis: Diagnosis, trace: Trace, *, to_verify: bool = False) -> t
 
 def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice]:
     faults = diagnosis.faults
-    if any(place.edited for each in faults for call in each.calls for place in call.stack):
+    if any(place.edited for fault in faults for call in fault.calls for place in call.stack):
         diagnosis.lead.attempt.decline("a file has changed since it was imported")
         return []
-    if any(each.cause(OtherThread) for each in faults):
+    if any(fault.cause(OtherThread) for fault in faults):
         diagnosis.lead.attempt.decline("the source does not show in which order the threads run")
         return []
     if diagnosis.lead.fault.needed:
-        faults = tuple(each for each in faults if each.fault.needed)
+        faults = tuple(fault for fault in faults if fault.fault.needed)
     for fault in faults:
         if fault.needs_a_choice:
             return fault.choices(_writes_before(fault.fault.needed, diagnosis) or fault.culprits)
@@ -76,7 +76,7 @@ def _local_fixes(
     to_verify: bool,
 ) -> list[Fix]:
     """`following` are the faults of other findings that a backward needs."""
-    leading, *rest = (_offered(each.repairs, to_verify) for each in faults)
+    leading, *rest = (_offered(fault.repairs, to_verify) for fault in faults)
     must_be_whole = faults[0].must_be_whole
     if faults[0].repairs and not leading:
         faults[0].attempt.decline("the source does not show that no other code needs the write")
@@ -92,7 +92,7 @@ def _local_fixes(
         own = len(chosen)
         for diagnosis in following:
             repairs = diagnosis.repairs
-            best = next((each for each in repairs if each.rank < Rank.UNPROVEN), None)
+            best = next((repair for repair in repairs if repair.rank < Rank.UNPROVEN), None)
             if best and _belongs(chosen, diagnosis, best):
                 _join(chosen, best)
         fix = _fix(chosen, len(chosen) - own, trace)
@@ -102,8 +102,8 @@ def _local_fixes(
 
 def _offered(repairs: list[Repair], to_verify: bool) -> list[Repair]:
     """The best in the user's own code, and the best patch for an installed package."""
-    own = _worth_showing([each for each in repairs if not each.in_library])
-    upstream = _worth_showing([each for each in repairs if each.in_library])
+    own = _worth_showing([repair for repair in repairs if not repair.in_library])
+    upstream = _worth_showing([repair for repair in repairs if repair.in_library])
     offered = [*own[:MAX_EDITED_WAYS], *upstream[: 1 if own else MAX_EDITED_WAYS]]
     if to_verify:
         offered += (each for each in repairs if each.way in _REMOVALS and each not in offered)
@@ -111,16 +111,16 @@ def _offered(repairs: list[Repair], to_verify: bool) -> list[Repair]:
 
 
 def _worth_showing(repairs: list[Repair]) -> list[Repair]:
-    good = [each for each in repairs if each.rank < Rank.LAST_RESORT]
-    return good or [each for each in repairs if each.rank < Rank.UNPROVEN]
+    good = [repair for repair in repairs if repair.rank < Rank.LAST_RESORT]
+    return good or [repair for repair in repairs if repair.rank < Rank.UNPROVEN]
 
 
 def _changes_of(repairs: list[Repair]) -> list[Change]:
-    return [change for each in repairs for change in each.changes]
+    return [change for repair in repairs for change in repair.changes]
 
 
 def _same_way(first: Repair, repairs: list[Repair]) -> Repair:
-    return next((each for each in repairs if each.way == first.way), repairs[0])
+    return next((repair for repair in repairs if repair.way == first.way), repairs[0])
 
 
 def _join(chosen: list[Repair], repair: Repair) -> bool:
@@ -153,11 +153,11 @@ def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
     if further:
         faults = counted(further, "more fault")
         explanation += f" It also repairs {faults} that this backward would meet."
-    if any(each.in_library for each in chosen):
+    if any(repair.in_library for repair in chosen):
         explanation += " The line is in an installed package: this is the patch for its authors."
-    assumed = dict.fromkeys(each.assumes for each in chosen if each.assumes)
+    assumed = dict.fromkeys(repair.assumes for repair in chosen if repair.assumes)
     assumption = f"It assumes {', and '.join(assumed)}." if assumed else ""
-    sizes = [each.extra_bytes for each in chosen]
+    sizes = [repair.extra_bytes for repair in chosen]
     return Fix(
         chosen[0].title,
         "local",

@@ -75,7 +75,7 @@ class _Order:
 
     def _forwards(self) -> list[_Row]:
         """The oldest lines whose passes saved something that the backward cannot have."""
-        saves = [each.saved_by for each in self._met if each.saved_by]
+        saves = [diagnosis.saved_by for diagnosis in self._met if diagnosis.saved_by]
         by_line: dict[str, list[TorchCall]] = {}
         for save in sorted(saves, key=lambda call: call.time):
             by_line.setdefault(str(self._pass_of(save)), []).append(save)
@@ -94,7 +94,7 @@ class _Order:
         used: set[int] = set()
         for op in self._snapshot.ops:
             place = op.call and op.parameters and self._pass_of(op.call)
-            if place and any(is_same(place, each) for each in passes):
+            if place and any(is_same(place, forward) for forward in passes):
                 used |= op.parameters
         # Under `inputs=`, the graph leaves out a weight whose gradient is not wanted.
         spoiled = {each.variables.name for each in self._met if each.saved_by in saves}
@@ -191,7 +191,7 @@ def _moment(row: _Row, documents: dict[str, Document]) -> Moment:
 
 
 def _is_grad(call: TorchCall) -> bool:
-    return any(each.origin == "torch" and each.function == "grad" for each in call.stack[-3:])
+    return any(place.origin == "torch" and place.function == "grad" for place in call.stack[-3:])
 
 
 def _loss(place: Place) -> str:
@@ -202,9 +202,9 @@ def _loss(place: Place) -> str:
 
 
 def _lines(places: list[Place], here: Place) -> str:
-    if any(each.label != here.label for each in places):
+    if any(place.label != here.label for place in places):
         return " and ".join(dict.fromkeys(f"line {each.line} of {each.label}" for each in places))
-    numbers = [str(line) for line in sorted({each.line for each in places})]
+    numbers = [str(line) for line in sorted({place.line for place in places})]
     if len(numbers) == 1:
         return f"line {numbers[0]}"
     return f"lines {listed(numbers)}"

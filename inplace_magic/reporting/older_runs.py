@@ -112,13 +112,13 @@ class OlderRuns:
         history, older = self._history, self._run_for(key)
         if older is None or older is history.checked:
             return None
-        step = next((each for each in older.steps if _holds(each.statement, line)), None)
+        step = next((step for step in older.steps if _holds(step.statement, line)), None)
         if step is None:
             return None
         text = ast.dump(step.statement)
         if not step.is_definition:
             newer = history.latest(older)
-            if any(ast.dump(each.statement) == text for each in newer.steps):
+            if any(ast.dump(step.statement) == text for step in newer.steps):
                 return None
             return _Replaced(step, older, newer)
         (name,) = step.binds

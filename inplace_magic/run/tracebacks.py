@@ -33,8 +33,8 @@ def entries(traceback: TracebackType | None) -> list[TracebackType]:
 
 def own_entries(traceback: TracebackType | None) -> list[TracebackType]:
     """The user's own frames. A program that is installed has none, and gets all outside torch."""
-    own = [each for each in entries(traceback) if _origin(each) == "user"]
-    return own or [each for each in entries(traceback) if _origin(each) == "library"]
+    own = [entry for entry in entries(traceback) if _origin(entry) == "user"]
+    return own or [entry for entry in entries(traceback) if _origin(entry) == "library"]
 
 
 def _origin(entry: TracebackType) -> Origin:

@@ -74,8 +74,8 @@ class Aliasing:
         origins = {token.origin for token in tokens}
         return Sharing(
             frozenset(names),
-            frozenset(each for each in origins if isinstance(each, str)),
-            frozenset(each for each in origins if each in walk.outer),  # type: ignore[misc]
+            frozenset(origin for origin in origins if isinstance(origin, str)),
+            frozenset(origin for origin in origins if origin in walk.outer),  # type: ignore[misc]
             not tokens.isdisjoint(state.escaped),
         )
 
@@ -125,7 +125,7 @@ class _Walk:
 
         given = syntax.every_parameter(self._scope)
         if isinstance(self._scope, ast.Module):
-            given = list({each.id for each in ast.walk(self._scope) if isinstance(each, ast.Name)})
+            given = list({node.id for node in ast.walk(self._scope) if isinstance(node, ast.Name)})
         self._captured = self._index.captured_in(self._scope)
         self.state = State()
         for name in given:
@@ -237,8 +237,8 @@ class _Walk:
             case ast.Name():
                 self._bind(target.id, tokens)
             case ast.Tuple() | ast.List():
-                for each in target.elts:
-                    self._assign(each, tokens)
+                for item in target.elts:
+                    self._assign(item, tokens)
             case ast.Starred():
                 self._assign(target.value, tokens)
             case ast.Subscript():

@@ -43,11 +43,11 @@ class BindingIndex:
         return next(n for n in self.ancestors(node) if isinstance(n, syntax.Function | ast.Module))
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
-        return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
+        return next(around for around in self.ancestors(node) if isinstance(around, ast.stmt))
 
     def calls_around(self, node: ast.AST) -> list[ast.Call]:
         """Innermost first."""
-        return [each for each in self.ancestors(node) if isinstance(each, ast.Call)]
+        return [around for around in self.ancestors(node) if isinstance(around, ast.Call)]
 
     def calls_of(self, name: str) -> list[ast.Call]:
         """The calls whose callee ends in this name."""
@@ -70,7 +70,7 @@ class BindingIndex:
     def runs_once(self, node: ast.AST) -> bool:
         """Whether no loop or function lies around it, and it is none itself."""
         repeats = syntax.Function | ast.Lambda | ast.For | ast.While | ast.comprehension
-        return not any(isinstance(each, repeats) for each in self.ancestors(node))
+        return not any(isinstance(around, repeats) for around in self.ancestors(node))
 
     def bindings(self, scope: ast.AST, name: str) -> list[ast.AST]:
         """The nodes that bind the variable in this very scope, in the order of the text."""
@@ -120,8 +120,8 @@ class BindingIndex:
 
     def definitions(self, name: str) -> list[syntax.Function]:
         """The functions and methods of this name."""
-        functions = (each for each in self._parents if isinstance(each, syntax.Function))
-        return [each for each in functions if each.name == name]
+        functions = (node for node in self._parents if isinstance(node, syntax.Function))
+        return [function for function in functions if function.name == name]
 
     def is_local(self, scope: ast.AST, name: str) -> bool:
         """Whether an assignment in this scope binds the very variable that the scope reads."""
@@ -170,4 +170,4 @@ class BindingIndex:
 
     @functools.cached_property
     def _declarations(self) -> list[ast.Global | ast.Nonlocal]:
-        return [each for each in self._parents if isinstance(each, ast.Global | ast.Nonlocal)]
+        return [node for node in self._parents if isinstance(node, ast.Global | ast.Nonlocal)]

@@ -124,7 +124,7 @@ def header_of(statement: ast.stmt) -> ast.AST:
     """A statement without the blocks that it holds."""
     if syntax.is_simple(statement) or isinstance(statement, Definition):
         return statement
-    parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
+    parts = [child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.expr)]
     for item in getattr(statement, "items", ()):
         parts += filter(None, (item.context_expr, item.optional_vars))
     return ast.Tuple(parts, ast.Load())
@@ -175,11 +175,11 @@ class Stretch:
 def loops_around(document: Document, node: ast.AST) -> list[ast.AST]:
     """Innermost first, within its function."""
     found: list[ast.AST] = []
-    for each in document.ancestors(node):
-        if isinstance(each, Scope) and each is not node:
+    for around in document.ancestors(node):
+        if isinstance(around, Scope) and around is not node:
             break
-        if isinstance(each, Loop | Comprehension):
-            found.append(each)
+        if isinstance(around, Loop | Comprehension):
+            found.append(around)
     return found
 
 

@@ -78,12 +78,12 @@ def either(handlings: Iterable[Handling]) -> Handling:
 def one_after_another(handlings: Iterable[Handling]) -> Handling:
     """For a chain, in which each callee gets the result of the one before."""
     whole = PASSES_ON
-    for each in handlings:
-        keeps_input = each.keeps_argument or whole.keeps_result
+    for handling in handlings:
+        keeps_input = handling.keeps_argument or whole.keeps_result
         whole = Handling(
-            whole.keeps_argument or (whole.returns_argument and each.keeps_argument),
-            whole.returns_argument and each.returns_argument,
-            each.keeps_result or (each.returns_argument and keeps_input),
+            whole.keeps_argument or (whole.returns_argument and handling.keeps_argument),
+            whole.returns_argument and handling.returns_argument,
+            handling.keeps_result or (handling.returns_argument and keeps_input),
         )
     return whole
 

@@ -238,7 +238,7 @@ resolvers: list[Resolver] = []  # asked before the file system; a shell adds one
 
 def known_cells() -> list[Document]:
     """The cells that the running shell has been given, newest first."""
-    return [cell for each in resolvers for cell in getattr(each, "documents", list)()]
+    return [cell for resolver in resolvers for cell in getattr(resolver, "documents", list)()]
 
 
 def documents_near(stack: Sequence[Place], *more: Document) -> list[Document]:

@@ -65,7 +65,7 @@ def has_slice(node: ast.Subscript) -> bool:
     """As in `x[:, 0]`, which no list or dict takes."""
     if not isinstance(node.slice, ast.Tuple):
         return False
-    return any(isinstance(each, ast.Slice) for each in node.slice.elts)
+    return any(isinstance(item, ast.Slice) for item in node.slice.elts)
 
 
 def is_true(node: ast.AST) -> bool:
@@ -163,13 +163,13 @@ def base_name(node: ast.expr) -> str:
 
 def flatten(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Tuple | ast.List):
-        return [part for each in node.elts for part in flatten(each)]
+        return [part for item in node.elts for part in flatten(item)]
     return [node]
 
 
 def targets_of(statement: ast.AST) -> list[ast.expr]:
     if isinstance(statement, ast.Assign):
-        return [part for each in statement.targets for part in flatten(each)]
+        return [part for target in statement.targets for part in flatten(target)]
     if isinstance(statement, ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension):
         return flatten(statement.target)
     if isinstance(statement, ast.withitem) and statement.optional_vars:
@@ -178,7 +178,7 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
 
 
 def target_names(statement: ast.AST) -> list[str]:
-    return [ast.unparse(each) for each in targets_of(statement)]
+    return [ast.unparse(target) for target in targets_of(statement)]
 
 
 def binds(statement: ast.AST, name: str) -> bool:
@@ -205,7 +205,7 @@ def assigned_names(statement: ast.stmt | None) -> list[str]:
     """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
     if statement is None:
         return []
-    return [base_name(each) for each in bound_or_updated(statement)]
+    return [base_name(target) for target in bound_or_updated(statement)]
 
 
 def parameters(scope: ast.AST) -> list[str]:
@@ -257,7 +257,7 @@ def argument_for(function: ast.AST, call: ast.AST | None, name: str) -> ast.expr
         return None
     if called(call) != function.name and function.name not in ("forward", "__call__"):
         return None
-    if any(isinstance(each, ast.Starred) for each in call.args):
+    if any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
     keyword = keyword_of(call, name)
     if keyword:
@@ -271,8 +271,8 @@ def written_by(node: ast.AST) -> list[ast.expr]:
     if isinstance(node, ast.AugAssign):
         return [node.target]
     if not isinstance(node, ast.Call):
-        return [each for each in targets_of(node) if shared_with(each)]
-    found = [each.value for each in node.keywords if each.arg == "out"]
+        return [target for target in targets_of(node) if shared_with(target)]
+    found = [keyword.value for keyword in node.keywords if keyword.arg == "out"]
     if called(node) == "mark_dirty" or keyword_of(node, "inplace"):
         found += node.args
     elif is_in_place(node):
@@ -292,7 +292,7 @@ def written_in(tree: ast.AST) -> Iterator[ast.expr]:
 
 def written_names(tree: ast.AST) -> set[str]:
     """The variables behind those expressions."""
-    return {base_name(each) for each in written_in(tree)}
+    return {base_name(written) for written in written_in(tree)}
 
 
 def mentions_gradient(statement: ast.stmt) -> bool:

@@ -139,18 +139,18 @@ class BlamedLines:
     @classmethod
     def of(cls, finding: Finding, report: Report, reference: Report) -> BlamedLines:
         own = blamed_lines(finding, report)
-        lines = [blamed_lines(each, reference) for each in reference.errors]
+        lines = [blamed_lines(error, reference) for error in reference.errors]
         # The reference goes further than a run that raised, so it can blame more lines for it.
-        matching = [each for each in lines if own and each == own]
+        matching = [line for line in lines if own and line == own]
         if not matching:
-            matching = [each for each in lines if each & own]
+            matching = [line for line in lines if line & own]
         same, others = [], []
         for error, its_lines in zip(reference.errors, lines, strict=True):
             if its_lines in matching:
                 same.append(error)
             else:
                 others.append(error)
-        other_lines = frozenset().union(*(each for each in lines if each not in matching))
+        other_lines = frozenset().union(*(line for line in lines if line not in matching))
         return cls(tuple(same), tuple(others), own.union(*matching), other_lines)
 
     def lines_of(self, edited: Report, edits: Edits) -> list[tuple[Finding, frozenset[TextLine]]]:
@@ -168,4 +168,4 @@ def blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
         labels = [label for label in finding.labels if label.role == role]
         if labels:
             break
-    return frozenset((report.sources[each.source].text.strip(), each.line) for each in labels)
+    return frozenset((report.sources[label.source].text.strip(), label.line) for label in labels)

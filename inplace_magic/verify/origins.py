@@ -119,7 +119,7 @@ class Counterparts:
             return same
         # A sum stands for the backwards that are gone, and for any whose loss it has as a term.
         kept = {_subject(each) for each in written if _kind(each) == "backward"}
-        terms = {ast.unparse(x) for x in ast.walk(call) if isinstance(x, ast.expr)}
+        terms = {ast.unparse(node) for node in ast.walk(call) if isinstance(node, ast.expr)}
         return [line for line, old in alike if _subject(old) not in kept or _subject(old) in terms]
 
 

@@ -113,7 +113,7 @@ class Comparer:
         self._store.close()
 
     def _compare(self, entries: list[Entry], items: list[Item], *, is_variable: bool) -> None:
-        sizes = (each.summary.largest for each in entries if each.is_gradient)
+        sizes = (entry.summary.largest for entry in entries if entry.is_gradient)
         self._gradient_scale = max([self._gradient_scale, *sizes])
         for entry, item in _paired(entries, items):
             if entry and item and (entry.shape, entry.dtype) == _form(item):

@@ -58,7 +58,7 @@ def receivers_of(ended: EndedBackward) -> list[Tensor]:
     if not request.accumulates:
         return []
     if request.inputs:
-        return [each for each in request.inputs if isinstance(each, Tensor)]
+        return [given for given in request.inputs if isinstance(given, Tensor)]
     return leaves_behind(request.outputs)
 
 

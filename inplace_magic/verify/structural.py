@@ -133,7 +133,7 @@ class FlowJudge:
         if fault.kind != self.faults[0].kind:
             # A weight that was stepped as well shows only once the graph is no longer freed.
             return isinstance(fault, FreedGraph)
-        return not culprits or any(origins.of(each) & blamed for each in culprits)
+        return not culprits or any(origins.of(culprit) & blamed for culprit in culprits)
 
 
 def _errors(trace: Trace | None) -> list[Fault]:
@@ -158,7 +158,7 @@ def _lines(calls: list[TorchCall | None]) -> set[TextLine]:
 
 def _trees(trace: Trace) -> dict[str, ast.Module]:
     documents = trace.documents.values()
-    return {each.source.text.strip(): each.tree for each in documents if each.tree}
+    return {document.source.text.strip(): document.tree for document in documents if document.tree}
 
 
 @dataclass(frozen=True)
@@ -335,7 +335,7 @@ def _trained(flows: Flows) -> set[int]:
 
 
 def _names(flows: Flows, parameters: Iterable[int]) -> set[str]:
-    return {flows.names[each] for each in parameters if each in flows.names}
+    return {flows.names[parameter] for parameter in parameters if parameter in flows.names}
 
 
 def _spoken(place: Place) -> str:

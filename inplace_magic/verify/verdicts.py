@@ -84,7 +84,7 @@ class FixJudge:
 
     def _with_sources(self, report: Report) -> Report:
         """An edit that has only now been proven can be in a file that the report did not hold."""
-        edits = (edit for each in report.findings for fix in each.fixes for edit in fix.edits)
+        edits = (edit for finding in report.findings for fix in finding.fixes for edit in fix.edits)
         lacking = {edit.source for edit in edits} - report.sources.keys()
         if not lacking:
             return report
@@ -169,7 +169,7 @@ class FixJudge:
         for edit in fix.edits:
             edits.setdefault(self._sources[edit.source], []).append(edit)
         true = self._rerunner.reference
-        if fix.scope == "structural" and any(each.role == "needed" for each in finding.labels):
+        if fix.scope == "structural" and any(label.role == "needed" for label in finding.labels):
             faults = structural.training_faults(finding, self._report, true)
             if faults:
                 return structural.FlowJudge(self._rerunner, true, faults).judge(edits)

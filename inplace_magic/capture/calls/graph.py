@@ -210,7 +210,7 @@ class Journal:
     def forget(self, *tensors: Tensor) -> None:
         """Drop every weak reference to these tensors."""
         for refs in (self.outputs, self._taken):
-            refs[:] = [ref for ref in refs if not any(ref() is each for each in tensors)]
+            refs[:] = [ref for ref in refs if not any(ref() is tensor for tensor in tensors)]
 
     def call_of(self, node: Node) -> Call | None:
         """The call that made this node, if it is written down here."""

@@ -203,7 +203,7 @@ class Tracker:
             site = _new_site(key, Site(op, innermost, self.boundary))
             if self.counting:
                 self.on_new_site(site)
-        elif any(each.reference() is None for each in site.modules):
+        elif any(module.reference() is None for module in site.modules):
             site.read(innermost)  # a new module has been given a dead one's id
         if site.is_cut_off:
             return site, None
@@ -297,8 +297,8 @@ class EngineRun:
         behind = self.calls.walk(self.roots)
         if not self.inputs:
             return behind
-        wanted = {nodes.node_of(each) for each in self.inputs} - {None}
-        leaves = {id(each) for each in self.inputs}
+        wanted = {nodes.node_of(given) for given in self.inputs} - {None}
+        leaves = {id(given) for given in self.inputs}
         for node in behind:
             if nodes.is_leaf_node(node) and id(node.variable) in leaves:
                 wanted.add(node)

@@ -35,7 +35,7 @@ class MissingIncident(Incident):
 
     @property
     def culprits(self) -> Sequence[Call]:
-        calls = [each.call for each in self.shortfall.verdict.culprits]
+        calls = [culprit.call for culprit in self.shortfall.verdict.culprits]
         return calls or list(filter(None, [self.shortfall.backward]))
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
@@ -103,7 +103,7 @@ class MissingGradient(Detector):
             return False
         found = []
         if messages.is_no_graph_error(error.message):
-            if not all(each.requires_grad for each in outputs):
+            if not all(output.requires_grad for output in outputs):
                 found = [losses.without_graph(follower, outputs, call)]
         elif messages.is_unused_error(error.message):
             follower.take_in_results(self.services.calls.journal.every_output())

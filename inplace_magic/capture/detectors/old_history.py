@@ -175,7 +175,7 @@ class UnmarkedWrites(Detector):
         for base in map(tensors.base_or_self, forward.arguments):
             if base.grad_fn is None or id(base) in forward.written or not tensors.is_dense(base):
                 continue
-            if not any(base.untyped_storage() is each for each in storages):
+            if not any(base.untyped_storage() is storage for storage in storages):
                 continue
             site = forward.call.site
             if site not in self._marking and self._trial.admits(site):

@@ -137,7 +137,7 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
     is_custom = called[0].f_code is frames.CUSTOM_BACKWARD
     storage = tensors.storage_of(target)
     variables = [list(locals_of(frame).values()) for frame in called]
-    visible = [x for x in tensors_in(variables) if tensors.storage_of(x) is storage]
+    visible = [tensor for tensor in tensors_in(variables) if tensors.storage_of(tensor) is storage]
     # While a hook runs, the engine holds the gradient itself.
     if tensors.other_holders(target, *visible) <= (0 if is_custom else 1):
         return None
@@ -145,7 +145,7 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
         numbered = list(enumerate(locals_of(called[0])["args"]))
     else:  # its parameter may have been given a view of the gradient by now
         candidates = [*visible, *map(tensors.base_or_self, visible)]
-        numbered = [(_result_like(each, node), each) for each in candidates]
+        numbered = [(_result_like(candidate, node), candidate) for candidate in candidates]
     for number, tensor in numbered:
         if number >= 0 and isinstance(tensor, Tensor) and tensors.storage_of(tensor) is storage:
             return tensor, Given(number, _receiver(called, tensor))

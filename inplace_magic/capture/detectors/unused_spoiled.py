@@ -56,7 +56,7 @@ class UnusedSpoiled(Detector):
             return
         roots = _graphs_in_variables(incidents, log)
         incidents = self._still_in_use(incidents, roots, log)
-        roots += [anchor(each.tensor) for each in incidents if each.tensor is not None]
+        roots += [anchor(incident.tensor) for incident in incidents if incident.tensor is not None]
         log.add(incidents, roots)
 
     def _still_in_use(

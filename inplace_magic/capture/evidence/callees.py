@@ -104,7 +104,7 @@ class Callees:
         return NEW_RESULT
 
     def _of_layers(self, layers: Iterable[Any], model: Any, depth: int) -> Handling:
-        return handling.one_after_another(self._of_module(each, model, depth) for each in layers)
+        return handling.one_after_another(self._of_module(layer, model, depth) for layer in layers)
 
     def _of_function(self, function: Any, owner: Any, model: Any, depth: int) -> Handling:
         if type(function) is not FunctionType or depth > MAX_DEPTH:
@@ -138,19 +138,19 @@ class Callees:
 
     def _of_call(self, call: ast.Call, names: _Lookup, model: Any, depth: int) -> Handling:
         callees = names.objects(call.func)
-        if callees and call.args and all(each is checkpoint for each in callees):
+        if callees and call.args and all(callee is checkpoint for callee in callees):
             callees = names.objects(call.args[0])  # it keeps the inputs only for backward
             if callees is None:
                 return UNKNOWN
         if callees is not None:
-            found = [self._of_callee(each, call, model, depth) for each in callees]
+            found = [self._of_callee(callee, call, model, depth) for callee in callees]
             if _differs_by_instance(names.document, call):
                 found.append(PASSES_ON)
             return handling.either(found)
         if not isinstance(call.func, ast.Attribute) or not hasattr(Tensor, call.func.attr):
             return UNKNOWN
         owners = names.objects(call.func.value)
-        if owners is not None and not all(each is None or is_tensor(each) for each in owners):
+        if owners is not None and not all(owner is None or is_tensor(owner) for owner in owners):
             return UNKNOWN
         # `log.add(h)` is spelled as a tensor's method is, but nobody would drop that one's result.
         is_dropped = isinstance(names.document.parents[call], ast.Expr)
@@ -188,7 +188,7 @@ class _Lookup:
                 owners = self.objects(owner)
                 if owners is None:
                     return None
-                found = [_attribute(each, name) for each in owners if each is not None]
+                found = [_attribute(owner, name) for owner in owners if owner is not None]
                 return None if any(each is _MISSING for each in found) else found
             case ast.Subscript(value=whole, slice=index):
                 wholes = self.objects(whole)
@@ -235,7 +235,7 @@ def _differs_by_instance(document: Document, call: ast.Call) -> bool:
     values: list[ast.expr | None] = []
     for method in getattr(owner, "body", ()):
         values += (syntax.value_of(each, name) for each in document.index.bindings(method, name))
-    return len(values) > 1 or not all(isinstance(each, ast.Call) for each in values)
+    return len(values) > 1 or not all(isinstance(value, ast.Call) for value in values)
 
 
 def _like(owner: Any, model: nn.Module | None) -> list[Any]:
@@ -244,8 +244,8 @@ def _like(owner: Any, model: nn.Module | None) -> list[Any]:
         return []
     members = [] if model is None else [model]
     for member in members:
-        members += (each for each in members_of(member).modules.values() if each is not None)
-    alike = [each for each in members if type(each) is type(owner)]
+        members += (module for module in members_of(member).modules.values() if module is not None)
+    alike = [member for member in members if type(member) is type(owner)]
     return alike if any(each is owner for each in alike) else [owner]
 
 

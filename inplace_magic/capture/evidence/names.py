@@ -318,7 +318,7 @@ class Names:
             describe(tensor),
             values.size_in_bytes(tensor),
             names=_first_few(each.name for each in same),
-            aliases=_first_few(each.name for each in aliases),
+            aliases=_first_few(alias.name for alias in aliases),
             owner=_owner(same + aliases),
             is_leaf=tensors.is_or_views_leaf(tensor),
             requires_grad=tensor.requires_grad,

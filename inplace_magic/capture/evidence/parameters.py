@@ -46,7 +46,7 @@ class ParameterIndex:
 
     def numbers(self, tensors: Iterable[Tensor]) -> frozenset[int]:
         """Of those that require grad."""
-        return frozenset(self.number(each) for each in tensors if each.requires_grad)
+        return frozenset(self.number(tensor) for tensor in tensors if tensor.requires_grad)
 
     def get(self, number: int) -> Tensor | None:
         reference = self._references.get(number)

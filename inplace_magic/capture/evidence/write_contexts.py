@@ -144,16 +144,16 @@ class WriteContexts:
         target = running.target
         holders = holders_of(target, site.boundary)
         base = tensors.base_or_self(target)
-        others = [each for each in tensors_in(running.args) if each is not target]
+        others = [tensor for tensor in tensors_in(running.args) if tensor is not target]
         frames = lines.frames_outside_torch(site.boundary)
         is_parameter = isinstance(base, nn.Parameter)
-        modules = [each.reference() for each in site.modules]
+        modules = [module.reference() for module in site.modules]
         model = next(iter(modules), None)
         aliasing: list[Aliasing | None] = []
         cells: list[Aliasing] = []
         is_update = is_parameter and not modules  # which no edit sends to a new tensor
         if running.roots or not is_update:
-            aliasing = [self._callees.in_frame(each, model) for each in frames[:ANALYSED_FRAMES]]
+            aliasing = [self._callees.in_frame(frame, model) for frame in frames[:ANALYSED_FRAMES]]
             names = {holder.name for holder in holders if holder.depth is None}
             cells = self._callees.in_cells_naming(names, frames[-1].f_globals) if frames else []
         return WriteContext(
@@ -280,7 +280,7 @@ def _are_all_known(target: Tensor, named: list[Tensor]) -> bool:
 def describe(target: Tensor, args: Args, arguments: list[Tensor]) -> Operands:
     """`arguments` are the tensors among `args` and the keywords."""
     dtype = target.dtype
-    others = {each.dtype for each in arguments} - {dtype}
+    others = {argument.dtype for argument in arguments} - {dtype}
     return Operands(
         promotes=any(torch.promote_types(each, dtype) != dtype for each in others),
         mixed=bool(others),

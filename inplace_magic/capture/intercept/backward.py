@@ -145,7 +145,7 @@ class _RunningBackward:
     def _tag(self, gradients: Any) -> None:
         calls, call = self._monitor.calls, self._backward.call
         made_here = nodes.next_node_number() != call.first_node
-        if made_here and all(each.is_cpu for each in tensors_in(gradients)):
+        if made_here and all(tensor.is_cpu for tensor in tensors_in(gradients)):
             calls.tag(call, gradients)
         else:  # an accelerator's part of a backward runs on a thread of its own
             given = map(nodes.anchor, tensors_in(self._request.gradients))

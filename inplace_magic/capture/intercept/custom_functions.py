@@ -92,7 +92,7 @@ class _Applying:
     @guarded
     def _announce(self, args: Args) -> None:
         if self._is_ordinary:
-            arguments = [each for each in args if isinstance(each, torch.Tensor)]
+            arguments = [argument for argument in args if isinstance(argument, torch.Tensor)]
             for detector in self._monitor.detectors:
                 detector.before_function(self._call, arguments)
 

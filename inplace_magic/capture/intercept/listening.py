@@ -35,7 +35,7 @@ def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any
     if op.name != "detach_" and (op.targets or kwargs):
         written = op.written(args, kwargs)
     if written and result is not None:  # BatchNorm's statistics are no result of its call
-        written = [x for x in written if any(x is each for each in tensors_in(result))]
+        written = [x for x in written if any(x is tensor for tensor in tensors_in(result))]
     way: Way | None = "assigned" if op.role == "rebind" else None
     monitor.follower.after_call(op.name, args, kwargs, result, written, way)
     monitor.follower.settle()

@@ -81,10 +81,10 @@ class Blame:
         A cut that keeps back no optimizer's parameters is a teacher's or a target's.
         """
         route = self._routes[0]
-        firsts = [each for each in route.cuts if each.parameters]
+        firsts = [cut for cut in route.cuts if cut.parameters]
         if len(set(map(_line_of, firsts))) > 1:
             trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
-            firsts = [each for each in firsts if each.parameters & trained] or firsts
+            firsts = [cut for cut in firsts if cut.parameters & trained] or firsts
         lasts = [x for x in firsts if not any(later.parameters for later in self._past(route, x))]
         parameters = 0
         verdict = self._ranked([(route, each) for each in lasts or firsts], None)
@@ -103,19 +103,19 @@ class Blame:
         known: dict[Hashable, Explanation] = {}
         for bit in (1 << number for number in numbers_in(parameters)):
             candidates = list(self._cuts_of(bit))
-            ends = tuple(each for each in self._dead_ends if each[0].parameters & bit)
+            ends = tuple(end for end in self._dead_ends if end[0].parameters & bit)
             key = tuple(origin for _, origin in candidates), ends
             if key not in known:
                 known[key] = self._verdict(candidates, ends, parameters, certain)
             verdict = known[key]
-            lines = frozenset(each.key for each in verdict.culprits)
+            lines = frozenset(culprit.key for culprit in verdict.culprits)
             found.setdefault(lines, verdict).parameters |= bit
         return list(found.values())
 
     def of_result(self, strand: Strand) -> Explanation:
         """For the result of an op, which the loss should depend on."""
         route = self._routes[0]
-        behind = [each for each in route.cuts if strand in set(nearest_first(each.strands))]
+        behind = [cut for cut in route.cuts if strand in set(nearest_first(cut.strands))]
         return self._ranked([(route, each) for each in behind], None)
 
     def _verdict(
@@ -134,7 +134,7 @@ class Blame:
     def _cuts_of(self, bit: int) -> Iterator[tuple[Route, Origin]]:
         for route in self._routes:
             if route.parameters & bit:
-                yield from ((route, each) for each in route.cuts if each.parameters & bit)
+                yield from ((route, cut) for cut in route.cuts if cut.parameters & bit)
 
     def _past(self, route: Route, cut: Origin) -> list[Origin]:
         """The cuts of other lines that its value goes through."""
@@ -161,7 +161,7 @@ class Blame:
 
     def _shapes(self, parameters: int) -> Counter[tuple[int, ...]]:
         leaves = map(self._follower.parameters.get, numbers_in(parameters))
-        return Counter(describe(each).shape for each in leaves if each is not None)
+        return Counter(describe(leaf).shape for leaf in leaves if leaf is not None)
 
     def _is_ordinary(self, origin: Origin) -> bool:
         """A target is meant to be cut off, and a library's author knows which gradients to stop."""
@@ -212,7 +212,7 @@ class Blame:
         return culprit
 
     def _same_line(self, culprit: Culprit, route: Route) -> list[Origin]:
-        return [each for each in route.cuts if _line_of(each) == culprit.key]
+        return [cut for cut in route.cuts if _line_of(cut) == culprit.key]
 
     def _is_relied_on(self, culprit: Culprit, route: Route, wanted: int | None) -> bool:
         """Whether anything in the run speaks against taking the cut away."""
@@ -223,7 +223,7 @@ class Blame:
             codes = [code for each in on_the_way for code, _ in each.call.site.frames]
             return any(code is first.switch.code for code in codes)
         runs = [each for each in self._origins.every if _line_of(each) == culprit.key]
-        bits = sum(each.bit for each in runs)
+        bits = sum(run.bit for run in runs)
         on_route = {each.call.site for each in self._same_line(culprit, route)}
         for run in runs:
             if run.call.site not in on_route or self._is_target(run):
@@ -238,8 +238,8 @@ class Blame:
         if any(each.way == "numpy" and each.before.origins & bits for each in self._origins.every):
             return True
         for loss in {id(x): x for x in (*self._follower.losses, route.loss)}.values():
-            for each in self._origins.among(loss.mark.origins & bits):
-                if loss.call.site is not route.loss.call.site or each.call.time < loss.previous:
+            for origin in self._origins.among(loss.mark.origins & bits):
+                if loss.call.site is not route.loss.call.site or origin.call.time < loss.previous:
                     return True
         shields_others = wanted is not None and any(run.parameters & ~wanted for run in runs)
         return shields_others and culprit.way in ("detach", "data")
@@ -258,7 +258,7 @@ class Blame:
     @cached_property
     def _in_losses(self) -> set[Instruction]:
         roots = [strand for loss in self._follower.losses for strand in loss.strands]
-        return {each.call.site.instruction for each in nearest_first(roots) if each.call}
+        return {strand.call.site.instruction for strand in nearest_first(roots) if strand.call}
 
     def _dropped(self, ends: Sequence[tuple[Strand, int]], certain: bool) -> Explanation:
         by_line: dict[Instruction, list[tuple[Strand, int]]] = defaultdict(list)
@@ -362,7 +362,7 @@ class Routes:
     def to(self, loss: Loss) -> Route:
         # A loss from `FloatTensor([x])` goes through no op before its backward.
         mark = self._with_escapes(loss.mark, None if loss.strands else loss.call)
-        cuts = [each for each in self._origins.among(mark.origins) if each.way is not None]
+        cuts = [origin for origin in self._origins.among(mark.origins) if origin.way is not None]
         behind = {}
         for cut in cuts:
             last = cut.call if cut.way in ("forced", "leaf", "tensor") else None
@@ -371,8 +371,8 @@ class Routes:
 
     def _with_escapes(self, mark: Mark, last: Call | None) -> Mark:
         for escape in reversed(self._escapes):
-            entries = [each for each in self._origins.among(mark.origins) if each.way is None]
-            calls = [each.call for each in entries]
+            entries = [origin for origin in self._origins.among(mark.origins) if origin.way is None]
+            calls = [entry.call for entry in entries]
             if last is not None:
                 calls.append(last)
             if self._comes_back(escape, calls) or self._comes_back_as_array(escape, entries):
@@ -394,7 +394,7 @@ class Routes:
             return False
         module = escape.call.site.modules[-1].reference
         for entry in entries:
-            modules = [each.reference for each in entry.call.site.modules]
+            modules = [module.reference for module in entry.call.site.modules]
             if entry.took_array and entry.bit == escape.bit << 1 and module in modules:
                 return True
         return False

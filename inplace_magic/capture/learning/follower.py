@@ -154,12 +154,12 @@ class Follower:
         self.window.count_calls(1, evaluates=self._unrecorded is not None)
         inputs = cuts.inputs_of(name, args, kwargs)
         if self.hidden is not None:
-            for each in inputs:
-                if each.requires_grad and node_behind(each) is None:
-                    self.hidden |= self.strands.behind(each)[1]
+            for given in inputs:
+                if given.requires_grad and node_behind(given) is None:
+                    self.hidden |= self.strands.behind(given)[1]
             return
         way = way or cuts.WAYS.get(name)
-        live = [each for each in inputs if _is_live(each) and not _is_among(each, written)]
+        live = [given for given in inputs if _is_live(given) and not _is_among(given, written)]
         if not (live or self.follows):
             return
         mark = UNMARKED
@@ -172,7 +172,7 @@ class Follower:
         if name in cuts.PRINTS:
             self._note_printed(live)
             return
-        results = [each for each in tensors_in(result) if not _is_among(each, inputs)]
+        results = [tensor for tensor in tensors_in(result) if not _is_among(tensor, inputs)]
         results += written
         if not results or not (inputs or way):
             return
@@ -228,7 +228,7 @@ class Follower:
         self.after_call(name, args, {}, result)
         if self.hidden is not None or not (read and nodes.is_checkpoint_function(function)):
             return
-        results = [each for each in tensors_in(result) if _can_have_gradient(each)]
+        results = [tensor for tensor in tensors_in(result) if _can_have_gradient(tensor)]
         for each in results:
             node = node_behind(each)
             if node is not None:
@@ -245,10 +245,10 @@ class Follower:
 
     def loss_of(self, outputs: Sequence[Tensor], call: Call) -> Loss:
         loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
-        for each in outputs:
-            if not each.requires_grad:
+        for output in outputs:
+            if not output.requires_grad:
                 continue
-            strand, parameters = self.strands.behind(each)
+            strand, parameters = self.strands.behind(output)
             loss.parameters |= parameters
             if strand is not None:
                 strand.is_used = True
@@ -289,8 +289,8 @@ class Follower:
         return self.marks.of([*inputs, *map(tensors.base_of, inputs)])
 
     def _put(self, mark: Mark, results: Sequence[Tensor]) -> None:
-        for each in results:
-            self.marks.add(each, mark)
+        for result in results:
+            self.marks.add(result, mark)
 
     def _note_uses(
         self, name: str, args: Args, kwargs: Kwargs, inputs: list[Tensor], written: Sequence[Tensor]
@@ -302,7 +302,7 @@ class Follower:
             origins.as_target |= self._mark_of([target]).origins
             origins.as_input |= self._mark_of([x for x in inputs if x is not target]).origins
         elif name in cuts.COMPARING and any(map(_is_live, inputs)):
-            fixed = self._mark_of([x for x in inputs if not x.requires_grad]).origins
+            fixed = self._mark_of([given for given in inputs if not given.requires_grad]).origins
             if "sub" in name:
                 origins.subtracted |= fixed
             else:
@@ -339,12 +339,12 @@ class Follower:
         if not (strangers or has_number or way == "tensor"):
             return UNMARKED
         entry = self.origins.at(self.place(name), None)
-        entry.took_array |= any(type(each).__name__ == "ndarray" for each in args)
+        entry.took_array |= any(type(argument).__name__ == "ndarray" for argument in args)
         entry.took_array |= any(map(_lies_in_array, strangers))
         mark = Mark(entry.bit)
-        for each in args:
-            if id(each) in self._numbers:
-                mark = mark.joined(self._numbers[id(each)][1])
+        for argument in args:
+            if id(argument) in self._numbers:
+                mark = mark.joined(self._numbers[id(argument)][1])
         return mark
 
     def _cut(self, name: str, way: Way, live: list[Tensor], mark: Mark, items: Items = "") -> Mark:
@@ -424,7 +424,7 @@ def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
 
 
 def _is_any_live(args: Args) -> bool:
-    return any(each.requires_grad for each in tensors_in(args))
+    return any(tensor.requires_grad for tensor in tensors_in(args))
 
 
 def _lies_in_array(tensor: Tensor) -> bool:
@@ -433,9 +433,9 @@ def _lies_in_array(tensor: Tensor) -> bool:
 
 def _has_data(inputs: list[Tensor]) -> bool:
     """A tensor in the very shape of a parameter is its mask, its gradient or an earlier copy."""
-    shapes = [describe(each).shape for each in inputs if each.requires_grad and each.is_leaf]
-    for each in inputs:
-        if not each.requires_grad and each.dim() and describe(each).shape not in shapes:
+    shapes = [describe(given).shape for given in inputs if given.requires_grad and given.is_leaf]
+    for given in inputs:
+        if not given.requires_grad and given.dim() and describe(given).shape not in shapes:
             return True
     return False
 
@@ -445,14 +445,14 @@ def _items(name: str, args: Args, result: Tensor) -> Items:
         return ""
     given = args[0]
     items = given if type(given) in (list, tuple) else [given]
-    for each in items:
-        if not isinstance(each, Tensor):
+    for item in items:
+        if not isinstance(item, Tensor):
             return ""
-        if (each.dtype, each.device) != (result.dtype, result.device):
+        if (item.dtype, item.device) != (result.dtype, result.device):
             return ""
     if isinstance(given, Tensor):
         return "tensor"
-    shapes = {describe(each).shape for each in items}
+    shapes = {describe(item).shape for item in items}
     if shapes == {()}:
         return "scalars"
     return "singles" if shapes == {(1,)} else ""

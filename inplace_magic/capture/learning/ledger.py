@@ -155,7 +155,7 @@ class Ledger:
     def note_zeroed(self, targets: Sequence[Tensor]) -> None:
         """Where values cannot be read for free, this is how a `.grad` is seen to be cleared."""
         if self._is_keeping_all:
-            self._zeroed.update(id(storage_of(each)) for each in targets)
+            self._zeroed.update(id(storage_of(target)) for target in targets)
 
     def flows(self, since: int) -> Flows:
         """Of the lines that have run after this time."""

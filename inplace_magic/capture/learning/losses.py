@@ -23,7 +23,7 @@ MAX_SITES = 200
 
 def without_graph(follower: Follower, outputs: Sequence[Tensor], call: Call) -> Shortfall:
     """For "element 0 of tensors does not require grad"."""
-    loss = follower.loss_of([each for each in outputs if not each.requires_grad], call)
+    loss = follower.loss_of([output for output in outputs if not output.requires_grad], call)
     verdict = Blame(follower, [loss]).of_loss()
     found = Shortfall("no-graph", verdict, call, was_followed=follower.window.is_open)
     if not verdict.culprits and not torch.is_grad_enabled():
@@ -53,15 +53,15 @@ def unused_inputs(
         verdicts.append(verdict)
     for verdict in verdicts:
         verdict.loss = loss
-    explained = [each for each in verdicts if each.culprits] or verdicts[:1]
+    explained = [verdict for verdict in verdicts if verdict.culprits] or verdicts[:1]
     return [Shortfall("unused", each, call, was_followed=was_followed) for each in explained]
 
 
 def unreduced(follower: Follower, parameters: Iterable[Tensor], call: Call) -> list[Shortfall]:
     """For DistributedDataParallel's error, which comes in the forward after the backward."""
     wanted = 0
-    for each in parameters:
-        wanted |= follower.strands.bit(each)
+    for parameter in parameters:
+        wanted |= follower.strands.bit(parameter)
     was_followed = bool(follower.window.holders)
     losses = follower.losses if was_followed else []
     verdicts = Blame(follower, losses).of_parameters(wanted, certain=True) or [Explanation(0)]
@@ -81,8 +81,8 @@ def _of_result(follower: Follower, strand: Strand, loss: Loss, in_loss: set[Stra
 
 def _making(follower: Follower, parameters: int, inputs: Sequence[Tensor]) -> list[Culprit]:
     """The line that made an unused input a leaf, if it did so after the loss was computed."""
-    leaves = [each for each in inputs if node_behind(each) is None]
-    unused = [each for each in leaves if follower.strands.bit(each) & parameters]
+    leaves = [given for given in inputs if node_behind(given) is None]
+    unused = [leaf for leaf in leaves if follower.strands.bit(leaf) & parameters]
     origins = follower.origins.among(follower.marks.of(unused).origins)
     made = [each for each in origins if each.way is not None and way_of(each) in ("forced", "leaf")]
     return [Culprit("unconnected", each.call, each, each.strands) for each in made[-1:]]
@@ -121,12 +121,12 @@ class ForcedLosses:
     ) -> None:
         follower = self._follower
         origins = follower.origins.among(follower.marks.of(leaves).origins)
-        forcing = [each for each in origins if each.way in ("forced", "leaf", "tensor", None)]
+        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor", None)]
         if not forcing:
             return
         verdict = Blame(follower, [loss]).of_loss()
         # `3 * x` is no forced loss if `x` is what the author differentiates by.
-        is_the_leaf = all(each.is_leaf for each in outputs)
+        is_the_leaf = all(output.is_leaf for output in outputs)
         if not (verdict.parameters or is_the_leaf):
             return
         self._pending[site] = Shortfall("forced", verdict, loss.call, forced_at=forcing[-1].call)
@@ -136,8 +136,8 @@ class ForcedLosses:
 
 def _numbers_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The leaves, if the outputs only scale and add up leaves that are single numbers."""
-    leaves = [each for each in outputs if each.grad_fn is None]
-    waiting: list[Node] = [each.grad_fn for each in outputs if each.grad_fn is not None]
+    leaves = [output for output in outputs if output.grad_fn is None]
+    waiting: list[Node] = [output.grad_fn for output in outputs if output.grad_fn is not None]
     for node in waiting:
         if nodes.is_leaf_node(node):
             leaves.append(node.variable)

@@ -310,7 +310,7 @@ class Replacement:
 
     def note_stepped(self, parameters: Iterable[Tensor]) -> None:
         stepped = set(map(id, parameters))
-        self.newcomers = [each for each in self.newcomers if id(each()) not in stepped]
+        self.newcomers = [newcomer for newcomer in self.newcomers if id(newcomer()) not in stepped]
 
 
 class Replacements:

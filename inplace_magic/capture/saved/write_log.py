@@ -229,7 +229,7 @@ class Reach:
             return False
 
     def _knows_counter_of(self, tensor: Tensor) -> bool:
-        return any(tensors.shares_counter(each, tensor) for each in reversed(self._counters))
+        return any(tensors.shares_counter(counter, tensor) for counter in reversed(self._counters))
 
     def _marks_of(self, tensor: Tensor) -> Tensor | None:
         if not tensors.is_dense(tensor) or tensor.element_size() != self._width:

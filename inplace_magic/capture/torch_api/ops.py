@@ -102,7 +102,7 @@ def assigns_a_slice(op: Op, args: Args) -> bool:
     if op.name != "__setitem__":
         return False
     indices = args[1] if type(args[1]) is tuple else (args[1],)
-    return all(type(each) in _BASIC_INDICES for each in indices)
+    return all(type(index) in _BASIC_INDICES for index in indices)
 
 
 def _value_of(argument: Argument, args: Args, kwargs: Kwargs) -> Any:

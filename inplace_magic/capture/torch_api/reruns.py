@@ -53,9 +53,9 @@ def backwards_observed(listener: Callable[[EndedBackward], None]) -> Iterator[No
     listeners = [listener]
 
     def tell(args: Sequence[Any], kwargs: dict[str, Any], returned: Sequence[Any] | None) -> None:
-        for each in listeners:
+        for listener in listeners:
             nested = _C._current_graph_task_id() != -1
-            each(EndedBackward(EngineRequest.of(args, kwargs), returned, nested))
+            listener(EndedBackward(EngineRequest.of(args, kwargs), returned, nested))
 
     def observed(engine: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(*args: Any, **kwargs: Any) -> Any:

@@ -98,7 +98,7 @@ class BackwardCall:
         """A loop's variable, such as `p`, holds a parameter only by chance."""
         index = self.document.index
         bindings = index.bindings(index.scope_of(self.node), name.root)
-        return not any(isinstance(each, ast.For) for each in bindings)
+        return not any(isinstance(binding, ast.For) for binding in bindings)
 
 
 def drop_retain(reuse: Reuse) -> Changes:
@@ -108,7 +108,7 @@ def drop_retain(reuse: Reuse) -> Changes:
     if backward is None:
         return ()
     others_ran = any(
-        each.op == "backward" and each.time > previous.time for each in graph.snapshot.earlier
+        event.op == "backward" and event.time > previous.time for event in graph.snapshot.earlier
     )
     for depth in range(backward.depth + 1):
         place = graph.backward.source_frames[depth]
@@ -180,8 +180,8 @@ def trained_by(graph: BackwardGraph) -> Parameters:
 def _stepped_from_others(graph: BackwardGraph) -> Parameters:
     """Those that an optimizer has updated, from other backwards alone."""
     steps = graph.snapshot.flows.steps
-    from_others = [each for each in steps if each.uses and graph.backward.site not in each.uses]
-    from_this = [each for each in steps if graph.backward.site in each.uses]
+    from_others = [step for step in steps if step.uses and graph.backward.site not in step.uses]
+    from_this = [step for step in steps if graph.backward.site in step.uses]
     found = frozenset().union(*(each.updates for each in from_others))
     return found.difference(*(each.updates for each in from_this))
 
@@ -194,7 +194,7 @@ def _actions(graph: BackwardGraph) -> Iterator[Action]:
             continue
         loops = flow.loops_around(place.document, place.statement)
         varying = set().union(
-            *(flow.binds(each.target) for each in loops if isinstance(each, ast.For))
+            *(flow.binds(loop.target) for loop in loops if isinstance(loop, ast.For))
         )
         for statement in schedule.following(place.document, place.statement):
             # Another iteration would step another optimizer than the one that the name has now.

@@ -75,7 +75,7 @@ def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice:
     between = block[block.index(first.statement) + 1 : block.index(second.statement)]
     if earlier.differing_iterations(graph.backward) or not syntax.is_variable(first.loss):
         raise Declined("the first loss has no variable, or is from another iteration")
-    if any(each.time > earlier.time for each in graph.snapshot.earlier):
+    if any(event.time > earlier.time for event in graph.snapshot.earlier):
         raise Unfit("a step or a backward comes between the two backwards")
     for statement in between:
         if schedule.trains(statement) or not _leaves_alone(document, statement, first.loss):
@@ -122,7 +122,7 @@ def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Choice:
 
 
 def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -> Choice:
-    if any(each.arg in (None, "create_graph", "retain_graph") for each in call.keywords):
+    if any(keyword.arg in (None, "create_graph", "retain_graph") for keyword in call.keywords):
         raise Declined("the call of `grad` may already say what to do with the graph")
     if len(call.args) not in (2, 3) or not isinstance(call.args[1], ast.Name):
         raise Declined("a first-order method is as likely to be meant")

@@ -115,7 +115,7 @@ def for_shared_graph(graph: BackwardGraph, earlier: TorchCall, attempt: Attempts
 
 
 def _best(*choices: Choice | None) -> list[Choice]:
-    return [each for each in choices if each is not None][:MOST_CHOICES]
+    return [choice for choice in choices if choice is not None][:MOST_CHOICES]
 
 
 def _renew(kept: KeptResult) -> Choice:

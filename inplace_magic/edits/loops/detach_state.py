@@ -36,7 +36,7 @@ def after_the_step(state: CarriedState) -> Choice:
     if not variables or not all(variable.assignable for variable in variables):
         raise Declined("no variable of the loop that carries the graph can be assigned to")
     document, backward = source_of(reuse.place)
-    from_before = {each for each in reuse.entries if not reuse.is_from_the_loop(each)}
+    from_before = {entry for entry in reuse.entries if not reuse.is_from_the_loop(entry)}
     if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
         raise Declined("a result from before the loop is spoiled too")
     last = _end_of_training(document, backward)
@@ -50,7 +50,7 @@ def after_the_step(state: CarriedState) -> Choice:
         anchor = backward if _is_the_last_use(document, backward, variables) else None
     if anchor is None or _may_be_reset(reuse, variables, anchor):
         raise Declined("the state can be `None`, or be handed on again, where it would be detached")
-    lines = [_cut(each, reuse, schedule.following(document, anchor)) for each in variables]
+    lines = [_cut(variable, reuse, schedule.following(document, anchor)) for variable in variables]
     rewrite.insert_after(document, anchor, lines)
     names = _names(variables)
     return rewrite.finish(
@@ -126,7 +126,7 @@ def _kind_of_cut(reuse: Reuse) -> str:
 
 
 def _names(variables: Sequence[StateVariable]) -> str:
-    return listed([f"`{each.name}`" for each in variables])
+    return listed([f"`{variable.name}`" for variable in variables])
 
 
 def _end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
@@ -174,9 +174,9 @@ def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.
         if isinstance(statement, ast.Assign) and since < syntax.start(statement) <= syntax.end(
             anchor
         ):
-            names = [each.name for each in variables]
+            names = [variable.name for variable in variables]
             is_constant = any(
-                isinstance(each, ast.Constant) for each in syntax.flatten(statement.value)
+                isinstance(part, ast.Constant) for part in syntax.flatten(statement.value)
             )
             if is_constant and flow.any_within(names, flow.binds(statement)):
                 return True
@@ -201,7 +201,7 @@ def _update_later(
         raise refusal  # this iteration's loss uses it
     if graph.starved_without(reuse.older - by_statement[update]):
         raise refusal
-    touched = flow.changes(update) | {each.name for each in state.variables}
+    touched = flow.changes(update) | {variable.name for variable in state.variables}
     for statement in block[block.index(update) + 1 : block.index(last) + 1]:
         if flow.any_within(flow.reads(statement), touched):
             raise refusal
@@ -289,8 +289,8 @@ def _arguments_for(
 def _handed_to(taker: ast.stmt, statements: list[ast.stmt]) -> Iterator[ast.Name]:
     """The names that this statement reads, or that go into an `owner.method(…)` which it reads."""
     if taker in statements:
-        names = (each for each in ast.walk(taker) if isinstance(each, ast.Name))
-        yield from (each for each in names if isinstance(each.ctx, ast.Load))
+        names = (node for node in ast.walk(taker) if isinstance(node, ast.Name))
+        yield from (name for name in names if isinstance(name.ctx, ast.Load))
         return
     for statement in statements:
         if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):

@@ -83,8 +83,8 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
     ]
     # A loop's own variable takes its value from one of the others.
     counters = _counters(statements, anchor)
-    variables = [each for each in variables if each.name not in counters]
-    names = [each.name for each in variables]
+    variables = [variable for variable in variables if variable.name not in counters]
+    names = [variable.name for variable in variables]
     held = {
         value.op
         for name, value in values.items()
@@ -92,11 +92,11 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
     }
     if graph.starved_without(reuse.older):
         raise Declined("detaching the result would leave a trained parameter without a gradient")
-    if not reuse.entries <= held or not all(each.assignable for each in variables):
+    if not reuse.entries <= held or not all(variable.assignable for variable in variables):
         raise Declined("no variable that can be assigned to holds the whole result")
     if flow.any_within(names, changed):
         raise Declined("the loop changes the variable that holds the result")
-    rewrite.insert_before(document, anchor, [detaching(each) for each in variables])
+    rewrite.insert_before(document, anchor, [detaching(variable) for variable in variables])
     rewrite.change(backward_call.drop_retain(reuse))
     return in_backticks(names)
 
@@ -142,7 +142,7 @@ def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) ->
 def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> str:
     """At each place where the statement that joins the two sides reads the target's side."""
     graph = target.graph
-    joins = {user for each in graph.entries(target.part) for user in graph.consumers[each]}
+    joins = {user for entry in graph.entries(target.part) for user in graph.consumers[entry]}
     calls = [known(graph.ops[each].call) for each in joins - target.part]
     forks = {frames.fork(call, graph.backward) for call in calls}
     depth = known(forks.pop())

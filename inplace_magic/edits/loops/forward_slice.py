@@ -70,9 +70,9 @@ class RerunPlace:
     def between(self, since: ast.stmt) -> list[ast.stmt]:
         """From this statement to the new place, with the whole of each loop that is entered."""
         every = [
-            each
-            for each in flow.statements_in(self.scope)
-            if syntax.start(each) >= syntax.start(since)
+            statement
+            for statement in flow.statements_in(self.scope)
+            if syntax.start(statement) >= syntax.start(since)
         ]
         if self.changes_scope:
             return every + list(flow.statements_in(self.document.index.scope_of(self.before)))
@@ -201,7 +201,7 @@ class ForwardSlice:
         elif not all(_is_the_same_each_time(statement, loop) for loop in branching):
             raise Declined("the forward runs in a block that trains too")
         contexts = [each for each in reversed(around) if isinstance(each, ast.With)]
-        if any(item.optional_vars for each in contexts for item in each.items):
+        if any(item.optional_vars for context in contexts for item in context.items):
             raise Declined("the forward runs in a `with … as` block")
         return statement, tuple(contexts)
 
@@ -253,7 +253,7 @@ class ForwardSlice:
         if not syntax.is_simple(part.statement) and _is_set_first(part.statement, variable):
             return False
         if schedule.parameters_named({variable}, self.place.values):  # an update is what was wanted
-            return any(_rebinds(each, variable) for each in changers)
+            return any(_rebinds(changer, variable) for changer in changers)
         return bool(changers)
 
     def _definition(self, statement: ast.stmt, variable: AccessPath) -> ast.stmt:
@@ -269,7 +269,7 @@ class ForwardSlice:
 def _rebinds(statement: ast.stmt, variable: AccessPath) -> bool:
     if isinstance(statement, ast.AugAssign):
         return False
-    bound = {each for each in flow.binds(flow.header_of(statement)) if each != f"{variable}.data"}
+    bound = {path for path in flow.binds(flow.header_of(statement)) if path != f"{variable}.data"}
     return flow.any_within([variable], bound)
 
 

@@ -60,9 +60,9 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice:
 
 def is_swapped(graph: BackwardGraph, writes: Sequence[TorchCall]) -> bool:
     """Whether the step and its own backward merely stand in the wrong order."""
-    lines = {each.user_place.node for each in writes if each.user_place}
-    steps = [each for each in graph.snapshot.flows.steps if each.place and each.place.node in lines]
-    return bool(steps) and all(each.uses == (graph.backward.site,) for each in steps)
+    lines = {write.user_place.node for write in writes if write.user_place}
+    steps = [step for step in graph.snapshot.flows.steps if step.place and step.place.node in lines]
+    return bool(steps) and all(step.uses == (graph.backward.site,) for step in steps)
 
 
 def _statements_of(
@@ -109,10 +109,10 @@ def _can_pass(
             return False
         if not (action.clears or action.has_backward or _only_computes(statement, made_ops)):
             return False
-        for each in earlier:
-            if flow.any_within(flow.reads(statement), flow.changes(each)):
+        for event in earlier:
+            if flow.any_within(flow.reads(statement), flow.changes(event)):
                 return False
-            if flow.any_within(flow.reads(each), flow.changes(statement)):
+            if flow.any_within(flow.reads(event), flow.changes(statement)):
                 return False
     return True
 
@@ -122,9 +122,9 @@ def _stays_out_of(
 ) -> bool:
     """Whether this backward statement was seen to reach none of these parameters."""
     runs = [
-        each for each in graph.snapshot.earlier if frames.statement_at(each, depth) is statement
+        event for event in graph.snapshot.earlier if frames.statement_at(event, depth) is statement
     ]
-    flows = [graph.snapshot.flows.of_backward(each.site) for each in runs]
+    flows = [graph.snapshot.flows.of_backward(run.site) for run in runs]
     return bool(flows) and all(each and touched.isdisjoint(each.reaches) for each in flows)
 
 

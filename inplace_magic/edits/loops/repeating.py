@@ -135,8 +135,8 @@ def is_a_distribution(call: ast.expr) -> bool:
 def _jumps(statement: ast.stmt) -> bool:
     jumps = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.Global, ast.Nonlocal)
     if isinstance(statement, ast.For | ast.While):
-        return any(isinstance(each, jumps) for each in ast.walk(statement))
-    return any(isinstance(each, (*jumps, ast.Break, ast.Continue)) for each in ast.walk(statement))
+        return any(isinstance(node, jumps) for node in ast.walk(statement))
+    return any(isinstance(node, (*jumps, ast.Break, ast.Continue)) for node in ast.walk(statement))
 
 
 def _only_computes(call: ast.Call, values: Values) -> bool:

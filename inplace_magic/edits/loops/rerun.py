@@ -134,7 +134,7 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     if not isinstance(statement, ast.Assign) or flow.any_within(flow.reads(draw), renewed):
         return None
     for op in place.graph.ops:
-        if op.call and any(each.node is draw for each in op.call.source_frames):
+        if op.call and any(place.node is draw for place in op.call.source_frames):
             return None
     index = place.origin.index
     return draw if index.scope_of(draw) is index.scope_of(statement) else None
@@ -231,4 +231,4 @@ def _returned_whole(statement: ast.stmt) -> set[str]:
     """The names that it returns as they are, and not as `loss.item()`."""
     value = statement.value if isinstance(statement, ast.Return) else None
     parts = syntax.flatten(value) if value else []
-    return {each.id for each in parts if isinstance(each, ast.Name)}
+    return {part.id for part in parts if isinstance(part, ast.Name)}

@@ -68,7 +68,7 @@ def _check_results_arrive(found: ForwardSlice) -> None:
 def _made_ops(found: ForwardSlice, part: Part) -> bool:
     place = found.place
     statements = (frames.statement_at(call, place.origin_depth) for call in place.calls.values())
-    return any(each and found.part_with(each) is part for each in statements)
+    return any(statement and found.part_with(statement) is part for statement in statements)
 
 
 def _check_taker(

@@ -80,14 +80,14 @@ def _body_of(reuse: Reuse) -> _Body:
     after = [each for each in after if schedule.action_of(each, values).touches]
     staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
     actions = [schedule.action_of(each, values) for each in (*before, *after)]
-    if any(each.has_backward or each.is_unclear for each in actions):
+    if any(action.has_backward or action.is_unclear for action in actions):
         raise Declined("the loop has another backward, or steps an optimizer that is not known")
-    if any(each.steps or not each.clears for each in actions[: len(before)]):
+    if any(action.steps or not action.clears for action in actions[: len(before)]):
         raise Declined("a step comes before the backward in the loop")
     for statement in staying:
         if schedule.trains(statement) or schedule.may_run_a_backward(backward.document, statement):
             raise Declined("other lines of the loop train too")
-    if any(isinstance(each, ast.Return) for each in ast.walk(loop)):
+    if any(isinstance(node, ast.Return) for node in ast.walk(loop)):
         raise Declined("the function can return from inside the loop")
     varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
     for statement in (*before, *after):
@@ -95,7 +95,7 @@ def _body_of(reuse: Reuse) -> _Body:
             raise Declined("the step depends on the iteration")
         if any(flow.any_within(flow.reads(each), flow.binds(statement)) for each in staying):
             raise Declined("other lines of the loop depend on the step")
-    others = [each for each in reuse.graph.snapshot.earlier if each.time > reuse.previous.time]
+    others = [event for event in reuse.graph.snapshot.earlier if event.time > reuse.previous.time]
     moved = {node for statement in after for node in ast.walk(statement)}
     if any(each.source_frames[backward.depth].node not in moved for each in others):
         raise Declined("a helper in the loop runs a backward or a step of its own")

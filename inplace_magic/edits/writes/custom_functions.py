@@ -47,7 +47,7 @@ def only_reads(call: TorchCall) -> bool:
     for statement in ast.walk(forward.node):
         if not isinstance(statement, ast.Assign):
             continue
-        if any(ast.unparse(each) in given for each in syntax.origins(statement.value)):
+        if any(ast.unparse(origin) in given for origin in syntax.origins(statement.value)):
             given.update(syntax.target_names(statement))
     return not syntax.written_names(forward.node) & given
 

@@ -134,7 +134,7 @@ def _make_a_new_tensor(layers: list[ast.expr]) -> bool:
 
 def _flag(constructor: ast.Call, module: CalledModule) -> ast.expr | None:
     """The `True` that this call gives as `inplace`, if it builds such a module."""
-    given = [each.value for each in constructor.keywords if each.arg == "inplace"]
+    given = [keyword.value for keyword in constructor.keywords if keyword.arg == "inplace"]
     given = given or constructor.args[-1:]
     if given and syntax.is_true(given[0]) and syntax.called(constructor) == module.kind:
         return given[0]

@@ -60,7 +60,7 @@ def _sets_up_a_module(target: Target) -> bool:
     call = target.write.call
     if call.modules or not target.is_statement:
         return False
-    if not all(each.is_parameter and not each.other_leaves for each in target.contexts):
+    if not all(context.is_parameter and not context.other_leaves for context in target.contexts):
         return False
     return any(place.function.endswith(".__init__") for place in call.stack)
 
@@ -126,7 +126,7 @@ def _goes_to_optimizer(document: Document, use: ast.expr) -> bool:
             document, schedule.definitions_of(document, syntax.called(call))
         )
         calls = [call, *(inner for helper in helpers for inner in flow.calls_in(helper))]
-        if any(path_of(each.func).startswith("torch.optim.") for each in calls):
+        if any(path_of(call.func).startswith("torch.optim.") for call in calls):
             return True
         # Any other optimizer, a library's or the user's own, is known by the list that it takes.
         is_listed = isinstance(document.parents[use], ast.List | ast.Dict) or _is_a_list(
@@ -287,7 +287,7 @@ def _scales_an_operand(target: Target) -> bool:
     node = target.node
     if not isinstance(node, ast.Call) or target.is_statement:
         return False
-    is_constant = all(isinstance(each, ast.Constant) for each in node.args)
+    is_constant = all(isinstance(argument, ast.Constant) for argument in node.args)
     return is_constant and target.write.call.op in _SCALINGS
 
 
@@ -326,4 +326,4 @@ def _ignores_result(place: Place) -> bool:
         return True
     if statement is None or not isinstance(call, ast.Call):
         return False
-    return any(syntax.binds(statement, ast.unparse(each)) for each in call.args)
+    return any(syntax.binds(statement, ast.unparse(argument)) for argument in call.args)

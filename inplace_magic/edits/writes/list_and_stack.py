@@ -32,7 +32,7 @@ def _rewritten(target: Target, title: str) -> Choice:
         raise Declined(f"something besides `{name}` may hold the tensor")
     loop = _filling_loop(target)
     parts = f"{name}_parts"
-    if parts in document.source.text or not all(each.knows_torch for each in target.contexts):
+    if parts in document.source.text or not all(context.knows_torch for context in target.contexts):
         raise Declined(f"the edit needs the name `torch`, and `{parts}` to be free")
     rewrite = Rewrite()
     for use in document.index.uses(target.scope, name):
@@ -82,4 +82,4 @@ def _is_another_write(target: Target, item: ast.Subscript) -> bool:
     if item is target.node:
         return False
     statement = target.document.index.statement_of(item)
-    return any(item in syntax.chain(each) for each in syntax.written_in(statement))
+    return any(item in syntax.chain(written) for written in syntax.written_in(statement))

@@ -91,7 +91,7 @@ def _has_variable_operands(target: Target) -> bool:
         operands = []
         if isinstance(node, ast.Call) and syntax.receiver(node):
             operands = [*node.args, *(keyword.value for keyword in node.keywords)]
-    return any(isinstance(part, ast.Name) for each in operands for part in ast.walk(each))
+    return any(isinstance(part, ast.Name) for operand in operands for part in ast.walk(operand))
 
 
 def _clone_every_part(target: Target) -> Changes:
@@ -215,7 +215,7 @@ def _saves_what_it_overwrites(target: Target) -> bool:
     """As `x[t] = layer(x[t - 1])` does. It would do the same to the clone."""
     if target.saved_by is None or target.saved_by.differing_iterations(target.write.call):
         return False
-    is_one_statement = any(each.statement is target.statement for each in target.saved_by.stack)
+    is_one_statement = any(place.statement is target.statement for place in target.saved_by.stack)
     return is_one_statement and len(target.document.index.uses(target.statement, target.key)) > 1
 
 

@@ -45,7 +45,7 @@ def _may_get_other_operands(target: Target) -> bool:
     if getattr(target.scope, "name", "forward") == "forward":
         return False
     given = set(syntax.parameters(target.scope)) - {"self", target.key}
-    names = {each.id for each in ast.walk(target.node) if isinstance(each, ast.Name)}
+    names = {node.id for node in ast.walk(target.node) if isinstance(node, ast.Name)}
     return bool(given & names) and not _are_all_callers_seen(target, 1)
 
 
@@ -132,7 +132,7 @@ def _is_called_by_a_container(target: Target, context: WriteContext, depth: int)
 
 def _are_all_callers_seen(target: Target, depth: int) -> bool:
     """A line that has not called the function yet may rely on the write."""
-    callers = [each.frames[depth] for each in target.contexts if len(each.frames) > depth]
+    callers = [context.frames[depth] for context in target.contexts if len(context.frames) > depth]
     if len(callers) < len(target.contexts):
         return False
     seen = {caller.node for caller in callers}
@@ -160,7 +160,7 @@ def _is_handed_on(document: Document, function: str) -> bool:
 
 
 def _documents(target: Target) -> list[Document]:
-    return lookup.documents_near([place for each in target.contexts for place in each.frames])
+    return lookup.documents_near([place for context in target.contexts for place in context.frames])
 
 
 def _container(target: Target) -> ast.expr | None:
@@ -216,7 +216,7 @@ def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]
 
 
 def _class_around(document: Document, node: ast.AST) -> str:
-    around = (each for each in document.ancestors(node) if isinstance(each, ast.ClassDef))
+    around = (around for around in document.ancestors(node) if isinstance(around, ast.ClassDef))
     return next((each.name for each in around), "")
 
 

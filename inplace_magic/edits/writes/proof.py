@@ -143,7 +143,7 @@ def _only_writes(document: Document, use: ast.expr) -> bool:
     statement = document.index.statement_of(use)
     if isinstance(statement, ast.Expr):
         return syntax.called(statement.value) == "print" or use in syntax.chain(statement.value)
-    return any(use in syntax.chain(each) for each in syntax.bound_or_updated(statement))
+    return any(use in syntax.chain(target) for target in syntax.bound_or_updated(statement))
 
 
 def _check_can_rebind(target: Target) -> None:
@@ -210,7 +210,7 @@ def _is_unread(holder: Holder, context: WriteContext) -> bool:
     if holder.name.owner:
         return False  # whoever has the container or the object can read it
     if holder.depth is None:
-        frames = [each for each in context.frames if each.function == "<module>"]
+        frames = [frame for frame in context.frames if frame.function == "<module>"]
     else:
         frames = list(context.frames[holder.depth :])
     if not frames:

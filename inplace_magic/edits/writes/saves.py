@@ -92,7 +92,7 @@ class Save:
         """Whether the line calls a module with hooks, which can keep or change its tensors."""
         place = self.call.place
         depths = self.call.depths_of("module-hooks")
-        return place is not None and any(each > self.call.stack.index(place) for each in depths)
+        return place is not None and any(depth > self.call.stack.index(place) for depth in depths)
 
     def handling_of(self, call: ast.Call) -> Handling | None:
         """What a call in this line does, if its function was running at a write."""
@@ -205,16 +205,16 @@ def operands_by_position(save: Save) -> list[ast.expr]:
 def clone_operand(save: Save, operands: list[ast.expr], *, never_written: bool = False) -> Repair:
     """`never_written` is whether the tensor is known to have had no write before it was saved."""
     candidates = _candidates(save)
-    operands = [each for each in operands if each in candidates]
+    operands = [operand for operand in operands if operand in candidates]
     if not operands or _is_modules_own(save):
         raise Unfit("the tensor that was saved is no operand of that line")
     if not custom_functions.only_reads(save.call):
         raise Declined("the Function that saves the tensor may write to it too")
     if not never_written and _may_be_written_on_the_way(save, operands[0]):
         raise Declined("the operand can be written to before the op gets it")
-    if save.passes_hooks or not all(_is_always_a_tensor(save, each) for each in operands):
+    if save.passes_hooks or not all(_is_always_a_tensor(save, operand) for operand in operands):
         raise Declined("a hook may keep the operand, or it may not be a tensor on every pass")
-    found = [change for each in operands for change in changes.cloned(save.document, each)]
+    found = [change for operand in operands for change in changes.cloned(save.document, operand)]
     name = " ".join(save.document.text_of(operands[0]).split())
     title = f"let {save.spoken} save a clone of `{name}`"
     return save.repair("clone-operand", title, tuple(found), _ALWAYS_A_TENSOR)
@@ -302,7 +302,7 @@ def _part_of_tuple(save: Save) -> Changes:
     targets = syntax.targets_of(parent)
     if not isinstance(parent, ast.Assign) or len(targets) < 2:
         return ()
-    spoiled = [each for each in targets if ast.unparse(each) in save.memory_names]
+    spoiled = [target for target in targets if ast.unparse(target) in save.memory_names]
     if len(spoiled) != 1 or not isinstance(spoiled[0], ast.Name):
         return ()
     name = document.text_of(spoiled[0])
@@ -332,7 +332,7 @@ def _may_be_an_alias(save: Save, node: ast.expr) -> bool:
     """Where the callee is an `nn.Identity` on some passes, the write reaches its argument."""
     if not isinstance(node, ast.Call) or save.call.is_called_by_name:
         return False
-    given = [ast.unparse(each) for argument in node.args for each in syntax.origins(argument)]
+    given = [ast.unparse(origin) for argument in node.args for origin in syntax.origins(argument)]
     scope = save.document.index.scope_of(node)
     is_needed = any(
         name in syntax.parameters(scope) or flow.later_reads(save.document, node, name)
@@ -352,7 +352,7 @@ def _builds_an_empty_layer(document: Document) -> bool:
         return True
     if any(not call.args for call in index.calls_of("Sequential")):
         return True
-    lambdas = (each for each in document.parents if isinstance(each, ast.Lambda))
+    lambdas = (parent for parent in document.parents if isinstance(parent, ast.Lambda))
     return any(ast.unparse(each.body) in syntax.parameters(each) for each in lambdas)
 
 

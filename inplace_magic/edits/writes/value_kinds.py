@@ -22,7 +22,7 @@ def has_one_source(document: Document, node: ast.expr) -> bool:
     if node.id in syntax.every_parameter(index.scope_of(node)):
         return False
     bindings = flow.live_bindings(document, node, node.id)
-    return len(bindings) <= 1 and all(isinstance(each, ast.Assign) for each in bindings)
+    return len(bindings) <= 1 and all(isinstance(binding, ast.Assign) for binding in bindings)
 
 
 def is_always_a_tensor(frames: Sequence[Place], node: ast.expr, links: int = MAX_LINKS) -> bool:
@@ -99,10 +99,10 @@ def _are_all_tensors(frames: Sequence[Place], whole: ast.expr, links: int) -> bo
         bindings = _bindings(document, whole)
         if not bindings and document.tree:
             bindings = document.index.bindings(document.tree, whole.id)
-        spelled = list(filter(None, (syntax.value_of(each, whole.id) for each in bindings)))
+        spelled = list(filter(None, (syntax.value_of(binding, whole.id) for binding in bindings)))
     for value in spelled:
         items = getattr(value, "elts", None) or getattr(value, "values", [])
-        for item in (part for each in items for part in syntax.flatten(each)):
+        for item in (part for group in items for part in syntax.flatten(group)):
             if not is_always_a_tensor(frames, item, links):
                 return False
     return True
@@ -126,7 +126,7 @@ def _stored_as(document: Document, attribute: str) -> list[ast.expr]:
                 if getattr(store, "attr", "") == attribute:
                     found.append(syntax.value_of(node, ast.unparse(store)))
         elif isinstance(node, ast.Call) and syntax.called(node).startswith("register_"):
-            names = [getattr(each, "value", None) for each in node.args[:1]]
+            names = [getattr(argument, "value", None) for argument in node.args[:1]]
             if attribute in names:
                 found += node.args[1:2]
     return list(filter(None, found))

@@ -53,7 +53,7 @@ def _as_chunk(target: Target, name: str, count: str = "", dim: str = "0", *_: st
     """The two deal out a remainder differently, so the parts must have been equal."""
     if not count.isdigit():
         raise Declined("the number of chunks is computed")
-    if any(each.nbytes * int(count) != each.base_bytes for each in target.contexts):
+    if any(context.nbytes * int(count) != context.base_bytes for context in target.contexts):
         raise Declined("the chunks are not all of one size")
     return f"{name}.tensor_split({count}, {dim})"
 
@@ -79,7 +79,7 @@ def _arguments(whole: ast.expr) -> list[ast.expr]:
     if not isinstance(whole, ast.Call):
         return [whole]
     keywords = sorted(whole.keywords, key=lambda each: each.arg == "dim")
-    found = [*whole.args, *(each.value for each in keywords)]
+    found = [*whole.args, *(keyword.value for keyword in keywords)]
     owner = syntax.receiver(whole)
     if owner:
         found.insert(0, owner)
@@ -108,7 +108,7 @@ def clone_overlap(target: Target) -> Repair:
             values = node.args
     elif isinstance(statement, ast.Assign | ast.AugAssign):
         values = [statement.value]
-    values = [each for each in values if syntax.origins(each)]
+    values = [value for value in values if syntax.origins(value)]
     if len(values) != 1:
         raise Declined("several operands can overlap the tensor")
     found = changes.cloned(target.document, values[0])

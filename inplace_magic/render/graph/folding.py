@@ -169,7 +169,7 @@ def numbered(finding: Finding) -> list[tuple[Label, int | None]]:
 
 
 def boxes_of(finding: Finding, *roles: str) -> list[int]:
-    return [x.box for x in finding.labels if x.box is not None and x.role in roles]
+    return [label.box for label in finding.labels if label.box is not None and label.role in roles]
 
 
 def marks_by_position(

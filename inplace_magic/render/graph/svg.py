@@ -127,7 +127,7 @@ def _through_the_gaps(
     end, last_gap = _way_out(saved, -downward if abs(saved.y - write.y) > 1 else 1, between)
     inner = [box for box in between if min(first_gap, last_gap) < box.y < max(first_gap, last_gap)]
     lanes = {box.side(side) + side * _CLEARANCE for box in inner for side in (-1, 1)}
-    lanes = {x for x in lanes if not any(box.holds((x, box.y)) for box in inner)}
+    lanes = {lane for lane in lanes if not any(box.holds((lane, box.y)) for box in inner)}
     nearest = sorted(lanes, key=lambda x: (abs(x - start[0]) + abs(x - end[0]), x))[:_MOST_LANES]
     left = min(box.side(-1) for box in between) - _CLEARANCE
     right = max(box.side(1) for box in between) + _CLEARANCE

@@ -56,7 +56,7 @@ class PayloadBuilder:
             "headline": self.headline(),
             "boxes": boxes,
             "memory": memory,
-            "findings": [finding_data(x, self.places) for x in self.findings],
+            "findings": [finding_data(finding, self.places) for finding in self.findings],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
         }
@@ -72,7 +72,7 @@ class PayloadBuilder:
     def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
         if not self.viewer:
-            return [_scene(x, problem="No graph was recorded.") for x in requests]
+            return [_scene(request, problem="No graph was recorded.") for request in requests]
         views = [self.viewer.view(request) for request in requests]
         try:
             layouts = lay_out([layout_dot(view) for view in views])

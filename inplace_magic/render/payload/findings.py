@@ -64,7 +64,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "chip": _chip(finding),
         "variable": finding.variable,
         "tensor": str(finding.tensor or ""),
-        "olderRun": " ".join(x.text for x in finding.causes if x.name == _OLDER_RUN),
+        "olderRun": " ".join(cause.text for cause in finding.causes if cause.name == _OLDER_RUN),
         "reasons": [finding.reason, *(x.text for x in finding.causes if x.name != _OLDER_RUN)],
         "notes": [*finding.notes, *no_edit],
         "advice": finding.advice,

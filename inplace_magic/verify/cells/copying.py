@@ -47,7 +47,7 @@ class Copier:
     def copies(self, values: list[Any]) -> list[Any]:
         """Call this once, with the values from which `reachable` was found."""
         reachable, memo = self._reachable, self._memo
-        plain = [each for each in reachable.tensors if type(each) in (Tensor, nn.Parameter)]
+        plain = [tensor for tensor in reachable.tensors if type(tensor) in (Tensor, nn.Parameter)]
         tensors, threads_own = self._new(plain), self._new(reachable.thread_locals)
         twins = [(each, CacheTwin(each)) for each in self._new(reachable.cached)]
         # First the empty twins, since what they hold can lead back to any of them.

@@ -237,7 +237,7 @@ def attributes_of(kind: type) -> list[SharedVariable]:
 
 def _in_class(kind: type) -> list[Any]:
     attributes = attributes_of(kind)
-    names = {each.name for each in attributes}
+    names = {attribute.name for attribute in attributes}
     others = (value for name, value in vars(kind).items() if name not in names)
     methods = [value for value in others if hasattr(type(value), "__get__")]
     return [*kind.__bases__, *methods, *attributes]

@@ -88,7 +88,7 @@ class StartingState:
         if self._spilled is None:
             wanted = [
                 *self._tensors,
-                *(each.grad for each in self._tensors if each.grad is not None),
+                *(tensor.grad for tensor in self._tensors if tensor.grad is not None),
             ]
             entangled = set(map(id, self._entangled))  # their values are compared after each run
             wanted = [tensor for tensor in wanted if id(tensor) not in entangled]
@@ -246,7 +246,7 @@ def _addresses(value: Any) -> range | None:
     if memory is None or isinstance(value, Tensor):
         return memory
     extents = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
-    low, high = sum(min(each, 0) for each in extents), sum(max(each, 0) for each in extents)
+    low, high = sum(min(extent, 0) for extent in extents), sum(max(extent, 0) for extent in extents)
     return range(memory.start + low, memory.start + high + value.itemsize)
 
 

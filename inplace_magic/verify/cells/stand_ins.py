@@ -85,7 +85,7 @@ def entries_of(cached: Any) -> list[CacheEntry]:
     pairs = list(parts[end].items())
     if parameters["maxsize"] is not None:
         links = {CACHED_FUNCTION, *map(type, parts[end].values())}
-        listed = [part for part in parts[:end] if not any(part is each for each in links)]
+        listed = [part for part in parts[:end] if not any(part is link for link in links)]
         pairs = list(zip(listed[::2], listed[1::2], strict=True))
     return [CacheEntry(*_call_of(key, parameters["typed"]), result) for key, result in pairs]
 
