@@ -16,13 +16,7 @@ from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
 from inplace_magic.reporting import loop
-from inplace_magic.trace import (
-    NoGradient,
-    Overwritten,
-    SavedMutated,
-    SilentWrite,
-    Trace,
-)
+from inplace_magic.trace import NoGradient, Overwritten, SavedMutated, SilentWrite, Trace
 
 MAX_SAVED_LABELS = 4
 

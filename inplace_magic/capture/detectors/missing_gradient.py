@@ -14,11 +14,10 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector, Servic
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import is_tensor
 from inplace_magic.capture.fault_log import FaultLog, Incident
-from inplace_magic.capture.learning import losses
+from inplace_magic.capture.learning import missing
 from inplace_magic.capture.learning.follower import Loss
-from inplace_magic.capture.learning.losses import ForcedLosses
+from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters, StarvedParameters
 from inplace_magic.capture.learning.shortfall import Shortfall
-from inplace_magic.capture.learning.waiting import LostParameters, StarvedParameters
 from inplace_magic.capture.torch_api import cuts, messages
 from inplace_magic.trace import NoGradient
 
@@ -104,10 +103,10 @@ class MissingGradient(Detector):
         found = []
         if messages.is_no_graph_error(error.message):
             if not all(output.requires_grad for output in outputs):
-                found = [losses.without_graph(follower, outputs, call)]
+                found = [missing.without_graph(follower, outputs, call)]
         elif messages.is_unused_error(error.message):
             follower.take_in_results(self.services.calls.journal.every_output())
-            found = losses.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
+            found = missing.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
         self._report(found)
         return bool(found)
 
@@ -121,7 +120,7 @@ class MissingGradient(Detector):
         if error is not None and messages.is_unreduced_error(error):
             parameters = cuts.unreduced_parameters(error, model)
             follower.name(model.parameters())
-            self._report(losses.unreduced(follower, parameters, follower.place("forward")))
+            self._report(missing.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
             self._distributed_forwards += 1
             if self._distributed_forwards == 1:

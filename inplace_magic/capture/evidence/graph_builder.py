@@ -14,8 +14,7 @@ from inplace_magic.capture.calls.graph import Journal
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence import lines, outline
 from inplace_magic.capture.evidence.names import Names, describe
-from inplace_magic.capture.evidence.outline import Piece, Strand
-from inplace_magic.capture.evidence.parameters import ParameterIndex
+from inplace_magic.capture.evidence.outline import ParameterIndex, Piece, Strand
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.torch_api import tensors

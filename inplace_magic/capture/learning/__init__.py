@@ -5,9 +5,8 @@ snapshot.py      a training loop, as a backward in it went wrong
 follower.py      follows values that have no graph, from the call that cut them off
 window.py        when that is done, and what it keeps
 blame.py         which of the cuts on the way to a loss is to blame
-losses.py        a loss that PyTorch raises for, or that was forced to require grad
-waiting.py       a stepped parameter that gets no gradient, or one that an earlier run reached
-shortfall.py     any of those, as it waits to be reported
+missing.py       sees that a gradient is missing, from the loss or from the parameters
+shortfall.py     a missing gradient, as it waits to be reported
 
 A set of parameters, or of origins, is an integer with one bit for each.
 """

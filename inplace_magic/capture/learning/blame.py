@@ -12,8 +12,7 @@ from types import CodeType
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import describe
-from inplace_magic.capture.evidence.outline import Mark, Strand, nearest_first
-from inplace_magic.capture.evidence.parameters import bits_of, numbers_in
+from inplace_magic.capture.evidence.outline import Mark, Strand, bits_of, nearest_first, numbers_in
 from inplace_magic.capture.learning.follower import Follower, Loss
 from inplace_magic.capture.learning.snapshot import every_optimizer
 from inplace_magic.capture.learning.window import Origin, Origins

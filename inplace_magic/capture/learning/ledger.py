@@ -18,7 +18,7 @@ from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import Namespace
-from inplace_magic.capture.evidence.parameters import ParameterIndex, numbers_in, parameters_of
+from inplace_magic.capture.evidence.outline import ParameterIndex, numbers_in, parameters_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import storage_of, version_or_none

@@ -12,8 +12,7 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import Names
-from inplace_magic.capture.evidence.outline import Strand, nearest_first
-from inplace_magic.capture.evidence.parameters import numbers_in
+from inplace_magic.capture.evidence.outline import Strand, nearest_first, numbers_in
 from inplace_magic.capture.learning.blame import Culprit, Explanation, is_pythons_own
 from inplace_magic.capture.learning.follower import Loss
 from inplace_magic.capture.learning.window import Switch

@@ -24,7 +24,7 @@ from inplace_magic.capture.evidence.names import (
     is_tensor,
     parameters_in,
 )
-from inplace_magic.capture.evidence.parameters import ParameterIndex, parameters_of
+from inplace_magic.capture.evidence.outline import ParameterIndex, parameters_of
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node

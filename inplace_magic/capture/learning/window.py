@@ -19,8 +19,14 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Site, outward_from
 from inplace_magic.capture.evidence import outline
 from inplace_magic.capture.evidence.names import parameters_in
-from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
-from inplace_magic.capture.evidence.parameters import ParameterIndex, bits_of, numbers_in
+from inplace_magic.capture.evidence.outline import (
+    UNMARKED,
+    Mark,
+    ParameterIndex,
+    Strand,
+    bits_of,
+    numbers_in,
+)
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of, passes_call_on
 from inplace_magic.capture.torch_api.modes import has_override
