@@ -27,7 +27,7 @@ from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 from inplace_magic.source.lookup import Place
 from inplace_magic.trace import DroppedHook, Harm, OlderGraph, UnsavedWrite
 
-FIRST_BACKWARDS = 8
+FIRST_BACKWARDS = 8  # in which a harmless line is looked at. Later harm is not found
 
 
 class FinishedCall(NamedTuple):

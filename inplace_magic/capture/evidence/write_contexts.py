@@ -45,8 +45,8 @@ from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, Operands, Passes,
 
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
-MAX_LOOKS = 24  # for one line
-MAX_LINES = 1000
+MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stays
+MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
 
 

@@ -238,6 +238,7 @@ def unwatched_if_unsaved(update: Update) -> Update:
 
     It runs outside the mode while no graph holds its tensors. Optimizers and clipping make a dozen
     torch calls for each parameter, which are most of the calls in a small model's step.
+    Without this shortcut, a checked step of a small MLP was measured at 1.2 to 1.3 times as long.
     """
 
     @functools.wraps(update)

@@ -26,7 +26,7 @@ from inplace_magic.trace import BackwardFlow, Flows, StepFlow
 
 FIRST_RUNS = 3
 MAX_WAIT = 256  # backwards and steps after the newest line, for one that runs seldom or only once
-MAX_SITES = 200
+MAX_SITES = 200  # of backwards, and of steps. Later ones are missing from the flows
 RECENT = 12
 
 _Stamp = tuple[int, int | None] | None  # the id and the version of a `.grad`

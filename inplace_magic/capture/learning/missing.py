@@ -36,9 +36,9 @@ MAX_NODES = 16  # between a forced loss and its backward, as in `(first + second
 MAX_SITES = 200
 
 STEPS = 3  # without a gradient, before anything is said. All but the first are followed
-MAX_OPTIMIZERS = 64
+MAX_OPTIMIZERS = 64  # later ones get no warning
 LOST_BACKWARDS = 4  # that are followed, unless every parameter has been reached before
-MAX_SITES = 16  # backward lines at which an earlier run's names are looked up
+MAX_LOOKUPS = 16  # backward lines at which an earlier run's names are looked up
 
 
 def without_graph(follower: Follower, outputs: Sequence[Tensor], call: Call) -> Shortfall:
@@ -349,7 +349,7 @@ class LostParameters(Wait):
     def before_backward(self, call: Call) -> None:
         """The names are looked up now, since they may be a function's."""
         self._latest, ledger = call, self._follower.ledger
-        if not self.not_found or call.site in self._sites or len(self._sites) >= MAX_SITES:
+        if not self.not_found or call.site in self._sites or len(self._sites) >= MAX_LOOKUPS:
             return
         self._sites.add(call.site)
         for name, leaf in leaves_named(self.not_found, ledger.namespaces()).items():

@@ -43,7 +43,7 @@ from inplace_magic.trace import (
     Values,
 )
 
-MAX_NODES = 50_000
+MAX_NODES = 50_000  # behind a backward. Beyond it, the help for its loop is in words
 
 MAX_OBJECTS = 20_000
 MAX_DEPTH = 8
