@@ -289,7 +289,7 @@ def test_a_torch_whose_private_api_has_moved_gets_one_clear_message():
 def test_freeing_a_very_long_graph_does_not_overflow_the_stack():
     code = """
 import sys, threading, torch, inplace_magic
-from inplace_magic.watcher import report_of
+from inplace_magic.run.watcher import report_of
 
 def build():
     weight, state = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)

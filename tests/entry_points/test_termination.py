@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows deliver
 # These need no torch, and so start quickly.
 HEAD = """\
 import ctypes, os, signal, time
-from inplace_magic.programs import termination
+from inplace_magic.run import termination
 termination.PATIENCE_SECONDS = 0.2
 guard = termination.before_termination(lambda: print("report", flush=True))
 guard.__enter__()

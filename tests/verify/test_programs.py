@@ -19,7 +19,7 @@ COMMAND = sys.executable, "-m", "inplace_magic", "--verify", "--json", "report.j
 # Gives a program's children the edits of the test's own.
 FORUM = f"""\
 import sys; sys.path.append({str(ROOT)!r})
-from inplace_magic import fixes; from tests.verify.forum import offering
+from inplace_magic.reporting import fixes; from tests.verify.forum import offering
 fixes.suggest = offering({{}}, {{}})
 """
 MODEL = """\

@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from inplace_magic import edits
 from inplace_magic.report import Edit, Fix
+from inplace_magic.reporting import fixes
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +153,7 @@ def verdict(run_cell, check_cell, monkeypatch):
             return tuple(offered)
 
         offered = []
-        monkeypatch.setattr(edits, "suggest", suggest)
+        monkeypatch.setattr(fixes, "suggest", suggest)
         run_cell(NETWORKS).raise_error()
         run_cell(setup).raise_error()
         return check_cell(body, "--verify").errors[0].fixes[0]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from inplace_magic import edits
+from inplace_magic.reporting import fixes
 from inplace_magic.verify.cells import Cancelled, RunControl, offers, verifier_for
 from inplace_magic.verify.runs import StopRule
 from tests.verify.forum import ASSUMPTION, REMOVAL, offering
@@ -33,7 +33,7 @@ def judged(run_cell, check_cell, monkeypatch):
     """The report on a loop, for which only these edits are suggested."""
 
     def judged(offered, unproven=(), use="", setup="", first=0, steps=3, flags="--verify"):
-        monkeypatch.setattr(edits, "suggest", offering(offered, unproven))
+        monkeypatch.setattr(fixes, "suggest", offering(offered, unproven))
         run_cell(setup).raise_error()
         return check_cell(LOOP.format(steps=steps, first=first, use=use), flags)
 
@@ -208,7 +208,7 @@ def test_a_fault_that_does_not_come_back_verifies_nothing(judged, monkeypatch):
 def test_without_true_gradients_it_says_what_could_be_checked(
     check_cell, monkeypatch, text, answer, reason
 ):
-    monkeypatch.setattr(edits, "suggest", offering([text]))
+    monkeypatch.setattr(fixes, "suggest", offering([text]))
     report = check_cell("w = torch.ones(2, requires_grad=True)\nw -= 1", "--verify")
     (fix,) = report.errors[0].fixes
     assert fix.verdict == answer and reason in fix.verdict_reason
@@ -232,13 +232,13 @@ WRONG_GRADIENT = "gate = gate.detach() * 2 + (gate - gate.detach()) * 3"
 
 
 def test_gradients_that_have_overflowed_verify_nothing(check_cell, monkeypatch):
-    monkeypatch.setattr(edits, "suggest", offering([WRONG_GRADIENT]))
+    monkeypatch.setattr(fixes, "suggest", offering([WRONG_GRADIENT]))
     (fix,) = check_cell(SCALED.format(steps=3), "--verify").errors[0].fixes
     assert fix.verdict == "not-run" and "infinite or NaN gradients" in fix.verdict_reason
 
 
 def test_the_run_goes_on_to_a_finite_step(check_cell, monkeypatch):
-    monkeypatch.setattr(edits, "suggest", offering([WRONG_GRADIENT, REBOUND]))
+    monkeypatch.setattr(fixes, "suggest", offering([WRONG_GRADIENT, REBOUND]))
     # Fewer backwards than overflow.
     monkeypatch.setattr(offers, "stop_rule_for", lambda *_: StopRule(5, 1, after=5))
     report = check_cell(SCALED.format(steps=1000), "--verify")

@@ -37,6 +37,7 @@ from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.frames import drops_its_input, part_of, passes_call_on
+from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
 from inplace_magic.source import lookup
@@ -48,6 +49,7 @@ from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, Operands, Passes,
 MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stays
 MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
+_CAPTURE = "inplace_magic.capture."
 
 
 class RunningWrite(NamedTuple):
@@ -210,7 +212,7 @@ def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:
     if len(found) > MAX_NAMES:
         return (*found[:MAX_NAMES], UNNAMED)
     found += _in_torchs_frames(named, boundary)
-    if not _are_all_known(target, named):
+    if _is_held_by_a_mode(target) or not _are_all_known(target, named):
         found.append(UNNAMED)
     return tuple(found)
 
@@ -250,6 +252,14 @@ def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Ho
         if not held.isdisjoint(map(id, named)):
             found[MODULE_HOOKS if part == "module-hooks" else UNNAMED] = None
     return list(found)
+
+
+def _is_held_by_a_mode(target: Tensor) -> bool:
+    """A user's function mode is handed every result, and no line of source shows that."""
+    theirs = [mode for mode in mode_stack() if not type(mode).__module__.startswith(_CAPTURE)]
+    kept = names.search([{"modes": theirs}], MAX_OBJECTS, MAX_DEPTH, private=True)
+    memory = values.memory_of(target)
+    return any(values.lies_in(variable.value, memory) for variable in kept)
 
 
 def _are_all_known(target: Tensor, named: list[Tensor]) -> bool:

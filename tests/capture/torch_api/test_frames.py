@@ -14,7 +14,6 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import outward_from
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.torch_api import frames
-from inplace_magic.capture.torch_api.frames import TracedCall
 from inplace_magic.trace import TorchPart
 from tests.capture.torch_api.samples import leaf
 
@@ -228,7 +227,7 @@ def test_each_traced_call_has_its_tensors_and_its_frames():
     assert frames.traced_calls() == []
     torch.compile(gated, backend=backend)(leaf())
     (first, _), (second, _), (write, ((code, offset),)) = seen
-    assert isinstance(write, TracedCall)
+    assert isinstance(write, frames.TracedCall)
     assert (first.op, first.written, len(second.arguments)) == ("sigmoid", [], 2)
     assert write.written[0] is second.results[0]
     line = list(code.co_positions())[offset // 2][0]

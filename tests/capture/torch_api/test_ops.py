@@ -221,3 +221,16 @@ def test_operators_are_told_from_functions():
     assert not ops.is_operator(torch.add)
     assert ops.is_higher_order(torch.ops.higher_order.cond)
     assert not ops.is_higher_order(aten.add)
+
+
+@pytest.mark.parametrize(
+    "code", ["x.bernoulli_()", "torch.poisson(x)", "functional.dropout(x)", "x.exp()", "x.mul_(2)"]
+)
+def test_an_op_draws_just_if_it_moves_the_generator(code):
+    def action(x):
+        return eval(code, globals(), {"x": x})
+
+    op, _, _ = first_call(action, torch.ones(8))
+    before = torch.get_rng_state()
+    action(torch.ones(8))
+    assert op.draws == (not torch.equal(before, torch.get_rng_state()))

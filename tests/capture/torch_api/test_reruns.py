@@ -7,7 +7,6 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 from inplace_magic.capture.torch_api import patches, reruns
-from inplace_magic.capture.torch_api.reruns import EndedBackward
 from tests.capture.torch_api.samples import leaf
 from tests.versions import needs_torchscript
 
@@ -24,7 +23,7 @@ def told_by(action):
 def test_a_backward_is_told_with_its_loss():
     loss = leaf().sum()
     (ended,) = told_by(loss.backward)
-    assert isinstance(ended, EndedBackward)
+    assert isinstance(ended, reruns.EndedBackward)
     assert ended.request.outputs[0] is loss and ended.request.accumulates
     assert (tuple(ended.returned), ended.nested) == ((), False)
 
