@@ -229,3 +229,11 @@ def test_a_wrong_call_shows_the_usage_with_status_2(tmp_path, words):
     done = run(COMMAND, *words, cwd=tmp_path)
     assert done.returncode == 2
     assert done.stderr.startswith("usage: autograd-check")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.ipynb.txt", "a.json"])
+def test_a_notebook_runs_under_the_name_that_a_browser_gave_it(tmp_path, name):
+    (tmp_path / name).write_text(notebook_json(BROKEN))
+    done = run(COMMAND, name, cwd=tmp_path)
+    assert done.returncode == 1 and "error[saved-mutated]" in done.stderr

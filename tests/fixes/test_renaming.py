@@ -145,6 +145,13 @@ RERUN = """
         ("dropout = nn.Tanh()", "dropout(fake)", False),
         ("def sample(t): return t * 2", "sample(fake)", False),
         ("shrink = nn.Dropout()", "shrink(fake)", True),
+        ("idle = nn.Dropout().eval()", "idle(fake)", False),
+        ("def thin(t): return t * torch.ones(3).bernoulli_()", "thin(fake)", True),
+        (
+            "grid = np.random.default_rng(0)\n    def f(t): return t + grid.normal()",
+            "f(fake)",
+            True,
+        ),
         ("def jitter(t): return t + torch.poisson(torch.ones(3))", "jitter(fake)", True),
         ("from torch import randn as grid\n    def f(t): return t + grid(3)", "f(fake)", True),
     ],
