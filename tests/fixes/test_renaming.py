@@ -148,7 +148,7 @@ RERUN = """
         ("idle = nn.Dropout().eval()", "idle(fake)", False),
         ("def thin(t): return t * torch.ones(3).bernoulli_()", "thin(fake)", True),
         (
-            "grid = np.random.default_rng(0)\n    def f(t): return t + grid.normal()",
+            "g = np.random.default_rng(0)\n    def f(t): return t + g.normal()",
             "f(fake)",
             True,
         ),

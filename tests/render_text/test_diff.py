@@ -105,7 +105,7 @@ def test_an_empty_text_deletes_its_line_and_leaves_no_blank_one(form, number):
 
 def test_a_line_is_deleted_from_a_notebook():
     content = notebook_json(TEXT).encode()
-    after = edit_notebook(content, {0: (Source("In[1]", TEXT), [Edit("f", 3, 3, "")])})
+    after = edit_notebook(content, 0, Source("In[1]", TEXT), [Edit("f", 3, 3, "")])
     assert after.decode() == notebook_json("a = 1\nb += 'é'")
 
 

@@ -19,8 +19,16 @@ def offering(offered, unproven=()):
         fixes = []
         for text in (*offered, *unproven) if to_verify else offered:
             edit = Edit(write.source, write.line, write.line, indent + text)
-            title = REMOVAL if text.endswith("# removal") else text
-            fixes.append(Fix(title, "local", edits=(edit,), explanation=f"Same.{ASSUMPTION}"))
+            is_removal = text.endswith("# removal")
+            fix = Fix(
+                REMOVAL if is_removal else text,
+                "local",
+                edits=(edit,),
+                explanation=f"Same.{ASSUMPTION}",
+                assumption=ASSUMPTION.strip(),
+                removes_write=is_removal,
+            )
+            fixes.append(fix)
         return tuple(fixes)
 
     return suggest
