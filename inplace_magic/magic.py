@@ -71,6 +71,8 @@ class CellCheck:
     def raised_for_a_finding(self, error: BaseException) -> bool:
         """Whether the report explains an error that PyTorch raises. This ends the recording."""
         self.watcher.explains(error)
+        if not is_autograd_error(error):
+            return False
         return any(finding.traits.raises for finding in self.watcher.stop().errors)
 
     def finish(
@@ -188,7 +190,7 @@ class AutogradMagics(Magics):
         try:
             value = run_body(self.shell, typed)
             ran_through = True
-        except RuntimeError as error:
+        except Exception as error:
             check.watcher.explains(error)
             raise
         finally:
@@ -285,8 +287,6 @@ class AutogradMagics(Magics):
 
     def _explains(self, error: BaseException) -> bool:
         """For the error that has ended the running cell, just before IPython shows it."""
-        if not is_autograd_error(error):
-            return False
         cell, explained = self._running_cell(), False
         with terminal.never_fatal("shorten the traceback"):
             for check in (*reversed(self._checks), self._automatic):

@@ -68,7 +68,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     except UnsupportedTorch as error:
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
     try:
-        yield
+        outcome = yield
+        if outcome.excinfo is not None:
+            watcher.explains(outcome.excinfo[1])
     finally:
         watcher.stop()
         setattr(item, _WATCHER, watcher)

@@ -11,8 +11,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, assert_never
 
-Kind = Literal["saved-mutated", "leaf-write", "view-write", "freed-graph", "silent", "no-gradient"]
-CULPRIT_ROLES = ("write", "cut")
+Kind = Literal[
+    "saved-mutated",
+    "leaf-write",
+    "view-write",
+    "freed-graph",
+    "silent",
+    "no-gradient",
+    "wrong-step",
+]
+CULPRIT_ROLES = ("write", "cut", "step")
+State = Literal[
+    "learns", "frozen", "no-grad", "cut", "unused", "not-called", "not-stepped", "zero", "unknown"
+]
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -42,7 +53,7 @@ class Traits:
 
     raises: bool  # PyTorch raises for an error of this kind. If not, only we can fail a test
     why_no_true_gradient: str | None  # None if cloning the saved tensors would give one
-    culprit: Literal["write", "cut"]  # the role of the line to blame
+    culprit: Literal["write", "cut", "step"]  # the role of the line to blame
     fails_when_caught: bool  # the exit status is 1 even if the program has caught the error
     words: Words
 
@@ -122,6 +133,16 @@ def traits_of(kind: Kind) -> Traits:
                     write="gradient stops",
                 ),
             )
+        case "wrong-step":
+            return Traits(
+                raises=False,
+                why_no_true_gradient="it is the step that is wrong",
+                culprit="step",
+                fails_when_caught=False,
+                words=Words(
+                    lead="Wrong step", chip="is stepped wrongly", nameless="model", write="step"
+                ),
+            )
         case _:
             assert_never(kind)
 
@@ -159,7 +180,7 @@ class StackEntry:
 class Label:
     """A place in the code. Lines count from 1, columns are characters from 0, end excluded."""
 
-    role: str  # saved, write, cut, needed, caller, made, alias, carried, suspect, also
+    role: str  # saved, write, cut, step, needed, caller, made, alias, carried, suspect, also
     source: str
     line: int
     end_line: int | None = None
@@ -331,6 +352,18 @@ class LineFlows:
     steps: tuple[StepLine, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class LearningRow:
+    """The parameters of one model that are in the same state, by the same line."""
+
+    name: str  # such as `encoder.layers.0-11`
+    parameters: tuple[str, ...]
+    state: State
+    source: str | None = None
+    line: int | None = None
+    size: int = 0  # the count of their elements
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Report:
     """The outcome of one check."""
@@ -348,6 +381,8 @@ class Report:
     inconclusive: tuple[str, ...] = ()  # why a lack of findings would be no all-clear
     warnings: tuple[Finding, ...] = ()  # PyTorch raised nothing, and the author may have meant it
     comparison: str = ""  # with an earlier, failing run, if no parameter has lost its gradient
+    learning: tuple[LearningRow, ...] = ()
+    steps: int = 0  # of optimizers
     was_stored: bool = field(default=False, compare=False)  # `from_dict` has read it
 
     @property
@@ -426,6 +461,7 @@ def _check_references(report: Report) -> None:
         places += [(edit.source, edit.line) for fix in finding.fixes for edit in fix.edits]
         box_ids += [label.box for label in finding.labels if label.box is not None]
         box_ids += finding.damaged
+    places += [(row.source, row.line) for row in report.learning]
     flows = report.flows
     places += [(backward.source, backward.line) for backward in flows.backwards]
     places += [(step.source, step.line) for step in flows.steps]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from inplace_magic.options import Options
-from inplace_magic.report import Graph, Kind, Severity, TensorInfo, Traits, traits_of
+from inplace_magic.report import Graph, Kind, Severity, State, TensorInfo, Traits, traits_of
 from inplace_magic.source import syntax
 from inplace_magic.source.aliasing import Aliasing
 from inplace_magic.source.lookup import Document, Place
@@ -33,11 +33,28 @@ Symptom = Literal[
     "no-graph",  # PyTorch raised, since the loss does not require grad
     "unused",  # PyTorch raised, since an input of `autograd.grad` is not in the graph
     "unreduced",  # DistributedDataParallel raised, since some parameters got no gradient
+    "non-leaf",  # an optimizer raised, since it was given the result of an op
+    "numpy",  # PyTorch raised, since NumPy was given a tensor that requires grad
+    "inference",  # PyTorch raised, since an op would have saved an inference tensor
+    "none",  # Python raised, since a `.grad` was `None`
+    "intermediate",  # the `.grad` of a result was read, which is `None`
+    "idle",  # no step of an optimizer had any new gradient
+    "constant",  # a term of the loss is a number that was taken off its graph
+    "orphan",  # a `Parameter` gets gradients, and is in no module and no optimizer
     "forced",  # backward started from a loss that was made to require grad
     "starved",  # a stepped parameter takes part in the forward, and gets no gradient
     "replaced",  # a stepped parameter is no longer in the model
     "lost",  # the backward of an earlier, failing run reached the parameter, and none does now
 ]
+RAISING: tuple[Symptom, ...] = (
+    "no-graph",
+    "unused",
+    "unreduced",
+    "non-leaf",
+    "numpy",
+    "inference",
+    "none",
+)
 
 # How a call keeps a gradient back.
 Way = Literal[
@@ -62,6 +79,17 @@ Way = Literal[
     "replaced",  # it puts another parameter or module in the model
     "sibling",  # it makes a copy or a view, and the loss is computed from the original
     "unconnected",  # it makes a tensor require grad, and the loss is not computed from that one
+    "cleared",  # it clears a gradient before its step
+    "constant",  # it makes the number that stands in for a loss
+    "unflagged",  # it makes a tensor that does not require grad
+    "computed",  # its result is taken for a leaf, and nobody keeps the real one
+    "intermediate",  # it makes a result between the leaves and the loss
+    "rebound",  # it updates a leaf by making a new tensor
+    "converted",  # it makes a plain tensor of a `Parameter`
+    "inference-tensor",  # it makes a tensor in inference mode
+    "refused",  # it hands NumPy a tensor that has a graph
+    "early",  # it reads a `.grad` before the backward
+    "unreached",  # or one that no backward has reached
 ]
 
 # What a call of `torch.tensor` was given, if its result has their dtype and their device.
@@ -475,6 +503,16 @@ class DroppedHook(UnsavedWrite):
     kind: ClassVar[Kind] = "view-write"
 
 
+class IdleOptimizer(NamedTuple):
+    """What is known of one that has had no gradient."""
+
+    had_backward: bool  # any at all has run
+    was_cleared: bool  # its gradients came, and were cleared before the step
+    is_frozen: bool  # none of its tensors requires grad
+    holds_parameters: bool  # as opposed to plain tensors
+    unstepped: Parameters  # those that get gradients, and that no stepped optimizer holds
+
+
 @dataclass(frozen=True, kw_only=True)
 class NoGradient(BaseFault):
     """A gradient did not arrive. `needed` is the backward, or the forward that PyTorch refused."""
@@ -490,9 +528,43 @@ class NoGradient(BaseFault):
     steps: int = 0
     forced_at: TorchCall | None = None  # the call that made the loss require grad
     was_followed: bool = True  # the forward ran while values without a graph were followed
+    is_frozen: bool = False  # every parameter that ran is
+    idle: IdleOptimizer | None = None
+    unstepped: tuple[str, ...] = ()  # the paths of `idle.unstepped`
 
 
-Fault = SavedMutated | SilentWrite | UnsavedWrite | FreedGraph | LeafWrite | ViewWrite | NoGradient
+@dataclass(frozen=True, kw_only=True)
+class WrongStep(BaseFault):
+    """A step uses gradients again, or leaves a layer out. `needed` is the backward that adds."""
+
+    kind: ClassVar[Kind] = "wrong-step"
+    step: TorchCall
+    by_hand: bool = False  # it is a write, and no optimizer's
+    layer: TorchCall | None = None  # the call of one that is no submodule
+    names: tuple[str, ...] = ()  # of the parameters that it concerns
+    others: tuple[str, ...] = ()
+
+
+Fault = (
+    SavedMutated
+    | SilentWrite
+    | UnsavedWrite
+    | FreedGraph
+    | LeafWrite
+    | ViewWrite
+    | NoGradient
+    | WrongStep
+)
+
+
+class ParameterState(NamedTuple):
+    """Whether one parameter learns, and the line that is the reason."""
+
+    name: str
+    model: str  # the start of that name which gives the outermost module. Empty if it is not known
+    size: int
+    state: State
+    place: Place | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -598,6 +670,9 @@ class Trace:
     options: Options = field(default_factory=Options)
     faults: list[Fault] = field(default_factory=list)
     flows: Flows = field(default_factory=Flows)
+    learning: tuple[ParameterState, ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)  # further paths, each with the name
+    steps: int = 0  # of optimizers
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by the time of their backward
     graph: Graph | None = None
     documents: dict[str, Document] = field(default_factory=dict)  # those that the graph cites

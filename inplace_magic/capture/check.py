@@ -21,7 +21,7 @@ from inplace_magic.capture.intercept.mode import Mode
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.monitor import Monitor, current_monitor, this_thread
 from inplace_magic.capture.saved.reads import inside
-from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api import messages, modes, nodes
 from inplace_magic.capture.torch_api.modes import overrides_disabled
 from inplace_magic.options import Options
 from inplace_magic.trace import Trace
@@ -51,6 +51,7 @@ class Check:
             options, namespace, monitor.calls, monitor.backwards, monitor.ledger, on_silent_fault
         )
         self._log.reached_before = reached_before
+        self._steps_before = monitor.ledger.steps
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -84,6 +85,14 @@ class Check:
         """The faults that have been met until now, without the graph or the flows."""
         return self._log.so_far()
 
+    @safety.guarded
+    def explain_uncaught(self, error: BaseException) -> None:
+        """Healthy code provokes some errors and catches them, so those count only here."""
+        if self._log in self._monitor.checks.logs and not messages.is_explained(error):
+            for detector in self._monitor.detectors:
+                if detector.on_uncaught(error):
+                    messages.mark_explained(error)
+
     def note_unexplained(self, error: BaseException) -> None:
         """For an error of autograd that has ended the checked code, and that no fault explains."""
         self._log.note_unexplained(str(error))
@@ -98,14 +107,23 @@ class Check:
 
     @safety.guarded
     def _first_look(self) -> None:
+        self._monitor.ledger.renew()
+        self._monitor.table.forwards.renew()
         for detector in self._monitor.detectors:
             detector.at_check_start(self._log)
 
     @safety.guarded
     def _last_look(self) -> None:
-        self._monitor.hear_of_other_threads()
-        for detector in self._monitor.detectors:
-            detector.at_check_end(self._log)
+        monitor, log = self._monitor, self._log
+        monitor.hear_of_other_threads()
+        monitor.ledger.settle()
+        for detector in monitor.detectors:
+            detector.at_check_end(log)
+        monitor.table.read_window()
+        log.trace.learning = tuple(monitor.table.states(since=log.began))
+        if len({parameter.state for parameter in log.trace.learning}) > 1:
+            log.trace.aliases = monitor.ledger.parameters.aliases(monitor.ledger.namespaces())
+        log.trace.steps = monitor.ledger.steps - self._steps_before
 
     def _withdraw(self) -> None:
         monitor = self._monitor

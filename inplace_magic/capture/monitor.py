@@ -25,10 +25,12 @@ from inplace_magic.capture.detectors.refused_write import RefusedWrite
 from inplace_magic.capture.detectors.shared_gradients import SharedGradients
 from inplace_magic.capture.detectors.stale_version import StaleVersion
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
-from inplace_magic.capture.evidence.names import Namespace, own_namespaces
+from inplace_magic.capture.detectors.wrong_step import WrongSteps
+from inplace_magic.capture.evidence.names import Namespace, own_namespaces, without_self
 from inplace_magic.capture.fault_log import FaultLog, OpenChecks
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.ledger import Ledger
+from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import inside
@@ -49,6 +51,7 @@ DETECTORS = (
     Collectives,
     DroppedHooks,
     MissingGradient,
+    WrongSteps,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 MAX_UNHEARD = 10_000
@@ -67,10 +70,11 @@ class Monitor:
         self.calls = CallRecorder(boundary, 0 if parent is None else tick())
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
-        self.ledger = Ledger(self._namespaces)
+        self.ledger = Ledger(self.calls, self._namespaces)
         self.follower = Follower(self.calls, self.ledger, self.choose_path)
+        self.table = Table(self.follower)
         self._services = Services(
-            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.follower
+            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.table
         )
         self.detectors: list[Detector] = []
 
@@ -120,8 +124,7 @@ class Monitor:
     def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
         for detector in self.detectors:
             detector.on_write(op, targets)
-        if op.name in ("zero_", "_foreach_zero_"):
-            self.ledger.note_zeroed(targets)
+        self.ledger.note_write(op.name, targets)
         if len(targets) == 1:  # an edit can be offered only for such a call
             arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:
@@ -151,7 +154,7 @@ class Monitor:
 
     def _namespaces(self) -> list[Namespace]:
         checked = [log.namespace for log in self.checks.logs]
-        return checked + own_namespaces(self.calls.boundary)
+        return without_self(checked + own_namespaces(self.calls.boundary))
 
     def _set_detectors(self, wanted: list[type[Detector]]) -> None:
         running = {type(detector): detector for detector in self.detectors}

@@ -15,7 +15,13 @@ from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
 
 # The roles whose callers get a label too, with what happens inside that call.
-_INSIDE_CALLER = {"saved": "saving", "write": "write", "cut": "cut", "needed": "backward"}
+_INSIDE_CALLER = {
+    "saved": "saving",
+    "write": "write",
+    "cut": "cut",
+    "step": "step",
+    "needed": "backward",
+}
 
 
 @dataclass(frozen=True)

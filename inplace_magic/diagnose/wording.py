@@ -250,10 +250,10 @@ def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
 
 def modules_of(names: Collection[str], others: Iterable[str]) -> list[str]:
     """The paths of these parameters. A module stands for them if none of the others is in it."""
-    partial = {path for name in others for path in _paths(name)}
+    partial = {path for name in others for path in paths_of(name)}
     wholes = set()
     for name in names:
-        wholes.add(next((path for path in _paths(name) if path not in partial), name))
+        wholes.add(next((path for path in paths_of(name) if path not in partial), name))
     return sorted(wholes)
 
 
@@ -273,7 +273,7 @@ def in_words(paths: Iterable[str], unnamed: int = 0) -> str:
     return listed(words)
 
 
-def _paths(name: str) -> list[str]:
+def paths_of(name: str) -> list[str]:
     """`net`, `net.0` and `net.0.bias`, for the last of these."""
     return [name[: part.end()] for part in _NAME_PART.finditer(name)]
 

@@ -47,6 +47,8 @@ class _Spot(NamedTuple):
 
 def edit_for(fault: NoGradient) -> Choice:
     """Only where one line alone cuts, and nothing relies on that."""
+    if not fault.cuts:
+        raise Declined("the run does not show one line that would have to change")
     if len(fault.cuts) != 1:
         raise Declined("no one line is known to be the only cut")
     (cut,) = fault.cuts

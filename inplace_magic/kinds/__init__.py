@@ -14,6 +14,7 @@ from inplace_magic.kinds.saved_mutated import SavedMutatedDiagnosis
 from inplace_magic.kinds.silent import SilentDiagnosis
 from inplace_magic.kinds.unsaved import UnsavedDiagnosis
 from inplace_magic.kinds.view_write import ViewWriteDiagnosis
+from inplace_magic.kinds.wrong_step import WrongStepDiagnosis
 from inplace_magic.trace import (
     Fault,
     FreedGraph,
@@ -24,6 +25,7 @@ from inplace_magic.trace import (
     Trace,
     UnsavedWrite,
     ViewWrite,
+    WrongStep,
 )
 
 
@@ -47,5 +49,7 @@ def examine(fault: Fault, trace: Trace) -> AnyDiagnosis:
             return ViewWriteDiagnosis.of(fault)
         case NoGradient():
             return NoGradientDiagnosis.of(fault)
+        case WrongStep():
+            return WrongStepDiagnosis.of(fault)
         case _:
             assert_never(fault)

@@ -6,12 +6,13 @@ import ast
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, assert_never
+from typing import ClassVar, assert_never
 
 from inplace_magic.diagnose import wording
+from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
-from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.edits import cuts
 from inplace_magic.edits.repair import Choice
@@ -21,12 +22,20 @@ from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Cause
 from inplace_magic.source import syntax
-from inplace_magic.trace import Cut, NoGradient, Symptom, TorchCall, Trace, Way
+from inplace_magic.trace import Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Trace, Way
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
     "unused": "`autograd.grad` needs a way through the graph from the loss to each input.",
     "unreduced": "DistributedDataParallel waits for every parameter's gradient.",
+    "non-leaf": "An optimizer updates leaves, and only those get a `.grad`.",
+    "numpy": "NumPy takes the values without their graph, so PyTorch refuses to hand them over.",
+    "inference": "A tensor from inference mode keeps no count of writes, so no op may save it.",
+    "none": "Only a leaf that requires grad gets a `.grad`, and only once a backward reaches it.",
+    "intermediate": "Backward keeps the gradients of leaves, and drops those of results.",
+    "idle": "An optimizer skips a parameter that has no gradient, and PyTorch raises nothing.",
+    "constant": "Such a term changes the value of the loss, and none of its gradients.",
+    "orphan": "`parameters()` finds only what a module has registered.",
     "forced": "Backward stops at a leaf, so it reaches no parameter from this loss.",
     "starved": "An optimizer skips a parameter that has no gradient, and PyTorch raises nothing.",
     "replaced": "An optimizer keeps the parameters that it was made with.",
@@ -36,7 +45,17 @@ _NEEDED: dict[Symptom, str] = {
     "no-graph": "backward finds no graph here",
     "unused": "the gradient is asked for here",
     "unreduced": "PyTorch notices in the next forward pass",
+    "non-leaf": "the optimizer refuses it",
+    "inference": "this op has to save it for backward",
+    "none": "`.grad` is `None` here",
+    "intermediate": "`.grad` is `None` here",
+    "constant": "this backward gets nothing from that term",
+    "orphan": "this backward gives it a gradient, which nothing uses",
     "forced": "backward starts from that leaf, and trains nothing",
+}
+_WITHOUT_A_LINE: dict[Symptom, Way] = {
+    "inference": "inference-tensor",
+    "intermediate": "intermediate",
 }
 _NOT_FOLLOWED = (
     "Values without a graph are followed only in the first iterations of new code. "
@@ -46,8 +65,6 @@ _NOT_SEEN = (
     "The cut can lie in code that ran outside the check, in compiled code or on another thread, "
     "or the parameters can be frozen or take no part in the forward pass."
 )
-
-_LONGEST_CALLEE = 30
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,6 +94,8 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         headline = self._observation()
         if self.fault.cuts and self.fault.symptom != "replaced":
             return f"{headline}: {what_it_does(self.fault.cuts[0])}"
+        if self.fault.is_frozen:
+            return f"{headline}: every parameter that ran is frozen"
         return headline
 
     def _observation(self) -> str:
@@ -88,6 +107,23 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
                 return f"no gradient leads from the loss to {who or 'an input of `grad`'}"
             case "unreduced":
                 return f"no gradient reached {who or 'some parameters'} in the last iteration"
+            case "non-leaf":
+                return "an optimizer was given a tensor that it cannot train"
+            case "numpy":
+                return "NumPy was given a tensor that has a graph"
+            case "inference":
+                return "an op cannot save its input for backward"
+            case "none" | "intermediate":
+                return f"the `.grad` of {self._owner_of_grad()} is `None`"
+            case "idle":
+                steps = counted(fault.steps, "step")
+                return f"an optimizer had no new gradient in {steps}, so it trains nothing"
+            case "constant":
+                return f"a term of the loss gives {who or 'the parameters'} no gradient"
+            case "orphan":
+                return (
+                    f"no module and no optimizer holds {who or 'a `Parameter` that gets gradients'}"
+                )
             case "forced":
                 forced = "the loss was forced to require grad"
                 return f"{forced}, and no gradient reaches {who or 'any parameter'}"
@@ -101,6 +137,16 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             case _:
                 assert_never(fault.symptom)
 
+    @property
+    def _blames_the_read(self) -> bool:
+        return any(cut.way in ("early", "unreached") for cut in self.fault.cuts)
+
+    def _owner_of_grad(self) -> str:
+        if self.fault.names and self._blames_the_read:
+            return wording.in_words(self.fault.names.values())
+        node = self.fault.needed.node if self.fault.needed else None
+        return f"`{ast.unparse(node.value)}`" if isinstance(node, ast.Attribute) else "a tensor"
+
     def _replaced(self) -> str:
         node = self.culprits[0].node
         if isinstance(node, ast.Attribute | ast.Subscript):
@@ -111,13 +157,51 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return _REASONS[self.fault.symptom]
 
     def advice(self) -> str:
-        if self.fault.cuts:
-            first = self.fault.cuts[0]
+        fault = self.fault
+        if fault.symptom == "non-leaf" and not any(cut.way == "computed" for cut in fault.cuts):
+            return "Give the optimizer the leaves that this tensor is computed from."
+        if fault.cuts:
+            first = fault.cuts[0]
+            # Once the first cut is gone, the others that are on its way still stop the gradient.
             return " ".join(dict.fromkeys(map(advice_for, (first, *first.later))))
+        if fault.idle:
+            return self._advice_for_idle(fault.idle)
+        way = "frozen" if fault.is_frozen else _WITHOUT_A_LINE.get(fault.symptom)
+        if fault.suspects and fault.suspects[0].way == "unflagged":
+            way = "unflagged"
+        if way:
+            return advice_for(Cut(way, None))
+        if fault.symptom == "orphan":
+            return (
+                "Keep the `Parameter` itself in an attribute of the model or in an "
+                "`nn.ParameterList`, or give it to the optimizer."
+            )
         return (
             "Check that the parameters require grad and are used. Then find the first tensor on "
             "their way to the loss whose `grad_fn` is `None`."
         )
+
+    def _advice_for_idle(self, idle: IdleOptimizer) -> str:
+        if not idle.had_backward:
+            return "Call `backward()` on the loss before the step."
+        if idle.was_cleared:
+            return advice_for(Cut("cleared", None))
+        if idle.is_frozen and not idle.holds_parameters:
+            return "Call `.requires_grad_()` on the optimizer's tensors, before the forward pass."
+        if self._unstepped:
+            return (
+                f"If this optimizer is meant to train {self._unstepped}, make it from those "
+                "parameters once the model is complete, and again whenever you rebuild the model."
+            )
+        if idle.is_frozen:
+            return advice_for(Cut("frozen", None))
+        return "Compute the loss before this step from the parameters that the optimizer holds."
+
+    @property
+    def _unstepped(self) -> str:
+        unstepped = set(self.fault.unstepped)
+        others = {*self.fault.others, *self.fault.names.values()} - unstepped
+        return wording.in_words(wording.modules_of(unstepped, others))
 
     def labels(self) -> Iterator[Event]:
         fault = self.fault
@@ -134,23 +218,43 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.forced_at and str(fault.forced_at.place) not in blamed:
             events.append(Event("also", fault.forced_at, "this only silences PyTorch's error"))
         yield from sorted(events, key=lambda event: event.call.time if event.call else 0)
-        yield Event("needed", fault.needed, _NEEDED.get(fault.symptom, self._misses()))
+        if fault.symptom == "idle":
+            yield from self._around_an_idle_step()
+        elif not self._blames_the_read:
+            yield Event("needed", fault.needed, _NEEDED.get(fault.symptom, self._misses()))
         if fault.symptom == "replaced":
             yield Event("needed", fault.step, "this step updates neither the old one nor the new")
+
+    def _around_an_idle_step(self) -> Iterator[Event]:
+        fault = self.fault
+        if fault.idle and not fault.idle.was_cleared:
+            yield Event("also", fault.needed, self._misses())
+        yield Event(
+            "needed", fault.step, f"this step has no gradient for {self._who or 'its tensors'}"
+        )
 
     def _misses(self) -> str:
         return f"this backward does not reach {quoted(self.variables.name, 'them')}"
 
     def notes(self, trace: Trace) -> Iterator[str]:
         fault = self.fault
-        if fault.cuts and not self.culprits:
+        if fault.cuts and not self.culprits and fault.cuts[0].way == "inference":
+            yield "The line that switched inference mode on is not known."
+        elif fault.cuts and not self.culprits:
             yield "Grad mode was already off when the check began, so that line is not known."
         elif fault.suspects and not fault.cuts:
-            yield "Several lines cut these parameters off, and which one is the slip is not known."
-        elif not fault.cuts:
+            yield "Several lines keep the gradient back, and which one is the slip is not known."
+        elif fault.idle:
+            if fault.idle.is_frozen:
+                yield "None of its tensors requires grad."
+            if self._unstepped and not fault.cuts:
+                yield f"The gradients go to {self._unstepped}, which no step updates."
+        elif fault.symptom in ("non-leaf", "inference", "none", "intermediate") and not fault.cuts:
+            yield "The line that made the tensor is not known. It may have run outside the check."
+        elif not (fault.cuts or fault.is_frozen or fault.symptom == "orphan"):
             why = _NOT_SEEN if fault.was_followed else _NOT_FOLLOWED
             yield f"The line that keeps the gradient back is not known. {why}"
-        if fault.symptom in ("starved", "lost") and self.culprits:
+        if fault.symptom in ("starved", "lost", "constant") and self.culprits:
             yield "If this is deliberate, end the line with `# autograd-check: ignore`."
 
     def is_accepted(self, options: Options) -> bool:
@@ -162,6 +266,10 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             return True
         # One deliberate cut is enough for the gradient not to be expected.
         calls = (*self.culprits, *(suspect.call for suspect in fault.suspects if not self.culprits))
+        calls += (
+            fault.step if fault.idle else None,
+            fault.needed if fault.symptom == "intermediate" else None,
+        )
         return any(call and base.are_deliberate([call], options) for call in calls)
 
     @property
@@ -192,131 +300,6 @@ def _overwriting(call: TorchCall) -> list[Event]:
             moved = dataclasses.replace(call, stack=stack, box=None, iterations=(), parts=())
             return [Event("also", moved, f"`{name}` gets another value before anything reads it")]
     return []
-
-
-class CutWords(NamedTuple):
-    """`{it}` stands for the call, as the user wrote it."""
-
-    does: str  # a clause
-    advice: str
-
-
-_KEEP_THE_TENSOR = "Compute the loss from the tensor itself"
-_WORDS: dict[Way, CutWords] = {
-    "detach": CutWords(
-        "{it} gives a tensor with no graph",
-        f"{_KEEP_THE_TENSOR}, and detach only what is logged or kept.",
-    ),
-    "data": CutWords(
-        "`.data` gives a tensor with no graph", f"{_KEEP_THE_TENSOR}, not its `.data`."
-    ),
-    "number": CutWords(
-        "{it} makes a Python number of a tensor",
-        f"{_KEEP_THE_TENSOR} with torch's functions, and take numbers out only to log them.",
-    ),
-    "numpy": CutWords(
-        "the value goes through NumPy, which autograd does not follow",
-        "Do this step with torch's functions, or in a `torch.autograd.Function` with a backward.",
-    ),
-    "tensor": CutWords(
-        "{it} copies the values into a new tensor with no graph",
-        "Join tensors with `torch.stack` or `torch.cat`, and convert one with `.to`.",
-    ),
-    "integer": CutWords(
-        "{it} gives integers or booleans, which have no gradient",
-        "Compute the loss from the scores before this step, or from a smooth stand-in for it.",
-    ),
-    "op": CutWords(
-        "{it} gives a result that autograd does not follow",
-        "Compute the loss with an op that has a derivative.",
-    ),
-    "grad-mode": CutWords(
-        "grad mode is off for the forward pass",
-        "Run the forward pass with grad mode on, and keep `torch.no_grad()` around the code that "
-        "only evaluates or updates.",
-    ),
-    "inference": CutWords(
-        "the forward pass runs in inference mode",
-        "Run the forward pass that is trained on outside `torch.inference_mode()`.",
-    ),
-    "sample": CutWords(
-        "{it} draws a sample that has no graph",
-        "Use `rsample` if the distribution has one, or train on the sample's `log_prob`.",
-    ),
-    "leaf": CutWords(
-        "{it} starts a new graph, apart from the one that made its value",
-        "Use the computed tensor as it is. Wrap only what is trained, and only once.",
-    ),
-    "copy": CutWords(
-        "{it} gives a copy with parameters of its own",
-        "Compute the loss from the original parameters. `torch.func.functional_call` runs a module "
-        "with weights that are computed from them.",
-    ),
-    "assigned": CutWords(
-        "assigning to `.data` takes over the values, and not their graph",
-        "Pass the computed weight to the op, or to `torch.func.functional_call`.",
-    ),
-    "checkpoint": CutWords(
-        "a reentrant checkpoint records nothing unless one of its inputs requires grad",
-        "Checkpoint with `use_reentrant=False`.",
-    ),
-    "derivative": CutWords(
-        "{it} gives gradients that have no graph",
-        "Pass `create_graph=True` to the `grad` whose result is a part of the loss.",
-    ),
-    "frozen": CutWords(
-        "`requires_grad` is switched off here",
-        "Leave the parameters that are to be trained out of this line.",
-    ),
-    "forced": CutWords(
-        "this makes a new leaf, and does not bring a graph back",
-        "Remove this line, and keep the graph from the parameters to the loss.",
-    ),
-    "dropped": CutWords(
-        "the result of {it} goes into no loss",
-        "Use that result in the loss. Check that its variable is the one that later lines read.",
-    ),
-    "replaced": CutWords(
-        "this puts a new parameter in the model, which no optimizer steps",
-        "Make the optimizer after this line.",
-    ),
-    "sibling": CutWords(
-        "{it} makes a new tensor, and the loss is computed from the original",
-        "Ask for the gradient of the original, and copy or index that gradient.",
-    ),
-    "unconnected": CutWords(
-        "the loss is not computed from the leaf that is made here",
-        "Make this leaf before the forward pass, and compute the loss from it.",
-    ),
-}
-_REPLACED_IN_FORWARD = (
-    "In `forward`, keep the computed weight in a local variable, and leave the parameter in place."
-)
-
-
-def what_it_does(cut: Cut) -> str:
-    return _WORDS[cut.way].does.format(it=_spelled(cut))
-
-
-def advice_for(cut: Cut) -> str:
-    if cut.way == "replaced" and cut.call is not None and cut.call.modules:
-        return _REPLACED_IN_FORWARD
-    return _WORDS[cut.way].advice
-
-
-def _spelled(cut: Cut) -> str:
-    """`math.exp`, where torch only saw a `__float__`."""
-    if cut.call is None:
-        return "this"
-    node = cut.call.node
-    if isinstance(node, ast.Call) and syntax.called(node):
-        callee = ast.unparse(node.func)
-        if syntax.receiver(node) or len(callee) > _LONGEST_CALLEE:
-            callee = syntax.called(node)
-        return f"`{callee}`"
-    if isinstance(node, ast.Compare):
-        return "this comparison"
-    return f"`{op_name(cut.call)}`"
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ def needed_lines(report: Report) -> dict[str, set[int]]:
         places.update(box.callers)
     places.update((backward.source, backward.line) for backward in report.flows.backwards)
     places.update((step.source, step.line) for step in report.flows.steps)
+    places.update((row.source, row.line) for row in report.learning)
     needed: dict[str, set[int]] = {key: set() for key in report.sources}
     for key, line in places:
         if key in needed and line:

@@ -15,8 +15,8 @@ from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
-from inplace_magic.reporting import loop
-from inplace_magic.trace import NoGradient, Overwritten, SavedMutated, SilentWrite, Trace
+from inplace_magic.reporting import learning, loop
+from inplace_magic.trace import NoGradient, Overwritten, SavedMutated, SilentWrite, Trace, WrongStep
 
 MAX_SAVED_LABELS = 4
 
@@ -60,6 +60,7 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
         else:
             findings.append(finding)
     line_flows = wording.by_line(trace.flows, trace.documents)
+    rows = learning.rows_of(trace)
     return Report(
         sources={key: document.source for key, document in trace.documents.items()},
         findings=tuple(findings),
@@ -73,6 +74,8 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
         flows=line_flows,
         inconclusive=tuple(wording.reasons_for_doubt(trace)),
         warnings=tuple(warnings),
+        learning=rows,
+        steps=trace.steps,
     )
 
 
@@ -189,7 +192,7 @@ def grouped(examined: Group) -> list[Group]:
     groups: list[tuple[set[SourceLine], list[AnyDiagnosis]]] = []
     for each in sorted(_without_lesser_warnings(_without_echoes(examined)), key=_claim_to_lead):
         lines = lines_to_change(each)
-        if isinstance(each.fault, NoGradient):  # each has parameters of its own
+        if isinstance(each.fault, NoGradient | WrongStep):  # each has parameters of its own
             groups.append((set(), [each]))
             continue
         for known, group in groups:

@@ -126,7 +126,10 @@ class Watcher:
 
         Ask this of the error that ends the checked code. If none has, there is no all-clear.
         """
-        if self._check is None or not is_autograd_error(error):
+        if self._check is None:
+            return False
+        self._check.explain_uncaught(error)
+        if not is_autograd_error(error):
             return False
         faults = self._check.so_far().faults
         if any(fault.severity == "error" and fault.traits.raises for fault in faults):

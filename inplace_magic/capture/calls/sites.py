@@ -184,6 +184,16 @@ class Site:
                 return depth
         return 0
 
+    def depth_of_module(self, position: int) -> int:
+        """How many frames there are before the call of this one of `modules`."""
+        return [at for at, (code, _) in enumerate(self.frames) if code is MODULE_CALL][position]
+
+    def call_of_module(self, position: int) -> Hashable:
+        """Equal for the sites inside the same call of it. None if there is no such module."""
+        if position >= len(self.modules):
+            return None
+        return tuple(self.path[: self.depth_of_module(position)])
+
     def move_from(self, earlier: Site) -> Move | None:
         """What happens to the loops' counts when this site follows that one. None for nothing."""
         kept = 0

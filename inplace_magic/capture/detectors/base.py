@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.fault_log import FaultLog, Incident, OpenChecks
-from inplace_magic.capture.learning.follower import Follower
+from inplace_magic.capture.learning.accounts import Stepper
+from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.saved.write_log import LoggedWrite
@@ -92,7 +92,7 @@ class Services:
     checks: OpenChecks
     protect: Callable[[SavedRecord], None]  # takes the copy that --deep or --keep-going needs
     spoiled: Callable[[SavedRecord], None]  # tells every detector's `after_write`
-    follower: Follower  # of the values that have no graph
+    table: Table  # of who learns, with the ledger and the follower of values without a graph
 
 
 class Detector:
@@ -155,8 +155,15 @@ class Detector:
     def at_backward_end(self) -> None:
         """The outermost backward has ended, in whatever way."""
 
-    def after_step(self, call: Call, optimizer: Optimizer) -> None:
+    def after_step(self, call: Call, stepper: Stepper) -> None:
         """An optimizer has stepped."""
+
+    def on_empty_gradient(self, tensor: Tensor) -> None:
+        """The user's code has read its `.grad`, and got `None`."""
+
+    def on_uncaught(self, error: BaseException) -> bool:
+        """This error has ended the checked code. Says whether it has explained that just now."""
+        return False
 
     def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
         """DistributedDataParallel has prepared for a forward, or has raised this error instead."""

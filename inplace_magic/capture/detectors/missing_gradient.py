@@ -9,18 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.recorder import EngineRun
-from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
+from inplace_magic.capture.calls.sites import Call, Instruction
+from inplace_magic.capture.detectors.base import BackwardError, Detector, FailedCall, Services
+from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import is_tensor
 from inplace_magic.capture.fault_log import FaultLog, Incident
-from inplace_magic.capture.learning import missing
+from inplace_magic.capture.learning import missing, refusals
+from inplace_magic.capture.learning.accounts import Stepper
 from inplace_magic.capture.learning.follower import Loss
-from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters, StarvedParameters
+from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters
 from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.steps import Steps
 from inplace_magic.capture.torch_api import cuts, messages
 from inplace_magic.trace import NoGradient
 
+MAX_READS = 200  # lines that get a warning for the `.grad` of a result
 DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
 
 
@@ -46,12 +50,16 @@ class MissingGradient(Detector):
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        self._follower = follower = services.follower
+        self._table = services.table
+        self._follower = follower = services.table.follower
         self._forced = ForcedLosses(follower)
-        self._starved = StarvedParameters(follower)
+        self._steps = Steps(services.table)
+        self._constants: dict[Instruction, Shortfall] = {}  # by their backward
+        self._reads: dict[Instruction, Shortfall] = {}  # of the `.grad` of a result
+        self._empty: tuple[Call, int] | None = None  # the latest read of `None`, and whose that was
+        self._refusal: tuple[str, Shortfall] | None = None  # of the latest call that raised
         self._lost: dict[FaultLog, LostParameters] = {}
         self._loss: Loss | None = None
-        self._backwards = 0  # that added to `.grad`s
         self._distributed_forwards = 0
         follower.before_close = self._before_window_closes
 
@@ -68,10 +76,12 @@ class MissingGradient(Detector):
             return
         outputs = _tensors(run.outputs)
         self._loss = None
-        if follower.window.holders:
+        if follower.window.holders or follower.origins.every:
             self._loss = follower.loss_of(outputs, call)
             self._loss.accumulates = run.backward.accumulates
         if run.backward.accumulates:
+            if self._loss and (found := missing.constant_term(follower, self._loss)):
+                self._constants.setdefault(call.site.instruction, found)
             self._forced.before_backward(call, outputs)
             for lost in self._lost.values():
                 lost.before_backward(call)
@@ -83,13 +93,10 @@ class MissingGradient(Detector):
         loss, self._loss = self._loss, None
         if follower.window.is_open:
             follower.after_backward(call, loss, ended.roots if ended.backward.accumulates else ())
+            self._table.forwards.start_over()
         if not ended.backward.accumulates:
-            if loss is not None and not ended.backward.keeps_graph:
-                self._starved.strike_off(loss.parameters)  # the author applies these by hand
             return
-        self._backwards += 1
         reached = loss.parameters if loss is not None and not ended.inputs else 0
-        self._starved.strike_off(reached)
         for lost in self._lost.values():
             lost.after_backward(reached)
         if follower.window.is_open:
@@ -103,40 +110,93 @@ class MissingGradient(Detector):
         found = []
         if messages.is_no_graph_error(error.message):
             if not all(output.requires_grad for output in outputs):
-                found = [missing.without_graph(follower, outputs, call)]
+                found = [refusals.without_graph(self._table, outputs, call)]
         elif messages.is_unused_error(error.message):
             follower.take_in_results(self.services.calls.journal.every_output())
-            found = missing.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
+            found = refusals.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
         self._report(found)
         return bool(found)
 
-    def after_step(self, call: Call, optimizer: torch.optim.Optimizer) -> None:
-        if self._starved.after_step(call, optimizer, self._backwards):
+    def after_step(self, call: Call, stepper: Stepper) -> None:
+        self._steps.after_step(call, stepper)
+        if stepper.steps == 1 and not stepper.fed:
             self._forced.after_empty_step()
         self._follower.settle()
+
+    def on_empty_gradient(self, tensor: Tensor) -> None:
+        read = self._follower.place("grad")
+        self._empty = read, self._follower.parameters.number(tensor)
+        if tensor.is_leaf or tensor.retains_grad or len(self._reads) >= MAX_READS:
+            return
+        if read.site.instruction not in self._reads:
+            verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
+            self._reads[read.site.instruction] = Shortfall("intermediate", verdict, read)
+
+    def on_call_error(self, failed: FailedCall) -> bool:
+        if messages.is_numpy_error(failed.message):
+            explain = refusals.of_numpy
+        elif messages.is_inference_error(failed.message):
+            explain = refusals.of_inference_tensor
+        else:
+            return False
+        call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
+        self._refusal = failed.message, explain(self._follower, failed.arguments, call)
+        return False
+
+    def on_uncaught(self, error: BaseException) -> bool:
+        found = None
+        if messages.is_non_leaf_error(error):
+            found = self._of_optimizer(error)
+        elif messages.is_about_none(error):
+            found = self._of_none(error)
+        elif self._refusal and type(error) is RuntimeError and str(error) == self._refusal[0]:
+            found = self._refusal[1]
+        if found:
+            self._report([found])
+        return found is not None
+
+    def _of_optimizer(self, error: BaseException) -> Shortfall | None:
+        tensor = cuts.refused_by_optimizer(error)
+        if tensor is None:
+            return None
+        verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
+        return Shortfall("non-leaf", verdict, raised_at=lines.raising(error))
+
+    def _of_none(self, error: BaseException) -> Shortfall | None:
+        """If the expression that raised holds the latest read of a `.grad` that was `None`."""
+        if self._empty is None or not lines.was_given(error, self._empty[0]):
+            return None
+        read, tensor = self._empty[0], self._follower.parameters.get(self._empty[1])
+        earlier = self._reads.pop(read.site.instruction, None)
+        if earlier is not None:
+            return Shortfall("none", earlier.verdict, read)
+        if tensor is None:
+            return None
+        verdict = refusals.of_leaf_without_gradient(self._follower, tensor, read)
+        return Shortfall("none", verdict, read, was_followed=self._follower.window.is_open)
 
     def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
         follower = self._follower
         if error is not None and messages.is_unreduced_error(error):
             parameters = cuts.unreduced_parameters(error, model)
             follower.name(model.parameters())
-            self._report(missing.unreduced(follower, parameters, follower.place("forward")))
+            self._report(refusals.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
             self._distributed_forwards += 1
             if self._distributed_forwards == 1:
                 follower.window.hold(self)
-            elif self._backwards and self._distributed_forwards >= DISTRIBUTED_FORWARDS:
+            elif follower.ledger.backwards and self._distributed_forwards >= DISTRIBUTED_FORWARDS:
                 follower.window.holders.discard(self)
             follower.settle()
 
     def at_check_end(self, log: FaultLog) -> None:
-        self._follower.ledger.look_at_awaited()
         lost = self._lost.pop(log, None)
-        found = [*self._forced.shortfalls(), *self._starved.shortfalls()]
+        found = [*self._forced.shortfalls(), *self._steps.shortfalls()]
         if lost is not None:
             lost.before_window_closes()
             found += lost.shortfalls()
             log.trace.not_found = frozenset(lost.not_found)
+        found += (*self._constants.values(), *self._reads.values())
         told = 0
         for shortfall in found:
             verdict, call = shortfall.verdict, shortfall.step or shortfall.backward
@@ -147,7 +207,8 @@ class MissingGradient(Detector):
                 log.add([self._incident(shortfall)], ())
 
     def _before_window_closes(self) -> None:
-        self._starved.before_window_closes()
+        self._steps.before_window_closes()
+        self._table.read_window()
         for lost in self._lost.values():
             lost.before_window_closes()
 
@@ -159,7 +220,9 @@ class MissingGradient(Detector):
 
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
         self._follower.name(())
-        names = self._follower.parameters.names
+        ledger = self._follower.ledger
+        titles = {number: x.title for number, x in ledger.accounts.items() if x.title}
+        names = titles | ledger.parameters.names
         paths = self._follower.paths
         return MissingIncident(
             severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import weakref
 from types import CodeType, FrameType
 
-from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from
+from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from, tick
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.torch_api.frames import part_of, passes_call_on, wraps_any_step
-from inplace_magic.source import lookup
+from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Place
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import CalledModule, Iteration, TorchCall, TorchPart
@@ -49,6 +50,40 @@ def locate(call: Call, names: Names | None = None, box: int | None = None) -> To
         id(site),
         call.thread,
     )
+
+
+def locate_module(call: Call, position: int, names: Names | None) -> TorchCall:
+    """The line that called this one of the modules around the call."""
+    located, depth = locate(call, names), call.site.depth_of_module(position)
+    kept = sum(outer < depth for outer in places_of(call.site))
+    stack, modules = located.stack[:kept], located.modules[: position + 1]
+    return dataclasses.replace(located, stack=stack, modules=modules, iterations=(), parts=())
+
+
+def raising(error: BaseException) -> TorchCall:
+    """The lines of its traceback, for an error that no function mode has seen."""
+    places, entry = [], error.__traceback__
+    while entry is not None:
+        if is_shown(entry.tb_frame.f_code, None):
+            places.append(lookup.locate(entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    return TorchCall("raise", tuple(places), time=tick())
+
+
+def was_given(error: BaseException, call: Call) -> bool:
+    """Whether this call's result, or the variable that got it, is in the expression that raised."""
+    made = locate(call).place
+    if made is None or made.node is None or made.document is None:
+        return False
+    statement = made.statement
+    for place in raising(error).stack:
+        if place.node is None or (place.filename, place.function) != (made.filename, made.function):
+            continue
+        if syntax.contains(place.node, made.node):
+            return True
+        if isinstance(statement, ast.Assign) and statement.value is made.node:
+            return bool(made.document.index.uses(place.node, ast.unparse(statement.targets[0])))
+    return False
 
 
 def places_of(site: Site) -> dict[int, Place]:

@@ -81,6 +81,26 @@ def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     return found
 
 
+def without_self(namespaces: Sequence[Namespace]) -> list[Namespace]:
+    """`self` says nothing outside its method. It comes last, under the name of its class."""
+    found, owners = [], []
+    for namespace in namespaces:
+        if "self" in namespace:
+            owners.append({type(namespace["self"]).__name__.lstrip("_"): namespace["self"]})
+            namespace = {name: value for name, value in namespace.items() if name != "self"}
+        found.append(namespace)
+    return [*found, *owners]
+
+
+def variable_for(value: object, namespaces: Sequence[Namespace]) -> str:
+    """For an object that `search` passes over. The name of its class, if it has no other."""
+    variables = list(_public_variables(namespaces))
+    for variable in itertools.chain(variables, *map(parts_of, variables)):
+        if variable.value is value:
+            return str(variable.name)
+    return type(value).__name__
+
+
 def visible_in(frame: types.FrameType) -> dict[str, Any]:
     """The variables that the frame's code can name, its own first."""
     found = {}

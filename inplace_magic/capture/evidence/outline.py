@@ -6,7 +6,7 @@ leaves is an integer with one bit for each.
 
 from __future__ import annotations
 
-import itertools
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call
@@ -31,6 +31,7 @@ from inplace_magic.capture.evidence.names import (
     search,
 )
 from inplace_magic.capture.torch_api import cuts, nodes
+from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.report import SavedTensor, TensorInfo
 
@@ -147,6 +148,7 @@ class ParameterIndex:
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
+        self.models: dict[int, str] = {}  # where its name leaves the outermost module, or ends
         self._numbers: dict[int, int] = {}  # by id
         self._references: dict[int, weakref.ref[Tensor]] = {}  # by number
         self.count = 0
@@ -201,6 +203,16 @@ class ParameterIndex:
         named = ((number, leaf) for number, leaf in self.alive() if number in self.names)
         return paths | {self.names[number]: number for number, leaf in named if leaf.requires_grad}
 
+    def aliases(self, namespaces: Sequence[Namespace]) -> dict[str, str]:
+        """A module that two models share has a path in each, and its parameters one name."""
+        found = {}
+        for root in modules_in(namespaces):
+            for path, leaf in parameters_in([root]):
+                name = self.names.get(self._numbers.get(id(leaf), -1))
+                if name is not None and name != path:
+                    found[str(path)] = name
+        return found
+
     @property
     def has_new(self) -> bool:
         return bool(self._unsearched)
@@ -209,12 +221,18 @@ class ParameterIndex:
         """Look for each leaf once. Its path in a module comes before a loop's variable."""
         wanted = {id(self.get(number)): number for number in self._unsearched}
         self._unsearched = []
-        for variable in _tensors_in_sight(namespaces):
+        modules = {name for name, _ in modules_in(namespaces)}
+        for variable in _in_sight(namespaces):
             number = wanted.get(id(variable.value))
-            if number is not None and variable.role == "parameter":
-                self.names[wanted.pop(id(variable.value))] = str(variable.name)
-            elif number is not None:
-                self.names.setdefault(number, str(variable.name))
+            if issubclass(type(variable.value), nn.Module):
+                modules.add(variable.name)
+            if number is None or (number in self.names and variable.role != "parameter"):
+                continue
+            outward = (path for path in reversed(variable.name.lineage) if path in modules)
+            self.names[number] = str(variable.name)
+            self.models[number] = str(next(outward, variable.name.container))
+            if variable.role == "parameter":
+                del wanted[id(variable.value)]
             if not wanted:
                 return
 
@@ -230,17 +248,51 @@ def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dic
     return found
 
 
+def _in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
+    """Most models are in a variable, so their parameters come first."""
+    yield from registered_below(modules_in(namespaces))
+    yield from search(namespaces, MAX_OBJECTS, MAX_DEPTH)
+
+
 def _tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
-    """The tensors in sight. Most models are in a variable, so their parameters come first."""
-    members = itertools.chain(
-        registered_below(modules_in(namespaces)), search(namespaces, MAX_OBJECTS, MAX_DEPTH)
-    )
-    return (variable for variable in members if is_tensor(variable.value))
+    return (variable for variable in _in_sight(namespaces) if is_tensor(variable.value))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def count_held(optimizer: torch.optim.Optimizer) -> int:
+    count = 0
+    for group in vars(optimizer).get("param_groups", ()):
+        count += len(group["params"])
+    return count
+
+
+def optimizers() -> list[torch.optim.Optimizer]:
+    """Also those that have not stepped yet, and that no variable in sight holds."""
+    kinds: list[type] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    referrers = gc.get_referrers(*kinds)  # an object refers to its class
+    return [found for found in referrers if issubclass(type(found), torch.optim.Optimizer)]
+
+
+def every_optimizer(index: ParameterIndex) -> tuple[frozenset[int], ...]:
+    return tuple(index.numbers(parameters_of(optimizer)) for optimizer in optimizers())
+
+
+def held_by_any() -> set[int]:
+    """The ids of the parameters of every optimizer."""
+    return {id(leaf) for optimizer in optimizers() for leaf in parameters_of(optimizer)}
+
+
+def registered_among(leaves: Iterable[Tensor]) -> set[int]:
+    """The ids of those that some module in the process has as a parameter."""
+    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+    registered = {id(leaf) for module in modules for leaf in members_of(module).parameters.values()}
+    return registered.intersection(map(id, leaves))
 
 
 def numbers_in(bits: int) -> Iterator[int]:

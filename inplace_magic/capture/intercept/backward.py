@@ -13,7 +13,7 @@ from inplace_magic.capture.intercept import adopt, listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import inside
-from inplace_magic.capture.torch_api import modes, nodes
+from inplace_magic.capture.torch_api import messages, modes, nodes
 from inplace_magic.capture.torch_api.nodes import EngineRequest
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
 
@@ -93,10 +93,8 @@ class _RunningBackward:
                 self._end()
         if self._request.makes_graph:
             self._tag(gradients)
-        elif gradients and self._outer is None:
-            listening.after_derivative(
-                monitor, self._request.outputs, gradients, self._backward.call
-            )
+        if gradients and self._outer is None:
+            listening.after_derivative(monitor, self._request, gradients, self._backward.call)
         return gradients
 
     def _set_running(self, backward: Backward | None) -> None:
@@ -121,11 +119,11 @@ class _RunningBackward:
             for detector in monitor.detectors:
                 detector.after_backward(self._run)
             return
-        raised = BackwardError(str(error), listening.is_explained(error), retry)
+        raised = BackwardError(str(error), messages.is_explained(error), retry)
         for detector in monitor.detectors:
             if detector.on_backward_error(self._run, raised):
-                listening.mark_explained(error)
-        if self._outer is None and not listening.is_explained(error):
+                messages.mark_explained(error)
+        if self._outer is None and not messages.is_explained(error):
             monitor.checks.note_unexplained(str(error))
 
     @guarded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from inplace_magic.capture.detectors.base import FailedCall
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.torch_api import cuts, messages, modes
-from inplace_magic.capture.torch_api.nodes import next_node_number
+from inplace_magic.capture.torch_api.messages import is_explained, mark_explained
+from inplace_magic.capture.torch_api.nodes import EngineRequest, next_node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments, tensors_in
+from inplace_magic.source import lookup
 from inplace_magic.trace import Way
 
 Function = Callable[..., Any]
 
-_MARK = "inplace_magic_seen"
+MAX_INSTRUCTIONS = 10_000
 
 
 @guarded
@@ -39,6 +42,38 @@ def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any
     way: Way | None = "assigned" if op.role == "rebind" else None
     monitor.follower.after_call(op.name, args, kwargs, result, written, way)
     monitor.follower.settle()
+
+
+def between_windows(
+    monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any, caller: FrameType
+) -> None:
+    """For a call that has made no node. A constant in new code may be about to replace a loss."""
+    if op.name not in cuts.CONSTANTS:
+        monitor.table.forwards.hear(op, args, kwargs)
+        return
+    instruction, met = (id(caller.f_code), caller.f_lasti), monitor.follower.makers.met
+    if instruction not in met and len(met) < MAX_INSTRUCTIONS:
+        met.add(instruction)
+        monitor.follower.window.open()
+        after_call(monitor, op, args, kwargs, result)
+
+
+@guarded
+def after_grad_access(monitor: Monitor, args: Args, result: Any) -> None:
+    """`args` are a tensor, and the value if its `.grad` was set and not read."""
+    tensor = args[0]
+    if not monitor.checks.logs or modes.in_transform() or modes.is_compiling():
+        return
+    if len(args) > 1:
+        if tensor.is_leaf and monitor.backwards.running is None:
+            monitor.ledger.note_assignment(tensor, args[1])
+        return
+    origin = lookup.origin_of(calling_frame().f_code.co_filename)
+    if result is not None and origin != "torch" and tensor.is_leaf:
+        monitor.ledger.note_read(tensor)
+    elif result is None and origin == "user":
+        for detector in monitor.detectors:
+            detector.on_empty_gradient(tensor)
 
 
 @guarded
@@ -81,9 +116,11 @@ def after_function(monitor: Monitor, function: type, args: Args, result: Any, re
 
 
 @guarded
-def after_derivative(monitor: Monitor, outputs: Any, gradients: Any, call: Call) -> None:
-    if _is_heard(monitor):
-        monitor.follower.after_derivative(list(tensors_in(outputs)), gradients, call)
+def after_derivative(monitor: Monitor, request: EngineRequest, gradients: Any, call: Call) -> None:
+    if not modes.in_transform():
+        monitor.ledger.after_derivative(call, request.inputs, gradients)
+    if _is_heard(monitor) and not request.makes_graph:
+        monitor.follower.after_derivative(list(tensors_in(request.outputs)), gradients, call)
         monitor.follower.settle()
 
 
@@ -163,14 +200,6 @@ def _before_registration(monitor: Monitor, module: nn.Module, name: str, new: An
         follower.replacements.before_registration(module, name, new, follower.place)
 
 
-def mark_explained(error: RuntimeError) -> None:
-    setattr(error, _MARK, True)
-
-
-def is_explained(error: RuntimeError) -> bool:
-    return hasattr(error, _MARK)
-
-
 @guarded
 def explain_call(
     monitor: Monitor, error: RuntimeError, op: Op, args: Args, kwargs: Kwargs, placed: bool = False
@@ -198,9 +227,12 @@ def listen(monitor: Monitor) -> RemovableHandle:
 
 @guarded
 def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
-    if current_monitor() is monitor and monitor.backwards.running is None:
-        call = Call(next_node_number())
-        monitor.calls.place(call, "step")
-        monitor.ledger.after_step(call, optimizer)
+    if current_monitor() is not monitor:
+        return
+    call = Call(next_node_number())
+    monitor.calls.place(call, "step")
+    if monitor.backwards.running is not None:
+        monitor.ledger.after_step_in_backward(call, optimizer)
+    elif stepper := monitor.ledger.after_step(call, optimizer):
         for detector in monitor.detectors:
-            detector.after_step(call, optimizer)
+            detector.after_step(call, stepper)

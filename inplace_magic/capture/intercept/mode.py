@@ -21,6 +21,7 @@ from inplace_magic.capture.safety import guarded, hide_own_frames, note_own_faul
 from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.saved.records import is_followed, may_be_saved
 from inplace_magic.capture.torch_api import modes, ops
+from inplace_magic.capture.torch_api.cuts import CONSTANTS
 from inplace_magic.capture.torch_api.modes import has_override, in_transform, is_jit_tracing
 from inplace_magic.capture.torch_api.nodes import is_in_autocast_region, next_node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
@@ -53,7 +54,12 @@ class Mode(torch.overrides.TorchFunctionMode):
         op = _known_op(func) or ops.classify(func)
         try:
             if op.role == "inspect":
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                if op.name == "grad" and (monitor.ledger.is_listening or _is_odd(args, result)):
+                    listening.after_grad_access(monitor, args, result)
+                return result
+            if monitor.follower.window.is_open:
+                monitor.table.forwards.hear(op, args, kwargs)
             if monitor.quick and top_hooks() is None:
                 may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
                 is_quick = not may_write or spoils_nothing(monitor, op, args, kwargs)
@@ -80,6 +86,8 @@ class Mode(torch.overrides.TorchFunctionMode):
                 monitor.calls.record(op.name, first_node, made, holder, _getframe(1))
             elif op.draws or monitor.follower.window.is_open:
                 listening.after_call(monitor, op, args, kwargs, result)
+            elif op.name in CONSTANTS or monitor.table.forwards.has_idle_members:
+                listening.between_windows(monitor, op, args, kwargs, result, _getframe(1))
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and func is modes.set_grad_mode and any(args):
                 func(*args)  # it is in somebody's `finally`, which would have finished without us
@@ -98,6 +106,16 @@ def own_mode_on_top() -> Mode | None:
     if stack and isinstance(stack[-1], Mode):
         return stack[-1]
     return None
+
+
+def _is_odd(args: Args, gradient: object) -> bool:
+    """Whether the `.grad` of a result has been read, which is `None` unless it was retained."""
+    return (
+        gradient is None
+        and type(args[0]) is Tensor
+        and not has_override(args[0])
+        and not args[0].is_leaf
+    )
 
 
 def _can_hook() -> bool:

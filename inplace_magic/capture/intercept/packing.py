@@ -15,13 +15,13 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import Use
 from inplace_magic.capture.detectors.stale_version import StaleIncident
 from inplace_magic.capture.evidence import lines
-from inplace_magic.capture.intercept import listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved import reads, values
 from inplace_magic.capture.saved.reads import PackedRecord, Reads, Replay, inside
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage, unfiled
 from inplace_magic.capture.torch_api import slots
+from inplace_magic.capture.torch_api.messages import mark_explained
 from inplace_magic.capture.torch_api.modes import in_transform, never_compile, overrides_disabled
 from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.torch_api.slots import (
@@ -239,7 +239,7 @@ def _unpack_at_risk(record: PackedRecord, tensor: Tensor) -> Tensor:
     assert record.version is not None
     producer = record.producer if tensor.grad_fn is None else tensor.grad_fn.name()
     error = version_error(tensor, record.version, producer, record.output_number)
-    listening.mark_explained(error)
+    mark_explained(error)
     if monitor is None:
         _note_lines(error, record)
     raise error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sysconfig
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +12,15 @@ from types import CodeType
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import describe
-from inplace_magic.capture.evidence.outline import Mark, Strand, bits_of, nearest_first, numbers_in
+from inplace_magic.capture.evidence.outline import (
+    Mark,
+    Strand,
+    bits_of,
+    every_optimizer,
+    nearest_first,
+    numbers_in,
+)
 from inplace_magic.capture.learning.follower import Follower, Loss
-from inplace_magic.capture.learning.snapshot import every_optimizer
 from inplace_magic.capture.learning.window import Origin, Origins
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.capture.torch_api.frames import passes_call_on
@@ -33,6 +39,7 @@ _LIKELIEST_FIRST: tuple[tuple[Way, ...], ...] = (
     ("frozen",),
 )
 _RANKS = {way: rank for rank, ways in enumerate(_LIKELIEST_FIRST) for way in ways}
+_UNRECORDED = ("grad-mode", "inference")
 _MOST_LINES = 4
 
 
@@ -47,6 +54,7 @@ class Culprit:
     later: list[Culprit] = field(default_factory=list)
     relied_on: bool = False
     loss: Loss | None = None  # on the way to which it lies
+    module: int | None = None  # it is the call of this one of the site's modules, and not the op
 
     @property
     def key(self) -> Hashable:
@@ -111,6 +119,17 @@ class Blame:
             found.setdefault(lines, verdict).parameters |= bit
         return list(found.values())
 
+    def of_term(self) -> Explanation:
+        """For the values that are added to a loss. One of an earlier iteration is a baseline."""
+        route = self._routes[0]
+        numbers = [cut for cut in route.cuts if cut.way in ("number", "numpy", "tensor")]
+        firsts = [x for x in numbers if x.parameters and x.call.time > route.loss.previous]
+        firsts = [cut for cut in firsts if not _is_in_library(cut)]
+        verdict = self._ranked([(route, cut) for cut in firsts], None)
+        for cut in firsts:
+            verdict.parameters |= cut.parameters
+        return verdict
+
     def of_result(self, strand: Strand) -> Explanation:
         """For the result of an op, which the loss should depend on."""
         route = self._routes[0]
@@ -124,10 +143,10 @@ class Blame:
         wanted: int,
         certain: bool,
     ) -> Explanation:
-        if not candidates:
-            return self._dropped(ends, certain)
         if not certain:
-            candidates = [each for each in candidates if not self._is_ordinary(each[1])]
+            candidates = [pair for pair in candidates if not self._is_ordinary(*pair, wanted)]
+        elif not candidates:
+            return self._dropped(ends)
         return self._ranked(candidates, wanted)
 
     def _cuts_of(self, bit: int) -> Iterator[tuple[Route, Origin]]:
@@ -162,27 +181,30 @@ class Blame:
         leaves = map(self._follower.parameters.get, numbers_in(parameters))
         return Counter(describe(leaf).shape for leaf in leaves if leaf is not None)
 
-    def _is_ordinary(self, origin: Origin) -> bool:
-        """A target is meant to be cut off, and a library's author knows which gradients to stop."""
-        if way_of(origin) == "checkpoint":
+    def _is_ordinary(self, route: Route, origin: Origin, wanted: int) -> bool:
+        """People write `no_grad`, targets and cached features on purpose, and so do libraries."""
+        way = way_of(origin)
+        if way == "checkpoint":
             return False
-        is_stopped = _RANKS.get(way_of(origin), 0) > 0
-        if is_stopped and (self._is_target(origin) or self._is_precomputed(origin)):
+        if way in _UNRECORDED or self._is_cut_again(route, origin):
             return True
-        return _is_in_library(origin)
+        if _RANKS.get(way, 0) and self._is_target(origin):
+            return True
+        began = min(other.loss.previous for other in self._routes)
+        later = (x for x in self._origins.every if x.call.time > began)
+        runs_again = any(x.parameters & origin.parameters & wanted for x in later)
+        return _is_in_library(origin) or not runs_again
 
-    def _is_precomputed(self, origin: Origin) -> bool:
-        """What is computed once with grad mode off, such as cached features, is data."""
-        if way_of(origin) not in ("grad-mode", "inference"):
-            return False
-        began = min(route.loss.previous for route in self._routes)
-        line = _line_of(origin)
-        return not any(x.call.time > began and _line_of(x) == line for x in self._origins.every)
+    def _is_cut_again(self, route: Route, origin: Origin) -> bool:
+        """Whether its value goes into a `no_grad` that would keep the same parameters back."""
+        later = (cut for cut in self._past(route, origin) if way_of(cut) in _UNRECORDED)
+        return any(cut.parameters & origin.parameters for cut in later)
 
-    def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, int]:
+    def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, bool, int]:
         is_carried = origin.call.time < route.loss.previous
         rank = _RANKS.get(way_of(origin), 0)
-        return self._is_target(origin), is_carried, _is_in_library(origin), rank
+        is_moot = self._is_cut_again(route, origin)
+        return is_moot, self._is_target(origin), is_carried, _is_in_library(origin), rank
 
     def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Explanation:
         verdict = Explanation(0)
@@ -254,37 +276,18 @@ class Blame:
             if not strand.is_used and strand.call is not None and number <= last
         ]
 
-    @cached_property
-    def _in_losses(self) -> set[Instruction]:
-        roots = [strand for loss in self._follower.losses for strand in loss.strands]
-        return {strand.call.site.instruction for strand in nearest_first(roots) if strand.call}
-
-    def _dropped(self, ends: Sequence[tuple[Strand, int]], certain: bool) -> Explanation:
-        by_line: dict[Instruction, list[tuple[Strand, int]]] = defaultdict(list)
-        for strand, number in ends:
+    def _dropped(self, ends: Sequence[tuple[Strand, int]]) -> Explanation:
+        by_line: dict[Instruction, Strand] = {}
+        for strand, _ in ends:
             assert strand.call is not None
-            by_line[strand.call.site.instruction].append((strand, number))
-        strands = []
-        for runs in by_line.values():
-            if certain or self._is_odd_to_drop(runs):
-                strands.append(runs[0][0])
-        if not strands or not self._routes:
+            by_line.setdefault(strand.call.site.instruction, strand)
+        if not by_line or not self._routes:
             return Explanation(0)
         # A result that is logged has some use.
-        strand = max(strands, key=lambda each: (not each.is_cut, each.call and each.call.time))
+        strand = max(by_line.values(), key=lambda x: (not x.is_cut, x.call and x.call.time))
         assert strand.call is not None
         culprit = Culprit("dropped", strand.call, strands=[strand])
         return Explanation(0, [culprit], loss=self._routes[0].loss)
-
-    def _is_odd_to_drop(self, runs: list[tuple[Strand, int]]) -> bool:
-        """Healthy code drops what it only logs, a library's spare outputs, and the results of
-        idle experts, which come from the same line as the chosen one's."""
-        strand = runs[0][0]
-        assert strand.call is not None
-        site = strand.call.site
-        if len({number for _, number in runs}) < 2 or strand.is_cut:
-            return False
-        return _is_own_line(site) and site.instruction not in self._in_losses
 
 
 def way_of(origin: Origin) -> Way:

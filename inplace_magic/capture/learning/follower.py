@@ -22,6 +22,7 @@ from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.learning.window import (
     MAX_STRANDS,
     GradMode,
+    Makers,
     Marks,
     Origin,
     Origins,
@@ -68,6 +69,7 @@ class Follower:
         self.window = Window(self._end_window)
         self.grad_mode = GradMode()
         self.marks = Marks()
+        self.makers = Makers(self.place)
         self.follows = False  # it must hear of the calls that make nodes too
         self.before_close: Callable[[], None] = lambda: None
         self.hidden: int | None = None  # inside a custom Function: the parameters that it has read
@@ -93,6 +95,7 @@ class Follower:
     def _end_window(self) -> None:
         self.before_close()
         self.marks.clear()
+        self.makers.clear()
         self.parameters.drop_dead()
         self._begin_window()
 
@@ -104,6 +107,7 @@ class Follower:
     def close(self) -> None:
         """Drop every weak reference, since `swap_tensors` refuses a tensor that has one."""
         self.marks.clear()
+        self.makers.clear()
         self.replacements.clear()
         self.parameters.forget_all()
         self.window.is_open = False
@@ -111,6 +115,7 @@ class Follower:
 
     def forget(self, *given: Tensor) -> None:
         self.marks.forget(*given)
+        self.makers.marks.forget(*given)
         self.replacements.forget(*given)
         self.parameters.forget(*given)
 
@@ -158,6 +163,7 @@ class Follower:
                 if given.requires_grad and node_behind(given) is None:
                     self.hidden |= self.strands.behind(given)[1]
             return
+        self.makers.after_call(name, inputs, result)
         way = way or cuts.WAYS.get(name)
         live = [given for given in inputs if _is_live(given) and not _is_among(given, written)]
         if not (live or self.follows):
@@ -185,11 +191,23 @@ class Follower:
                 loose.append(each)
             elif mark.origins or self.window.holders:
                 self._into_graph(self.strands.of(node), mark, inputs)
+        if live and len(loose) < len(
+            results
+        ):  # what is only broadcast along with them is cut from nothing
+            loose = [result for result in loose if tensors.base_of(result) is None]
+        if loose and self._is_only_loaded(loose[0], live, mark):
+            return
         if loose and (live or mark.origins):
-            way = way or _way_of(loose[0], is_live=bool(live))
+            way = way or _way_of(loose[0], inputs, is_live=bool(live))
             if way is not None:
                 mark = self._cut(name, way, live, mark, _items(name, args, loose[0]))
             self._put(mark, loose)
+
+    def _is_only_loaded(self, result: Tensor, live: list[Tensor], mark: Mark) -> bool:
+        """`module.to` and `load_state_dict` give a parameter values that nothing has computed."""
+        if live or not isinstance(result, torch.nn.Parameter):
+            return False
+        return not mark.parameters & ~(1 << self.parameters.number(result))
 
     def _after_several(self, name: str, result: Any) -> None:
         """A call has made nodes, and given more than a tensor: perhaps values and their indices."""
@@ -197,7 +215,8 @@ class Follower:
             return
         every = list(tensors_in(result))
         live = [each for each in every if each.requires_grad]
-        loose = [each for each in every if not _can_have_gradient(each)]
+        # An input that is only broadcast along with the others was an integer before.
+        loose = [x for x in every if not _can_have_gradient(x) and tensors.base_of(x) is None]
         if live and loose:
             self._put(self._cut(name, "integer", live, UNMARKED), loose)
             self.settle()
@@ -396,14 +415,14 @@ class Follower:
         return mark.joined(Mark(origin.bit, behind))
 
 
-def _way_of(result: Tensor, *, is_live: bool) -> Way | None:
+def _way_of(result: Tensor, inputs: list[Tensor], *, is_live: bool) -> Way | None:
     """None for an op that would pass a gradient on, if its input had a graph."""
     if torch.is_inference_mode_enabled():
         return "inference"
     if not torch.is_grad_enabled():
         return "grad-mode"
     if not _can_have_gradient(result):
-        return "integer"
+        return "integer" if any(map(_can_have_gradient, inputs)) else None
     return "op" if is_live else None
 
 

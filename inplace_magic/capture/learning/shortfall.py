@@ -20,7 +20,7 @@ from inplace_magic.capture.torch_api import cuts
 from inplace_magic.report import Severity
 from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Place
-from inplace_magic.trace import Cut, NoGradient, Symptom, TorchCall, Way
+from inplace_magic.trace import RAISING, Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Way
 
 _FINAL = ("number", "numpy", "integer")
 _SWITCHES = ("no_grad", "set_grad_enabled")
@@ -51,11 +51,15 @@ class Shortfall:
     forced_at: Call | None = None
     grad_mode_is_off: bool = False  # at a backward whose forward was not followed
     switch: Switch | None = None
+    is_inference: bool = False  # that is why it is off
     was_followed: bool = True
+    is_frozen: bool = False  # every parameter that ran is
+    idle: IdleOptimizer | None = None
+    raised_at: TorchCall | None = None  # for an error outside any torch call
 
     @property
     def severity(self) -> Severity:
-        return "error" if self.symptom in ("no-graph", "unused", "unreduced") else "warning"
+        return "error" if self.symptom in RAISING else "warning"
 
     def to_fault(
         self, evidence: Evidence, names: dict[int, str], paths: dict[str, int]
@@ -65,12 +69,17 @@ class Shortfall:
         for culprit in verdict.culprits:
             cut = locate(culprit, evidence.names)
             cuts.append(drawing.cut(culprit, cut, verdict.parameters))
-        needed = None
+        needed = self.raised_at
         if self.backward is not None:
-            if self.grad_mode_is_off:
-                cuts.append(grad_mode_at(self.backward, self.switch, evidence.names))
             needed = lines.locate(self.backward, evidence.names)
-            needed = drawing.backward(self.backward, needed, verdict.loss)
+            # What relies on the mode in which a backward itself was called is not known.
+            if self.is_inference:
+                cuts.append(Cut("inference", at_inference_mode(needed), relied_on=True))
+            elif self.grad_mode_is_off:
+                switch = at_switch(needed, self.switch) or _at_block(needed, _SWITCHES)
+                cuts.append(Cut("grad-mode", switch, relied_on=True))
+            if self.backward.site.op == "backward":
+                needed = drawing.backward(self.backward, needed, verdict.loss)
         return NoGradient(
             severity=self.severity,
             needed=needed,
@@ -84,13 +93,23 @@ class Shortfall:
             steps=self.steps,
             forced_at=evidence.mention(self.forced_at),
             was_followed=self.was_followed,
+            is_frozen=self.is_frozen,
+            idle=self.idle,
+            unstepped=tuple(filter(None, map(names.get, self.idle.unstepped if self.idle else ()))),
         )
 
 
-def locate(culprit: Culprit, names: Names) -> Cut:
+def locate(culprit: Culprit, names: Names | None) -> Cut:
     """From a culprit to the trace's `Cut`, which stands on the line that the user would change."""
     origin = culprit.origin
     call = _without_pythons_own(lines.locate(culprit.call, names))
+    if culprit.module is not None:
+        call = lines.locate_module(culprit.call, culprit.module, names)
+    elif culprit.way == "refused" and call.user_place:  # the library only does as it is told
+        stack = call.stack[: call.stack.index(call.user_place) + 1]
+        call = dataclasses.replace(call, stack=stack, iterations=(), parts=())
+    elif culprit.way == "inference-tensor":
+        call = at_inference_mode(call) or call
     later = tuple(locate(each, names) for each in culprit.later)
     if origin is None:
         return Cut(culprit.way, call, later=later)
@@ -106,11 +125,6 @@ def locate(culprit: Culprit, names: Names) -> Cut:
     elif culprit.way == "inference":
         shown = at_inference_mode(call) or call
     return Cut(culprit.way, shown, origin.given, origin.items, later, culprit.relied_on)
-
-
-def grad_mode_at(backward: Call, switch: Switch | None, names: Names) -> Cut:
-    """For a backward that was itself called with grad mode off. What relies on that is unknown."""
-    return Cut("grad-mode", at_switch(lines.locate(backward, names), switch), relied_on=True)
 
 
 def at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import keyword
 import random
 from collections import deque
@@ -24,7 +23,7 @@ from inplace_magic.capture.evidence.names import (
     is_tensor,
     parameters_in,
 )
-from inplace_magic.capture.evidence.outline import ParameterIndex, parameters_of
+from inplace_magic.capture.evidence.outline import ParameterIndex, every_optimizer, parameters_of
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
@@ -142,18 +141,6 @@ def _frame_values(
         else:
             found.append({})
     return tuple(found)
-
-
-def every_optimizer(index: ParameterIndex) -> tuple[Parameters, ...]:
-    """Also those that have not stepped yet, and that no variable in sight holds."""
-    kinds: list[type] = [torch.optim.Optimizer]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    return tuple(
-        index.numbers(parameters_of(each))
-        for each in gc.get_referrers(*kinds)  # an object refers to its class
-        if issubclass(type(each), torch.optim.Optimizer)
-    )
 
 
 def values_in(

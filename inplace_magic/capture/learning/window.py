@@ -12,11 +12,19 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import Call, Site, outward_from
+from inplace_magic.capture.calls.sites import (
+    Call,
+    Instruction,
+    Site,
+    calling_frame,
+    outward_from,
+    tick,
+)
 from inplace_magic.capture.evidence import outline
 from inplace_magic.capture.evidence.names import parameters_in
 from inplace_magic.capture.evidence.outline import (
@@ -56,6 +64,7 @@ class Window:
 
     def __init__(self, on_close: Callable[[], None]) -> None:
         self.is_open = False
+        self.began = 0  # the time at which the marks and the cuts were last dropped
         self.always = False  # one window follows another, as under --deep
         self.holders: set[object] = set()  # it stays open for these, and every result is followed
         self._on_close = on_close
@@ -96,6 +105,7 @@ class Window:
 
     def close(self) -> None:
         self._on_close()
+        self.began = tick()
         self.holders.clear()
         self._calls = 0
         self._backwards_left = BACKWARDS
@@ -229,6 +239,55 @@ class Marks:
 
     def clear(self) -> None:
         self._by_id.clear()
+
+
+class Maker(NamedTuple):
+    """A line that makes a tensor from no other, or in inference mode."""
+
+    call: Call
+    is_constant: bool  # a single number
+    is_inference: bool
+
+
+class Makers:
+    """Follows the tensors that never had a graph. That needs only the calls that make no node."""
+
+    def __init__(self, place: Callable[[str], Call]) -> None:
+        self.met: set[Instruction] = set()  # in any window
+        self.marks = Marks()
+        self._place = place
+        self._every: list[Maker] = []
+        self._numbers: dict[Instruction, int] = {}
+
+    def after_call(self, name: str, inputs: list[Tensor], result: Any) -> None:
+        if type(result) is not Tensor or result.requires_grad:
+            return
+        mark = self.marks.of(inputs)
+        is_inference = torch.is_inference_mode_enabled()
+        if is_inference or (not inputs and (result.is_floating_point() or name in cuts.CONSTANTS)):
+            is_constant = not inputs and name in cuts.CONSTANTS and result.numel() == 1
+            mark = mark.joined(self._own_mark(name, is_constant, is_inference))
+        if mark.origins:
+            self.marks.add(result, mark)
+
+    def of(self, tensors: Iterable[Tensor]) -> list[Maker]:
+        """Oldest first."""
+        return [self._every[number] for number in numbers_in(self.marks.of(tensors).origins)]
+
+    def clear(self) -> None:
+        self.marks.clear()
+        self._every, self._numbers = [], {}
+
+    def _own_mark(self, name: str, is_constant: bool, is_inference: bool) -> Mark:
+        frame = calling_frame()
+        instruction = id(frame.f_code), frame.f_lasti
+        if instruction not in self._numbers:
+            if len(self._every) >= MAX_ORIGINS:
+                return UNMARKED
+            self.met.add(instruction)
+            self._numbers[instruction] = len(self._every)
+            self._every.append(Maker(self._place(name), is_constant, is_inference))
+        return Mark(1 << self._numbers[instruction])
 
 
 class Strands:

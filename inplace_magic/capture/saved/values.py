@@ -164,7 +164,17 @@ def differs_within(part: Tensor, whole: Strides, copy: Tensor) -> bool:
 @unobserved
 def is_all_zero(tensor: Tensor) -> bool:
     """False too where its values cannot be read."""
-    return is_readable(tensor) and not tensor.any()
+    if not is_readable(tensor):
+        return False
+    if tensor.is_cpu and tensor.numel() and tensor.as_strided((), ()).item():
+        return False  # the first element nearly always tells
+    return not tensor.any()
+
+
+@unobserved
+def any_of(tensor: Tensor, earlier: Tensor | None) -> Tensor:
+    """Whether either has a value that is not zero. The answer stays on the device."""
+    return tensor.any() if earlier is None else tensor.any() | earlier.to(tensor.device)
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

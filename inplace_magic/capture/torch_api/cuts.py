@@ -37,6 +37,9 @@ WAYS: dict[str, Way] = {
     "__deepcopy__": "copy",
 }
 
+# With which people write a loss that is a constant.
+CONSTANTS = {"tensor", "as_tensor", "new_tensor", "zeros", "new_zeros"}
+
 PRINTS = {"__repr__", "__format__"}
 # With which a loss that is written by hand compares a prediction and its target.
 COMPARING = {"sub", "__sub__", "__rsub__", "mul", "__mul__", "matmul", "cosine_similarity"}
@@ -82,6 +85,25 @@ def target_of(name: str, args: Args, kwargs: Kwargs) -> Any:
 def is_linear(node: Node) -> bool:
     """Whether the node's op only scales, adds up or copies."""
     return op_name(node) in _LINEAR_NODES or is_copying(node)
+
+
+def is_sum(node: str) -> bool:
+    """`node` is autograd's name for one."""
+    return node.partition("Backward")[0] in ("Add", "Sub", "Rsub", "Stack", "Cat")
+
+
+def only_scales(node: str) -> bool:
+    """If it has just one operand with a graph."""
+    return node.partition("Backward")[0] in _LINEAR_NODES | _COPYING_NODES
+
+
+def refused_by_optimizer(error: BaseException) -> Tensor | None:
+    """The tensor for which an optimizer has raised, since it is no leaf."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    refused = entry and entry.tb_frame.f_locals.get("param")
+    return refused if isinstance(refused, Tensor) else None
 
 
 def is_copying(node: Node) -> bool:

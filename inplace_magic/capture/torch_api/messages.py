@@ -15,6 +15,10 @@ _REFUSED_READ = "its base or another view of its base has been modified inplace"
 _NO_GRAPH_ERROR = "of tensors does not require grad and does not have a grad_fn"
 _UNUSED_ERROR = "appears to not have been used in the graph"
 _UNREDUCED_ERROR = "Expected to have finished reduction in the prior iteration"
+_NON_LEAF_ERROR = "can't optimize a non-leaf Tensor"
+_NUMPY_ERROR = "Can't call numpy() on Tensor that requires grad"
+_INFERENCE_ERROR = "Inference tensors cannot be saved for backward"
+_MARK = "inplace_magic_seen"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 _IN_PLACE = re.compile(r"\bin-?place\b", re.IGNORECASE)
 
@@ -49,11 +53,38 @@ class Versions(NamedTuple):
 def is_autograd_error(error: BaseException) -> bool:
     """Whether this is one of the errors that a check explains."""
     if not isinstance(error, RuntimeError):
-        return False
+        return is_non_leaf_error(error) or is_explained(error)
     message = str(error)
+    if is_numpy_error(message) or is_inference_error(message):
+        return True
     if is_no_graph_error(message) or is_unused_error(message) or is_unreduced_error(message):
         return True
     return is_version_error(message) or is_freed_error(message) or refusal_in(message) is not None
+
+
+def mark_explained(error: BaseException) -> None:
+    setattr(error, _MARK, True)
+
+
+def is_explained(error: BaseException) -> bool:
+    return _MARK in vars(error)
+
+
+def is_non_leaf_error(error: BaseException) -> bool:
+    return type(error) is ValueError and _NON_LEAF_ERROR in str(error)
+
+
+def is_about_none(error: BaseException) -> bool:
+    """Whether Python or torch has raised because it was given `None`."""
+    return type(error) in (AttributeError, TypeError) and "NoneType" in str(error)
+
+
+def is_numpy_error(message: str) -> bool:
+    return _NUMPY_ERROR in message
+
+
+def is_inference_error(message: str) -> bool:
+    return _INFERENCE_ERROR in message
 
 
 def speaks_of_a_write(message: str) -> bool:

@@ -15,7 +15,7 @@ MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
 _MOST_TRIES = 60  # of boxes to show around the fault
 
-STEP_ROLES = ("saved", "write", "cut", "needed")
+STEP_ROLES = ("saved", "write", "cut", "step", "needed")
 _MOST_ARROWS = 4  # for one finding
 
 _OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}

@@ -58,7 +58,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     no_edit = [f"No edit: {finding.why_no_edit}"] if finding.why_no_edit else []
     return {
         "severity": finding.severity,
-        "isCut": finding.traits.culprit == "cut",
+        "isCut": finding.traits.culprit != "write",
         "lead": lead,
         "message": finding.message,
         "chip": _chip(finding),
@@ -90,7 +90,7 @@ def _chip(finding: Finding) -> str:
 def _label(label: Label, number: int | None, places: Places) -> Payload:
     one_line = label.end_line in (None, label.line)
     return {
-        "role": "write" if label.role == "cut" else label.role,  # the line to blame, either way
+        "role": "write" if label.role in CULPRIT_ROLES else label.role,  # the line to blame
         "name": label.role,
         "number": number,
         "message": label.message or label.role,

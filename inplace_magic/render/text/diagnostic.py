@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from inplace_magic.quantities import counted, format_bytes
+from inplace_magic.render import learning
 from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.text.snippet import loop_lines, snippets
 from inplace_magic.render.text.style import GUTTER, StyledLine, join, paragraph, visible
@@ -13,6 +14,7 @@ from inplace_magic.report import CULPRIT_ROLES, Finding, Fix, Report, Source
 from inplace_magic.source.lookup import split_lines
 
 NARROWEST = 40
+MOST_IDLE = 5  # rows of `learning`
 ALARMS = {"error": "bold red", "warning": "bold yellow", "latent": "bold yellow"}
 
 HELP = "bold cyan"
@@ -69,6 +71,8 @@ def _footer(report: Report, width: int) -> Iterator[StyledLine]:
         lead = [(f"{_rank(report)}autograd-check: ", "dim")]
         style = "" if report.findings or report.warnings or report.inconclusive else "dim"
         yield from paragraph(lead, _summary(report), width, style, indent=2)
+    if report.backwards and not (report.errors or report.inconclusive):
+        yield from _idle(report, width)
     for finding in report.accepted:
         yield from paragraph([("accepted: ", "bold")], _accepted(finding, report), width)
     for note in report.notes:
@@ -86,9 +90,19 @@ def _summary(report: Report) -> str:
     if not backwards:
         return f"nothing was tested: autograd recorded {operations}, and no backward ran"
     clean = f"no in-place fault in {operations} and {counted(backwards, 'backward call')}"
-    if report.comparison:
-        return f"{clean}; {report.comparison}"
-    return clean
+    return "; ".join(filter(None, (clean, learning.summary(report), report.comparison)))
+
+
+def _idle(report: Report, width: int) -> Iterator[StyledLine]:
+    rows = learning.idle_rows(report)
+    for row in rows[:MOST_IDLE]:
+        why = learning.WORDS[row.state].title
+        if place := learning.where(report, row.source, row.line):
+            why += f" ({place})"
+        yield from paragraph([("not learning: ", "bold")], f"`{row.name}`, {why}", width)
+    if len(rows) > MOST_IDLE:
+        more = f"{len(rows) - MOST_IDLE} more, which the report's `learning` lists"
+        yield from paragraph([("not learning: ", "bold")], more, width)
 
 
 def _accepted(finding: Finding, report: Report) -> str:

@@ -17,6 +17,7 @@ EVENTS = {
     "saved": "saved here",
     "write": "written here",
     "cut": "cut here",
+    "step": "stepped here",
     "needed": "needed here",
 }
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown

@@ -1,0 +1,104 @@
+"""`wrong-step`: a step uses a gradient again, or leaves out a layer that is no submodule."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.outline import held_by_any
+from inplace_magic.capture.fault_log import FaultLog, Incident
+from inplace_magic.capture.learning.accounts import Account, Stepper
+from inplace_magic.capture.learning.forwards import Stray
+from inplace_magic.report import Severity
+from inplace_magic.trace import WrongStep
+
+
+@dataclass(kw_only=True)
+class StepIncident(Incident):
+    """`backward` has given the gradients."""
+
+    severity: Severity = "warning"
+    step: Call
+    by_hand: bool = False
+    stray: Stray | None = None
+    numbers: set[int]
+    names: dict[int, str]  # of every parameter
+
+    @property
+    def culprits(self) -> Sequence[Call]:
+        return [self.stray.call if self.stray else self.step]
+
+    def to_fault(self, evidence: Evidence) -> WrongStep:
+        stray = self.stray
+        return WrongStep(
+            severity="warning",
+            needed=evidence.mention(self.backward),
+            step=lines.locate(self.step, evidence.names),
+            by_hand=self.by_hand,
+            layer=stray and lines.locate_module(stray.call, stray.depth, evidence.names),
+            names=tuple(name for number, name in self.names.items() if number in self.numbers),
+            others=tuple(name for number, name in self.names.items() if number not in self.numbers),
+        )
+
+
+class WrongSteps(Detector):
+    """Reads the ledger when the check ends."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._table = services.table
+        self._ledger = services.table.follower.ledger
+        self._held: set[Account] | None = None  # the strays that some optimizer has
+
+    def after_step(self, call: Call, stepper: Stepper) -> None:
+        """An optimizer that has not stepped yet may be gone by the end."""
+        if self._held is None:
+            strays = [account for account, uses in self._table.forwards.uses.items() if uses.stray]
+            held = held_by_any() if any(not account.is_held for account in strays) else set()
+            self._held = {account for account in strays if id(account.leaf()) in held}
+
+    def at_check_end(self, log: FaultLog) -> None:
+        for incident in (*self._reused(), *self._left_out()):
+            if incident.step.time > log.began:
+                log.add([incident], ())
+
+    def _reused(self) -> Iterator[StepIncident]:
+        by_line: dict[Hashable, StepIncident] = {}
+        for update, backward, numbers in self._ledger.reuses.values():
+            # Beside an optimizer, a write may be an average or a projection, and no step.
+            if update.by_hand and self._ledger.steppers:
+                continue
+            incident = StepIncident(
+                step=update.call,
+                by_hand=update.by_hand,
+                backward=backward,
+                numbers=set(),
+                names=self._names(),
+            )
+            by_line.setdefault(update.call.site.instruction, incident).numbers |= numbers
+        yield from by_line.values()
+
+    def _left_out(self) -> Iterator[StepIncident]:
+        by_line: dict[Hashable, StepIncident] = {}
+        for account, uses in self._table.forwards.uses.items():
+            stray = uses.stray
+            is_updated = account.is_held or account.stepped or account.is_written
+            if not stray or not account.fed or is_updated or account in (self._held or ()):
+                continue
+            step = next((host.stepped for host in stray.hosts if host.stepped), None)
+            if step is None:  # the module has only been handed a model, as a loss function can be
+                continue
+            line = stray.call.site.call_of_module(stray.depth)
+            if line not in by_line:
+                names = self._names()
+                by_line[line] = StepIncident(step=step, stray=stray, numbers=set(), names=names)
+            by_line[line].numbers.add(account.number)
+            by_line[line].names.setdefault(account.number, self._ledger.name_of(account))
+        yield from by_line.values()
+
+    def _names(self) -> dict[int, str]:
+        return {x.number: self._ledger.name_of(x) for x in self._table.accounts(since=0)}

@@ -1,0 +1,156 @@
+"""Which parameters take part in a forward, in which grad mode, and which models hold them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+
+from inplace_magic.capture.calls.sites import Call, tick
+from inplace_magic.capture.learning.accounts import Account
+from inplace_magic.capture.learning.follower import Follower
+from inplace_magic.capture.learning.window import Switch
+from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.torch_api import modes
+from inplace_magic.capture.torch_api.frames import members_of
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument
+
+MAX_MODELS = 1000  # a program can make a layer in every forward
+_NO_FORWARD = {"detach", "detach_", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
+_ON_LISTS = ("_foreach", "_fused")  # with which weights are updated
+
+
+class Stray(NamedTuple):
+    """A layer that a module's forward calls, and that is not its submodule."""
+
+    call: Call
+    depth: int  # the layer's position among the modules that were being called
+    hosts: frozenset[Account]  # that module's own parameters
+
+
+@dataclass(slots=True)
+class Uses:
+    """The first call of each sort that was given one parameter."""
+
+    recorded: Call | None = None
+    recorded_at: int = 0  # the time of the latest that was heard
+    unrecorded: Call | None = None  # with grad mode off
+    switch: Switch | None = None  # for that one
+    is_inference: bool = False
+    frozen: bool = False  # some call was, while it did not require grad
+    stray: Stray | None = None
+
+    @property
+    def is_only_evaluated(self) -> bool:
+        """Its module runs with grad mode off. Other code may log it, or copy it."""
+        return self.unrecorded is not None and not (self.recorded and self.recorded.site.modules)
+
+
+class Forwards:
+    """Hears of each call while the window is open."""
+
+    def __init__(self, follower: Follower) -> None:
+        self.uses: dict[Account, Uses] = {}
+        self.members: set[Account] = set()  # of the modules that have been called
+        self.has_idle_members = False  # so calls that make no node are heard after the window too
+        self._follower = follower
+        self._ledger = follower.ledger
+        self._heard: dict[int, bool] = {}  # the grad mode, by the parameter's id
+        self._models: dict[int, tuple[weakref.ref[nn.Module], frozenset[Account]]] = {}
+
+    def hear(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Most calls have no parameter that is new, so this does without the cost of `guarded`."""
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(argument)
+            if kind is nn.Parameter:
+                if self._heard.get(id(argument)) is not is_grad_enabled():
+                    self._note(op, args, kwargs, argument)
+            elif kind is list and argument and type(argument[0]) is nn.Parameter:
+                self.hear(op, argument, {})
+
+    def start_over(self) -> None:
+        """A parameter can be used in another way in the next pass, or die and leave its id."""
+        self._heard.clear()
+        self._models = {key: model for key, model in self._models.items() if model[0]()}
+        self.has_idle_members = not self.members <= self.uses.keys()
+
+    def renew(self) -> None:
+        """A check begins, which lists only the models that it calls."""
+        self._heard.clear()
+        self._models.clear()
+
+    @guarded
+    def _note(self, op: Op, args: Args, kwargs: Kwargs, leaf: Tensor) -> None:
+        follower = self._follower
+        if op.role != "compute" or op.name in _NO_FORWARD or op.name.startswith(_ON_LISTS):
+            return
+        if op.targets is first_argument and leaf is first_argument(args, kwargs):
+            return
+        if follower.grad_mode.is_for_a_step and not is_grad_enabled():
+            return
+        if modes.is_compiling() or modes.is_jit_tracing():
+            return
+        call = follower.place(op.name)
+        modules: list[Any] = [callee.reference() for callee in call.site.modules]
+        # A custom Function's forward has grad mode off, and is recorded as a whole.
+        is_recorded = is_grad_enabled() or follower.hidden is not None
+        if not (modules or (is_recorded and leaf.requires_grad)):
+            return  # as when weights are copied, averaged or logged
+        account = self._ledger.account_of(leaf)
+        if modules or account in self.uses:  # a module may yet use what is only logged here
+            self._heard[id(leaf)] = is_grad_enabled()
+        account.met_at = call.time
+        uses = self.uses.setdefault(account, Uses())
+        if not leaf.requires_grad:
+            uses.frozen = True
+        elif is_recorded:
+            if uses.recorded is None or (modules and not uses.recorded.site.modules):
+                uses.recorded = call
+            uses.recorded_at = call.time
+        elif uses.unrecorded is None:
+            uses.unrecorded, uses.switch = call, follower.grad_mode.switch
+            uses.is_inference = torch.is_inference_mode_enabled()
+        if modules and account not in self._held_by(modules[0]):
+            uses.stray = uses.stray or self._as_stray(account, call, modules)
+
+    def _as_stray(self, account: Account, call: Call, modules: list[nn.Module]) -> Stray | None:
+        if account not in self._held_by(modules[-1]):
+            return None  # the module was only handed it
+        for depth in reversed(range(1, len(modules))):
+            self._held_by(modules[depth])
+            self._models.pop(id(modules[depth - 1]), None)  # it may have got the layer since
+            hosts = self._held_by(modules[depth - 1])
+            if account not in hosts:
+                return Stray(call, depth, hosts)
+        return None
+
+    def _held_by(self, model: nn.Module) -> frozenset[Account]:
+        known = self._models.get(id(model))
+        if known is None or known[0]() is not model:
+            if len(self._models) >= MAX_MODELS:
+                self._models.clear()
+            known = self._models[id(model)] = weakref.ref(model), self._read(model)
+        return known[1]
+
+    def _read(self, model: nn.Module) -> frozenset[Account]:
+        """Under `functional_call`, a module has other tensors in place of its parameters."""
+        held, seen, now = set(), {id(model)}, tick()
+        waiting = deque([(type(model).__name__, model)])
+        while waiting:
+            path, module = waiting.popleft()
+            members = members_of(module)
+            for name, leaf in members.parameters.items():
+                if isinstance(leaf, nn.Parameter) and leaf.is_leaf:
+                    account = self._ledger.account_of(leaf)
+                    account.title, account.met_at = account.title or f"{path}.{name}", now
+                    held.add(account)
+            for name, child in members.modules.items():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    waiting.append((f"{path}.{name}", child))
+        self.members |= held
+        return frozenset(held)

@@ -1,0 +1,197 @@
+"""Why PyTorch or Python has raised for a gradient that is missing, and which line is to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls.recorder import CallRecorder
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence.names import Names
+from inplace_magic.capture.evidence.outline import (
+    Strand,
+    bits_of,
+    nearest_first,
+    numbers_in,
+    optimizers,
+    parameters_of,
+)
+from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation, way_of
+from inplace_magic.capture.learning.follower import Follower, Loss
+from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.table import Table
+from inplace_magic.capture.learning.window import node_behind
+from inplace_magic.trace import Way
+
+MAX_CULPRITS = 4
+
+
+def without_graph(table: Table, outputs: Sequence[Tensor], call: Call) -> Shortfall:
+    """For "element 0 of tensors does not require grad"."""
+    follower = table.follower
+    loose = [output for output in outputs if not output.requires_grad]
+    loss = follower.loss_of(loose, call)
+    follower.losses.append(loss)
+    verdict = _cuts_before(follower, loss)
+    found = Shortfall("no-graph", verdict, call, was_followed=follower.window.is_open)
+    if verdict.culprits:
+        return found
+    if not torch.is_grad_enabled():
+        found.grad_mode_is_off = True
+        found.is_inference = torch.is_inference_mode_enabled()
+        found.switch = follower.grad_mode.switch
+    elif follower.window.is_open:
+        _without_a_cut(table, loose, found)
+    return found
+
+
+def _cuts_before(follower: Follower, loss: Loss) -> Explanation:
+    verdict = Blame(follower, [loss]).of_loss()
+    for culprit in verdict.culprits:
+        origin = culprit.origin
+        if culprit.way != "grad-mode" or origin is None or origin.strands:
+            continue
+        # The result has taken the place of the very leaves that it was computed from.
+        if all(follower.parameters.get(number) is None for number in numbers_in(origin.parameters)):
+            culprit.way, culprit.later = "rebound", []
+    return verdict
+
+
+def _without_a_cut(table: Table, outputs: list[Tensor], found: Shortfall) -> None:
+    """The loss never had a graph."""
+    follower, verdict, uses = table.follower, found.verdict, table.forwards.uses
+    makers = follower.makers.of(outputs)
+    latest = follower.latest_backward.time if follower.latest_backward else follower.window.began
+    ran = {account: x.recorded for account, x in uses.items() if x.recorded_at > latest}
+    has_model = any(x.recorded or x.unrecorded for x in uses.values())
+    if has_model and makers and all(maker.is_constant for maker in makers):
+        verdict.culprits = [Culprit("constant", maker.call) for maker in makers[:MAX_CULPRITS]]
+    elif ran:
+        parameters = bits_of(account.number for account in ran)
+        models = {call and call.site.call_of_module(0): call for call in ran.values()}
+        is_cut = any(origin.parameters & parameters for origin in follower.origins.every)
+        if len(models) == 1 and None not in models and not is_cut:
+            (call,) = filter(None, models.values())
+            verdict.parameters, verdict.culprits = parameters, [Culprit("dropped", call, module=0)]
+    elif uses and not has_model:
+        verdict.parameters, found.is_frozen = bits_of(account.number for account in uses), True
+    elif not uses:
+        _unflagged(follower, outputs, verdict)
+
+
+def _unflagged(follower: Follower, tensors: list[Tensor], verdict: Explanation) -> None:
+    """Of the lines that made their ingredients, an optimizer tells which is meant to be trained."""
+    makers = follower.makers.of(tensors)
+    if len(makers) > 1:
+        held = follower.makers.of(leaf for each in optimizers() for leaf in parameters_of(each))
+        makers = [maker for maker in makers if maker in held] or makers
+    culprits = [Culprit("unflagged", maker.call) for maker in makers[:MAX_CULPRITS]]
+    if len(culprits) == 1:
+        verdict.culprits = culprits
+    else:
+        verdict.suspects = culprits
+
+
+def of_non_leaf(follower: Follower, calls: CallRecorder, tensor: Tensor) -> Explanation:
+    """The line that made it. Its author took it for a leaf, unless they still have the leaves."""
+    node = node_behind(tensor)
+    call = node and calls.call_of(node)
+    if call is None:
+        return Explanation(0)
+    names = Names(follower.ledger.namespaces())
+    leaves = graph.leaves_behind([node])
+    way: Way = "intermediate"
+    if len(leaves) == 1 and names.of(leaves[0]) is None and not call.site.modules:
+        account = follower.ledger.account_of(leaves[0])
+        way = "rebound" if 0 < account.first_fed < call.time else "computed"
+    return Explanation(0, [Culprit(way, call)])
+
+
+def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Explanation:
+    """Why the `.grad` that this call has read is `None`."""
+    if leaf.requires_grad:
+        account = follower.ledger.account_of(leaf)
+        is_missed = follower.ledger.backwards and account.fed is None
+        return Explanation(
+            1 << account.number, [Culprit("unreached" if is_missed else "early", read)]
+        )
+    verdict = _cuts_before(follower, follower.loss_of([leaf], read))
+    if not verdict.culprits:
+        _unflagged(follower, [leaf], verdict)
+    return verdict
+
+
+def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
+    """For "Inference tensors cannot be saved for backward"."""
+    makers = follower.makers.of(tensor for tensor in arguments if tensor.is_inference())
+    culprits = [Culprit("inference-tensor", x.call) for x in makers if x.is_inference][-1:]
+    was_followed = follower.window.is_open
+    return Shortfall("inference", Explanation(0, culprits), call, was_followed=was_followed)
+
+
+def of_numpy(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
+    """For "Can't call numpy() on Tensor that requires grad"."""
+    parameters = 0
+    for tensor in arguments:
+        if tensor.requires_grad:
+            parameters |= follower.strands.behind(tensor)[1]
+    return Shortfall("numpy", Explanation(parameters, [Culprit("refused", call)]))
+
+
+def unused_inputs(
+    follower: Follower, outputs: Sequence[Tensor], inputs: Sequence[Tensor], call: Call
+) -> list[Shortfall]:
+    """For "appears to not have been used in the graph"."""
+    was_followed = follower.window.is_open
+    loss = follower.loss_of(outputs, call)
+    in_loss = set(nearest_first(loss.strands))
+    leaves = 0
+    verdicts = []
+    for tensor in inputs:
+        node = tensor.grad_fn
+        if node is None:
+            leaves |= follower.strands.bit(tensor) & ~loss.parameters
+        elif follower.strands.of(node) not in in_loss:
+            verdicts.append(_of_result(follower, follower.strands.of(node), loss, in_loss))
+    for verdict in Blame(follower, [loss]).of_parameters(leaves, certain=True):
+        if not verdict.culprits:
+            verdict.culprits = _making(follower, verdict.parameters, inputs)
+        verdicts.append(verdict)
+    for verdict in verdicts:
+        verdict.loss = loss
+    explained = [verdict for verdict in verdicts if verdict.culprits] or verdicts[:1]
+    return [Shortfall("unused", each, call, was_followed=was_followed) for each in explained]
+
+
+def unreduced(follower: Follower, parameters: Iterable[Tensor], call: Call) -> list[Shortfall]:
+    """For DistributedDataParallel's error, which comes in the forward after the backward."""
+    wanted = 0
+    for parameter in parameters:
+        wanted |= follower.strands.bit(parameter)
+    was_followed = bool(follower.window.holders)
+    losses = follower.losses if was_followed else []
+    verdicts = Blame(follower, losses).of_parameters(wanted, certain=True) or [Explanation(0)]
+    return [Shortfall("unreduced", each, call, was_followed=was_followed) for each in verdicts]
+
+
+def _of_result(follower: Follower, strand: Strand, loss: Loss, in_loss: set[Strand]) -> Explanation:
+    """The gradient was asked for with respect to the result of an op."""
+    verdict = Blame(follower, [loss]).of_result(strand)
+    if verdict.culprits or strand.call is None:
+        return verdict
+    original_is_used = bits_of(strand.leaves) & loss.parameters or in_loss & set(strand.inputs)
+    if strand.is_copying and original_is_used:
+        verdict.culprits = [Culprit("sibling", strand.call, strands=[strand])]
+    return verdict
+
+
+def _making(follower: Follower, parameters: int, inputs: Sequence[Tensor]) -> list[Culprit]:
+    """The line that made an unused input a leaf, if it did so after the loss was computed."""
+    leaves = [given for given in inputs if node_behind(given) is None]
+    unused = [leaf for leaf in leaves if follower.strands.bit(leaf) & parameters]
+    origins = follower.origins.among(follower.marks.of(unused).origins)
+    made = [each for each in origins if each.way is not None and way_of(each) in ("forced", "leaf")]
+    return [Culprit("unconnected", each.call, each, each.strands) for each in made[-1:]]

@@ -1,0 +1,101 @@
+"""A step uses the gradients of earlier steps again, or leaves out a layer that the model calls."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import wording
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.edits.repair import Choice
+from inplace_magic.kinds import base
+from inplace_magic.kinds.base import FaultDiagnosis
+from inplace_magic.options import Options
+from inplace_magic.source import syntax
+from inplace_magic.trace import TorchCall, Trace, WrongStep
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
+    """PyTorch raises nothing for either."""
+
+    modules: Sequence[str]
+
+    @classmethod
+    def of(cls, fault: WrongStep) -> WrongStepDiagnosis:
+        modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
+        return cls(
+            fault=fault,
+            variables=Variables(modules[0] if len(modules) == 1 else None),
+            causes=(),
+            culprits=(fault.layer or fault.step,),
+            modules=modules,
+        )
+
+    def headline(self) -> str:
+        who = wording.in_words(self.modules) or "some parameters"
+        if self.fault.layer:
+            return f"no optimizer holds {who}: the model calls a layer that is not its submodule"
+        return (
+            f"the gradients of {who} are not cleared, so a step uses those of earlier steps again"
+        )
+
+    def reason(self) -> str:
+        if self.fault.layer:
+            return (
+                "`parameters()` finds only the layers that a module has as attributes, or keeps in "
+                "one of torch's containers."
+            )
+        return "Backward adds to `.grad`, and a step leaves it as it is."
+
+    def advice(self) -> str:
+        if self.fault.layer:
+            return (
+                "Make the layer in `__init__`, keep it in an attribute, an `nn.ModuleList` or an "
+                "`nn.ModuleDict`, and make the optimizer after that."
+            )
+        if self.fault.by_hand:
+            return "Set each `.grad` to `None` right after the update."
+        return (
+            f"Call `{self._optimizer}zero_grad()` before the backward that this step is to use. "
+            "If several are, call it before the first."
+        )
+
+    @property
+    def _optimizer(self) -> str:
+        """With its dot, where the line calls the optimizer's own `step`."""
+        step = self.fault.step
+        if not isinstance(step.node, ast.Call) or syntax.called(step.node) != "step":
+            return ""
+        owner, place = syntax.receiver(step.node), step.place
+        is_wrapped = step.node.args or (place and place.origin != "user")  # as by a `GradScaler`
+        return "" if owner is None or is_wrapped else f"{ast.unparse(owner)}."
+
+    def labels(self) -> Iterator[Event]:
+        fault = self.fault
+        if fault.layer:
+            yield Event("cut", fault.layer, "this layer gets gradients, and never moves")
+            yield Event("also", fault.step, "this step updates the rest of the model")
+            return
+        yield Event("needed", fault.needed, "this adds to the gradients that the last step used")
+        yield Event("step", fault.step, "this uses the old gradients again")
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        yield "If this is deliberate, end the line with `# autograd-check: ignore`."
+
+    def is_accepted(self, options: Options) -> bool:
+        is_ignored = base.lie_in_ignored_modules(self.fault.names, options)
+        return is_ignored or base.are_deliberate(self.culprits, options)
+
+    @property
+    def needs_a_choice(self) -> bool:
+        return True
+
+    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+        if self.fault.layer:
+            self.attempt.decline("the run does not show where the layer should be registered")
+        else:
+            self.attempt.decline("the run does not show which backwards are meant to add up")
+        return []

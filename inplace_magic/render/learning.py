@@ -1,0 +1,100 @@
+"""Who learns, in words: for the clean line, for a verdict, and for the Learning view."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from inplace_magic.quantities import counted, listed
+from inplace_magic.report import LearningRow, Report, State
+from inplace_magic.source.lookup import split_lines
+
+MOST_NAMED = 3
+
+
+class StateWords(NamedTuple):
+    """What is said of the parameters in one state."""
+
+    title: str
+    meaning: str
+
+
+# In the order of the Learning view, where what is likeliest a mistake comes first.
+WORDS: dict[State, StateWords] = {
+    "cut": StateWords("cut off", "It runs, but this line cuts its way to the loss."),
+    "not-stepped": StateWords("not stepped", "It gets a gradient here, which no step uses."),
+    "zero": StateWords("zero gradient", "Its gradient was all zero whenever the check looked."),
+    "unused": StateWords("result unused", "It runs here, but its result reaches no loss."),
+    "unknown": StateWords("no gradient", "It got no gradient, and the check did not see why."),
+    "not-called": StateWords("not called", "It took no part in a forward pass."),
+    "no-grad": StateWords("grad mode off", "It runs only with grad mode off."),
+    "frozen": StateWords("frozen", "It does not require grad."),
+    "learns": StateWords("learns", "A step updates it with its gradient."),
+}
+REACHED = StateWords("gets a gradient", "A backward reaches it. No step ran in the checked code.")
+
+
+def was_updated(report: Report) -> bool:
+    """By an optimizer, or by hand. Without that, a row that learns has the line of a backward."""
+    backwards = {(backward.source, backward.line) for backward in report.flows.backwards}
+    learners = (row for row in report.learning if row.state == "learns")
+    return bool(report.steps) or any((row.source, row.line) not in backwards for row in learners)
+
+
+def idle_rows(report: Report) -> list[LearningRow]:
+    order = list(WORDS)
+    idle = (row for row in report.learning if row.state != "learns")
+    return sorted(idle, key=lambda row: order.index(row.state))
+
+
+def summary(report: Report) -> str:
+    """How much learns, as a clause. Empty if the run has met no parameter."""
+    learners = [row for row in report.learning if row.state == "learns"]
+    count, total = _count(learners), _count(report.learning)
+    if not total:
+        return ""
+    is_updated = was_updated(report)
+    one, many = ("learns", "learn") if is_updated else ("gets a gradient", "get a gradient")
+    ending = "" if is_updated else ", and no step ran"
+    if not count:
+        return f"no parameter {one}"
+    if total == 1:
+        return f"the one parameter tensor {one}{ending}"
+    if count == total:
+        return f"all {total:,} parameter tensors {many}{ending}"
+    share = _share(sum(row.size for row in learners), sum(row.size for row in report.learning))
+    return f"{count:,} of {total:,} parameter tensors {one if count == 1 else many}{share}{ending}"
+
+
+def where(report: Report, source: str | None, line: int | None) -> str:
+    return f"{report.sources[source].label}, line {line}" if source else ""
+
+
+def code_at(report: Report, source: str | None, line: int | None) -> str:
+    if not (source and line):
+        return ""
+    return "".join(split_lines(report.sources[source].text)[line - 1 : line]).strip()
+
+
+def who_does_not(report: Report) -> str:
+    """A clause for a verdict. Empty if every parameter learns."""
+    rows = idle_rows(report)
+    named = [f"`{row.name}` ({WORDS[row.state].title})" for row in rows[:MOST_NAMED]]
+    if len(rows) > MOST_NAMED:
+        named.append(counted(_count(rows[MOST_NAMED:]), "more tensor"))
+    if not named:
+        return ""
+    return f"{listed(named)} {'does' if len(named) == 1 else 'do'} not learn"
+
+
+def _count(rows: Iterable[LearningRow]) -> int:
+    return sum(len(row.parameters) for row in rows)
+
+
+def _share(part: int, whole: int) -> str:
+    if not 0 < part < whole:
+        return ""
+    percent = 100 * part / whole
+    if percent > 99:
+        return " (over 99% of the values)"
+    return f" ({percent:.2g}% of the values)" if percent >= 0.01 else " (under 0.01% of the values)"

@@ -1,0 +1,89 @@
+"""Gathers the parameters into a few rows, by model, state and line, and gives each a short name."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from inplace_magic.diagnose import wording
+from inplace_magic.report import LearningRow
+from inplace_magic.trace import ParameterState, Trace
+
+MOST_PATHS = 3  # in a row's name
+MOST_RANGES = 3
+
+_LAST_ITEMS = re.compile(r"(\[\d+\])+$")
+_INDEX = re.compile(r"(?<=[.\[])\d+(?=$|[.\]])")
+
+
+def rows_of(trace: Trace) -> tuple[LearningRow, ...]:
+    """Any document that a row cites joins `trace.documents`."""
+    models: dict[str, list[ParameterState]] = defaultdict(list)
+    for parameter in trace.learning:
+        models[_model_of(parameter)].append(parameter)
+    rows = []
+    for model, members in models.items():
+        paths = {parameter.name: parameter.name for parameter in members}
+        paths |= {path: name for path, name in trace.aliases.items() if path.startswith(model)}
+        groups: dict[tuple[object, ...], list[ParameterState]] = defaultdict(list)
+        for parameter in members:
+            line = wording.cite(parameter.place, trace.documents)
+            groups[parameter.state, line].append(parameter)
+        for group in groups.values():
+            names = dict.fromkeys(parameter.name for parameter in group)
+            others = [path for path, name in paths.items() if name not in names]
+            source, number = wording.cite(group[0].place, trace.documents) or (None, None)
+            size = sum(parameter.size for parameter in group)
+            name = name_for(names, others) if others else model
+            rows.append(LearningRow(name, tuple(names), group[0].state, source, number, size))
+    return tuple(rows)
+
+
+def _model_of(parameter: ParameterState) -> str:
+    """The modules in a list count as one."""
+    return _LAST_ITEMS.sub("", parameter.model) or wording.paths_of(parameter.name)[0]
+
+
+def name_for(names: Collection[str], others: Sequence[str]) -> str:
+    """For parameters of one model. It covers none of its `others`, or says that it is a part."""
+    modules = wording.modules_of(names, others)
+    paths = _with_ranges(modules)
+    if len(paths) <= MOST_PATHS:
+        return ", ".join(paths)
+    shared = set.intersection(*(set(wording.paths_of(module)) for module in modules))
+    prefix = max(shared, key=len)
+    endings = sorted({module.rpartition(".")[2] for module in modules})
+    rivals = {path.rpartition(".")[2] for name in others for path in wording.paths_of(name)}
+    if len(endings) <= MOST_PATHS and rivals.isdisjoint(endings):
+        return ", ".join(f"{prefix}.*.{ending}" for ending in endings)
+    return f"{prefix} (in part)"
+
+
+def _with_ranges(paths: Iterable[str]) -> list[str]:
+    """`layers.0-11.attention` for twelve of them."""
+    indices: dict[tuple[str, str], list[int]] = defaultdict(list)
+    merged = []
+    for path in paths:
+        if index := _INDEX.search(path):
+            indices[path[: index.start()], path[index.end() :]].append(int(index[0]))
+        else:
+            merged.append(path)
+    for (before, after), numbers in indices.items():
+        ranges = _ranges(sorted(numbers))
+        if len(ranges) > MOST_RANGES:
+            merged += (f"{before}{span}{after}" for span in ranges)
+        elif len(ranges) > 1:
+            merged.append(f"{before}{{{','.join(ranges)}}}{after}")
+        else:
+            merged.append(f"{before}{ranges[0]}{after}")
+    return merged
+
+
+def _ranges(numbers: list[int]) -> list[str]:
+    ranges = []
+    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ranges
