@@ -89,6 +89,7 @@ Way = Literal[
     "inference-tensor",  # it makes a tensor in inference mode
     "refused",  # it hands NumPy a tensor that has a graph
     "early",  # it reads a `.grad` before the backward
+    "flagless",  # or that of a tensor which does not require grad
     "unreached",  # or one that no backward has reached
 ]
 

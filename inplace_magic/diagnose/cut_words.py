@@ -23,7 +23,8 @@ _KEEP_THE_TENSOR = "Compute the loss from the tensor itself"
 _WORDS: dict[Way, CutWords] = {
     "detach": CutWords(
         "{it} gives a tensor with no graph",
-        f"{_KEEP_THE_TENSOR}, and detach only what is logged or kept.",
+        f"{_KEEP_THE_TENSOR}. Detach only what is logged, kept, or given to a loss that must not "
+        "train these parameters.",
     ),
     "data": CutWords(
         "`.data` gives a tensor with no graph", f"{_KEEP_THE_TENSOR}, not its `.data`."
@@ -150,6 +151,10 @@ _WORDS: dict[Way, CutWords] = {
     "early": CutWords(
         "no backward has run since it was made or cleared",
         "Read the gradient after the backward, and before it is cleared.",
+    ),
+    "flagless": CutWords(
+        "the tensor does not require grad",
+        "Call `.requires_grad_()` on it, before the loss is computed from it.",
     ),
     "unreached": CutWords(
         "no backward has reached this tensor",

@@ -139,7 +139,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
 
     @property
     def _blames_the_read(self) -> bool:
-        return any(cut.way in ("early", "unreached") for cut in self.fault.cuts)
+        return any(cut.way in ("early", "flagless", "unreached") for cut in self.fault.cuts)
 
     def _owner_of_grad(self) -> str:
         if self.fault.names and self._blames_the_read:

@@ -57,7 +57,7 @@ def name_for(names: Collection[str], others: Sequence[str]) -> str:
     endings = sorted({module.rpartition(".")[2] for module in modules})
     rivals = {path.rpartition(".")[2] for name in others for path in wording.paths_of(name)}
     if len(endings) <= MOST_PATHS and rivals.isdisjoint(endings):
-        return ", ".join(f"{prefix}.*.{ending}" for ending in endings)
+        return f"{prefix}.*.{_any_of(endings)}"
     return f"{prefix} (in part)"
 
 
@@ -74,11 +74,13 @@ def _with_ranges(paths: Iterable[str]) -> list[str]:
         ranges = _ranges(sorted(numbers))
         if len(ranges) > MOST_RANGES:
             merged += (f"{before}{span}{after}" for span in ranges)
-        elif len(ranges) > 1:
-            merged.append(f"{before}{{{','.join(ranges)}}}{after}")
         else:
-            merged.append(f"{before}{ranges[0]}{after}")
+            merged.append(f"{before}{_any_of(ranges)}{after}")
     return merged
+
+
+def _any_of(parts: list[str]) -> str:
+    return parts[0] if len(parts) == 1 else "{" + ",".join(parts) + "}"
 
 
 def _ranges(numbers: list[int]) -> list[str]:

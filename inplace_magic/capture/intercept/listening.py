@@ -87,8 +87,11 @@ def run_switch(monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwa
     """A call that computes nothing, and changes what autograd follows."""
     if op.name == cuts.GRAD_SWITCH:
         _before_grad_switch(monitor, *args, *kwargs.values())
-    elif op.name != "data" and monitor.follower.window.is_open:
-        _before_flag(monitor, *args, *kwargs.values())
+    elif op.name != "data":
+        if not any(flag is False for flag in (*args[1:], *kwargs.values())):
+            monitor.table.forwards.before_thaw(args[0])
+        if monitor.follower.window.is_open:
+            _before_flag(monitor, *args, *kwargs.values())
     result = func(*args, **kwargs)
     if op.name == "data" and monitor.follower.window.is_open:
         after_call(monitor, op, args, kwargs, result)

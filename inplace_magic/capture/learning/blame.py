@@ -39,6 +39,7 @@ _LIKELIEST_FIRST: tuple[tuple[Way, ...], ...] = (
     ("frozen",),
 )
 _RANKS = {way: rank for rank, ways in enumerate(_LIKELIEST_FIRST) for way in ways}
+_AS_NUMBERS = ("number", "numpy", "tensor")
 _UNRECORDED = ("grad-mode", "inference")
 _MOST_LINES = 4
 
@@ -120,11 +121,16 @@ class Blame:
         return list(found.values())
 
     def of_term(self) -> Explanation:
-        """For the values that are added to a loss. One of an earlier iteration is a baseline."""
-        route = self._routes[0]
-        numbers = [cut for cut in route.cuts if cut.way in ("number", "numpy", "tensor")]
-        firsts = [x for x in numbers if x.parameters and x.call.time > route.loss.previous]
-        firsts = [cut for cut in firsts if not _is_in_library(cut)]
+        """The losses are what joins a sum, and its other terms, in which a number is a weight."""
+        route, others = self._routes
+        firsts = []
+        for cut in route.cuts:
+            is_baseline = cut.call.time < route.loss.previous
+            if not cut.parameters or cut in others.cuts or is_baseline or _is_in_library(cut):
+                continue
+            ways = {cut.way, *(later.way for later in route.after(cut))}
+            if cut.way in _AS_NUMBERS and ways <= {*_AS_NUMBERS, "leaf", "forced"}:
+                firsts.append(cut)
         verdict = self._ranked([(route, cut) for cut in firsts], None)
         for cut in firsts:
             verdict.parameters |= cut.parameters

@@ -73,6 +73,7 @@ class Follower:
         self.follows = False  # it must hear of the calls that make nodes too
         self.before_close: Callable[[], None] = lambda: None
         self.hidden: int | None = None  # inside a custom Function: the parameters that it has read
+        self.boundary = calls.boundary
         self._calls = calls
         self._on_change = on_change
         self._begin_window()

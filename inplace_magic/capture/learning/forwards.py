@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from inplace_magic.capture.calls.sites import Call, tick
+from inplace_magic.capture.evidence.names import own_namespaces
 from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.window import Switch
@@ -57,6 +58,8 @@ class Forwards:
         self.uses: dict[Account, Uses] = {}
         self.members: set[Account] = set()  # of the modules that have been called
         self.has_idle_members = False  # so calls that make no node are heard after the window too
+        self._frozen: set[int] = set()  # the ids of those that have only run frozen
+        self._owners: dict[int, weakref.ref[nn.Module] | None] = {}  # by the called model's id
         self._follower = follower
         self._ledger = follower.ledger
         self._heard: dict[int, bool] = {}  # the grad mode, by the parameter's id
@@ -72,9 +75,17 @@ class Forwards:
             elif kind is list and argument and type(argument[0]) is nn.Parameter:
                 self.hear(op, argument, {})
 
+    def before_thaw(self, leaf: Tensor) -> None:
+        """The same lines will do something new."""
+        if id(leaf) in self._frozen:
+            self._frozen.discard(id(leaf))
+            self._heard.pop(id(leaf), None)
+            self._follower.window.open()
+
     def start_over(self) -> None:
         """A parameter can be used in another way in the next pass, or die and leave its id."""
         self._heard.clear()
+        self._owners.clear()
         self._models = {key: model for key, model in self._models.items() if model[0]()}
         self.has_idle_members = not self.members <= self.uses.keys()
 
@@ -104,28 +115,49 @@ class Forwards:
         if modules or account in self.uses:  # a module may yet use what is only logged here
             self._heard[id(leaf)] = is_grad_enabled()
         account.met_at = call.time
+        account.describe(leaf)
         uses = self.uses.setdefault(account, Uses())
         if not leaf.requires_grad:
             uses.frozen = True
+            if uses.recorded is None:
+                self._frozen.add(id(leaf))
         elif is_recorded:
+            if uses.recorded is None and not self._ledger.is_listening:
+                self._ledger.renew()  # familiar backwards are about to reach a new parameter
             if uses.recorded is None or (modules and not uses.recorded.site.modules):
                 uses.recorded = call
             uses.recorded_at = call.time
         elif uses.unrecorded is None:
             uses.unrecorded, uses.switch = call, follower.grad_mode.switch
             uses.is_inference = torch.is_inference_mode_enabled()
-        if modules and account not in self._held_by(modules[0]):
-            uses.stray = uses.stray or self._as_stray(account, call, modules)
+        if not modules:
+            return
+        owner = self._owner_of(modules)
+        if account not in self._held_by(modules[0] if owner is None else owner):
+            uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
 
-    def _as_stray(self, account: Account, call: Call, modules: list[nn.Module]) -> Stray | None:
-        if account not in self._held_by(modules[-1]):
+    def _owner_of(self, modules: list[nn.Module]) -> nn.Module | None:
+        """The module whose method makes the outermost call, as a `training_step` does."""
+        key = id(modules[0])
+        if key not in self._owners:
+            owners = (names.get("self") for names in own_namespaces(self._follower.boundary))
+            owner = next((x for x in owners if issubclass(type(x), nn.Module)), None)
+            is_outside = owner is not None and not any(owner is module for module in modules)
+            self._owners[key] = weakref.ref(owner) if owner is not None and is_outside else None
+        reference = self._owners[key]
+        return None if reference is None else reference()
+
+    def _as_stray(self, account: Account, call: Call, callers: list[Any]) -> Stray | None:
+        """`callers` are the owner, or None, and the modules that are being called."""
+        if account not in self._held_by(callers[-1]):
             return None  # the module was only handed it
-        for depth in reversed(range(1, len(modules))):
-            self._held_by(modules[depth])
-            self._models.pop(id(modules[depth - 1]), None)  # it may have got the layer since
-            hosts = self._held_by(modules[depth - 1])
-            if account not in hosts:
-                return Stray(call, depth, hosts)
+        for depth, host in reversed(list(enumerate(callers[:-1]))):
+            if host is None:
+                break
+            if account not in self._held_by(host):
+                del self._models[id(host)]  # it may have got the layer since
+            if account not in self._held_by(host):
+                return Stray(call, depth, self._held_by(host))
         return None
 
     def _held_by(self, model: nn.Module) -> frozenset[Account]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.evidence.outline import Mark, Strand, bits_of, leaves_named
+from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand, bits_of, leaves_named
 from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.blame import Blame, Explanation
 from inplace_magic.capture.learning.follower import Follower, Loss
@@ -94,26 +97,24 @@ def _numbers_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 def constant_term(follower: Follower, loss: Loss) -> Shortfall | None:
     """A term that has left its graph behind as a number, and is only scaled and added since."""
-    joined = 0
     terms: list[Strand] = list(loss.strands)
-    for strand in terms:
-        operands = len(strand.inputs) + len(strand.leaves)
-        is_sum = cuts.is_sum(strand.node)
-        if len(terms) > MAX_TERMS or not (
-            is_sum or (operands == 1 and cuts.only_scales(strand.node))
-        ):
+    for strand in itertools.islice(terms, MAX_TERMS):
+        if cuts.is_sum(strand.node):
+            joined = strand.joined
+        elif cuts.only_scales(strand.node) and len(strand.inputs) + len(strand.leaves) == 1:
+            # What joins a product is a weight, but a leaf can be the term itself.
+            joined = follower.marks.of(map(follower.parameters.get, strand.leaves)).origins
+        else:
             continue
         terms += strand.inputs
-        if is_sum:
-            joined |= strand.joined
-        else:  # what joins a product is a weight, but a leaf can be the term itself
-            joined |= follower.marks.of(map(follower.parameters.get, strand.leaves)).origins
-    if not joined:
-        return None
-    term = Loss(loss.call, loss.previous, Mark(joined), loss.strands)
-    verdict = Blame(follower, [term]).of_term()
-    verdict.loss = loss
-    return Shortfall("constant", verdict, loss.call) if verdict.culprits else None
+        if joined:
+            inner = functools.reduce(Mark.joined, (x.mark for x in strand.inputs), UNMARKED)
+            parts = [replace(loss, mark=mark) for mark in (Mark(joined), inner)]
+            verdict = Blame(follower, parts).of_term()
+            if verdict.culprits:
+                verdict.loss = loss
+                return Shortfall("constant", verdict, loss.call)
+    return None
 
 
 class LostParameters:

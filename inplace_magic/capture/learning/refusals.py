@@ -119,9 +119,9 @@ def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Ex
             1 << account.number, [Culprit("unreached" if is_missed else "early", read)]
         )
     verdict = _cuts_before(follower, follower.loss_of([leaf], read))
-    if not verdict.culprits:
-        _unflagged(follower, [leaf], verdict)
-    return verdict
+    if any(culprit.way in ("rebound", "frozen") for culprit in verdict.culprits):
+        return verdict
+    return Explanation(0, [Culprit("flagless", read)])
 
 
 def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:

@@ -226,7 +226,8 @@ class Steps:
 def _is_forgotten(account: Account) -> bool:
     """It gets gradients, which nobody uses, looks at or clears."""
     is_used = account.is_held or account.stepped or account.is_tended or account.is_written
-    return account.is_parameter and account.fed is not None and not is_used
+    lasts = account.fed is not None and account.fed.time > account.first_fed
+    return account.is_parameter and lasts and not is_used
 
 
 def _bits(accounts: list[Account]) -> int:

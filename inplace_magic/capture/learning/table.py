@@ -52,12 +52,11 @@ class Table:
                 through_numpy |= origin.parameters | origin.before.parameters
         if follower.losses:
             self._explain(cut_off)
-        backward = follower.latest_backward
-        if backward is None:
-            return
+        backwards = [loss.call for loss in follower.losses] + [follower.latest_backward]
+        latest = max((call.time for call in backwards if call), default=0)
         for account, uses in self.forwards.uses.items():
             is_followed = uses.recorded_at > follower.window.began
-            is_early = uses.recorded and uses.recorded.time < backward.time
+            is_early = uses.recorded and uses.recorded.time < latest
             if is_followed and is_early and not through_numpy >> account.number & 1:
                 self._unused.add(account.number)
 
@@ -126,7 +125,7 @@ class Table:
         if account.fed is None or not (account.is_parameter or ledger.name_of(account)):
             return False
         lasts = any(account.first_fed < x.first.time < account.fed.time for x in ledger.steppers)
-        return account.is_parameter or lasts or not ledger.steppers
+        return account.is_parameter or (lasts and not account.is_tended) or not ledger.steppers
 
     def _named(self, accounts: list[Account]) -> Iterator[tuple[Account, str]]:
         """A name can pass to another parameter. Of those that had it, the dead are left out."""
@@ -176,7 +175,8 @@ class Table:
             return "no-grad" if is_evaluated else "cut", self._place_of(culprit)
         if uses.recorded is None:
             return "not-called", None
-        if number in self._unused or not self._ledger.recent:
+        recent = self._ledger.recent
+        if number in self._unused or not recent or recent[-1].time < uses.recorded.time:
             return "unused", lines.locate(uses.recorded).place
         return "unknown", None
 
