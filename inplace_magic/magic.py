@@ -123,9 +123,8 @@ class CellCheck:
             return
         report, old_graphs = terminal.without_old_graphs(report)
         has_findings = bool(report.findings or report.warnings or report.inconclusive)
-        if old_graphs and not (has_findings or report.notes or report.accepted):
-            same = f", and {report.comparison}" if report.comparison else ""
-            terminal.write(f"autograd-check: no error{same}. {old_graphs}", sys.stdout)
+        if old_graphs and not (has_findings or report.notes or report.accepted or report.backwards):
+            terminal.write(f"autograd-check: no error. {old_graphs}", sys.stdout)
             return
         if old_graphs:
             report = replace(report, notes=(*report.notes, old_graphs))
@@ -135,12 +134,14 @@ class CellCheck:
     def _show(self, report: Report) -> None:
         if getattr(self.shell, "kernel", None) is None:
             terminal.print_report(report, sys.stdout)
-        elif report.findings or report.warnings:
-            from inplace_magic import explorer
+            return
+        from inplace_magic import explorer
 
+        if report.findings or report.warnings:
             explorer.show(report, static=self.flags.static, older_runs=self._older_runs(report))
         else:
             terminal.write(str(report), sys.stdout)
+            explorer.show_learning(report)
 
 
 @magics_class

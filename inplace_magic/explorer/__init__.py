@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inplace_magic.render.html import mime_bundle
+from inplace_magic.render.html import learning_bundle, mime_bundle
 from inplace_magic.report import Report, ReportError
 from inplace_magic.run.files import read_report
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from inplace_magic.explorer.widget import Explorer
     from inplace_magic.reporting.older_runs import OlderRuns
 
-__all__ = ["explore", "show"]
+__all__ = ["explore", "show", "show_learning"]
 
 
 def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str]) -> Explorer:
@@ -33,7 +33,7 @@ def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str
 
 
 def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None = None) -> None:
-    """Display a report in a notebook. One without findings gets a line, and no widget."""
+    """Display a report in a notebook. One without findings gets no widget."""
     from IPython.display import display
 
     from inplace_magic.explorer.widget import Explorer
@@ -54,6 +54,14 @@ def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None =
         raise
     widget.replace_earlier_runs()
     display(widget)
+
+
+def show_learning(report: Report) -> None:
+    """Under the line of a clean cell. It has no script, so it costs a notebook little."""
+    from IPython.display import display
+
+    if bundle := learning_bundle(report):
+        display(bundle, raw=True)
 
 
 def _as_report(subject: object) -> Report:

@@ -12,7 +12,8 @@ from inplace_magic.render.graph.svg import draw, width_of
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.payload import builder
 from inplace_magic.render.payload.builder import PayloadBuilder, pack
-from inplace_magic.render.payload.findings import editor_link
+from inplace_magic.render.payload.findings import Places, editor_link
+from inplace_magic.render.payload.learning import LearningView
 from inplace_magic.render.text import render_text
 from inplace_magic.report import Report
 
@@ -53,8 +54,20 @@ def static_bundle(
         text=_text(payloads, width=_STATIC_COLUMNS) + note,
         picture=picture,
         links=_links(payloads),
+        learning=payloads.learning.html(live=False),
     )
     return {"text/plain": _text(payloads) + note, "text/html": html}
+
+
+def learning_bundle(report: Report) -> dict[str, str] | None:
+    """The Learning view alone, to go under a clean line. None if there is nothing to show."""
+    learning = LearningView(report, Places(report.sources)).html(live=False)
+    if not learning:
+        return None
+    html = assets.template("static.html").render(
+        name="", text="", picture=None, links=[], learning=learning
+    )
+    return {"text/plain": "", "text/html": html}
 
 
 def render_page(report: Report) -> str:

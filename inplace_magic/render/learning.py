@@ -10,6 +10,10 @@ from inplace_magic.report import LearningRow, Report, State
 from inplace_magic.source.lookup import split_lines
 
 MOST_NAMED = 3
+_IN_PART = " (in part)"
+
+
+_GREEN, _AMBER, _SLATE = "#17642a", "#8a5300", "#54585f"  # under white type, in any theme
 
 
 class StateWords(NamedTuple):
@@ -17,21 +21,28 @@ class StateWords(NamedTuple):
 
     title: str
     meaning: str
+    colour: str = _AMBER
 
 
 # In the order of the Learning view, where what is likeliest a mistake comes first.
 WORDS: dict[State, StateWords] = {
-    "cut": StateWords("cut off", "It runs, but this line cuts its way to the loss."),
-    "not-stepped": StateWords("not stepped", "It gets a gradient here, which no step uses."),
+    "cut": StateWords("cut off", "It runs, but its way to the loss is cut."),
+    "not-stepped": StateWords("not stepped", "It gets a gradient, which no step uses."),
     "zero": StateWords("zero gradient", "Its gradient was all zero whenever the check looked."),
-    "unused": StateWords("result unused", "It runs here, but its result reaches no loss."),
+    "unused": StateWords("result unused", "It runs, but its result reaches no loss."),
     "unknown": StateWords("no gradient", "It got no gradient, and the check did not see why."),
     "not-called": StateWords("not called", "It took no part in a forward pass."),
-    "no-grad": StateWords("grad mode off", "It runs only with grad mode off."),
-    "frozen": StateWords("frozen", "It does not require grad."),
-    "learns": StateWords("learns", "A step updates it with its gradient."),
+    "no-grad": StateWords("grad mode off", "It runs only with grad mode off.", _SLATE),
+    "frozen": StateWords("frozen", "It does not require grad.", _SLATE),
+    "learns": StateWords("learns", "A step updates it with its gradient.", _GREEN),
 }
-REACHED = StateWords("gets a gradient", "A backward reaches it. No step ran in the checked code.")
+_REACHED = StateWords("gets a gradient", "A backward reaches it, and no step ran.", _GREEN)
+
+
+def words_for(row: LearningRow, report: Report) -> StateWords:
+    if row.state == "learns" and not was_updated(report):
+        return _REACHED
+    return WORDS[row.state]
 
 
 def was_updated(report: Report) -> bool:
@@ -41,10 +52,24 @@ def was_updated(report: Report) -> bool:
     return bool(report.steps) or any((row.source, row.line) not in backwards for row in learners)
 
 
-def idle_rows(report: Report) -> list[LearningRow]:
+def in_order(report: Report) -> list[LearningRow]:
     order = list(WORDS)
-    idle = (row for row in report.learning if row.state != "learns")
-    return sorted(idle, key=lambda row: order.index(row.state))
+    return sorted(report.learning, key=lambda row: order.index(row.state))
+
+
+def idle_rows(report: Report) -> list[LearningRow]:
+    return [row for row in in_order(report) if row.state != "learns"]
+
+
+def names_of(parameters: Iterable[str], report: Report) -> list[str]:
+    """Those of the rows that hold them."""
+    wanted, names = set(parameters), []
+    for row in report.learning:
+        if wanted.issuperset(row.parameters):
+            names.append(row.name)
+        elif not wanted.isdisjoint(row.parameters):
+            names.append(f"{row.name.removesuffix(_IN_PART)}{_IN_PART}")
+    return list(dict.fromkeys(names))
 
 
 def summary(report: Report) -> str:

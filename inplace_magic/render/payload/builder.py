@@ -17,9 +17,11 @@ from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.layout import LayoutError, export_dot, lay_out, layout_dot
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
-from inplace_magic.render.graph.view import Request, Scope, Viewer
+from inplace_magic.render.graph.view import Node, Request, Scope, Viewer
 from inplace_magic.render.payload.details import checksum, listed_lines, node_data, search_index
 from inplace_magic.render.payload.findings import Payload, Places, editor_link, finding_data
+from inplace_magic.render.payload.learning import LearningView
+from inplace_magic.render.text import clean_line
 from inplace_magic.report import Report, Source
 
 MOST_FINDINGS = 40
@@ -37,6 +39,7 @@ class PayloadBuilder:
         self.places = Places(report.sources)
         # Warnings come last, so that a finding has the same index here as in the report.
         self.findings = (report.findings + report.warnings)[:MOST_FINDINGS]
+        self.learning = LearningView(report, self.places)
         graph = report.graph
         self.viewer: Viewer | None = None
         if graph and graph.boxes:
@@ -59,12 +62,17 @@ class PayloadBuilder:
             "findings": [finding_data(finding, self.places) for finding in self.findings],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
+            "learning": {
+                "html": self.learning.html(live=True),
+                "open": not report.findings,  # else the picture of the fault comes first
+            },
         }
 
     def headline(self) -> str:
         """For a report without findings."""
         if not self.viewer:
-            return "No in-place fault. To draw a healthy graph, call `explore(loss)`."
+            clean = clean_line(self.report)
+            return f"{clean[0].upper()}{clean[1:]}. To draw a graph, call `explore(loss)`."
         boxes, kept = self.viewer.outline.boxes, format_bytes(self.viewer.memory.total)
         ops = counted(sum(box.kind == "op" for box in boxes), "op")
         return f"A graph of {ops}, keeping {kept} for backward.{_freed(self.viewer)}"
@@ -79,12 +87,17 @@ class PayloadBuilder:
         except LayoutError as error:
             return [_scene(x, problem=f"The graph is not drawn: {error}.") for x in requests]
         outline = self.viewer.outline
+
+        def data_of(node: Node) -> Payload:
+            rows = self.learning.rows_in(outline.boxes[slice(*node.span)])
+            return {**node_data(node, outline, self.places), "rows": rows}
+
         return [
             _scene(
                 request,
                 svg=draw(view, layout),
                 dot=export_dot(view),
-                nodes=[node_data(node, outline, self.places) for node in view.nodes],
+                nodes=[data_of(node) for node in view.nodes],
             )
             for request, view, layout in zip(requests, views, layouts, strict=True)
         ]

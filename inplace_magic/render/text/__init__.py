@@ -1,5 +1,5 @@
 """A report as text for a terminal: a diagnostic, with its snippets of code and its fixes."""
 
-from inplace_magic.render.text.diagnostic import render_text
+from inplace_magic.render.text.diagnostic import clean_line, render_text
 
-__all__ = ["render_text"]
+__all__ = ["clean_line", "render_text"]

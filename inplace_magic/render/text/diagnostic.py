@@ -84,6 +84,11 @@ def _summary(report: Report) -> str:
         errors, latent = len(report.errors), len(report.findings) - len(report.errors)
         counts = ((errors, "error"), (len(report.warnings), "warning"), (latent, "latent finding"))
         return " and ".join(counted(count, noun) for count, noun in counts if count)
+    return clean_line(report)
+
+
+def clean_line(report: Report) -> str:
+    """For a report with no error and no warning."""
     operations, backwards = counted(report.operations, "op"), report.backwards
     if report.inconclusive:
         return f"no verdict: {'; '.join(report.inconclusive)}"

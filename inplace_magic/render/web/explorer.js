@@ -5,6 +5,7 @@ import { exportButtons } from "./export.js";
 import { explanationPane, header, loopPane, notesPane, stacksPane } from "./finding.js";
 import { fixesPane } from "./fixes.js";
 import { GraphPane } from "./graph.js";
+import { learningPane } from "./learning.js";
 import { StaleNotice } from "./reruns.js";
 import { Search } from "./search.js";
 import { SourcePane } from "./source.js";
@@ -16,6 +17,7 @@ export function createExplorer(opening, backend) {
   const store = new Store(opening, backend);
   const [graph, source] = [new GraphPane(store), new SourcePane(store)];
   const stale = new StaleNotice(store);
+  const learning = learningPane(store, graph.notice);
   const notes = h("div");
   store.watch(["summary"], () => fill(notes, paragraphs("Notes", store.summary.notes)));
   const element = h(
@@ -28,7 +30,8 @@ export function createExplorer(opening, backend) {
     },
     header(store, graph.notice),
     stale.element,
-    toolbar(store, graph.notice),
+    toolbar(store, graph.notice, learning.toggle),
+    learning.element,
     h(
       "div",
       { class: "im-body" },
@@ -71,8 +74,8 @@ export function createExplorer(opening, backend) {
   return { element, dispose };
 }
 
-/** @param {Store} store @param {HTMLElement} notice */
-function toolbar(store, notice) {
+/** @param {Store} store @param {HTMLElement} notice @param {HTMLElement} learning its button */
+function toolbar(store, notice, learning) {
   /** @param {Scope} scope @param {string} text */
   const scopeButton = (scope, text) => {
     const choose = () => attempt(notice, () => store.restart({ scope }));
@@ -97,6 +100,7 @@ function toolbar(store, notice) {
     "div",
     { class: "im-row im-toolbar" },
     ...(store.summary.boxes ? tools : []),
+    learning,
     exportButtons(store, notice),
   );
 }

@@ -67,8 +67,7 @@ export class GraphPane {
   #draw() {
     const { scene, pivot } = this.store;
     const focused = this.viewport.contains(document.activeElement);
-    // The only markup from outside this script. Its template escapes every text.
-    this.viewport.innerHTML = scene.svg;
+    this.viewport.innerHTML = scene.svg; // its template escapes every text
     fill(this.notice, scene.problem);
     this.element.classList.toggle("im-blank", !scene.svg);
     this.camera.picture = this.viewport.querySelector("svg");

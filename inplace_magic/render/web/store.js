@@ -9,6 +9,8 @@ export class Store {
   place = null;
   /** The box or fold that was chosen. Null when a line was. @type {GraphNode | null} */
   node = null;
+  /** The row of the Learning view whose boxes are selected. @type {number | null} */
+  #row = null;
   /** The fold or box that led to this scene, which the camera stays on. @type {Span | null} */
   pivot = null;
   /** The scenes to go back to. @type {Scene[]} */
@@ -62,6 +64,7 @@ export class Store {
   /** @param {GraphNode} node */
   isSelected(node) {
     if (this.node) return node === this.node;
+    if (this.#row !== null) return node.rows.includes(this.#row);
     const [source, line] = this.place ?? [];
     return node.lines.some((place) => place[0] === source && place[1] === line);
   }
@@ -75,8 +78,18 @@ export class Store {
 
   /** @param {Place} place */
   selectLine(place) {
-    this.node = null;
+    this.node = this.#row = null;
     this.place = place;
+    this.#tell("selection");
+  }
+
+  /** The boxes that use a row's parameters, which can be off the path. @param {number} row */
+  async selectRow(row) {
+    const firstBox = () => this.scene.nodes.find(({ rows }) => rows.includes(row));
+    if (!firstBox()) await this.restart({ scope: "all" });
+    this.node = null;
+    this.#row = row;
+    this.place = firstBox()?.place ?? this.place;
     this.#tell("selection");
   }
 
@@ -84,6 +97,7 @@ export class Store {
   selectStep(number, place) {
     const node = this.scene.nodes.find(({ steps }) => number && steps.includes(number));
     this.node = node ?? null;
+    this.#row = null;
     this.place = place;
     this.#tell("selection");
   }
@@ -179,6 +193,7 @@ export class Store {
   }
 
   #selectFault() {
+    this.#row = null;
     const labels = this.finding?.labels ?? [];
     const label = labels.find(({ role }) => role === "write") ?? labels.at(0);
     this.node = this.scene.nodes.find(({ steps }) => steps.includes(label?.number ?? 0)) ?? null;

@@ -14,6 +14,7 @@ export interface Summary {
   findings: Finding[];
   sources: SourceName[];
   notes: string[];
+  learning: { html: string; open: boolean };
 }
 
 export interface SourceName {
@@ -127,6 +128,8 @@ export interface GraphNode {
   steps: number[];
   /** Those that mark this box. */
   findings: number[];
+  /** The rows of the Learning view whose parameters it uses. */
+  rows: number[];
   facts: [name: string, value: string][];
   saved: { name: string; about: string; state: string }[];
 }
