@@ -353,6 +353,7 @@ class Cut:
     # Something else in the run relies on it: its value is a target, is written to, goes to NumPy,
     # to another backward or to the next iteration, or it shields parameters that do learn.
     relied_on: bool = False
+    rival: TorchCall | None = None  # another backward, which goes through the graph behind it
 
 
 @dataclass(frozen=True, slots=True)

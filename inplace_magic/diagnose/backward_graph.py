@@ -126,8 +126,13 @@ class BackwardGraph:
         return frozenset(fed)
 
     def starved_without(self, part: Ops) -> Parameters:
-        """The trained parameters that no backward would reach, if this one left that part out."""
+        """The trained parameters that no backward would reach, if this one left that part out.
+
+        If this one would then train nothing, it is all of its own: no loss is meant for nothing.
+        """
         still_reached = self.parameters_behind(self.roots, without=part)
+        if still_reached.isdisjoint(self.trained):
+            return self.reached & self.trained
         return (self.reached & self.trained) - still_reached - self.fed_by_others()
 
     def describe(self, parameters: Parameters) -> str:

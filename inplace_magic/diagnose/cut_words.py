@@ -165,6 +165,10 @@ _WORDS: dict[Way, CutWords] = {
 _REPLACED_IN_FORWARD = (
     "In `forward`, keep the computed weight in a local variable, and leave the parameter in place."
 )
+_BESIDE_A_RIVAL = (
+    "Here another backward needs the same graph. So move the cut to that loss, if it should not "
+    "train these parameters, or else give each loss a forward pass of its own."
+)
 
 
 def what_it_does(cut: Cut) -> str:
@@ -174,6 +178,8 @@ def what_it_does(cut: Cut) -> str:
 def advice_for(cut: Cut) -> str:
     if cut.way == "replaced" and cut.call is not None and cut.call.modules:
         return _REPLACED_IN_FORWARD
+    if cut.rival is not None:
+        return f"{_WORDS[cut.way].advice} {_BESIDE_A_RIVAL}"
     return _WORDS[cut.way].advice
 
 

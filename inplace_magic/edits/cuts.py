@@ -53,7 +53,9 @@ def edit_for(fault: NoGradient) -> Choice:
         raise Declined("no one line is known to be the only cut")
     (cut,) = fault.cuts
     if cut.way not in _EDITS:
-        raise Declined("no edit of this line would pass the gradient on and keep the values")
+        raise Declined("the repair depends on what you meant this line to do")
+    if cut.rival:
+        raise Declined("without the cut, two backwards would go through one graph")
     if cut.relied_on and cut.way != "checkpoint":
         raise Declined("something else in the run relies on the cut, or may do so")
     call = known(cut.call)

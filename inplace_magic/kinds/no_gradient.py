@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, assert_never
@@ -21,7 +20,6 @@ from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Cause
-from inplace_magic.source import syntax
 from inplace_magic.trace import Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Trace, Way
 
 _REASONS: dict[Symptom, str] = {
@@ -117,7 +115,8 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
                 return f"the `.grad` of {self._owner_of_grad()} is `None`"
             case "idle":
                 steps = counted(fault.steps, "step")
-                return f"an optimizer had no new gradient in {steps}, so it trains nothing"
+                optimizer = f"the optimizer of {who}" if who else "an optimizer"
+                return f"{optimizer} had no new gradient in {steps}, so it trains nothing"
             case "constant":
                 return f"a term of the loss gives {who or 'the parameters'} no gradient"
             case "orphan":
@@ -210,8 +209,8 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             if later.way != "forced":
                 events.append(Event("also", later.call, f"then {what_it_does(later)}"))
         for cut in fault.cuts:
-            if cut.way == "dropped" and cut.call is not None:
-                events += _overwriting(cut.call)
+            if cut.rival is not None:
+                events.append(Event("also", cut.rival, "this backward goes through the same graph"))
         for each in fault.suspects:
             events.append(Event("suspect", each.call, f"{what_it_does(each)}, perhaps on purpose"))
         blamed = {str(call.place) for call in self.culprits}
@@ -280,26 +279,6 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
     def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
         edit = self.attempt(cuts.edit_for, self.fault)
         return [edit] if edit else []
-
-
-def _overwriting(call: TorchCall) -> list[Event]:
-    """The statement further down its block that binds a dropped result's variable again."""
-    place = call.place
-    statement = place.statement if place else None
-    if place is None or place.document is None or not isinstance(statement, ast.Assign):
-        return []
-    name = ast.unparse(statement.targets[0])
-    block = getattr(place.document.parents[statement], "body", [])
-    if statement.value is not place.node or statement not in block:
-        return []
-    for later in block[block.index(statement) + 1 :]:
-        if place.document.index.uses(later, name):
-            break
-        if syntax.binds(later, name) and syntax.is_simple(later):
-            stack = (dataclasses.replace(place, line=later.lineno, node=later),)
-            moved = dataclasses.replace(call, stack=stack, box=None, iterations=(), parts=())
-            return [Event("also", moved, f"`{name}` gets another value before anything reads it")]
-    return []
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from inplace_magic.quantities import counted, listed
+from inplace_magic.quantities import counted, in_backticks, listed
 from inplace_magic.report import LearningRow, Report, State
 from inplace_magic.source.lookup import split_lines
 
@@ -62,14 +63,21 @@ def idle_rows(report: Report) -> list[LearningRow]:
 
 
 def names_of(parameters: Iterable[str], report: Report) -> list[str]:
-    """Those of the rows that hold them."""
-    wanted, names = set(parameters), []
+    """Those of the rows that hold them, or of a model that has several such rows and no other."""
+    wanted = set(parameters)
+    by_model: dict[str, list[LearningRow]] = defaultdict(list)
     for row in report.learning:
-        if wanted.issuperset(row.parameters):
-            names.append(row.name)
-        elif not wanted.isdisjoint(row.parameters):
-            names.append(f"{row.name.removesuffix(_IN_PART)}{_IN_PART}")
-    return list(dict.fromkeys(names))
+        by_model[row.name.partition(".")[0].removesuffix(_IN_PART)].append(row)
+    names = []
+    for model, rows in by_model.items():
+        whole = [row for row in rows if wanted.issuperset(row.parameters)]
+        if any(not wanted.isdisjoint(row.parameters) for row in rows if row not in whole):
+            names.append(f"{model}{_IN_PART}")
+        elif len(whole) == len(rows) > 1:
+            names.append(model)
+        else:
+            names += (row.name for row in whole)
+    return names
 
 
 def summary(report: Report) -> str:
@@ -101,15 +109,29 @@ def code_at(report: Report, source: str | None, line: int | None) -> str:
     return "".join(split_lines(report.sources[source].text)[line - 1 : line]).strip()
 
 
-def who_does_not(report: Report) -> str:
-    """A clause for a verdict. Empty if every parameter learns."""
+def with_caveats(verdict: str, report: Report) -> str:
+    """A run can be free of errors, and still not learn."""
     rows = idle_rows(report)
     named = [f"`{row.name}` ({WORDS[row.state].title})" for row in rows[:MOST_NAMED]]
     if len(rows) > MOST_NAMED:
         named.append(counted(_count(rows[MOST_NAMED:]), "more tensor"))
-    if not named:
-        return ""
-    return f"{listed(named)} {'does' if len(named) == 1 else 'do'} not learn"
+    if named:
+        verdict += f". In that run {listed(named)} {'does' if len(named) == 1 else 'do'} not learn"
+    if report.warnings:
+        verdict += f". That run has a warning: {report.warnings[0].message}"
+    return verdict
+
+
+def losses_of_steps(report: Report) -> str:
+    """Which backwards feed each step, as a clause. Empty if no step has had a gradient."""
+    clauses = []
+    for step in report.flows.steps:
+        backwards = (report.flows.backwards[index] for index in step.backwards)
+        codes = dict.fromkeys(code_at(report, line.source, line.line) for line in backwards)
+        names = names_of(step.parameters, report)
+        if codes and names:
+            clauses.append(f"the step of {in_backticks(names)} uses {in_backticks(codes)}")
+    return "; ".join(dict.fromkeys(clauses))
 
 
 def _count(rows: Iterable[LearningRow]) -> int:

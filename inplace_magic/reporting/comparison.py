@@ -1,4 +1,4 @@
-"""Judges the user's own fix: compares a run's flows with those of the run that failed."""
+"""Judges the user's own fix: compares who learns in a run with the run that failed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import NamedTuple
 from inplace_magic.diagnose import wording
 from inplace_magic.kinds.no_gradient import LostGradient
 from inplace_magic.quantities import in_backticks
-from inplace_magic.report import BackwardLine, Finding, Report, Source
+from inplace_magic.render import learning
+from inplace_magic.report import Finding, Report, Source
 from inplace_magic.source.lookup import split_lines
 
 SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
@@ -25,23 +26,23 @@ MAX_CELLS = 20
 class Baseline:
     """What is kept of a report to compare a later run with."""
 
-    backwards: tuple[tuple[str, frozenset[str]], ...]  # each line's code, and what it reached
+    parameters: frozenset[str]  # that any backward reached
+    backwards: tuple[tuple[str, frozenset[str]], ...]  # each line's code, and what it was to train
     texts: tuple[str, ...]  # of the user's own cells and files
 
     @classmethod
     def of(cls, report: Report) -> Baseline | None:
         """None if no backward reached a parameter that has a name."""
-        backwards = tuple((_code(report, x), _named(x)) for x in report.flows.backwards)
-        baseline = cls(backwards, _own_texts(report.sources.values()))
-        return baseline if baseline.parameters else None
-
-    @property
-    def parameters(self) -> frozenset[str]:
-        return frozenset().union(*(reached for _, reached in self.backwards))
+        reached = _reached(report)
+        backwards = tuple(
+            (learning.code_at(report, line.source, line.line), _trained_by(report, index))
+            for index, line in enumerate(report.flows.backwards)
+        )
+        return cls(reached, backwards, _own_texts(report.sources.values())) if reached else None
 
     def is_of_the_model(self, report: Report) -> bool:
         """Whether any of its parameters has a part in this run."""
-        if any(self.parameters & _named(backward) for backward in report.flows.backwards):
+        if self.parameters & _reached(report):
             return True
         found = report.warnings + report.accepted
         return any(label.role == "cut" for finding in found for label in finding.labels)
@@ -60,12 +61,17 @@ def is_an_edit_of(one: str, other: str) -> bool:
 
 def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> Report:
     """For a run that came to its end. Capture has made a warning of each lost parameter."""
-    reached = frozenset().union(*map(_named, report.flows.backwards))
-    notes = list(_changed_losses(report, baseline, reached))
+    reached = _reached(report)
+    learners = {name for row in report.learning if row.state == "learns" for name in row.parameters}
+    notes = list(_changed_losses(report, baseline, learners))
+    idle = baseline.parameters - learners - set(not_found)
+    if idle and not report.warnings:
+        who = _by_module(idle, baseline.parameters)
+        notes.append(f"The run that failed reached {who}, and nothing trains that in this run.")
     if unknown := set(not_found) - reached:
         who = _by_module(unknown, baseline.parameters)
         notes.append(f"The run that failed reached {who}, which this run has under no such name.")
-    if notes or report.warnings or not baseline.parameters <= reached:
+    if notes or report.warnings or not baseline.parameters <= learners:
         warnings = tuple(_with_the_edit(warning, report, baseline) for warning in report.warnings)
         return replace(report, warnings=warnings, notes=(*report.notes, *notes))
     if reached == baseline.parameters:
@@ -83,17 +89,19 @@ def not_compared(report: Report) -> Report:
     return replace(report, warnings=warnings, accepted=accepted, graph=graph)
 
 
-def _changed_losses(report: Report, baseline: Baseline, reached: frozenset[str]) -> Iterator[str]:
+def _changed_losses(report: Report, baseline: Baseline, learners: set[str]) -> Iterator[str]:
     """A backward is known again by its code, or else by its place among the backwards."""
     now = report.flows.backwards
     for position, (code, before) in enumerate(baseline.backwards):
-        same = [each for each in now if _code(report, each) == code]
+        same = [
+            at for at, x in enumerate(now) if learning.code_at(report, x.source, x.line) == code
+        ]
         if len(same) != 1 and len(now) == len(baseline.backwards):
-            same = [now[position]]
-        if len(same) == 1 and (gone := (before & reached) - _named(same[0])):
-            where = f"{report.sources[same[0].source].label}, line {same[0].line}"
+            same = [position]
+        if len(same) == 1 and (gone := (before & learners) - _named(now[same[0]].parameters)):
+            where = learning.where(report, now[same[0]].source, now[same[0]].line)
             who = _by_module(gone, baseline.parameters)
-            yield f"The backward at {where} no longer reaches {who}. Another backward still does."
+            yield f"The backward at {where} no longer reaches {who}, which another loss trains."
 
 
 def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Finding:
@@ -120,13 +128,19 @@ def _by_module(some: Collection[str], every: Collection[str]) -> str:
     return wording.in_words(wording.modules_of(some, set(every) - set(some)))
 
 
-def _named(backward: BackwardLine) -> frozenset[str]:
-    return frozenset(each for each in backward.parameters if not each.startswith(_UNNAMED))
+def _named(parameters: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for name in parameters if not name.startswith(_UNNAMED))
 
 
-def _code(report: Report, backward: BackwardLine) -> str:
-    lines = split_lines(report.sources[backward.source].text)
-    return "".join(lines[backward.line - 1 : backward.line]).strip()
+def _reached(report: Report) -> frozenset[str]:
+    return _named(name for backward in report.flows.backwards for name in backward.parameters)
+
+
+def _trained_by(report: Report, index: int) -> frozenset[str]:
+    """A backward that has fed a step was for that step's parameters, whatever else it reached."""
+    reached = _named(report.flows.backwards[index].parameters)
+    steps = [step for step in report.flows.steps if index in step.backwards]
+    return reached & {name for step in steps for name in step.parameters} if steps else reached
 
 
 def _own_texts(sources: Iterable[Source]) -> tuple[str, ...]:
@@ -148,7 +162,7 @@ class _Failure(NamedTuple):
 
 
 class FailedCells:
-    """A cell is known again by the notebook's id. Where there is none, by most of its lines."""
+    """A cell is known again by the notebook's id, or else by its lines: people fix a copy."""
 
     def __init__(self) -> None:
         self._failures: deque[_Failure] = deque(maxlen=MAX_CELLS)
@@ -167,10 +181,14 @@ class FailedCells:
             self._failures.append(_Failure(cell_id, typed, baseline))
 
     def _find(self, cell_id: str | None, typed: str) -> _Failure | None:
+        for failure in self._failures:
+            if cell_id and cell_id == failure.cell_id:
+                return failure
         for failure in reversed(self._failures):
-            if cell_id and failure.cell_id:
-                if cell_id == failure.cell_id:
-                    return failure
-            elif is_an_edit_of(failure.typed, typed):
+            is_another_cell = cell_id and failure.cell_id
+            gone = _telling_lines(failure.typed) - _telling_lines(typed)
+            if is_another_cell and len(gone) > MOST_QUOTED:
+                continue
+            if is_an_edit_of(failure.typed, typed):
                 return failure
         return None

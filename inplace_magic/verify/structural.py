@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from inplace_magic.diagnose.frames import shown_place
 from inplace_magic.diagnose.wording import by_module
 from inplace_magic.quantities import counted
+from inplace_magic.render import learning
 from inplace_magic.report import Finding, Report
 from inplace_magic.source.lookup import Place
 from inplace_magic.trace import (
@@ -68,7 +69,7 @@ class FlowJudge:
         if before is None or needed is None or needed.time not in before.snapshots:
             raise Unverifiable("the state of the loop at this fault was not recorded")
         result = self.rerunner.checked(edits)
-        assert result.trace is not None
+        assert result.trace is not None and result.report is not None
         origins = Counterparts(edits, _trees(before))
         stopped = bool(self.reference.failure or self.reference.effect)
         snapshot = before.snapshots[needed.time]
@@ -89,7 +90,10 @@ class FlowJudge:
         if result.stopped:
             clean += f" for {counted(result.backwards, 'backward')}"
         against = (_PARTIAL if stopped else _WHOLE).format(subject)
-        return Verdict("verified", f"{clean}, {_KEPT}, {against}")
+        reason = f"{clean}, {_KEPT}, {against}"
+        if losses := learning.losses_of_steps(result.report):
+            reason += f". Now {losses}"
+        return Verdict("verified", learning.with_caveats(reason, result.report))
 
     def _fault_in(self, result: RunResult, edits: Edits, origins: Counterparts) -> str | None:
         """What the edit left or broke. A run stops at one fault, so it may show a further one."""

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from inplace_magic.quantities import counted, first
+from inplace_magic.render import learning
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.verify import structural
@@ -179,9 +180,11 @@ class FixJudge:
                 raise Unverifiable.at_effect(true.effect)
             return self._without_reference(why, edits, blame)
         verdict, result = self._by_values(edits, blame)
-        if verdict.answer == "verified":
-            require_same_side_values(result, edits, self._rerunner)
-        return verdict
+        if verdict.answer != "verified":
+            return verdict
+        require_same_side_values(result, edits, self._rerunner)
+        assert true.report is not None  # whose gradients the edited run has matched
+        return replace(verdict, reason=learning.with_caveats(verdict.reason, true.report))
 
     def _blame(self, finding: Finding) -> BlamedLines:
         """Raises `Unverifiable` unless the reference run has met this fault."""
@@ -259,6 +262,8 @@ class FixJudge:
             seen = f"runs clean for {counted(result.backwards, 'backward')}"
         else:
             seen = "runs clean"
+        if not (errors or failure):
+            seen = learning.with_caveats(seen, result.report)
         return Verdict("not-run", f"{why}. With this edit the {subject} {seen}")
 
 

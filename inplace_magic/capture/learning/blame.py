@@ -54,6 +54,7 @@ class Culprit:
     strands: Sequence[Strand] = ()  # what lies behind it
     later: list[Culprit] = field(default_factory=list)
     relied_on: bool = False
+    rival: Call | None = None  # another backward, which goes through the graph behind it
     loss: Loss | None = None  # on the way to which it lies
     module: int | None = None  # it is the call of this one of the site's modules, and not the op
 
@@ -236,7 +237,18 @@ class Blame:
                 later.setdefault(_line_of(each), each)
         culprit.later = [Culprit(way_of(each), each.call, each) for each in later.values()]
         culprit.relied_on = self._is_relied_on(culprit, route, wanted)
+        culprit.rival = self._rival(culprit, route)
         return culprit
+
+    def _rival(self, culprit: Culprit, route: Route) -> Call | None:
+        """Without the cut, two backwards would need one graph, and the first would free it."""
+        roots = [strand for cut in self._same_line(culprit, route) for strand in cut.strands]
+        behind = set(nearest_first(roots))
+        for loss in self._follower.losses:
+            is_another = loss.accumulates and loss.call is not route.loss.call
+            if is_another and not behind.isdisjoint(nearest_first(loss.strands)):
+                return loss.call
+        return None
 
     def _same_line(self, culprit: Culprit, route: Route) -> list[Origin]:
         return [cut for cut in route.cuts if _line_of(cut) == culprit.key]

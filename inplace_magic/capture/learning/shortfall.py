@@ -124,7 +124,8 @@ def locate(culprit: Culprit, names: Names | None) -> Cut:
         shown = at_switch(call, origin.switch)
     elif culprit.way == "inference":
         shown = at_inference_mode(call) or call
-    return Cut(culprit.way, shown, origin.given, origin.items, later, culprit.relied_on)
+    rival = lines.locate(culprit.rival, names) if culprit.rival else None
+    return Cut(culprit.way, shown, origin.given, origin.items, later, culprit.relied_on, rival)
 
 
 def at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:

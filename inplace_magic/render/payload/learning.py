@@ -62,7 +62,9 @@ class LearningView:
         return assets.template("learning.html").render(
             live=live,
             summary=learning.summary(report),
-            has_error=any(error.traits.raises for error in report.errors),
+            has_error=any(
+                error.traits.raises and not error.true_gradient for error in report.errors
+            ),
             rows=rows,
             steps=steps,
             unfed=[line for index, line in enumerate(backwards) if index not in fed],

@@ -13,7 +13,7 @@ from pathlib import Path
 from inplace_magic.errors import BadFile, Unpatchable
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
-from inplace_magic.render import diff
+from inplace_magic.render import diff, learning
 from inplace_magic.report import Fix, Report
 from inplace_magic.run import terminal, termination
 from inplace_magic.run.patch import Overlay, edits_for_patch, print_changes, say_why_no_patch
@@ -153,6 +153,8 @@ class Rounds:
             return self._overlay
         together = self._together(last)
         ending = _ending(last, self._last_error)
+        if last.report and not (last.report.errors or last.failure):
+            ending = learning.with_caveats(ending, last.report)
         terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
         return self._overlay
 
