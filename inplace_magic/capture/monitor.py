@@ -26,7 +26,7 @@ from inplace_magic.capture.detectors.shared_gradients import SharedGradients
 from inplace_magic.capture.detectors.stale_version import StaleVersion
 from inplace_magic.capture.detectors.unused_spoiled import UnusedSpoiled
 from inplace_magic.capture.detectors.wrong_step import WrongSteps
-from inplace_magic.capture.evidence.names import Namespace, own_namespaces, without_self
+from inplace_magic.capture.evidence.names import Namespace, own_namespaces, with_lasting_names
 from inplace_magic.capture.fault_log import FaultLog, OpenChecks
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.ledger import Ledger
@@ -154,7 +154,7 @@ class Monitor:
 
     def _namespaces(self) -> list[Namespace]:
         checked = [log.namespace for log in self.checks.logs]
-        return without_self(checked + own_namespaces(self.calls.boundary))
+        return with_lasting_names(checked + own_namespaces(self.calls.boundary))
 
     def _set_detectors(self, wanted: list[type[Detector]]) -> None:
         running = {type(detector): detector for detector in self.detectors}

@@ -14,7 +14,7 @@ from inplace_magic.trace import ParameterState, Trace
 MOST_PATHS = 3  # in a row's name
 MOST_RANGES = 3
 
-_LAST_ITEMS = re.compile(r"(\[\d+\])+$")
+_ITEM = re.compile(r"\[\d+\].*")
 _INDEX = re.compile(r"(?<=[.\[])\d+(?=$|[.\]])")
 
 
@@ -43,7 +43,7 @@ def rows_of(trace: Trace) -> tuple[LearningRow, ...]:
 
 def _model_of(parameter: ParameterState) -> str:
     """The modules in a list count as one."""
-    return _LAST_ITEMS.sub("", parameter.model) or wording.paths_of(parameter.name)[0]
+    return _ITEM.sub("", parameter.model) or wording.paths_of(parameter.name)[0]
 
 
 def name_for(names: Collection[str], others: Sequence[str]) -> str:

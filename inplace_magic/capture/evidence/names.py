@@ -81,14 +81,25 @@ def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     return found
 
 
-def without_self(namespaces: Sequence[Namespace]) -> list[Namespace]:
-    """`self` says nothing outside its method. It comes last, under the name of its class."""
+def with_lasting_names(namespaces: Sequence[Namespace]) -> list[Namespace]:
+    """For names that are read after the run, when a loop's variable has moved on.
+
+    An item of an earlier list is left to that list. `self` comes last, under its class's name.
+    """
     found, owners = [], []
+    items: set[int] = set()
     for namespace in namespaces:
-        if "self" in namespace:
-            owners.append({type(namespace["self"]).__name__.lstrip("_"): namespace["self"]})
-            namespace = {name: value for name, value in namespace.items() if name != "self"}
-        found.append(namespace)
+        lasting = {}
+        for name, value in list(namespace.items()):
+            if id(value) in items and not is_tensor(value):
+                continue
+            if name == "self":
+                owners.append({type(value).__name__.lstrip("_"): value})
+            else:
+                lasting[name] = value
+            if type(value) in (list, tuple) and _is_public(name) and name not in SHELL_NAMES:
+                items.update(map(id, value[:MAX_ITEMS]))
+        found.append(lasting)
     return [*found, *owners]
 
 

@@ -14,7 +14,9 @@ from inplace_magic.capture.evidence.outline import ParameterIndex, parameters_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.tensors import version_or_none
 
-EVERY_LOOK = 8  # gradients that are searched for a value. After that, the 16th, the 32nd and so on
+LOOKS_PER_DOUBLING = (
+    4  # at gradients that have been all zero: the 8th, 10th, 12th, 14th, 16th, 20th
+)
 
 Stamp = tuple[int, int | None] | None  # the id and the version of a `.grad`
 
@@ -106,7 +108,8 @@ class Account:
     def weigh(self, gradient: Tensor, *, may_wait: bool) -> None:
         """Look for a value that is not zero, in a gradient that a step has used."""
         self.looks += 1
-        if self.is_nonzero or (self.looks > EVERY_LOOK and self.looks.bit_count() > 1):
+        stride = (1 << self.looks.bit_length() - 1) // LOOKS_PER_DOUBLING
+        if self.is_nonzero or (stride and self.looks % stride):
             return
         if may_wait or values.is_free_to_read(gradient) or not values.is_readable(gradient):
             self.is_nonzero = not values.is_all_zero(gradient)

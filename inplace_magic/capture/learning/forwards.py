@@ -21,8 +21,10 @@ from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument
 
 MAX_MODELS = 1000  # a program can make a layer in every forward
+LOOSE_CALLS = 8  # outside any module, until which a module may yet use what is only being logged
 _NO_FORWARD = {"detach", "detach_", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
-_ON_LISTS = ("_foreach", "_fused")  # with which weights are updated
+# These update lists of weights, or read no value.
+_OTHER_PREFIXES = ("_foreach", "_fused", "_has_", "is_", "new_")
 
 
 class Stray(NamedTuple):
@@ -37,6 +39,7 @@ class Stray(NamedTuple):
 class Uses:
     """The first call of each sort that was given one parameter."""
 
+    calls: int = 0  # that were heard
     recorded: Call | None = None
     recorded_at: int = 0  # the time of the latest that was heard
     unrecorded: Call | None = None  # with grad mode off
@@ -97,7 +100,9 @@ class Forwards:
     @guarded
     def _note(self, op: Op, args: Args, kwargs: Kwargs, leaf: Tensor) -> None:
         follower = self._follower
-        if op.role != "compute" or op.name in _NO_FORWARD or op.name.startswith(_ON_LISTS):
+        if op.role != "compute" or op.name in _NO_FORWARD:
+            return
+        if op.name.startswith(_OTHER_PREFIXES) or op.name.endswith("_like"):
             return
         if op.targets is first_argument and leaf is first_argument(args, kwargs):
             return
@@ -112,11 +117,12 @@ class Forwards:
         if not (modules or (is_recorded and leaf.requires_grad)):
             return  # as when weights are copied, averaged or logged
         account = self._ledger.account_of(leaf)
-        if modules or account in self.uses:  # a module may yet use what is only logged here
-            self._heard[id(leaf)] = is_grad_enabled()
         account.met_at = call.time
         account.describe(leaf)
         uses = self.uses.setdefault(account, Uses())
+        uses.calls += 1
+        if modules or uses.calls > LOOSE_CALLS:
+            self._heard[id(leaf)] = is_grad_enabled()
         if not leaf.requires_grad:
             uses.frozen = True
             if uses.recorded is None:
