@@ -15,13 +15,21 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 DIAGNOSIS = re.compile(r"^(error|warning|latent)\[[a-z-]+\]|^autograd-check:", re.MULTILINE)
 
 
+class ClientWithCellIds(nbclient.NotebookClient):
+    """Tells the kernel each cell's id, as JupyterLab does."""
+
+    async def async_execute_cell(self, cell, *args, **kwargs):
+        self.kc.session.metadata["cellId"] = cell.id
+        return await super().async_execute_cell(cell, *args, **kwargs)
+
+
 def execute(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as sockets:
         local = {}
         if os.name == "posix":
             local = {"transport": "ipc", "ip": f"{sockets}/kernel"}
-        nbclient.NotebookClient(
+        ClientWithCellIds(
             notebook,
             config=Config(KernelManager=local),  # over TCP, the kernel starts with a warning
             timeout=300,

@@ -94,7 +94,8 @@ def summary(report: Report) -> str:
     if total == 1:
         return f"the one parameter tensor {one}{ending}"
     if count == total:
-        return f"all {total:,} parameter tensors {many}{ending}"
+        every = "both" if total == 2 else f"all {total:,}"
+        return f"{every} parameter tensors {many}{ending}"
     share = _share(sum(row.size for row in learners), sum(row.size for row in report.learning))
     return f"{count:,} of {total:,} parameter tensors {one if count == 1 else many}{share}{ending}"
 

@@ -45,32 +45,41 @@ def test_weights_that_are_saved_with_their_flat_buffer_give_one_finding(keep_goi
     assert [finding.kind for finding in report.findings] == ["saved-mutated"]
 
 
-def waits_of(program):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        program()
-    return sorted(each.name for each in profile.events() if each.name in WAITING_FOR_THE_DEVICE)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_check_reads_no_value_in_a_healthy_step(set_to_none, monkeypatch):
+def test_a_check_reads_no_value_from_the_tenth_step_on(set_to_none, monkeypatch):
     monkeypatch.setattr(values, "is_free_to_read", lambda tensor: False)
 
     def program():
         model = nn.Sequential(
             nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True), nn.Linear(3, 3)
         )
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-        for _ in range(5):
-            optimizer.zero_grad(set_to_none=set_to_none)
-            with torch.autocast("cpu"):
-                out = model(torch.randn(4, 3))
-                out += 1
-            out.float().square().mean().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
+        idle, dead, late = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+        held = [weight for net in (model, idle, dead, late) for weight in net.parameters()]
+        optimizer = torch.optim.SGD(held, lr=0.1, momentum=0.9)
 
-    assert waits_of(lambda: checked(program)) == waits_of(program)
+        def train(steps):
+            for step in steps:
+                optimizer.zero_grad(set_to_none=set_to_none)
+                with torch.autocast("cpu"):
+                    out = model(torch.randn(4, 3))
+                    out += 0 * dead(out.clone()) + (step > 12) * late(out.clone())
+                out.float().square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for steps in (range(9), range(9, 20)):
+                with torch.profiler.record_function(f"from {steps.start}"):
+                    train(steps)
+        (later,) = (event.time_range for event in profile.events() if event.name == "from 9")
+        events = (x for x in profile.events() if later.start < x.time_range.start < later.end)
+        return sorted(event.name for event in events if event.name in WAITING_FOR_THE_DEVICE)
+
+    waits, report = checked(program)
+    assert waits == program()
+    states = {row.name: row.state for row in report.learning}
+    assert states == {"model": "learns", "late": "learns", "dead": "zero", "idle": "not-called"}
 
 
 def test_a_gradient_is_seen_to_be_zeroed_where_it_cannot_be_read(monkeypatch):

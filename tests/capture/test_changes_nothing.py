@@ -290,6 +290,7 @@ def checkpoints():
     net, x = small_net(), torch.randn(5, 4, requires_grad=True)
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
     for reentrant in (True, False, True):
+        optimizer.zero_grad()
         loss = sum(checkpoint(net, x, use_reentrant=reentrant).sum() for _ in range(2))
         loss.backward()
         optimizer.step()

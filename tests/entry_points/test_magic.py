@@ -32,7 +32,7 @@ def test_a_failing_cell_fails_and_is_diagnosed(run_cell, capsys):
 @pytest.mark.parametrize("body", [REPAIRED, "", "\n\n", "total = 1 + 1", "# only a comment"])
 def test_a_clean_cell_gets_one_line_and_with_q_none(run_cell, capsys, body):
     assert run_cell(MAGIC + body).success
-    (line,) = capsys.readouterr().out.splitlines()
+    (line,) = capsys.readouterr().out.replace("\n  ", " ").splitlines()
     verdict = "no in-place fault" if body == REPAIRED else "nothing was tested"
     assert line.startswith(f"autograd-check: {verdict}")
     assert run_cell("%%autograd_check -q\n" + body).success

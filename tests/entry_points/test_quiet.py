@@ -29,11 +29,17 @@ LATENT = "probs = torch.ones(3, requires_grad=True).softmax(0)\nprobs *= 100\n"
 
 
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
-def test_an_old_graph_gets_one_line_in_a_checked_cell(run_cell, capsys, update):
+def test_an_old_graph_gets_one_sentence_in_a_checked_cell(run_cell, capsys, update):
     run_cell("%%autograd_check -q\n" + MODEL)
     run_cell(MAGIC + update).raise_error()
-    (line,) = capsys.readouterr().out.splitlines()
-    assert line.startswith("autograd-check: no error. An older graph is out of date since In[2]")
+    shown = " ".join(capsys.readouterr().out.split())
+    clean = "no error."
+    if "backward" in update:
+        clean = (
+            "no in-place fault in 27 ops and 3 backward calls; all 6 parameter tensors learn note:"
+        )
+    assert shown.startswith(f"autograd-check: {clean} An older graph is out of date since In[2]")
+    assert shown.endswith("only if you call backward on it.")
     assert inplace_magic.last_report().findings
 
 

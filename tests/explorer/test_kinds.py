@@ -14,6 +14,7 @@ LEADS_AND_CHIPS = {
     "freed-graph": ("Graph already freed", "graph freed"),
     "silent": ("Silently wrong gradient", "gate changed unnoticed"),
     "no-gradient": ("Missing gradient", "gate gets no gradient"),
+    "wrong-step": ("Wrong step", "gate is stepped wrongly"),
 }
 
 

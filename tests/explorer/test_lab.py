@@ -65,11 +65,20 @@ def test_the_diagnosis_is_on_the_first_screen_and_the_whole_traceback_can_be_had
     expect(lab.cells.last).to_contain_text("gate.sum().backward()")
 
 
+FINE_TUNING = """\
+body, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+body.requires_grad_(False)
+optimizer = torch.optim.SGD(head.parameters(), lr=0.1)
+head(body(torch.ones(4))).backward()
+optimizer.step()"""
+
+
 def test_healthy_cells_are_quiet_and_keep_their_findings_in_the_report(lab):
     model = "model, x = torch.nn.Linear(4, 1), torch.ones(4, requires_grad=True)\nout = model(x)"
     training = """\
 optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
 for _ in range(3):
+    optimizer.zero_grad()
     model(x).backward()
     optimizer.step()
     losses.append(model(x))"""
@@ -80,7 +89,21 @@ for _ in range(3):
     outputs = lab.cells.locator(".jp-OutputArea-output")
     expect(outputs).to_have_text(["{'latent'}"])
     lab.run(f"%%autograd_check -q\n{model}", f"%%autograd_check\n{training}")
-    expect(outputs).to_have_text([re.compile(r"^.*An older graph is out of date.*\s*$")])
+    expect(outputs).to_contain_text(["An older graph is out of date", "Learning"])
+
+
+def test_a_clean_cell_opens_its_learning_view_without_a_widget(lab):
+    lab.run(f"%%autograd_check\n{FINE_TUNING}")
+    cell = lab.cells.last
+    frozen = cell.locator('[data-state="frozen"]')
+    expect(frozen).to_be_hidden()
+    cell.get_by_text("Learning: which modules learn").click()
+    expect(frozen).to_be_visible()
+    expect(frozen).to_contain_text("body.requires_grad_(False)")
+    expect(cell.get_by_role("row").last).to_have_text(
+        re.compile(r"optimizer\.step\(\).*head.*backward\(\)", re.DOTALL)
+    )
+    expect(cell.locator(".im-explorer")).to_have_count(0)
 
 
 def test_boxes_and_lines_select_each_other(lab):

@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from inplace_magic.render.graph import layout
 from inplace_magic.render.html import render_page
 from inplace_magic.render.payload import builder
 from inplace_magic.report import Report, Source
+from tests.capture.helpers import checked, compiled
 from tests.explorer.browser import Tab
 from tests.explorer.checks import SELECTED_LINE, action, box, exported, faint_text, in_view, line
 from tests.explorer.samples import long_loop, two_faults
@@ -143,8 +146,44 @@ def test_without_a_layout_the_diagnosis_is_there_with_the_reason(open_page, monk
 
 
 def test_a_clean_report_says_so(open_page):
-    expect(open_page(Report())).to_contain_text("No in-place fault")
+    expect(open_page(Report(backwards=1))).to_contain_text("No in-place fault")
+    expect(open_page(Report())).to_contain_text("Nothing was tested")
 
 
 def test_without_scripts_the_text_is_there(open_page):
     assert "h += skip" in open_page(two_faults(), java_script_enabled=False).inner_text()
+
+
+def learning_report(hidden):
+    program = [
+        "body, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)",
+        "optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)",
+        "for step in range(4):",
+        "    optimizer.zero_grad()",
+        f"    hidden = {hidden}",
+        "    head(hidden).backward()",
+        f"    optimizer.step()  # {MARKUP}",
+    ]
+    return checked(lambda: exec(compiled(program), {"torch": torch}))[1]
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_learning_view_links_each_module_to_its_line_and_its_boxes(open_page, theme):
+    root = open_page(learning_report("body(torch.ones(4)).detach()"), color_scheme=theme)
+    view = root.get_by_role("region", name="Learning")
+    expect(view).to_contain_text("2 of 4 parameter tensors learn")
+    view.locator('[data-state="learns"]').get_by_role("button", name="line 7").click()
+    expect(root.locator(SELECTED_LINE)).to_have_attribute("data-line", "7")
+    for module in ("body", "head"):
+        view.get_by_role("button", name=module).click()
+        expect(root.locator(".node.selected")).to_have_text([re.compile(f"{module}.weight")])
+    assert faint_text(root) == []
+    action(root, "learning").click()
+    expect(view).to_be_hidden()
+
+
+def test_a_clean_page_has_the_learning_view_and_a_users_line_stays_text(open_page):
+    root = open_page(learning_report("body(torch.ones(4))"))
+    expect(root.locator(".im-headline")).to_contain_text("all 4 parameter tensors learn")
+    expect(root.get_by_role("region", name="Learning")).to_contain_text(MARKUP)
+    expect(root.locator("img")).to_have_count(0)

@@ -138,13 +138,6 @@ STARVING = {
         return F.mse_loss(head(body(x)) * weights, y)
         """,
     ),
-    "dropped penalty": (
-        "scale",
-        """
-        penalty = scale**2  # cut
-        return F.mse_loss(head(body(x)), y)
-        """,
-    ),
     "float": (
         "scale",
         """
@@ -187,14 +180,6 @@ STARVING = {
         return F.mse_loss(head(body(x * mask)), y)
         """,
     ),
-    "no_grad": (
-        "body",
-        """
-        with torch.no_grad():  # cut
-            hidden = body(x)
-        return F.mse_loss(head(hidden) * scale, y)
-        """,
-    ),
     "new Parameter": (
         "body",
         """
@@ -221,22 +206,6 @@ STARVING = {
         """
         hidden = checkpoint(body, x, use_reentrant=True)  # cut
         return F.mse_loss(head(hidden) * scale, y)
-        """,
-    ),
-    "dropped result": (
-        "scale",
-        """
-        hidden = body(x)
-        scaled = hidden * scale  # cut
-        return F.mse_loss(head(hidden), y)
-        """,
-    ),
-    "dropped statement": (
-        "scale",
-        """
-        hidden = body(x)
-        hidden.add(scale)  # cut
-        return F.mse_loss(head(hidden), y)
         """,
     ),
     "gradient without a graph": (

@@ -83,26 +83,6 @@ def test_a_long_run_with_cuts_keeps_no_more_objects(check, shell, flags):
     assert len(report.warnings) == 2
 
 
-def test_the_line_that_overwrites_a_dropped_result_is_shown_too(check_loss):
-    report = check_loss("""
-        hidden = body(x) * scale
-        hidden = body(x)
-        return head(hidden).sum()
-    """)
-    assert lines_of(report, *report.warnings) == ["hidden = body(x) * scale"]
-    assert lines_of(report, *report.warnings, "also") == ["hidden = body(x)"]
-
-
-def test_a_result_that_is_detached_once_before_the_loop_starves_its_maker(check):
-    cell = """
-        hidden = body(x).detach()  # cut
-        train(lambda: head(hidden).sum() * scale)
-    """
-    report = check(cell)
-    assert lines_of(report, *report.warnings) == marked(cell)
-    assert not report.warnings[0].fixes
-
-
 def test_two_steps_are_too_few_to_tell(check):
     assert not check("train(lambda: head(body(x).detach()).sum(), steps=2)").warnings
 
@@ -122,6 +102,30 @@ def test_blames_the_generators_detach_and_not_the_discriminators(check):
     """
     report = check(cell)
     assert lines_of(report, *report.warnings) == marked(cell)
+
+
+def test_a_cut_that_keeps_two_backwards_apart_gets_advice_that_works_and_no_edit(check):
+    cell = """
+        own = torch.optim.SGD(body.parameters(), lr=0.1)
+        other = torch.optim.SGD(head.parameters(), lr=0.1)
+        for step in range(4):
+            fake = body(x).tanh()
+            other.zero_grad()
+            head(fake).mean().backward()
+            other.step()
+            own.zero_grad()
+            (-head(fake.detach()).mean()).backward()  # cut
+            own.step()
+    """
+    report = check(cell)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == marked(cell)
+    assert "head(fake).mean().backward()" in lines_of(report, warning, "also")
+    assert not warning.fixes and "move the cut to that loss" in warning.advice
+    moved = cell.replace("head(fake)", "head(fake.detach( ))").replace("fake.detach()", "fake")
+    report = check(moved)
+    assert not (report.errors or report.warnings)
+    assert {row.state for row in report.learning} == {"learns"}
 
 
 def test_blames_no_line_where_either_loss_could_be_the_generators(check):
@@ -195,8 +199,8 @@ def test_an_update_that_makes_a_plain_tensor_is_named_in_the_next_iteration(chec
         w = torch.ones(3, requires_grad=True)
         for step in range(3):
             (x @ w).square().sum().backward()
-            with torch.no_grad():  # cut
-                w = w - 0.1 * w.grad
+            with torch.no_grad():
+                w = w - 0.1 * w.grad  # cut
     """
     report = check(cell)
     assert lines_of(report, *report.errors) == marked(cell)

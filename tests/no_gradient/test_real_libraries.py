@@ -78,12 +78,14 @@ def test_the_pooler_that_bert_computes_and_nobody_uses_gets_no_warning():
         model = hf.BertModel(hf.BertConfig(**SIZES))
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(5):
+            optimizer.zero_grad()
             model(torch.randint(32, (2, 4))).last_hidden_state[:, 0, 0].sum().backward()
             optimizer.step()
         assert model.pooler.dense.weight.grad is None
         return model.state_dict()
 
-    assert_unchanged_and_quiet(program)
+    rows = assert_unchanged_and_quiet(program).learning
+    assert [(x.name, x.state) for x in rows if x.state != "learns"] == [("model.pooler", "unused")]
 
 
 def test_a_cut_that_is_planted_under_lora_is_named():

@@ -35,6 +35,7 @@ FINDINGS = {
     },
     "03_training_loops": {
         "gan-broken": (MUTATED, "critic_optimizer.step()"),
+        "gan-silenced": ("warning[no-gradient]", "score = critic(fake.detach())"),
         "state-freed": ("error[freed-graph]", "state.square().sum().backward()"),
         "state-retained": (MUTATED, "optimizer.step()"),
         "once-broken": ("error[freed-graph]", "loss.backward()"),
@@ -59,12 +60,12 @@ PRINTED = {
     "training": r"final loss: 0\.0\d with the true gradients, 0\.[2-9]\d through",
     "numpy": r"255\., 510\., 765\.",
     "gan-tempting": r"mean (?![12]\.)",
-    "gan-repaired": r"mean (1\.[89]|2\.[0-2]), spread 0\.[4-6]",
-    "flows": r"critic.* on \[9\]\n.*generator.* on \[14\]",
+    "gan-repaired": r"mean (1\.[89]|2\.[0-2]), spread 0\.[4-6][\s\S]*all 6\s+parameter",
+    "frozen": r"not learning: `embed`, frozen",
     "once-compared": r"detached: loss 0\.[2-9]\d\ncomputed in the loop: loss 0\.00",
     "verdict": r"verified -> out = out \+ x",
     "tempting": r"accuracy: [56]\d%",
-    "repaired-positions": r"accuracy: (9\d|100)%",
+    "repaired-positions": r"(?s)accuracy: (9\d|100)%.*the same parameters get gradients as before",
     "memory": r"128 KiB +relu",
 }
 

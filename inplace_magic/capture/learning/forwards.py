@@ -16,15 +16,14 @@ from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.window import Switch
 from inplace_magic.capture.safety import guarded
-from inplace_magic.capture.torch_api import modes
+from inplace_magic.capture.torch_api import cuts, modes
 from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument
 
 MAX_MODELS = 1000  # a program can make a layer in every forward
 LOOSE_CALLS = 8  # outside any module, until which a module may yet use what is only being logged
 _NO_FORWARD = {"detach", "detach_", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
-# These update lists of weights, or read no value.
-_OTHER_PREFIXES = ("_foreach", "_fused", "_has_", "is_", "new_")
+_QUESTIONS = ("_has_", "is_")  # which read no value
 
 
 class Stray(NamedTuple):
@@ -89,7 +88,7 @@ class Forwards:
         """A parameter can be used in another way in the next pass, or die and leave its id."""
         self._heard.clear()
         self._owners.clear()
-        self._models = {key: model for key, model in self._models.items() if model[0]()}
+        self._models = {key: x for key, x in self._models.items() if x[0]() is not None}
         self.has_idle_members = not self.members <= self.uses.keys()
 
     def renew(self) -> None:
@@ -100,9 +99,9 @@ class Forwards:
     @guarded
     def _note(self, op: Op, args: Args, kwargs: Kwargs, leaf: Tensor) -> None:
         follower = self._follower
-        if op.role != "compute" or op.name in _NO_FORWARD:
+        if op.role != "compute" or op.name in _NO_FORWARD or op.name.startswith(_QUESTIONS):
             return
-        if op.name.startswith(_OTHER_PREFIXES) or op.name.endswith("_like"):
+        if not any(given is leaf for given in cuts.inputs_of(op.name, args, kwargs)):
             return
         if op.targets is first_argument and leaf is first_argument(args, kwargs):
             return

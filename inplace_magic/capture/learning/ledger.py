@@ -105,8 +105,7 @@ class Ledger:
         if self._running is None:
             return
         for account, leaf in self._alive():
-            if account.sites and version_or_none(leaf) != account.weight_version:
-                self._mark_used(account)  # by an update that is no optimizer's
+            self._look_for_update(account, leaf)
             self._look(account, leaf)
             account.is_read = False
         self.add_graph(roots, to_every_leaf=to_every_leaf)
@@ -205,6 +204,7 @@ class Ledger:
         """Its `.grad` has been set, outside any backward."""
         account = self.account_of(leaf)
         if gradient is None:
+            self._look_for_update(account, leaf)
             self._clear(account, self._calls.glimpse("grad") if account.is_pending else None)
             account.stamp = None
         else:
@@ -321,6 +321,11 @@ class Ledger:
         if is_replaced or not account.is_pending:
             account.spent = None
 
+    def _look_for_update(self, account: Account, leaf: Tensor) -> None:
+        """One by hand, or in the middle of a step with a closure, has used the gradient too."""
+        if account.sites and version_or_none(leaf) != account.weight_version:
+            self._mark_used(account)
+
     def _clear(self, account: Account, call: Call | None) -> None:
         for site in account.sites:
             self._backwards[site].cleared.add(account.number)
@@ -335,7 +340,7 @@ class Ledger:
         if stepper is None or stepper.optimizer() is not optimizer:
             if (
                 self.gave_up_at is None
-                and sum(not x.optimizer() for x in self.steppers) >= MAX_OPTIMIZERS
+                and sum(x.optimizer() is None for x in self.steppers) >= MAX_OPTIMIZERS
             ):
                 self.gave_up_at = call.time
             if self.gave_up_at is not None:

@@ -127,3 +127,28 @@ def test_a_registration_is_heard_while_the_old_member_is_still_there():
         for hook in hooks:
             hook.remove()
     assert list(map(id, old)) == [id(weight), id(layer)]
+
+
+def test_a_constant_loss_is_written_with_calls_that_a_mode_sees():
+    given = torch.ones(1)
+    with Listener() as listener:
+        torch.tensor(0.0), torch.as_tensor(0.0), torch.zeros(())
+        given.new_tensor(0.0), given.new_zeros(())
+    assert {name for name, *_ in listener.calls} == cuts.CONSTANTS
+
+
+def test_sums_and_scalings_are_known_by_their_nodes():
+    def node(result):
+        return result.grad_fn.name()
+
+    x = leaf()
+    assert all(cuts.is_sum(node(y)) for y in (x + 1, x - 1, 1 - x, torch.stack([x])))
+    assert all(cuts.only_scales(node(y)) for y in (x * 2, x / 2, -x, x.mean(), x[0]))
+    assert not (cuts.is_sum(node(x * 2)) or cuts.only_scales(node(x.exp())))
+
+
+def test_an_optimizers_error_leads_to_the_tensor_that_it_refuses():
+    result = leaf() * 2
+    with pytest.raises(ValueError) as raised:
+        torch.optim.SGD([leaf(), result])
+    assert cuts.refused_by_optimizer(raised.value) is result

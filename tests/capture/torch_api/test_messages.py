@@ -147,3 +147,33 @@ def test_a_parameter_that_was_not_reduced_is_recognised(process_group):
     _, message = unreduced_error()
     assert messages.is_unreduced_error(message)
     assert messages.is_autograd_error(RuntimeError(message))
+
+
+def raised_by(program):
+    with pytest.raises((RuntimeError, ValueError, TypeError, AttributeError)) as raised:
+        program()
+    return raised.value
+
+
+def test_the_further_errors_about_a_missing_gradient_are_told_apart():
+    errors = [
+        raised_by(lambda: torch.optim.SGD([leaf() * 2])),
+        raised_by(lambda: leaf().grad.zero_()),
+        raised_by(lambda: leaf().numpy()),
+        raised_by(lambda: leaf().sum() * inference_tensor()),
+    ]
+    for position, error in enumerate(errors):
+        answers = [
+            messages.is_non_leaf_error(error),
+            messages.is_about_none(error),
+            messages.is_numpy_error(str(error)),
+            messages.is_inference_error(str(error)),
+        ]
+        assert answers == [at == position for at in range(len(errors))]
+
+
+def test_an_error_is_explained_only_once_it_is_marked():
+    error = RuntimeError("any")
+    assert not messages.is_explained(error)
+    messages.mark_explained(error)
+    assert messages.is_explained(error)
