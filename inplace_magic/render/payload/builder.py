@@ -80,7 +80,8 @@ class PayloadBuilder:
     def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
         if not self.viewer:
-            return [_scene(request, problem="No graph was recorded.") for request in requests]
+            problem = None if self.report.learning else "No graph was recorded."
+            return [_scene(request, problem=problem) for request in requests]
         views = [self.viewer.view(request) for request in requests]
         try:
             layouts = lay_out([layout_dot(view) for view in views])

@@ -25,7 +25,6 @@ export function createExplorer(opening, backend) {
     {
       class: "inplace-magic im-explorer",
       "data-live": backend.live ? "" : null,
-      "data-graphless": store.summary.boxes ? null : "",
       // So that a click anywhere inside leaves the keys here, and not with the notebook.
       tabindex: -1,
     },
