@@ -54,6 +54,13 @@ DETECTORS = (
     WrongSteps,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
+_FREQUENT = (
+    Detector.on_write,
+    Detector.before_backward,
+    Detector.after_backward,
+    Detector.at_backward_end,
+    Detector.after_step,
+)
 MAX_UNHEARD = 10_000
 
 
@@ -77,6 +84,8 @@ class Monitor:
             self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.table
         )
         self.detectors: list[Detector] = []
+        # For the events of every step, by the method of `Detector`: those that override it.
+        self.listeners: dict[object, list[Detector]] = {event: [] for event in _FREQUENT}
 
         self.mode: object = None  # the function mode, while it is in place
         self.step_hook: RemovableHandle | None = None
@@ -122,7 +131,7 @@ class Monitor:
 
     @guarded
     def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
-        for detector in self.detectors:
+        for detector in self.listeners[Detector.on_write]:
             detector.on_write(op, targets)
         self.ledger.note_write(op.name, targets)
         if len(targets) == 1:  # an edit can be offered only for such a call
@@ -162,6 +171,10 @@ class Monitor:
             if kind not in wanted:
                 detector.close()
         self.detectors = [running.get(kind) or kind(self._services) for kind in wanted]
+        self.listeners = {
+            event: [x for x in self.detectors if getattr(type(x), event.__name__) is not event]
+            for event in _FREQUENT
+        }
 
 
 class _ThisThread(threading.local):

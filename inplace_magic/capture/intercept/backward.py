@@ -8,7 +8,7 @@ from typing import Any
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import Backward, EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError
+from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.intercept import adopt, listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
@@ -106,7 +106,7 @@ class _RunningBackward:
     @guarded
     def _announce(self) -> None:
         self._monitor.hear_of_other_threads()
-        for detector in self._monitor.detectors:
+        for detector in self._monitor.listeners[Detector.before_backward]:
             detector.before_backward(self._run)
 
     @guarded
@@ -116,7 +116,7 @@ class _RunningBackward:
         if self._outer is None:
             monitor.ledger.end_backward(self._backward.call)
         if error is None:
-            for detector in monitor.detectors:
+            for detector in monitor.listeners[Detector.after_backward]:
                 detector.after_backward(self._run)
             return
         raised = BackwardError(str(error), messages.is_explained(error), retry)
@@ -132,7 +132,7 @@ class _RunningBackward:
             return
         monitor = self._monitor
         try:
-            for detector in monitor.detectors:
+            for detector in monitor.listeners[Detector.at_backward_end]:
                 detector.at_backward_end()
             monitor.checks.hand_out_waiting(self._run)
         finally:

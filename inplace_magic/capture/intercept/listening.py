@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.sites import Call, calling_frame
-from inplace_magic.capture.detectors.base import FailedCall
+from inplace_magic.capture.detectors.base import Detector, FailedCall
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.torch_api import cuts, messages, modes
@@ -237,5 +237,5 @@ def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
     if monitor.backwards.running is not None:
         monitor.ledger.after_step_in_backward(call, optimizer)
     elif stepper := monitor.ledger.after_step(call, optimizer):
-        for detector in monitor.detectors:
+        for detector in monitor.listeners[Detector.after_step]:
             detector.after_step(call, stepper)

@@ -55,7 +55,9 @@ class Mode(torch.overrides.TorchFunctionMode):
         try:
             if op.role == "inspect":
                 result = func(*args, **kwargs)
-                if op.name == "grad" and (monitor.ledger.is_listening or _is_odd(args, result)):
+                if op.name == "grad" and (
+                    monitor.ledger.is_listening or (result is None and _is_result(args[0]))
+                ):
                     listening.after_grad_access(monitor, args, result)
                 return result
             if monitor.follower.window.is_open:
@@ -108,14 +110,9 @@ def own_mode_on_top() -> Mode | None:
     return None
 
 
-def _is_odd(args: Args, gradient: object) -> bool:
-    """Whether the `.grad` of a result has been read, which is `None` unless it was retained."""
-    return (
-        gradient is None
-        and type(args[0]) is Tensor
-        and not has_override(args[0])
-        and not args[0].is_leaf
-    )
+def _is_result(tensor: object) -> bool:
+    """Its `.grad` is `None` unless it was retained."""
+    return type(tensor) is Tensor and not has_override(tensor) and not tensor.is_leaf
 
 
 def _can_hook() -> bool:
