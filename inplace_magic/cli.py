@@ -261,7 +261,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--structural",
         action="store_true",
-        help="With --diff, include structural edits too. They can change what is learned.",
+        help="With --diff, include structural edits, and the first of a choice. They can change "
+        "what is learned.",
     )
     parser.add_argument(
         "--against",

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 FORMAT = 3
 
 Severity = Literal["error", "latent", "warning"]
+# A "choice" is one of a finding's first two fixes, which compute different things.
+Scope = Literal["local", "structural", "choice"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -180,7 +182,7 @@ class StackEntry:
 class Label:
     """A place in the code. Lines count from 1, columns are characters from 0, end excluded."""
 
-    role: str  # saved, write, cut, step, needed, caller, made, alias, carried, suspect, also
+    role: str  # saved, write, read, cut, step, needed, caller, made, alias, carried, suspect, also
     source: str
     line: int
     end_line: int | None = None
@@ -206,7 +208,7 @@ class Fix:
     """One way to repair a finding: edits, or advice with an example."""
 
     title: str
-    scope: Literal["local", "structural"]
+    scope: Scope
     verdict: Literal["not-run", "verified", "failed"] = "not-run"
     edits: tuple[Edit, ...] = ()
     explanation: str = ""  # what it does to the values, or to what is learned
@@ -216,6 +218,7 @@ class Fix:
     largest_difference: float | None = None
     assumption: str = ""  # the last sentence of `explanation`, until a run has shown it to hold
     removes_write: bool = False  # as a maintainer would, where other edits add a clone
+    keeps_values: bool = False  # of a choice: the one that computes what the code does as written
 
     def proven(self) -> Fix:
         explanation = self.explanation.removesuffix(self.assumption).rstrip()
@@ -279,6 +282,10 @@ class Finding:
     # For `silent`: how far off the saving op's gradient is, relative to the true one, if measured.
     gradient_error: float | None = None
     why_no_edit: str = ""  # one sentence, where none of `fixes` has an edit
+
+    @property
+    def has_choice(self) -> bool:
+        return [fix.scope for fix in self.fixes[:2]] == ["choice", "choice"]
 
     @property
     def traits(self) -> Traits:

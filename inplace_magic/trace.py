@@ -94,7 +94,8 @@ Way = Literal[
 ]
 
 # What a call of `torch.tensor` was given, if its result has their dtype and their device.
-Items = Literal["scalars", "singles", "tensor", ""]
+# "mixed" is Python's numbers beside tensors without a dimension.
+Items = Literal["scalars", "singles", "mixed", "tensor", ""]
 
 LARGEST_ERROR = 1e6  # stands for any larger one too, as when the true gradient is zero
 
@@ -141,6 +142,9 @@ Refusal = Literal[
     "unbatched",  # under `vmap`
     "unbatched-statistics",
 ]
+
+# Which of a written tensor's elements another one has: "all" and more, or just the "same" ones.
+Overlap = Literal["none", "some", "all", "same"]
 
 Parameters = frozenset[int]
 
@@ -266,14 +270,13 @@ class Holder:
     depth: int | None  # in frames outside torch, from the one that writes; None for a global
     same: bool  # the written tensor itself, not another view of its memory
     assignable: bool = True  # unlike an item of a tuple, or a field of a frozen dataclass
+    overlap: Overlap = "same"
 
 
-UNNAMED = Holder(
-    AccessPath("<unnamed>"), None, False
-)  # torch's use counts show that there is another
-MODULE_HOOKS = Holder(
-    AccessPath("<hooks>"), None, False
-)  # a module's hooks, as its input or its output
+# Torch's use counts show that there is another holder.
+UNNAMED = Holder(AccessPath("<unnamed>"), None, False)
+# A module's hooks have the tensor, as its input or its output.
+MODULE_HOOKS = Holder(AccessPath("<hooks>"), None, False)
 
 
 class Operands(NamedTuple):
@@ -428,6 +431,13 @@ class Overwritten(BaseFault):
     def write_calls(self) -> tuple[TorchCall, ...]:
         return tuple(write.call for write in self.writes)
 
+    @property
+    def is_activation(self) -> bool:
+        """Whether an op has made the tensor. What is kept of an op's own result is detached."""
+        if self.tensor is None or self.tensor.is_leaf:
+            return False
+        return self.tensor.requires_grad or self.saving.is_result
+
 
 @dataclass(frozen=True, kw_only=True)
 class SavedMutated(Overwritten):
@@ -458,6 +468,7 @@ class FreedGraph(BaseFault):
     freed_by: TorchCall | None = None
     suspects: tuple[TorchCall, ...] = ()  # backwards that may have freed it, where none is certain
     older_graph: OlderGraph | None = None
+    same_loss: bool = False  # `freed_by` started from the loss that this backward does
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,8 @@ _COPYING = {
     *("clone", "contiguous", "expand", "expand_as", "getitem", "repeat", "reshape", "tile", "to"),
     *("unsqueeze", "view"),
 }
+_JOINING = {"cat", "concat", "concatenate", "stack", "vstack"}
+_SUMS = {"add", "iadd", "radd"}
 
 
 class BackwardGraph:
@@ -131,9 +133,15 @@ class BackwardGraph:
         If this one would then train nothing, it is all of its own: no loss is meant for nothing.
         """
         still_reached = self.parameters_behind(self.roots, without=part)
-        if still_reached.isdisjoint(self.trained):
-            return self.reached & self.trained
+        wanted = self._stepped_from_it() or self.trained
+        if still_reached.isdisjoint(wanted):
+            return self.reached & wanted
         return (self.reached & self.trained) - still_reached - self.fed_by_others()
+
+    def _stepped_from_it(self) -> Parameters:
+        """Those that a step has updated from an earlier run of this backward."""
+        steps = (step for step in self.snapshot.flows.steps if self.backward.site in step.uses)
+        return self.reached & frozenset().union(*(step.updates for step in steps))
 
     def describe(self, parameters: Parameters) -> str:
         """In a sentence, by the modules that have them."""
@@ -220,6 +228,40 @@ class Reuse:
                 if value.site == call.site and value.time > self.ended:
                     return True
         return False
+
+    def only_adds_up(self) -> bool:
+        """Whether the older graph is a running total, to which this iteration has added."""
+        return all(self.graph.name_of(taker) in _SUMS for taker in self.takers())
+
+    def is_recurrent(self) -> bool:
+        """Whether a layer makes the state from its own earlier value."""
+        return any(self.graph.ops[taker].parameters for taker in self._updates())
+
+    def is_a_store(self) -> bool:
+        """Whether new results are only put beside the old ones, as in a replay buffer."""
+        names = {self.graph.name_of(update) for update in self._updates()}
+        return not names.isdisjoint(_JOINING) and names <= _JOINING | _COPYING
+
+    def _updates(self) -> set[int]:
+        """This iteration's ops between the older state and the line that makes the next."""
+        ops = self.graph.ops
+        sites = {call.site for entry in self.entries if (call := ops[entry].call)}
+        takers = self.takers()
+        again = [taker for taker in takers if (call := ops[taker].call) and call.site in sites]
+        return self.graph.upstream(again) & takers
+
+    def repeats_a_forward(self) -> bool:
+        """Whether the loop runs the very call that made the older graph, on the same names."""
+        if self.loop is None:
+            return False
+        changed = set().union(*map(flow.changes, (self.loop, *flow.statements_in(self.loop))))
+        texts: dict[bool, set[str]] = {True: set(), False: set()}
+        for index, op in enumerate(self.graph.ops):
+            if op.call and op.parameters and len(op.call.source_frames) > self.depth:
+                node = op.call.source_frames[self.depth].node
+                if node and not flow.any_within(flow.reads(node), changed):
+                    texts[index in self.older].add(ast.unparse(node))
+        return bool(texts[True] & texts[False])
 
     def is_one_forward(self) -> bool:
         """Whether the older graph was made in one go, and not in a loop of forwards."""

@@ -16,7 +16,7 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.report import Cause
 from inplace_magic.source import syntax
-from inplace_magic.trace import OlderGraph, TensorValue, TorchCall
+from inplace_magic.trace import FreedGraph, OlderGraph, TensorValue, TorchCall
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,20 @@ class CarriedState(TypedCause):
     variables: tuple[StateVariable, ...] = ()  # all that carry it, in the frame of the loop
     starved: str | None = None  # what would stop learning if it were merely detached
 
+    @property
+    def is_store(self) -> bool:
+        return self.reuse is not None and self.reuse.is_a_store()
+
     def reported(self) -> Cause:
         text = (
             f"{quoted(self.carrier, 'A tensor')} carries an earlier iteration's graph into "
             "this one, so backward goes back there."
         )
+        if self.is_store:
+            text = (
+                f"{quoted(self.carrier, 'A tensor')} collects results as a replay buffer does, and "
+                "keeps their graphs, so backward goes into an earlier iteration."
+            )
         if self.retained:
             text += " `retain_graph=True` hides the error that would have said so."
         return Cause("carried-graph", text)
@@ -154,8 +163,16 @@ class SharedGraph(TypedCause):
     """Two backwards share a part of one forward, and the first has freed it."""
 
     carrier: str | None
+    same_loss: bool = False  # both start from one loss, and no step lies between them
+
+    def reported(self) -> Cause | None:
+        if not self.same_loss:
+            return None
+        return Cause("same-loss", "Backward is called twice on the same loss.")
 
     def advice(self) -> str:
+        if self.same_loss:
+            return "Call backward once. A helper or a trainer may do so already."
         return (
             f"Compute {quoted(self.carrier, 'the shared part')} again for each backward, or "
             "add the losses and call backward once if no step lies between them."
@@ -188,6 +205,27 @@ def _variables_in(call: TorchCall | None) -> set[str]:
         if place.node is not None:
             found.update(map(ast.unparse, filter(syntax.is_variable, ast.walk(place.node))))
     return found
+
+
+def is_called_twice(fault: FreedGraph, graph: BackwardGraph) -> bool:
+    """Whether two lines run one backward. With other arguments or a step between, they differ."""
+    earlier, needed = fault.freed_by, graph.backward
+    if not (fault.same_loss and earlier) or earlier.differing_iterations(needed):
+        return False
+    if frames.parting(earlier, needed) is None:
+        return False
+    if any(event.time > earlier.time for event in graph.snapshot.earlier):
+        return False
+    return all(map(_is_plain_backward, (earlier, needed)))
+
+
+def _is_plain_backward(call: TorchCall) -> bool:
+    node = call.node
+    if call.op != "backward" or not isinstance(node, ast.Call):
+        return False
+    if call.place is not call.user_place:
+        return True  # a trainer's, which passes on what it is given
+    return not node.args and syntax.keyword_of(node, "gradient") is None
 
 
 def repeated_backward(

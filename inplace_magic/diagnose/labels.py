@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.frames import shown_place
+from inplace_magic.diagnose.readers import Read
 from inplace_magic.diagnose.variables import Link
 from inplace_magic.report import CULPRIT_ROLES, Label, Moment, StackEntry
 from inplace_magic.source import syntax
@@ -35,13 +36,16 @@ class Event:
     within: Place | None = None  # the call of the forward pass that it is a part of
 
 
+Labelled = Event | Link | Read
+
+
 class Labeller:
     """Finds events in the source, and adds each document that it cites to `documents`."""
 
     def __init__(self, documents: dict[str, Document]) -> None:
         self._documents = documents
 
-    def labels(self, events: Iterable[Event | Link]) -> tuple[Label, ...]:
+    def labels(self, events: Iterable[Labelled]) -> tuple[Label, ...]:
         found: list[Label] = []
         writers: list[Label] = []  # the callers of a series of writes follow the whole series
         for event in events:
@@ -56,6 +60,9 @@ class Labeller:
                 text = f"`{event.name}` shares memory with `{event.origin}`"
                 line = event.node.lineno
                 found.append(self._span("alias", event.document, line, event.node, text))
+            elif isinstance(event, Read):
+                text, line = "read here, with the new values", event.node.lineno
+                found.append(self._span("read", event.document, line, event.node, text))
             else:
                 found += self._labels_of(event)
         # `x[i] += y` is two writes to torch, and one to the reader.

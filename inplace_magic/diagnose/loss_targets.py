@@ -48,6 +48,12 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
     return frozenset(part)
 
 
+def is_only_compared(graph: BackwardGraph, part: Ops) -> bool:
+    """Then it could as well follow the weights. An advantage or an old probability could not."""
+    joins = {user for entry in graph.entries(part) for user in graph.consumers[entry]}
+    return all(_compares(graph, join) for join in joins.difference(part))
+
+
 def _compares(graph: BackwardGraph, join: int) -> bool:
     """As `mse_loss(q, target)` or `(q - target) ** 2`."""
     name = graph.name_of(join)

@@ -107,7 +107,10 @@ def target_of(
             root, sources = part, _sources(place.document, node, ast.unparse(part))
             break
     if root is None and syntax.is_variable(parts[-1]):
-        return None
+        # `layers[i].weight` has another spelling in the run. No edit of a leaf rebinds it.
+        if not (refusal in ("leaf", "leaf-view") and isinstance(parts[-1], ast.Attribute)):
+            return None
+        root = parts[-1]
     is_only = len(writes) == 1
     return Target(
         write, place.document, node, written, root, sources, is_only, tensor, saved_by, refusal

@@ -116,6 +116,24 @@ def op_name(call: TorchCall) -> str:
     return call.op
 
 
+def overwritten_here(write: TorchCall) -> str:
+    """An optimizer's kernel means nothing to the reader of `optimizer.step()`."""
+    if write.op == "backward":
+        return "overwritten here: it is a `.grad`, which backward adds to"
+    if write.runs_inside("optimizer"):
+        return "overwritten here, by the optimizer's step"
+    return f"overwritten here ({op_name(write)})"
+
+
+def on_versions(fault: SavedMutated) -> Iterator[str]:
+    """What ties the finding to PyTorch's own message."""
+    if fault.severity != "error" or fault.unseen_writes or not fault.writes:
+        return
+    if None not in (fault.expected, fault.found):
+        ops = listed(list(dict.fromkeys(op_name(write.call) for write in fault.writes)))
+        yield f"In PyTorch's terms, {ops} moved it from version {fault.expected} to {fault.found}."
+
+
 def saver(saving: Saving) -> str:
     """The op that saved, or for an unchecked graph what its node's name says of it."""
     if saving.call and saving.call.op != "backward":

@@ -24,8 +24,6 @@ from inplace_magic.trace import (
     Write,
 )
 
-_SHAPE_ONLY = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
-
 
 @dataclass(frozen=True)
 class TypedCause:
@@ -216,7 +214,7 @@ def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
         return None
     if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
         return OtherSlice()
-    if all(call.op in _SHAPE_ONLY for call in calls):
+    if all(call.op in syntax.RESHAPING for call in calls):
         return SameValues(calls[0].op)
     if fault.intact:
         return SameValues()

@@ -55,10 +55,14 @@ def wrap(document: Document, node: Located, before: str, after: str) -> Changes:
     return tuple(found)
 
 
-def cloned(document: Document, node: ast.expr) -> Changes:
+def with_method(document: Document, node: ast.expr, method: str) -> Changes:
     if isinstance(node, _TAKES_A_SUFFIX):
-        return wrap(document, node, "", ".clone()")
-    return wrap(document, node, "(", ").clone()")
+        return wrap(document, node, "", f".{method}()")
+    return wrap(document, node, "(", f").{method}()")
+
+
+def cloned(document: Document, node: ast.expr) -> Changes:
+    return with_method(document, node, "clone")
 
 
 def with_keyword(document: Document, call: ast.Call, keyword: str) -> Changes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
-from inplace_magic.edits.repair import UNEDITABLE, Choice, Declined, known, source_of
+from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known, source_of
 from inplace_magic.report import Fix
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
@@ -45,7 +45,7 @@ class _Spot(NamedTuple):
     fault: NoGradient
 
 
-def edit_for(fault: NoGradient) -> Choice:
+def edit_for(fault: NoGradient) -> Proposal:
     """Only where one line alone cuts, and nothing relies on that."""
     if not fault.cuts:
         raise Declined("the run does not show one line that would have to change")
@@ -68,12 +68,26 @@ def edit_for(fault: NoGradient) -> Choice:
     title, found, effect = _EDITS[cut.way](spot)
     if not found:
         raise Declined(_OTHER_FORM)
+    found = _or_deletion(spot, found)
     for later in cut.later:
         title, found = f"{title}, and do not force the loss", found + _without_forcing(later)
     if not changes.are_sound(found) or any(change.document.source.library for change in found):
         raise Declined(UNEDITABLE)
     fix = Fix(title, "local", edits=changes.to_edits(found), explanation=effect)
-    return Choice(fix, tuple(change.document for change in found))
+    return Proposal(fix, tuple(change.document for change in found))
+
+
+def _or_deletion(spot: _Spot, found: Changes) -> Changes:
+    """`side = side.item()` goes whole, in place of becoming `side = side`."""
+    document = spot.document
+    statement = document.index.statement_of(spot.node)
+    edits = changes.to_edits(found)
+    if not isinstance(statement, ast.Assign) or len(edits) != 1:
+        return found
+    target = document.text_of(statement.targets[0])
+    if edits[0].text.replace(" ", "").strip() != f"{target}={target}":
+        return found
+    return changes.deleted(document, statement) or found
 
 
 def _without_forcing(cut: Cut) -> Changes:
@@ -219,8 +233,13 @@ def _tensor(spot: _Spot) -> Uncut:
     if items == "tensor":
         text = f"{_as_operand(document, node.args[0])}.clone()"
         return Uncut("copy it with `.clone()`", (changes.replace(document, node, text),))
-    joiner = f"{document.text_of(node.func.value)}.{'stack' if items == 'scalars' else 'cat'}"
-    text = f"{joiner}({document.text_of(node.args[0])})"
+    torch, given = document.text_of(node.func.value), document.text_of(node.args[0])
+    joiner = f"{torch}.{'cat' if items == 'singles' else 'stack'}"
+    if items == "mixed":
+        if node.keywords:
+            raise Declined(_OTHER_FORM)
+        given = f"[{torch}.as_tensor(item) for item in {given}]"
+    text = f"{joiner}({given})"
     return Uncut(f"join them with `{joiner}`", (changes.replace(document, node, text),))
 
 

@@ -1,14 +1,14 @@
-"""What a strategy gives: a `Repair`, a `Choice`, or the reason why it has neither."""
+"""What a strategy gives: a `Repair`, a `Proposal`, or the reason why it has neither."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ParamSpec, TypeVar
 
-from inplace_magic.edits.changes import Changes, are_sound
+from inplace_magic.edits.changes import Changes, are_sound, to_edits
 from inplace_magic.report import Fix
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
@@ -100,9 +100,14 @@ class Repair:
     def in_library(self) -> bool:
         return any(change.document.source.library for change in self.changes)
 
+    def as_side(self) -> Proposal:
+        """For a choice, which asks the author in place of assuming what was meant."""
+        fix = Fix(self.title, "choice", edits=to_edits(self.changes), explanation=self.explanation)
+        return Proposal(fix, tuple(change.document for change in self.changes))
+
 
 @dataclass(frozen=True)
-class Choice:
+class Proposal:
     """A structural fix, which is the author's to choose. It stands alone, and is never joined."""
 
     fix: Fix
@@ -110,9 +115,20 @@ class Choice:
     draws_anew: bool = False  # it repeats code that draws random numbers
 
     @classmethod
-    def in_words(cls, title: str, explanation: str) -> Choice:
+    def in_words(cls, title: str, explanation: str) -> Proposal:
         """For what no edit is shown to do safely. Example code would be pasted, so it has none."""
         return cls(Fix(title, "structural", explanation=explanation))
+
+
+def as_choice(likelier: Proposal, other: Proposal) -> list[Proposal]:
+    """Two edits that both fit the run, and that compute different things."""
+    return [replace(side, fix=replace(side.fix, scope="choice")) for side in (likelier, other)]
+
+
+def as_written(edit: Proposal, effect: str) -> Proposal:
+    """A local edit, as the side of a choice that keeps the values and gradients of the code."""
+    explanation = f"{effect} {edit.fix.assumption}".rstrip()
+    return replace(edit, fix=replace(edit.fix, explanation=explanation, keeps_values=True))
 
 
 def with_example(title: str, explanation: str, *lines: str) -> Fix:

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterable, Sequence
 
 from inplace_magic.edits import changes
-from inplace_magic.edits.changes import Change
-from inplace_magic.edits.repair import UNEDITABLE, Choice, Declined
+from inplace_magic.edits.changes import Change, Changes
+from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal
 from inplace_magic.report import Edit, Fix
 from inplace_magic.source import flow
 from inplace_magic.source.lookup import Document
@@ -26,15 +26,19 @@ class Rewrite:
     def mentions(self, name: str) -> bool:
         return any(name in change.text for change in self._changes)
 
-    def lines_of(self, document: Document, statement: ast.stmt) -> list[str]:
-        """Its lines with their comments, without the indentation that they share."""
+    def lines_of(self, document: Document, statement: ast.stmt, within: Changes = ()) -> list[str]:
+        """Its lines with their comments, without the indentation that they share.
+
+        The changes `within` are made in these lines alone. Each stays in one line.
+        """
         indent = self._indent(document, statement)
         if changes.has_string_over_lines(statement):
             raise Declined(UNEDITABLE)
         numbers = range(statement.lineno, document.end_of(statement)[0] + 1)
         if not all(map(document.is_verbatim, numbers)):
             raise Declined(UNEDITABLE)
-        return [document.line(number).removeprefix(indent) for number in numbers]
+        edited = {edit.line: edit.text for edit in changes.to_edits(within)}
+        return [edited.get(line, document.line(line)).removeprefix(indent) for line in numbers]
 
     def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
         if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
@@ -54,19 +58,20 @@ class Rewrite:
         self._indent(document, statement)
         self._deleted.append((document, statement))
 
-    def finish(self, title: str, explanation: str) -> Choice:
+    def finish(self, title: str, explanation: str) -> Proposal:
         documents = [change.document for change in self._changes]
         documents += [document for document, _ in self._deleted]
         if any(document.source.library for document in documents):
             raise Declined("a line that would have to change is in an installed package")
-        if not changes.are_sound(self._changes) or self._empties_a_block():
+        is_sound = changes.are_sound(self._changes) if self._changes else bool(self._deleted)
+        if not is_sound or self._empties_a_block():
             raise Declined(UNEDITABLE)
         edits = list(changes.to_edits(self._changes))
         for document, statement in self._deleted:
             edits = _with_deletion(edits, document, statement)
         edits.sort(key=lambda edit: (edit.source, edit.line))
         fix = Fix(title, "structural", edits=tuple(edits), explanation=explanation)
-        return Choice(fix, tuple(documents))
+        return Proposal(fix, tuple(documents))
 
     def _indent(self, document: Document, statement: ast.stmt) -> str:
         """A statement that shares its line with another cannot be moved, or be written beside."""

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.readers import Read, SharedWrite
 from inplace_magic.diagnose.target import Target
-from inplace_magic.diagnose.variables import Link, Variables
+from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.diagnose.write_causes import InplaceFlag, TypedCause
-from inplace_magic.edits.repair import Attempts, Choice, Repair
-from inplace_magic.edits.writes import inplace_flag, new_tensor
+from inplace_magic.edits.repair import Attempts, Proposal, Repair, as_choice
+from inplace_magic.edits.writes import inplace_flag, new_tensor, unshare
 from inplace_magic.options import Options
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Place
@@ -85,7 +86,7 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         return Event("saved", self.saved_by, "saved here")
 
     @abstractmethod
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         """The other labels, in the order in which things happened."""
 
     def timeline(self) -> Iterator[Event]:
@@ -106,28 +107,42 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         return None
 
     @property
-    def needs_a_choice(self) -> bool:
+    def needs_restructuring(self) -> bool:
         """Whether the author has to decide what was meant, which rules out any repair."""
         return False
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
-        """The ways out, if it needs a choice. `writes` are those of all faults in its backward."""
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
+        """If it needs restructuring. `writes` are those of all faults in its backward."""
         return []
 
     def candidates(self) -> Iterator[Repair | None]:
         """What each strategy that applies gives, in any order."""
         return iter(())
 
-    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+    def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
         """The finding's fixes, given the edits that could be made."""
-        return edits
+        return self._choice_of_sharing(edits) or edits
 
     @functools.cached_property
     def repairs(self) -> list[Repair]:
         """Best first, and those in the user's own code before any other."""
-        if self.needs_a_choice:
+        if self.needs_restructuring:
             return []
         return sorted(filter(None, self.candidates()), key=lambda x: (x.in_library, x.rank))
+
+    def _reads(self) -> tuple[Read, ...]:
+        shared = self.cause(SharedWrite)
+        return shared.reads if shared else ()
+
+    def _choice_of_sharing(self, edits: list[Proposal]) -> list[Proposal]:
+        """First to stop the sharing, then to keep it. `edits` keep it, and the best comes first."""
+        shared, flag = self.cause(SharedWrite), self.cause(InplaceFlag)
+        if shared is None or not shared.may_be_accident:
+            return []
+        apart = self.attempt(unshare.proposal, shared, self.target, flag, self.attempt)
+        if apart is None:
+            return []
+        return as_choice(apart, unshare.keeping(shared, edits[0])) if edits else [apart]
 
     def _at_the_write(self, refusal: Refusal | None = None) -> Iterator[Repair | None]:
         """The repairs that send the write to a new tensor."""

@@ -11,8 +11,8 @@ from inplace_magic.diagnose.graph_causes import OlderGraphCause, SharedGraph
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, saver
-from inplace_magic.edits.loops import choices, rerun
-from inplace_magic.edits.repair import Choice
+from inplace_magic.edits.loops import once, plans, rerun
+from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
 from inplace_magic.trace import FreedGraph, TorchCall, Trace
 
@@ -27,7 +27,10 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     def of(cls, fault: FreedGraph, graph: BackwardGraph | None) -> FreedGraphDiagnosis:
         older = fault.older_graph
         cause = graph_causes.older_graph_cause(graph, fault.freed_by, fault.needed, older)
-        reuse = cause or SharedGraph(graph_causes.carrier_of(older, fault.needed))
+        carrier = graph_causes.carrier_of(older, fault.needed)
+        reuse = cause or SharedGraph(carrier)
+        if graph and graph_causes.is_called_twice(fault, graph):
+            reuse = SharedGraph(carrier, same_loss=True)
         return cls(
             fault=fault,
             variables=Variables(reuse.carrier),
@@ -82,14 +85,17 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
         yield from wording.missing_source(self.culprits)
 
     @property
-    def needs_a_choice(self) -> bool:
+    def needs_restructuring(self) -> bool:
         """Every way out changes what is learned or what it costs."""
         return True
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if not isinstance(self.reuse, SharedGraph):
-            return choices.for_older_graph(self.reuse, self.attempt, was_freed=True)
+            return plans.for_older_graph(self.reuse, self.attempt, was_freed=True)
+        if self.reuse.same_loss and self.graph and self.fault.freed_by:
+            words = Proposal.in_words("call backward once", once.ONE_BACKWARD)
+            return [self.attempt(once.backward, self.graph, self.fault.freed_by) or words]
         edits = []
         if self.graph and self.fault.freed_by:
-            edits = choices.for_shared_graph(self.graph, self.fault.freed_by, self.attempt)
-        return edits or [rerun.in_words(choices.EACH_BACKWARD, self.reuse.carrier)]
+            edits = plans.for_shared_graph(self.graph, self.fault.freed_by, self.attempt)
+        return edits or [rerun.in_words(plans.EACH_BACKWARD, self.reuse.carrier)]

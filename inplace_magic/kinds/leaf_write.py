@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import variables
-from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.target import Target, target_of
 from inplace_magic.diagnose.write_causes import InplaceFlag, inplace_flag
-from inplace_magic.edits.repair import Choice, Repair
+from inplace_magic.edits.repair import Proposal, Repair, Unfit, as_choice, known
 from inplace_magic.edits.writes import leaf_intent, leaves, proof
 from inplace_magic.edits.writes.leaf_intent import Intent
 from inplace_magic.kinds.refused import RefusedDiagnosis
@@ -59,14 +59,22 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
             elif intent is Intent.FORWARD:
                 yield from leaves.clones(target, attempt)
 
-    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+    def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
         target = self.target
         if edits or target is None:
             return edits
+        if target.root is not None and (choice := self.attempt(self._both_edits, target)):
+            return choice
         readings = [
-            Choice(leaves.advice_for_no_grad(target)),
-            Choice(leaves.advice_to_clone(target)),
+            Proposal(leaves.advice_for_no_grad(target)),
+            Proposal(leaves.advice_to_clone(target)),
         ]
         if not target.is_statement or any(context.other_leaves for context in target.contexts):
             readings.reverse()
         return readings
+
+    def _both_edits(self, target: Target) -> list[Proposal]:
+        if self.fault.needed or leaf_intent.intent_of(target, self.backwards) is not Intent.EITHER:
+            raise Unfit("only one reading has an edit")
+        forward = known(next(leaves.clones(target, self.attempt)))
+        return as_choice(forward.as_side(), leaves.under_no_grad(target).as_side())

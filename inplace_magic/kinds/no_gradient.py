@@ -14,7 +14,7 @@ from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.edits import cuts
-from inplace_magic.edits.repair import Choice
+from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.options import Options
@@ -272,11 +272,11 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return any(call and base.are_deliberate([call], options) for call in calls)
 
     @property
-    def needs_a_choice(self) -> bool:
+    def needs_restructuring(self) -> bool:
         """Every edit changes what is learned, so none is joined with those of other faults."""
         return True
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         edit = self.attempt(cuts.edit_for, self.fault)
         return [edit] if edit else []
 

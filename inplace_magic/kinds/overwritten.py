@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from inplace_magic.diagnose import graph_causes, wording, write_causes
+from inplace_magic.diagnose import graph_causes, readers, wording, write_causes
 from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.graph_causes import OlderGraphCause
-from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.variables import of_overwritten
 from inplace_magic.diagnose.write_causes import ChangedWeight, EarlyStep, SliceLoop, TypedCause
-from inplace_magic.edits.loops import choices, reorder, rerun
-from inplace_magic.edits.repair import Choice
+from inplace_magic.edits.loops import plans, reorder, rerun
+from inplace_magic.edits.repair import Proposal
 from inplace_magic.edits.writes import list_and_stack
 from inplace_magic.kinds.base import FaultDiagnosis, joining_label, write_moments
 from inplace_magic.trace import Overwritten, TorchCall
@@ -51,6 +51,12 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             older_cause = graph_causes.older_graph_cause(graph, retained_by, fault.needed, older)
         if early_step and early_step.by_optimizer:
             last_cause = None  # a step that has changed nothing yet will do so after its warm-up
+        shared = None
+        changes_nothing = intact and not (fault.tensor and fault.tensor.is_part)
+        if fault.writes and not (changes_nothing or older_cause or early_step):
+            shared = readers.shared_write(
+                fault.writes[0], target, fault.tensor, is_activation=fault.is_activation
+            )
         causes = [
             older_cause,
             early_step,
@@ -59,6 +65,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             write_causes.slice_loop(fault, variables.written, target),
             write_causes.changed_weight(fault),
             last_cause,
+            shared,
             write_causes.old_graph(fault),
         ]
         if other_thread := write_causes.other_thread(fault):
@@ -98,7 +105,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
                 return advice
         return None
 
-    def _ending_labels(self, needed: str) -> Iterator[Event]:
+    def _ending_labels(self, needed: str) -> Iterator[Labelled]:
+        yield from self._reads()
         if older := self.fault.older_graph:
             carrier = self.carrier or graph_causes.carrier_of(older, self.fault.needed)
             yield joining_label(older, carrier)
@@ -123,32 +131,34 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             yield wording.SAVE_NOT_SEEN
 
     @property
-    def needs_a_choice(self) -> bool:
+    def needs_restructuring(self) -> bool:
         """A clone would silence these, and train on weights or a graph that are out of date."""
         return any(isinstance(cause, OlderGraphCause | EarlyStep) for cause in self.causes)
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed
         if isinstance(deepest, OlderGraphCause):
-            return choices.for_older_graph(deepest, self.attempt, was_freed=False)
+            return plans.for_older_graph(deepest, self.attempt, was_freed=False)
         assert isinstance(deepest, EarlyStep)
         if needed is None and self.fault.severity == "latent":
             return [rerun.if_needed()]
-        if self.graph and (edits := choices.for_early_step(self.graph, writes, self.attempt)):
+        if self.graph and (edits := plans.for_early_step(self.graph, writes, self.attempt)):
             return edits
         earlier = reorder.in_words(deepest.call, self.fault)
         # Of losses that a loop has collected, each belongs to the weights of its own iteration.
         if save and needed and not save.loops <= needed.loops:
             return [earlier]
-        return [rerun.in_words(choices.AFTER_STEP), earlier]
+        return [rerun.in_words(plans.AFTER_STEP), earlier]
 
-    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+    def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
+        if choice := self._choice_of_sharing(edits):
+            return choice
         is_weight, loop = self.cause(ChangedWeight) is not None, self.cause(SliceLoop)
         advice = []
         if loop and loop.piece and self.target:
-            advice = [list_and_stack.choice(self.target, self.attempt)]
+            advice = [list_and_stack.proposal(self.target, self.attempt)]
         elif self.culprits and (is_weight or not edits) and reorder.can_wait(self.fault):
             if is_weight and self.graph:
-                advice = choices.for_changed_weight(self.graph, self.culprits, self.attempt)
+                advice = plans.for_changed_weight(self.graph, self.culprits, self.attempt)
             advice = advice or [reorder.in_words(self.culprits[0], self.fault)]
         return advice + edits if is_weight else edits + advice

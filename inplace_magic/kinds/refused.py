@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from inplace_magic.diagnose import wording
-from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Link
+from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.trace import LeafWrite, Refusal, Trace, ViewWrite
@@ -141,7 +140,7 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         name = quoted(self.variables.written or self.variables.name, "the tensor")
         return f"{_SENTENCES[self.fault.refusal].advice.format(name=name)}."
 
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         yield from self.variables.links
         for call in self.culprits:
             yield Event("write", call, f"PyTorch refuses this write ({op_name(call)})")

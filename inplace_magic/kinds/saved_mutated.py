@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording, write_causes
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Link
-from inplace_magic.diagnose.wording import op_name, quoted
+from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits.repair import Repair
 from inplace_magic.edits.writes import saves
 from inplace_magic.edits.writes.saves import Save
@@ -49,15 +48,10 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         name = quoted(self.variables.written or self.variables.name, "the tensor")
         return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
 
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         yield from self.variables.links
         for write in self.fault.writes:
-            detail = op_name(write.call)
-            if write.call.op == "backward":
-                detail = "it is a `.grad`, which backward adds to"
-            if write.before is not None and write.before != write.after:
-                detail += f", version {write.before} -> {write.after}"
-            yield Event("write", write.call, f"overwritten here ({detail})")
+            yield Event("write", write.call, wording.overwritten_here(write.call))
         yield from self._ending_labels("needed here")
 
     def timeline(self) -> Iterator[Event]:
@@ -73,6 +67,7 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         unseen = fault.unseen_writes or not self.culprits
         yield from wording.compiled_code(self.culprits, trace, unseen=unseen)
         yield from wording.missing_source(self.culprits)
+        yield from wording.on_versions(fault)
 
     def is_accepted(self, options: Options) -> bool:
         """Only while it is latent, since PyTorch raises for it regardless."""

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Link
-from inplace_magic.diagnose.wording import how_far_off, op_name
+from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.wording import how_far_off
 from inplace_magic.edits import repair
-from inplace_magic.edits.repair import Choice, Repair
-from inplace_magic.edits.writes import custom_functions, saves
+from inplace_magic.edits.repair import Proposal, Repair, as_choice
+from inplace_magic.edits.writes import custom_functions, differentiable, saves
 from inplace_magic.edits.writes.saves import Save
 from inplace_magic.kinds import base, overwritten, unsaved
 from inplace_magic.options import Options
@@ -138,10 +137,10 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return Event("saved", saving.call, text)
         return super().saved_label()
 
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         yield from self.variables.links
         for call in self.culprits:
-            yield Event("write", call, f"overwritten here ({op_name(call)})")
+            yield Event("write", call, wording.overwritten_here(call))
         for call in self.fault.suspects:
             text = "the values changed while this ran, perhaps in another thread"
             yield Event("suspect", call, text)
@@ -157,6 +156,8 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         from_outside = self.fault.route == "outside"
         yield from wording.on_aliasing(self.variables)
         yield f"{_ROUTES[self.fault.route].why}."
+        if self._hides_an_op:
+            yield "Autograd does not see this op, so the gradient passes as if it were not there."
         yield from self._notes_on_saving()
         if from_outside and not self.culprits:
             yield (
@@ -175,13 +176,13 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         return base.are_deliberate(self.culprits, options)
 
     @property
-    def needs_a_choice(self) -> bool:
-        return self.collective is not None or super().needs_a_choice
+    def needs_restructuring(self) -> bool:
+        return self.collective is not None or super().needs_restructuring
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.collective is not None:
-            return unsaved.choices_for_collective(self.collective)
-        return super().choices(writes)
+            return unsaved.proposals_for_collective(self.collective)
+        return super().proposals(writes)
 
     def candidates(self) -> Iterator[Repair | None]:
         """With no guesses, since PyTorch would not catch a wrong one."""
@@ -203,8 +204,11 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         safer = self.attempt(custom_functions.with_save_for_backward, found[0], call, slot)
         return [*found, safer] if safer else found
 
-    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+    def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
         found = super().with_advice(edits)
+        if self._hides_an_op and self.target and edits and found[0] is edits[0]:
+            seen = self.attempt(differentiable.without_data, self.target)
+            return as_choice(differentiable.keeping(edits[0]), seen) if seen else found
         if edits or not self.culprits or self.fault.route != "checkpoint":
             return found
         name = next(iter(self.variables.known), "tensor")
@@ -215,7 +219,15 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             "values.",
             f"checkpoint(..., {name}.clone())",
         )
-        return [Choice(advice), *found]
+        return [Proposal(advice), *found]
+
+    @property
+    def _hides_an_op(self) -> bool:
+        """Whether the write goes through `.data` to a result, which a loss then learns from."""
+        target = self.target
+        if target is None or not self.fault.is_activation:
+            return False
+        return differentiable.owner_of_data(target) is not None
 
     def _clone_operand(self, save: Save) -> Repair:
         kept = None

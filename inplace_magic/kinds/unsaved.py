@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from inplace_magic.diagnose import variables, wording
-from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Link
+from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
-from inplace_magic.edits.repair import Choice, Repair
+from inplace_magic.edits.repair import Proposal, Repair
 from inplace_magic.edits.writes import custom_functions
 from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
@@ -90,39 +89,39 @@ _SENTENCES: dict[Harm, _Sentences] = {
 }
 
 
-_IN_WORDS: dict[Harm, list[Choice]] = {
+_IN_WORDS: dict[Harm, list[Proposal]] = {
     "shared-gradient": [],
     "stale-cast": [
-        Choice.in_words(
+        Proposal.in_words(
             "enter `torch.autocast` anew for each forward",
             "Put only the forward and the loss inside it, and have no other autocast region "
             "around the update. Each forward then casts the weights as they are.",
         ),
-        Choice.in_words(
+        Proposal.in_words(
             "pass `cache_enabled=False` to `torch.autocast`",
             "A weight is then cast each time that it is used, which takes a little longer.",
         ),
     ],
     "unmarked": [
-        Choice.in_words(
+        Proposal.in_words(
             "call `ctx.mark_dirty` on the input in `forward`, and return that input",
             "The caller's tensor then has the Function in its history. If that is a further "
             "result, `backward` gets a gradient for it too, and must pass that on. PyTorch "
             "refuses this for a leaf that requires grad.",
         ),
-        Choice.in_words(
+        Proposal.in_words(
             "write to a clone in `forward`, and have the caller go on with the result",
             "The input then keeps its values, so all code that needs the new ones must take them "
             "from the result.",
         ),
     ],
     "dropped-hook": [
-        Choice.in_words(
+        Proposal.in_words(
             "make a new tensor, as with `x = x + y` or `inplace=False`",
             "The module's output then keeps its hook. It also keeps its values, so all code that "
             "needs the new ones must take them from the result.",
         ),
-        Choice.in_words(
+        Proposal.in_words(
             "return a `.clone()` from the sharded module's `forward`",
             "The output is then no view, and keeps its hook when it is written to.",
         ),
@@ -155,7 +154,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     def advice(self) -> str:
         return f"{self._sentences.advice}."
 
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         fault, sentences = self.fault, self._sentences
         if sentences.at_origin:
             yield Event("made", fault.origin, self._filled(sentences.at_origin))
@@ -196,13 +195,13 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
             size = self.tensor.nbytes if self.tensor else None
             yield self.attempt(custom_functions.clone_gradient, *self.fault.receiver, size)
 
-    def with_advice(self, edits: list[Choice]) -> list[Choice]:
+    def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
         if self.fault.harm == "collective":
-            return choices_for_collective(self.fault.write.call)
+            return proposals_for_collective(self.fault.write.call)
         return edits or _IN_WORDS[self.fault.harm]
 
 
-def choices_for_collective(collective: TorchCall) -> list[Choice]:
+def proposals_for_collective(collective: TorchCall) -> list[Proposal]:
     """Only the author knows what was meant. A clone of the saved tensor is never offered: it would
     end the finding, and leave the collective out of the gradient.
     """
@@ -215,12 +214,12 @@ def choices_for_collective(collective: TorchCall) -> list[Choice]:
         explanation += " Use it for a sum or an average only."
     explanation += " Recent releases of torch warn that it is deprecated, and name its successor."
     return [
-        Choice.in_words(
+        Proposal.in_words(
             "if the gradient should pass through the collective, go on with the result of "
             f"`torch.distributed.nn.functional.{collective.op}`",
             explanation,
         ),
-        Choice.in_words(
+        Proposal.in_words(
             f"if the result is only for logging or is a constant, give `{collective.op}` a "
             "`.detach().clone()`",
             "The tensor in the graph then keeps this rank's own values, and no gradient passes "

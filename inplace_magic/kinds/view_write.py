@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import variables
-from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose import readers, variables
+from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.target import Target, target_of
-from inplace_magic.diagnose.variables import Link
 from inplace_magic.diagnose.wording import op_name
 from inplace_magic.diagnose.write_causes import inplace_flag
 from inplace_magic.edits.repair import Repair
@@ -32,21 +31,25 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
 
     @classmethod
     def of(cls, fault: ViewWrite) -> ViewWriteDiagnosis:
+        target, shared = target_of(fault.writes, fault.tensor, refusal=fault.refusal), None
+        if fault.refusal == "multi-view" and fault.writes and not fault.noticed_at_read:
+            shared = readers.shared_write(fault.writes[0], target, fault.tensor, is_activation=True)
         return cls(
             fault=fault,
             variables=variables.of_refused(fault.writes, fault.tensor),
-            causes=tuple(filter(None, [inplace_flag(fault.writes)])),
+            causes=tuple(filter(None, [inplace_flag(fault.writes), shared])),
             culprits=tuple(write.call for write in fault.writes),
-            target=target_of(fault.writes, fault.tensor, refusal=fault.refusal),
+            target=target,
             tensor=fault.tensor,
         )
 
-    def labels(self) -> Iterator[Event | Link]:
+    def labels(self) -> Iterator[Labelled]:
         fault = self.fault
         if fault.made:
             yield Event("made", fault.made, f"{op_name(fault.made)} makes the view here")
         if not fault.noticed_at_read:
             yield from super().labels()
+            yield from self._reads()
             return
         yield from self.variables.links
         for call in self.culprits:

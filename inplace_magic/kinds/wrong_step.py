@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
-from inplace_magic.edits.repair import Choice
+from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.options import Options
@@ -90,10 +90,10 @@ class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
         return is_ignored or base.are_deliberate(self.culprits, options)
 
     @property
-    def needs_a_choice(self) -> bool:
+    def needs_restructuring(self) -> bool:
         return True
 
-    def choices(self, writes: Sequence[TorchCall]) -> list[Choice]:
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.fault.layer:
             self.attempt.decline("the run does not show where the layer should be registered")
         else:

@@ -117,12 +117,14 @@ def chosen_fixes(report: Report, *, structural: bool = False) -> list[Fix]:
     chosen: list[Edit] = []
     reordered: list[Edit] = []
     for finding in report.errors:
+        if finding.has_choice and not structural:
+            continue
         allowed = (fix for fix in finding.fixes if structural or fix.scope == "local")
         best = next((fix for fix in allowed if _can_apply(fix, report)), None)
         if best is None:
             continue
         fresh = [edit for edit in best.edits if edit not in chosen]
-        spans = _spans(best.edits) if best.scope == "structural" else []
+        spans = _spans(best.edits) if best.scope != "local" else []
         if fresh and not (_any_overlap(fresh, chosen) or _any_overlap(spans, reordered)):
             fixes.append(best)
             chosen += fresh

@@ -70,7 +70,24 @@ def _diagnoses(trace: Trace) -> list[findings.Diagnosis]:
     for group in findings.grouped(examined):
         with _own_fault_as_note(trace):
             diagnoses.append(findings.explain(group, examined, trace))
-    return [_with_fixes(diagnosis, trace) for diagnosis in diagnoses]
+    by_patch: dict[object, findings.Diagnosis] = {}
+    for diagnosis in (_with_fixes(diagnosis, trace) for diagnosis in diagnoses):
+        patch = _patch_of(diagnosis)
+        if patch not in by_patch:
+            by_patch[patch] = diagnosis
+            continue
+        with _own_fault_as_note(trace):
+            joined = findings.explain([*by_patch[patch].faults, *diagnosis.faults], examined, trace)
+            by_patch[patch] = _with_fixes(joined, trace)
+    return list(by_patch.values())
+
+
+def _patch_of(diagnosis: findings.Diagnosis) -> object:
+    """Equal for findings that one and the same edit repairs, since those are one bug."""
+    finding = diagnosis.finding
+    if finding.traits.culprit != "write" or not (finding.fixes and finding.fixes[0].edits):
+        return object()
+    return type(diagnosis.lead), finding.severity, diagnosis.accepted, finding.fixes[0].edits
 
 
 def _with_fixes(diagnosis: findings.Diagnosis, trace: Trace) -> findings.Diagnosis:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.frames import pass_place, shown_place
-from inplace_magic.diagnose.labels import Event, Labeller
-from inplace_magic.diagnose.variables import Link
-from inplace_magic.diagnose.wording import SourceLine, op_name, quoted
+from inplace_magic.diagnose.labels import Event, Labelled, Labeller
+from inplace_magic.diagnose.wording import SourceLine, quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
@@ -127,7 +126,7 @@ def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
     return info
 
 
-def _with_other_steps(group: Group) -> list[Event | Link]:
+def _with_other_steps(group: Group) -> list[Labelled]:
     """The lead's labels, and one for each further line that updated a weight in its graph."""
     events = list(group[0].labels())
     labelled = lines_to_change(group[0])
@@ -138,15 +137,12 @@ def _with_other_steps(group: Group) -> list[Event | Link]:
         labelled |= lines
         for call in member.culprits:
             text = f"overwrites {quoted(member.variables.name, 'a weight')} too"
-            if member.fault.severity == "error":
-                event = Event("write", call, f"{text} ({op_name(call)})")
-            else:
-                event = Event("also", call, text)
+            event = Event("write" if member.fault.severity == "error" else "also", call, text)
             events.insert(_position_of(call.time, events), event)
     return events
 
 
-def _position_of(time: int, events: Sequence[Event | Link]) -> int:
+def _position_of(time: int, events: Sequence[Labelled]) -> int:
     for position, event in enumerate(events):
         if isinstance(event, Event) and event.call and event.call.time > time:
             return position

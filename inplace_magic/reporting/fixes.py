@@ -1,4 +1,4 @@
-"""The fixes of one finding: the choices of its kind, or the repairs of its faults, joined."""
+"""The fixes of one finding: the proposals of its kind, or the repairs of its faults, joined."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from inplace_magic.diagnose.write_causes import EarlyStep, OtherThread
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change
-from inplace_magic.edits.repair import Choice, Rank, Repair
+from inplace_magic.edits.repair import Proposal, Rank, Repair
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import counted
 from inplace_magic.report import Fix
@@ -23,14 +23,14 @@ def suggest(diagnosis: Diagnosis, trace: Trace, *, to_verify: bool = False) -> t
 
     `to_verify` adds a removal of the write that only a run can show to be safe.
     """
-    choices = _choices(diagnosis, trace, to_verify)
-    for choice in choices:
-        for document in choice.documents:
+    proposals = _proposals(diagnosis, trace, to_verify)
+    for proposal in proposals:
+        for document in proposal.documents:
             trace.documents.setdefault(document.key, document)
-    return tuple(choice.fix for choice in choices)
+    return tuple(proposal.fix for proposal in proposals)
 
 
-def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice]:
+def _proposals(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Proposal]:
     faults = diagnosis.faults
     if any(place.edited for fault in faults for call in fault.calls for place in call.stack):
         diagnosis.lead.attempt.decline("a file has changed since it was imported")
@@ -41,13 +41,13 @@ def _choices(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Choice
     if diagnosis.lead.fault.needed:
         faults = tuple(fault for fault in faults if fault.fault.needed)
     for fault in faults:
-        if fault.needs_a_choice:
-            return fault.choices(_writes_before(fault.fault.needed, diagnosis) or fault.culprits)
+        if fault.needs_restructuring:
+            return fault.proposals(_writes_before(fault.fault.needed, diagnosis) or fault.culprits)
     following = []
     if diagnosis.lead.fault.severity == "error":
         following = [each for each in diagnosis.others if each.fault.needed]
     edits = _local_fixes(faults, following, trace, to_verify)
-    return faults[0].with_advice([Choice(fix) for fix in edits])
+    return faults[0].with_advice([Proposal(fix) for fix in edits])
 
 
 def _writes_before(backward: TorchCall | None, diagnosis: Diagnosis) -> list[TorchCall]:
@@ -83,7 +83,7 @@ def _local_fixes(
     if leading and must_be_whole and not all(rest):
         faults[0].attempt.decline("it would leave another tensor spoiled, and the gradient wrong")
         return []
-    fixes: dict[object, Fix] = {}
+    fixes: dict[object, tuple[bool, Fix]] = {}  # each with whether it needs hooks
     for first in leading:
         chosen = [first]
         joined = [_join(chosen, _same_way(first, repairs)) for repairs in rest if repairs]
@@ -95,9 +95,26 @@ def _local_fixes(
             best = next((repair for repair in repairs if repair.rank < Rank.UNPROVEN), None)
             if best and _belongs(chosen, diagnosis, best):
                 _join(chosen, best)
-        fix = _fix(chosen, len(chosen) - own, trace)
-        fixes.setdefault(fix.edits, fix)
-    return list(fixes.values())
+        further = len(chosen) - own
+        chosen = _without_redundant_clones(chosen)
+        fix = _fix(chosen, further, trace)
+        fixes.setdefault(fix.edits, (any(map(_copies_all, chosen)), fix))
+    return [fix for _, fix in sorted(fixes.values(), key=lambda pair: pair[0])]
+
+
+def _copies_all(repair: Repair) -> bool:
+    return repair.rank is Rank.BLUNT
+
+
+def _without_redundant_clones(chosen: list[Repair]) -> list[Repair]:
+    """Hooks around a statement already copy whatever a clone in that statement would."""
+    wrapped = changes.lines_of(_changes_of(list(filter(_copies_all, chosen))))
+    kept = []
+    for repair in chosen:
+        is_a_clone = repair.way in ("clone-operand", "clone-result")
+        if not (is_a_clone and changes.lines_of(repair.changes) <= wrapped):
+            kept.append(repair)
+    return kept
 
 
 def _offered(repairs: list[Repair], to_verify: bool) -> list[Repair]:

@@ -94,6 +94,8 @@ def print_changes(changes: Mapping[Path, FileChange], folder: Path) -> None:
 def say_why_no_patch(report: Report, structural: bool) -> None:
     if structural:
         say("no patch: there is no edit to apply")
+    elif any(finding.has_choice for finding in report.errors):
+        say("no patch: only you know which edit you meant. Add --structural for the first")
     elif diff.chosen_edits(report, structural=True) != diff.chosen_edits(report):
         say("no patch: there is no local fix to apply. Add --structural for the structural one")
     else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ Definition = syntax.Function | ast.ClassDef
 
 Loop = ast.For | ast.AsyncFor | ast.While
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+_NEVER: Point = (sys.maxsize, 0)
 
 METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
 
@@ -218,6 +221,16 @@ def birth(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
     return None
 
 
+def earlier_binding(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
+    """The statement that has given the variable what it holds at `node`, if only one can have."""
+    bindings = live_bindings(document, node, name)
+    for statement in earlier(document, node):
+        if syntax.binds(statement, name):
+            later = [each for each in bindings if start(each) > start(statement)]
+            return None if later else statement
+    return None
+
+
 def lifetime(document: Document, node: ast.AST, name: str) -> Stretch:
     """The text that can run between the variable's birth and `node`."""
     born = birth(document, node, name)
@@ -239,14 +252,18 @@ def live_bindings(document: Document, node: ast.AST, name: str) -> list[ast.AST]
 
 
 def later_reads(document: Document, node: ast.AST, name: str) -> list[ast.expr]:
-    """Reads that can get what the variable holds as `node` ends."""
+    """Reads that can get what the variable holds as `node` ends.
+
+    To ask for its shape is no read, unless the node changes that.
+    """
     index = document.index
     scope, statement = index.scope_of(node), index.statement_of(node)
     rebound = isinstance(statement, ast.Assign) and syntax.binds(statement, name)
     born = birth(document, node, name)
+    reshapes = any(syntax.called(call) in syntax.RESHAPING for call in calls_in(node))
     found = []
     for use in index.uses(scope, name):
-        if not _reads_values(document, use):
+        if not (reshapes or _reads_values(document, use)):
             continue
         inner = index.scope_of(use)
         if inner is not scope:
@@ -282,6 +299,8 @@ def _reads_values(document: Document, use: ast.expr) -> bool:
 def _can_follow(
     document: Document, node: ast.AST, use: ast.expr, born: ast.stmt | None, name: str
 ) -> bool:
+    if start(use) >= _end_of_value(document, node, name):
+        return False
     if start(use) >= end(node):
         renewed = birth(document, use, name)
         return renewed is None or start(renewed) < end(node)
@@ -291,6 +310,22 @@ def _can_follow(
         if contains(loop, use) and not is_header and not renewed_first:
             return True
     return False
+
+
+def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
+    """The end of a later statement of the node's own block that is sure to bind the name anew."""
+    statement = document.index.statement_of(node)
+    block = block_of(document, statement)
+    is_guarded = any(isinstance(around, ast.Try) for around in document.ancestors(node))
+    if is_guarded or not syntax.is_simple(statement):
+        return _NEVER
+    for later in block[block.index(statement) + 1 :]:
+        if not syntax.is_simple(later) or isinstance(later, ast.Break | ast.Continue):
+            break
+        value = syntax.value_of(later, name) if syntax.binds(later, name) else None
+        if value is not None and not document.index.uses(value, name):
+            return end(later)
+    return _NEVER
 
 
 def handed_to(document: Document, use: ast.expr) -> list[str] | None:

@@ -17,6 +17,7 @@ VIEW_CALLS = {
     *("permute", "ravel", "reshape", "reshape_as", "select", "split", "squeeze", "t", "to"),
     *("transpose", "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as"),
 }
+RESHAPING = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
 # The methods of lists, dicts, sets, queues and meters.
 APPENDING = {"append", "extend"}
 GROWING = APPENDING | {"add", "appendleft", "insert", "push", "put", "setdefault", "update"}

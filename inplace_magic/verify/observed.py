@@ -24,7 +24,7 @@ from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
 from inplace_magic.source.lookup import Document
 from inplace_magic.trace import Overwritten, Trace
-from inplace_magic.verify import side_values, store
+from inplace_magic.verify import losses, side_values, store
 from inplace_magic.verify.origins import Edits, TextLine
 from inplace_magic.verify.record import Comparer, Keeper
 from inplace_magic.verify.runs import Order, RunResult
@@ -163,6 +163,7 @@ class ObservedRun:
         result.has_own_check |= self._watcher is None and capture.is_checking()
         faults = self._count_errors()
         nested, self._nested = self._nested, []
+        losses.note(result.losses, ended)
         if self._values:
             items = store.of_backward(ended, result.backwards, nested)
             self._values.backward(items, faults)

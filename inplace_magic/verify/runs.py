@@ -95,6 +95,7 @@ class RunResult:
     trace: Trace | None = None
     gaps: ValueGaps = field(default_factory=ValueGaps)
     side_values: dict[str, str] = field(default_factory=dict)  # see `values/side_values.py`
+    losses: dict[int, list[float]] = field(default_factory=dict)  # the first, by call stack
     fault_unread: bool = False  # a backward met a new spoiled tensor, and gave nothing to keep
     overflowed: bool = False  # some spoiled tensor was met by no backward with finite gradients
     has_own_check: bool = False  # it was to be plain, and the code itself started a check

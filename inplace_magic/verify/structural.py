@@ -28,12 +28,13 @@ from inplace_magic.trace import (
     TorchCall,
     Trace,
 )
+from inplace_magic.verify import losses
 from inplace_magic.verify.matching import Verdict, require_same_ending
 from inplace_magic.verify.origins import Counterparts, Edits, TextLine, is_written_by, line_of
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import RunResult, Unverifiable
 
-_KEPT = "every parameter that learned still does, and no step gains a loss"
+_KEPT = "every parameter that learned still does, and none learns from a loss that it did not use"
 _WHOLE = "compared with the {} as written under --keep-going"
 _PARTIAL = "compared with what the {} as written did until it stopped"
 
@@ -63,7 +64,7 @@ class FlowJudge:
     reference: RunResult
     faults: list[Fault]
 
-    def judge(self, edits: Edits) -> Verdict:
+    def judge(self, edits: Edits, *, tells_losses: bool) -> Verdict:
         """Raises `Unverifiable` where neither verdict would be certain."""
         before, needed = self.reference.trace, self.faults[0].needed
         if before is None or needed is None or needed.time not in before.snapshots:
@@ -91,8 +92,10 @@ class FlowJudge:
             clean += f" for {counted(result.backwards, 'backward')}"
         against = (_PARTIAL if stopped else _WHOLE).format(subject)
         reason = f"{clean}, {_KEPT}, {against}"
-        if losses := learning.losses_of_steps(result.report):
-            reason += f". Now {losses}"
+        if sources := learning.losses_of_steps(result.report):
+            reason += f". Now {sources}"
+        if tells_losses:
+            reason = losses.added_to(reason, result)
         return Verdict("verified", learning.with_caveats(reason, result.report))
 
     def _fault_in(self, result: RunResult, edits: Edits, origins: Counterparts) -> str | None:

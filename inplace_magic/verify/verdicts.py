@@ -11,7 +11,7 @@ from inplace_magic.quantities import counted, first
 from inplace_magic.render import learning
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.reporting import UnprovenFixes
-from inplace_magic.verify import structural
+from inplace_magic.verify import losses, structural
 from inplace_magic.verify.matching import (
     BlamedLines,
     Verdict,
@@ -125,7 +125,7 @@ class FixJudge:
         offered = {fix.edits for fix in finding.fixes}
         found = list(finding.fixes)
         is_whole = any(fix.edits for fix in (*found, *unproven)) and self._has_whole_run()
-        if is_whole and self._why_no_reference(finding) is None:
+        if is_whole and not finding.has_choice and self._why_no_reference(finding) is None:
             found += (fix for fix in unproven if fix.edits not in offered)
         is_proven = False
         turns = [self._turn_of(fix, is_whole) for fix in found]
@@ -170,11 +170,15 @@ class FixJudge:
         for edit in fix.edits:
             edits.setdefault(self._sources[edit.source], []).append(edit)
         true = self._rerunner.reference
-        if fix.scope == "structural" and any(label.role == "needed" for label in finding.labels):
+        is_needed = any(label.role == "needed" for label in finding.labels)
+        if fix.scope != "local" and is_needed and not _offers_other_values(finding):
             faults = structural.training_faults(finding, self._report, true)
             if faults:
-                return structural.FlowJudge(self._rerunner, true, faults).judge(edits)
+                judge = structural.FlowJudge(self._rerunner, true, faults)
+                return judge.judge(edits, tells_losses=fix.scope == "choice")
         blame = self._blame(finding)
+        if fix.scope != "local" and not fix.keeps_values and _offers_other_values(finding):
+            return self._with_other_values(edits, blame)
         if why := self._why_no_reference(finding) or why_no_true_gradient(true):
             if true.overflowed and true.effect:
                 raise Unverifiable.at_effect(true.effect)
@@ -184,7 +188,26 @@ class FixJudge:
             return verdict
         require_same_side_values(result, edits, self._rerunner)
         assert true.report is not None  # whose gradients the edited run has matched
-        return replace(verdict, reason=learning.with_caveats(verdict.reason, true.report))
+        reason = verdict.reason
+        if fix.scope == "choice":
+            reason = losses.added_to(reason.replace("the true ones", "the code as written"), true)
+        return replace(verdict, reason=learning.with_caveats(reason, true.report))
+
+    def _with_other_values(self, edits: Edits, blame: BlamedLines) -> Verdict:
+        """The edit claims that the write leaves the first tensor alone, which a check sees."""
+        result, subject = self._rerunner.checked(edits), self._subject
+        assert result.report is not None
+        failed = self._failure_of(result, edits, blame)
+        if failed:
+            return failed
+        if result.report.errors or result.failure or result.effect:
+            return Verdict("not-run", f"with this edit the {subject} {_ending(result)}")
+        if missed := self._rerunner.unreached(edits):
+            raise Unverifiable(f"the {subject} does not reach the edit of {missed}")
+        reason = f"the edited {subject} {_ending(result)}, and the write spoils nothing"
+        return Verdict(
+            "verified", learning.with_caveats(losses.added_to(reason, result), result.report)
+        )
 
     def _blame(self, finding: Finding) -> BlamedLines:
         """Raises `Unverifiable` unless the reference run has met this fault."""
@@ -245,30 +268,50 @@ class FixJudge:
         except Unverifiable:
             return Verdict("not-run", why)
         assert result.report is not None
-        subject, failure = self._subject, result.failure
-        errors = blame.lines_of(result.report, edits)
+        if failed := self._failure_of(result, edits, blame):
+            return failed
+        seen = _ending(result)
+        if not (result.report.errors or result.failure):
+            seen = learning.with_caveats(losses.added_to(seen, result), result.report)
+        return Verdict("not-run", f"{why}. With this edit the {self._subject} {seen}")
+
+    def _failure_of(self, result: RunResult, edits: Edits, blame: BlamedLines) -> Verdict | None:
+        """For a checked run in which the fault is still there, or the edited line raises."""
+        assert result.report is not None
+        errors, failure = blame.lines_of(result.report, edits), result.failure
         for error, lines in errors:
             if lines & blame.own_lines and error.message in {each.message for each in blame.same}:
                 return Verdict("failed", f"with this edit the fault remains: {error.message}")
-        if errors:
-            seen = f"has a further fault: {errors[0][0].message}"
-        elif failure:
-            seen = f"raises {failure}"
-            if failure.line and is_written_by(failure.line, edits):
-                return Verdict("failed", f"with this edit the {subject} {seen}")
-        elif result.effect:
-            seen = f"runs clean until it is stopped, {result.effect}"
-        elif result.stopped:
-            seen = f"runs clean for {counted(result.backwards, 'backward')}"
-        else:
-            seen = "runs clean"
-        if not (errors or failure):
-            seen = learning.with_caveats(seen, result.report)
-        return Verdict("not-run", f"{why}. With this edit the {subject} {seen}")
+        if not errors and failure and failure.line and is_written_by(failure.line, edits):
+            return Verdict("failed", f"with this edit the {self._subject} raises {failure}")
+        return None
+
+
+def _offers_other_values(finding: Finding) -> bool:
+    """Whether its edits that are not local change the forward, and not the training loop."""
+    is_shared = any(cause.name == "shared-write" for cause in finding.causes)
+    return is_shared or any(fix.keeps_values for fix in finding.fixes)
+
+
+def _ending(result: RunResult) -> str:
+    if result.report and result.report.errors:
+        return f"has a further fault: {result.report.errors[0].message}"
+    if result.failure:
+        return f"raises {result.failure}"
+    if result.effect:
+        return f"runs clean until it is stopped, {result.effect}"
+    if result.stopped:
+        return f"runs clean for {counted(result.backwards, 'backward')}"
+    return "runs clean"
 
 
 def _best_first(found: list[Fix]) -> tuple[Fix, ...]:
-    """Advice that came before every edit stays there, and a failed edit goes last."""
+    """Advice that came before every edit stays there, and a failed edit goes last.
+
+    So do the sides of a choice, of which no run can tell the likelier.
+    """
+    if found and found[0].scope == "choice":
+        return (*sorted(found[:2], key=lambda fix: fix.verdict == "failed"), *found[2:])
     lead = len(list(itertools.takewhile(lambda fix: not fix.edits, found)))
     order = ("verified", "not-run", "failed")
     return (*found[:lead], *sorted(found[lead:], key=lambda fix: order.index(fix.verdict)))

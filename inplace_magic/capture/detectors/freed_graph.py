@@ -19,6 +19,8 @@ from inplace_magic.capture.torch_api.slots import is_freed
 from inplace_magic.trace import FreedGraph, OlderGraph
 
 _FREED_BY = "inplace_magic_freed_by"  # the key in a node's metadata
+_LOSS_OF = "inplace_magic_loss_of"  # likewise, for the backward that started from the node
+_SCALINGS = ("MulBackward", "DivBackward", "ToCopyBackward")
 
 # Marking every node would cost a fifth of a step. This fault shows in the first iterations of a
 # loop, or where two backward lines take turns. Elsewhere only one line can be the culprit.
@@ -36,6 +38,7 @@ class FreedIncident(Incident):
 
     freed_by: Call | None = None
     suspects: Sequence[Call] = ()
+    same_loss: bool = False
 
     @property
     def culprits(self) -> list[Call]:
@@ -48,6 +51,7 @@ class FreedIncident(Incident):
             needed=evidence.backward(self.backward),
             suspects=evidence.suspects(self.suspects),
             older_graph=self._older_graph(evidence),
+            same_loss=self.same_loss,
         )
 
     def also_broken(self, behind: graph.NodeCalls) -> set[Node]:
@@ -79,6 +83,9 @@ class FreedNodes(Detector):
         limit = self._nodes_to_mark(call.site)
         if not limit:
             return
+        if len(ended.roots) == 1 and not ended.inputs:
+            for root in filter(None, ended.roots):
+                root.metadata.setdefault(_LOSS_OF, call)
         unmarked = ended.calls.walk(ended.roots, limit=limit, enter=lambda n, _: not _marked_by(n))
         for node in graph.inner_nodes(unmarked):
             if not ended.inputs or is_freed(node):
@@ -88,7 +95,10 @@ class FreedNodes(Detector):
         if error.explained or not messages.is_freed_error(error.message):
             return False
         _runs.clear()  # so that checking the same code again tells as much as this time
-        self.services.checks.report(self._explain(ended.graph))
+        incident = self._explain(ended.graph)
+        if incident.freed_by and len(ended.roots) == 1 and not ended.inputs:
+            incident.same_loss = _is_the_loss_of(incident.freed_by, ended.roots[0])
+        self.services.checks.report(incident)
         return True
 
     def _nodes_to_mark(self, site: Site) -> int:
@@ -121,6 +131,16 @@ class FreedNodes(Detector):
 def _marked_by(node: Node) -> Call | None:
     call: Call | None = node.metadata.get(_FREED_BY)
     return call
+
+
+def _is_the_loss_of(backward: Call, node: Node | None) -> bool:
+    """Or that loss times a number, as a trainer or a `GradScaler` makes it."""
+    while node is not None and node.metadata.get(_LOSS_OF) is not backward:
+        inputs = [given for given, _ in node.next_functions if given is not None]
+        if len(inputs) != 1 or not node.name().startswith(_SCALINGS):
+            return False
+        node = inputs[0]
+    return node is not None
 
 
 def _freed_node(newest_first: list[Node]) -> Node | None:

@@ -42,7 +42,16 @@ from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
 from inplace_magic.source import lookup
 from inplace_magic.source.aliasing import Aliasing
-from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, Operands, Passes, Write, WriteContext
+from inplace_magic.trace import (
+    MODULE_HOOKS,
+    UNNAMED,
+    Holder,
+    Operands,
+    Overlap,
+    Passes,
+    Write,
+    WriteContext,
+)
 
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
@@ -220,7 +229,8 @@ def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:
 def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[Tensor]]:
     """The holders, and the tensors on the target's storage that they give."""
     memory, storage = values.memory_of(target), tensors.storage_of(target)
-    found, named = [], [target]
+    found: list[Holder] = []
+    named = [target]
     namespaces: list[Namespace] = []  # each frame's own, by its depth, and then the globals
     for frame in frames:
         namespaces.append(locals_of(frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {})
@@ -229,9 +239,13 @@ def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[
         if variable.value is not target and not values.lies_in(variable.value, memory):
             continue
         depth = variable.scope if variable.scope < len(frames) else None
-        found.append(Holder(variable.name, depth, variable.value is target, variable.assignable))
+        overlap: Overlap = "some"
         if is_tensor(variable.value) and tensors.storage_of(variable.value) is storage:
             named.append(variable.value)
+            if len(found) < MAX_NAMES:
+                overlap = values.shared_elements(target, variable.value)
+        is_same = variable.value is target
+        found.append(Holder(variable.name, depth, is_same, variable.assignable, overlap))
     return found, named
 
 

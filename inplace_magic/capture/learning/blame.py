@@ -210,8 +210,22 @@ class Blame:
     def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, bool, int]:
         is_carried = origin.call.time < route.loss.previous
         rank = _RANKS.get(way_of(origin), 0)
+        if self._is_a_statistic(route, origin):
+            rank = len(_LIKELIEST_FIRST)
         is_moot = self._is_cut_again(route, origin)
         return is_moot, self._is_target(origin), is_carried, _is_in_library(origin), rank
+
+    def _is_a_statistic(self, route: Route, origin: Origin) -> bool:
+        """As `z.max().item()` is, where another cut takes all of `z` on to the loss."""
+        if origin.way != "number":
+            return False
+        behind = set(nearest_first(origin.strands)).difference(origin.strands)
+        for other in route.cuts:
+            is_whole = other.way in ("detach", "data") and not self._is_target(other)
+            is_beside = not route.behind[origin] & other.bit
+            if is_whole and is_beside and not behind.isdisjoint(other.strands):
+                return True
+        return False
 
     def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Explanation:
         verdict = Explanation(0)

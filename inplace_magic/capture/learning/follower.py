@@ -464,7 +464,8 @@ def _items(name: str, args: Args, result: Tensor) -> Items:
     if name not in ("tensor", "as_tensor") or not args:
         return ""
     given = args[0]
-    items = given if type(given) in (list, tuple) else [given]
+    every = given if type(given) in (list, tuple) else [given]
+    items = [item for item in every if type(item) not in (int, float)]
     for item in items:
         if not isinstance(item, Tensor):
             return ""
@@ -473,6 +474,9 @@ def _items(name: str, args: Args, result: Tensor) -> Items:
     if isinstance(given, Tensor):
         return "tensor"
     shapes = {describe(item).shape for item in items}
+    if len(items) < len(every):
+        is_default = result.is_cpu and result.dtype == torch.get_default_dtype()
+        return "mixed" if shapes == {()} and is_default else ""
     if shapes == {()}:
         return "scalars"
     return "singles" if shapes == {(1,)} else ""

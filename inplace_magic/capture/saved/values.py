@@ -11,7 +11,9 @@ from torch import Tensor
 
 from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_real
-from inplace_magic.trace import LARGEST_ERROR
+from inplace_magic.trace import LARGEST_ERROR, Overlap
+
+MOST_MARKS = 1 << 24  # elements of a storage among which two views are compared one by one
 
 
 class Strides(NamedTuple):
@@ -50,6 +52,28 @@ def overlap(first: range, second: range) -> bool:
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors on one storage can have an element in common."""
     return overlap(extent_of(first), extent_of(second))
+
+
+@unobserved
+def shared_elements(written: Tensor, other: Tensor) -> Overlap:
+    """For two tensors on one storage. The columns of a matrix interleave, and share nothing."""
+    if not (is_dense(written) and is_dense(other)) or written.dtype != other.dtype:
+        return "some"
+    own, theirs = Strides.of(written), Strides.of(other)
+    if own == theirs:
+        return "same"
+    if not overlap(own.extent, theirs.extent):
+        return "none"
+    size = max(own.extent.stop, theirs.extent.stop) // own.dtype.itemsize
+    if size > MOST_MARKS:
+        return "some"
+    marks = torch.zeros(size, dtype=torch.bool, device="cpu")
+    marks.as_strided(theirs.shape, theirs.stride, theirs.offset).fill_(True)
+    shared = marks.as_strided(own.shape, own.stride, own.offset)
+    if not shared.all():
+        return "some" if shared.any() else "none"
+    shared.fill_(False)
+    return "all" if marks.any() else "same"
 
 
 def extent_of(tensor: Tensor) -> range:

@@ -1,1 +1,1 @@
-"""The edits of a training loop. `choices.py` says which apply to each cause, best first."""
+"""The edits of a training loop. `plans.py` says which apply to each cause, best first."""

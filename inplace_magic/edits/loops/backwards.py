@@ -9,7 +9,7 @@ from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.edits import changes, repair
 from inplace_magic.edits.loops import backward_call, schedule
 from inplace_magic.edits.loops.backward_call import BackwardCall
-from inplace_magic.edits.repair import Attempts, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.repair import Attempts, Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
@@ -18,7 +18,7 @@ from inplace_magic.trace import Parameters, TorchCall
 _CUTTING = {"data", "detach", "item", "numpy", "sign", "tolist"}
 
 
-def limit_this_one(graph: BackwardGraph) -> Choice:
+def limit_this_one(graph: BackwardGraph) -> Proposal:
     """The failing backward needs the broken ops only for parameters that it need not train."""
     wanted = backward_call.trained_by(graph)
     if not wanted.isdisjoint(graph.parameters_behind(graph.broken)):
@@ -30,7 +30,7 @@ def limit_this_one(graph: BackwardGraph) -> Choice:
     return _limited(graph, BackwardCall.of(graph.backward), wanted, graph.reached - wanted, effect)
 
 
-def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Choice:
+def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     """An earlier backward freed the graph only for gradients that were then thrown away."""
     first, failing = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
     statement = known(frames.statement_at(graph.backward, first.depth))
@@ -58,14 +58,14 @@ def _limited(
     wanted: Parameters,
     barred: Parameters,
     effect: str,
-) -> Choice:
+) -> Proposal:
     rewrite = Rewrite()
     rewrite.change(backward.with_inputs(wanted, barred, graph.snapshot.values[backward.depth]))
     code = repair.shortened(f"{ast.unparse(backward.node.func)}()")
     return rewrite.finish(f"limit `{code}` to {graph.describe(wanted)} with `inputs=`", effect)
 
 
-def summed(graph: BackwardGraph, earlier: TorchCall) -> Choice:
+def summed(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     """For two losses that share a forward, with no step between them: one backward on their sum."""
     first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
     document = second.document
@@ -105,7 +105,7 @@ def _leaves_alone(document: Document, statement: ast.stmt, loss: ast.expr) -> bo
     return not flow.any_within(flow.reads(loss), flow.binds(statement))
 
 
-def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Choice:
+def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Proposal:
     """For a `torch.autograd.grad` whose result may be meant to go into a loss."""
     document, _ = source_of(earlier.user_place)
     call = known(earlier.user_place).node
@@ -118,10 +118,10 @@ def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Choice:
         "That keeps the graph, and a loss that uses the derivative then trains the network through "
         "it, as a gradient penalty should. If it is meant as a constant, run the forward again."
     )
-    return attempt(_with_a_graph, document, call, title, effect) or Choice.in_words(title, effect)
+    return attempt(_with_a_graph, document, call, title, effect) or Proposal.in_words(title, effect)
 
 
-def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -> Choice:
+def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -> Proposal:
     if any(keyword.arg in (None, "create_graph", "retain_graph") for keyword in call.keywords):
         raise Declined("the call of `grad` may already say what to do with the graph")
     if len(call.args) not in (2, 3) or not isinstance(call.args[1], ast.Name):

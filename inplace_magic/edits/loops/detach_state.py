@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from inplace_magic.diagnose import frames
+from inplace_magic.diagnose import carriers, frames
 from inplace_magic.diagnose.backward_graph import Reuse
 from inplace_magic.diagnose.carriers import StateVariable
 from inplace_magic.diagnose.graph_causes import CarriedState, NeverEmptied
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits import changes, repair
 from inplace_magic.edits.loops import backward_call, schedule
-from inplace_magic.edits.repair import Attempts, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.repair import Attempts, Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.quantities import in_backticks, listed
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import TensorValue
+from inplace_magic.trace import TensorValue, TorchCall
 
 _TRUNCATED = "This is truncated backpropagation through time."
 
@@ -28,9 +29,9 @@ _EMPTIED = (
 )
 
 
-def after_the_step(state: CarriedState) -> Choice:
+def after_the_step(state: CarriedState) -> Proposal:
     """After the step, where the state is known to be what the snapshot saw, and is not `None`."""
-    reuse, variables = state.reuse, state.variables
+    reuse, variables = state.reuse, _without_twins(state.variables)
     if reuse is None:
         raise Declined("the iterations are not those of a loop")
     if not variables or not all(variable.assignable for variable in variables):
@@ -55,21 +56,71 @@ def after_the_step(state: CarriedState) -> Choice:
     names = _names(variables)
     return rewrite.finish(
         f"detach {names} between iterations",
-        f"Each step then learns from its own iteration only: the values of {names} carry over, "
-        f"and the history does not. Every parameter still gets a gradient. {_kind_of_cut(reuse)}",
+        f"{_carried_over(names)} {_kind_of_cut(reuse)}".rstrip(),
     )
 
 
-def in_words(state: CarriedState) -> Choice:
+def _carried_over(names: str) -> str:
+    return f"The values of {names} carry over, and the gradient stops at each iteration's start."
+
+
+def before_return(state: CarriedState) -> Proposal:
+    """For state on `self`, where a trainer has the loop and calls a method for each loss."""
+    reuse = state.reuse
+    if reuse is None or reuse.place.origin == "user" or state.starved:
+        raise Unfit("the loop is not a library's")
+    graph = reuse.graph
+    made = [known(graph.ops[entry].call) for entry in reuse.entries]
+    inner = (place for place in made[0].source_frames[reuse.depth :] if place.origin == "user")
+    document, statement = source_of(next(inner, None))
+    method = document.index.function_of(statement)
+    returns = [each for each in flow.statements_in(method) if isinstance(each, ast.Return)]
+    if not isinstance(method, ast.FunctionDef) or returns != method.body[-1:]:
+        raise Declined("the method that makes the state has several ways out")
+    siblings = getattr(document.parents[method], "body", [])
+    code = [each for each in frames.functions_below(made, reuse.depth) if each in siblings]
+    own = _as_attributes(reuse, method, code)
+    ending = [op.call for op in graph.ops if op.call and _runs_in(op.call, returns[0])]
+    depth = min((known(frames.fork(call, graph.backward)) for call in ending), default=0)
+    after = [returns[0], *(x for x in frames.functions_below(ending, depth) if x is not method)]
+    if any(x.name.last_name in flow.attributes_read(tree) for x in own for tree in after):
+        raise Declined("the method's last line goes on to use the state")
+    rewrite = Rewrite()
+    rewrite.insert_before(document, returns[0], [detaching(variable) for variable in own])
+    effect = f"{_carried_over(_names(own))} {_kind_of_cut(reuse)}".rstrip()
+    return rewrite.finish(f"detach {_names(own)} at the end of `{method.name}`", effect)
+
+
+def _runs_in(call: TorchCall, statement: ast.stmt) -> bool:
+    return any(place.statement is statement for place in call.source_frames)
+
+
+def _as_attributes(
+    reuse: Reuse, method: ast.FunctionDef, code: list[syntax.Function]
+) -> list[StateVariable]:
+    """The variables as the method spells them. The run found them under the model's name."""
+    depth = known(frames.innermost_own(reuse.graph.backward))
+    bindings = [statement for function in code for statement in flow.statements_in(function)]
+    own = {}
+    for variable in carriers.of_carried(reuse.graph, reuse.entries, depth, None):
+        name = AccessPath(syntax.parameters(method)[0]).attribute(variable.name.last_name)
+        setters = [each for each in bindings if name in flow.binds(flow.header_of(each))]
+        if not setters or any(isinstance(getattr(x, "value", None), ast.Constant) for x in setters):
+            raise Declined("the method may leave something other than a tensor in the state")
+        own[name] = replace(variable, name=name)
+    return list(known(own or None, "no attribute of the model holds the state").values())
+
+
+def in_words(state: CarriedState) -> Proposal:
     name = quoted(state.carrier, "the state")
     if state.starved:
-        return Choice.in_words(
+        return Proposal.in_words(
             f"compute {name} after the step",
             "If it is made from its own earlier value, detach that. The next loss then reaches "
             "back through that one update, and no further. Only detaching the result would leave "
             f"{state.starved} without a gradient from then on.",
         )
-    return Choice.in_words(
+    return Proposal.in_words(
         f"detach {name} between iterations",
         "Do that where it is stored for a later iteration, or after each backward. Each step then "
         "learns from its own iteration only. If it is not meant to carry over, reset it instead.",
@@ -120,9 +171,26 @@ def _is_the_last_use(
 
 
 def _kind_of_cut(reuse: Reuse) -> str:
-    if all(reuse.graph.name_of(each) in ("add", "iadd", "radd") for each in reuse.takers()):
-        return "If the total is not meant to add up over the iterations, set it to 0 there instead."
-    return f"{_TRUNCATED} If the values are not meant to carry over, reset them there instead."
+    if reuse.is_a_store():
+        return "The older entries become constants, which train nothing."
+    return _TRUNCATED if reuse.is_recurrent() else ""
+
+
+def store_inputs(state: CarriedState) -> Proposal:
+    return Proposal.in_words(
+        "store the inputs, and run the network again on those that a step draws",
+        f"Older entries then train the network too, which no detached {quoted(state.carrier)} can.",
+    )
+
+
+def _without_twins(variables: Sequence[StateVariable]) -> list[StateVariable]:
+    """`camera.view` stands for each `cameras[i].view`, since the loop comes to them in turn."""
+    current = {x.name.last_name for x in variables if x.name.owner and not x.name.owner.owner}
+    return [x for x in variables if not _is_of_an_item(x.name) or x.name.last_name not in current]
+
+
+def _is_of_an_item(name: AccessPath) -> bool:
+    return not name.is_item and any(part.is_item for part in name.lineage)
 
 
 def _names(variables: Sequence[StateVariable]) -> str:
@@ -185,7 +253,7 @@ def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.
 
 def _update_later(
     state: CarriedState, reuse: Reuse, document: Document, last: ast.stmt, rewrite: Rewrite
-) -> Choice:
+) -> Proposal:
     """For state that is updated after the loss, whose maker learns only from the next one."""
     graph, depth = reuse.graph, reuse.depth
     refusal = Declined(f"detaching the state would leave {state.starved} without a gradient")
@@ -218,7 +286,7 @@ def _update_later(
     )
 
 
-def where_handed_on(state: CarriedState) -> Choice:
+def where_handed_on(state: CarriedState) -> Proposal:
     """As in `bank.append(keys)`, where no loss of the same iteration reads the bank afterwards."""
     reuse = state.reuse
     if reuse is None or state.starved:
@@ -307,14 +375,14 @@ def _is_as_it_was(document: Document, argument: ast.Name, statements: list[ast.s
     return born is not None and born not in statements
 
 
-def empty_lists(cause: NeverEmptied, attempt: Attempts) -> Choice:
+def empty_lists(cause: NeverEmptied, attempt: Attempts) -> Proposal:
     """Empties the lists that a loss was made from, once its step is done."""
     title = f"empty {in_backticks(cause.lists.names)} after each step"
     words = f"{_EMPTIED} Do the same for any other list that is filled along with them."
-    return attempt(_emptying, cause, title) or Choice.in_words(title, words)
+    return attempt(_emptying, cause, title) or Proposal.in_words(title, words)
 
 
-def _emptying(cause: NeverEmptied, title: str) -> Choice:
+def _emptying(cause: NeverEmptied, title: str) -> Proposal:
     reuse, names = cause.reuse, cause.lists.names
     if not cause.lists.is_complete:
         raise Declined("a list that is filled along with it has no name in the loop")

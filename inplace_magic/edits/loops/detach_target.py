@@ -11,7 +11,7 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import backward_call, schedule
 from inplace_magic.edits.loops.detach_state import detaching
-from inplace_magic.edits.repair import Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
@@ -19,10 +19,10 @@ from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TensorValue, Values
 
-_NO_OPTIMIZER = "No step learns anything else, since none updates the parameters that made it."
+_NO_OPTIMIZER = "Training is the same, since no optimizer has the parameters that made it."
 
 
-def repair(target: ConstantTarget) -> Choice:
+def repair(target: ConstantTarget) -> Proposal:
     rewrite = Rewrite()
     if target.reuse is not None:
         names = _before_the_loop(target.reuse, rewrite)
@@ -31,23 +31,73 @@ def repair(target: ConstantTarget) -> Choice:
     return rewrite.finish(f"detach {names}, which this loss should not train", _effect(target))
 
 
-def in_words(target: ConstantTarget) -> Choice:
+def in_words(target: ConstantTarget) -> Proposal:
     name = quoted(target.carrier, "the target")
-    return Choice.in_words(f"detach {name} where this loss uses it", _effect(target))
+    return Proposal.in_words(f"detach {name} where this loss uses it", _effect(target))
 
 
-def untrained(reuse: Reuse) -> Choice:
+def untrained(reuse: Reuse) -> Proposal:
     """For a result from before the loop whose makers no step updates, such as fixed features."""
     if not reuse.graph.trained.isdisjoint(reuse.graph.parameters_behind(reuse.older)):
         raise Unfit("the result comes from parameters that are trained")
+    return _detached(reuse, "detach {} before the loop", _NO_OPTIMIZER)
+
+
+def snapshot(reuse: Reuse) -> Proposal:
+    """For a result from before the loop whose makers also learn in another way."""
+    effect = "{} stays as it was before the loop, and no gradient goes back through it."
+    return _detached(reuse, "keep {} as a snapshot", effect)
+
+
+def _detached(reuse: Reuse, title: str, effect: str) -> Proposal:
     rewrite = Rewrite()
-    names = _before_the_loop(reuse, rewrite)
-    return rewrite.finish(f"detach {names} before the loop", _NO_OPTIMIZER)
+    try:
+        names = _before_the_loop(reuse, rewrite)
+    except Declined as refusal:
+        names = _where_made(reuse, rewrite, refusal)
+    return rewrite.finish(title.format(names), effect.format(names))
 
 
-def if_constant(name: str | None) -> Choice:
+def _where_made(reuse: Reuse, rewrite: Rewrite, refusal: Declined) -> str:
+    """For a loop that has no variable for the result, as when a `DataLoader` hands it out."""
+    graph = reuse.graph
+    calls = [graph.ops[entry].call for entry in reuse.entries]
+    made = calls[0]
+    if len(calls) > 1 or made is None or graph.starved_without(reuse.older):
+        raise refusal
+    depth = frames.fork(made, graph.backward)
+    place = made.source_frames[depth] if depth is not None else None
+    document, statement = source_of(place)
+    if not (place and isinstance(statement, ast.Assign) and statement.value is place.node):
+        raise refusal
+    held = graph.snapshot.values[known(depth)]
+    value = schedule.value_of(statement.targets[0], held)
+    if not (isinstance(value, TensorValue) and value.op in reuse.entries):
+        raise refusal
+    rewrite.change(changes.with_method(document, statement.value, "detach"))
+    rewrite.change(backward_call.drop_retain(reuse))
+    return in_backticks(syntax.target_names(statement))
+
+
+def keep_the_parameter(reuse: Reuse) -> Proposal | None:
+    """For `self.width = nn.Parameter(…).exp()`, where a detach would hide that nothing learns."""
+    for index in sorted(reuse.older):
+        op = reuse.graph.ops[index]
+        place = op.call.user_place if op.call else None
+        if place is None or place.node is None or not op.parameters:
+            continue
+        if any(syntax.called(call) == "Parameter" for call in flow.calls_in(place.node)):
+            return Proposal.in_words(
+                f"keep the `Parameter` of line {place.line}, and compute from it in `forward`",
+                "That line keeps only a result of it, so no module and no optimizer has the "
+                "parameter, and it cannot learn. If it is not meant to, make it a plain tensor.",
+            )
+    return None
+
+
+def if_constant(name: str | None) -> Proposal:
     """For a result from before a loop, where the run cannot tell what was meant."""
-    return Choice.in_words(
+    return Proposal.in_words(
         f"detach {quoted(name, 'it')} before the loop, if it is meant to stay as it was",
         "That suits a target, or an earlier output to compare with. No gradient then goes back "
         "through it, and every parameter still learns from another use.",
@@ -58,7 +108,7 @@ def _effect(target: ConstantTarget) -> str:
     if target.makers is None:
         return _NO_OPTIMIZER
     return (
-        "The loss keeps its value. No gradient goes back through the target, and every other "
+        "The target stays as it was computed, and no gradient goes back through it. Every other "
         f"use still trains {target.makers}."
     )
 

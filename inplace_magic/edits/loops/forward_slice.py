@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
+from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
 from inplace_magic.edits.loops.repeating import Behaviour
 from inplace_magic.edits.repair import Declined, known
@@ -154,6 +155,43 @@ class ForwardSlice:
         loops = flow.loops_around(self.place.document, self.place.before)
         return self.place.changes_scope or not all(syntax.contains(loop, first) for loop in loops)
 
+    def spare_lines(self, part: Part) -> set[int]:
+        """Those of an `if` that assign what the loss does not need, such as another forward."""
+        place, whole = self.place, part.statement
+        if not isinstance(whole, ast.If):
+            return set()
+        inner = list(flow.statements_in(whole))
+        if any(isinstance(statement, flow.Loop) for statement in inner):
+            return set()
+        making = {frames.statement_at(call, place.origin_depth) for call in place.calls.values()}
+        others = (other.reads for other in self.parts if other is not part)
+        needed = set().union(*others, *place.reads_of_users())
+        needed.update(*(flow.changes(statement) for statement in inner if statement in making))
+        spare: set[ast.stmt] = set()
+        for statement in reversed(inner):
+            bound = flow.changes(statement)
+            is_spare = isinstance(statement, ast.Assign) and not any(x.owner for x in bound)
+            is_last = set(flow.block_of(place.origin, statement)) - spare == {statement}
+            has_own_line = changes.indent_of(place.origin, statement) is not None
+            has_own_line &= changes.ends_its_line(place.origin, statement)
+            if is_spare and has_own_line and not (is_last or flow.any_within(needed, bound)):
+                spare.add(statement)
+            else:
+                needed |= flow.reads(flow.header_of(statement))
+        return {line for x in spare for line in range(x.lineno, syntax.end(x)[0] + 1)}
+
+    def clashes(self, part: Part) -> set[str]:
+        """The counters of a loop that is copied into another, which uses the same names."""
+        if not isinstance(part.statement, ast.For):
+            return set()
+        others = set().union(*(other.reads for other in self.parts if other is not part))
+        found = set()
+        for name in flow.binds(part.statement.target):
+            is_reused = not all(map(self.part_with, self.place.changers(name, part.statement)))
+            if is_reused and not name.owner and not flow.any_within(others, [name]):
+                found.add(str(name))
+        return found
+
     def part_with(self, statement: ast.stmt) -> Part | None:
         for around in self.place.origin.ancestors(statement):
             if isinstance(around, ast.stmt) and around in self._parts:
@@ -198,12 +236,32 @@ class ForwardSlice:
         if branching and not schedule.trains(branching[-1]):
             statement = branching[-1]
             around = around[around.index(statement) + 1 :]
-        elif not all(_is_the_same_each_time(statement, loop) for loop in branching):
+        elif not all(self._gets_the_same_inputs(statement, loop) for loop in branching):
             raise Declined("the forward runs in a block that trains too")
         contexts = [each for each in reversed(around) if isinstance(each, ast.With)]
         if any(item.optional_vars for context in contexts for item in context.items):
             raise Declined("the forward runs in a `with … as` block")
         return statement, tuple(contexts)
+
+    def _gets_the_same_inputs(self, statement: ast.stmt, around: ast.stmt) -> bool:
+        """Whether it can run after a loop around it, as it did in the last iteration."""
+        if not isinstance(around, ast.For):
+            return False
+        reads = flow.reads(statement)
+        if not flow.any_within(reads, flow.changes(around)):
+            return True
+        jumps = any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(around))
+        if jumps or statement not in around.body:
+            return False
+        made = [
+            call
+            for call in self.place.calls.values()
+            if frames.statement_at(call, self.place.origin_depth) is statement
+        ]
+        if any(call.differing_iterations(made[0]) for call in made):
+            return False
+        rest = around.body[around.body.index(statement) :]
+        return not any(flow.any_within(reads, flow.changes(later)) for later in rest)
 
     def _missing(self) -> Iterator[ast.stmt]:
         """Further statements without which a part would not get the inputs that it had."""
@@ -271,13 +329,6 @@ def _rebinds(statement: ast.stmt, variable: AccessPath) -> bool:
         return False
     bound = {path for path in flow.binds(flow.header_of(statement)) if path != f"{variable}.data"}
     return flow.any_within([variable], bound)
-
-
-def _is_the_same_each_time(statement: ast.stmt, around: ast.stmt) -> bool:
-    """Whether a loop around it gives it the same inputs in every iteration."""
-    if not isinstance(around, ast.For):
-        return False
-    return not flow.any_within(flow.reads(statement), flow.changes(around))
 
 
 def _is_set_first(compound: ast.stmt, variable: AccessPath) -> bool:

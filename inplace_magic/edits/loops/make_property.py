@@ -8,7 +8,7 @@ from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
-from inplace_magic.edits.repair import UNEDITABLE, Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite, one_level
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.lookup import Document
@@ -16,7 +16,7 @@ from inplace_magic.source.names import AccessPath, path_of
 from inplace_magic.trace import TensorValue, TorchCall
 
 
-def repair(graph: BackwardGraph, stale: Ops) -> Choice:
+def repair(graph: BackwardGraph, stale: Ops) -> Proposal:
     calls = [graph.ops[index].call for index in stale]
     if not any(calls):
         return _built_unchecked(graph, stale)
@@ -32,7 +32,7 @@ def repair(graph: BackwardGraph, stale: Ops) -> Choice:
     return _as_property(graph, stale, document, statement)
 
 
-def uncached(graph: BackwardGraph, made_at: TorchCall) -> Choice:
+def uncached(graph: BackwardGraph, made_at: TorchCall) -> Proposal:
     """For a result that a `cached_property` keeps."""
     for place in made_at.source_frames:
         document, statement = source_of(place)
@@ -51,7 +51,7 @@ def uncached(graph: BackwardGraph, made_at: TorchCall) -> Choice:
     raise Declined("the result is kept by something other than a `cached_property`")
 
 
-def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Choice:
+def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Proposal:
     """The op has no line then. It is known by the attribute, if only one line sets that."""
     caller, _ = source_of(graph.backward.user_place)
     depth = known(frames.innermost_own(graph.backward))
@@ -89,7 +89,7 @@ def _setters(
 
 def _as_property(
     graph: BackwardGraph, stale: Ops, document: Document, statement: ast.Assign
-) -> Choice:
+) -> Proposal:
     constructor = document.parents[statement]
     if not isinstance(constructor, ast.FunctionDef) or constructor.name != "__init__":
         raise Declined("the result is not made at the top level of a constructor")

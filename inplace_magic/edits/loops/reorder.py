@@ -10,13 +10,13 @@ from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.edits import repair
 from inplace_magic.edits.loops import backward_call, schedule
 from inplace_magic.edits.loops.backward_call import BackwardCall
-from inplace_magic.edits.repair import Choice, Declined
+from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
 from inplace_magic.trace import Overwritten, Parameters, TorchCall
 
 
-def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice:
+def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     """With `inputs=` where the step would otherwise take in this backward's gradient too."""
     backward = BackwardCall.of(graph.backward)
     document, values = backward.document, graph.snapshot.values[backward.depth]
@@ -56,6 +56,38 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Choice:
         rewrite.delete(document, statement)
     rewrite.insert_after(document, backward.statement, lines)
     return rewrite.finish(title, effect)
+
+
+def swap_calls(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
+    """For one helper that takes a backward and a step, and is called for two losses in a row."""
+    depth = known(frames.fork(writes[0], graph.backward))
+    document, second = source_of(graph.backward.source_frames[depth])
+    first = known(frames.statement_at(writes[0], depth))
+    block = flow.block_of(document, second)
+    calls = [each.value for each in (first, second) if isinstance(each, ast.Expr)]
+    is_adjacent = first in block and block.index(first) + 1 == block.index(second)
+    helpers = frames.functions_below([graph.backward], depth)
+    if not (is_adjacent and len(calls) == 2 and helpers == frames.functions_below(writes, depth)):
+        raise Unfit("the step and the backward are not in two calls of one helper")
+    if len(helpers) != 1 or any(len(flow.calls_in(call)) > 1 for call in calls):
+        raise Declined("the calls of the helper compute their own arguments")
+    trainers = [each for each in helpers[0].body if schedule.trains(each)]
+    if not any(syntax.called(call) == "zero_grad" for call in flow.calls_in(trainers[0])):
+        raise Declined("the other step would then take in this backward's gradient too")
+    flows, values = graph.snapshot.flows, graph.snapshot.values[depth]
+    earlier = [x for x in graph.snapshot.earlier if frames.statement_at(x, depth) is first]
+    reached = [found.reaches for x in earlier if (found := flows.of_backward(x.site))]
+    stepped = schedule.parameters_named(flow.reads(second), values)
+    if not (reached and stepped) or any(stepped & parameters for parameters in reached):
+        raise Declined("each of the two steps changes a weight that the other loss needs")
+    rewrite = Rewrite()
+    rewrite.insert_after(document, second, rewrite.lines_of(document, first))
+    rewrite.delete(document, first)
+    return rewrite.finish(
+        f"move {_spoken([first])} after the other call",
+        "Each backward then gets the weights that its forward used, and each step learns from its "
+        "own loss alone.",
+    )
 
 
 def is_swapped(graph: BackwardGraph, writes: Sequence[TorchCall]) -> bool:
@@ -168,15 +200,15 @@ def can_wait(fault: Overwritten) -> bool:
     return all(each is None or each.statement is not own.statement for each in (saving, backward))
 
 
-def in_words(write: TorchCall, fault: Overwritten) -> Choice:
+def in_words(write: TorchCall, fault: Overwritten) -> Proposal:
     writing = repair.code_at(repair.beside(write, fault.needed))
     if write.modules:  # it is a later forward that writes
-        return Choice.in_words(
+        return Proposal.in_words(
             f"call backward on the earlier loss before `{writing}`",
             "Each forward's gradient is then that of the values which it used. The gradients add "
             "up in `.grad`, so one step after both backwards learns from the sum as before.",
         )
-    return Choice.in_words(
+    return Proposal.in_words(
         f"take this forward's gradient before `{writing}` runs",
         "The gradient is then that of the values which the forward used. If a step would take it "
         "in and is not meant to, limit the backward with `inputs=`, or use `torch.autograd.grad`.",

@@ -15,7 +15,7 @@ from inplace_magic.source import flow, syntax
 from inplace_magic.source.handling import DRAWING
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath, path_of
-from inplace_magic.trace import OwnerValue, TensorValue, TorchCall, Values
+from inplace_magic.trace import GroupValue, OwnerValue, TensorValue, TorchCall, Values
 
 _PURE = {
     *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
@@ -53,7 +53,7 @@ def behaviour_of(
     line = f"line {statement.lineno} would have to run again"
     if schedule.trains(statement) or _jumps(statement):
         raise Declined(f"{line}, and it trains or jumps")
-    if _makes_a_leaf(statement) or any(map(_builds_a_layer, flow.calls_in(statement))):
+    if makes_parameters(statement):
         raise Declined(f"{line}, and it makes new parameters")
     seen = {place.node for call in calls for place in call.source_frames}
     functions = frames.functions_below(calls, depth)
@@ -105,18 +105,18 @@ def check_can_be_called_again(
     graph: BackwardGraph, document: Document, function: syntax.Function
 ) -> None:
     for code in schedule.with_helpers(document, [function]):
-        if _makes_a_leaf(code) or any(map(_builds_a_layer, flow.calls_in(code))):
+        if makes_parameters(code):
             raise Declined(f"`{code.name}` would run again, and it makes new parameters")
         draws = len(draws_in(graph, document, code))
         Behaviour(draws, False, _stored_by(code)).check_is_pure()
 
 
-def _makes_a_leaf(statement: ast.stmt) -> bool:
+def makes_parameters(statement: ast.stmt) -> bool:
     """A new one would not be the one that the optimizer has."""
     for call in flow.calls_in(statement):
         if syntax.called(call) in ("Parameter", "requires_grad_"):
             return True
-        if syntax.keyword_of(call, "requires_grad"):
+        if syntax.keyword_of(call, "requires_grad") or _builds_a_layer(call):
             return True
     return False
 
@@ -153,7 +153,13 @@ def _only_computes(call: ast.Call, values: Values) -> bool:
     if variable is None or variable in flow.mutates(call):
         return True  # a method of a result, or a change that the caller knows of
     held = (values.get(variable), schedule.value_of(owner, values))
-    return any(isinstance(each, TensorValue) for each in held)
+    return any(isinstance(each, TensorValue) for each in held) or _is_an_item(owner, values)
+
+
+def _is_an_item(node: ast.expr, values: Values) -> bool:
+    """Of a list, a tuple or a dict that has only tensors."""
+    whole = schedule.value_of(node.value, values) if isinstance(node, ast.Subscript) else None
+    return isinstance(whole, GroupValue)
 
 
 def _stored_by(function: syntax.Function) -> frozenset[str]:

@@ -10,21 +10,22 @@ from dataclasses import replace
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
 from inplace_magic.edits.loops.forward_slice import ForwardSlice, Part, RerunPlace
-from inplace_magic.edits.repair import Choice, Declined, Unfit, known, source_of
+from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
 from inplace_magic.trace import TorchCall
 
-_SAME_LOSSES = "Each step learns from the same losses as before"
+_NEWEST_WEIGHTS = "The loss is computed from the newest weights. It trains what it did before."
 
 
-def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Choice:
+def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Proposal:
     """Once, after the last step or backward that made the graph unusable."""
     return _rerun(graph, stale_after(graph, culprit), culprit, when, ())
 
@@ -44,25 +45,33 @@ def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
     return graph.downstream(outdated) & graph.older_than(culprit.time)
 
 
-def each_time(reuse: Reuse, when: str) -> Choice:
+def each_time(reuse: Reuse, when: str) -> Proposal:
     """Inside the loop or the closure that repeats the backward."""
     retain = backward_call.drop_retain(reuse)
     return _rerun(reuse.graph, reuse.older, reuse.previous, when, retain)
 
 
-def in_words(when: str, result: str | None = None) -> Choice:
+def following_the_weights(reuse: Reuse, result: str | None) -> Proposal:
+    """The same edit, in the words of a choice against a snapshot."""
+    again, name = each_time(reuse, ""), quoted(result, "the result")
+    effect = f"{name} follows the weights as they change, and the loss trains through it."
+    effect = effect[0].upper() + effect[1:] + again.fix.explanation.removeprefix(_NEWEST_WEIGHTS)
+    fix = replace(again.fix, title=f"compute {name} again in each iteration", explanation=effect)
+    return replace(again, fix=fix)
+
+
+def in_words(when: str, result: str | None = None) -> Proposal:
     what = f"`{result}`" if result else "the loss"
-    return Choice.in_words(
+    return Proposal.in_words(
         f"run the forward again {when}",
-        f"Compute {what} anew from the same parameters and inputs, and take it from no cache. "
-        "Repeat only that arithmetic: a line that builds, prunes or otherwise changes a model must "
-        f"run once. {_SAME_LOSSES}.",
+        f"Run the lines that compute {what} once more, so that it has a graph of its own. Do not "
+        "repeat a line that builds or changes a model, and take nothing from a cache.",
     )
 
 
-def if_needed() -> Choice:
+def if_needed() -> Proposal:
     """For a graph that a step has outdated, and that may have had its backward already."""
-    return Choice.in_words(
+    return Proposal.in_words(
         "run the forward again after the step, before any further backward through it",
         "If no backward is to go through this graph, nothing needs to change.",
     )
@@ -70,7 +79,7 @@ def if_needed() -> Choice:
 
 def _rerun(
     graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
-) -> Choice:
+) -> Proposal:
     if not stale:
         raise Unfit("no part of the forward is older than the write")
     place = RerunPlace(graph, stale, culprit)
@@ -82,7 +91,10 @@ def _rerun(
     for part in found.parts:
         draw = draw_in(found, part)
         if draw is None:
-            texts[part] = rewrite.lines_of(place.origin, part.statement)
+            lines = rewrite.lines_of(place.origin, part.statement, _renamed(found, part))
+            spare = set() if part.statement in moved else found.spare_lines(part)
+            numbered = enumerate(lines, part.statement.lineno)
+            texts[part] = [line for number, line in numbered if number not in spare]
         else:
             rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
             texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
@@ -92,8 +104,18 @@ def _rerun(
     rewrite.change(retain)
     copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
-    choice = rewrite.finish(f"run the forward again {when}", effect(repeated))
-    return replace(choice, draws_anew=any(part.behaviour.is_random for part in copied))
+    proposal = rewrite.finish(f"run the forward again {when}", effect(repeated))
+    return replace(proposal, draws_anew=any(part.behaviour.is_random for part in copied))
+
+
+def _renamed(found: ForwardSlice, part: Part) -> Changes:
+    document, clashes = found.place.origin, found.clashes(part)
+    names = (node for node in ast.walk(part.statement) if isinstance(node, ast.Name))
+    return tuple(
+        changes.replace(document, node, unused_name(document, f"other_{node.id}", "other"))
+        for node in names
+        if node.id in clashes
+    )
 
 
 def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:
@@ -113,7 +135,7 @@ def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:
 
 
 def effect(repeated: list[Part]) -> str:
-    text = f"{_SAME_LOSSES}. This loss is now computed from the weights as they are by then."
+    text = _NEWEST_WEIGHTS
     if repeated:
         text += " It costs another forward."
     if any(part.behaviour.is_random for part in repeated):
@@ -158,7 +180,7 @@ def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: boo
     return [f"{line[:start]}{name}{line[end:]}".lstrip()]
 
 
-def before_return(graph: BackwardGraph, step: TorchCall) -> Choice:
+def before_return(graph: BackwardGraph, step: TorchCall) -> Proposal:
     """For a function that steps, and returns a result from before its step."""
     calls = [known(graph.ops[index].call) for index in sorted(stale_after(graph, step))]
     depths = {frames.fork(call, step) for call in calls}

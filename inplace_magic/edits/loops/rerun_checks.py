@@ -90,7 +90,7 @@ def _check_taker(
 def _check_nothing_is_overwritten(found: ForwardSlice) -> None:
     """A name that has been given another meaning since must keep it."""
     for part in found.parts:
-        for variable in part.changes:
+        for variable in part.changes - found.clashes(part):
             later = found.place.changers(variable, part.statement)
             if not all(map(found.part_with, later)):
                 raise Declined(f"`{variable}` has been given another value since the forward")

@@ -10,7 +10,7 @@ from inplace_magic.diagnose.graph_causes import CarriedState
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.loops.backward_call import BackwardCall
-from inplace_magic.edits.repair import Choice, Declined, known
+from inplace_magic.edits.repair import Declined, Proposal, known
 from inplace_magic.edits.rewrite import Rewrite, unused_name
 from inplace_magic.source import flow, syntax
 
@@ -27,7 +27,7 @@ class _Body:
     after: list[ast.stmt]  # from the backward to the step, and any that clear after it
 
 
-def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice:
+def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Proposal:
     """The forwards ran before the loop, and must not be older than an outer loop's iteration."""
     body = _body_of(reuse)
     if not _is_all_made_anew(reuse):
@@ -42,7 +42,7 @@ def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Choice:
     )
 
 
-def for_state(state: CarriedState) -> Choice:
+def for_state(state: CarriedState) -> Proposal:
     body = _body_of(known(state.reuse))
     if not state.variables or not _is_reset_first(state, body):
         raise Declined("the state is not made anew each time before the loop")
@@ -55,8 +55,8 @@ def for_state(state: CarriedState) -> Choice:
     return _summed(body, effect)
 
 
-def in_words() -> Choice:
-    return Choice.in_words(
+def in_words() -> Proposal:
+    return Proposal.in_words(
         "add up every iteration's loss, and call backward and step once after the last",
         "That makes one update for them all, from the weights that their forwards used. Every "
         "graph stays in memory until then.",
@@ -124,7 +124,7 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
     return True
 
 
-def _of_the_total(body: _Body) -> Choice:
+def _of_the_total(body: _Body) -> Proposal:
     """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
     backward = body.backward
     document, loss = backward.document, backward.loss
@@ -150,7 +150,7 @@ def _adds_to(statement: ast.stmt, total: str) -> bool:
     return False
 
 
-def _summed(body: _Body, effect: str) -> Choice:
+def _summed(body: _Body, effect: str) -> Proposal:
     backward = body.backward
     document, loss = backward.document, backward.loss
     total = unused_name(document, "total_loss", "summed")

@@ -33,7 +33,7 @@ def repairs(flag: InplaceFlag, target: Target | None, refusal: Refusal | None) -
     found = _when_called(known(target)) if direct else _in_sequence(write, refusal)
     rank, size = found.rank, write.contexts[0].nbytes
     words = _SAME_OUTPUT + found.effect, NO_OTHER_READER
-    built = _at_constructor(call, direct=direct, every=not direct and refusal == "function-view")
+    built = at_constructor(call, direct=direct, every=not direct and refusal == "function-view")
     ways = []
     if changes.are_sound(built):
         title = f"build the {module.kind} with `inplace=False`"
@@ -74,7 +74,7 @@ def _in_sequence(write: Write, refusal: Refusal | None) -> Proof:
     return Proof(Rank.UNPROVEN, is_callers=True)
 
 
-def _at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
+def at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
     """With `every`, also the later layers of its kind, which a refusal kept from running."""
     module, modules = call.modules[-1], _with_owner(call, direct=direct)
     builds_it = _is_named if direct else _is_layer

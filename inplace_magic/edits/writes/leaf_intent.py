@@ -10,6 +10,7 @@ import ast
 import builtins
 from enum import Enum, auto
 
+from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.repair import Declined
@@ -29,16 +30,21 @@ class Intent(Enum):
 
     UPDATE = auto()  # it sets the leaf's value from now on
     FORWARD = auto()  # it is a part of the computation, and the leaf should keep its value
+    EITHER = auto()  # its result feeds the loss, and it could be meant to last as well
 
 
 def intent_of(target: Target, backwards: int) -> Intent:
     if _sets_up_a_module(target):
         return Intent.UPDATE
     is_update, is_forward = _is_update(target, backwards), _is_forward(target)
+    if _is_a_trial_copy(target):
+        return Intent.FORWARD
     if is_update and (not is_forward or syntax.mentions_gradient(target.statement)):
         return Intent.UPDATE
     if is_forward and not is_update:
         return Intent.FORWARD
+    if _is_read_on(target):
+        return Intent.EITHER
     raise Declined("the code does not show whether the write is meant to last")
 
 
@@ -53,6 +59,17 @@ def table_creation(target: Target) -> ast.Call | None:
         if target.others(context):
             return None  # whoever has it may train it, or read its gradient
     return made
+
+
+def _is_a_trial_copy(target: Target) -> bool:
+    """As MAML's `fast = w`: a second name goes on into a loss, and an optimizer has `w`."""
+    value = _assigned_value(target)
+    if not isinstance(value, ast.Name) or target.write.call.modules or not readers.goes_on(target):
+        return False
+    if syntax.mentions_gradient(target.statement) or target.write.call.op not in _SUMS:
+        return False
+    uses = target.document.index.uses(target.scope, value.id)
+    return any(_goes_to_optimizer(target.document, use) for use in uses)
 
 
 def _sets_up_a_module(target: Target) -> bool:

@@ -6,7 +6,7 @@ import ast
 
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits import changes
-from inplace_magic.edits.repair import Attempts, Choice, Declined, Rank
+from inplace_magic.edits.repair import Attempts, Declined, Proposal, Rank
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.edits.writes import other_passes
 from inplace_magic.source import flow, syntax
@@ -15,13 +15,13 @@ from inplace_magic.source.names import AccessPath
 _EXACT = "Nothing is overwritten, so the gradient is exact and the loop needs no copies."
 
 
-def choice(target: Target, attempt: Attempts) -> Choice:
+def proposal(target: Target, attempt: Attempts) -> Proposal:
     title = f"collect the parts of `{target.name}` in a list, and stack them"
     words = f"{_EXACT} Inside the loop, read earlier parts from the list."
-    return attempt(_rewritten, target, title) or Choice.in_words(title, words)
+    return attempt(_rewritten, target, title) or Proposal.in_words(title, words)
 
 
-def _rewritten(target: Target, title: str) -> Choice:
+def _rewritten(target: Target, title: str) -> Proposal:
     document, name = target.document, target.key
     dimensions = {context.filled_dimension for context in target.contexts}
     dimension = dimensions.pop()

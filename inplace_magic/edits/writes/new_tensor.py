@@ -172,8 +172,11 @@ def _is_all_of_a_hook(target: Target) -> bool:
     return given[2:] == [target.key] and scope.body == [target.statement]
 
 
-def rewrite(target: Target) -> Changes:
-    """The out-of-place form. Nothing where there is none, or where dtype or strides differ."""
+def rewrite(target: Target, *, others_keep_old: bool = False) -> Changes:
+    """The out-of-place form. Nothing where there is none, or where dtype or strides differ.
+
+    With `others_keep_old`, the variable in `y = x.relu_()` is meant to keep its values.
+    """
     node = target.node
     if isinstance(node, ast.Subscript):
         return _masked(target, node)
@@ -192,7 +195,7 @@ def rewrite(target: Target) -> Changes:
     statement = target.statement
     if isinstance(statement, ast.Expr) and target.is_statement:
         return (*changes.wrap(target.document, statement, f"{target.name} = ", ""), *found)
-    if only_result_is_used(target):
+    if others_keep_old or only_result_is_used(target):
         return found
     return ()
 

@@ -10,6 +10,7 @@ import ast
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.repair import Declined, Rank
 from inplace_magic.edits.writes import other_passes
@@ -46,10 +47,12 @@ class Proof:
 
 def of_rebinding(target: Target) -> Proof:
     """Declines unless every name that would lose sight of the write is never read again."""
-    _check_can_rebind(target)
+    check_can_rebind(target)
     if _in_custom_backward(target) or target.refusal in _SHARED_BY_ACCIDENT:
         if not is_private(target):
             raise Declined(f"the code does not go on through `{target.name}` alone")
+        return Proof(Rank.NATURAL)
+    if target.refusal == "multi-view" and _is_a_part_on_its_own(target):
         return Proof(Rank.NATURAL)
     if writes_to_its_input(target):
         return _of_checkpoints_input(target)
@@ -74,6 +77,17 @@ def is_private(target: Target) -> bool:
         return False
     others = set(kept) - {target.key}
     return not any(flow.later_reads(target.document, target.node, name) for name in others)
+
+
+def _is_a_part_on_its_own(target: Target) -> bool:
+    """Whether the code goes on with this part, and no name is left for any of its elements."""
+    if target.root is None or not readers.goes_on(target) or other_passes.is_callers(target):
+        return False
+    for context in target.contexts:
+        for holder in target.others(context):
+            if holder is not UNNAMED and holder.overlap != "none":
+                return False
+    return isinstance(target.root, ast.Name) and _keepers(target) is not None
 
 
 def siblings(target: Target) -> set[str]:
@@ -146,7 +160,7 @@ def _only_writes(document: Document, use: ast.expr) -> bool:
     return any(use in syntax.chain(target) for target in syntax.bound_or_updated(statement))
 
 
-def _check_can_rebind(target: Target) -> None:
+def check_can_rebind(target: Target) -> None:
     root, name = target.root, target.name
     is_leaf = target.tensor is not None and target.tensor.is_leaf
     is_weight = is_leaf or any(context.is_parameter for context in target.contexts)

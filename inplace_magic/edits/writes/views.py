@@ -22,7 +22,7 @@ def ordinary_views(target: Target) -> Repair:
     if whole is None or method not in _SPELLINGS or not _arguments(whole):
         raise Unfit("the line that hands out the views is not in this function")
     base, *given = _arguments(whole)
-    if flow.dotted(base) not in held_at(target.write):
+    if flow.owner_of(base) not in held_at(target.write) or flow.calls_in(base):
         raise Declined("no variable is known to hold the tensor that the views are of")
     if any(isinstance(part, ast.Call | ast.Starred) for each in given for part in ast.walk(each)):
         raise Declined("the sizes of the parts are computed")

@@ -14,6 +14,7 @@ from inplace_magic.report import CULPRIT_ROLES, Finding, Fix, Report, Source
 from inplace_magic.source.lookup import split_lines
 
 NARROWEST = 40
+CHOOSE = "which did you mean? These compute different things, and the first is likelier"
 MOST_IDLE = 5  # rows of `learning`
 ALARMS = {"error": "bold red", "warning": "bold yellow", "latent": "bold yellow"}
 
@@ -133,10 +134,14 @@ def help_lines(
             yield from paragraph([("help: ", HELP)], finding.advice, width)
         return
     best, *others = finding.fixes
-    yield from paragraph([("help: ", HELP)], best.title, width)
+    if finding.has_choice:
+        yield from paragraph([("help: ", HELP)], CHOOSE, width)
+    yield from paragraph(
+        [("either: " if finding.has_choice else "help: ", HELP)], best.title, width
+    )
     yield from _in_full(best, finding, sources, gutter, width)
     for fix in others:
-        if _is_a_choice(fix, best):
+        if _needs_its_effect(fix, best):
             yield from paragraph([("  or: ", HELP)], fix.title, width)
             yield from _in_full(fix, finding, sources, gutter, width)
             continue
@@ -149,11 +154,13 @@ def help_lines(
 
 def shown_in_full(finding: Finding) -> list[Fix]:
     fixes = finding.fixes
-    return [*fixes[:1], *(fix for fix in fixes[1:] if _is_a_choice(fix, fixes[0]))]
+    return [*fixes[:1], *(fix for fix in fixes[1:] if _needs_its_effect(fix, fixes[0]))]
 
 
-def _is_a_choice(fix: Fix, best: Fix) -> bool:
-    """The reader has to choose between structural fixes, and needs the effect of each."""
+def _needs_its_effect(fix: Fix, best: Fix) -> bool:
+    """Local fixes all compute the same. Between any others, the reader has to choose."""
+    if best.scope == "choice":
+        return fix.scope == "choice"
     return fix.scope == "structural" and (best.scope == "structural" or bool(fix.edits))
 
 

@@ -14,7 +14,7 @@ const VERDICTS = {
   "not-run": "Not verified. ",
 };
 
-/** The best fix, with the others folded under it. @param {Store} store */
+/** The best fix or the two sides of a choice, and the others folded. @param {Store} store */
 export function fixesPane(store) {
   const element = h("div");
   /** Kept, since a verification goes on while another finding is read. @type {HTMLElement[]} */
@@ -30,16 +30,21 @@ export function fixesPane(store) {
 /** @param {number} finding @param {Store} store */
 function fixesOf(finding, store) {
   const { fixes = [], advice = "" } = store.summary.findings.at(finding) ?? {};
-  const [best, ...others] = fixes.map((_, index) => fixCard(finding, index, store));
+  const cards = fixes.map((_, index) => fixCard(finding, index, store));
+  const [best, ...others] = cards;
   if (!best) return advice ? section(["What to do"], h("p", {}, ...prose(advice))) : h("div");
   const more = others.map((card, index) =>
     h("details", {}, h("summary", {}, "Or: ", ...prose(fixes[index + 1].title)), card),
   );
+  /** @param {number} index */
+  const titled = (index) => [h("p", {}, h("b", {}, ...prose(fixes[index].title))), cards[index]];
+  if (fixes[0].scope !== "choice" || fixes.length < 2)
+    return section(["Suggested fix"], ...titled(0), ...more);
   return section(
-    ["Suggested fix"],
-    h("p", {}, h("b", {}, ...prose(fixes[0].title))),
-    best,
-    ...more,
+    ["Which did you mean?"],
+    soft("These compute different things, and the first is likelier."),
+    h("div", { class: "im-choice" }, ...[0, 1].map((side) => h("div", {}, ...titled(side)))),
+    ...more.slice(1),
   );
 }
 

@@ -81,7 +81,7 @@ export interface LoopRow {
 
 export interface Fix {
   title: string;
-  scope: "local" | "structural";
+  scope: "local" | "structural" | "choice";
   explanation: string;
   example: string;
   verdict: "not-run" | "verified" | "failed";

@@ -1,0 +1,224 @@
+"""Who reads the values that a write has left, through another name than the writer's.
+
+The run shows which names held the memory. It may have stopped before they were read, so the source
+shows which lines come next.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.write_causes import TypedCause
+from inplace_magic.quantities import listed
+from inplace_magic.report import Cause
+from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import Holder, TensorFacts, Write, WriteContext
+
+MOST_READS = 3
+
+# These write to some elements only, and the run does not record which.
+_PARTIAL = ("setitem", "index", "masked", "scatter", "put")
+_NO_VALUES = {"backward", "grad", "grad_fn", "is_leaf", "requires_grad_", "retain_grad"}
+
+
+@dataclass(frozen=True)
+class Read:
+    """The first place after the write that reads a variable whose values it has changed."""
+
+    name: AccessPath
+    document: Document
+    node: ast.expr
+
+
+@dataclass(frozen=True)
+class SharedWrite(TypedCause):
+    """A write also changes what another name gives."""
+
+    reads: tuple[Read, ...]
+    document: Document  # of the write
+    may_be_accident: bool  # the writer goes on with the values itself, so it needs no other reader
+
+    @property
+    def names(self) -> str:
+        return listed([f"`{read.name}`" for read in self.reads])
+
+    def reported(self) -> Cause:
+        clauses = [f"`{read.name}`, which {self.line_of(read)} reads" for read in self.reads]
+        return Cause("shared-write", f"This write also changes {', and '.join(clauses)}.")
+
+    def line_of(self, read: Read) -> str:
+        if read.document is self.document:
+            return f"line {read.node.lineno}"
+        return f"line {read.node.lineno} of {read.document.source.label}"
+
+
+def shared_write(
+    write: Write, target: Target | None, tensor: TensorFacts | None, *, is_activation: bool
+) -> SharedWrite | None:
+    """`target` is None for a layer that one of torch's containers calls."""
+    place = write.call.place
+    if place is None or place.document is None or not (target or write.call.in_inplace_module):
+        return None
+    if tensor is None or tensor.is_leaf or tensor.owner:
+        return None  # a weight or a buffer is one thing, under all of its names
+    reads = reads_after(write, target)
+    if not reads:
+        return None
+    may_be_accident = target is None or goes_on(target)
+    if not is_activation:  # likewise a queue or a mask that an object keeps
+        own = AccessPath.of(target.root) if target and target.root else None
+        is_kept = own is not None and own.has_attribute
+        may_be_accident &= not (is_kept or all(read.name.has_attribute for read in reads))
+    return SharedWrite(tuple(reads[:MOST_READS]), place.document, may_be_accident)
+
+
+def reads_after(write: Write, target: Target | None) -> list[Read]:
+    """One for each variable. Those in the function that writes come first."""
+    found: dict[tuple[str, ast.expr], Read] = {}
+    for context in write.contexts:
+        holders = target.others(context) if target else list(context.holders)
+        if target and target.root and not target.is_statement:
+            holders += (holder for holder in context.holders if holder not in holders)
+        if target:
+            holders += _collecting(target, context)
+        for holder in holders:
+            if read := _first_read(holder, context, write, target):
+                found.setdefault((read.name, read.node), read)
+    return list(found.values())
+
+
+def _collecting(target: Target, context: WriteContext) -> Iterator[Holder]:
+    """Lists that a loop puts the tensor in. They were empty on the pass that was looked at."""
+    aliasing = context.aliasing[0] if context.aliasing else None
+    sharing = aliasing and target.root and aliasing.sharing(target.node, target.root)
+    if not sharing:
+        return
+    for name in sorted(sharing.names - {target.key}):
+        if _is_appended_to(target, name):
+            yield Holder(AccessPath(name).item("0"), 0, same=True)
+
+
+def _is_appended_to(target: Target, name: str) -> bool:
+    """Whether the innermost loop around the write appends the very variable that it writes to."""
+    loops = flow.loops_around(target.document, target.node)
+    bindings = target.document.index.bindings(target.scope, target.key)
+    if not loops or any(syntax.contains(loops[0], binding) for binding in bindings):
+        return False
+    for call in flow.calls_in(loops[0]):
+        if syntax.called(call) == "append" and flow.receiver_of(call) == name:
+            return list(map(syntax.base_name, call.args)) == [target.key]
+    return False
+
+
+def _first_read(
+    holder: Holder, context: WriteContext, write: Write, target: Target | None
+) -> Read | None:
+    is_partial = any(word in write.call.op for word in _PARTIAL)
+    if holder.overlap == "none" or (holder.overlap == "some" and is_partial):
+        return None
+    place = _frame_of(holder, context)
+    if place is None or place.document is None or place.node is None:
+        return None
+    document, node = place.document, place.node
+    if target and place is context.frames[0]:
+        node = target.node
+    for name in holder.name.lineage:
+        for use in sorted(flow.later_reads(document, node, name), key=_after(node)):
+            is_other_part = name != holder.name or holder.overlap != "same"
+            is_indexed = isinstance(document.parents[use], ast.Subscript)
+            if _reads_new_values(document, node, use) and not (is_other_part and is_indexed):
+                return Read(name, document, use)
+        if not name.is_item:
+            break
+    return None
+
+
+def _frame_of(holder: Holder, context: WriteContext) -> Place | None:
+    if holder.depth is not None:
+        return context.frames[holder.depth] if holder.depth < len(context.frames) else None
+    return next((frame for frame in context.frames if frame.function == "<module>"), None)
+
+
+def _after(node: ast.AST) -> Callable[[ast.expr], tuple[bool, syntax.Point]]:
+    """The order in which lines run after this node: those of the next iteration come last."""
+    line = syntax.start(node)[0]
+    return lambda use: (use.lineno < line, syntax.start(use))
+
+
+def _reads_new_values(document: Document, write: ast.AST, use: ast.expr) -> bool:
+    index = document.index
+    if index.scope_of(use) is not index.scope_of(write) or _only_writes(document, use):
+        return False
+    parent = document.parents[use]
+    if isinstance(parent, ast.Attribute) and parent.attr in _NO_VALUES | syntax.GROWING:
+        return False
+    statement = index.statement_of(use)
+    if isinstance(statement, ast.Assign) and use in syntax.chain(statement.value):
+        return not syntax.start(use) < syntax.start(write)  # as the next `row = rows[i]` does
+    if statement is index.statement_of(write) and syntax.start(use) < syntax.start(write):
+        return syntax.contains(_consumer(document, use), write)
+    return True
+
+
+def _consumer(document: Document, use: ast.expr) -> ast.AST:
+    """The expression that computes with it, which waits for all of its operands."""
+    for around in list(document.ancestors(use))[1:]:
+        hands_on = isinstance(around, ast.Attribute | ast.keyword | ast.List | ast.Tuple)
+        if not (hands_on or (isinstance(around, ast.expr) and use in syntax.chain(around))):
+            return around
+    return use
+
+
+def _only_writes(document: Document, use: ast.expr) -> bool:
+    statement = document.index.statement_of(use)
+    return any(use in syntax.chain(written) for written in syntax.written_in(statement))
+
+
+def goes_on(target: Target) -> bool:
+    """Whether the code has a use for the new values through the writer's own variable."""
+    document = target.document
+    if not target.is_statement:
+        return not isinstance(target.statement, ast.Return) or _caller_takes_result(target)
+    waiting = flow.later_reads(document, target.node, target.key)
+    seen = set()
+    for use in waiting:
+        statement = document.index.statement_of(use)
+        if statement in seen or syntax.written_names(statement) == {target.key}:
+            continue
+        seen.add(statement)
+        names = syntax.target_names(statement)
+        if isinstance(statement, ast.Assign) and all(name.isidentifier() for name in names):
+            if isinstance(target.scope, ast.Module):
+                return True
+            for name in names:  # a step on the way, to a further write or to a result
+                waiting += _uses_after(document, statement, name)
+        elif _is_a_use(statement, target):
+            return True
+    return False
+
+
+def _uses_after(document: Document, binding: ast.stmt, name: str) -> list[ast.expr]:
+    uses = document.index.uses(document.index.scope_of(binding), name)
+    return [use for use in uses if syntax.start(use) >= syntax.end(binding)]
+
+
+def _is_a_use(statement: ast.stmt, target: Target) -> bool:
+    if isinstance(statement, ast.Return):
+        return _caller_takes_result(target)
+    if isinstance(statement, ast.Expr) and syntax.called(statement.value) == "print":
+        return not target.write.recorded  # nobody detaches a tensor in order to change it
+    return not isinstance(statement, ast.Assert)
+
+
+def _caller_takes_result(target: Target) -> bool:
+    for context in target.contexts:
+        for caller in context.frames[1:2]:
+            statement = caller.statement
+            if isinstance(statement, ast.Expr) and statement.value is caller.node:
+                return False
+    return True

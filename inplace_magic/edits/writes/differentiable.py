@@ -1,0 +1,70 @@
+"""The form of a write through `.data` that autograd sees."""
+
+from __future__ import annotations
+
+import ast
+
+from inplace_magic.diagnose import readers
+from inplace_magic.diagnose.target import Target
+from inplace_magic.edits import changes
+from inplace_magic.edits.repair import Declined, Proposal, Unfit, as_written
+from inplace_magic.edits.rewrite import Rewrite
+from inplace_magic.edits.writes import new_tensor
+from inplace_magic.source import syntax
+
+
+def owner_of_data(target: Target) -> ast.expr | None:
+    """`y` in `y.data.mul_(2)`."""
+    for part in syntax.chain(target.written):
+        if isinstance(part, ast.Attribute) and part.attr == "data":
+            return part.value
+    return None
+
+
+def without_data(target: Target) -> Proposal:
+    document, statement, owner = target.document, target.statement, owner_of_data(target)
+    if not isinstance(owner, ast.Name) or owner is not target.root or not target.is_statement:
+        raise Unfit("the write is not a statement of the form `y.data…`")
+    is_local = document.index.is_local(target.scope, owner.id)
+    if not (is_local and target.write.grad_enabled and readers.goes_on(target)):
+        raise Declined(f"the code does not go on through `{owner.id}`, with grad mode on")
+    if statement.lineno != statement.end_lineno or readers.reads_after(target.write, target):
+        raise Declined("other names would not see the new tensor")
+    plain = _Plain(owner.id).visit(ast.parse(document.text_of(statement)).body[0])
+    rewrite = Rewrite()
+    rewrite.change([changes.replace(document, statement, _rebinding(plain, owner.id))])
+    return rewrite.finish(
+        "leave `.data` out, so that autograd sees this op",
+        f"`{owner.id}` gets the same values, and the gradient goes through this op too.",
+    )
+
+
+def keeping(edit: Proposal) -> Proposal:
+    """A local edit, as the other side of the choice."""
+    effect = "The gradient still skips this op, as it does in a straight-through estimator."
+    return as_written(edit, effect)
+
+
+def _rebinding(statement: ast.stmt, name: str) -> str:
+    match statement:
+        case ast.Assign(targets=[ast.Name()]):
+            return ast.unparse(statement)
+        case ast.AugAssign(target=ast.Name() as own, op=op, value=value):
+            return f"{name} = {ast.unparse(ast.BinOp(own, op, value))}"
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name()) as method) as call):
+            if method.attr.removesuffix("_") in new_tensor.METHODS:
+                method.attr = method.attr.removesuffix("_")
+                return f"{name} = {ast.unparse(call)}"
+    return f"{name} = {name}.clone(); {ast.unparse(statement)}"
+
+
+class _Plain(ast.NodeTransformer):
+    """Puts `y` for each `y.data`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if ast.unparse(node) == f"{self._name}.data":
+            return node.value
+        return self.generic_visit(node)
