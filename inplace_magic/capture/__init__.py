@@ -41,6 +41,7 @@ The glossary.
 
 from inplace_magic.capture.check import Check, is_checking, leaves_behind, named_tensors, trace_of
 from inplace_magic.capture.evidence.names import SHELL_NAMES
+from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved.values import memory_of
 from inplace_magic.capture.torch_api.distributed import rank_observed, spawned_through
 from inplace_magic.capture.torch_api.messages import is_autograd_error
@@ -74,6 +75,7 @@ __all__ = [
     "dropout_drawn_alike",
     "is_autograd_error",
     "is_checking",
+    "is_own",
     "kept_iterator",
     "leaves_behind",
     "memory_of",

@@ -234,8 +234,9 @@ class Reuse:
         return all(self.graph.name_of(taker) in _SUMS for taker in self.takers())
 
     def is_recurrent(self) -> bool:
-        """Whether a layer makes the state from its own earlier value."""
-        return any(self.graph.ops[taker].parameters for taker in self._updates())
+        """Whether the state is made from its own earlier value and from parameters."""
+        updates = self.graph.upstream(self._updates(), without=self.older)
+        return any(self.graph.ops[update].parameters for update in updates)
 
     def is_a_store(self) -> bool:
         """Whether new results are only put beside the old ones, as in a replay buffer."""

@@ -79,7 +79,7 @@ def shared_write(
 
 def reads_after(write: Write, target: Target | None) -> list[Read]:
     """One for each variable. Those in the function that writes come first."""
-    found: dict[tuple[str, ast.expr], Read] = {}
+    found: dict[ast.expr, Read] = {}
     for context in write.contexts:
         holders = target.others(context) if target else list(context.holders)
         if target and target.root and not target.is_statement:
@@ -88,7 +88,7 @@ def reads_after(write: Write, target: Target | None) -> list[Read]:
             holders += _collecting(target, context)
         for holder in holders:
             if read := _first_read(holder, context, write, target):
-                found.setdefault((read.name, read.node), read)
+                found.setdefault(read.node, read)
     return list(found.values())
 
 
@@ -127,6 +127,12 @@ def _first_read(
     document, node = place.document, place.node
     if target and place is context.frames[0]:
         node = target.node
+    own = AccessPath.of(target.root) if target and target.root else None
+    if own and own.is_item and holder.same and holder.name.owner == own.owner:
+        # As after `[torch.zeros(3)] * n`: the writer's own spelling comes to the other items too.
+        uses = sorted(flow.later_reads(document, node, own.container), key=_after(node))
+        use = next((use for use in uses if _reads_new_values(document, node, use)), None)
+        return Read(holder.name, document, use) if use else None
     for name in holder.name.lineage:
         for use in sorted(flow.later_reads(document, node, name), key=_after(node)):
             is_other_part = name != holder.name or holder.overlap != "same"

@@ -146,7 +146,8 @@ def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) ->
     for write in fault.writes:
         if not (save and _share_a_loop(save, write.call, fault) and writes_a_slice(write.call)):
             continue
-        if _is_new_in_each_iteration(write.call, filled):
+        is_an_item = target is not None and target.write is write and target.is_whole
+        if is_an_item or _is_new_in_each_iteration(write.call, filled):
             continue
         if target and target.write is write and isinstance(target.node, ast.Subscript):
             statement = target.statement

@@ -137,12 +137,12 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     def _choice_of_sharing(self, edits: list[Proposal]) -> list[Proposal]:
         """First to stop the sharing, then to keep it. `edits` keep it, and the best comes first."""
         shared, flag = self.cause(SharedWrite), self.cause(InplaceFlag)
-        if shared is None or not shared.may_be_accident:
+        if shared is None or not (shared.may_be_accident and edits):
             return []
         apart = self.attempt(unshare.proposal, shared, self.target, flag, self.attempt)
         if apart is None:
             return []
-        return as_choice(apart, unshare.keeping(shared, edits[0])) if edits else [apart]
+        return as_choice(apart, unshare.keeping(shared, edits[0]))
 
     def _at_the_write(self, refusal: Refusal | None = None) -> Iterator[Repair | None]:
         """The repairs that send the write to a new tensor."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
+import traceback
 
 from torch import Tensor
 
-from inplace_magic.capture import EndedBackward
-from inplace_magic.capture.calls.sites import outward_from
+from inplace_magic.capture import EndedBackward, is_own
 from inplace_magic.quantities import counted
+from inplace_magic.source import lookup
 from inplace_magic.verify.runs import AFTER_FAULT, RunResult
 
 MOST_LOSSES = 3
@@ -22,7 +22,9 @@ def note(losses: dict[int, list[float]], ended: EndedBackward) -> None:
     loss = outputs[0]
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         return
-    stack = hash(tuple((id(x.f_code), x.f_lasti) for x in outward_from(sys._getframe())))
+    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_own(frame.f_code))
+    users = (frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user")
+    stack = hash(tuple((id(frame.f_code), frame.f_lineno) for frame in users))
     losses.setdefault(stack, []).append(loss.item())
 
 

@@ -171,18 +171,18 @@ class FixJudge:
             edits.setdefault(self._sources[edit.source], []).append(edit)
         true = self._rerunner.reference
         is_needed = any(label.role == "needed" for label in finding.labels)
-        if fix.scope != "local" and is_needed and not _offers_other_values(finding):
+        if fix.scope != "local" and is_needed and not _is_choice_of_forwards(finding):
             faults = structural.training_faults(finding, self._report, true)
             if faults:
                 judge = structural.FlowJudge(self._rerunner, true, faults)
                 return judge.judge(edits, tells_losses=fix.scope == "choice")
         blame = self._blame(finding)
-        if fix.scope != "local" and not fix.keeps_values and _offers_other_values(finding):
+        if fix.scope != "local" and not fix.keeps_values and _is_choice_of_forwards(finding):
             return self._with_other_values(edits, blame)
         if why := self._why_no_reference(finding) or why_no_true_gradient(true):
             if true.overflowed and true.effect:
                 raise Unverifiable.at_effect(true.effect)
-            return self._without_reference(why, edits, blame)
+            return self._without_reference(why, fix, edits, blame)
         verdict, result = self._by_values(edits, blame)
         if verdict.answer != "verified":
             return verdict
@@ -261,7 +261,7 @@ class FixJudge:
             return replace(verdict, reason=f"{lead}, {verdict.reason}")
         return verdict
 
-    def _without_reference(self, why: str, edits: Edits, blame: BlamedLines) -> Verdict:
+    def _without_reference(self, why: str, fix: Fix, edits: Edits, blame: BlamedLines) -> Verdict:
         """No values can be compared, but the edit can still be seen to fail, or to run."""
         try:
             result = self._rerunner.checked(edits)
@@ -272,7 +272,9 @@ class FixJudge:
             return failed
         seen = _ending(result)
         if not (result.report.errors or result.failure):
-            seen = learning.with_caveats(losses.added_to(seen, result), result.report)
+            if fix.scope == "choice":
+                seen = losses.added_to(seen, result)
+            seen = learning.with_caveats(seen, result.report)
         return Verdict("not-run", f"{why}. With this edit the {self._subject} {seen}")
 
     def _failure_of(self, result: RunResult, edits: Edits, blame: BlamedLines) -> Verdict | None:
@@ -287,10 +289,9 @@ class FixJudge:
         return None
 
 
-def _offers_other_values(finding: Finding) -> bool:
-    """Whether its edits that are not local change the forward, and not the training loop."""
-    is_shared = any(cause.name == "shared-write" for cause in finding.causes)
-    return is_shared or any(fix.keeps_values for fix in finding.fixes)
+def _is_choice_of_forwards(finding: Finding) -> bool:
+    """Whether its choice is between two forwards, and not between two training loops."""
+    return any(fix.keeps_values for fix in finding.fixes)
 
 
 def _ending(result: RunResult) -> str:

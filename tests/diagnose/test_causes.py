@@ -14,6 +14,7 @@ from inplace_magic.diagnose.graph_causes import (
     SharedGraph,
     StoredGraphs,
 )
+from inplace_magic.diagnose.readers import SharedWrite
 from inplace_magic.diagnose.write_causes import (
     BufferRefresh,
     ChangedWeight,
@@ -192,7 +193,7 @@ STORIES = {
         partial(in_a_loop, carried=False, retained=True),
         ComputedOnce,
         "again for each step, inside the loop",
-        "again once for each step, inside the loop",
+        "again in each iteration of the loop",
     ),
     "an optimizer's step": (
         partial(changed_weight, "add_", "opt.step()", IN_STEP),
@@ -256,6 +257,7 @@ def test_every_cause_has_a_story():
     told = {story[1] for story in STORIES.values()}
     told.add(OldGraph)  # it has no advice of its own, and is tested below
     told.add(LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
+    told.add(SharedWrite)  # `tests/fixes/test_choices.py`
     told.add(OtherThread)  # `tests/capture/test_threads.py`
     assert told | from_a_graph == set(TypedCause.__subclasses__())
 

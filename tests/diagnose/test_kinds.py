@@ -39,9 +39,10 @@ def test_a_saved_tensor_is_overwritten():
     assert finding.message == "`gate` was overwritten after sigmoid saved it for backward"
     assert labels_of(finding) == [
         ("saved", 1, "saved here: sigmoid keeps its result for backward"),
-        ("write", 2, "overwritten here (mul_, version 0 -> 1)"),
+        ("write", 2, "overwritten here (mul_)"),
         ("needed", 3, "needed here"),
     ]
+    assert finding.notes[-1] == "In PyTorch's terms, mul_ moved it from version 0 to 1."
     assert [moment.version for moment in finding.timeline] == [0, 1, 1]
     assert finding.fixes[0].edits[0].text.strip() == "gate = gate * 2"
 

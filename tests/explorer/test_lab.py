@@ -719,3 +719,23 @@ report = Report({"a": Source("a.py", text, "/a.py")}, (finding,))"""
     )
     copied = lab.page.evaluate("navigator.clipboard.readText()").split("\n")
     assert copied == ["line3", "line4", *between, "line8", "line9", "line10", "line2"]
+
+
+SHARING = """\
+%%autograd_check
+prediction = torch.ones(3, requires_grad=True).tanh()
+target = prediction.detach()
+target[0] = 1.0
+(prediction - target).square().sum().backward()"""
+
+
+def test_the_sides_of_a_choice_stand_beside_each_other_and_either_can_be_applied(lab):
+    sides = lab.explorer(SHARING).locator(".im-choice > div")
+    expect(sides).to_have_count(2)
+    first, second = (side.bounding_box() for side in sides.all())
+    assert first["y"] == second["y"] and first["x"] + first["width"] <= second["x"]
+    action(sides.last, "verify").click()
+    expect(sides.last).to_contain_text("The loss is 0")
+    action(sides.first, "apply").click()
+    expect(sides.first).to_contain_text("Applied")
+    assert "target = prediction.detach().clone()" in lab.text(0)

@@ -57,17 +57,22 @@ class Bench:
         """The program after each edit of its first error, and after further rounds if needed."""
         report = self.check(cells)
         assert report.errors, "the program is meant to be faulty"
-        fixes = [fix for fix in report.errors[0].fixes if fix.edits]
+        fixes = [fix for fix in report.errors[0].fixes if keeps_values(fix)]
         return [self._further(applied(cells, report, fix)) for fix in fixes]
 
     def _further(self, cells):
         for _ in range(ROUNDS - 1):
             report = self.check(cells)
-            best = next((fix for e in report.errors for fix in e.fixes if fix.edits), None)
+            best = next((fix for e in report.errors for fix in e.fixes if keeps_values(fix)), None)
             if best is None:
                 break
             cells = applied(cells, report, best)
         return cells
+
+
+def keeps_values(fix):
+    """Whether it is an edit that claims to compute what the code does as written."""
+    return bool(fix.edits) and (fix.scope != "choice" or fix.keeps_values)
 
 
 def applied(cells, report, fix):

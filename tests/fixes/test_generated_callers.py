@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import inplace_magic
 from inplace_magic.render.diff import apply_edits
 from tests.capture.helpers import compiled, outcome
+from tests.fixes.bench import keeps_values
 
 pytestmark = pytest.mark.slow
 
@@ -148,7 +149,7 @@ def edits_for(text):
     run(text, watcher)
     if not watcher.report.errors:
         return None
-    return [fix.edits for fix in watcher.report.errors[0].fixes if fix.edits]
+    return [fix.edits for fix in watcher.report.errors[0].fixes if keeps_values(fix)]
 
 
 def followed(text):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import inplace_magic
 from inplace_magic.render.diff import apply_edits
 from tests.capture.helpers import compiled, outcome
+from tests.fixes.bench import keeps_values
 
 pytestmark = pytest.mark.slow
 
@@ -120,7 +121,7 @@ def test_every_edit_compiles_and_one_that_removes_the_error_gives_the_true_gradi
         )
         true, errors = run(text, cloning), errors_in(text)
         assume(errors and not isinstance(true, str))
-        for fix in (fix for error in errors for fix in error.fixes if fix.edits):
+        for fix in (fix for error in errors for fix in error.fixes if keeps_values(fix)):
             edited = apply_edits(text, fix.edits)
             result = run(edited)
             if isinstance(result, str):

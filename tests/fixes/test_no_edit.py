@@ -10,7 +10,7 @@ def test_the_reason_is_one_sentence_in_the_text_and_in_the_json(bench):
     report = bench.check(cells_of("w.argmax().float().backward()")[0])
     (error,) = report.errors
     assert not any(fix.edits for fix in error.fixes)
-    assert error.why_no_edit.endswith("would pass the gradient on and keep the values.")
+    assert error.why_no_edit == "The repair depends on what you meant this line to do."
     assert f"no edit: {error.why_no_edit}" in " ".join(str(report).split())
     assert Report.from_dict(report.to_dict()).errors[0].why_no_edit == error.why_no_edit
 

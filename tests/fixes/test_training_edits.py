@@ -550,7 +550,7 @@ EDITS = {
     ),
     "a critic's score of other data is no reference": Case(
         "computed-once",
-        "run the forward again",
+        "compute `real` again",
         """
         - real = first(x).mean()
           for fake in data:
@@ -690,7 +690,7 @@ def test_the_edited_loop_trains_the_same_weights_as_the_repair_that_was_meant(be
     (finding,) = report.errors
     assert case.cause is None or case.cause in [cause.name for cause in finding.causes]
     (fix,) = [each for each in finding.fixes if case.title in each.title]
-    assert fix.scope == "structural" and fix.edits and fix.explanation
+    assert fix.scope != "local" and fix.edits and fix.explanation
     edited = applied(cells, report, fix)
     assert "retain_graph" not in edited[-1] or "retain_graph" in case.cells("-")[-1]
     assert_same(run_plain(edited, WEIGHTS)[2:], run_plain(case.cells("-"), WEIGHTS)[2:], edited)

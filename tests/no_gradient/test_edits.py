@@ -49,6 +49,25 @@ def test_the_forcing_goes_with_the_cut_since_it_would_raise(check, shell):
     assert shell.ev("body.weight.grad") is not None
 
 
+def test_plain_numbers_in_the_list_become_tensors(check, shell):
+    report = check("loss = torch.tensor([body(x).sum(), 1]).sum()\nloss.backward()")
+    before = shell.ev("loss")
+    assert not check(edited(report, *report.errors)).findings
+    torch.testing.assert_close(shell.ev("loss"), before)
+    assert shell.ev("all(each.grad is not None for each in body.parameters())")
+
+
+def test_a_line_that_would_only_assign_a_name_to_itself_is_deleted(check):
+    report = check("side = body(x).sum()\nside = side.item()\n(torch.ones(()) * side).backward()")
+    repaired = edited(report, *report.errors)
+    assert "side = side" not in repaired and not check(repaired).findings
+
+
+def test_a_scale_that_is_a_number_is_not_blamed_beside_the_detached_value(check):
+    report = check("z = body(x)\ntop = z.max().item()\n(z.detach() / top).sum().backward()")
+    assert "(z / top)" in edited(report, *report.errors)
+
+
 def test_logging_the_loss_does_not_stand_in_the_way_of_the_edit(check):
     report = check("""
         total, history = 0, []
@@ -142,9 +161,6 @@ ONLY_ADVICE = {
             hidden = body(x)
             return hidden.sum() + head((hidden * scale).detach()).sum()
         train(loss_of)
-    """,
-    "the list has plain numbers in it": """
-        torch.tensor([body(x).sum(), 1.0]).sum().backward()
     """,
     "the tensor changes its dtype": """
         torch.tensor([scale, scale], dtype=torch.float64).sum().backward()

@@ -32,6 +32,7 @@ FINDINGS = {
         "alias": (MUTATED, "for_plotting *= 100"),
         "other-slice": (MUTATED, "pair[3:] = 0"),
         "latent": ("latent[saved-mutated]", "h.clamp_(max=2)"),
+        "choice": (MUTATED, "target[0] = 1.0"),
     },
     "03_training_loops": {
         "gan-broken": (MUTATED, "critic_optimizer.step()"),
@@ -112,6 +113,13 @@ def test_the_stored_outputs_are_right_small_static_and_free_of_local_paths(name)
     assert WIDGET not in text
     assert not re.search(r"/(tmp|home|root|Users)/|site-packages|ipykernel_\d", text)
     assert str(FOLDER.parent) not in text
+
+
+def test_the_choice_shows_a_loss_that_falls_and_one_that_is_zero():
+    (cell,) = [cell for cell in read("02_what_autograd_saves").cells if cell.id == "choice"]
+    text = " ".join(diagnoses(cell)[0].split())
+    first, last = re.search(r"The loss is (\S+) and then (\S+) over", text).groups()
+    assert float(last) < float(first) / 10 and "The loss is always 0" in text
 
 
 def test_the_demo_prints_five_diagnoses_and_says_where_the_page_is(tmp_path, capsys):

@@ -40,7 +40,7 @@ def after_the_step(state: CarriedState) -> Proposal:
     from_before = {entry for entry in reuse.entries if not reuse.is_from_the_loop(entry)}
     if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
         raise Declined("a result from before the loop is spoiled too")
-    last = _end_of_training(document, backward)
+    last = end_of_training(document, backward)
     rewrite = Rewrite()
     if not from_before:
         rewrite.change(backward_call.drop_retain(reuse))
@@ -176,6 +176,12 @@ def _kind_of_cut(reuse: Reuse) -> str:
     return _TRUNCATED if reuse.is_recurrent() else ""
 
 
+def or_reset(cut: Proposal) -> Proposal:
+    """Where no edit shows the other reading."""
+    effect = f"{cut.fix.explanation} If the values are not meant to carry over, reset them instead."
+    return replace(cut, fix=replace(cut.fix, explanation=effect))
+
+
 def store_inputs(state: CarriedState) -> Proposal:
     return Proposal.in_words(
         "store the inputs, and run the network again on those that a step draws",
@@ -197,7 +203,7 @@ def _names(variables: Sequence[StateVariable]) -> str:
     return listed([f"`{variable.name}`" for variable in variables])
 
 
-def _end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
+def end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
     """The last statement in the backward's block that runs a backward or steps."""
     block = flow.block_of(document, backward)
     later = block[block.index(backward) + 1 :]

@@ -233,7 +233,7 @@ class ForwardSlice:
             if isinstance(each, ast.stmt):
                 around.append(each)
         branching = [each for each in around if not isinstance(each, ast.With)]
-        if branching and not schedule.trains(branching[-1]):
+        if branching and not self._trains(branching[-1]):
             statement = branching[-1]
             around = around[around.index(statement) + 1 :]
         elif not all(self._gets_the_same_inputs(statement, loop) for loop in branching):
@@ -242,6 +242,9 @@ class ForwardSlice:
         if any(item.optional_vars for context in contexts for item in context.items):
             raise Declined("the forward runs in a `with … as` block")
         return statement, tuple(contexts)
+
+    def _trains(self, block: ast.stmt) -> bool:
+        return schedule.trains(block) or schedule.may_run_a_backward(self.place.origin, block)
 
     def _gets_the_same_inputs(self, statement: ast.stmt, around: ast.stmt) -> bool:
         """Whether it can run after a loop around it, as it did in the last iteration."""

@@ -61,7 +61,8 @@ def for_older_graph(
         case ConstantTarget():
             return _for_target(cause, attempt)
         case KeptResult():
-            return [attempt(make_property.uncached, cause.graph, cause.made_at) or _renew(cause)]
+            uncached = attempt(make_property.uncached, cause.graph, cause.made_at)
+            return [uncached or attempt(reset_state.empty_cache, cause) or _renew(cause)]
         case _:
             assert_never(cause)
 
@@ -82,6 +83,7 @@ def _for_carried(state: CarriedState, attempt: Attempts, *, was_freed: bool) -> 
         return _best(reset, cut, summed) or (words[::-1] if was_freed else words)
     if state.is_store:
         return [cut or detach_state.in_words(state), detach_state.store_inputs(state)]
+    cut = cut and detach_state.or_reset(cut)
     return [cut or detach_state.in_words(state), summed or step_once.in_words()]
 
 

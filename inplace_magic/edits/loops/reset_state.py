@@ -1,18 +1,22 @@
-"""Let each iteration start from the first state again, for state that was not meant to last."""
+"""Let each iteration start afresh, for state or a cache that was not meant to last."""
 
 from __future__ import annotations
 
 import ast
+from collections import Counter
 
+from inplace_magic.diagnose import backward_graph
 from inplace_magic.diagnose.backward_graph import Reuse
-from inplace_magic.diagnose.graph_causes import CarriedState
+from inplace_magic.diagnose.graph_causes import CarriedState, KeptResult
 from inplace_magic.edits import changes
-from inplace_magic.edits.loops import backward_call, repeating, schedule
+from inplace_magic.edits.loops import backward_call, detach_state, repeating, schedule
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Document
+from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import TensorValue, Value
 
 _WHOLE_SEQUENCES = {"gru", "lstm", "rnn_relu", "rnn_tanh"}  # ops that run all steps of one
 
@@ -28,13 +32,16 @@ def each_iteration(state: CarriedState) -> Proposal:
         raise Unfit("an iteration updates the state once, so it is there to be carried")
     if not _runs_in_every_iteration(document, backward, loop):
         raise Unfit("one backward serves several iterations")
-    setters = sorted({_setter(document, loop, x.name) for x in state.variables}, key=syntax.start)
-    rewrite = Rewrite()
-    lines = [line for setter in setters for line in rewrite.lines_of(document, setter)]
-    rewrite.insert_before(document, loop.body[0], lines)
-    for setter in setters:
+    rewrite, lines = Rewrite(), []
+    setters = {
+        variable.name: _setter(document, loop, variable.name) for variable in state.variables
+    }
+    for setter in sorted(set(filter(None, setters.values())), key=syntax.start):
+        lines += rewrite.lines_of(document, setter)
         if _is_only_for_the_loop(document, setter, loop):
             rewrite.delete(document, setter)
+    of_objects = (_as_its_class_does(reuse, name) for name in setters if setters[name] is None)
+    rewrite.insert_before(document, loop.body[0], [*lines, *dict.fromkeys(of_objects)])
     rewrite.change(backward_call.drop_retain(reuse))
     names = in_backticks(variable.name for variable in state.variables)
     effect = f"Each iteration starts from the first value of {names}, and nothing carries over."
@@ -48,8 +55,12 @@ def _is_unrolled(reuse: Reuse) -> bool:
     graph = reuse.graph
     if any(graph.name_of(taker) in _WHOLE_SEQUENCES for taker in reuse.takers()):
         return True
+    sites = {call.site for entry in reuse.entries if (call := graph.ops[entry].call)}
+    newer = (graph.ops[taker].call for taker in reuse.takers())
+    runs = Counter(call.site for call in newer if call and call.site in sites)
     made = (graph.ops[entry].call for entry in reuse.entries)
-    return any(call and call.loops - graph.backward.loops for call in made)
+    is_in_a_loop = any(call and call.loops - graph.backward.loops for call in made)
+    return is_in_a_loop or max(runs.values(), default=0) > 1
 
 
 def _runs_in_every_iteration(document: Document, statement: ast.stmt, loop: ast.stmt) -> bool:
@@ -57,17 +68,57 @@ def _runs_in_every_iteration(document: Document, statement: ast.stmt, loop: ast.
     return all(isinstance(block, ast.With) for block in around[1 : around.index(loop)])
 
 
-def _setter(document: Document, loop: ast.stmt, name: str) -> ast.stmt:
+def _setter(document: Document, loop: ast.stmt, name: str) -> ast.stmt | None:
     for statement in flow.earlier(document, loop):
         if syntax.contains(statement, loop) or name not in flow.changes(statement):
             continue
         if not isinstance(statement, ast.Assign) or repeating.makes_parameters(statement):
-            break
+            raise Unfit(f"no plain line before the loop gives `{name}` its first value")
         changed = set().union(flow.changes(loop), *map(flow.changes, flow.statements_in(loop)))
         if schedule.trains(statement) or flow.any_within(flow.reads(statement), changed):
-            break
+            raise Unfit(f"the first value of `{name}` depends on what the loop changes")
         return statement
-    raise Unfit(f"no plain line before the loop gives `{name}` its first value")
+    return None
+
+
+def _as_its_class_does(reuse: Reuse, name: AccessPath) -> str:
+    """A call of the method that resets this attribute, or else its constructor's own line."""
+    made = (reuse.graph.ops[entry].call for entry in reuse.entries)
+    changed = set().union(*map(flow.binds, flow.statements_in(known(reuse.loop))))
+    if name.owner is None or name.is_item or name.root in changed:
+        raise Unfit(f"no line is known to give `{name}` its first value")
+    attribute = f"self.{name.step}"
+    classes = set()
+    for place in (place for call in made if call for place in call.source_frames):
+        if place.document and place.statement and attribute in flow.binds(place.statement):
+            classes.add(
+                place.document.parents.get(place.document.index.function_of(place.statement))
+            )
+    methods = [
+        x for owner in classes for x in getattr(owner, "body", ()) if isinstance(x, ast.FunctionDef)
+    ]
+    for method in sorted(methods, key=lambda method: method.name == "__init__"):
+        for statement in method.body:
+            if not isinstance(statement, ast.Assign) or not syntax.binds(statement, attribute):
+                continue
+            if method.name != "__init__" and _only_resets(method):
+                return f"{name.owner}.{method.name}()"
+            roots = {path.root for path in flow.reads(statement.value)}
+            is_constant = roots <= {"torch"} and len(syntax.targets_of(statement)) == 1
+            if method.name == "__init__" and is_constant:
+                return f"{name} = {ast.unparse(statement.value)}"
+    raise Unfit(f"no line is known to give `{name}` its first value")
+
+
+def _only_resets(method: ast.FunctionDef) -> bool:
+    """It takes no argument, and sets attributes to what owes nothing to their former values."""
+    body = method.body[bool(ast.get_docstring(method)) :]
+    bound = set().union(*map(flow.binds, body))
+    if syntax.parameters(method) != ["self"] or any(map(repeating.makes_parameters, body)):
+        return False
+    return all(
+        isinstance(x, ast.Assign) and not flow.any_within(flow.reads(x), bound) for x in body
+    )
 
 
 def _is_only_for_the_loop(document: Document, setter: ast.stmt, loop: ast.stmt) -> bool:
@@ -111,3 +162,35 @@ def _copying(
         f"`{origin}` then keeps its values. As written, each iteration's write to `{name}` stays "
         "in it, on top of all the earlier ones.",
     )
+
+
+def empty_cache(kept: KeptResult) -> Proposal:
+    """For a result that is made under `if self.cache is None`."""
+    reuse = known(backward_graph.reuse_in(kept.graph))
+    names = [name for name, value in reuse.values.items() if _holds(value, reuse.entries)]
+    guarded = set(filter(None, map(_guarded_attribute, kept.made_at.source_frames)))
+    names = [name for name in names if name.owner and not name.is_item and name.step in guarded]
+    held = {getattr(reuse.values[name], "op", None) for name in names}
+    if reuse.loop is None or not names or not reuse.entries <= held:
+        raise Unfit("the result is not in an attribute that is filled whenever it is `None`")
+    document, backward = source_of(reuse.place)
+    rewrite = Rewrite()
+    last = detach_state.end_of_training(document, backward)
+    rewrite.insert_after(document, last, [f"{name} = None" for name in names])
+    rewrite.change(backward_call.drop_retain(reuse))
+    effect = "The next forward computes the result again, from the newest weights."
+    return rewrite.finish(f"empty {in_backticks(names)} after each step", effect)
+
+
+def _holds(value: Value, ops: frozenset[int]) -> bool:
+    return isinstance(value, TensorValue) and value.op in ops
+
+
+def _guarded_attribute(place: Place) -> str | None:
+    if place.document is None or not isinstance(place.statement, ast.Assign):
+        return None
+    guard, target = place.document.parents[place.statement], place.statement.targets[0]
+    if not (isinstance(guard, ast.If) and isinstance(target, ast.Attribute)):
+        return None
+    is_guarded = ast.unparse(guard.test) == f"{ast.unparse(target)} is None"
+    return target.attr if is_guarded and place.statement in guard.body else None

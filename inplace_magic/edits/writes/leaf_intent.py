@@ -37,13 +37,13 @@ def intent_of(target: Target, backwards: int) -> Intent:
     if _sets_up_a_module(target):
         return Intent.UPDATE
     is_update, is_forward = _is_update(target, backwards), _is_forward(target)
-    if _is_a_trial_copy(target):
+    if _is_a_trial_copy(target) or _is_a_differentiated_step(target):
         return Intent.FORWARD
     if is_update and (not is_forward or syntax.mentions_gradient(target.statement)):
         return Intent.UPDATE
     if is_forward and not is_update:
         return Intent.FORWARD
-    if _is_read_on(target):
+    if _is_read_on(target) and readers.goes_on(target):
         return Intent.EITHER
     raise Declined("the code does not show whether the write is meant to last")
 
@@ -70,6 +70,21 @@ def _is_a_trial_copy(target: Target) -> bool:
         return False
     uses = target.document.index.uses(target.scope, value.id)
     return any(_goes_to_optimizer(target.document, use) for use in uses)
+
+
+def _is_a_differentiated_step(target: Target) -> bool:
+    """As `fast[i] -= lr * g` after `create_graph=True`, in a list of the function's own."""
+    root = target.root
+    if not (isinstance(root, ast.Subscript) and isinstance(root.value, ast.Name)):
+        return False
+    born = flow.birth(target.document, target.node, root.value.id)
+    made = born and syntax.value_of(born, root.value.id)
+    is_own = isinstance(made, ast.List | ast.ListComp | ast.Dict | ast.DictComp)
+    if not (is_own or syntax.called(made) in ("list", "dict", "OrderedDict")):
+        return False
+    reads = flow.later_reads(target.document, target.node, root.value.id)
+    goes_on = any(syntax.start(use) > syntax.end(target.statement) for use in reads)
+    return goes_on and target.is_whole and _differentiates_updates(target)
 
 
 def _sets_up_a_module(target: Target) -> bool:

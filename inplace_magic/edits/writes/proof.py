@@ -160,13 +160,13 @@ def _only_writes(document: Document, use: ast.expr) -> bool:
     return any(use in syntax.chain(target) for target in syntax.bound_or_updated(statement))
 
 
-def check_can_rebind(target: Target) -> None:
+def check_can_rebind(target: Target, *, needs_graph: bool = True) -> None:
     root, name = target.root, target.name
     is_leaf = target.tensor is not None and target.tensor.is_leaf
     is_weight = is_leaf or any(context.is_parameter for context in target.contexts)
     if is_weight and not target.refusal:
         raise Declined("a new tensor would not be the leaf that is trained")
-    needs_graph = any(context.requires_grad for context in target.contexts)
+    needs_graph &= any(context.requires_grad for context in target.contexts)
     if needs_graph and not target.write.grad_enabled and not _in_custom_backward(target):
         raise Declined("a new tensor would have no graph, since grad mode is off at the write")
     if isinstance(root, ast.Name) and not target.document.index.is_local(target.scope, root.id):

@@ -102,10 +102,24 @@ def _is_saved_since(target: Target, born: ast.stmt) -> bool:
 
 
 def _new_tensor(target: Target) -> Titled:
-    proof.check_can_rebind(target)
+    proof.check_can_rebind(target, needs_graph=_leaves_its_grad_mode(target))
     if found := new_tensor.rewrite(target, others_keep_old=True):
         return "make a new tensor instead", found
     title = f"write to a clone of `{target.name}`"
     if not target.is_statement and target.root:
         return title, changes.cloned(target.document, target.root)
     return title, new_tensor.clone_first(target)
+
+
+def _leaves_its_grad_mode(target: Target) -> bool:
+    """Whether the variable can be read where grad mode is not as it is at the write."""
+    document = target.document
+    reads = flow.later_reads(document, target.node, target.key)
+    blocks = [x for x in document.ancestors(target.node) if isinstance(x, ast.With)]
+    blocks = [block for block in blocks if document.index.scope_of(block) is target.scope]
+    if blocks:
+        return not all(syntax.contains(blocks[0], read) for read in reads)
+    # The mode is the whole function's, and only the tensor itself can leave that.
+    returns = (x for x in flow.statements_in(target.scope) if isinstance(x, ast.Return))
+    given = (origin for x in returns if x.value for origin in syntax.origins(x.value))
+    return isinstance(target.scope, ast.Module) or target.key in map(ast.unparse, given)

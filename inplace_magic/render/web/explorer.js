@@ -3,7 +3,7 @@ import { detailsPane, legend } from "./details.js";
 import { attempt, button, fill, h, paragraphs } from "./dom.js";
 import { exportButtons } from "./export.js";
 import { explanationPane, header, loopPane, notesPane, stacksPane } from "./finding.js";
-import { fixesPane } from "./fixes.js";
+import { fixesPanes } from "./fixes.js";
 import { GraphPane } from "./graph.js";
 import { learningPane } from "./learning.js";
 import { StaleNotice } from "./reruns.js";
@@ -20,6 +20,7 @@ export function createExplorer(opening, backend) {
   const learning = learningPane(store, graph.notice);
   const notes = h("div");
   store.watch(["summary"], () => fill(notes, paragraphs("Notes", store.summary.notes)));
+  const fixes = fixesPanes(store);
   const element = h(
     "div",
     {
@@ -48,11 +49,12 @@ export function createExplorer(opening, backend) {
         source.element,
         loopPane(store),
         explanationPane(store),
-        fixesPane(store),
+        fixes.suggested,
         notesPane(store),
       ),
       stacksPane(store),
     ),
+    fixes.choice,
     notes,
   );
   element.style.setProperty("--im-picture-width", `${graph.legibleWidth()}px`);

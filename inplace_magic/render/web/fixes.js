@@ -14,37 +14,51 @@ const VERDICTS = {
   "not-run": "Not verified. ",
 };
 
-/** The best fix or the two sides of a choice, and the others folded. @param {Store} store */
-export function fixesPane(store) {
-  const element = h("div");
+/**
+ * The best fix with the others folded under it, and apart from that the two sides of a choice,
+ * which need the whole width.
+ * @param {Store} store
+ */
+export function fixesPanes(store) {
+  const [suggested, choice] = [h("div"), h("div")];
   /** Kept, since a verification goes on while another finding is read. @type {HTMLElement[]} */
   const sections = [];
   store.watch(["finding"], () => {
     const { finding } = store.scene;
     sections[finding] ??= fixesOf(finding, store);
-    fill(element, sections[finding]);
+    const asks = isChoice(store.summary.findings.at(finding)?.fixes ?? []);
+    fill(asks ? suggested : choice);
+    fill(asks ? choice : suggested, sections[finding]);
   });
-  return element;
+  return { suggested, choice };
+}
+
+/** @param {Fix[]} fixes */
+function isChoice(fixes) {
+  return fixes.length > 1 && fixes[0].scope === "choice";
 }
 
 /** @param {number} finding @param {Store} store */
 function fixesOf(finding, store) {
   const { fixes = [], advice = "" } = store.summary.findings.at(finding) ?? {};
+  if (!fixes.length)
+    return advice ? section(["What to do"], h("p", {}, ...prose(advice))) : h("div");
   const cards = fixes.map((_, index) => fixCard(finding, index, store));
-  const [best, ...others] = cards;
-  if (!best) return advice ? section(["What to do"], h("p", {}, ...prose(advice))) : h("div");
-  const more = others.map((card, index) =>
-    h("details", {}, h("summary", {}, "Or: ", ...prose(fixes[index + 1].title)), card),
-  );
-  /** @param {number} index */
-  const titled = (index) => [h("p", {}, h("b", {}, ...prose(fixes[index].title))), cards[index]];
-  if (fixes[0].scope !== "choice" || fixes.length < 2)
-    return section(["Suggested fix"], ...titled(0), ...more);
+  const shown = isChoice(fixes) ? 2 : 1;
+  const titled = cards
+    .slice(0, shown)
+    .map((card, index) => [h("p", {}, h("b", {}, ...prose(fixes[index].title))), card]);
+  const more = cards
+    .slice(shown)
+    .map((card, index) =>
+      h("details", {}, h("summary", {}, "Or: ", ...prose(fixes[index + shown].title)), card),
+    );
+  if (shown === 1) return section(["Suggested fix"], ...titled[0], ...more);
   return section(
     ["Which did you mean?"],
     soft("These compute different things, and the first is likelier."),
-    h("div", { class: "im-choice" }, ...[0, 1].map((side) => h("div", {}, ...titled(side)))),
-    ...more.slice(1),
+    h("div", { class: "im-choice" }, ...titled.map((side) => h("div", {}, ...side))),
+    ...more,
   );
 }
 
