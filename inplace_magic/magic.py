@@ -121,14 +121,8 @@ class CellCheck:
             if report.errors or report.warnings:
                 self._show(terminal.errors_only(report))
             return
-        report, old_graphs = terminal.without_old_graphs(report)
-        has_findings = bool(report.findings or report.warnings or report.inconclusive)
-        if old_graphs and not (has_findings or report.notes or report.accepted or report.backwards):
-            terminal.write(f"autograd-check: no error. {old_graphs}", sys.stdout)
-            return
-        if old_graphs:
-            report = replace(report, notes=(*report.notes, old_graphs))
-        if has_findings or old_graphs or not self.flags.quiet:
+        report = terminal.without_old_graphs(report)
+        if report.findings or report.warnings or report.inconclusive or not self.flags.quiet:
             self._show(report)
 
     def _show(self, report: Report) -> None:

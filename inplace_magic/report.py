@@ -301,7 +301,9 @@ class SavedTensor:
     tensor: TensorInfo | None = None
     storage: int | None = None  # equal for tensors that share memory
     storage_bytes: int = 0
-    parameter: bool = False  # a leaf that requires grad, or a view of one
+    parameter: bool = False  # one, frozen or not, or any leaf that requires grad, or a view of one
+    extent: tuple[int, int] | None = None  # from its first byte in the storage to past its last
+    keeps_storage: bool = False  # an op made the storage, so this keeps all of that alive
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from inplace_magic.render.html import learning_bundle, mime_bundle
@@ -27,9 +29,21 @@ def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str
 
     Raises `ReportError` for a file or data that is damaged, or from a newer version.
     """
+    from IPython.core.getipython import get_ipython
+    from IPython.display import display
+
     from inplace_magic.explorer.widget import Explorer
 
-    return Explorer(_as_report(subject))
+    widget = Explorer(_as_report(subject))
+    if get_ipython() is not None and _drops_the_result(sys._getframe(1)):
+        display(widget)
+    return widget
+
+
+def _drops_the_result(caller: FrameType) -> bool:
+    """IPython shows only the value of a cell's last line."""
+    following = (x for x in dis.get_instructions(caller.f_code) if x.offset > caller.f_lasti)
+    return next(following).opname == "POP_TOP"
 
 
 def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None = None) -> None:

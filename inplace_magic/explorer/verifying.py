@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from inplace_magic.report import Report, ReportError
@@ -15,6 +16,7 @@ _NO_VERIFIER = (
     "under `%%autograd_check --verify`."
 )
 _SECONDS_BETWEEN_NEWS = 0.25
+_LONGEST_SILENCE = 5  # seconds. The page gives up on a kernel that says nothing
 
 
 def verify_fix(report: Report, finding: int, fix: int, tell: Callable[[str], None]) -> Judged:
@@ -36,12 +38,12 @@ def _telling_progress(control: RunControl, tell: Callable[[str], None]) -> Itera
     ended = threading.Event()
 
     def tell_changes() -> None:
-        told = ""
+        told, due = "", 0.0
         while not ended.is_set():
             progress = control.progress()
-            if progress != told:
+            if progress != told or time.monotonic() > due:
                 tell(progress)
-                told = progress
+                told, due = progress, time.monotonic() + _LONGEST_SILENCE
             ended.wait(_SECONDS_BETWEEN_NEWS)
 
     thread = threading.Thread(target=tell_changes, daemon=True)

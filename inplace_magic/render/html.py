@@ -82,7 +82,6 @@ def render_page(report: Report) -> str:
         "index": payloads.index(),
         "packedJson": pack(report.to_dict()),
         "pictureStyle": assets.picture_style(),
-        "mostFolds": builder.MOST_FOLDS,
     }
     return assets.template("page.html").render(
         text=render_text(report), data=data, style=assets.style(), script=assets.script("page.js")
@@ -96,7 +95,7 @@ def _text(payloads: PayloadBuilder, width: int = 88) -> str:
 
 
 def _picture(viewer: Viewer) -> _Picture:
-    view = viewer.view(Request(budget=_STATIC_BOXES))
+    view = viewer.view(Request(budget=_STATIC_BOXES, is_static=True))
     (layout,) = lay_out([layout_dot(view)])
     svg = draw(view, layout, standalone=True)
     return _Picture(base64.b64encode(svg.encode()).decode(), round(width_of(svg) * _LEGIBLE_ZOOM))

@@ -81,6 +81,8 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
 def _finding(group: Group, trace: Trace) -> Finding:
     lead = group[0]
     met = [member for member in group if member.fault.severity == lead.fault.severity]
+    # A step also spoils the graphs of other losses, which this backward never reaches.
+    needed = [member for member in group if member.fault.needed] or group
     labeller = Labeller(trace.documents)
     return Finding(
         lead.fault.kind,
@@ -99,7 +101,7 @@ def _finding(group: Group, trace: Trace) -> Finding:
             *_outcome(group, trace.options),
         ),
         timeline=tuple(map(labeller.moment, lead.timeline())),
-        damaged=tuple(dict.fromkeys(box for member in group for box in member.fault.boxes)),
+        damaged=tuple(dict.fromkeys(box for member in needed for box in member.fault.boxes)),
         true_gradient=all(diagnosis.true_gradient for diagnosis in met),
         loop=loop.order_of(group, trace) if trace.snapshots else (),
         gradient_error=lead.fault.error_size,

@@ -125,18 +125,10 @@ def errors_only(report: Report) -> Report:
     return replace(report, findings=report.errors, notes=(*report.notes, note))
 
 
-def without_old_graphs(report: Report) -> tuple[Report, str]:
-    """The report less the graphs that training has left behind, and one line for all of those."""
-    old = [finding for finding in report.findings if _is_old_graph(finding)]
-    if not old:
-        return report, ""
+def without_old_graphs(report: Report) -> Report:
+    """Less the graphs that training has left behind, about which there is nothing to do."""
     others = tuple(finding for finding in report.findings if not _is_old_graph(finding))
-    writes = [label for label in old[0].labels if label.role == "write"]
-    since = ""
-    if writes:
-        since = f" since {report.sources[writes[0].source].label}, line {writes[0].line}"
-    line = f"An older graph is out of date{since}, which matters only if you call backward on it."
-    return replace(report, findings=others), line
+    return report if len(others) == len(report.findings) else replace(report, findings=others)
 
 
 def _is_old_graph(finding: Finding) -> bool:

@@ -29,17 +29,12 @@ LATENT = "probs = torch.ones(3, requires_grad=True).softmax(0)\nprobs *= 100\n"
 
 
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
-def test_an_old_graph_gets_one_sentence_in_a_checked_cell(run_cell, capsys, update):
+def test_an_old_graph_is_not_shown_in_a_checked_cell(run_cell, capsys, update):
     run_cell("%%autograd_check -q\n" + MODEL)
     run_cell(MAGIC + update).raise_error()
     shown = " ".join(capsys.readouterr().out.split())
-    clean = "no error."
-    if "backward" in update:
-        clean = (
-            "no in-place fault in 27 ops and 3 backward calls; all 6 parameter tensors learn note:"
-        )
-    assert shown.startswith(f"autograd-check: {clean} An older graph is out of date since In[2]")
-    assert shown.endswith("only if you call backward on it.")
+    clean = "no in-place fault" if "backward" in update else "nothing was tested"
+    assert shown.startswith(f"autograd-check: {clean}") and "graph" not in shown
     assert inplace_magic.last_report().findings
 
 
@@ -63,7 +58,7 @@ def test_always_on_shows_an_error_and_counts_the_latent_findings(run_cell, capsy
 def test_a_checked_cell_shows_any_other_latent_finding_in_full(run_cell, capsys):
     run_cell(MAGIC + f"{MODEL}\n{LATENT}{UPDATES['training']}")
     shown = capsys.readouterr().out
-    assert shown.count("latent[") == shown.count("An older graph is out of date") == 1
+    assert shown.count("latent[") == 1
     assert "probs *= 100" in shown
 
 

@@ -67,6 +67,7 @@ class Server:
             "--ip=127.0.0.1",
             "--port=0",
             "--LabApp.expose_app_in_browser=True",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.news_url=",
             "--LabApp.extension_manager=readonly",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -102,13 +103,14 @@ class Server:
 
 
 class Lab(Tab):
-    """One notebook in JupyterLab, with torch and the extension loaded."""
+    """One notebook in JupyterLab or Notebook 7, with torch and the extension loaded."""
 
-    def __init__(self, browser, server, name="test.ipynb", **options):
+    def __init__(self, browser, server, name="test.ipynb", front_end="lab", **options):
         super().__init__(browser, permissions=["clipboard-read", "clipboard-write"], **options)
         self.path = server.folder / name
         server.create(name, "")
-        self.page.goto(server.url(f"lab/workspaces/{self.path.stem}/tree/{name}"))
+        folder = f"lab/workspaces/{self.path.stem}/tree" if front_end == "lab" else "notebooks"
+        self.page.goto(server.url(f"{folder}/{name}"))
         self.wait_until("panel?.sessionContext?.session?.kernel?.status === 'idle'")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         self.cells = self.page.locator(".jp-Notebook .jp-CodeCell")

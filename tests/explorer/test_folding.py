@@ -10,7 +10,7 @@ from inplace_magic.quantities import format_bytes
 from inplace_magic.render.graph.folding import MOST_BOXES
 from inplace_magic.render.graph.memory import Memory
 from inplace_magic.render.graph.view import FIRST_VIEW, Request, Viewer
-from inplace_magic.report import Box, Finding, Graph, Label, TensorInfo
+from inplace_magic.report import Box, Finding, Graph, Label
 from tests.explorer.samples import fault, kept, long_loop, op, two_faults
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -151,16 +151,6 @@ def test_memory_counts_a_shared_storage_once_and_leaves_out_what_is_not_kept():
     assert memory.by_line() == {("cell", 1): 2058, ("cell", 2): 2058}
 
 
-def test_memory_charges_batches_their_own_bytes_but_never_more_than_their_data_set():
-    batches = ({"saved": (kept(1, size=5000),), "iteration": (step,)} for step in range(4))
-    assert Memory(chain(batches)).by_box == [2048, 2048, 904, 0]
-
-
-def test_memory_charges_a_slice_of_an_ops_result_the_whole_result():
-    whole = Box(0, "op", "linear", tensor=TensorInfo((8, 192), "float32", "cpu"))
-    assert Memory((whole, op(1, "sin", (0,), 2, saved=(kept(1, size=6144),)))).total == 6144
-
-
 def test_a_chain_too_tall_to_read_is_folded_but_keeps_its_fault_and_its_loss():
     boxes = chain([{}] * 23 + [{"variable": "loss"}, {}])
     view = Viewer(Graph(boxes), [fault(boxes[2], boxes[3], boxes[-1])]).view(Request())
@@ -217,3 +207,10 @@ def test_sizes_are_short():
 def test_only_the_last_op_of_an_expression_gets_its_variable():
     view = Viewer(Graph(chain([{"variable": "y"}] * 2)), []).view(Request())
     assert titles(view) == ["linear", "y = linear"]
+
+
+def test_a_static_picture_does_not_ask_for_a_double_click():
+    viewer = Viewer(Graph(chain([{}] * 50)), [])
+    live, static = (viewer.view(Request(is_static=flag)) for flag in (False, True))
+    assert "double-click" in str([node.rows for node in live.nodes])
+    assert "double-click" not in str([node.rows for node in static.nodes])

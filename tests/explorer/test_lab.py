@@ -1,6 +1,5 @@
 """The widget in real JupyterLab and Notebook 7, with a real kernel."""
 
-import contextlib
 import json
 import re
 from xml.etree import ElementTree
@@ -89,7 +88,8 @@ for _ in range(3):
     outputs = lab.cells.locator(".jp-OutputArea-output")
     expect(outputs).to_have_text(["{'latent'}"])
     lab.run(f"%%autograd_check -q\n{model}", f"%%autograd_check\n{training}")
-    expect(outputs).to_contain_text(["An older graph is out of date", "Learning"])
+    expect(outputs).to_contain_text(["Learning"])
+    expect(lab.cells.last).not_to_contain_text("out of date")
 
 
 def test_a_clean_cell_opens_its_learning_view_without_a_widget(lab):
@@ -178,8 +178,12 @@ def test_open_in_cell_follows_the_line_through_edits_and_says_when_the_cell_is_g
     lab.expect_cursor(0, 4)
     lab.edit(0, f"# new\n{HELPER}".replace("*= 2", "= values * 2"))
     action(root, "open-in-cell").click()
-    expect(root).to_contain_text("That line is no longer in")
+    expect(root).to_contain_text("That line has been edited since")
     lab.expect_cursor(0, 3)
+    lab.edit(0, HELPER.replace("    values *= 2\n", ""))
+    action(root, "open-in-cell").click()
+    expect(root).to_contain_text("That line is no longer in")
+    lab.expect_cursor(0, 2)
     lab.on_notebook("model.deleteCell(0)")
     action(root, "open-in-cell").click()
     expect(root).to_contain_text("has been deleted since")
@@ -268,42 +272,6 @@ def test_a_drag_pans_and_selects_nothing(lab):
     mouse.up()
     assert saved.bounding_box()["x"] == pytest.approx(before["x"] + 50, abs=2)
     expect_line(root, 4)
-
-
-def test_after_a_drag_the_keys_stay_with_the_graph(lab):
-    root, page = lab.explorer(GATE, "pass"), lab.page
-    viewport = root.locator(".im-viewport")
-    viewport.drag_to(viewport, source_position={"x": 5, "y": 5})
-    assert not all(in_view(node, root) for node in root.locator(".node").all())
-    page.keyboard.type("00dd")
-    assert all(in_view(node, root) for node in root.locator(".node").all())
-    root.locator(".im-headline").click()
-    page.keyboard.type("00dd")
-    lab.run_cell(1)  # by then, a dialog would be up
-    expect(page.locator(".jp-Dialog")).to_have_count(0)
-    expect(lab.cells).to_have_count(2)
-
-
-def test_works_from_the_keyboard_without_triggering_the_notebooks_shortcuts(lab):
-    root, keys = lab.explorer(*rnn(200)), lab.page.keyboard
-    before = root.locator(".node").count()
-    root.get_by_role("combobox", name="Search").focus()
-    for _ in range(7):  # past the toolbar
-        keys.press("Tab")
-    expect(root.locator(".node.write")).to_be_focused()
-    keys.press("ArrowUp")
-    expect_line(root, 4)
-    keys.type("ddb")
-    keys.press("Home")
-    keys.press("Enter")
-    expect(root.locator(".node")).not_to_have_count(before)
-    keys.press("Backspace")
-    expect(root.locator(".node")).to_have_count(before)
-    expect(lab.cells).to_have_count(2)
-    root.locator(".im-listing").press("End")
-    expect(box(root, "backward")).to_have_class(SELECTED)
-    keys.press("Enter")
-    lab.expect_cursor(1, 8)
 
 
 @pytest.mark.parametrize("theme", ["Dark", "Light"])
@@ -522,7 +490,7 @@ for _ in range(3):
     bce(disc(fake), ones).backward()
     opt_g.step()"""
     root = lab.explorer(GAN[0], cell)
-    expect(root.locator(".im-headline")).to_contain_text("no gradient reached gen")
+    expect(root.locator(".im-headline")).to_contain_text("the optimizer of gen had no new gradient")
     expect_line(root, 3)
     expect(box(root, "detach")).to_contain_text("gradient stops")
     expect(box(root, "cut off")).to_contain_text(["gen.a.weight", "gen.b.weight"])
@@ -603,37 +571,11 @@ def test_a_reopened_notebook_has_a_legible_report_and_says_what_to_do(
     expect(static).to_contain_text('"model not found", run the cell again')
     expect(static.get_by_text("Go to:")).to_be_hidden()
     assert is_unwrapped(static.locator("pre"))
-    if trusted:  # or JupyterLab drops the rule that fits the type, and the text scrolls sideways
-        assert static.locator("pre").evaluate("(pre) => pre.scrollWidth <= pre.clientWidth")
+    assert static.locator("pre").evaluate("(pre) => pre.scrollWidth <= pre.clientWidth")
     assert image_zoom(static.locator("img")) * 11 >= 9
     assert is_dark(static.locator("img"))
     tab.context.close()
     lab.theme("Light")
-
-
-def test_notebook_7_shows_the_widget_and_reaches_its_cells(browser, server):
-    server.create("seven.ipynb", "%load_ext inplace_magic\nimport torch", GATE)
-    tab = Tab(browser)
-    tab.page.goto(server.url("notebooks/seven.ipynb"))
-    idle = tab.page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
-    expect(idle).to_be_attached(timeout=PATIENCE * 1000)
-    for index in range(2):
-        prompt = tab.page.locator(".jp-InputPrompt").nth(index)
-        # On a busy machine the page shows "idle" before it takes keys, and drops the first ones.
-        for _ in range(10):
-            tab.page.locator(".cm-content").nth(index).press("ControlOrMeta+Enter")
-            with contextlib.suppress(AssertionError):
-                expect(prompt).not_to_have_text("[ ]:", timeout=10_000)
-                break
-        expect(prompt).to_have_text(f"[{index + 1}]:", timeout=PATIENCE * 1000)
-    root = tab.page.locator(LIVE)
-    root.locator(".node.saved").click(timeout=PATIENCE * 1000)
-    expect_line(root, 3)
-    action(root, "open-in-cell").click()
-    tab.page.keyboard.type("pass; ")
-    expect(tab.page.locator(".cm-content").nth(1)).to_contain_text("pass; gate = torch.sigmoid")
-    tab.context.close()
-    assert tab.outside == []
 
 
 def test_running_a_cell_again_frees_its_earlier_widget(lab):

@@ -80,12 +80,12 @@ def test_pans_and_zooms(open_page):
 
 
 def test_opens_folds_up_to_the_limit_and_then_says_so(open_page, monkeypatch):
-    monkeypatch.setattr(builder, "MOST_FOLDS", 2)
+    monkeypatch.setattr(builder, "FOLD_BUDGET", -2000)
     root = open_page(long_loop(1004, bad=1002))
     box(root, "1,000 × lines 3–4").dblclick()
     expect(box(root, "100 × lines 3–4")).to_have_count(10)
     box(root, "100 × lines 3–4").first.dblclick()
-    expect(root).to_contain_text("holds the outermost 2 folds")
+    expect(root).to_contain_text("holds only the outermost folds")
     action(root, "refold").click()
     expect(box(root, "1,000 × lines 3–4")).to_be_visible()
 

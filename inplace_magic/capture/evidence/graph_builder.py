@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.graph import Journal
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.evidence import lines, outline
+from inplace_magic.capture.evidence import layers, lines, outline
 from inplace_magic.capture.evidence.names import Names, describe
 from inplace_magic.capture.evidence.outline import ParameterIndex, Piece, Strand
 from inplace_magic.capture.saved import values
@@ -74,7 +74,7 @@ class GraphBuilder:
     ) -> None:
         """A box for each call that has none. A leaf is a named parameter, or has an input box."""
         new: list[Piece] = []
-        for piece in outline.by_call(strands):
+        for piece in layers.joined(outline.by_call(strands), parameters):
             key: _Key = (
                 ("call", piece.call.time) if piece.call else ("node", piece.strands[0].number)
             )
@@ -84,7 +84,7 @@ class GraphBuilder:
             self._ids_by_node.update((strand.number, self._ids[key]) for strand in piece.strands)
         for piece in new:
             last = piece.strands[-1]
-            box = Box(len(self._boxes), "op", last.op)
+            box = Box(len(self._boxes), "op", piece.op or last.op, module=piece.module)
             if piece.call:
                 box = self._box_at(piece.call, box.id, "op", names)
             taken = [self.of_strand(strand) for strand in piece.inputs]
@@ -256,13 +256,17 @@ class SavedTensors:
         else:
             number = self._storage_numbers.setdefault(id(storage), len(self._storage_numbers))
             size = storage.nbytes()
+        extent = values.extent_of(tensor)
+        is_frozen = isinstance(tensors.base_or_self(tensor), nn.Parameter)
         return SavedTensor(
             name,
             "overwritten" if spoiled else "intact",
             describe(tensor),
             number,
             size,
-            parameter=tensors.is_or_views_leaf(tensor),
+            parameter=tensors.is_or_views_leaf(tensor) or is_frozen,
+            extent=(extent.start, extent.stop) if extent else None,
+            keeps_storage=tensor.requires_grad or name.startswith("result"),
         )
 
 

@@ -83,6 +83,8 @@ class Piece:
     """The strands of one call, oldest first. One without a call stands alone."""
 
     strands: list[Strand] = field(default_factory=list)
+    op: str = ""  # of several without a call, that are known to be one layer's
+    module: str = ""
 
     @property
     def call(self) -> Call | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from inplace_magic.render.graph.captions import SourceLine, stack_of
@@ -46,37 +47,59 @@ def shade(size: int, largest: int) -> int:
 
 
 def own_bytes(saved: SavedTensor) -> int:
-    """Less than its storage has, for a slice."""
-    whole = max(saved.storage_bytes, 0)
+    """Less than its storage has, for a slice. An expanded tensor has fewer than its shape says."""
+    start, stop = _extent(saved)
     if saved.tensor is None:
-        return whole
-    return min(_bytes_of(saved.tensor), whole)
+        return stop - start
+    return min(_bytes_of(saved.tensor), stop - start)
+
+
+def _extent(saved: SavedTensor) -> tuple[int, int]:
+    whole = max(saved.storage_bytes, 0)
+    start, stop = saved.extent or (0, whole)
+    return min(max(start, 0), whole), min(max(stop, start, 0), whole)
+
+
+class _Claims:
+    """How much of one storage the saved tensors so far keep."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._views: set[tuple[object, ...]] = set()
+        self._sum = 0  # of their sizes, which counts twice where windows overlap
+        self._bounds: list[int] = []  # of the stretches that they lie in: a start, then its end
+        self._covered = 0  # by those, which counts the gaps between the elements of a column
+
+    def add(self, saved: SavedTensor) -> None:
+        if saved.keeps_storage:
+            self.size = max(saved.storage_bytes, 0)
+        view = _extent(saved), own_bytes(saved)
+        if view not in self._views:
+            self._views.add(view)
+            self._sum += own_bytes(saved)
+            self._cover(*_extent(saved))
+            self.size = max(self.size, min(self._sum, self._covered))
+
+    def _cover(self, start: int, stop: int) -> None:
+        bounds = self._bounds
+        first, last = bisect_left(bounds, start) // 2 * 2, (bisect_right(bounds, stop) + 1) // 2 * 2
+        met = bounds[first:last]
+        start, stop = min([start, *met]), max([stop, *met])
+        self._covered += stop - start - (sum(met[1::2]) - sum(met[::2]))
+        bounds[first:last] = start, stop
 
 
 def _first_claims(boxes: Sequence[Box]) -> Iterator[int]:
-    claimed: Counter[int | None] = Counter()
-    seen: set[tuple[object, ...]] = set()
-    results: set[int] = set()  # the sizes of those made so far
+    storages: dict[int, _Claims] = defaultdict(_Claims)
     for box in boxes:
-        if box.kind == "op" and box.tensor:
-            results.add(_bytes_of(box.tensor))
         size = 0
         for saved in box.saved:
             if saved.parameter or saved.state in ("freed", "offloaded"):
                 continue
-            whole, own = max(saved.storage_bytes, 0), own_bytes(saved)
-            if saved.storage is None:
-                size += whole
-                continue
-            # A report has no offsets, so slices of one size in one iteration count as the same.
-            if (saved.storage, own, box.iteration) in seen:
-                continue
-            seen.add((saved.storage, own, box.iteration))
-            if whole in results:  # a slice of an op's result keeps all of that alive
-                own = whole
-            claim = max(min(own, whole - claimed[saved.storage]), 0)
-            claimed[saved.storage] += claim
-            size += claim
+            claims = _Claims() if saved.storage is None else storages[saved.storage]
+            size -= claims.size
+            claims.add(saved)
+            size += claims.size
         yield size
 
 

@@ -48,6 +48,7 @@ class Request:
     scope: Scope = "path"
     opened: tuple[Span, ...] = ()  # folds to open and boxes to show, earliest first
     budget: int = FIRST_VIEW
+    is_static: bool = False  # an image, whose folds do not open
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +110,7 @@ class Viewer:
         folding, position = self.foldings[request.scope], self.outline.position
         marks = self._marks(request.finding)
         spans = folding.spans(folding.opened(self._first_cuts(request, marks), request.opened))
-        nodes = tuple(self._node(request.scope, span, marks) for span in spans)
+        nodes = tuple(self._node(request, span, marks) for span in spans)
         alone = {node.span[0]: index for index, node in enumerate(nodes) if node.box}
         shown_first = [*self.findings[request.finding :], *self.findings[: request.finding]]
         drawn = (
@@ -149,7 +150,7 @@ class Viewer:
         stories = [story(finding, outline) for finding in self.findings]
         own = stories[request.finding]
         steps = folding.around(own[:3], lambda spans: len(spans) <= _ALL_VIEW)
-        node_at = functools.cache(lambda span: self._node(request.scope, span, marks))
+        node_at = functools.cache(lambda span: self._node(request, span, marks))
 
         def height(spans: Sequence[Span]) -> float:
             if len(folding.members) > MOST_BOXES:  # each try would take a pass over all the boxes
@@ -172,14 +173,15 @@ class Viewer:
         farther = neighbours(outline, own[:2], _CONTEXT)
         return folding.around(farther, lambda x: len(x) <= _AT_A_GLANCE and fits(x), cuts)
 
-    def _node(self, scope: Scope, span: Span, marks: Mapping[int, list[Highlight]]) -> Node:
+    def _node(self, request: Request, span: Span, marks: Mapping[int, list[Highlight]]) -> Node:
+        scope = request.scope
         if (scope, span) not in self._contents:
             self._contents[scope, span] = self._read(self.foldings[scope], span)
         contents = self._contents[scope, span]
         if contents.count == 1:
             return _box_node(span, self.outline, marks.get(span[0], []), contents)
         hidden = [mark for at, some in marks.items() if span[0] <= at < span[1] for mark in some]
-        return _fold_node(span, self.outline, hidden, contents)
+        return _fold_node(span, self.outline, hidden, contents, opens=not request.is_static)
 
     def _read(self, folding: Folding, span: Span) -> Contents:
         outline, (start, end), members = self.outline, span, folding.inside(span)
@@ -220,13 +222,14 @@ def _box_node(span: Span, outline: Outline, marks: Sequence[Highlight], contents
 
 
 def _fold_node(
-    span: Span, outline: Outline, hidden: Sequence[Highlight], contents: Contents
+    span: Span, outline: Outline, hidden: Sequence[Highlight], contents: Contents, *, opens: bool
 ) -> Node:
     title, home = captions.fold_title(outline, span), captions.fold_home(outline, span)
-    hint = "double-click to open"
-    if home:
-        hint = f"in {home} · double-click"
-    rows, classes, sign = [("detail", hint)], ["folded"], "✕"
+    hint = f"in {home}" if home else ""
+    if opens:
+        hint = f"{hint} · double-click" if home else "double-click to open"
+    rows = [("detail", hint)] if hint else []
+    classes, sign = ["folded"], "✕"
     if hidden and all(mark.latent for mark in hidden):
         classes.append("latent")
         sign = "▲"

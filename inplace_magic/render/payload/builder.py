@@ -6,7 +6,6 @@ import base64
 import dataclasses
 import functools
 import gzip
-import itertools
 import json
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,8 +25,10 @@ from inplace_magic.report import Report, Source
 
 MOST_FINDINGS = 40
 
-MOST_FOLDS = 200
-_BATCH = 20
+# How much a page draws for its folds, in boxes, beyond as many as the graph has.
+FOLD_BUDGET = 1500
+_LINKS_PER_BOX = 12  # an edge costs Graphviz as much as a box for each so many that it passes
+_BATCH = 40
 _SCOPES: tuple[Scope, ...] = ("path", "all")
 
 
@@ -191,14 +192,23 @@ def scenes(payloads: PayloadBuilder) -> list[Payload]:
     findings = range(len(payloads.findings) or 1)
     scopes = _SCOPES if payloads.findings else _SCOPES[:1]
     made = payloads.scenes([Request(finding, scope) for scope in scopes for finding in findings])
-    return [*made, *itertools.islice(_openings(payloads, made), MOST_FOLDS)]
+    return [*made, *_openings(payloads, made)]
 
 
 def _openings(payloads: PayloadBuilder, first: list[Payload]) -> Iterator[Payload]:
     seen: set[Request] = set()
     queue = deque(request for scene in first for request in _folds(scene, seen))
-    while queue:
-        for scene in payloads.scenes([queue.popleft() for _ in range(min(_BATCH, len(queue)))]):
+    viewer = payloads.viewer
+    budget = FOLD_BUDGET + (len(viewer.outline.boxes) if viewer else 0)
+    while viewer and queue and budget > 0:
+        batch: list[Request] = []
+        while queue and budget > 0 and len(batch) < _BATCH:
+            batch.append(queue.popleft())
+            view = viewer.view(batch[-1])
+            budget -= (
+                len(view.nodes) + sum(head - tail for tail, head in view.edges) // _LINKS_PER_BOX
+            )
+        for scene in payloads.scenes(batch):
             if scene["problem"]:
                 return
             queue += _folds(scene, seen)

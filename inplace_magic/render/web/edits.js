@@ -57,30 +57,3 @@ export function editsMade(before, now, candidates) {
   }
   return null;
 }
-
-/**
- * Where a line has moved to. If it is gone, the place after the nearest line above that is not.
- * @param {string[]} before @param {string[]} now @param {number} line
- */
-export function followLine(before, now, line) {
-  for (let old = line - 1; old >= 0; old--) {
-    const index = old === line - 1 || before[old].trim() ? bestMatch(before, now, old) : -1;
-    if (index < 0) continue;
-    if (old === line - 1) return { line: index + 1, found: true };
-    return { line: Math.min(index + 2, now.length), found: false };
-  }
-  return { line: 1, found: false };
-}
-
-/** Of equal lines, the one with the most neighbours in common, and then the nearest.
- * @param {string[]} before @param {string[]} now @param {number} old */
-function bestMatch(before, now, old) {
-  /** @param {number} index @param {number} shift */
-  const agree = (index, shift) => before[old + shift]?.trim() === now[index + shift]?.trim();
-  /** @param {number} index */
-  const score = (index) =>
-    [-2, -1, 1, 2].filter((shift) => agree(index, shift)).length -
-    Math.abs(index - old) / (before.length + now.length);
-  const equal = [...now.keys()].filter((index) => agree(index, 0));
-  return equal.sort((a, b) => score(b) - score(a)).at(0) ?? -1;
-}

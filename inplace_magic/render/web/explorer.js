@@ -5,6 +5,7 @@ import { exportButtons } from "./export.js";
 import { explanationPane, header, loopPane, notesPane, stacksPane } from "./finding.js";
 import { fixesPanes } from "./fixes.js";
 import { GraphPane } from "./graph.js";
+import { keepKeys } from "./keys.js";
 import { learningPane } from "./learning.js";
 import { StaleNotice } from "./reruns.js";
 import { Search } from "./search.js";
@@ -59,16 +60,16 @@ export function createExplorer(opening, backend) {
   );
   element.style.setProperty("--im-picture-width", `${graph.legibleWidth()}px`);
   store.watch(["memory"], () => element.classList.toggle("im-memory", store.memory));
-  // JupyterLab would take the arrows for its own, and `dd` would delete the cell.
-  element.addEventListener("keydown", (event) => {
-    const forHost = event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter");
-    if (!forHost) event.stopPropagation();
+  const releaseKeys = keepKeys(element, () => {
+    const offered = element.querySelectorAll('[data-action="undo"]:not([hidden])');
+    /** @type {HTMLElement | undefined} */ ([...offered].at(-1))?.click();
   });
   // A notebook builds its outputs before it attaches them.
   const attachment = new ResizeObserver(() => stale.follow());
   attachment.observe(element);
   const dispose = () => {
     attachment.disconnect();
+    releaseKeys();
     stale.dispose();
     graph.resizes.disconnect();
     source.resizes?.disconnect();

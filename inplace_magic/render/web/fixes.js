@@ -1,6 +1,6 @@
 /** @import { Store } from "./store.js" */
-/** @import { Change, Fix } from "./types.js" */
-import { applyFix } from "./apply.js";
+/** @import { Applied, Change, Fix } from "./types.js" */
+import { applyFix, editedByHand, isStillThere, undoFix } from "./apply.js";
 import { attempt, button, fill, h, notice, prose, section, soft } from "./dom.js";
 import { editedStretch, withEdits } from "./edits.js";
 import { copyText } from "./export.js";
@@ -74,10 +74,17 @@ function fixCard(finding, index, store) {
     editable && fix.changes.every(({ source }) => store.summary.sources[source].cell);
   // A warning has no failing backward whose true gradients an edit could be compared with.
   const verifiable = editable && store.summary.findings[finding].severity !== "warning";
-  const applyIt = () => attempt(status, () => applyOrOffer(fix, store, status, offer));
-  const apply = button({ "data-action": "apply", class: "im-primary" }, applyIt, "Apply");
+  const { apply, undo } = applyButtons(fix, store, status, offer);
   const verify = new VerifyControls(store, finding, index);
   const hint = soft("Verify runs the cell again.");
+  const outdated = soft("This was verified for code that you have edited since.");
+  outdated.hidden = true;
+  store.watch(["summary", "cells"], async () => {
+    const notebook = latest().verdict === "verified" && (await store.backend.notebook());
+    const edited = notebook ? await editedByHand(store, notebook).catch(() => []) : [];
+    outdated.hidden = !edited.length;
+    verdict.hidden = !outdated.hidden;
+  });
   store.watch(["summary"], () => {
     const now = latest();
     const told = Boolean(now.reason) || now.verdict !== "not-run";
@@ -99,12 +106,14 @@ function fixCard(finding, index, store) {
     fix.scope === "structural" &&
       soft("This changes the structure of the code, so the choice is yours."),
     verdict,
+    outdated,
     h(
       "div",
       { class: "im-row" },
       copyable && copyButton("Copy", () => newLines(fix, store), status),
       ...(verifiable ? [verify.start, applicable && apply, verify.cancel, hint] : []),
       !verifiable && applicable && apply,
+      applicable && undo,
     ),
     verify.status,
     status,
@@ -161,6 +170,31 @@ function copyButton(name, text, status) {
   return button({ "data-action": "copy" }, () => attempt(status, copy), name);
 }
 
+/** @param {Fix} fix @param {Store} store @param {HTMLElement} status @param {HTMLElement} offer */
+function applyButtons(fix, store, status, offer) {
+  /** @type {Applied[]} */
+  let applied = [];
+  const applyIt = async () => {
+    applied = [...applied, ...(await applyOrOffer(fix, store, status, offer))];
+    undo.hidden = !applied.length;
+  };
+  const undoIt = async () => undoFix(applied);
+  const apply = button(
+    { "data-action": "apply", class: "im-primary" },
+    () => attempt(status, applyIt),
+    "Apply",
+  );
+  const undo = button({ "data-action": "undo", hidden: "" }, () => attempt(status, undoIt), "Undo");
+  store.watch(["cells"], () => {
+    if (!applied.length || applied.some(isStillThere)) return;
+    applied = [];
+    if (undo.matches(":focus")) apply.focus({ preventScroll: true });
+    undo.hidden = true;
+    fill(status);
+  });
+  return { apply, undo };
+}
+
 /**
  * Where the notebook's cells cannot be reached, offer their repaired text.
  * @param {Fix} fix @param {Store} store @param {HTMLElement} status @param {HTMLElement} offer
@@ -172,10 +206,10 @@ async function applyOrOffer(fix, store, status, offer) {
   const next = nextSteps(store, sources, notebook);
   fill(offer);
   if (notebook) {
-    const lead = (await applyFix(fix, store, notebook)) ? "Applied to" : "This fix is already in";
-    const done = `${lead} ${labels.join(" and ")}. `;
-    fill(status, done, ...next, " Undo in the cell takes the edit back.");
-    return;
+    const applied = await applyFix(fix, store, notebook);
+    const lead = applied.length ? "Applied to" : "This fix is already in";
+    fill(status, `${lead} ${labels.join(" and ")}. `, ...next);
+    return applied;
   }
   const repaired = await Promise.all(
     fix.changes.map(async ({ source, edits }) =>
@@ -191,4 +225,5 @@ async function applyOrOffer(fix, store, status, offer) {
       copyButton(`Copy the repaired ${labels[index]}`, async () => text, status),
     ]),
   );
+  return [];
 }

@@ -1,6 +1,7 @@
 /** @import { Store } from "./store.js" */
 import { Camera, LEGIBLE_ZOOM } from "./camera.js";
 import { attempt, button, fill, h, notice, step } from "./dom.js";
+import { isForNotebook } from "./keys.js";
 
 const PAN_STEP = 60;
 const ZOOM_STEP = 1.25;
@@ -222,7 +223,7 @@ export class GraphPane {
       "-": () => this.camera.zoom(1 / ZOOM_STEP),
       0: () => this.camera.fit(),
     };
-    if (event.ctrlKey || event.metaKey || event.altKey || index < 0) return;
+    if (isForNotebook(event) || event.altKey || index < 0) return;
     if (!direction && !actions[event.key]) return;
     event.preventDefault();
     if (!direction) actions[event.key]?.();

@@ -1,5 +1,10 @@
 // Questions to the kernel, over the widget's comm.
-/** @import { FixIndex, Model, Reply, Waiter } from "./types.js" */
+/** @import { FixIndex, KernelListener, Model, Reply, Waiter } from "./types.js" */
+
+const PATIENCE = 30_000; // milliseconds of silence. A verification tells of itself more often
+const NO_ANSWER =
+  "The kernel has not answered. If a cell is running, try again once it ends. " +
+  "Otherwise run this cell again.";
 
 /**
  * Rejects with words for the user.
@@ -11,14 +16,32 @@ export function ask(model, task, request, onProgress) {
   return new Promise((resolve, reject) => {
     // Every view of this widget hears every reply, in other browser tabs too.
     const id = Math.random().toString(36).slice(2);
+    const signal = model.widget_manager?.kernel?.anyMessage;
+    let deadline = 0;
+    // Without a kernel connection, a lost reply cannot be told from a busy kernel.
+    const waitAgain = () => {
+      clearTimeout(deadline);
+      if (!signal) deadline = setTimeout(() => hear({ id, error: NO_ANSWER }), PATIENCE);
+    };
     /** @param {Reply} reply */
     const hear = (reply) => {
       if (reply.id !== id) return;
-      if (reply.progress) return onProgress?.(reply.progress);
+      if (reply.progress) {
+        waitAgain();
+        return onProgress?.(reply.progress);
+      }
+      clearTimeout(deadline);
       model.off("msg:custom", hear);
       model.off("comm_live_update", lose);
+      signal?.disconnect(overhear);
       if (reply.error) reject(new Error(reply.error));
       else resolve(reply.result);
+    };
+    // anywidget passes on no message if the page has stalled for 2 seconds as the widget started.
+    /** @type {KernelListener} */
+    const overhear = (_, { direction, msg }) => {
+      const reply = msg.content.data?.content;
+      if (direction === "recv" && reply) hear(reply);
     };
     const lose = () => {
       const error = `${task} needs the kernel that made this report, which has been restarted or lost. Run the cell again.`;
@@ -26,6 +49,8 @@ export function ask(model, task, request, onProgress) {
     };
     model.on("msg:custom", hear);
     model.on("comm_live_update", lose);
+    signal?.connect(overhear);
+    waitAgain();
     try {
       model.send({ id, ...request });
     } catch {

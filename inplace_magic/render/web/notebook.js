@@ -1,6 +1,8 @@
 // All that reaches into JupyterLab's notebook. Its widgets, unlike its page, have every cell:
 // one that is collapsed or off the screen has no editor in the page.
 /** @import { Cell, LuminoWidget, Model, Notebook, SourceName } from "./types.js" */
+import { changesBetween } from "./diff.js";
+import { linesOf } from "./edits.js";
 
 /**
  * The notebook in which this element is an output, or null in any other front end.
@@ -55,6 +57,23 @@ export function findCell(notebook, source, isItsText) {
   throw new Error(
     `${label} has been ${fate} since this check. The source pane shows it as it was.`,
   );
+}
+
+/**
+ * A merge gives a cell with a new id. It has the checked lines and more, unlike a twin.
+ * @param {Notebook} notebook @param {SourceName} source @param {string[]} checked
+ */
+export function mergedCell(notebook, source, checked) {
+  if (!source.cellId || cellById(notebook, source)) return undefined;
+  const holders = notebook.widgets.filter((cell) => {
+    const lines = linesOf(textOf(cell));
+    const lost = changesBetween(checked, lines).reduce(
+      (sum, { start, end }) => sum + end - start,
+      0,
+    );
+    return cell.model.type === "code" && lines.length > checked.length && lost < checked.length / 4;
+  });
+  return holders.length === 1 ? holders[0] : undefined;
 }
 
 /** Open a cell that is collapsed, or that lies under a collapsed heading.

@@ -24,7 +24,7 @@ async function storedScene({ finding, scope, opened }) {
     return related.reduce((best, scene) => (around(scene) < around(best) ? scene : best));
   }
   throw new Error(
-    `This file holds the outermost ${pageData.mostFolds} folds, and this is not one of them. ` +
+    "This file holds only the outermost folds, and this is not one of them. " +
       "To go deeper, export the JSON and open it with `inplace_magic.explore`.",
   );
 }

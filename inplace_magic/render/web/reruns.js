@@ -66,7 +66,7 @@ export class StaleNotice {
   /** @param {Store} store */
   constructor(store) {
     this.store = store;
-    store.watch(["finding"], this.#refresh);
+    store.watch(["finding", "cells"], this.#refresh);
   }
 
   /** The kernel hears of an edit only when the cell runs, so the notebook is asked. */
@@ -74,12 +74,12 @@ export class StaleNotice {
     const notebook = await this.store.backend.notebook();
     if (this.#notebook) return;
     this.#notebook = notebook;
-    notebook?.model?.contentChanged.connect(this.#refresh);
-    this.#refresh();
+    notebook?.model?.contentChanged.connect(this.store.cellsChanged);
+    this.store.cellsChanged();
   }
 
   dispose() {
-    this.#notebook?.model?.contentChanged.disconnect(this.#refresh);
+    this.#notebook?.model?.contentChanged.disconnect(this.store.cellsChanged);
   }
 
   async #draw() {

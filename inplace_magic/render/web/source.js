@@ -1,8 +1,10 @@
 /** @import { Store } from "./store.js" */
 /** @import { Label, Listing } from "./types.js" */
+
+import { followLine } from "./diff.js";
 import { attempt, button, fill, h, notice, prose, step } from "./dom.js";
-import { followLine, linesOf } from "./edits.js";
-import { findCell, placeCursor, textOf, textsFor } from "./notebook.js";
+import { linesOf } from "./edits.js";
+import { findCell, mergedCell, placeCursor, textOf, textsFor } from "./notebook.js";
 
 /** One cell or file, with the finding's labels on its lines. */
 export class SourcePane {
@@ -234,10 +236,17 @@ export class SourcePane {
         throw new Error("This front end gives no access to its cells, so the line is shown here.");
       const source = summary.sources[place[0]];
       const checked = await this.store.listings.checkedLines(place[0], textsFor(notebook, source));
-      const cell = findCell(notebook, source, (text) => text.trimEnd() === checked.join("\n"));
-      const { line, found } = followLine(checked, linesOf(textOf(cell)), place[1]);
-      await placeCursor(notebook, cell, line);
-      if (!found)
+      const text = checked.join("\n");
+      const cell =
+        mergedCell(notebook, source, checked) ??
+        findCell(notebook, source, (now) => now.trimEnd() === text);
+      const now = textOf(cell);
+      // In a merged cell, the other part can have the same lines.
+      const above = now.slice(0, Math.max(now.indexOf(text), 0)).split("\n").length - 1;
+      const { line, fate } = followLine(checked, linesOf(now).slice(above), place[1]);
+      await placeCursor(notebook, cell, above + line);
+      if (fate === "edited") fill(this.notice, "That line has been edited since this check.");
+      if (fate === "removed")
         fill(this.notice, `That line is no longer in ${source.label}. The cursor is where it was.`);
     });
   }

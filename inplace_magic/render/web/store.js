@@ -1,7 +1,7 @@
 /** @import { Backend, FixIndex, GraphNode, Opening, Place, Scene, SceneRequest, Span, Waiter } from "./types.js" */
 import { Listings } from "./listings.js";
 
-/** @typedef {"summary" | "listing" | "finding" | "scene" | "selection" | "spotlight" | "memory"} Topic */
+/** @typedef {"summary" | "listing" | "finding" | "scene" | "selection" | "spotlight" | "memory" | "cells"} Topic */
 
 /** What is shown and what is selected. The panes change it, and redraw when it has changed. */
 export class Store {
@@ -101,6 +101,9 @@ export class Store {
     this.place = place;
     this.#tell("selection");
   }
+
+  /** Some cell of the notebook has been edited, run or moved. */
+  cellsChanged = () => this.#tell("cells");
 
   toggleMemory() {
     this.memory = !this.memory;

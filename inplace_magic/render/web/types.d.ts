@@ -198,7 +198,6 @@ export interface PageData extends Opening {
   listings: Listing[];
   index: Entry[];
   packedJson: string;
-  mostFolds: number;
 }
 
 export interface WidgetData extends Opening {
@@ -226,9 +225,27 @@ export interface Model {
   off(event: "msg:custom", callback: (reply: Reply) => void): void;
   off(event: "comm_live_update", callback: () => void): void;
   widget_manager: {
-    kernel?: { interrupt(): Promise<void> } | null;
+    kernel?: Kernel | null;
     get_model(id: string): Promise<{ views: Record<string, Promise<WidgetView>> }>;
   };
+}
+
+/** The part of JupyterLab's kernel connection that is used. */
+export interface Kernel {
+  interrupt(): Promise<void>;
+  anyMessage?: Record<"connect" | "disconnect", (slot: KernelListener) => void>;
+}
+
+export type KernelListener = (
+  kernel: Kernel,
+  traffic: { direction: "send" | "recv"; msg: { content: { data?: { content?: Reply } } } },
+) => void;
+
+/** One cell's part in an Apply. */
+export interface Applied {
+  cell: Cell;
+  before: string[];
+  after: string[];
 }
 
 /** ipywidgets 7 has the older name. */

@@ -1,5 +1,6 @@
 /** @import { Store } from "./store.js" */
 /** @import { Progress } from "./types.js" */
+import { editedByHand } from "./apply.js";
 import { attempt, button, fill, notice, prose } from "./dom.js";
 
 const VERIFY_HINT = "Runs the cell again on copies of your variables, and compares its gradients.";
@@ -25,6 +26,13 @@ export class VerifyControls {
     // A button that is truly disabled loses the focus, and the next keys go to the notebook.
     this.start.setAttribute("aria-disabled", "true");
     await attempt(this.status, async () => {
+      const notebook = await this.store.backend.notebook();
+      const edited = notebook ? await editedByHand(this.store, notebook) : [];
+      if (edited.length)
+        throw new Error(
+          `${edited.join(" and ")} has been edited since this check, and Verify would run the ` +
+            "old text. Run it again first.",
+        );
       const remark = await this.store.verify(this.asked, {
         signal,
         onProgress: (progress) => this.#show(progress),
