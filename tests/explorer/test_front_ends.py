@@ -60,10 +60,10 @@ def test_the_notebook_still_gets_shift_enter(lab):
     root = lab.explorer(GATE, "'next'")
     lab.on_notebook("view.activeCellIndex = 0")
     root.locator(".node.write").click()
-    before = lab.labels()[0]
+    count = lab.on_notebook("return model.cells[0].execution_count")
     lab.page.keyboard.press("Shift+Enter")
     lab.wait_until("panel.content.activeCellIndex === 1")
-    assert lab.labels()[0] != before
+    expect(lab.cells.first.locator(".jp-InputPrompt")).to_have_text(f"[{count + 2}]:")
 
 
 TWINS = """\

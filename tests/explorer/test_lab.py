@@ -471,7 +471,7 @@ def test_a_gan_fits_the_first_view_and_its_networks_can_be_told_apart(lab, width
     lab.page.set_viewport_size({**size, "width": width})
     try:
         root = lab.explorer(*GAN)
-        expect(root.locator(".node.saved")).to_have_count(3)
+        expect(root.locator(".node.saved")).to_have_count(2)  # not disc(real)
         for name in ("gen.a.weight", "disc.a.weight", "g_loss = "):
             expect(box(root, name).first).to_be_visible()
         for each in root.locator(".node, .overwrites").all():
