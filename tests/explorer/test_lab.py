@@ -678,6 +678,8 @@ def test_the_sides_of_a_choice_stand_beside_each_other_and_either_can_be_applied
     assert first["y"] == second["y"] and first["x"] + first["width"] <= second["x"]
     action(sides.last, "verify").click()
     expect(sides.last).to_contain_text("The loss is 0")
+    action(sides.first, "verify").click()
+    expect(sides.first.locator("[data-verdict]")).to_have_attribute("data-verdict", "verified")
     action(sides.first, "apply").click()
     expect(sides.first).to_contain_text("Applied")
     assert "target = prediction.detach().clone()" in lab.text(0)

@@ -144,9 +144,15 @@ def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | N
         return None
 
     def verify(finding: int, fix: int, control: RunControl) -> Judged:
-        # Given the others, the judge would choose among the fixes, and put them in its own order.
+        # Given the other edits, the judge would choose among them. It still needs the other
+        # fixes, since what one side of a choice claims depends on the other.
+        offered = report.findings[finding].fixes
+        only_one = tuple(
+            other if index == fix else replace(other, edits=())
+            for index, other in enumerate(offered)
+        )
         findings = [replace(each, fixes=()) for each in found.findings]
-        findings[finding] = replace(findings[finding], fixes=(report.findings[finding].fixes[fix],))
+        findings[finding] = replace(findings[finding], fixes=only_one)
         pending = PendingVerification(shell, found.typed, found.options, found.allows_effects, None)
         asked = replace(report, findings=tuple(findings))
         judged = pending.finish(asked, UnprovenFixes(), control)
@@ -159,7 +165,7 @@ def _with_verdict(report: Report, finding: int, fix: int, judged: Report) -> Jud
     """Every fix stays in its place, so that Apply still makes the edit that the user is reading."""
     findings = list(report.findings)
     fixes = list(findings[finding].fixes)
-    (told,) = judged.findings[finding].fixes
+    (told,) = (tried for tried in judged.findings[finding].fixes if tried.edits)
     if told.verdict == "not-run" and fixes[fix].verdict != "not-run":
         # Or a fix that has failed would get its Apply button back.
         remark = f"This time there is no verdict: {told.verdict_reason}."
