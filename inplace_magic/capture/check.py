@@ -152,6 +152,7 @@ def _shut_down(monitor: Monitor) -> None:
     sites.remove_all()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
+    monitor.aliases.clear()
     monitor.follower.close()
     monitor.mode = None
     if this_thread.monitor is monitor:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -34,9 +34,9 @@ from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import inside
-from inplace_magic.capture.saved.records import SavedRecord
+from inplace_magic.capture.saved.records import Aliases, SavedRecord
 from inplace_magic.capture.torch_api.modes import mode_stack
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
+from inplace_magic.capture.torch_api.ops import Args, Op
 
 DETECTORS = (
     StaleVersion,
@@ -77,11 +77,18 @@ class Monitor:
         self.calls = CallRecorder(boundary, 0 if parent is None else tick())
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
+        self.aliases = Aliases()
         self.ledger = Ledger(self.calls, self._namespaces)
         self.follower = Follower(self.calls, self.ledger, self.choose_path)
         self.table = Table(self.follower)
         self._services = Services(
-            self.calls, self.backwards, self.checks, self.protect, self.tell_spoiled, self.table
+            self.calls,
+            self.backwards,
+            self.checks,
+            self.protect,
+            self.tell_spoiled,
+            self._wake,
+            self.table,
         )
         self.detectors: list[Detector] = []
         # For the events of every step, by the method of `Detector`: those that override it.
@@ -130,14 +137,15 @@ class Monitor:
             detector.on_copy(record)
 
     @guarded
-    def note_write(self, op: Op, targets: list[Tensor], args: Args, kwargs: Kwargs) -> None:
+    def note_write(
+        self, op: Op, targets: list[Tensor], args: Args, arguments: list[Tensor], caller: FrameType
+    ) -> None:
         for detector in self.listeners[Detector.on_write]:
             detector.on_write(op, targets)
         self.ledger.note_write(op.name, targets)
         if len(targets) == 1:  # an edit can be offered only for such a call
-            arguments = tensor_arguments(args, kwargs)
             for log in self.checks.logs:
-                log.write_contexts.note(op.name, targets[0], args, arguments)
+                log.write_contexts.note(op.name, targets[0], args, arguments, caller)
 
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:
@@ -171,10 +179,23 @@ class Monitor:
             if kind not in wanted:
                 detector.close()
         self.detectors = [running.get(kind) or kind(self._services) for kind in wanted]
+        self._choose_listeners()
+
+    def _wake(self, detector: Detector) -> None:
+        if detector.sleeps:
+            detector.sleeps = False
+            self._choose_listeners()
+
+    def _choose_listeners(self) -> None:
         self.listeners = {
-            event: [x for x in self.detectors if getattr(type(x), event.__name__) is not event]
-            for event in _FREQUENT
+            event: [x for x in self.detectors if _listens(x, event)] for event in _FREQUENT
         }
+
+
+def _listens(detector: Detector, event: Callable[..., None]) -> bool:
+    if detector.sleeps and event is not Detector.on_write:
+        return False
+    return getattr(type(detector), event.__name__) is not event
 
 
 class _ThisThread(threading.local):

@@ -14,7 +14,7 @@ from inplace_magic.errors import own_fault_note
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_FOLDER = os.path.dirname(__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
 
 # For the next report. A hook can outlive its check, so they belong to none.
 _own_faults: deque[str] = deque(maxlen=5)
@@ -49,7 +49,7 @@ def guarded(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
 
 
 def is_own(code: CodeType) -> bool:
-    return code.co_filename.startswith(_FOLDER)
+    return code.co_filename.startswith(OWN_FOLDER)
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from inplace_magic.capture.calls.loops import Counts, Loop, Move, can_follow, starts_of_loops_around
-from inplace_magic.capture.safety import is_own
+from inplace_magic.capture.safety import OWN_FOLDER
 from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
 from inplace_magic.source import lookup
 
@@ -40,8 +40,8 @@ def outward_from(frame: FrameType | None, boundary: CodeType | None = None) -> I
 
 def calling_frame() -> FrameType:
     """The innermost frame that is not one of capture's."""
-    frame = sys._getframe()
-    while is_own(frame.f_code) and frame.f_back is not None:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(OWN_FOLDER) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 

@@ -92,6 +92,7 @@ class Services:
     checks: OpenChecks
     protect: Callable[[SavedRecord], None]  # takes the copy that --deep or --keep-going needs
     spoiled: Callable[[SavedRecord], None]  # tells every detector's `after_write`
+    wake: Callable[[Detector], None]  # for one that `sleeps`
     table: Table  # of who learns, with the ledger and the follower of values without a graph
 
 
@@ -100,6 +101,9 @@ class Detector:
 
     Each event is called inside `guarded`, so the user's modes see nothing of what it does.
     """
+
+    # Most runs never give it cause, so it hears of backwards only once it has called `wake`.
+    sleeps = False
 
     def __init__(self, services: Services) -> None:
         self.services = services

@@ -71,7 +71,7 @@ class SilentIncident(OverwrittenIncident):
             writes=record.writes,
             route=_route(record),
             suspects=record.suspects,
-            log_overflowed=len(record.writes) >= MAX_WRITES,
+            log_overflowed=record.is_given_up or len(record.writes) >= MAX_WRITES,
         )
 
     def to_fault(self, evidence: Evidence) -> SilentWrite:
@@ -99,6 +99,8 @@ class ChangedValues(Detector):
     announced by then is reported without its size.
     """
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._changed: WeakList[SavedRecord] = WeakList()
@@ -107,6 +109,7 @@ class ChangedValues(Detector):
     def after_write(self, record: SavedRecord) -> None:
         if record.doomed:
             return
+        self.services.wake(self)
         self._changed.add(record)
         for run in self.services.backwards.runs:
             self._watch_savers(run, [record])
@@ -121,13 +124,13 @@ class ChangedValues(Detector):
         record = use.record
         if record.doomed or record.is_stale():
             return False  # PyTorch notices, or the user has reset the counter on purpose
-        if record.original is None or not record.differs_from(use.tensor):
+        if not record.differs_from(use.tensor):
             return False
         incident = SilentIncident.of_record(record, use.tensor)
         incident.saver = use.saver
         incident.true_gradient = use.gets_true_values
         watch = self._watches.get(nodes.running_node())
-        if watch is None:
+        if watch is None or record.original is None:
             self.services.checks.report(incident)
         else:
             watch.met.append((ChangedTensor(use.packed, record.original, use.tensor), incident))
@@ -267,6 +270,8 @@ Changes = dict[SavedRecord, SilentIncident]
 class ChangedReads(Detector):
     """Notes what a checkpoint's body reads. A change counts if a gradient depends on it."""
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         # For each storage that a recomputation has made, the changes that its values come from.
@@ -277,12 +282,14 @@ class ChangedReads(Detector):
 
     def after_call(self, finished: FinishedCall) -> None:
         if inside.replay is not None:
+            self.services.wake(self)
             self._compare(finished, inside.replay)
         if finished.checkpoint is not None:
             self._note(finished, finished.checkpoint)
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
         if inside.replay is not None and inside.replay.reads.is_checkpoint:
+            self.services.wake(self)
             dense = list(filter(is_dense, arguments))
             self._wait_for(call, _changes_in(dense, inside.replay) | self._behind(arguments))
 
@@ -390,12 +397,10 @@ def _read_by(finished: FinishedCall) -> list[Tensor]:
 
 def _sees_change(record: SavedRecord, tensor: Tensor) -> bool:
     """Whether `tensor`, which is on the record's storage, shows values that have changed."""
-    if record.original is None:
-        return False
     if record.tensor is None:
         return record.layout == Strides.of(tensor) and record.differs_from(tensor)
     if not record.differs_from(record.tensor):
         return False
-    if tensor is record.tensor:
+    if tensor is record.tensor or record.original is None:
         return True
     return values.differs_within(tensor, Strides.of(record.tensor), record.original)

@@ -49,6 +49,8 @@ class Collectives(Detector):
     that it would have had without the collective.
     """
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._written: WeakList[_Written] = WeakList()
@@ -60,6 +62,7 @@ class Collectives(Detector):
             return
         if op.name not in DIFFERENTIABLE_COLLECTIVES or not distributed.has_peers(kwargs):
             return
+        self.services.wake(self)
         write = self.services.calls.glimpse(op.name)
         if not self._trial.admits(write.site):
             return
@@ -136,6 +139,8 @@ class DroppedHooks(Detector):
     The module's parameters are then not gathered, and its backward finds their memory freed.
     """
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._hooked: dict[int, object] = {}  # the module of each target of the running write
@@ -147,6 +152,7 @@ class DroppedHooks(Detector):
         for target in targets:
             module = distributed.sharded_module_hooked_on(target)
             if module is not None and tensors.base_of(target) is not None:
+                self.services.wake(self)
                 self._hooked[id(target)] = module
 
     def after_call(self, finished: FinishedCall) -> None:

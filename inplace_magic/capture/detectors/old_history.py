@@ -42,13 +42,15 @@ class _Update:
     """The first write to one weight since the latest backward."""
 
     call: Call
-    before: Tensor  # the fingerprint of the values
+    before: Tensor | None  # the digest of the values
     layout: Strides | None  # of the part that was written to, if that was through an alias
     backwards: int = 0  # since then
 
 
 class StaleCasts(Detector):
     """Looks for a cast that was made before its weight's update, and used after it."""
+
+    sleeps = True
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
@@ -62,6 +64,7 @@ class StaleCasts(Detector):
         weights = list(filter(_may_be_a_weight, targets))
         if not weights:
             return
+        self.services.wake(self)
         call = self.services.calls.glimpse(op.name)
         if not self._trial.admits(call.site) or len(self._updates) > MAX_UPDATES:
             return
@@ -70,7 +73,7 @@ class StaleCasts(Detector):
             key = id(weight) if is_itself else id(weight.untyped_storage())
             if key not in self._updates or self._updates[key].backwards:
                 layout = None if is_itself else Strides.of(weight)
-                self._updates[key] = _Update(call, values.fingerprint(weight), layout)
+                self._updates[key] = _Update(call, values.digest_of(weight), layout)
 
     def before_backward(self, run: EngineRun) -> None:
         if not self._updates:
@@ -101,7 +104,7 @@ class StaleCasts(Detector):
         now = weight if update.layout is None else update.layout.view(weight.untyped_storage())
         if not users or now is None or now.dtype is not torch.float32:
             return
-        if values.differ(update.before, values.fingerprint(now)):
+        if values.differ(update.before, values.digest_of(now)):
             self._trial.convict(update.call.site)
             self.services.checks.report(
                 UnsavedIncident(
@@ -156,6 +159,8 @@ class _Unmarked:
 class UnmarkedWrites(Detector):
     """Copies an input before forward writes to it, and later looks at the gradients it is sent."""
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._running: list[_Forward] = []
@@ -165,6 +170,7 @@ class UnmarkedWrites(Detector):
         self._trial = Trial()
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
+        self.services.wake(self)
         self._running.append(_Forward(call, arguments))
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:

@@ -46,6 +46,8 @@ class _Written:
 class SharedGradients(Detector):
     """Judges a gradient by how the last of a node's writes has left it."""
 
+    sleeps = True
+
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._written: list[_Written] = []
@@ -54,6 +56,7 @@ class SharedGradients(Detector):
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         if self.services.backwards.running is None or op.role == "rebind":
             return
+        self.services.wake(self)
         node = nodes.running_node()
         if self._written and self._written[0].node is not node:
             self._report()

@@ -70,7 +70,7 @@ class StaleIncident(OverwrittenIncident):
             if not incident.writes:
                 incident.unseen_writes = False
             incident.writes = one_per_instruction([record.writes[0], *incident.writes])
-        if record.original is not None:
+        if record.was_read:
             incident.intact = not record.differs_from(tensor)
         return incident
 

@@ -7,8 +7,9 @@ C++ has others. What Python code keeps out of sight, as in a closure, only its s
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
-import sys
+import operator
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stay
 MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
 _CAPTURE = "inplace_magic.capture."
+_dtype_of = operator.attrgetter("dtype")
 
 
 class RunningWrite(NamedTuple):
@@ -91,17 +93,24 @@ class WriteContexts:
         self._callees = Callees()
         self._by_site: dict[int, LoggedWrite] = {}  # the writes that are in faults
 
-    def note(self, op: str, target: Tensor, args: Args, arguments: list[Tensor]) -> None:
+    def note(
+        self, op: str, target: Tensor, args: Args, arguments: list[Tensor], caller: FrameType
+    ) -> None:
         """For every write, since an edit also changes the passes that did no harm."""
-        for frame in outward_from(sys._getframe(1)):
+        line = self._lines.get((id(caller.f_code), caller.f_lasti)) or self._line_behind(caller, op)
+        if line is not None:
+            line.passes += 1
+            line.operands.add(describe(target, args, arguments))
+
+    def _line_behind(self, caller: FrameType, op: str) -> _Line | None:
+        for frame in outward_from(caller):
             code = frame.f_code
             if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
                 break
         line = self._line((id(code), frame.f_lasti), op)
         if line is not None:
             line.code = code
-            line.passes += 1
-            line.operands.add(describe(target, args, arguments))
+        return line
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
         """Describe the running write, which has done harm or was refused."""
@@ -303,15 +312,24 @@ def _are_all_known(target: Tensor, named: list[Tensor]) -> bool:
 
 def describe(target: Tensor, args: Args, arguments: list[Tensor]) -> Operands:
     """`arguments` are the tensors among `args` and the keywords."""
-    dtype = target.dtype
-    others = {argument.dtype for argument in arguments} - {dtype}
+    strided = target.layout is not torch.strided or not target.is_contiguous()
+    partial_mask = len(args) < 2 or not _is_full_mask(args[1], target)
+    dtypes = map(_dtype_of, arguments)
+    return _operands(tensors.is_any_autocast_on(), strided, partial_mask, target.dtype, *dtypes)
+
+
+@functools.lru_cache(maxsize=256)
+def _operands(
+    autocast: bool, strided: bool, partial_mask: bool, dtype: torch.dtype, *given: torch.dtype
+) -> Operands:
+    others = set(given) - {dtype}
     return Operands(
-        promotes=any(torch.promote_types(each, dtype) != dtype for each in others),
+        promotes=any(torch.promote_types(other, dtype) != dtype for other in others),
         mixed=bool(others),
-        autocast=tensors.is_any_autocast_on(),
+        autocast=autocast,
         integral=not (dtype.is_floating_point or dtype.is_complex),
-        strided=target.layout is not torch.strided or not target.is_contiguous(),
-        partial_mask=len(args) < 2 or not _is_full_mask(args[1], target),
+        strided=strided,
+        partial_mask=partial_mask,
     )
 
 

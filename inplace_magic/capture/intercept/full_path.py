@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.calls.sites import Call, calling_frame
 from inplace_magic.capture.detectors.base import FinishedCall
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
 from inplace_magic.capture.intercept import adopt, listening, packing
@@ -21,7 +22,14 @@ from inplace_magic.capture.saved.records import SavedRecord, tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import modes, slots
 from inplace_magic.capture.torch_api.nodes import next_node_number
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments, tensors_in
+from inplace_magic.capture.torch_api.ops import (
+    Args,
+    Kwargs,
+    Op,
+    tensor_arguments,
+    tensors_in,
+    written_part,
+)
 from inplace_magic.capture.torch_api.tensors import shares_counter, unbatched, version_or_none
 
 # A tensor that PyTorch will refuse anyway is copied only to tell whether its values survived.
@@ -33,8 +41,6 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
         return func(*args, **kwargs)
     if op.role == "backward":
         return call_under(monitor, func, *args, **kwargs)  # `backward.py` takes over at the engine
-    if op.role == "switch":
-        return listening.run_switch(monitor, op, func, args, kwargs)
     if op.name == "detach_" and args:
         listening.before_detach(monitor, args[0])
     if op.role == "expose":
@@ -184,14 +190,15 @@ class Writing:
             self._targets.append(
                 _Target(tensor, version_or_none(tensor), records.may_be_saved(tensor))
             )
-        self._monitor.note_write(self._op, self._written, self._args, self._kwargs)
+        arguments = tensor_arguments(self._args, self._kwargs)
+        self._monitor.note_write(self._op, self._written, self._args, arguments, calling_frame())
         if not self.matters:
             return
         adopt.adopt_live_graphs(self._monitor)
-        index = self._args[1] if self._op.name == "__setitem__" else ...
+        select = functools.partial(written_part, self._op, self._args)
         for target in self._targets:
             if target.may_be_saved:
-                for record in records.records_in_reach(target.tensor, index):
+                for record in records.records_in_reach(target.tensor, select):
                     self._consider(record, target)
 
     @guarded
@@ -255,7 +262,7 @@ class Writing:
         if self._monitor.checks.options.keep_going and not record.read_only_if_replayed:
             self._monitor.protect(record)
         elif wants_copy:
-            record.keep_copy()
+            record.keep_copy_or_digest()
         for detector in self._monitor.detectors:
             detector.before_write(record)
         target.at_risk.append(record)

@@ -83,29 +83,31 @@ def before_detach(monitor: Monitor, tensor: Tensor) -> None:
         monitor.follower.settle()
 
 
-def run_switch(monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs) -> Any:
+def run_switch(
+    monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType
+) -> Any:
     """A call that computes nothing, and changes what autograd follows."""
-    if op.name == cuts.GRAD_SWITCH:
-        _before_grad_switch(monitor, *args, *kwargs.values())
-    elif op.name != "data":
-        if not any(flag is False for flag in (*args[1:], *kwargs.values())):
-            monitor.table.forwards.before_thaw(args[0])
+    if op.name == "data":
+        alias = func(*args, **kwargs)
+        monitor.aliases.note(alias, args)
         if monitor.follower.window.is_open:
-            _before_flag(monitor, *args, *kwargs.values())
-    result = func(*args, **kwargs)
-    if op.name == "data" and monitor.follower.window.is_open:
-        after_call(monitor, op, args, kwargs, result)
-    return result
+            after_call(monitor, op, args, kwargs, alias)
+        return alias
+    _before_switch(monitor, op, (*args, *kwargs.values()), caller)
+    return func(*args, **kwargs)
 
 
 @guarded
-def _before_grad_switch(monitor: Monitor, enabled: object = None, *_: object) -> None:
-    if enabled is not torch.is_grad_enabled() and monitor.backwards.running is None:
-        monitor.follower.before_grad_switch(bool(enabled), calling_frame())
-
-
-@guarded
-def _before_flag(monitor: Monitor, tensor: Tensor, requires_grad: object = True, *_: Any) -> None:
+def _before_switch(monitor: Monitor, op: Op, given: Args, caller: FrameType) -> None:
+    if not monitor.checks.logs or modes.is_compiling() or modes.is_jit_tracing():
+        return
+    if op.name == cuts.GRAD_SWITCH:
+        if given and given[0] is not torch.is_grad_enabled() and monitor.backwards.running is None:
+            monitor.follower.before_grad_switch(bool(given[0]), caller)
+        return
+    tensor, requires_grad, *_ = (*given, True)
+    if requires_grad is not False:
+        monitor.table.forwards.before_thaw(tensor)
     if _is_heard(monitor) and type(requires_grad) is bool:
         monitor.follower.before_flag(tensor, requires_grad)
         monitor.follower.settle()
@@ -130,7 +132,7 @@ def after_derivative(monitor: Monitor, request: EngineRequest, gradients: Any, c
 def _is_heard(monitor: Monitor) -> bool:
     if not monitor.follower.window.is_open or monitor.backwards.running is not None:
         return False
-    return not (modes.in_transform() or modes.is_jit_tracing())
+    return not (modes.in_transform() or modes.is_jit_tracing() or modes.is_compiling())
 
 
 def making_a_leaf(name: str, make: Function) -> Function:

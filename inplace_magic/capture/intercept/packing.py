@@ -197,7 +197,7 @@ def unpack(record: PackedRecord) -> Tensor:
     if peeking.on:
         raise Peeked(record)
     tensor = record.tensor
-    if tensor is not None and record.original is None:
+    if tensor is not None and not record.was_read:
         with overrides_disabled():
             if version(tensor) == record.version:
                 return tensor
@@ -281,7 +281,7 @@ def _unpack_for_user(packed: PackedRecord) -> Tensor:
         record.call = packed.call  # the line of the forward, and not that of the recomputation
     monitor = current_monitor()
     # A hook that made its own copy returns other memory, and is safe from the write.
-    if monitor is None or record.original is None or not _is_on_own_storage(record, tensor):
+    if monitor is None or not record.was_read or not _is_on_own_storage(record, tensor):
         return tensor
     true_values = _true_values_if_spoiled(monitor, record, tensor, packed)
     return tensor if true_values is None else true_values

@@ -14,7 +14,13 @@ import torch
 
 from inplace_magic.capture.calls.sites import outward_from
 from inplace_magic.capture.fault_log import FaultLog
-from inplace_magic.capture.intercept import backward, custom_functions, listening, mode, packing
+from inplace_magic.capture.intercept import (
+    backward,
+    custom_functions,
+    listening,
+    packing,
+    unwatched,
+)
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.monitor import Monitor, current_monitor, this_thread
 from inplace_magic.capture.safety import guarded, hide_own_frames, is_own
@@ -167,6 +173,7 @@ def _dropping_weak_references(swap: Callable[..., None]) -> Callable[..., None]:
         if monitor is not None:
             monitor.calls.journal.forget(t1, t2)
             monitor.follower.forget(t1, t2)
+            monitor.aliases.clear()
         swap(t1, t2)
 
     return swap_tensors
@@ -311,6 +318,8 @@ PATCHES = patches.Patches(
         cuts.NEW_PARAMETER: lambda new: staticmethod(listening.making_a_leaf("Parameter", new)),
         cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),
         cuts.BEFORE_DISTRIBUTED_FORWARD: listening.before_distributed_forward,
-        **dict.fromkeys(patches.PARAMETER_UPDATES, mode.unwatched_if_unsaved),
+        **dict.fromkeys(patches.PARAMETER_UPDATES, unwatched.updating),
+        **dict.fromkeys(patches.GATHERINGS, unwatched.gathering),
+        patches.ZERO_GRAD: unwatched.clearing,
     }
 )

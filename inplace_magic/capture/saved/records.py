@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.values import Strides
-from inplace_magic.capture.saved.write_log import LoggedWrite, Reach, WeakList, WriteLog
+from inplace_magic.capture.saved.write_log import LoggedWrite, Reach, Select, WeakList, WriteLog
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.nodes import node_number
 from inplace_magic.capture.torch_api.slots import Slot
@@ -22,6 +22,11 @@ from inplace_magic.trace import Route
 MAX_WRITES = 16  # distinct lines that are blamed for one tensor
 MAX_COUNTED = 1000  # records on one storage, past which its holders are not counted
 MANY = 32  # records on one storage, from which a `Reach` is quicker than a look at each
+# A program that keeps its graphs has one more for each step, and every update spoils them all.
+MAX_REWRITES = 4  # changes of one record that are blamed, while its storage has many
+COPIES = 4  # times a storage's size, past which the default check copies no more of it
+SMALL = 1 << 16  # bytes of copies that any storage may have
+MAX_ALIASES = 10_000
 
 
 class Saver(NamedTuple):
@@ -57,6 +62,9 @@ class SavedRecord:
 
     original: Tensor | None = None  # a copy of the values as saved, once they are at risk
     latest: Tensor | None = None  # a copy of the values after the last write that was seen
+    digest: Tensor | None = None  # in place of `original`, when the storage has too many copies
+    rewrites = 0  # writes that changed its values
+    is_given_up = False  # further writes are not looked at
     protected = False  # --keep-going hands `original` to backward
 
     writes: tuple[LoggedWrite, ...] = ()
@@ -110,7 +118,22 @@ class SavedRecord:
             if tensor is not None:
                 self.original = tracked_storage(tensor).copy_of(tensor)
 
+    def keep_copy_or_digest(self) -> None:
+        tensor = None if self.was_read else self.current()
+        if tensor is None:
+            return
+        if tracked_storage(tensor).has_room_for_a_copy():
+            self.keep_copy()
+        else:
+            self.digest = values.digest_of(tensor)
+
+    @property
+    def was_read(self) -> bool:
+        """Whether there is something to compare its values with."""
+        return self.original is not None or self.digest is not None
+
     def blame(self, write: LoggedWrite) -> None:
+        self.rewrites += 1
         instruction = write.call.site.instruction
         is_new = all(each.call.site.instruction != instruction for each in self.writes)
         if is_new and len(self.writes) < MAX_WRITES:
@@ -130,20 +153,21 @@ class SavedRecord:
 
     def differs_from(self, tensor: Tensor) -> bool:
         """Whether these are other values than were saved. False without a copy to compare."""
-        if self.original is None or self.values_unused:
+        if self.values_unused:
             return False
-        return values.differ(self.original, tensor)
+        if self.original is not None:
+            return values.differ(self.original, tensor)
+        return self.digest is not None and values.differ(self.digest, values.digest_of(tensor))
 
     def has_changed_again(self) -> bool:
         """Whether it has new wrong values since this was last asked, or since it was saved."""
-        before = self.original if self.latest is None else self.latest
         tensor = self.current()
-        if before is None or tensor is None or not values.differ(before, tensor):
+        if tensor is None or (self.latest is not None and not values.differ(self.latest, tensor)):
             return False
-        if self.original is not None and not values.differ(self.original, tensor):
+        if not self.differs_from(tensor):
             # It was put back, as by gradcheck, so whatever wrote so far has done no harm.
             self.latest = None
-            self.writes = ()
+            self.writes, self.rewrites = (), 0
             return False
         self.latest = tracked_storage(tensor).copy_of(tensor)
         return True
@@ -164,6 +188,9 @@ class TrackedStorage:
         self._not_in_reach: WeakList[SavedRecord] = WeakList()
         self._copies: dict[Strides, weakref.ref[Tensor]] = {}  # the latest of each region
         self._prune_at = MANY
+        self._copied_bytes = 0
+        self._sizes: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by the reference's id
+        self._freed: list[weakref.ref[Tensor]] = []  # of copies that are still counted
 
     def add(self, record: SavedRecord) -> None:
         self._records.add(record)
@@ -174,11 +201,16 @@ class TrackedStorage:
     def records(self) -> list[SavedRecord]:
         """Those that a write could still spoil."""
         following = [record for record in self._records.alive() if record.storage is self]
+        if len(following) > MAX_REWRITES * 2:
+            for record in following:
+                if record.rewrites >= MAX_REWRITES:
+                    record.is_given_up, record.latest = True, None
+            following = [record for record in following if not record.is_given_up]
         self._records.replace(following)
         return following
 
-    def within_reach_of(self, target: Tensor, index: object) -> list[SavedRecord]:
-        """`records`, or none if a write to `target[index]` is sure to spare them all."""
+    def within_reach_of(self, target: Tensor, select: Select) -> list[SavedRecord]:
+        """`records`, or none if a write to that part of the target is sure to spare them all."""
         if len(self._records) < MANY or not tensors.is_dense(target):
             self._reach = None
             return self.records()
@@ -189,7 +221,7 @@ class TrackedStorage:
             tensor = record.current()
             if tensor is not None:
                 self._reach.add(tensor, has_version=record.tensor is not None)
-        if self._reach.is_spared_by(target, index):
+        if self._reach.is_spared_by(target, select):
             return []
         self._reach = None  # it may have marks for records that have died
         return self.records()
@@ -202,12 +234,33 @@ class TrackedStorage:
         copy = self._copies[layout]() if layout in self._copies else None
         if copy is None or values.differ(copy, tensor):
             copy = values.copy_of(tensor)
-        if copy is not None:
-            self._copies[layout] = weakref.ref(copy)
+            if copy is None:
+                return None
+            reference = self._copies[layout] = weakref.ref(copy, self._freed.append)
+            size = copy.untyped_storage().nbytes()
+            self._sizes[id(reference)] = reference, size
+            self._copied_bytes += size
+            self._count_freed_copies()
         if len(self._copies) > self._prune_at:
             self._copies = {key: ref for key, ref in self._copies.items() if ref() is not None}
             self._prune_at = 2 * len(self._copies) + MANY
         return copy
+
+    def has_room_for_a_copy(self) -> bool:
+        self._count_freed_copies()
+        storage = self._storage() if self._storage else None
+        return storage is None or self._copied_bytes < max(COPIES * storage.nbytes(), SMALL)
+
+    def _count_freed_copies(self) -> None:
+        while self._freed:
+            self._copied_bytes -= self._sizes.pop(id(self._freed.pop()))[1]
+
+    def is_followed(self) -> bool:
+        """Whether a record needs to hear of its writes. A doomed one takes them from the log."""
+        for record in self.every_record:
+            if record.storage is self or (record.doomed and record.tensor is not None):
+                return True
+        return False
 
     def log(self, tensor: Tensor, write: LoggedWrite) -> None:
         if self._storage is not None:
@@ -216,6 +269,29 @@ class TrackedStorage:
     def view(self, layout: Strides) -> Tensor | None:
         storage = self._storage() if self._storage else None
         return None if storage is None else layout.view(storage)
+
+
+class Aliases:
+    """Whose `.data` or `detach()` a tensor is, so that the use counts of both can be asked.
+
+    An entry can outlast its alias, so whoever uses one compares the storages.
+    """
+
+    def __init__(self) -> None:
+        self._sources: dict[int, weakref.ref[Tensor]] = {}
+
+    def note(self, alias: Tensor, args: tuple[Any, ...]) -> None:
+        if len(self._sources) > MAX_ALIASES:
+            self.clear()
+        if args:
+            self._sources[id(alias)] = weakref.ref(args[0])
+
+    def source_of(self, alias: Tensor) -> Tensor | None:
+        reference = self._sources.get(id(alias))
+        return None if reference is None else reference()
+
+    def clear(self) -> None:
+        self._sources.clear()
 
 
 # These outlive a check, as graphs do: a later cell can run the backward.
@@ -241,10 +317,10 @@ def records_on(tensor: Tensor) -> list[SavedRecord]:
     return tracked_storage(tensor).records()
 
 
-def records_in_reach(target: Tensor, index: object) -> list[SavedRecord]:
-    """The records that a write to `target[index]` could spoil, and perhaps others."""
+def records_in_reach(target: Tensor, select: Select) -> list[SavedRecord]:
+    """The records that a write to that part of the target could spoil, and perhaps others."""
     _file_records()
-    return tracked_storage(target).within_reach_of(target, index)
+    return tracked_storage(target).within_reach_of(target, select)
 
 
 def all_records_on(tensor: Tensor) -> list[SavedRecord] | None:
@@ -262,20 +338,16 @@ def all_records_on(tensor: Tensor) -> list[SavedRecord] | None:
     return found
 
 
-def may_be_saved(tensor: Tensor, owners: int = 0) -> bool:
-    """False only if it is certain that no backward needs any of this tensor's storage.
-
-    `owners` counts the tensors that are known to hold this one as their `.grad`.
-    """
-    storage = tensors.unshared_storage(tensor, owners)
+def may_be_saved(tensor: Tensor, owners: int = 0, twin: Tensor | None = None) -> bool:
+    """False only if it is certain that no backward needs any of this tensor's storage."""
+    storage = tensors.unshared_storage(tensor, owners, twin)
     return storage is None or is_followed(storage)
 
 
 def is_followed(storage: torch.UntypedStorage) -> bool:
     """Hooks and `ctx` hold tensors from Python, which torch's reference counts do not show."""
     _file_records()
-    tracked = _tracked.get(id(storage))
-    return tracked is not None and bool(tracked.write_log or tracked.records())
+    return id(storage) in _tracked and _tracked[id(storage)].is_followed()
 
 
 def forget_contents(storage: torch.UntypedStorage) -> None:

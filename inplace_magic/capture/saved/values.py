@@ -14,6 +14,7 @@ from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_rea
 from inplace_magic.trace import LARGEST_ERROR, Overlap
 
 MOST_MARKS = 1 << 24  # elements of a storage among which two views are compared one by one
+_DIGEST_LENGTH = 509  # a prime, so that rows which trade places land in other sums
 
 
 class Strides(NamedTuple):
@@ -129,8 +130,10 @@ def copy_of(tensor: Tensor) -> Tensor | None:
 
 
 @unobserved
-def differ(copy: Tensor, tensor: Tensor) -> bool:
+def differ(copy: Tensor | None, tensor: Tensor | None) -> bool:
     """False too where the two cannot be compared, since that is no evidence of a fault."""
+    if copy is None or tensor is None:
+        return False
     copy, tensor = dense_part(copy), dense_part(tensor)
     if not is_readable(tensor) or not is_dense(copy):
         return False
@@ -211,9 +214,16 @@ def size_in_bytes(tensor: Tensor) -> int:
 
 
 @unobserved
-def fingerprint(tensor: Tensor) -> Tensor:
-    """The sum of a float32 tensor's bits. It stays on its device, so nothing has to wait for it."""
-    return tensor.detach().view(torch.int32).sum()
+def digest_of(tensor: Tensor) -> Tensor | None:
+    """Sums of its bits, in at most 4 KiB. They stay on its device, so nothing waits for them."""
+    if not is_readable(tensor):
+        return None
+    as_stored = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)  # spares a copy
+    flat = tensor.detach().resolve_conj().resolve_neg().permute(as_stored).contiguous().view(-1)
+    words = flat.view(torch.uint8 if flat.element_size() < 4 else torch.int32)
+    whole = len(words) - len(words) % _DIGEST_LENGTH
+    columns = words[:whole].view(-1, _DIGEST_LENGTH).sum(0, dtype=torch.int32)
+    return torch.cat([columns, words[whole:].int()])
 
 
 @unobserved

@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from inplace_magic.trace import Route, WriteContext
 MAX_WRITERS = 64  # remembered for one storage, each a call stack and a version counter
 EARLIEST = 2  # the first writes of each writer that are remembered
 LATEST = 6  # and the last
+
+Select = Callable[[Tensor], Tensor]  # gives the part of a target that a call writes to
 
 _T = TypeVar("_T")
 _SLACK = 64
@@ -179,6 +181,10 @@ class WeakList(Generic[_T]):
             self._refs = [ref for ref in self._refs if ref() is not None]
             self._prune_at = 2 * len(self._refs) + _SLACK
 
+    def __iter__(self) -> Iterator[_T]:
+        """Newest first, and only as far as it is asked."""
+        return (item for ref in reversed(self._refs) if (item := ref()) is not None)
+
     def alive(self) -> list[_T]:
         return [item for ref in self._refs if (item := ref()) is not None]
 
@@ -218,13 +224,13 @@ class Reach:
                 self._counters.append(handle)
 
     @unobserved
-    def is_spared_by(self, target: Tensor, index: Any) -> bool:
-        """Whether a write to `target[index]` changes no saved element and no saved version."""
+    def is_spared_by(self, target: Tensor, select: Select) -> bool:
+        """Whether a write to that part of it changes no saved element and no saved version."""
         marks = self._marks_of(target)
         if marks is None or not self._is_complete or self._knows_counter_of(target):
             return False
         try:
-            return not marks[index].any()
+            return not select(marks).any()
         except (IndexError, RuntimeError, TypeError, ValueError):  # the write will raise it too
             return False
 

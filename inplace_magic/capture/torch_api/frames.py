@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import operator
 import os
 import re
@@ -92,13 +93,18 @@ def wraps_any_step(code: CodeType) -> bool:
 
 def part_of(code: CodeType) -> TorchPart | None:
     """The part of torch that this code belongs to, if it is one that a diagnosis asks about."""
-    if not code.co_filename.startswith(_TORCH_FOLDER):
+    return _part_of(code.co_filename, code.co_qualname)
+
+
+@functools.lru_cache(maxsize=4096)
+def _part_of(filename: str, name: str) -> TorchPart | None:
+    if not filename.startswith(_TORCH_FOLDER):
         return None
-    if code.co_qualname.endswith("_call_impl"):
+    if name.endswith("_call_impl"):
         return "module-call"
-    if code.co_qualname.endswith("_call_impl.<locals>.inner"):
+    if name.endswith("_call_impl.<locals>.inner"):
         return "module-hooks"
-    path = code.co_filename.removeprefix(_TORCH_FOLDER).replace(os.sep, "/")
+    path = filename.removeprefix(_TORCH_FOLDER).replace(os.sep, "/")
     for start, part in _PARTS_BY_PATH.items():
         if path.startswith(start):
             return part

@@ -31,8 +31,16 @@ def mode_stack() -> list[Any]:
     return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
 
 
+def top_mode() -> object:
+    depth = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(depth - 1) if depth else None
+
+
 def is_on_stack(mode: object) -> bool:
-    return any(other is mode for other in mode_stack())
+    for index in range(_C._len_torch_function_stack()):
+        if _C._get_function_stack_at(index) is mode:
+            return True
+    return False
 
 
 def remove_mode(mode: object) -> None:
@@ -47,14 +55,14 @@ def remove_mode(mode: object) -> None:
                 push_mode(other)
 
 
-def without_mode(top_mode: object, work: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
-    """Call `work` with the innermost mode taken off."""
+def without_mode(mode: object, work: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    """Call `work` with this mode, which is the innermost, taken off."""
     try:
-        remove_mode(top_mode)
+        _C._pop_torch_function_stack()
         return work(*args, **kwargs)
     finally:
-        remove_mode(top_mode)
-        push_mode(top_mode)
+        if not is_on_stack(mode):  # an interrupt can come before the pop
+            push_mode(mode)
 
 
 def recall_mode(mode: object) -> None:

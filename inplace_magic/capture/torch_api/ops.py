@@ -39,11 +39,25 @@ _IN_PLACE_OPERATORS = {
 # These end in an underscore, or are declared as writes, and change no value and no version.
 _NOT_WRITES = {"requires_grad_", "share_memory_", "rename_", "retain_grad", "record_stream"}
 _SWITCHES = {"requires_grad_", "_set_grad_enabled"}
-_INSPECTORS = {"size", "dim", "numel", "stride", "is_floating_point", "is_contiguous", "__len__"}
+_INSPECTORS = {
+    "size",
+    "dim",
+    "numel",
+    "stride",
+    "is_floating_point",
+    "is_contiguous",
+    "__len__",
+    "is_complex",
+}
 _EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
 _DIFFERENTIABLE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _STATISTICS_OPERATORS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm"}
 _COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", "all_gather_into_tensor"}
+# These write to the elements which that function reads, for the same dimension and index.
+_READ_BACK_BY: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = {
+    **dict.fromkeys(("index_copy_", "index_add_", "index_fill_"), torch.index_select),
+    **dict.fromkeys(("scatter_", "scatter_add_", "scatter_reduce_"), torch.gather),
+}
 
 Argument = tuple[int, str]  # its position and its name
 
@@ -65,6 +79,8 @@ class Op:
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The tensors that this call is about to write to."""
+        if self.targets is first_argument and args and type(args[0]) is Tensor:
+            return [args[0], *tensors_in(kwargs["out"])] if "out" in kwargs else [args[0]]
         found = []
         if self.targets is not None:
             found.append(self.targets(args, kwargs))
@@ -88,7 +104,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return list(tensors_in([*args, *kwargs.values()]))
+    found = []
+    for argument in (*args, *kwargs.values()):
+        kind = type(argument)
+        if issubclass(kind, Tensor):
+            found.append(argument)
+        elif issubclass(kind, (list, tuple)):
+            found += tensors_in(argument)
+    return found
 
 
 def first_argument(args: Args, kwargs: Kwargs) -> Any:
@@ -103,6 +126,17 @@ def assigns_a_slice(op: Op, args: Args) -> bool:
         return False
     indices = args[1] if type(args[1]) is tuple else (args[1],)
     return all(type(index) in _BASIC_INDICES for index in indices)
+
+
+def written_part(op: Op, args: Args, like_target: Tensor) -> Tensor:
+    """The elements that the call would write to, if it were given this tensor as its target."""
+    if op.name == "__setitem__":
+        return like_target[args[1]]
+    if op.name == "index_put_" and len(args) > 1:
+        return like_target[tuple(args[1])]
+    if op.name in _READ_BACK_BY and len(args) > 2:
+        return _READ_BACK_BY[op.name](like_target, args[1], args[2])
+    return like_target
 
 
 def _value_of(argument: Argument, args: Args, kwargs: Kwargs) -> Any:
@@ -200,7 +234,7 @@ def _classify_property(accessor: types.MethodWrapperType) -> Op:
 def _classify_builtin(function: Any, name: str) -> Op:
     if name in _SWITCHES:
         return Op(name, "switch")
-    if name in _INSPECTORS or name in _NOT_WRITES:
+    if name in _INSPECTORS or name in _NOT_WRITES or name.startswith("_record_function"):
         return Op(name, "inspect", plain=True)
     if name in _EXPOSERS:
         return Op(name, "expose")

@@ -64,6 +64,12 @@ PARAMETER_UPDATES = (
     *(Attribute(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split()),
     Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
 )
+# These fill the lists that an update is given.
+GATHERINGS = tuple(
+    Attribute(f"torch.optim.{name.lower()}", "_init_group", name)
+    for name in ("Adam", "RMSprop", "SGD")
+)
+ZERO_GRAD = Attribute("torch.optim.optimizer", "zero_grad", "Optimizer")
 
 _INHERITED = object()
 

@@ -23,6 +23,7 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bs
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor  # by `torch.func`
 is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
@@ -73,11 +74,6 @@ def counter_handle(tensor: Tensor) -> Tensor | None:
     handle = tensor.detach()
     handle.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return handle
-
-
-def is_wrapped(tensor: Tensor) -> bool:
-    """Whether a `torch.func` transform has wrapped it."""
-    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def layers_of(tensor: Tensor) -> list[Tensor]:
@@ -138,24 +134,34 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage() if _C._has_storage(tensor) else None
 
 
-def unshared_storage(tensor: Tensor, owners: int = 0) -> torch.UntypedStorage | None:
+def unshared_storage(
+    tensor: Tensor, owners: int = 0, twin: Tensor | None = None
+) -> torch.UntypedStorage | None:
     """Its storage, if the reference counts prove that no autograd node has saved any of it.
 
-    `owners` counts the tensors that are known to hold this one as their `.grad`.
+    `owners` counts the tensors that are known to hold this one as their `.grad`. `twin` may be a
+    second tensor on the storage, such as the one whose `.data` this is.
     """
     if not _C._has_storage(tensor) or is_wrapped(tensor):
         return None
     storage = tensor.untyped_storage()
-    users = _storage_users(storage._cdata)
-    # The tensor is one user, and the storage's Python object another. A view's base is a third.
-    if users > 2:
+    # The tensor is one user, and the storage's Python object another.
+    others = _storage_users(storage._cdata) - 2
+    if others > 1:
+        return None
+    if others:
         base = base_of(tensor)
-        if base is None or users > 3 or _tensor_users(base) > 2:
+        if base is not None:
+            if _tensor_users(base) > 2:
+                return None
+        elif twin is None or twin is tensor or storage_of(twin) is not storage or _is_held(twin):
             return None
+    return None if _is_held(tensor, owners) else storage
+
+
+def _is_held(tensor: Tensor, owners: int = 0) -> bool:
     holders = _tensor_users(tensor) - owners
-    if holders == 1 or (holders == 2 and _has_accumulator(tensor)):
-        return storage
-    return None
+    return not (holders == 1 or (holders == 2 and _has_accumulator(tensor)))
 
 
 def has_only_idle_views(tensor: Tensor, views: Sequence[Tensor]) -> bool:

@@ -54,21 +54,19 @@ def _check_visible(found: ForwardSlice) -> None:
 def _check_results_arrive(found: ForwardSlice) -> None:
     """Whoever took a stale result must get the new one, through a variable that is set anew."""
     place = found.place
-    for index, call in place.calls.items():
-        maker = known(found.part_with(known(frames.statement_at(call, place.origin_depth))))
+    makers = {
+        index: known(found.part_with(known(frames.statement_at(call, place.origin_depth))))
+        for index, call in place.calls.items()
+    }
+    making = set(map(id, makers.values()))
+    for index, maker in makers.items():
         later = found.parts[found.parts.index(maker) :]
         renewed = set().union(
-            *(each.changes for each in later if each is maker or not _made_ops(found, each))
+            *(part.changes for part in later if part is maker or id(part) not in making)
         )
         takers = [place.graph.ops[each].call for each in place.graph.consumers[index]]
         for taker in takers or [place.graph.backward]:
             _check_taker(found, known(taker), maker, renewed)
-
-
-def _made_ops(found: ForwardSlice, part: Part) -> bool:
-    place = found.place
-    statements = (frames.statement_at(call, place.origin_depth) for call in place.calls.values())
-    return any(statement and found.part_with(statement) is part for statement in statements)
 
 
 def _check_taker(
