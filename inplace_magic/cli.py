@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import importlib.metadata
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inplace_magic.errors import BadFile, UnsupportedTorch
+from inplace_magic.errors import BadFile, Unpatchable, UnsupportedTorch
 from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
 from inplace_magic.report import Report
 from inplace_magic.run import script, terminal, termination
 from inplace_magic.run.files import ReportFiles, add_file_flags, read_baseline
-from inplace_magic.run.patch import Overlay, print_patch
+from inplace_magic.run.late_start import LateStart
+from inplace_magic.run.patch import Overlay, patch_for, print_changes, write_changes
 from inplace_magic.run.script import Command
 from inplace_magic.run.spawned import ChildChecks, ChildReports
 from inplace_magic.run.terminal import Announcer
@@ -37,7 +41,7 @@ examples:
   autograd-check train.py --epochs 1
   autograd-check --html report.html analysis.ipynb
   autograd-check --diff train.py | git apply
-  autograd-check --verify --diff train.py | git apply
+  autograd-check --verify --fix train.py
   autograd-check --against failing.json --fail-on-warning train.py
   torchrun --nproc-per-node 2 -m inplace_magic --json report.json train.py
 
@@ -66,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if flags.verify:
             return _verify(command, flags, files)
         return _check(command, flags, files)
-    except BadFile as error:
+    except (BadFile, UnsupportedTorch) as error:
         terminal.say(str(error))
         return WRONG_CALL
 
@@ -82,47 +86,56 @@ def _check(command: Command, flags: argparse.Namespace, files: ReportFiles) -> i
         on_finding=announcer.early,
         against=read_baseline(flags.against) if flags.against is not None else None,
     )
-    try:
+    child_checks, undo = ChildChecks.prepared(options, files), contextlib.ExitStack()
+
+    def start() -> None:
         watcher.start()
-    except UnsupportedTorch as error:
-        terminal.say(str(error))
-        return WRONG_CALL
-    child_checks = ChildChecks.prepared(options, files)
+        undo.enter_context(child_checks.applied())
+
+    late = LateStart(start)
+    undo.callback(child_checks.collect)  # which removes its folder
 
     def conclude(outcome: object, *notes: str) -> _Ending:
+        late.ensure()
         was_compared = watcher.compare(ran_through=outcome in (None, 0))
         report = replace(watcher.report, notes=(*watcher.report.notes, *notes))
         ending = _publish(report, child_checks.collect(), announcer, files)
         if flags.against and not was_compared:
             terminal.say(f"cannot compare with {flags.against}: {_why_not(ending, outcome)}")
             ending = replace(ending, all_done=False)
-        if flags.diff:
-            with terminal.never_fatal("make the patch"):
-                to_patch = ending.children.first_with_error(report)
-                print_patch(
-                    to_patch,
-                    Overlay(folder / command.name, target.cells),
-                    folder,
-                    structural=flags.structural,
-                )
+        to_patch = ending.children.first_with_error(report)
+        as_written = Overlay(folder / command.name, target.cells)
+        _patch(functools.partial(patch_for, to_patch, as_written), report, flags, folder)
         return ending
 
-    with (
-        child_checks.applied(),
-        termination.before_termination(lambda: conclude(_INTERRUPTED, termination.NOTE)),
-    ):
+    with undo, termination.before_termination(lambda: conclude(_INTERRUPTED, termination.NOTE)):
         try:
-            outcome = target.run(watcher.explains)
+            with late.awaited():
+                outcome = target.run(watcher.explains)
         except KeyboardInterrupt:
             outcome = _INTERRUPTED
-        except BadFile:
-            child_checks.collect()
-            raise
         if os.getpid() != process:  # a child that the program forked has reached the end
             return _exit_status(outcome, found_error=False)
         with termination.signals_ignored(signal.SIGTERM):
             ending = conclude(outcome)
     return _final_status(outcome, ending, flags)
+
+
+def _patch(
+    make: Callable[..., Overlay], report: Report, flags: argparse.Namespace, folder: Path
+) -> None:
+    # Ranks share their files and standard output, and a patch that is given twice does not apply.
+    if not (flags.diff or flags.fix) or report.rank:
+        return
+    with terminal.never_fatal("make the patch"):
+        try:
+            changes = make(structural=flags.structural).changes
+            if flags.diff:
+                print_changes(changes, folder)
+            if flags.fix:
+                write_changes(changes)
+        except Unpatchable as reason:
+            terminal.say(f"no patch: {reason}")
 
 
 def _why_not(ending: _Ending, outcome: object) -> str:
@@ -157,9 +170,7 @@ def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> 
         if any(child.errors for child in children.reports):
             program.say_cannot_verify("its errors are in processes that it spawns")
         ending = _publish(verification.judged(), children, Announcer(), files)
-        if flags.diff:
-            with terminal.never_fatal("make the patch"):
-                verification.print_patch(ending.report, structural=flags.structural)
+        _patch(functools.partial(verification.patch, ending.report), ending.report, flags, Path())
     if first.terminated:
         termination.die()
     return _final_status(_INTERRUPTED if first.interrupted else first.outcome, ending, flags)
@@ -214,13 +225,18 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
             count += 1
         if word.startswith("-m"):
             break
-    flags, target = parser.parse_args(words[:count]), words[count:]
+    # DeepSpeed and `torch.distributed.launch` put this in front of the program that it is for.
+    ranks = [word for word in words[:count] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    flags = parser.parse_args([word for word in words[:count] if word not in ranks])
+    target = words[count:]
     if not flags.module and target[:1] == ["--"]:
         del target[0]
     if not (flags.module or target):
         parser.error("name a script, a notebook or -m MODULE to run")
-    if flags.structural and not flags.diff:
-        parser.error("--structural says what the patch includes, so it needs --diff")
+    first_argument = 0 if flags.module else 1
+    target[first_argument:first_argument] = ranks
+    if flags.structural and not (flags.diff or flags.fix):
+        parser.error("--structural says what the patch includes, so it needs --diff or --fix")
     if flags.allow_effects and not flags.verify:
         parser.error("--allow-effects is about the extra runs of --verify, so it needs that")
     if flags.against is not None and flags.verify:
@@ -250,7 +266,7 @@ def _parser() -> argparse.ArgumentParser:
         "--verify",
         action="store_true",
         help="Run the program again with each fix, and compare its gradients with the true ones. "
-        "With --diff, go on to the next fault.",
+        "With --diff or --fix, go on to the next fault.",
     )
     parser.add_argument("--allow-effects", action="store_true", help=ALLOW_EFFECTS)
     parser.add_argument(
@@ -259,10 +275,13 @@ def _parser() -> argparse.ArgumentParser:
         help="Print the local fixes to standard output, as a patch for git apply.",
     )
     parser.add_argument(
+        "--fix", action="store_true", help="Make the edits that --diff would print, in the files."
+    )
+    parser.add_argument(
         "--structural",
         action="store_true",
-        help="With --diff, include structural edits, and the first of a choice. They can change "
-        "what is learned.",
+        help="With --diff or --fix, include structural edits, and the first of a choice. They can "
+        "change what is learned.",
     )
     parser.add_argument(
         "--against",

@@ -145,8 +145,10 @@ def patch(path: str, before: bytes, after: bytes) -> bytes:
     """A unified diff of one file. It is bytes because git compares bytes, line ends included."""
     # Git ends a line only at a line feed, as BytesIO does and bytes.splitlines does not.
     old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
-    lines = difflib.diff_bytes(difflib.unified_diff, old, new, _name("a", path), _name("b", path))
-    parts = []
+    names = _name("a", path), _name("b", path)
+    lines = difflib.diff_bytes(difflib.unified_diff, old, new, *names)
+    # Without this line, git guesses in a subfolder where the paths begin.
+    parts = [b"diff --git %s %s\n" % tuple(name.rstrip(b"\t") for name in names)]
     for line in lines:
         parts.append(line)
         if not line.endswith(b"\n"):

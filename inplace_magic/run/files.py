@@ -133,14 +133,14 @@ def _save(path: Path, text: str, baseline: Path | None) -> bool:
         if _is_device(path):
             path.write_bytes(content)
         else:
-            _replace(path.resolve(), content)
+            replace_file(path.resolve(), content)
     except OSError as error:
         say(f"cannot write {path}: {error.strerror}")
         return False
     return True
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     with _scratch_beside(path) as scratch:
         with scratch.open("xb") as file:
             file.write(content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import os
@@ -26,6 +27,8 @@ from inplace_magic.run.tracebacks import ShortTracebacks
 from inplace_magic.source import cells
 
 _CELL_TYPES = ("code", "markdown", "raw", "heading", "html", "plaintext")
+# Magics of Jupyter's kernel that only talk to a screen.
+_FOR_THE_FRONT_END = ("clear", "cls", "autosave", "less", "more", "man", "connect_info")
 
 
 class BatchShell(InteractiveShell):
@@ -35,6 +38,15 @@ class BatchShell(InteractiveShell):
 
     def enable_gui(self, gui: object = None) -> None:
         """`%matplotlib inline` asks for an event loop, which nothing here needs."""
+
+    def init_magics(self) -> None:
+        super().init_magics()  # type: ignore[no-untyped-call]
+        for name in _FOR_THE_FRONT_END:
+            self.register_magic_function(lambda line: None, magic_name=name)
+
+    def should_run_async(self, *args: Any, **kwargs: Any) -> bool:
+        """As in Jupyter, each cell runs in an event loop. One inside `%%capture` has it already."""
+        return asyncio._get_running_loop() is None
 
     def ask_exit(self) -> None:
         raise SystemExit

@@ -1,4 +1,4 @@
-"""`--diff`: the fixes of a report, as one patch of the files on disk."""
+"""`--diff` and `--fix`: the fixes of a report, as one patch of the files on disk."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from typing import NamedTuple
 from inplace_magic.errors import Unpatchable
 from inplace_magic.render import diff
 from inplace_magic.report import Edit, Report, Source
+from inplace_magic.run.files import replace_file
 from inplace_magic.run.terminal import say
+from inplace_magic.source import written_files
+from inplace_magic.source.lookup import short_path
 
 
 @dataclass(frozen=True)
@@ -35,24 +38,45 @@ class Overlay:
         """The edits are of the text as this overlay has it. Raises `Unpatchable`."""
         changes = dict(self.changes)
         for source, own in edits.items():
-            if not source.path and source.label not in self.cells:
-                raise Unpatchable(f"the edit is to {source.label}, which is in no file")
-            path = Path(source.path or self.program).resolve()
-            try:
-                before = changes[path].before if path in changes else path.read_bytes()
-            except OSError as error:
-                raise Unpatchable(f"cannot read {path.name} again: {error.strerror}") from None
-            content = changes[path].after if path in changes else before
-            if source.path:
-                after = diff.edit_file(content, source.text, own)
-            else:
-                from inplace_magic.run.notebook import edit_notebook  # slow to import
-
-                after = edit_notebook(content, self.cells[source.label], source, own)
-            if after is None:
-                raise Unpatchable(f"{path.name} has changed, or its encoding cannot hold the fix")
-            changes[path] = FileChange(before, after)
+            self._edit(changes, source, own)
+            if source.path and (cell := self._cell_that_writes(changes, source)):
+                self._edit(changes, *written_files.in_cell(cell, source, own))
         return replace(self, changes=changes)
+
+    def _edit(self, changes: dict[Path, FileChange], source: Source, edits: Sequence[Edit]) -> None:
+        if not source.path and source.label not in self.cells:
+            raise Unpatchable(f"the edit is to {source.label}, which is in no file")
+        path = Path(source.path or self.program).resolve()
+        before, content = _so_far(changes, path)
+        if source.path:
+            after = diff.edit_file(content, source.text, edits)
+        else:
+            from inplace_magic.run.notebook import edit_notebook  # slow to import
+
+            after = edit_notebook(content, self.cells[source.label], source, edits)
+        if after is None:
+            raise Unpatchable(f"{path.name} has changed, or its encoding cannot hold the fix")
+        changes[path] = FileChange(before, after)
+
+    def _cell_that_writes(self, changes: dict[Path, FileChange], file: Source) -> Source | None:
+        """The notebook's next run would write the file again, without the edit."""
+        if not self.cells:
+            return None
+        from inplace_magic.run.notebook import code_cells
+
+        texts = code_cells(self.program.name, _so_far(changes, self.program.resolve()).after)
+        ran = [Source(label, texts[at].text) for label, at in self.cells.items() if at < len(texts)]
+        return written_files.writer_of(file, ran)
+
+
+def _so_far(changes: Mapping[Path, FileChange], path: Path) -> FileChange:
+    if path in changes:
+        return changes[path]
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Unpatchable(f"cannot read {path.name} again: {error.strerror}") from None
+    return FileChange(content, content)
 
 
 class FileChange(NamedTuple):
@@ -67,39 +91,44 @@ def edits_for_patch(report: Report, structural: bool) -> dict[Source, list[Edit]
     return {report.sources[key]: edits for key, edits in chosen.items()}
 
 
-def print_patch(report: Report, as_written: Overlay, folder: Path, *, structural: bool) -> None:
-    """To standard output, with paths from `folder`, where the command was given."""
-    if report.rank:
-        return  # ranks share standard output, and a patch that is given twice does not apply
-    edits = edits_for_patch(report, structural)
-    if not edits:
-        say_why_no_patch(report, structural)
-        return
-    try:
-        print_changes(as_written.with_edits(edits).changes, folder)
-    except Unpatchable as reason:
-        say(f"no patch: {reason}")
+def patch_for(report: Report, as_written: Overlay, *, structural: bool) -> Overlay:
+    """Raises `Unpatchable`."""
+    if edits := edits_for_patch(report, structural):
+        return as_written.with_edits(edits)
+    if structural:
+        raise Unpatchable("there is no edit to apply")
+    if any(finding.has_choice for finding in report.errors):
+        raise Unpatchable("only you know which edit you meant. Add --structural for the first")
+    if diff.chosen_edits(report, structural=True):
+        raise Unpatchable("there is no local fix to apply. Add --structural for the structural one")
+    raise Unpatchable("there is no local fix to apply")
 
 
 def print_changes(changes: Mapping[Path, FileChange], folder: Path) -> None:
-    """As one patch, to standard output."""
-    root = folder.resolve()
-    if not all(path.is_relative_to(root) for path in changes):
-        root = Path(os.path.commonpath([path.parent for path in changes]))
-        say(f"apply the patch in {root}")
+    """As one patch to standard output, for `git apply` in `folder`."""
+    folder = folder.resolve()
+    if not all(path.is_relative_to(folder) for path in changes):  # git would skip those
+        folder = Path(os.path.commonpath([path.parent for path in changes]))
+        say(f"apply the patch in {folder}, or use --fix")
+    # In a repository, git takes the paths from its top.
+    root = next((top for top in (folder, *folder.parents) if (top / ".git").exists()), folder)
     parts = [diff.patch(path.relative_to(root).as_posix(), *pair) for path, pair in changes.items()]
     _to_standard_output(b"".join(parts))
 
 
-def say_why_no_patch(report: Report, structural: bool) -> None:
-    if structural:
-        say("no patch: there is no edit to apply")
-    elif any(finding.has_choice for finding in report.errors):
-        say("no patch: only you know which edit you meant. Add --structural for the first")
-    elif diff.chosen_edits(report, structural=True) != diff.chosen_edits(report):
-        say("no patch: there is no local fix to apply. Add --structural for the structural one")
-    else:
-        say("no patch: there is no local fix to apply")
+def write_changes(changes: Mapping[Path, FileChange]) -> None:
+    """Raises `Unpatchable`. Half a patch can be a wrong one, so every file is looked at first."""
+    try:
+        for path, change in changes.items():
+            if path.read_bytes() != change.before:
+                raise Unpatchable(f"{path.name} has changed since the run")
+            if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+                raise Unpatchable(f"{path.name} cannot be written to")
+        for path, change in changes.items():
+            replace_file(path, change.after)
+            say(f"edited {short_path(str(path))}")
+    except OSError as error:
+        raise Unpatchable(f"cannot edit {path.name}: {error.strerror}") from None
 
 
 def _to_standard_output(patch: bytes) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import difflib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from inplace_magic.report import Source
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.cells import MAGIC
+from inplace_magic.source.cells import MAGIC, REMEMBERED_CELLS
 from inplace_magic.source.flow import Definition
 from inplace_magic.source.lookup import Document
 
@@ -33,6 +34,11 @@ class Step:
     @property
     def is_definition(self) -> bool:
         return isinstance(self.statement, Definition)
+
+
+@functools.lru_cache(2 * REMEMBERED_CELLS)
+def _steps_in(document: Document) -> list[Step]:
+    return list(steps_of(document.tree))
 
 
 def steps_of(tree: ast.Module | None) -> Iterator[Step]:
@@ -106,7 +112,7 @@ class History:
         self._inputs: dict[Step, dict[str, Step]] = {}
         for run, documents in zip(self.runs, runs, strict=True):
             for document in documents:
-                for step in steps_of(document.tree):
+                for step in _steps_in(document):
                     self._add(step, run)
         self._latest = self._latest_runs()
 
@@ -220,20 +226,24 @@ class History:
     def _latest_runs(self) -> dict[Run, Run]:
         """Where the front end sent no id, a cell is known by its text."""
         by_id = {run.source.cell_id: run for run in self.runs if run.source.cell_id}
-        by_text = {tuple(_body(run)): run for run in self.runs}
+        bodies = {run: _body(run.document) for run in self.runs}
+        by_text = {body: run for run, body in bodies.items()}
         latest = {}
-        for run in self.runs:
-            twin = by_text[tuple(_body(run))]
+        for run, body in bodies.items():
+            twin = by_text[body]
             latest[run] = by_id.get(run.source.cell_id or twin.source.cell_id or "", twin)
-            if not latest[run].source.cell_id and _are_alike(run, self.checked):
+            if not latest[run].source.cell_id and _are_alike(body, bodies[self.checked]):
                 latest[run] = self.checked
         return latest
 
 
-def _body(run: Run) -> list[str]:
-    lines = (line.strip() for line in run.document.lines)
-    return [line for line in lines if line and not line.startswith(f"%%{MAGIC}")]
+@functools.lru_cache(2 * REMEMBERED_CELLS)
+def _body(document: Document) -> tuple[str, ...]:
+    lines = (line.strip() for line in document.lines)
+    return tuple(line for line in lines if line and not line.startswith(f"%%{MAGIC}"))
 
 
-def _are_alike(one: Run, other: Run) -> bool:
-    return difflib.SequenceMatcher(None, _body(one), _body(other)).ratio() >= _ALIKE
+def _are_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    if set(one).isdisjoint(other):
+        return False
+    return difflib.SequenceMatcher(None, one, other).ratio() >= _ALIKE

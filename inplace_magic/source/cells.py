@@ -7,8 +7,10 @@ import collections
 import contextlib
 import functools
 import hashlib
+import heapq
 import itertools
 import linecache
+import operator
 import re
 import sys
 import warnings
@@ -37,6 +39,7 @@ Transform = Callable[[str], str]
 
 _CALL = re.compile(r"get_ipython\(\)\.run_(?:cell|line)_magic(\(.*\))\s*$")
 _RETURNS_REPORT = re.compile(r"(^|\s)(-q?oq?|--output)(\s|$)")
+_number_of = operator.attrgetter("number")
 
 FILENAMES = {
     "time": ("<timed exec>", "<timed eval>"),
@@ -67,6 +70,7 @@ class CellIndex:
         self._documents: dict[object, Document | None] = {}
         self._history_length = 0
         self._transform = functools.lru_cache(REMEMBERED_CELLS)(self._to_python)
+        self._run_of = functools.lru_cache(REMEMBERED_CELLS)(self._read_run)
 
     def remember(self, typed: str, cell_id: str | None = None, number: int | None = None) -> None:
         """Note a cell that is about to run. The history lacks ids, and cells that ask it to."""
@@ -111,13 +115,14 @@ class CellIndex:
         """The latest runs in the history, oldest first: the cell, and the parts that magics ran."""
         ids = {cell.number: cell.cell_id for cell in self._seen}
         typed, compiled = self._history("raw"), self._history("parsed")
-        found = []
-        for number in range(1, min(len(typed), len(compiled)))[-REMEMBERED_CELLS:]:
-            cell, python = Cell(typed[number], number, ids.get(number)), compiled[number]
-            found.append([_document(cell, number, python, line_map(cell.typed, python))])
-            for part in self._parts(cell, python):
-                found[-1].append(_document(cell, number, part.compiled, part.typed_lines))
-        return found
+        numbers = range(1, min(len(typed), len(compiled)))[-REMEMBERED_CELLS:]
+        return [self._run_of(Cell(typed[at], at, ids.get(at), compiled[at])) for at in numbers]
+
+    def _read_run(self, cell: Cell) -> list[Document]:
+        python = cell.compiled or ""
+        whole = _document(cell, cell.number, python, line_map(cell.typed, python))
+        parts = self._parts(cell, python)
+        return [whole, *(_document(cell, cell.number, x.compiled, x.typed_lines) for x in parts)]
 
     def _whole_cell(self, filename: str) -> Document | None:
         named = _CELL_FILE.search(filename)
@@ -153,9 +158,11 @@ class CellIndex:
 
     def _cells(self) -> Iterator[tuple[Cell, str]]:
         """Every known cell with its Python, newest first."""
-        history = enumerate(zip(self._history("raw"), self._history("parsed"), strict=False))
-        stored = [Cell(typed, number, None, compiled) for number, (typed, compiled) in history]
-        for cell in sorted([*reversed(self._seen), *stored], key=lambda cell: -cell.number):
+        typed, compiled = self._history("raw"), self._history("parsed")
+        numbers = reversed(range(min(len(typed), len(compiled))))
+        stored = (Cell(typed[number], number, None, compiled[number]) for number in numbers)
+        seen = sorted(self._seen, key=_number_of)[::-1]
+        for cell in heapq.merge(seen, stored, key=_number_of, reverse=True):
             yield cell, cell.compiled or self._transform(cell.typed)
 
     def _history(self, form: str) -> list[str]:

@@ -1,31 +1,11 @@
-"""The first values of a run's losses, by which the two sides of a choice can be told apart."""
+"""Words for a run's first losses, by which the two sides of a choice can be told apart."""
 
 from __future__ import annotations
 
-import traceback
-
-from torch import Tensor
-
-from inplace_magic.capture import EndedBackward, is_own
 from inplace_magic.quantities import counted
-from inplace_magic.source import lookup
-from inplace_magic.verify.runs import AFTER_FAULT, RunResult
+from inplace_magic.verify.runs import RunResult
 
 MOST_LOSSES = 3
-
-
-def note(losses: dict[int, list[float]], ended: EndedBackward) -> None:
-    """Every run goes on for `AFTER_FAULT` backwards, so that many are alike in all of them."""
-    outputs = ended.request.outputs
-    if ended.returned != () or len(outputs) != 1 or sum(map(len, losses.values())) >= AFTER_FAULT:
-        return
-    loss = outputs[0]
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-        return
-    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_own(frame.f_code))
-    users = (frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user")
-    stack = hash(tuple((id(frame.f_code), frame.f_lineno) for frame in users))
-    losses.setdefault(stack, []).append(loss.item())
 
 
 def added_to(reason: str, result: RunResult) -> str:

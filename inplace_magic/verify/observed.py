@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,17 +17,15 @@ from torch import Tensor
 from inplace_magic import capture
 from inplace_magic.capture import EndedBackward
 from inplace_magic.errors import own_fault_note
-from inplace_magic.render.diff import apply_edits, diff_lines, growth
 from inplace_magic.report import Report
 from inplace_magic.run.program import Failure
 from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
-from inplace_magic.source.lookup import Document
 from inplace_magic.trace import Overwritten, Trace
-from inplace_magic.verify import losses, side_values, store
-from inplace_magic.verify.origins import Edits, TextLine
+from inplace_magic.verify import side_values, store
+from inplace_magic.verify.coverage import EditCoverage
 from inplace_magic.verify.record import Comparer, Keeper
-from inplace_magic.verify.runs import Order, RunResult
+from inplace_magic.verify.runs import AFTER_FAULT, Order, RunResult
 
 
 class ObservedRun:
@@ -163,7 +161,7 @@ class ObservedRun:
         result.has_own_check |= self._watcher is None and capture.is_checking()
         faults = self._count_errors()
         nested, self._nested = self._nested, []
-        losses.note(result.losses, ended)
+        _note_loss(result.losses, ended)
         if self._values:
             items = store.of_backward(ended, result.backwards, nested)
             self._values.backward(items, faults)
@@ -198,58 +196,15 @@ class ObservedRun:
             self._values = None
 
 
-class EditCoverage:
-    """Traces the frames of the edited sources. A check uses `f_trace` too, so this runs alone."""
-
-    def __init__(self, edits: Edits) -> None:
-        self._added: dict[str, set[TextLine]] = {}  # by the words for each edit
-        self._ran: set[TextLine] = set()
-        self._documents: dict[int, tuple[CodeType, Document | None]] = {}
-        for text, changes in edits.items():
-            edited, shift = apply_edits(text.text, changes).strip(), 0
-            for edit in sorted(changes, key=lambda edit: edit.line):
-                lines = {
-                    (edited, line.number + shift)
-                    for line in diff_lines(text.text, [edit])
-                    if line.sign == "+" and line.text.partition("#")[0].strip()
-                }
-                if lines:
-                    self._added[f"line {edit.line} of {text.label}"] = lines
-                shift += growth(edit)
-        self._texts = {text for lines in self._added.values() for text, _ in lines}
-
-    def missed(self) -> str | None:
-        """The first edit none of whose new lines ran."""
-        return next((name for name, lines in self._added.items() if not lines & self._ran), None)
-
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-
-    def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
-        document = self._edited_document(frame.f_code)
-        if document is None:
-            return None
-        text = document.source.text.strip()
-
-        def on_line(frame: FrameType, event: str, _argument: object) -> Any:
-            if event == "line":
-                self._ran.add((text, document.typed_line(frame.f_lineno)))
-            return on_line
-
-        return on_line
-
-    def _edited_document(self, code: CodeType) -> Document | None:
-        if id(code) not in self._documents:
-            document = None
-            if lookup.origin_of(code.co_filename) == "user":
-                document = lookup.document_of(code)
-            if document and document.source.text.strip() not in self._texts:
-                document = None
-            self._documents[id(code)] = code, document  # holding the code keeps its id its own
-        return self._documents[id(code)][1]
+def _note_loss(losses: dict[int, list[float]], ended: EndedBackward) -> None:
+    """Every run goes on for `AFTER_FAULT` backwards, so that many are alike in all of them."""
+    outputs = ended.request.outputs
+    if ended.returned != () or len(outputs) != 1 or sum(map(len, losses.values())) >= AFTER_FAULT:
+        return
+    loss = outputs[0]
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        return
+    frames = (frame for frame, _ in traceback.walk_stack(None) if not capture.is_own(frame.f_code))
+    users = (frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user")
+    stack = hash(tuple((id(frame.f_code), frame.f_lineno) for frame in users))
+    losses.setdefault(stack, []).append(loss.item())

@@ -8,7 +8,7 @@ import shutil
 from dataclasses import replace
 
 from inplace_magic.options import Options
-from inplace_magic.verify.observed import EditCoverage
+from inplace_magic.verify.coverage import EditCoverage
 from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace

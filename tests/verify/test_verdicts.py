@@ -61,7 +61,8 @@ def best(report):
 
 def test_a_right_fix_is_verified_with_its_largest_difference(verify):
     report = verify(FAULTY)
-    assert (best(report).verdict, best(report).largest_difference) == ("verified", 0)
+    as_written = next(fix for fix in report.errors[0].fixes if fix.keeps_values)
+    assert (as_written.verdict, as_written.largest_difference) == ("verified", 0)
     assert "verified" in str(report)
     assert any("writes diverted" in note for note in report.notes)
 

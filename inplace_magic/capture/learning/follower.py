@@ -20,6 +20,7 @@ from inplace_magic.capture.evidence.names import describe
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.learning.window import (
+    MAX_RUNS,
     MAX_STRANDS,
     GradMode,
     Makers,
@@ -381,6 +382,8 @@ class Follower:
         elif (origin.given, origin.items) != (given, items):
             origin.given, origin.items = None, ""
         origin.runs += 1
+        if origin.runs > MAX_RUNS and not is_unrecorded:
+            self.window.spend()
         return self._through(origin, live, mark)
 
     def _has_left(self, origin: Origin) -> bool:

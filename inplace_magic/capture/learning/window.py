@@ -52,6 +52,7 @@ MAX_CALLS_IN_ALL = 200_000
 MAX_BACKWARDS_IN_ALL = 64  # a program that makes a module in each step never stops being new
 
 MAX_ORIGINS = 4000
+MAX_RUNS = 1000  # of one cut with no backward between, which is then a part of some evaluation
 MAX_STRANDS = 8  # that are kept for one origin, to draw what lies behind it
 
 _KEY = "inplace_magic_strand"  # in a node's metadata
@@ -92,6 +93,9 @@ class Window:
     def count_calls(self, count: int, *, evaluates: bool = False) -> None:
         self._calls += count * EVALUATION_WEIGHT if evaluates else count
         self._calls_in_all += count
+
+    def spend(self) -> None:
+        self._calls = MAX_CALLS
 
     @property
     def is_spent(self) -> bool:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import traceback
@@ -16,13 +19,14 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from inplace_magic.errors import BadFile, UnsupportedTorch
+from inplace_magic.run.late_start import LateStart, after_import
 from inplace_magic.run.program import Failure
 from inplace_magic.run.script import Command, Script
 from inplace_magic.run.terminal import announce_silent_fault
 from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
 from inplace_magic.verify.processes import jobs, serving
-from inplace_magic.verify.processes.jobs import Job, Reply
+from inplace_magic.verify.processes.jobs import Job, Reply, Seeds
 from inplace_magic.verify.processes.serving import FileServer
 
 if TYPE_CHECKING:
@@ -34,11 +38,30 @@ _PR_SET_PDEATHSIG = 1
 def main(folder: Path) -> None:
     if sys.platform == "linux":  # a parent that is killed must not leave an endless run behind
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    child = Child(jobs.load(folder / jobs.JOB), folder)
     try:
-        child.run()
+        if (folder / jobs.AT_IMPORT).exists():
+            _import_ahead(jobs.load(folder / jobs.AT_IMPORT))
+            os.read(0, 1)
+        Child(jobs.load(folder / jobs.JOB), folder).run()
     except (BadFile, UnsupportedTorch) as error:
         jobs.save(Reply(refusal=str(error)), folder / jobs.REPLY)
+
+
+def _import_ahead(variables: dict[str, str]) -> None:
+    """Torch sees these variables, and the program sets them again itself."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    gc.disable()  # imports leave no garbage, and looking for it takes a sixth of their time
+    import_capture()  # it says in one line if this torch will not do
+    for name in ("observed", "sandbox.confining", "processes.program_state"):
+        importlib.import_module(f"inplace_magic.verify.{name}")
+    gc.freeze()
+    gc.enable()
+    for name, value in before.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
 
 
 class Child:
@@ -55,7 +78,6 @@ class Child:
         target = self._job.target
         self._server.install()
         if scratch := self._job.order.scratch:
-            import_capture()  # it says in one line if this torch will not do
             from inplace_magic.verify.sandbox.confining import confine_process
 
             confine_process(scratch)
@@ -85,6 +107,7 @@ class Child:
         result.doubt = result.doubt or self._server.doubt()
         if self._is_first:
             result.trace = None
+            self._reply.has_peers = os.environ.get("WORLD_SIZE", "1") != "1"
         elif result.trace:
             result.trace = replace(result.trace, graph=None)  # the report has it
         self._reply.result = result
@@ -99,17 +122,27 @@ class Child:
             self._server.python_for(program.path)
         reply.cells = program.cells
         serving.before_each_read(self._reads_input)
-        self._seed()
-        self.begin(program.boundary, program.namespace)
-        assert self._run is not None
-        outcome = None
+        outcome, undo, environment = None, contextlib.ExitStack(), dict(os.environ)
+
+        def start() -> None:
+            reply.at_import = dict(os.environ.items() - environment.items())
+            self._seed()
+            self.begin(program.boundary, program.namespace)
+            if self._job.child_checks:
+                undo.enter_context(self._job.child_checks.applied())
+
+        late = LateStart(start)
         try:
-            with contextlib.ExitStack() as stack:
-                if self._job.child_checks:
-                    stack.enter_context(self._job.child_checks.applied())
+            with undo:
                 if self._is_first:
-                    stack.enter_context(before_termination(self._terminated))
-                outcome = program.run(self._run.explains)
+                    reply.seeds = Seeds(python=random.getstate())
+                    undo.enter_context(before_termination(lambda: self._terminated(late)))
+                    undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
+                try:
+                    with late.awaited():
+                        outcome = program.run(self._explains)
+                finally:
+                    late.ensure()
         except KeyboardInterrupt:
             reply.interrupted = True
         reply.outcome = outcome if outcome is None or type(outcome) is int else _plain(outcome)
@@ -117,18 +150,29 @@ class Child:
             sys.exit(reply.outcome)
         self.end(program.failure)
 
-    def _terminated(self) -> None:
+    def _explains(self, error: BaseException) -> bool:
+        return self._run is not None and self._run.explains(error)
+
+    def _terminated(self, late: LateStart) -> None:
         self._reply.interrupted = self._reply.terminated = True
+        late.ensure()
         self.end(None)
+
+    def _note_numpy_seed(self) -> None:
+        """As a list, so that the parent need not import NumPy to pass it on."""
+        name, keys, *rest = sys.modules["numpy.random"].get_state()
+        self._reply.seeds = replace(self._reply.seeds, numpy=(name, keys.tolist(), *rest))
 
     def _seed(self) -> None:
         import_capture()  # it says in one line if this torch will not do
-        from inplace_magic.verify.processes import program_state as seeds
-
         if self._job.seeds is None:
-            self._reply.seeds = seeds.as_they_are()
+            self._reply.seeds = replace(
+                self._reply.seeds, torch=sys.modules["torch"].initial_seed()
+            )
         else:
-            seeds.start_from(self._job.seeds)
+            from inplace_magic.verify.processes.program_state import start_from
+
+            start_from(self._job.seeds)
 
     def _reads_input(self) -> None:
         self._reply.reads_input = True

@@ -14,7 +14,7 @@ from inplace_magic.run.spawned import ChildChecks
 from inplace_magic.source.lookup import Document
 from inplace_magic.verify.runs import Order, RunResult
 
-JOB, REPLY = "job", "reply"
+JOB, REPLY, AT_IMPORT = "job", "reply", "at-import"
 READS_INPUT = "it reads standard input, which cannot be given to it a second time"
 
 
@@ -25,6 +25,7 @@ class OneTest:
     arguments: tuple[str, ...]
     path: Path
     names: tuple[str, ...]  # of its classes, and its own
+    has_cache: bool  # pytest's plugin for it is on
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Reply:
     interrupted: bool = False
     terminated: bool = False  # the interruption was a SIGTERM
     seeds: Seeds = Seeds()  # as it happened to start, so that a rerun meets the same faults
+    at_import: dict[str, str] = field(default_factory=dict)  # the variables that it had set by then
     reads_input: bool = False
+    has_peers: bool = False  # it has started other ranks itself
     refusal: str = ""  # why it could not be run at all
 
 
@@ -73,7 +76,7 @@ class _Pickler(pickle.Pickler):
         return Document, arguments, {"tree": value.tree}
 
 
-def save(message: Job | Reply, path: Path) -> None:
+def save(message: Job | Reply | Mapping[str, str], path: Path) -> None:
     """The file appears whole or not at all."""
     partial, limit = path.with_suffix(".partial"), sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 10_000))  # a long chain of `elif` is a deep tree

@@ -16,7 +16,7 @@ from inplace_magic.quantities import counted
 from inplace_magic.render import diff, learning
 from inplace_magic.report import Fix, Report
 from inplace_magic.run import terminal, termination
-from inplace_magic.run.patch import Overlay, edits_for_patch, print_changes, say_why_no_patch
+from inplace_magic.run.patch import Overlay, edits_for_patch, patch_for
 from inplace_magic.run.script import Command
 from inplace_magic.run.spawned import ChildChecks
 from inplace_magic.source.lookup import split_lines
@@ -31,12 +31,13 @@ from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run, why_no
 MOST_ROUNDS = 20
 LOOKING_AHEAD = 100  # backwards beyond the last fault, in which another is looked for
 LOOKING_SECONDS = 10  # or for this long, in which a small program reaches its end
+_ONE_RANK = "it is one rank of a distributed run, which cannot be run again by itself"
 
 
 def obstacle_to(command: Command) -> str | None:
     """Why this program cannot be run a second time, where that is known before the first."""
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE"):
-        return "it is one rank of a distributed run, which cannot be run again by itself"
+        return _ONE_RANK
     path = Path(command.name)
     if not command.is_module and path.exists() and not (path.is_file() or path.is_dir()):
         return f"{command.name} is a pipe or a device, which can be read only once"
@@ -48,7 +49,7 @@ def say_cannot_verify(obstacle: str) -> None:
 
 
 class ProgramVerification:
-    """Call `run_first`, then `judged`, and then `print_patch` if a patch is wanted."""
+    """Call `run_first`, then `judged`, and then `patch` if a patch is wanted."""
 
     def __init__(self, command: Command, options: Options, workspace: Workspace) -> None:
         self._command, self._options, self._workspace = command, options, workspace
@@ -75,14 +76,15 @@ class ProgramVerification:
         if first.terminated:
             report = replace(report, notes=(*report.notes, termination.NOTE))
             return not_run(report, "the run was interrupted")
-        if first.reads_input and report.errors:
-            say_cannot_verify(READS_INPUT)
-            return not_run(report, f"the program cannot be run again: {READS_INPUT}")
+        if report.errors and (first.reads_input or first.has_peers):
+            obstacle = READS_INPUT if first.reads_input else _ONE_RANK
+            say_cannot_verify(obstacle)
+            return not_run(report, f"the program cannot be run again: {obstacle}")
         children = Children(
             self._command,
             self._options,
             first.seeds,
-            Path.cwd(),
+            launch.Unseen(self._workspace, Path.cwd(), first.at_import),
             self._workspace,
             terminal.say,
             self._seconds,
@@ -95,24 +97,18 @@ class ProgramVerification:
         self._rounds = Rounds(children, rerunner, first.result.last_error)
         return replace(report, notes=(*report.notes, *self._workspace.notes("program")))
 
-    def print_patch(self, report: Report, *, structural: bool) -> None:
-        """`report` is what `judged` gave."""
+    def patch(self, report: Report, *, structural: bool) -> Overlay:
+        """`report` is what `judged` gave. Raises `Unpatchable`."""
         edits = edits_for_patch(report, structural)
-        if not edits:
-            say_why_no_patch(report, structural)
-            return
+        if self._interrupted:
+            raise Unpatchable(INTERRUPTED)
+        if self._rounds is None or not edits:
+            return patch_for(report, self._as_written(), structural=structural)
         try:
-            if self._interrupted:
-                raise Unverifiable(INTERRUPTED)
-            if self._rounds is None:
-                overlay = self._as_written().with_edits(edits)
-            else:
-                with _ended_as_by_ctrl_c():
-                    overlay = self._rounds.patch_for(report, structural)
-        except (Unverifiable, Unpatchable, KeyboardInterrupt) as reason:
-            terminal.say(f"no patch: {str(reason) or INTERRUPTED}")
-        else:
-            print_changes(overlay.changes, Path.cwd())
+            with _ended_as_by_ctrl_c():
+                return self._rounds.patch_for(report, structural)
+        except (Unverifiable, KeyboardInterrupt) as reason:
+            raise Unpatchable(str(reason) or INTERRUPTED) from None
 
     def _as_written(self) -> Overlay:
         return Overlay(Path(self._command.name).absolute(), self._first.cells)

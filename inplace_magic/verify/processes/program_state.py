@@ -8,6 +8,7 @@ import random
 import sys
 import traceback
 from collections.abc import Mapping
+from multiprocessing import spawn
 from types import ModuleType
 from typing import Any
 
@@ -18,15 +19,7 @@ from inplace_magic.capture import SHELL_NAMES
 from inplace_magic.source import lookup
 from inplace_magic.verify import side_values
 from inplace_magic.verify.processes.jobs import Seeds
-
-
-def as_they_are() -> Seeds:
-    """Before the first draw. It changes no generator, and starts no device."""
-    numpy, state = _numpy_random(), None
-    if numpy:
-        name, keys, *rest = numpy.get_state()
-        state = (name, keys.tolist(), *rest)  # the parent need not import NumPy to pass it on
-    return Seeds(torch.initial_seed(), random.getstate(), state)
+from inplace_magic.verify.sandbox.effects import CalledWhenUnpickled
 
 
 def start_from(seeds: Seeds) -> None:
@@ -39,6 +32,18 @@ def start_from(seeds: Seeds) -> None:
         if seeds.numpy:
             numpy.set_state(seeds.numpy)
     _replace_fresh_seeds(seeds.torch)
+    _seed_spawned_workers(seeds.torch)
+
+
+def _seed_spawned_workers(start: int) -> None:
+    """A forked one inherits all this."""
+    preparation_data, starts = spawn.get_preparation_data, random.Random(start)
+
+    def with_seeds(name: str) -> dict[str, Any]:
+        seeding = CalledWhenUnpickled(start_from, Seeds(starts.getrandbits(63)))
+        return {**preparation_data(name), "seeding": seeding}
+
+    spawn.get_preparation_data = with_seeds
 
 
 def _replace_fresh_seeds(start: int) -> None:

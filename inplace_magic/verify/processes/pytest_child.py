@@ -39,12 +39,9 @@ _SWITCHED_OFF: dict[str, object] = {
 
 def run_test(test: OneTest, folder: Path, begin: Begin, end: End) -> None:
     # pytest's own importer, which rewrites assertions, would read the files from disk.
-    ours = [
-        "--assert=plain",
-        f"--basetemp={folder / 'temp'}",
-        "-o",
-        f"cache_dir={folder / 'cache'}",
-    ]
+    ours = ["--assert=plain", f"--basetemp={folder / 'temp'}"]
+    if test.has_cache:
+        ours += "-o", f"cache_dir={folder / 'cache'}"
     arguments = list(test.arguments)
     at = arguments.index("--") if "--" in arguments else len(arguments)
     arguments[at:at] = ours

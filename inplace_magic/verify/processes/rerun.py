@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from inplace_magic.errors import Unpatchable
 from inplace_magic.options import Options
@@ -13,8 +12,8 @@ from inplace_magic.run.patch import Overlay
 from inplace_magic.run.script import Command
 from inplace_magic.verify import side_values
 from inplace_magic.verify.origins import Edits
-from inplace_magic.verify.processes import launch
 from inplace_magic.verify.processes.jobs import READS_INPUT, Job, OneTest, Seeds
+from inplace_magic.verify.processes.launch import Unseen
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
@@ -32,7 +31,7 @@ class Children:
     target: Command | OneTest
     options: Options
     seeds: Seeds
-    cwd: Path
+    unseen: Unseen
     workspace: Workspace
     progress: Callable[[str], None]  # is given one line, before the first run
     slowest: float  # in seconds
@@ -48,7 +47,7 @@ class Children:
         order = replace(order, scratch=self.workspace.for_next_run())
         job, began = Job(self.target, order, self.seeds, overlay.files), time.monotonic()
         seconds = LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest
-        reply = launch.run_unseen(job, self.workspace, self.cwd, seconds)
+        reply = self.unseen.run(job, seconds)
         self.slowest = max(self.slowest, time.monotonic() - began)
         overlay.cells.update(reply.cells)
         if reply.reads_input:

@@ -13,6 +13,7 @@ from inplace_magic.run.pytest_item import names_of
 from inplace_magic.run.terminal import never_fatal
 from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.verify.processes.jobs import OneTest, Seeds
+from inplace_magic.verify.processes.launch import Unseen
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
@@ -31,11 +32,13 @@ def verified(
             reporter.write_line(f"autograd-check: {item.name}: {message}")
             reporter.flush()
 
-    test = OneTest(_arguments(config), item.path, names_of(item))
+    has_cache = config.pluginmanager.has_plugin("cacheprovider")
+    test = OneTest(_arguments(config), item.path, names_of(item), has_cache)
     cwd = config.invocation_params.dir
     own_run = OwnRun(str(cwd.resolve()), call.start)
     with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
-        children = Children(test, options, Seeds(), cwd, workspace, progress, call.duration)
+        unseen = Unseen(workspace, cwd, {})
+        children = Children(test, options, Seeds(), unseen, workspace, progress, call.duration)
         judge = FixJudge(
             report, watcher.unproven, ProcessRerunner(children, Overlay(item.path, {}), StopRule())
         )

@@ -152,7 +152,7 @@ def substitutes(confine: Callable[[Scratch], object]) -> dict[Attribute, Substit
     """A worker that is not forked calls `confine` before it imports the program."""
 
     def with_confinement(run: Confinement, preparation_data: Function, name: str) -> Any:
-        return {**preparation_data(name), "confinement": _CalledWhenUnpickled(confine, run.scratch)}
+        return {**preparation_data(name), "confinement": CalledWhenUnpickled(confine, run.scratch)}
 
     return {
         Attribute("multiprocessing.spawn", "get_preparation_data"): with_confinement,
@@ -177,7 +177,7 @@ def sockets_in(scratch: Scratch) -> Iterator[None]:
             resource_sharer.stop()
 
 
-class _CalledWhenUnpickled:
+class CalledWhenUnpickled:
     def __init__(self, function: Function, *arguments: object) -> None:
         self._call = function, arguments
 

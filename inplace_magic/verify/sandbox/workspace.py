@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from inplace_magic.quantities import counted
@@ -69,6 +69,7 @@ class Workspace:
     folder: Path
     allows_effects: bool
     own_run: OwnRun | None = None
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # before it goes
     hides_own_files: bool = False
     runs: int = 0
 
@@ -78,7 +79,9 @@ class Workspace:
         # Workers' sockets lie here, and a socket's path has about 100 bytes. So the name is no
         # longer than that of the folder which `multiprocessing` would make for them.
         with tempfile.TemporaryDirectory(prefix="agck-", ignore_cleanup_errors=True) as name:
-            yield cls(Path(name).resolve(), allows_effects, own_run)
+            workspace = cls(Path(name).resolve(), allows_effects, own_run)
+            with workspace.undo:
+                yield workspace
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
