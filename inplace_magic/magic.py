@@ -225,7 +225,11 @@ class AutogradMagics(Magics):
         if check:
             self._ending.append(check)
             self._automatic = None
-            check.finish(automatic=True, ran_through=ran_through)
+            report = check.finish(automatic=True, ran_through=ran_through)
+            # VS Code runs code of its own between the cells, which is not kept in the history.
+            is_hidden = check.cell is not None and not check.cell.store_history
+            if is_hidden and self._report_before_cell and not (report.backwards or report.findings):
+                remember(self._report_before_cell)
 
     def _take_innermost(self) -> CellCheck:
         self._ending.append(self._checks[-1])

@@ -39,7 +39,14 @@ The glossary.
     fault       the same as plain data, with its lines and names
 """
 
-from inplace_magic.capture.check import Check, is_checking, leaves_behind, named_tensors, trace_of
+from inplace_magic.capture.check import (
+    Check,
+    dtypes_behind,
+    is_checking,
+    leaves_behind,
+    named_tensors,
+    trace_of,
+)
 from inplace_magic.capture.evidence.names import SHELL_NAMES
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved.values import memory_of
@@ -73,6 +80,7 @@ __all__ = [
     "backwards_observed",
     "compiling_without_workers",
     "dropout_drawn_alike",
+    "dtypes_behind",
     "is_autograd_error",
     "is_checking",
     "is_own",

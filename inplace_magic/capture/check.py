@@ -195,6 +195,12 @@ def leaves_behind(outputs: Iterable[object]) -> list[Tensor]:
     return graph.leaves_behind(map(nodes.node_of, outputs))
 
 
+def dtypes_behind(outputs: Iterable[object]) -> set[torch.dtype]:
+    """Of the results in the graph behind these tensors or gradient edges."""
+    behind = graph.walk(map(nodes.node_of, outputs), None)
+    return {result.dtype for node in graph.inner_nodes(behind) for result in nodes.results_of(node)}
+
+
 def named_tensors(namespace: Namespace) -> list[tuple[str, Tensor]]:
     """The tensors in these variables, and in their containers and modules."""
     return [(str(name), tensor) for name, tensor in Names([namespace]).tensors]

@@ -37,6 +37,7 @@ from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.saved.records import Aliases, SavedRecord
 from inplace_magic.capture.torch_api.modes import mode_stack
 from inplace_magic.capture.torch_api.ops import Args, Op
+from inplace_magic.capture.torch_api.tensors import local_part
 
 DETECTORS = (
     StaleVersion,
@@ -130,6 +131,8 @@ class Monitor:
         """Take the copy that --deep compares with, and that --keep-going gives to backward."""
         record.keep_copy()
         can_be_given = not (record.read_only_if_replayed or record.protected)
+        if record.tensor is not None and local_part(record.tensor) is not record.tensor:
+            can_be_given = False  # the copy is a plain tensor
         if self.checks.options.keep_going and can_be_given and record.original is not None:
             record.protected = True
             self.checks.count_copy(record.original, values.size_in_bytes(record.original))

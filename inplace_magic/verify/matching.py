@@ -43,6 +43,10 @@ def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit")
     stopped, effect = true.stopped or result.stopped, result.effect or true.effect
     if stopped:
         reason += f" in {first(min(true.backwards, result.backwards), 'backward')}"
+    if result.gaps.differences and _rounds_differently(rerunner):
+        exact = (gap for gap in result.gaps.differences if not gap.is_estimate)
+        largest = max([largest, *(gap.size for gap in exact if _is_of_a_backward(gap))])
+        reason += f", within the rounding of half precision, by which the {subject} itself varies"
     reason += f", largest difference {largest:.2g}"
     if true.failure and not stopped:
         reason += f", up to where the {subject} raises, with {change} or without, {true.failure}"
@@ -61,6 +65,10 @@ def differences_in(result: RunResult, rerunner: Rerunner) -> list[Difference]:
         unsteady = rerunner.repeated.gaps.differences
         ignored = {each.what for each in unsteady}  # such as a timing, or a `torch.empty`
         found = [each for each in found if each.what not in ignored]
+        if _rounds_differently(rerunner):
+            found = [
+                each for each in result.gaps.differences if _is_more_than_rounding(each, ignored)
+            ]
     named = sorted((each for each in found if each.is_variable), key=lambda each: -each.size)
     return named + [each for each in found if not each.is_variable]
 
@@ -82,10 +90,26 @@ def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner
 def require_same_values(rerunner: Rerunner) -> None:
     """Raises `Unverifiable` for code that does not agree with itself."""
     require_same_ending(rerunner)
-    if any(each.is_gradient or not each.is_variable for each in rerunner.repeated.gaps.differences):
+    unsteady = filter(_is_of_a_backward, rerunner.repeated.gaps.differences)
+    if not all(difference.may_be_rounding for difference in unsteady):
         raise Unverifiable(
             f"the {rerunner.subject} gives other gradients each time, even from the same state"
         )
+
+
+def _is_of_a_backward(difference: Difference) -> bool:
+    return difference.is_gradient or not difference.is_variable
+
+
+def _rounds_differently(rerunner: Rerunner) -> bool:
+    """As when a kernel in half precision adds in a varying order."""
+    return any(map(_is_of_a_backward, rerunner.repeated.gaps.differences))
+
+
+def _is_more_than_rounding(difference: Difference, unsteady: set[str]) -> bool:
+    if difference.may_be_rounding:
+        return False
+    return _is_of_a_backward(difference) or difference.what not in unsteady
 
 
 def require_same_ending(rerunner: Rerunner) -> None:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from inplace_magic.verify.runs import Difference, RunResult
 from inplace_magic.verify.store import (
     Entry,
@@ -94,8 +96,10 @@ class Comparer:
         self._store, self._gaps = StoreReader(folder), result.gaps
         self._gradient_scale = 0.0
         self._overran = False
+        self._dtypes: set[torch.dtype] = set()  # of the run's results
 
     def backward(self, items: Items, faults: set[int]) -> None:
+        self._dtypes |= items.dtypes
         entries = self._store.next_backward()
         if entries is None:
             self._overran = True
@@ -138,8 +142,18 @@ class Comparer:
         is_estimate = entry.offset is None
         if size > rounding_of(entry.dtype, true_size, scale) or math.isinf(size):
             relative = size / true_size if true_size else math.inf
+            coarsest = max((rounding_of(x, true_size, scale) for x in self._dtypes), default=0.0)
+            is_rounding = entry.dtype.is_floating_point and size <= coarsest
             self._gaps.differences.append(
-                Difference(entry.name, size, relative, entry.is_gradient, is_variable, is_estimate)
+                Difference(
+                    entry.name,
+                    size,
+                    relative,
+                    entry.is_gradient,
+                    is_variable,
+                    is_estimate,
+                    is_rounding,
+                )
             )
         elif not is_estimate:
             self._gaps.largest_rounding = max(self._gaps.largest_rounding, size)

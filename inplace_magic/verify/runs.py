@@ -70,6 +70,7 @@ class Difference(NamedTuple):
     is_gradient: bool
     is_variable: bool  # as opposed to a loss or a gradient of one backward
     is_estimate: bool = False  # only a summary of the true tensor was kept
+    may_be_rounding: bool = False  # of a coarser dtype on the way, as under autocast
 
 
 @dataclass

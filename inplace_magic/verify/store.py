@@ -15,9 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inplace_magic.capture import EndedBackward, leaves_behind, named_tensors, plain_values
+from inplace_magic.capture import (
+    EndedBackward,
+    dtypes_behind,
+    leaves_behind,
+    named_tensors,
+    plain_values,
+)
 
 PIECE = 1 << 17  # elements
+LOOKS_AT_DTYPES = 4  # backwards
 
 
 class Item(NamedTuple):
@@ -34,6 +41,7 @@ class Items:
     """What one moment of a run has to show."""
 
     found: list[Item] = field(default_factory=list)
+    dtypes: set[torch.dtype] = field(default_factory=set)  # that went into them, if looked at
     unread: bool = False  # there was a gradient whose values cannot be read
 
     @property
@@ -68,6 +76,8 @@ def of_backward(ended: EndedBackward, number: int, nested: list[Tensor]) -> Item
     if ended.returned is None:
         return items
     outputs = ended.request.outputs
+    if number <= LOOKS_AT_DTYPES:
+        items.dtypes = dtypes_behind(outputs)
     for index, loss in enumerate(outputs, 1):
         name = "the loss" if len(outputs) == 1 else f"loss {index}"
         items.add(f"{name} of backward {number}", loss, False)

@@ -219,7 +219,13 @@ def harm_of(
     if torch.is_grad_enabled() and all(map(values.is_all_zero, arrived)):
         return Damage(None, changes)
     try:
-        return _measured(changes, node, incoming, given)
+        damage = _measured(changes, node, incoming, given)
+        if damage is not None:
+            return damage
+        # A GradScaler's first steps overflow. Small gradients still show whether there is harm.
+        small = [None if gradient is None else values.small_like(gradient) for gradient in incoming]
+        damage = _measured(changes, node, small, given)
+        return Damage(None, changes if damage is None else damage.changes)
     except (RuntimeError, TypeError, KeyError):
         return Damage(None, changes)
 
@@ -227,7 +233,9 @@ def harm_of(
 @unobserved
 def _measured(
     changes: Sequence[ChangedTensor], node: Node, incoming: Gradients, given: Unpacked
-) -> Damage:
+) -> Damage | None:
+    """None if no harm shows, and that may be because the true gradients are not finite."""
+
     def gradients_with(applied: Sequence[ChangedTensor]) -> Gradients:
         saved = given | {each.packed: each.old for each in changes}
         for each in applied:
@@ -243,7 +251,8 @@ def _measured(
     true = gradients_with([])
     size = _error(true, gradients_with(changes))
     if not size:
-        return Damage(0.0, ())
+        is_finite = all(gradient is None or values.is_finite(gradient) for gradient in true)
+        return Damage(0.0, ()) if is_finite else None
     noise = _error(true, gradients_with([]))
     if noise > MOST_NOISE:
         return Damage(None, changes)

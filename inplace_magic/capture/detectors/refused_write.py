@@ -80,6 +80,8 @@ class RefusedWrite(Detector):
 
     def on_call_error(self, failed: FailedCall) -> bool:
         refusal = messages.refusal_in(failed.message)
+        if refusal is None and _lacks_a_batch_dimension(failed):
+            refusal = "unbatched"
         if refusal is None:
             return False
         call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
@@ -128,6 +130,14 @@ class RefusedWrite(Detector):
                 return self.services.calls.call_of(node)
             node = next(iter(nodes.children(node)), None)
         return None
+
+
+def _lacks_a_batch_dimension(failed: FailedCall) -> bool:
+    """Under `vmap`, the common operators blame the shapes."""
+    if not (failed.targets and messages.is_too_small_a_target(failed.message)):
+        return False
+    is_batched = tensors.is_batched
+    return any(map(is_batched, failed.arguments)) and not any(map(is_batched, failed.targets))
 
 
 def _refused_among(candidates: list[Tensor], refusal: Refusal) -> Tensor | None:

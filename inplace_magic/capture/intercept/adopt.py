@@ -9,6 +9,10 @@ They are checked as its node is about to run.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
@@ -17,11 +21,11 @@ from inplace_magic.capture.detectors.base import Use
 from inplace_magic.capture.evidence.names import tensors_near
 from inplace_magic.capture.intercept import packing
 from inplace_magic.capture.monitor import Monitor, current_monitor
-from inplace_magic.capture.safety import guarded
+from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import Reads, Replay, inside
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.torch_api import nodes, slots
-from inplace_magic.capture.torch_api.modes import in_transform
+from inplace_magic.capture.torch_api.modes import in_transform, is_compiling, never_compile
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import tensors_in
 from inplace_magic.capture.torch_api.slots import hooks_allowed
@@ -30,7 +34,9 @@ from inplace_magic.capture.torch_api.tensors import is_dense
 # Backwards from one try without hooks to the next. A try that fails costs one more adopt.
 RELAX_EVERY = 16
 
-_WATCHED = "inplace_magic_watched"  # the key in a node's metadata
+# Keys in a node's metadata.
+_WATCHED = "inplace_magic_watched"
+_READS = "inplace_magic_reads"
 
 
 def relax(monitor: Monitor) -> None:
@@ -93,9 +99,8 @@ def watch(monitor: Monitor, node: Node, call: Call | None, reads: Reads | None =
     if reads is None and not is_compiled:
         reads = _follow_attributes(monitor, node, call)
     if records or reads:
-        hooks = _NodeHooks(records, reads)
-        node.register_prehook(hooks.before)
-        node.register_hook(hooks.after)
+        node.metadata[_READS] = reads
+        node.register_prehook(functools.partial(_before_node, records, reads))
 
 
 def _follow_slots(
@@ -111,12 +116,17 @@ def _follow_slots(
     for slot in intact:
         record = SavedRecord()
         record.stand_for(slot, call)
-        record.values_unused = is_compiled  # its slots include BatchNorm's statistics, unmarked
+        # A compiled graph saves BatchNorm's running statistics too, and does not mark them.
+        record.values_unused = is_compiled and _may_be_statistics(slot.content)
         record.follow(slot.content)
         if options.deep and not is_compiled:
             monitor.protect(record)
         records.append(record)
     return records
+
+
+def _may_be_statistics(tensor: Tensor) -> bool:
+    return tensor.dim() <= 1 and not tensor.requires_grad
 
 
 def _follow_attributes(monitor: Monitor, node: Node, call: Call | None) -> Reads | None:
@@ -151,35 +161,49 @@ def _tensors_on_context(node: Node) -> list[tuple[str, Tensor]]:
     return found
 
 
-class _NodeHooks:
-    """What runs just before and just after one node's custom backward."""
+@guarded
+def _before_node(records: list[SavedRecord], reads: Reads | None, _gradients: object) -> None:
+    monitor, is_last_run = current_monitor(), not nodes.backward_keeps_graph()
+    for record in records:
+        # For a stale one, PyTorch raises if backward does read it.
+        if monitor is not None and record.tensor is not None and not record.is_stale():
+            use = Use(record, record.tensor, packed=None, gets_true_values=False)
+            packing.show_to_detectors(monitor, use)
+        if is_last_run:
+            record.release()
+    if reads is not None and is_last_run and monitor is None:
+        reads.release()
 
-    def __init__(self, records: list[SavedRecord], reads: Reads | None) -> None:
-        self._records = records
-        self._reads = reads
-        self._outer: Replay | None = None
 
-    @guarded
-    def before(self, _gradients: object) -> None:
-        monitor = current_monitor()
-        if monitor is None:
-            return
-        for record in self._records:
-            # For a stale one, PyTorch raises if backward does read it.
-            if record.tensor is not None and not record.is_stale():
-                use = Use(record, record.tensor, packed=None, gets_true_values=False)
-                packing.show_to_detectors(monitor, use)
-        if self._reads is not None:
-            self._outer = inside.replay
-            inside.replay = Replay(self._reads)
+def replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands in for what calls a custom backward.
 
-    @guarded
-    def after(self, *_gradients: object) -> None:
-        if inside.replay is not None and inside.replay.reads is self._reads:
-            inside.replay = self._outer
-            self._outer = None
-        if not nodes.backward_keeps_graph():
-            for record in self._records:
-                record.release()
-            if self._reads is not None:
-                self._reads.release()
+    A hook cannot tell when that ends: `ctx.input_grad_buffers` refuses a node that has a post-hook.
+    """
+
+    @functools.wraps(apply)
+    def apply_node(node: Node, /, *gradients: Any) -> Any:
+        reads = None if is_compiling() else _reads_of(node)
+        outer = inside.replay
+        try:
+            if reads is not None:
+                inside.replay = Replay(reads)
+            return apply(node, *gradients)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        finally:
+            inside.replay = outer
+            if reads is not None and not nodes.backward_keeps_graph():
+                reads.release()
+
+    never_compile(apply_node, callees=False)
+    return apply_node
+
+
+@guarded
+def _reads_of(node: Node) -> Reads | None:
+    if current_monitor() is None or id(nodes.running_node()) != id(node):
+        return None
+    reads: Reads | None = node.metadata.get(_READS)
+    return reads

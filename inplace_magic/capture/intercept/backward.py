@@ -12,7 +12,6 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.intercept import adopt, listening
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.torch_api import messages, modes, nodes
 from inplace_magic.capture.torch_api.nodes import EngineRequest
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
@@ -66,7 +65,7 @@ class _RunningBackward:
 
     def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
-        replay, outer_runs = inside.replay, monitor.backwards.runs
+        outer_runs = monitor.backwards.runs
         # The mode is off here, and would miss hooks, custom backward code and recomputation.
         mode_was_off = not modes.is_on_stack(monitor.mode)
         failure = None
@@ -83,7 +82,6 @@ class _RunningBackward:
         finally:
             if mode_was_off:
                 modes.remove_mode(monitor.mode)
-            inside.replay = replay  # a node that raised has not ended its own
             try:
                 self._tell_detectors(failure)
             finally:

@@ -15,6 +15,7 @@ import torch
 from inplace_magic.capture.calls.sites import outward_from
 from inplace_magic.capture.fault_log import FaultLog
 from inplace_magic.capture.intercept import (
+    adopt,
     backward,
     custom_functions,
     listening,
@@ -305,6 +306,7 @@ PATCHES = patches.Patches(
     {
         patches.ENGINE: backward.watched,
         patches.FUNCTION_APPLY: lambda _: classmethod(custom_functions.apply),
+        **dict.fromkeys(patches.CUSTOM_BACKWARDS, adopt.replaying),
         patches.HAS_TORCH_FUNCTION: _ignoring_our_mode,
         patches.SWAP_TENSORS: _dropping_weak_references,
         patches.RESIZE_STORAGE: _forgetting_contents,

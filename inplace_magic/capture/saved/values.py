@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_real
+from inplace_magic.capture.torch_api.tensors import dense_part, is_dense, is_real, local_part
 from inplace_magic.trace import LARGEST_ERROR, Overlap
 
 MOST_MARKS = 1 << 24  # elements of a storage among which two views are compared one by one
@@ -117,7 +117,8 @@ def is_readable(tensor: Tensor) -> bool:
 
 @unobserved
 def copy_of(tensor: Tensor) -> Tensor | None:
-    """None for a tensor whose values cannot be read."""
+    """None for a tensor whose values cannot be read. Of a DTensor, this rank's part."""
+    tensor = local_part(tensor)
     dense = is_dense(tensor)
     if not is_real(tensor) or (dense and not is_readable(tensor)):
         return None
@@ -199,6 +200,24 @@ def is_all_zero(tensor: Tensor) -> bool:
 
 
 @unobserved
+def is_finite(tensor: Tensor) -> bool:
+    """True too where its values cannot be read. A sum is quick, but can itself overflow."""
+    tensor = dense_part(tensor)
+    if not is_readable(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    if tensor.element_size() == 1:  # float8 has no sum
+        tensor = tensor.float()
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+@unobserved
+def small_like(gradient: Tensor) -> Tensor:
+    """Zero where it is zero, and elsewhere of sizes that vary, so that no two terms cancel."""
+    sizes = torch.arange(1, gradient.numel() + 1, device=gradient.device).float().sin() / 16
+    return (sizes.view(gradient.shape) * (gradient != 0)).to(gradient.dtype)
+
+
+@unobserved
 def any_of(tensor: Tensor, earlier: Tensor | None) -> Tensor:
     """Whether either has a value that is not zero. The answer stays on the device."""
     return tensor.any() if earlier is None else tensor.any() | earlier.to(tensor.device)
@@ -216,6 +235,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 @unobserved
 def digest_of(tensor: Tensor) -> Tensor | None:
     """Sums of its bits, in at most 4 KiB. They stay on its device, so nothing waits for them."""
+    tensor = dense_part(tensor)
     if not is_readable(tensor):
         return None
     as_stored = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)  # spares a copy

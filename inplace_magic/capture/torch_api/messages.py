@@ -55,7 +55,7 @@ def is_autograd_error(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError):
         return is_non_leaf_error(error) or is_explained(error)
     message = str(error)
-    if is_numpy_error(message) or is_inference_error(message):
+    if is_explained(error) or is_numpy_error(message) or is_inference_error(message):
         return True
     if is_no_graph_error(message) or is_unused_error(message) or is_unreduced_error(message):
         return True
@@ -85,6 +85,11 @@ def is_numpy_error(message: str) -> bool:
 
 def is_inference_error(message: str) -> bool:
     return _INFERENCE_ERROR in message
+
+
+def is_too_small_a_target(message: str) -> bool:
+    """What `x += y` raises when the result would be larger than `x`."""
+    return "doesn't match the broadcast shape" in message
 
 
 def speaks_of_a_write(message: str) -> bool:

@@ -51,7 +51,12 @@ _INSPECTORS = {
 }
 _EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
 _DIFFERENTIABLE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
-_STATISTICS_OPERATORS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm"}
+_STATISTICS_OPERATORS = {
+    "batch_norm",
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "_native_batch_norm_legit",
+}
 _COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", "all_gather_into_tensor"}
 # These write to the elements which that function reads, for the same dimension and index.
 _READ_BACK_BY: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = {

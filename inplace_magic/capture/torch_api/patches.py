@@ -43,6 +43,10 @@ FUNCTION_APPLY = Attribute(
     "_SingleLevelFunction" if _APPLY_IS_PYTHON else "Function",
     optional=False,
 )
+CUSTOM_BACKWARDS = (
+    Attribute("torch.autograd.function", "apply", "BackwardCFunction", optional=False),
+    Attribute("torch.autograd.function", "apply_boxed", "BackwardCFunction"),
+)
 HAS_TORCH_FUNCTION = Attribute("torch.overrides", "has_torch_function")
 SWAP_TENSORS = Attribute("torch.utils", "swap_tensors")
 RESIZE_STORAGE = Attribute("torch", "resize_", "UntypedStorage")

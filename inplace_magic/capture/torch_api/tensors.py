@@ -19,6 +19,7 @@ _storage_users = _C._storage_Use_Count
 _tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
 _creation = _C._autograd._get_creation_meta
 _ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
+_PLAIN = (Tensor, torch.nn.Parameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -91,6 +92,11 @@ def unbatched(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it has a batch dimension under `vmap`."""
+    return any(map(_C._functorch.is_batchedtensor, layers_of(tensor)))
+
+
 def is_real(tensor: Tensor) -> bool:
     """Whether it has values that can be copied without running anybody's Python code."""
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -103,8 +109,16 @@ def is_dense(tensor: Tensor) -> bool:
     return not special and is_real(tensor) and _C._has_storage(tensor)
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor itself."""
+    if type(tensor).__module__.startswith("torch.distributed.tensor"):
+        return getattr(tensor, "_local_tensor", tensor)
+    return tensor
+
+
 def dense_part(tensor: Tensor) -> Tensor:
-    """The values of a sparse tensor, on the same memory, and any other tensor itself."""
+    """The values of a sparse tensor or a DTensor, on the same memory, and any other itself."""
+    tensor = local_part(tensor)
     if tensor.layout is torch.strided or tensor.layout not in _SPARSE or not is_real(tensor):
         return tensor
     return _sparse_values(tensor)
@@ -143,6 +157,8 @@ def unshared_storage(
     second tensor on the storage, such as the one whose `.data` this is.
     """
     if not _C._has_storage(tensor) or is_wrapped(tensor):
+        return None
+    if type(tensor) not in _PLAIN and local_part(tensor) is not tensor:
         return None
     storage = tensor.untyped_storage()
     # The tensor is one user, and the storage's Python object another.

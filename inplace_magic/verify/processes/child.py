@@ -107,7 +107,6 @@ class Child:
         result.doubt = result.doubt or self._server.doubt()
         if self._is_first:
             result.trace = None
-            self._reply.has_peers = os.environ.get("WORLD_SIZE", "1") != "1"
         elif result.trace:
             result.trace = replace(result.trace, graph=None)  # the report has it
         self._reply.result = result
@@ -130,6 +129,7 @@ class Child:
             self.begin(program.boundary, program.namespace)
             if self._job.child_checks:
                 undo.enter_context(self._job.child_checks.applied())
+                undo.enter_context(import_capture().rank_observed(self._has_joined))
 
         late = LateStart(start)
         try:
@@ -149,6 +149,9 @@ class Child:
         if os.getpid() != self._process:  # a child that the program forked has reached the end
             sys.exit(reply.outcome)
         self.end(program.failure)
+
+    def _has_joined(self, _rank: int) -> None:
+        self._reply.has_peers |= sys.modules["torch.distributed"].get_world_size() > 1
 
     def _explains(self, error: BaseException) -> bool:
         return self._run is not None and self._run.explains(error)
