@@ -19,8 +19,9 @@ Kind = Literal[
     "silent",
     "no-gradient",
     "wrong-step",
+    "non-finite",
 ]
-CULPRIT_ROLES = ("write", "cut", "step")
+CULPRIT_ROLES = ("write", "cut", "step", "source")
 State = Literal[
     "learns", "frozen", "no-grad", "cut", "unused", "not-called", "not-stepped", "zero", "unknown"
 ]
@@ -46,6 +47,7 @@ class Words:
     saved: str = "saved tensor overwritten"  # on the box that saved the tensor
     latent: str = "overwritten"  # on that box, while no backward has needed it
     write: str  # on the box that wrote
+    sign: str = "✎"  # before those words
     arrow: str = "overwrites"
 
 
@@ -55,7 +57,8 @@ class Traits:
 
     raises: bool  # PyTorch raises for an error of this kind. If not, only we can fail a test
     why_no_true_gradient: str | None  # None if cloning the saved tensors would give one
-    culprit: Literal["write", "cut", "step"]  # the role of the line to blame
+    culprit: Literal["write", "cut", "step", "source"]  # the role of the line to blame
+    stand_ins: tuple[str, ...]  # the roles that take its place, if that line is a library's
     fails_when_caught: bool  # the exit status is 1 even if the program has caught the error
     words: Words
 
@@ -71,6 +74,7 @@ def traits_of(kind: Kind) -> Traits:
                 raises=True,
                 why_no_true_gradient=None,
                 culprit="write",
+                stand_ins=("carried",),
                 fails_when_caught=True,
                 words=Words(lead="Broken backward", chip="overwritten", write="in-place write"),
             )
@@ -79,6 +83,7 @@ def traits_of(kind: Kind) -> Traits:
                 raises=True,
                 why_no_true_gradient="PyTorch refuses the write",
                 culprit="write",
+                stand_ins=(),
                 fails_when_caught=True,
                 words=Words(lead="Write to a leaf", chip="is a leaf", write="write to a leaf"),
             )
@@ -87,6 +92,7 @@ def traits_of(kind: Kind) -> Traits:
                 raises=True,
                 why_no_true_gradient="PyTorch refuses the write",
                 culprit="write",
+                stand_ins=(),
                 fails_when_caught=True,
                 words=Words(
                     lead="Write not allowed", chip="cannot be written to", write="forbidden write"
@@ -97,6 +103,7 @@ def traits_of(kind: Kind) -> Traits:
                 raises=True,
                 why_no_true_gradient="backward raises",
                 culprit="write",
+                stand_ins=("carried", "saved", "caller"),
                 fails_when_caught=True,
                 words=Words(
                     lead="Graph already freed",
@@ -113,6 +120,7 @@ def traits_of(kind: Kind) -> Traits:
                 raises=False,
                 why_no_true_gradient=None,
                 culprit="write",
+                stand_ins=("carried",),
                 fails_when_caught=True,
                 words=Words(
                     lead="Silently wrong gradient",
@@ -127,12 +135,14 @@ def traits_of(kind: Kind) -> Traits:
                 raises=True,
                 why_no_true_gradient="backward raises",
                 culprit="cut",
+                stand_ins=(),
                 fails_when_caught=False,  # programs try a backward to see if there is a graph
                 words=Words(
                     lead="Missing gradient",
                     chip="gets no gradient",
                     nameless="part of the graph",
                     write="gradient stops",
+                    sign="✂",
                 ),
             )
         case "wrong-step":
@@ -140,9 +150,25 @@ def traits_of(kind: Kind) -> Traits:
                 raises=False,
                 why_no_true_gradient="it is the step that is wrong",
                 culprit="step",
+                stand_ins=("caller",),
                 fails_when_caught=False,
                 words=Words(
                     lead="Wrong step", chip="is stepped wrongly", nameless="model", write="step"
+                ),
+            )
+        case "non-finite":
+            return Traits(
+                raises=False,
+                why_no_true_gradient="the gradient is that of the code as written",
+                culprit="source",
+                stand_ins=(),
+                fails_when_caught=False,
+                words=Words(
+                    lead="NaN or infinity",
+                    chip="is not finite",
+                    nameless="a value",
+                    write="not finite from here",
+                    sign="∞",
                 ),
             )
         case _:
@@ -290,6 +316,14 @@ class Finding:
     @property
     def traits(self) -> Traits:
         return traits_of(self.kind)
+
+    def main_label(self, sources: Mapping[str, Source]) -> Label | None:
+        """The line to look at first. A trainer's own backward or step is not what must change."""
+        culprits = [label for label in self.labels if label.role in CULPRIT_ROLES]
+        own = [label for label in self.labels if not sources[label.source].library]
+        stand_ins = [label for role in self.traits.stand_ins for label in own if label.role == role]
+        ranked = [label for label in culprits if label in own] + stand_ins + culprits
+        return next(iter(ranked or self.labels), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -558,6 +558,50 @@ class WrongStep(BaseFault):
     others: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class BadValues:
+    """The elements of one result or gradient that are NaN or infinite."""
+
+    count: int
+    total: int
+    has_nan: bool
+    dtype: str
+    operands: tuple[float, ...] = ()  # at one of them, for a pointwise op
+    in_gradient: bool = False
+    was_given: bool = False  # an operand was not finite either
+    nan_from_graph: bool = False  # an operand with a graph had a NaN
+    nan_from_data: bool = False  # one without a graph had
+    is_of_nothing: bool = False  # an operand had no elements
+    feeders: tuple[str, ...] = ()  # the ops before it, nearest first
+
+    @property
+    def is_made(self) -> bool:
+        """An infinity that was only handed on can be deliberate, as in an attention mask."""
+        return self.has_nan or not self.was_given
+
+
+NonFinitePlace = Literal[
+    "loss", "earlier-loss", "weights", "weights-at-start", "gradients", "scaler"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonFinite(BaseFault):
+    """A NaN or an infinity has arrived. Only --deep sees its source."""
+
+    kind: ClassVar[Kind] = "non-finite"
+    place: NonFinitePlace
+    finite_at: int  # the steps after which all was last seen to be finite
+    steps: int  # by the time that it was seen, and likewise
+    backwards: int
+    names: tuple[str, ...]  # of the parameters that it has reached
+    others: tuple[str, ...]
+    source: TorchCall | None = None
+    values: BadValues | None = None
+    mask: TorchCall | None = None
+    step: TorchCall | None = None
+
+
 Fault = (
     SavedMutated
     | SilentWrite
@@ -567,6 +611,7 @@ Fault = (
     | ViewWrite
     | NoGradient
     | WrongStep
+    | NonFinite
 )
 
 
@@ -674,6 +719,8 @@ class Snapshot:
     earlier: tuple[TorchCall, ...]
     flows: Flows
     draws: tuple[Place, ...] = ()  # each frame under which torch has drawn random numbers
+    # What the objects hold whose methods are running, under their classes' names.
+    owners: Values = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder
-from inplace_magic.capture.calls.sites import tick
+from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.detectors.changed_values import ChangedReads, ChangedValues
 from inplace_magic.capture.detectors.distributed import Collectives, DroppedHooks
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
 from inplace_magic.capture.detectors.missing_gradient import MissingGradient
+from inplace_magic.capture.detectors.non_finite import NonFiniteValues
 from inplace_magic.capture.detectors.old_history import StaleCasts, UnmarkedWrites
 from inplace_magic.capture.detectors.outside_writes import OutsideWrites
 from inplace_magic.capture.detectors.refused_write import RefusedWrite
@@ -36,7 +37,7 @@ from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.saved.records import Aliases, SavedRecord
 from inplace_magic.capture.torch_api.modes import mode_stack
-from inplace_magic.capture.torch_api.ops import Args, Op
+from inplace_magic.capture.torch_api.ops import Args, Op, tensors_in
 from inplace_magic.capture.torch_api.tensors import local_part
 
 DETECTORS = (
@@ -53,14 +54,16 @@ DETECTORS = (
     DroppedHooks,
     MissingGradient,
     WrongSteps,
+    NonFiniteValues,
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
+_OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_backward_end)
 _FREQUENT = (
     Detector.on_write,
-    Detector.before_backward,
-    Detector.after_backward,
-    Detector.at_backward_end,
+    Detector.on_result,
+    Detector.after_call,
     Detector.after_step,
+    *_OF_BACKWARDS,
 )
 MAX_UNHEARD = 10_000
 
@@ -150,6 +153,11 @@ class Monitor:
             for log in self.checks.logs:
                 log.write_contexts.note(op.name, targets[0], args, arguments, caller)
 
+    def note_result(self, call: Call, arguments: Args, results: Any) -> None:
+        if self.checks.options.deep:
+            for detector in self.listeners[Detector.on_result]:
+                detector.on_result(call, arguments, list(tensors_in(results)))
+
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:
             detector.after_write(record)
@@ -196,7 +204,7 @@ class Monitor:
 
 
 def _listens(detector: Detector, event: Callable[..., None]) -> bool:
-    if detector.sleeps and event is not Detector.on_write:
+    if detector.sleeps and event in _OF_BACKWARDS:
         return False
     return getattr(type(detector), event.__name__) is not event
 

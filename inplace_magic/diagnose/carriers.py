@@ -45,13 +45,12 @@ def holding(values: Values, is_wanted: Callable[[TensorValue], bool]) -> list[St
 
 
 def of_carried(
-    graph: BackwardGraph, entries: Ops, depth: int, loop: ast.AST | None
+    graph: BackwardGraph, entries: Ops, depth: int, loop: ast.AST | None, values: Values
 ) -> tuple[StateVariable, ...]:
     """What takes these results from one iteration to the next. Empty unless each has a variable.
 
     By the time of the backward, a variable usually holds this iteration's result of the same line.
     """
-    values = graph.snapshot.values[depth]
     document = graph.backward.source_frames[depth].document
     found: dict[str, StateVariable] = {}
     for entry in sorted(entries):

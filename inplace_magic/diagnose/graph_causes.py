@@ -343,7 +343,8 @@ def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraph
         return NeverEmptied(str(growing.names[0]), repeated, growing)
     graph = repeated.graph
     entries = set(filter(repeated.is_from_the_loop, repeated.entries))
-    variables = carriers.of_carried(graph, entries, repeated.depth, repeated.loop)
+    values = graph.snapshot.values[repeated.depth]
+    variables = carriers.of_carried(graph, entries, repeated.depth, repeated.loop, values)
     if variables:
         carrier = str(variables[0].name)
     if not variables and (target := _target(graph, None, carrier)):

@@ -21,6 +21,7 @@ _INSIDE_CALLER = {
     "write": "write",
     "cut": "cut",
     "step": "step",
+    "source": "op",
     "needed": "backward",
 }
 
@@ -96,7 +97,8 @@ class Labeller:
         label = self._span(role, place.document, place.line, node, event.text)
         yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
         if role in _INSIDE_CALLER:
-            yield from self._calling(_caller(call, place, always=role in CULPRIT_ROLES), role)
+            caller = _caller(call, place, always=role in CULPRIT_ROLES)
+            yield from self._calling(caller, "needed" if call.op == "backward" else role)
         within = event.within
         if within and within.document and within is not place:
             text = "it was saved in this forward pass"

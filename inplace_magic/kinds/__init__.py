@@ -10,6 +10,7 @@ from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.kinds.freed_graph import FreedGraphDiagnosis
 from inplace_magic.kinds.leaf_write import LeafWriteDiagnosis
 from inplace_magic.kinds.no_gradient import NoGradientDiagnosis
+from inplace_magic.kinds.non_finite import NonFiniteDiagnosis
 from inplace_magic.kinds.saved_mutated import SavedMutatedDiagnosis
 from inplace_magic.kinds.silent import SilentDiagnosis
 from inplace_magic.kinds.unsaved import UnsavedDiagnosis
@@ -20,6 +21,7 @@ from inplace_magic.trace import (
     FreedGraph,
     LeafWrite,
     NoGradient,
+    NonFinite,
     SavedMutated,
     SilentWrite,
     Trace,
@@ -51,5 +53,7 @@ def examine(fault: Fault, trace: Trace) -> AnyDiagnosis:
             return NoGradientDiagnosis.of(fault)
         case WrongStep():
             return WrongStepDiagnosis.of(fault)
+        case NonFinite():
+            return NonFiniteDiagnosis.of(fault)
         case _:
             assert_never(fault)

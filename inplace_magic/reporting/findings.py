@@ -15,7 +15,7 @@ from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
 from inplace_magic.reporting import learning, loop
-from inplace_magic.trace import NoGradient, Overwritten, SavedMutated, SilentWrite, Trace, WrongStep
+from inplace_magic.trace import Overwritten, SavedMutated, SilentWrite, Trace
 
 MAX_SAVED_LABELS = 4
 
@@ -190,7 +190,7 @@ def grouped(examined: Group) -> list[Group]:
     groups: list[tuple[set[SourceLine], list[AnyDiagnosis]]] = []
     for each in sorted(_without_lesser_warnings(_without_echoes(examined)), key=_claim_to_lead):
         lines = lines_to_change(each)
-        if isinstance(each.fault, NoGradient | WrongStep):  # each has parameters of its own
+        if each.fault.traits.culprit != "write":  # each has parameters of its own
             groups.append((set(), [each]))
             continue
         for known, group in groups:

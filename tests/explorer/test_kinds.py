@@ -15,6 +15,7 @@ LEADS_AND_CHIPS = {
     "silent": ("Silently wrong gradient", "gate changed unnoticed"),
     "no-gradient": ("Missing gradient", "gate gets no gradient"),
     "wrong-step": ("Wrong step", "gate is stepped wrongly"),
+    "non-finite": ("NaN or infinity", "gate is not finite"),
 }
 
 

@@ -16,6 +16,7 @@ from inplace_magic.capture.calls.loops import Counts, Loop, Move, can_follow, st
 from inplace_magic.capture.safety import OWN_FOLDER
 from inplace_magic.capture.torch_api.frames import MODULE_CALL, members_of, passes_call_on
 from inplace_magic.source import lookup
+from inplace_magic.trace import BadValues
 
 # A frame's code and offset, and the module that it is calling, if it is `module(x)`.
 FramePattern = tuple[CodeType, int, weakref.ref[Any] | None]
@@ -236,7 +237,7 @@ class Call:
     All but its nodes' numbers is set when the call is placed, which a call of no interest never is.
     """
 
-    __slots__ = ("counts", "end_node", "first_node", "site", "thread", "time")
+    __slots__ = ("bad_values", "counts", "end_node", "first_node", "site", "thread", "time")
     site: Site
     counts: Counts
     time: int
@@ -245,6 +246,7 @@ class Call:
         self.first_node = first_node  # the number of the first node that it can have made
         self.end_node = first_node  # and of the first that it cannot, once it has been tagged
         self.thread = 0  # of the check, or else a number for the thread that the check has followed
+        self.bad_values: BadValues | None = None  # of its result, under --deep
 
     def covers(self, number: int) -> bool:
         """Each thread numbers its own nodes, so another's can be higher as well as lower."""

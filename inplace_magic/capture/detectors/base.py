@@ -129,6 +129,9 @@ class Detector:
     def after_call(self, finished: FinishedCall) -> None:
         """A call off the quick path has made nodes, written, or run in a checkpoint or replay."""
 
+    def on_result(self, call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        """Under --deep, autograd has recorded a call. `results` include what it wrote to."""
+
     def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
         """A collective has written to this tensor, or has begun to."""
 

@@ -23,7 +23,7 @@ from inplace_magic.capture.detectors.base import (
 )
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.safety import guarded
-from inplace_magic.capture.saved import reads, values
+from inplace_magic.capture.saved import finite, reads, values
 from inplace_magic.capture.saved.reads import PackedRecord, Reads, Replay, Unpacked, inside
 from inplace_magic.capture.saved.records import (
     MAX_WRITES,
@@ -251,8 +251,7 @@ def _measured(
     true = gradients_with([])
     size = _error(true, gradients_with(changes))
     if not size:
-        is_finite = all(gradient is None or values.is_finite(gradient) for gradient in true)
-        return Damage(0.0, ()) if is_finite else None
+        return Damage(0.0, ()) if finite.first_not_finite(true) is None else None
     noise = _error(true, gradients_with([]))
     if noise > MOST_NOISE:
         return Damage(None, changes)

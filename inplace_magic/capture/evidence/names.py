@@ -65,8 +65,24 @@ def visible_namespaces(
         if origin == "user":
             found[:0] = [frame.f_globals, variables_of(frame)]
         elif libraries and origin == "library" and frame.f_code is not boundary:
-            found.insert(0, variables_of(frame))
+            found.insert(0, _with_models_by_class(variables_of(frame)))
     return found
+
+
+def _with_models_by_class(variables: Namespace) -> Namespace:
+    """A trainer's `model` or `pl_module` is a name that the user has never seen."""
+    renamed = {}
+    for name, value in variables.items():
+        is_own_model = name != "self" and issubclass(type(value), nn.Module) and is_users(value)
+        renamed[type(value).__name__ if is_own_model else name] = value
+    return renamed
+
+
+def is_users(value: object) -> bool:
+    """Whether its class has a method in the user's own code."""
+    members = list(vars(type(value)).values())
+    methods = (member for member in members if type(member) is types.FunctionType)
+    return any(lookup.origin_of(method.__code__.co_filename) == "user" for method in methods)
 
 
 def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:

@@ -183,12 +183,16 @@ def replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(apply)
     def apply_node(node: Node, /, *gradients: Any) -> Any:
-        reads = None if is_compiling() else _reads_of(node)
+        is_watched = not is_compiling() and _is_run_in_a_check(node)
+        reads = node.metadata.get(_READS) if is_watched else None
         outer = inside.replay
         try:
             if reads is not None:
                 inside.replay = Replay(reads)
-            return apply(node, *gradients)
+            returned = apply(node, *gradients)
+            if is_watched:
+                _after_custom_node(node, returned, gradients)
+            return returned
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -201,9 +205,9 @@ def replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
     return apply_node
 
 
+_after_custom_node = guarded(nodes.after_custom_node)
+
+
 @guarded
-def _reads_of(node: Node) -> Reads | None:
-    if current_monitor() is None or id(nodes.running_node()) != id(node):
-        return None
-    reads: Reads | None = node.metadata.get(_READS)
-    return reads
+def _is_run_in_a_check(node: Node) -> bool:
+    return current_monitor() is not None and nodes.running_node() is node

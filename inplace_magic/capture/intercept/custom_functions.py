@@ -111,6 +111,7 @@ class _Applying:
         outputs = monitor.calls.tag(self._call, result)
         if outputs:
             monitor.calls.operations += 1
+            monitor.note_result(self._call, args, outputs)
         for output in outputs:
             if any(output is each for each in args):  # only a marked input comes back as itself
                 tracked_storage(output).write_log.add_bump(output, self._call)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call, calling_frame
-from inplace_magic.capture.detectors.base import FinishedCall
+from inplace_magic.capture.detectors.base import Detector, FinishedCall
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
 from inplace_magic.capture.intercept import adopt, listening, packing
 from inplace_magic.capture.monitor import Monitor, call_under
@@ -136,10 +136,11 @@ class _WatchedCall:
             written = [] if op.role == "unknown" else self._targets
             hooked = self.packer is not None and monitor.hooking
             monitor.calls.tag(call, result, written, hooked=hooked)
+            monitor.note_result(call, (*self._args, *self._kwargs.values()), [result, written])
         finished = FinishedCall(
             op, call, self._args, self._kwargs, result, self._targets, self._checkpoint
         )
-        for detector in monitor.detectors:
+        for detector in monitor.listeners[Detector.after_call]:
             detector.after_call(finished)
         if self._writing is not None and self._writing.matters:
             self._writing.finish(call, made_nodes)

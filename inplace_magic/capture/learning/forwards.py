@@ -138,7 +138,10 @@ class Forwards:
         if not modules:
             return
         owner = self._owner_of(modules)
-        if account not in self._held_by(modules[0] if owner is None else owner):
+        held = self._held_by(modules[0] if owner is None else owner)
+        if owner is not None:
+            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
+        if account not in held:
             uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
 
     def _owner_of(self, modules: list[nn.Module]) -> nn.Module | None:

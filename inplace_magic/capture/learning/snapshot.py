@@ -84,6 +84,7 @@ def take(
         return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
 
     values = _frame_values(backward, calls, index, describe)
+    trained = values_in(_trained_objects(calls), index, describe)
     ledger.name_new()
     flows = ledger.flows(since)
     # The same lines run the target networks whose turn has not come yet.
@@ -92,7 +93,7 @@ def take(
     optimizers = _in_use(every_optimizer(index), frozenset().union(*copies), flows)
     earlier = tuple(lines.locate(call) for call in ledger.recent if call is not backward)
     draws = tuple(place for site in drawing_sites() for place in lines.places_of(site).values())
-    return Snapshot(tuple(ops), values, optimizers, earlier, flows, draws)
+    return Snapshot(tuple(ops), values, optimizers, earlier, flows, draws, trained)
 
 
 def _lines_of(call: TorchCall) -> tuple[tuple[str, int, object], ...]:
@@ -122,6 +123,13 @@ def _with_inner_nodes_placed(behind: graph.NodeCalls) -> graph.NodeCalls:
         elif call is not None and call.first_node <= nodes.node_number(node):
             placed[node] = call
     return placed
+
+
+def _trained_objects(calls: CallRecorder) -> Namespace:
+    """The user's objects whose inherited methods are running, as a `LightningModule`'s do."""
+    frames = lines.frames_outside_torch(calls.boundary)
+    owners = (names.variables_of(frame).get("self") for frame in frames)
+    return {type(owner).__name__: owner for owner in owners if names.is_users(owner)}
 
 
 def _frame_values(

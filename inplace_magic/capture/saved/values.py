@@ -200,17 +200,6 @@ def is_all_zero(tensor: Tensor) -> bool:
 
 
 @unobserved
-def is_finite(tensor: Tensor) -> bool:
-    """True too where its values cannot be read. A sum is quick, but can itself overflow."""
-    tensor = dense_part(tensor)
-    if not is_readable(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
-        return True
-    if tensor.element_size() == 1:  # float8 has no sum
-        tensor = tensor.float()
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
-
-
-@unobserved
 def small_like(gradient: Tensor) -> Tensor:
     """Zero where it is zero, and elsewhere of sizes that vary, so that no two terms cancel."""
     sizes = torch.arange(1, gradient.numel() + 1, device=gradient.device).float().sin() / 16

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +21,7 @@ Node = Any  # torch's node classes are made at run time and share no base
 _C: Any = torch._C
 _AccumulateGrad = _C._functions.AccumulateGrad
 _apply = inspect.getattr_static(_C._FunctionBase, "apply")
+_AFTER = "inplace_magic_after"  # in the metadata of a custom node
 _COMPILER_PACKAGES = ("torch._functorch", "torch._dynamo", "torch._inductor")
 
 # Each thread numbers its own nodes, in the order in which it makes them.
@@ -170,6 +173,27 @@ def add_brake(node: Node) -> None:
     for _ in range(_BRAKE_PADDING):
         brake = (brake,)
     node.metadata["inplace_magic_brake"] = brake
+
+
+def after_node(node: Node, hook: Callable[[Any, Any], object]) -> Callable[[], object]:
+    """`register_hook`, less what `ctx.input_grad_buffers` would refuse. Gives what removes it."""
+    if not is_custom_node(node):
+        remove: Callable[[], object] = node.register_hook(hook).remove
+        return remove
+    node.metadata[_AFTER] = hook
+    return functools.partial(node.metadata.pop, _AFTER, None)
+
+
+def after_custom_node(node: Node, returned: Any, given: Sequence[Any]) -> None:
+    """Its backward returns something for each argument, and a hook gets one for each edge."""
+    hook = node.metadata.get(_AFTER)
+    if hook is None:
+        return
+    gradients = returned if isinstance(returned, tuple) else (returned,)
+    wanted = itertools.compress(gradients, node.needs_input_grad)
+    sent = [None if child is None else next(wanted, None) for child, _ in node.next_functions]
+    is_boxed = len(given) == 1 and isinstance(given[0], list)
+    hook([x if isinstance(x, Tensor) else None for x in sent], given[0] if is_boxed else given)
 
 
 def apply_function(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

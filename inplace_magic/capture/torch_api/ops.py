@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -189,6 +190,8 @@ PART_ASSIGNMENTS = {name: Op(f"set_{name}", "compute", first_argument) for name 
 # Each writes through a view of its target, and so makes a node that hides what it saves.
 THROUGH_A_VIEW = {"__setitem__", *(op.name for op in PART_ASSIGNMENTS.values())}
 
+SCALE_UPDATE = "_amp_update_scale_"  # what `GradScaler.update` calls, with the scale first
+
 known: dict[Any, Op] = {}  # the rows so far, by function
 
 
@@ -262,6 +265,16 @@ def _route_of_declared_write(name: str) -> Route | None:
 def _is_named_in_place(name: str) -> bool:
     suffixed = name.endswith("_") and not name.endswith("__")
     return name in _IN_PLACE_OPERATORS or (suffixed and name not in _NOT_WRITES)
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether each element of the op's result comes from that element of its operands."""
+    name = name.strip("_").removeprefix("true")
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, OpOverloadPacket):
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, form).tags for form in packet.overloads())
 
 
 def is_operator(function: Any) -> bool:

@@ -34,6 +34,8 @@ def after_the_step(state: CarriedState) -> Proposal:
     reuse, variables = state.reuse, _without_twins(state.variables)
     if reuse is None:
         raise Declined("the iterations are not those of a loop")
+    if not variables and reuse.place.origin != "user":
+        raise Unfit("the loop is a library's")
     if not variables or not all(variable.assignable for variable in variables):
         raise Declined("no variable of the loop that carries the graph can be assigned to")
     document, backward = source_of(reuse.place)
@@ -102,7 +104,8 @@ def _as_attributes(
     depth = known(frames.innermost_own(reuse.graph.backward))
     bindings = [statement for function in code for statement in flow.statements_in(function)]
     own = {}
-    for variable in carriers.of_carried(reuse.graph, reuse.entries, depth, None):
+    values = {**reuse.graph.snapshot.owners, **reuse.graph.snapshot.values[depth]}
+    for variable in carriers.of_carried(reuse.graph, reuse.entries, depth, None, values):
         name = AccessPath(syntax.parameters(method)[0]).attribute(variable.name.last_name)
         setters = [each for each in bindings if name in flow.binds(flow.header_of(each))]
         if not setters or any(isinstance(getattr(x, "value", None), ast.Constant) for x in setters):

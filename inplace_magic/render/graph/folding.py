@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.render.graph.outline import Outline, Span
-from inplace_magic.report import Finding, Label
+from inplace_magic.report import CULPRIT_ROLES, Finding, Label
 
 MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
 _MOST_TRIES = 60  # of boxes to show around the fault
 
-STEP_ROLES = ("saved", "write", "cut", "step", "needed")
+STEP_ROLES = ("saved", "write", "cut", "step", "source", "mask", "needed")
 _MOST_ARROWS = 4  # for one finding
 
-_OTHER_ROLES = {"needed": "", "carried": "takes in the older graph"}
+_OTHER_ROLES = {"needed": "", "carried": "takes in the older graph", "mask": "hides it"}
 
 
 class Folding:
@@ -196,11 +196,11 @@ def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Hig
     if latent:
         saved = f"▲ latent: {words.latent}"
     for label, number in numbered(finding):
-        texts = {"saved": saved, "write": f"✎ {words.write} · line {label.line}", **_OTHER_ROLES}
+        texts = {"saved": saved, **_OTHER_ROLES}
         step = number if shown else None
-        if label.box is not None and label.role == "cut":  # it is drawn as a write is
-            text = f"✂ {words.write} · line {label.line}"
-            yield label.box, Highlight(index, "write", text, step, is_cut=True)
+        if label.box is not None and label.role in CULPRIT_ROLES:  # each is drawn as a write is
+            text = f"{words.sign} {words.write} · line {label.line}"
+            yield label.box, Highlight(index, "write", text, step, latent, label.role == "cut")
         elif label.box is not None and label.role in texts:
             yield label.box, Highlight(index, label.role, texts[label.role], step, latent)
     for box in finding.damaged:

@@ -27,6 +27,7 @@ from inplace_magic.source.lookup import split_lines
 Payload = dict[str, Any]
 
 _OLDER_RUN = "older-run"  # the cause that goes under the headline, since it outranks the rest
+_LEGENDS = {"write": "write", "cut": "gradient stops", "step": "step", "source": "not finite"}
 
 _CELL = re.compile(r"In\[([1-9][0-9]*)\]")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
@@ -58,7 +59,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     no_edit = [f"No edit: {finding.why_no_edit}"] if finding.why_no_edit else []
     return {
         "severity": finding.severity,
-        "isCut": finding.traits.culprit != "write",
+        "sign": [finding.traits.words.sign, _LEGENDS[finding.traits.culprit]],
         "lead": lead,
         "message": finding.message,
         "chip": _chip(finding),

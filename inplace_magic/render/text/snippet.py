@@ -18,6 +18,8 @@ EVENTS = {
     "write": "written here",
     "cut": "cut here",
     "step": "stepped here",
+    "source": "made here",
+    "mask": "hidden here",
     "needed": "needed here",
 }
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown
@@ -42,11 +44,8 @@ class Underline:
 def snippets(
     finding: Finding, sources: Mapping[str, Source], gutter: int, width: int, alarm: str
 ) -> Iterator[StyledLine]:
-    """One block for each run of labels in the same source. `-->` heads the write's block."""
-    if not finding.labels:
-        return
-    writes = (label for label in finding.labels if label.role in CULPRIT_ROLES)
-    primary = next(writes, finding.labels[0])
+    """One block for each run of labels in the same source. `-->` heads the main label's."""
+    primary = finding.main_label(sources)
     for key, run in itertools.groupby(_numbered(finding.labels), lambda pair: pair[0].source):
         labelled = list(run)
         source, lines = sources[key], split_lines(sources[key].text)

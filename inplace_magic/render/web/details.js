@@ -43,8 +43,7 @@ export function legend(store) {
       element,
       any("error") && entry("saved", "✕", "damaged"),
       any("latent") && entry("latent", "▲", "not needed yet"),
-      findings.some(({ isCut }) => !isCut) && entry("write", "✎", "write"),
-      findings.some(({ isCut }) => isCut) && entry("write", "✂", "gradient stops"),
+      ...[...new Map(findings.map(({ sign }) => sign))].map((sign) => entry("write", ...sign)),
       store.scene.nodes.some(({ isCutOff }) => isCutOff) &&
         entry("edge", "┄", "backward does not get here"),
       store.scene.nodes.some(({ folded }) => folded) && entry("fold", "⊞", "folded"),

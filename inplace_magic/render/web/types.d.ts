@@ -28,7 +28,8 @@ export interface SourceName {
 
 export interface Finding {
   severity: "error" | "warning" | "latent";
-  isCut: boolean;
+  /** The sign on the box that is to blame, and its word in the legend. */
+  sign: [string, string];
   lead: string;
   message: string;
   chip: string;

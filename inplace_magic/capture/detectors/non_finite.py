@@ -1,0 +1,264 @@
+"""Finds `non-finite`: a loss or a weight is NaN or infinite, or a gradient that nothing repairs.
+
+A NaN stays in the weights, so they are read only after the steps 1, 2, 4, 8 and so on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from inplace_magic.capture.calls.recorder import EngineRun
+from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.evidence import trail
+from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.names import is_tensor
+from inplace_magic.capture.evidence.trail import Source, Trail
+from inplace_magic.capture.fault_log import FaultLog, Incident
+from inplace_magic.capture.learning.accounts import Account, Stepper, gradient_of
+from inplace_magic.capture.saved import finite, values
+from inplace_magic.capture.torch_api import nodes, ops
+from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import Op
+from inplace_magic.trace import NonFinite, NonFinitePlace
+
+SKIPPED_STEPS = 8  # from the start, by a GradScaler. Fewer are how it finds its scale
+
+
+class _Suspect(NamedTuple):
+    """What the latest backward has made, which may yet be repaired before a step."""
+
+    source: Source
+    backward: Call
+    roots: Sequence[Node]
+
+
+@dataclass(kw_only=True)
+class NonFiniteIncident(Incident):
+    """`fault` lacks the lines."""
+
+    fault: NonFinite
+    source: Source | None
+    step: Call | None
+
+    @property
+    def culprits(self) -> Sequence[Call]:
+        return [self.source.call] if self.source else []
+
+    def to_fault(self, evidence: Evidence) -> NonFinite:
+        source = self.source
+        return replace(
+            self.fault,
+            source=source and evidence.mention(source.call),
+            values=source and source.values,
+            mask=source and evidence.mention(source.mask),
+            needed=evidence.backward(self.backward)
+            if evidence.roots
+            else evidence.mention(self.backward),
+            step=evidence.mention(self.step),
+        )
+
+
+class NonFiniteValues(Detector):
+    """Reports once. After a NaN has reached the weights, everything is NaN."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._ledger = services.table.follower.ledger
+        self._trails: dict[int, Trail] = {}  # by the id of a running backward
+        self._derivatives: dict[int, Source] = {}
+        self._begin()
+
+    def at_check_start(self, log: FaultLog) -> None:
+        self._begin()
+
+    def _begin(self) -> None:
+        self._steps_before, self._backwards_before = self._ledger.steps, self._ledger.backwards
+        self._told_of_loss = self._told_of_weights = False
+        self._suspect: _Suspect | None = None
+        self._unread_losses: Tensor | None = None  # on an accelerator
+        self._finite_at = 0  # steps, at the latest look
+        self._looked_at = -1  # steps and backwards together
+        self._finite: set[Account] = set()  # an infinity that was never finite is a mask
+        self._backward: Call | None = None  # the latest, and likewise
+        self._step: Call | None = None
+        self._scale: Tensor | None = None  # a GradScaler's
+        self._first_scale, self._scale_updates = 0.0, 0
+
+    def on_result(self, call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        if not self._told_of_weights:
+            trail.mark(call, arguments, results)
+
+    def on_write(self, op: Op, targets: list[Tensor]) -> None:
+        if op.name == ops.SCALE_UPDATE:
+            if self._scale is not targets[0]:
+                self._scale, self._scale_updates = targets[0], 0
+                self._first_scale = finite.number_in(targets[0])
+            self._scale_updates += 1
+
+    def before_backward(self, run: EngineRun) -> None:
+        if not self.services.checks.options.deep or self._told_of_weights:
+            return
+        if self._suspect and run.backward.call is run.outermost and not self._bad(gradient_of):
+            self._suspect = None
+        self._trails[id(run)] = Trail(run, self._derivatives)
+
+    def after_backward(self, ended: EngineRun) -> None:
+        if self._told_of_weights:
+            return
+        watched, call = self._trails.get(id(ended)), ended.outermost
+        if watched and not ended.backward.accumulates:
+            wanted = set(map(nodes.node_of, ended.inputs))
+            source = watched.source_of_gradients(lambda x: x in wanted or nodes.is_leaf_node(x))
+            if source and nodes.next_node_number() != call.first_node:
+                self._derivatives = {call.time: source}
+        elif watched and self._suspect is None:
+            source = watched.source_of_gradients(_has_a_bad_gradient)
+            self._suspect = source and _Suspect(_with_feeders(source, watched), call, ended.roots)
+        if ended.backward.accumulates and ended.backward.call is call:
+            self._backward = call
+            if not self._told_of_loss:
+                self._read_loss(ended, watched)
+            backwards = self._ledger.backwards - self._backwards_before
+            # They may be updated by hand. --deep also needs to know how they were before a step.
+            if not self._steps and (watched or (backwards > 1 and self._is_due(backwards))):
+                self._read_weights()
+
+    def at_backward_end(self) -> None:
+        if self._trails:
+            self.close()
+
+    def after_step(self, call: Call, stepper: Stepper) -> None:
+        self._step = call
+        if self._is_due(self._steps):
+            self._read_weights()
+
+    def at_check_end(self, log: FaultLog) -> None:
+        if self._backward is None:
+            return
+        if self._looked_at != self._ledger.steps + self._ledger.backwards or not self._steps:
+            self._read_weights()
+        if self._told_of_weights:
+            return
+        if self._scale is not None:
+            if self._is_stuck(self._scale):
+                self._report("scaler", self._bad(gradient_of))
+        elif not self._steps and (bad := self._bad(gradient_of)):
+            self._report("gradients", bad)
+
+    def close(self) -> None:
+        while self._trails:
+            self._trails.popitem()[1].close()
+
+    @property
+    def _steps(self) -> int:
+        return self._ledger.steps - self._steps_before
+
+    def _is_due(self, count: int) -> bool:
+        return self.services.checks.options.deep or count.bit_count() == 1
+
+    def _read_loss(self, ended: EngineRun, watched: Trail | None) -> None:
+        loss = ended.outputs[0] if len(ended.outputs) == 1 else None
+        if not (is_tensor(loss) and loss is not None and loss.numel() == 1):
+            return
+        if not (watched or values.is_free_to_read(loss)):
+            self._unread_losses = finite.gathered(self._unread_losses, loss)
+        elif finite.first_not_finite([loss]) is not None and not self._read_weights():
+            self._told_of_loss = True
+            source = watched and watched.source_of_loss()
+            if watched and source:
+                self._suspect = _Suspect(
+                    _with_feeders(source, watched), ended.outermost, ended.roots
+                )
+            bad = self._bad(gradient_of)
+            self._report("loss", bad)
+            self._told_of_weights = bool(bad) and self._scale is None
+
+    def _read_weights(self) -> bool:
+        """Says whether it has reported them."""
+        if self._told_of_weights:
+            return False
+        self._looked_at = self._ledger.steps + self._ledger.backwards
+        losses, self._unread_losses = self._unread_losses, None
+        weights = {
+            x for x in self._ledger.accounts.values() if x.is_parameter or x.is_held or x.is_written
+        }
+        bad = [x for x in self._bad(lambda leaf: leaf) if x in weights]
+        spoiled = [x for x in bad if x in self._finite or finite.has_nan(x.leaf())]
+        if spoiled:
+            self._told_of_weights = True
+            self._blame_the_step(spoiled)
+            self._report("weights", spoiled)
+            return True
+        if finite.first_not_finite([losses]) is not None:
+            self._told_of_loss = True
+            self._report("earlier-loss", [])
+        self._finite, self._finite_at = weights.difference(bad), self._steps
+        return False
+
+    def _blame_the_step(self, spoiled: list[Account]) -> None:
+        """If they were finite just before it, and its gradients still are."""
+        leaf = spoiled[0].leaf()
+        is_seen = self.services.checks.options.deep and self._finite_at == self._steps - 1
+        is_latest = self._step and self._backward and self._step.time > self._backward.time
+        if not (is_seen and is_latest and self._step and self._backward) or leaf is None:
+            return
+        if gradient_of(leaf) is not None and not self._bad(gradient_of):
+            source = Source(self._step, finite.described(leaf, ()))
+            self._suspect = _Suspect(source, self._backward, ())
+
+    def _bad(self, part: Callable[[Tensor], Tensor | None]) -> list[Account]:
+        """Of the leaves that have had a gradient, those whose weight or gradient is not finite."""
+        fed = (
+            (account, account.leaf()) for account in self._ledger.accounts.values() if account.fed
+        )
+        parts = {account: part(leaf) for account, leaf in fed if leaf is not None}
+        if finite.first_not_finite(parts.values()) is None:
+            return []
+        return [x for x, tensor in parts.items() if finite.first_not_finite([tensor]) is not None]
+
+    def _is_stuck(self, scale: Tensor) -> bool:
+        """It overflows by design, but not at every step, and not with no scale left."""
+        now, updates = finite.number_in(scale), self._scale_updates
+        has_only_fallen = not self._steps or now <= self._first_scale / 2 ** min(updates, 500)
+        if updates >= SKIPPED_STEPS and has_only_fallen:
+            return True
+        return now < min(self._first_scale, 1) and bool(self._bad(gradient_of))
+
+    def _report(self, place: NonFinitePlace, accounts: list[Account]) -> None:
+        ledger, suspect = self._ledger, self._suspect
+        self._suspect = None
+        names = [ledger.name_of(account) for account in accounts]
+        is_updated = self._steps or any(account.is_written for account in accounts)
+        fault = NonFinite(
+            severity="warning",
+            place="weights-at-start" if place == "weights" and not is_updated else place,
+            finite_at=self._finite_at,
+            steps=self._steps,
+            backwards=ledger.backwards - self._backwards_before,
+            names=tuple(names),
+            others=tuple(ledger.name_of(x) for x in ledger.accounts.values() if x not in accounts),
+        )
+        incident = NonFiniteIncident(
+            severity="warning",
+            fault=fault,
+            source=suspect and suspect.source,
+            backward=suspect.backward if suspect else self._backward,
+            step=self._step if place == "weights" else None,
+        )
+        for log in self.services.checks.concerned():
+            log.add([incident], suspect.roots if suspect else ())
+
+
+def _has_a_bad_gradient(node: Node) -> bool:
+    if not nodes.is_leaf_node(node):
+        return False
+    return finite.first_not_finite([gradient_of(node.variable)]) is not None
+
+
+def _with_feeders(source: Source, watched: Trail) -> Source:
+    return source._replace(values=replace(source.values, feeders=watched.feeders_of(source.call)))

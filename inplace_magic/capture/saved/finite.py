@@ -1,0 +1,89 @@
+"""Looks for NaN and infinity in tensors, unseen by the user's modes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inplace_magic.capture.torch_api.modes import unobserved
+from inplace_magic.capture.torch_api.tensors import dense_part, is_dense
+from inplace_magic.trace import BadValues
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def _floats_of(tensor: Tensor | None) -> Tensor | None:
+    """None where it has none that can be read. FSDP frees the storage under a live tensor."""
+    if tensor is None or tensor.dtype not in _FLOATS:
+        return None
+    tensor = dense_part(tensor)
+    return tensor if is_dense(tensor) and tensor.untyped_storage().nbytes() else None
+
+
+@unobserved
+def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
+    """It waits for the device. A sum is the quickest test, but can itself overflow."""
+    for tensor in tensors:
+        floats = _floats_of(tensor)
+        if floats is None or math.isfinite((floats.sum() if floats.dim() else floats).item()):
+            continue
+        if not floats.isfinite().all():
+            return tensor
+    return None
+
+
+@unobserved
+def has_nan(tensor: Tensor | None) -> bool:
+    floats = _floats_of(tensor)
+    return floats is not None and bool(floats.isnan().any())
+
+
+@unobserved
+def gathered(earlier: Tensor | None, loss: Tensor) -> Tensor | None:
+    """A number on the loss's device that is finite only if both are. Nothing waits for it."""
+    floats = _floats_of(loss)
+    if floats is None:
+        return earlier
+    zero = floats.sum() * 0
+    return zero if earlier is None or earlier.device != zero.device else earlier + zero
+
+
+@unobserved
+def number_in(tensor: Tensor) -> float:
+    """NaN where it cannot be read."""
+    floats = _floats_of(tensor)
+    return math.nan if floats is None else floats.item()
+
+
+def has_constant(arguments: Iterable[Any]) -> bool:
+    """Whether one of them is a number such as `float("-inf")`."""
+    return any(type(argument) is float and not math.isfinite(argument) for argument in arguments)
+
+
+@unobserved
+def described(tensor: Tensor, operands: Sequence[Any]) -> BadValues:
+    """`operands` are read at its first bad element, if they all have one there."""
+    tensor = dense_part(tensor)
+    nans, bad = tensor.isnan(), ~tensor.isfinite()
+    any_nan = bool(nans.any())
+    first = int((nans if any_nan else bad).flatten().to(torch.uint8).argmax())
+    found = []
+    for operand in operands:
+        if type(operand) in (int, float):
+            found.append(float(operand))
+        elif isinstance(operand, Tensor):
+            if not is_dense(operand) or operand.is_complex() or not _fits(operand, tensor):
+                found = []
+                break
+            found.append(float(operand.expand(tensor.shape).flatten()[first]))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return BadValues(int(bad.sum()), tensor.numel(), any_nan, dtype, tuple(found))
+
+
+def _fits(operand: Tensor, result: Tensor) -> bool:
+    sizes = zip(reversed(operand.shape), reversed(result.shape), strict=False)
+    return operand.dim() <= result.dim() and all(own in (1, full) for own, full in sizes)

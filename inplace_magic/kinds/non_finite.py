@@ -1,0 +1,211 @@
+"""A loss, a weight or a gradient is NaN or infinite."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from inplace_magic.diagnose import wording
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.variables import Variables
+from inplace_magic.edits.repair import Proposal
+from inplace_magic.kinds import base
+from inplace_magic.kinds.base import FaultDiagnosis
+from inplace_magic.options import Options
+from inplace_magic.trace import BadValues, NonFinite, TorchCall, Trace
+
+_HUGE = 1e15  # an operand from which the values have plainly diverged
+
+# For each op that is not finite everywhere, an operand at which its value and its slope are.
+_HARMLESS = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow", "reciprocal"), "1.0"),
+    **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh", "exp", "log1p"), "0.0"),
+}
+_DIVISIONS = ("div", "truediv", "true_divide", "rdiv", "rtruediv")
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+_DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd", "svd")
+# By the op and those before it, nearest first.
+_STABLE_FORMS = {
+    ("log", "softmax"): "`log_softmax` in place of `softmax` and `log`",
+    ("log", "sigmoid"): "`F.logsigmoid(x)` in place of `log(sigmoid(x))`",
+    ("log", "rsub", "sigmoid"): "`F.logsigmoid(-x)` in place of `log(1 - sigmoid(x))`",
+    ("sqrt", "var"): "`std` in place of `var` and `sqrt`",
+    ("sqrt", "sum", "square"): "`torch.linalg.vector_norm` in place of `square`, `sum` and `sqrt`",
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
+    """PyTorch raises nothing for it."""
+
+    modules: Sequence[str]
+
+    @classmethod
+    def of(cls, fault: NonFinite) -> NonFiniteDiagnosis:
+        modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
+        return cls(
+            fault=fault,
+            variables=Variables(modules[0] if len(modules) == 1 else None),
+            causes=(),
+            culprits=tuple(filter(None, [fault.source])),
+            modules=modules,
+        )
+
+    @property
+    def _op(self) -> str:
+        return self.fault.source.op.strip("_") if self.fault.source else ""
+
+    def headline(self) -> str:
+        fault, who = self.fault, wording.in_words(self.modules) or "some parameters"
+        match fault.place:
+            case "loss":
+                told = f"the loss of backward {fault.backwards:,} is not finite"
+                told += f", nor are the gradients of {who}" if fault.names else ""
+            case "earlier-loss":
+                told = f"a loss was not finite {self._when()}"
+            case "weights":
+                told = f"the weights of {who} stopped being finite {self._when()}"
+            case "weights-at-start":
+                told = f"the weights of {who} were NaN before any step of this check"
+            case "gradients":
+                told = f"the gradients of {who} are not finite"
+            case "scaler":
+                told = (
+                    "the `GradScaler` keeps skipping the step, since the gradients are not finite"
+                )
+        return f"{told}: {self._what_happened(fault.values)}" if fault.values else told
+
+    def _when(self) -> str:
+        first, last = self.fault.finite_at + 1, self.fault.steps
+        if not last:
+            return f"by backward {self.fault.backwards:,}"
+        return f"at step {last:,}" if first >= last else f"between steps {first:,} and {last:,}"
+
+    def _what_happened(self, values: BadValues) -> str:
+        result = "NaN" if values.has_nan else "an infinity"
+        if self._op == "step":
+            return f"the step itself made {result} from finite gradients"
+        if values.nan_from_data:
+            return f"a NaN in the data enters the graph at `{self._op}`"
+        op = f"`{self._op}`"
+        if values.operands:
+            op += " of " + " and ".join(f"{operand:.4g}" for operand in values.operands)
+        if values.is_of_nothing:
+            op += " over no elements"
+        if not values.in_gradient:
+            return f"{op} gives {result}"
+        if values.operands and self._op in _HARMLESS and self._op != "exp":
+            return f"{op} has an infinite slope"
+        return f"the backward of {op} gives {result}"
+
+    def reason(self) -> str:
+        if self.fault.mask:
+            return (
+                "A mask cleans the forward and sends those elements a gradient of zero. Backward "
+                "still multiplies that zero by a slope that is not finite, which gives NaN."
+            )
+        if self.fault.place == "loss" and not self.fault.names:
+            return "Its gradients are finite, so training goes on, but any sum of losses is lost."
+        if self.fault.place == "scaler":
+            return "A skipped step changes no weight, so the model does not learn."
+        return "A NaN spreads to all that is computed from it, and a weight that is NaN stays so."
+
+    def advice(self) -> str:
+        values = self.fault.values
+        if self.fault.place == "weights-at-start":
+            return "Make the model and its optimizer anew, and check their training with --deep."
+        if values is None:
+            return "Start again from finite weights, and add --deep to get the line that does it."
+        return _advice(self._op, values, is_masked=self.fault.mask is not None)
+
+    def labels(self) -> Iterator[Event]:
+        fault, values = self.fault, self.fault.values
+        if values is not None:
+            part = (
+                "gradient" if values.in_gradient else "weight" if self._op == "step" else "result"
+            )
+            share = f"{values.count:,} of {values.total:,} elements of its {part}"
+            share = f"its {part}" if values.total == 1 else share
+            verb = "is" if values.count == 1 else "are"
+            yield Event("source", fault.source, f"{share} {verb} not finite")
+        yield Event("mask", fault.mask, "this hides it, in the forward only")
+        if self._op == "step":
+            return
+        if fault.source or not fault.step:
+            yield Event("needed", fault.needed, self._at_the_backward())
+        yield Event("also", fault.step, "they are not finite after this step")
+
+    def _at_the_backward(self) -> str:
+        if self.fault.place == "loss":
+            return "this loss is not finite"
+        if self.fault.source:
+            return f"this takes it to {wording.in_words(self.modules) or 'the parameters'}"
+        return "the latest backward"
+
+    def notes(self, trace: Trace) -> Iterator[str]:
+        source, values = self.fault.source, self.fault.values
+        if source and source.iterations:
+            yield f"It was made in iteration {source.iterations[0].number:,}, counting from 1."
+        if values and values.in_gradient:
+            yield "Its value is fine, and only its gradient goes wrong."
+
+    def is_accepted(self, options: Options) -> bool:
+        lines = self.culprits or tuple(filter(None, [self.fault.step or self.fault.needed]))
+        is_ignored = base.lie_in_ignored_modules(self.fault.names, options)
+        return is_ignored or base.are_deliberate(lines, options)
+
+    @property
+    def needs_restructuring(self) -> bool:
+        return True
+
+    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
+        if self.fault.source:
+            self.attempt.decline("only you know what those elements should be")
+        return []
+
+
+def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
+    if op == "step" and values.dtype == "float16":
+        return (
+            "Keep the parameters in float32, and run the forward under `torch.autocast`. In "
+            "float16 an optimizer's small numbers, such as Adam's `eps`, round to zero."
+        )
+    if values.nan_from_data:
+        return (
+            "Clean the data before this line, as with `data = data.nan_to_num()`. For missing "
+            "values, take a mask with `data.isfinite()` first, and leave them out with it."
+        )
+    for chain, form in _STABLE_FORMS.items():
+        if (op, *values.feeders)[: len(chain)] == chain:
+            return f"Use {form}. It computes the same, and stays finite there."
+    if values.is_of_nothing:
+        return "Leave the term out when it has no elements, as `x.sum() / max(x.numel(), 1)` does."
+    if any(_HUGE < abs(operand) < float("inf") for operand in values.operands):
+        return "The values have grown too large. Lower the learning rate, or scale the inputs."
+    if op in _DECOMPOSITIONS and values.in_gradient:
+        return (
+            "The gradient of the vectors does not exist where two values are equal. Use only the "
+            "values, as from `eigvalsh` or `svdvals`, or keep such a matrix from arising."
+        )
+    guard = _guard_for(op, values)
+    if guard is None:
+        return "Keep this op's inputs where it and its gradient are finite."
+    if is_masked:
+        return f"Mask the input too, and keep the mask on the result: {guard}."
+    return (
+        f"Guard both sides of the op: {guard}. After it, give the other elements their value with "
+        "`torch.where(keep, result, value)`."
+    )
+
+
+def _guard_for(op: str, values: BadValues) -> str | None:
+    """`keep` is true for the elements that count."""
+    if op in _SOFTMAXES and values.has_nan:
+        return "`x = torch.where(keep, x, 0.0)` before it, with `keep` false for a row of only -inf"
+    if op in _DIVISIONS:
+        return "`divisor = torch.where(keep, divisor, 1.0)` before it"
+    if op in _HARMLESS:
+        return f"`x = torch.where(keep, x, {_HARMLESS[op]})` before it"
+    if op == "mul" and values.was_given:
+        return "`x = torch.where(keep, x, 0.0)` before it, for the factor that is infinite"
+    return None
