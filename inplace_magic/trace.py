@@ -572,6 +572,7 @@ class BadValues:
     nan_from_graph: bool = False  # an operand with a graph had a NaN
     nan_from_data: bool = False  # one without a graph had
     is_of_nothing: bool = False  # an operand had no elements
+    has_overflowed: bool = False  # an operand was so large that its square would
     feeders: tuple[str, ...] = ()  # the ops before it, nearest first
 
     @property
@@ -596,6 +597,7 @@ class NonFinite(BaseFault):
     backwards: int
     names: tuple[str, ...]  # of the parameters that it has reached
     others: tuple[str, ...]
+    was_followed: bool  # by --deep
     source: TorchCall | None = None
     values: BadValues | None = None
     mask: TorchCall | None = None

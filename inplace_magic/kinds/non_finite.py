@@ -14,9 +14,8 @@ from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.trace import BadValues, NonFinite, TorchCall, Trace
 
-_HUGE = 1e15  # an operand from which the values have plainly diverged
-
 # For each op that is not finite everywhere, an operand at which its value and its slope are.
+# Its pole is at 0 where that is 1, and at 1 or -1 where that is 0.
 _HARMLESS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow", "reciprocal"), "1.0"),
     **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh", "exp", "log1p"), "0.0"),
@@ -94,7 +93,7 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
             op += " over no elements"
         if not values.in_gradient:
             return f"{op} gives {result}"
-        if values.operands and self._op in _HARMLESS and self._op != "exp":
+        if _is_at_a_pole(self._op, values):
             return f"{op} has an infinite slope"
         return f"the backward of {op} gives {result}"
 
@@ -114,6 +113,11 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
         values = self.fault.values
         if self.fault.place == "weights-at-start":
             return "Make the model and its optimizer anew, and check their training with --deep."
+        if values is None and self.fault.was_followed:
+            return (
+                "No op that was seen has made it. Look at hooks, at code that changes a weight or "
+                "a gradient, and at compiled code, which --eager opens."
+            )
         if values is None:
             return "Start again from finite weights, and add --deep to get the line that does it."
         return _advice(self._op, values, is_masked=self.fault.mask is not None)
@@ -143,9 +147,11 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
         return "the latest backward"
 
     def notes(self, trace: Trace) -> Iterator[str]:
-        source, values = self.fault.source, self.fault.values
-        if source and source.iterations:
-            yield f"It was made in iteration {source.iterations[0].number:,}, counting from 1."
+        source, values, needed = self.fault.source, self.fault.values, self.fault.needed
+        around = {iteration.loop for iteration in needed.iterations} if needed else set()
+        numbers = [x.number for x in source.iterations if x.loop in around] if source else []
+        if numbers:
+            yield f"It was made in iteration {numbers[-1]:,}, counting from 1."
         if values and values.in_gradient:
             yield "Its value is fine, and only its gradient goes wrong."
 
@@ -161,6 +167,8 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.fault.source:
             self.attempt.decline("only you know what those elements should be")
+        else:
+            self.attempt.decline("the line that made it is not known")
         return []
 
 
@@ -180,7 +188,14 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
             return f"Use {form}. It computes the same, and stays finite there."
     if values.is_of_nothing:
         return "Leave the term out when it has no elements, as `x.sum() / max(x.numel(), 1)` does."
-    if any(_HUGE < abs(operand) < float("inf") for operand in values.operands):
+    if op == "exp" and not values.has_nan and not values.has_overflowed:
+        return (
+            "The exponent is too large. Use `softmax`, `logsumexp` or `F.softplus`, if one of them "
+            "is what you compute. They never form that power."
+        )
+    if values.has_overflowed and not _is_at_a_pole(op, values):
+        if values.dtype == "float16":
+            return "The values are too large for float16. Run this op in float32 or bfloat16."
         return "The values have grown too large. Lower the learning rate, or scale the inputs."
     if op in _DECOMPOSITIONS and values.in_gradient:
         return (
@@ -196,6 +211,14 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
         f"Guard both sides of the op: {guard}. After it, give the other elements their value with "
         "`torch.where(keep, result, value)`."
     )
+
+
+def _is_at_a_pole(op: str, values: BadValues) -> bool:
+    if op in _DIVISIONS:
+        return values.operands[1:2] == (0,)
+    if op not in _HARMLESS or op == "exp" or not values.operands:
+        return False
+    return abs(values.operands[0]) == 1 - float(_HARMLESS[op])
 
 
 def _guard_for(op: str, values: BadValues) -> str | None:

@@ -8,6 +8,7 @@ With DEVICE=cuda in the environment, the models run there, and only their time i
 import argparse
 import contextlib
 import gc
+import operator
 import os
 import random
 import re
@@ -23,9 +24,11 @@ from types import FunctionType
 import torch
 
 import inplace_magic
+from tests.benchmarks.small_loops import SMALL_LOOPS
 from tests.benchmarks.workloads import WORKLOADS, Recurrent, regression
 
 DEVICE = torch.device(os.environ.get("DEVICE", "cpu"))
+EVERY_WORKLOAD = SMALL_LOOPS | WORKLOADS
 KERNEL_DEPTH = 20
 WARM_UP_STEPS = 3
 CLOSE_TO_PLAIN = ("plain", "empty-mode", "default", "later-steps")  # timed in every round
@@ -87,7 +90,7 @@ def train(mode, step, steps):
 
 
 def time_ratios(workload, modes):
-    build, steps, rounds = WORKLOADS[workload]
+    build, steps, rounds = EVERY_WORKLOAD[workload]
     torch.manual_seed(0)
     with DEVICE:
         step = build()
@@ -105,7 +108,7 @@ def time_ratios(workload, modes):
         plain.append(times["plain"])
         for mode, seconds in times.items():
             ratios[mode].append(seconds / times["plain"])
-    print(f"  a plain step takes {statistics.median(plain) / steps * 1000:.0f} ms")
+    print(f"  a plain step takes {statistics.median(plain) / steps * 1000:.3g} ms")
     return ratios
 
 
@@ -134,6 +137,9 @@ def report_workload(workload, modes, memory):
         peak = f"   peak memory {peak_memory(workload, mode) / plain_peak:.2f}" if memory else ""
         spread = f"({low:.2f} to {high:.2f}, mean {statistics.mean(ratios[mode]):.2f})"
         print(f"  {mode:15} time {middle:5.2f} {spread}{peak}", flush=True)
+    if {"default", "empty-mode"} <= ratios.keys():
+        over_empty = map(operator.truediv, ratios["default"], ratios["empty-mode"])
+        print(f"  default over the empty mode: {statistics.median(over_empty):.2f}")
 
 
 def kilobytes(field):
@@ -172,7 +178,7 @@ def report_growth():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(EVERY_WORKLOAD))
     parser.add_argument("--modes", nargs="+", choices=list(MODES)[1:], default=list(MODES)[1:])
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
@@ -183,7 +189,11 @@ def main():
         print_own_peak(options.workloads[0], options.peak_of)
         return
     print(f"torch {torch.__version__}, one thread; medians of ratios to plain, with quartiles")
-    for workload in options.workloads or WORKLOADS:
+    for workload in options.workloads or EVERY_WORKLOAD:
+        if workload in SMALL_LOOPS:
+            modes = [mode for mode in options.modes if mode in ("empty-mode", "default", "anomaly")]
+            report_workload(workload, ["plain", *modes], memory=False)
+            continue
         memory = sys.platform == "linux" and not options.no_memory
         memory = memory and DEVICE.type == "cpu" and not workload.startswith("rnn")
         report_workload(workload, ["plain", *options.modes], memory)

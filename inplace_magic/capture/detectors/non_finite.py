@@ -237,6 +237,7 @@ class NonFiniteValues(Detector):
         fault = NonFinite(
             severity="warning",
             place="weights-at-start" if place == "weights" and not is_updated else place,
+            was_followed=self.services.checks.options.deep,
             finite_at=self._finite_at,
             steps=self._steps,
             backwards=ledger.backwards - self._backwards_before,

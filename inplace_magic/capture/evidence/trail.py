@@ -58,6 +58,7 @@ def mark(call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
         # What a target held before is gone, and a mask of -inf is often filled in piece by piece.
         was_given=bool(bad) or finite.has_constant(operands) or (is_in_place and not is_pointwise),
         is_of_nothing=any(not operand.numel() for operand in ops.tensors_in(operands)),
+        has_overflowed=not bad and finite.any_is_huge(ops.tensors_in(operands), result),
         nan_from_graph=any(x.requires_grad and finite.has_nan(x) for x in bad),
         nan_from_data=any(not x.requires_grad and finite.has_nan(x) for x in bad),
     )
@@ -126,8 +127,10 @@ class Trail:
         if bad and finite.first_not_finite(given) is not None:
             self._sent[node] = _Sent(set(bad), None)
         elif bad:
-            made = finite.described(next(iter(bad.values())), _operands_of(node))
-            self._sent[node] = _Sent(set(bad), replace(made, in_gradient=True))
+            first = next(iter(bad.values()))
+            made = finite.described(first, _operands_of(node))
+            made = replace(made, in_gradient=True, has_overflowed=finite.any_is_huge(given, first))
+            self._sent[node] = _Sent(set(bad), made)
 
     def _maker_above(self, arrivals: Iterable[Node]) -> Node | None:
         """Of those whose values have come all the way, the first to run."""

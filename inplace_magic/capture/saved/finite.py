@@ -59,6 +59,14 @@ def number_in(tensor: Tensor) -> float:
     return math.nan if floats is None else floats.item()
 
 
+@unobserved
+def any_is_huge(tensors: Iterable[Tensor | None], like: Tensor) -> bool:
+    """Whether a finite element is near the square root of what that tensor's dtype can hold."""
+    limit = math.sqrt(torch.finfo(like.dtype).max) / 16
+    readable = (floats for floats in map(_floats_of, tensors) if floats is not None)
+    return any(bool((floats.nan_to_num(0, 0, 0).abs() > limit).any()) for floats in readable)
+
+
 def has_constant(arguments: Iterable[Any]) -> bool:
     """Whether one of them is a number such as `float("-inf")`."""
     return any(type(argument) is float and not math.isfinite(argument) for argument in arguments)
