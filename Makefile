@@ -48,6 +48,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.benchmarks.overhead
 	$(BIN)/python -m tests.benchmarks.interfaces
+	$(BIN)/python -m tests.benchmarks.anomaly
 	$(BIN)/python -m tests.benchmarks.explorer
 
 # Runs the tutorials again, and stores their outputs.

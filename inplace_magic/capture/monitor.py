@@ -61,6 +61,8 @@ _OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_
 _FREQUENT = (
     Detector.on_write,
     Detector.on_result,
+    Detector.on_copy,
+    Detector.on_use,
     Detector.after_call,
     Detector.after_step,
     *_OF_BACKWARDS,
@@ -139,7 +141,7 @@ class Monitor:
         if self.checks.options.keep_going and can_be_given and record.original is not None:
             record.protected = True
             self.checks.count_copy(record.original, values.size_in_bytes(record.original))
-        for detector in self.detectors:
+        for detector in self.listeners[Detector.on_copy]:
             detector.on_copy(record)
 
     @guarded
@@ -203,7 +205,7 @@ class Monitor:
         }
 
 
-def _listens(detector: Detector, event: Callable[..., None]) -> bool:
+def _listens(detector: Detector, event: Callable[..., object]) -> bool:
     if detector.sleeps and event in _OF_BACKWARDS:
         return False
     return getattr(type(detector), event.__name__) is not event

@@ -104,7 +104,10 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
                 "still multiplies that zero by a slope that is not finite, which gives NaN."
             )
         if self.fault.place == "loss" and not self.fault.names:
-            return "Its gradients are finite, so training goes on, but any sum of losses is lost."
+            return (
+                "Its gradients were still finite. But any sum of losses is lost, and if the loss "
+                "has overflowed, the weights soon follow."
+            )
         if self.fault.place == "scaler":
             return "A skipped step changes no weight, so the model does not learn."
         return "A NaN spreads to all that is computed from it, and a weight that is NaN stays so."

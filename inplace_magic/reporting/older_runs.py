@@ -12,6 +12,7 @@ from inplace_magic.quantities import listed
 from inplace_magic.report import Cause, Finding, Fix, Report, Source
 from inplace_magic.source.cell_history import History, Run, Step
 from inplace_magic.source.lookup import document_of
+from inplace_magic.source.written_files import writer_of
 
 _MOST_NAMES = 3
 
@@ -33,7 +34,7 @@ class OlderRuns:
 
     def explained(self) -> Report:
         """The report, with advice in place of each fix for lines that are gone."""
-        findings = tuple(map(self._explained, self._report.findings))
+        findings = tuple(map(self._with_writers, map(self._explained, self._report.findings)))
         if findings == self._report.findings:
             return self._report
         return dataclasses.replace(self._report, findings=findings)
@@ -49,6 +50,17 @@ class OlderRuns:
             for key, run in edited.items()
             if run is not None and self._history.latest(run).source.text == run.source.text
         }
+
+    def _with_writers(self, finding: Finding) -> Finding:
+        keys = dict.fromkeys(edit.source for fix in finding.fixes for edit in fix.edits)
+        cells, notes = [run.source for run in self._history.runs], list(finding.notes)
+        for file in map(self._report.sources.__getitem__, keys):
+            if file.path and (cell := writer_of(file, cells)):
+                notes.append(
+                    f"{cell.label} writes {file.label}, so make the edit in that cell. Then "
+                    "restart the kernel and run the cells, since Python imports a file only once."
+                )
+        return dataclasses.replace(finding, notes=tuple(notes))
 
     def _explained(self, finding: Finding) -> Finding:
         fixes = tuple(fix for fix in finding.fixes if not self._edits_lost_lines(fix))

@@ -319,6 +319,9 @@ def test_an_interrupt_as_a_check_ends_does_not_leave_it_running(entry, shell, ru
 
         def profile(frame, event, argument):
             nonlocal events
+            # Python 3.14 shows this moment to a profiler, and no `with` can recover from it.
+            if event == "c_return" and argument.__name__ == "__enter__":
+                return
             if "inplace_magic" in frame.f_code.co_filename and event in ("call", "c_return"):
                 events += 1
                 if events == at:

@@ -83,3 +83,20 @@ def test_an_installed_copy_diagnoses_a_script_and_a_cell(repository, wheel, tmp_
     shown = succeed(python, "-c", IN_A_SHELL, cwd=tmp_path)
     assert " 5 | gate *= 2" in shown
     assert "widget: True" in shown
+
+
+@pytest.mark.parametrize(
+    ("libc", "free_threaded", "is_asked_for"),
+    [("glibc", 0, True), ("", 0, False), ("glibc", 1, False)],
+)
+def test_pygraphviz_is_asked_for_only_where_it_has_a_wheel(
+    monkeypatch, libc, free_threaded, is_asked_for
+):
+    import hatch_build
+
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(hatch_build.platform, "libc_ver", lambda: (libc, ""))
+    monkeypatch.setattr(hatch_build.sysconfig, "get_config_var", lambda name: free_threaded)
+    hook = hatch_build.Dependencies("", {"dependencies": ["torch"], "pygraphviz": "pygraphviz"})
+    hook.update(metadata := {})
+    assert metadata["dependencies"] == ["torch", "pygraphviz"][: 1 + is_asked_for]

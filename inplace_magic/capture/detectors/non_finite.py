@@ -36,6 +36,11 @@ class _Suspect(NamedTuple):
     backward: Call
     roots: Sequence[Node]
 
+    @classmethod
+    def of(cls, source: Source, watched: Trail, ended: EngineRun) -> _Suspect:
+        values = replace(source.values, feeders=watched.feeders_of(source.call))
+        return cls(source._replace(values=values), ended.outermost, ended.roots)
+
 
 @dataclass(kw_only=True)
 class NonFiniteIncident(Incident):
@@ -79,6 +84,7 @@ class NonFiniteValues(Detector):
     def _begin(self) -> None:
         self._steps_before, self._backwards_before = self._ledger.steps, self._ledger.backwards
         self._told_of_loss = self._told_of_weights = False
+        self._is_diverging = False  # no loss has been finite since the one that was reported
         self._suspect: _Suspect | None = None
         self._unread_losses: Tensor | None = None  # on an accelerator
         self._finite_at = 0  # steps, at the latest look
@@ -103,8 +109,11 @@ class NonFiniteValues(Detector):
     def before_backward(self, run: EngineRun) -> None:
         if not self.services.checks.options.deep or self._told_of_weights:
             return
-        if self._suspect and run.backward.call is run.outermost and not self._bad(gradient_of):
-            self._suspect = None
+        if self._suspect and run.backward.call is run.outermost:
+            if self._read_weights():  # they have been updated by hand
+                return
+            if not self._bad(gradient_of):
+                self._suspect = None
         self._trails[id(run)] = Trail(run, self._derivatives)
 
     def after_backward(self, ended: EngineRun) -> None:
@@ -118,11 +127,10 @@ class NonFiniteValues(Detector):
                 self._derivatives = {call.time: source}
         elif watched and self._suspect is None:
             source = watched.source_of_gradients(_has_a_bad_gradient)
-            self._suspect = source and _Suspect(_with_feeders(source, watched), call, ended.roots)
+            self._suspect = source and _Suspect.of(source, watched, ended)
         if ended.backward.accumulates and ended.backward.call is call:
             self._backward = call
-            if not self._told_of_loss:
-                self._read_loss(ended, watched)
+            self._read_loss(ended, watched)
             backwards = self._ledger.backwards - self._backwards_before
             # They may be updated by hand. --deep also needs to know how they were before a step.
             if not self._steps and (watched or (backwards > 1 and self._is_due(backwards))):
@@ -142,7 +150,7 @@ class NonFiniteValues(Detector):
             return
         if self._looked_at != self._ledger.steps + self._ledger.backwards or not self._steps:
             self._read_weights()
-        if self._told_of_weights:
+        if self._told_of_weights or self._is_diverging:
             return
         if self._scale is not None:
             if self._is_stuck(self._scale):
@@ -167,20 +175,19 @@ class NonFiniteValues(Detector):
             return
         if not (watched or values.is_free_to_read(loss)):
             self._unread_losses = finite.gathered(self._unread_losses, loss)
-        elif finite.first_not_finite([loss]) is not None and not self._read_weights():
-            self._told_of_loss = True
-            source = watched and watched.source_of_loss()
-            if watched and source:
-                self._suspect = _Suspect(
-                    _with_feeders(source, watched), ended.outermost, ended.roots
-                )
+        elif finite.first_not_finite([loss]) is None:
+            self._is_diverging = False
+        elif not (self._told_of_loss or self._read_weights()):
+            self._told_of_loss = self._is_diverging = True
+            if watched and (source := watched.source_of_loss()):
+                self._suspect = _Suspect.of(source, watched, ended)
             bad = self._bad(gradient_of)
             self._report("loss", bad)
             self._told_of_weights = bool(bad) and self._scale is None
 
     def _read_weights(self) -> bool:
         """Says whether it has reported them."""
-        if self._told_of_weights:
+        if self._told_of_weights or self._is_diverging:
             return False
         self._looked_at = self._ledger.steps + self._ledger.backwards
         losses, self._unread_losses = self._unread_losses, None
@@ -194,7 +201,7 @@ class NonFiniteValues(Detector):
             self._blame_the_step(spoiled)
             self._report("weights", spoiled)
             return True
-        if finite.first_not_finite([losses]) is not None:
+        if not self._told_of_loss and finite.first_not_finite([losses]) is not None:
             self._told_of_loss = True
             self._report("earlier-loss", [])
         self._finite, self._finite_at = weights.difference(bad), self._steps
@@ -259,7 +266,3 @@ def _has_a_bad_gradient(node: Node) -> bool:
     if not nodes.is_leaf_node(node):
         return False
     return finite.first_not_finite([gradient_of(node.variable)]) is not None
-
-
-def _with_feeders(source: Source, watched: Trail) -> Source:
-    return source._replace(values=replace(source.values, feeders=watched.feeders_of(source.call)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Use
+from inplace_magic.capture.detectors.base import Detector, Use
 from inplace_magic.capture.detectors.stale_version import StaleIncident
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.monitor import Monitor, current_monitor
@@ -222,7 +222,7 @@ never_compile(unpack)
 @guarded
 def show_to_detectors(monitor: Monitor, use: Use) -> bool:
     """Says whether one of them has found the tensor spoiled."""
-    if any(detector.on_use(use) for detector in monitor.detectors):
+    if any(detector.on_use(use) for detector in monitor.listeners[Detector.on_use]):
         use.record.reported = True
         return True
     return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Strides(NamedTuple):
         """The bytes from its first element to its last."""
         if 0 in self.shape:
             return range(0)
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        last = sum(map(operator.mul, self.shape, self.stride)) - sum(self.stride)
         width = self.dtype.itemsize
         return range(self.offset * width, (self.offset + last + 1) * width)
 
@@ -140,7 +141,8 @@ def differ(copy: Tensor | None, tensor: Tensor | None) -> bool:
         return False
     if copy.shape != tensor.shape:
         return True
-    tensor = tensor.detach().to(copy.device)
+    if tensor.device != copy.device:
+        tensor = tensor.detach().to(copy.device)
     if copy.dtype != tensor.dtype:
         return True
     if copy.is_complex():  # some ops are missing for ComplexHalf

@@ -99,7 +99,8 @@ def is_batched(tensor: Tensor) -> bool:
 
 def is_real(tensor: Tensor) -> bool:
     """Whether it has values that can be copied without running anybody's Python code."""
-    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    kind = type(tensor)
+    dispatches = kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not (dispatches or tensor.is_meta or is_wrapped(tensor) or tensor._is_zerotensor())
 
 
@@ -111,7 +112,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, and any other tensor itself."""
-    if type(tensor).__module__.startswith("torch.distributed.tensor"):
+    if type(tensor) not in _PLAIN and type(tensor).__module__.startswith("torch.distributed"):
         return getattr(tensor, "_local_tensor", tensor)
     return tensor
 
@@ -158,7 +159,7 @@ def unshared_storage(
     """
     if not _C._has_storage(tensor) or is_wrapped(tensor):
         return None
-    if type(tensor) not in _PLAIN and local_part(tensor) is not tensor:
+    if local_part(tensor) is not tensor:
         return None
     storage = tensor.untyped_storage()
     # The tensor is one user, and the storage's Python object another.

@@ -177,3 +177,7 @@ def test_an_error_is_explained_only_once_it_is_marked():
     assert not messages.is_explained(error)
     messages.mark_explained(error)
     assert messages.is_explained(error)
+
+
+def test_a_target_that_is_too_small():
+    assert messages.is_too_small_a_target(error_of(lambda: torch.zeros(2).add_(torch.ones(3, 2))))

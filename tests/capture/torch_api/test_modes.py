@@ -162,3 +162,8 @@ def test_every_switch_of_grad_mode_reaches_a_mode_as_one_function():
     with Noting(), torch.no_grad():
         pass
     assert seen == [(modes.set_grad_mode, (False,)), (modes.set_grad_mode, (True,))]
+
+
+def test_the_top_mode_is_the_innermost():
+    with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
+        assert modes.top_mode() is inner

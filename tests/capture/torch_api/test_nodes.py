@@ -238,3 +238,24 @@ def test_the_users_casts_make_the_same_node():
     assert nodes.weight_cast_by(weight.bfloat16().grad_fn) is weight
     assert nodes.weight_cast_by(weight.exp().bfloat16().grad_fn) is None
     assert all(hasattr(weight, name) for name in nodes.CASTS)
+
+
+def test_a_hook_after_any_node_gets_one_gradient_for_each_edge():
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, number, fixed, value):
+            return value * number
+
+        @staticmethod
+        def backward(ctx, given):
+            returned = None, None, given * 2
+            nodes.after_custom_node(ctx, returned, (given,))
+            return returned
+
+    value, seen = torch.ones(1, requires_grad=True), []
+    for result in (Pair.apply(2, torch.ones(1), value), torch.full((1,), 2.0) * value):
+        remove = nodes.after_node(result.grad_fn, lambda sent, given: seen.append(list(sent)))
+        result.backward(retain_graph=True)
+        remove()
+        result.backward()
+    assert seen == [[None, 2]] * 2

@@ -234,3 +234,43 @@ def test_an_op_draws_just_if_it_moves_the_generator(code):
     before = torch.get_rng_state()
     action(torch.ones(8))
     assert op.draws == (not torch.equal(before, torch.get_rng_state()))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("__setitem__", (slice(1, 3), 1.0)),
+        ("index_put_", ((torch.tensor([2]),), torch.ones(3))),
+        ("index_copy_", (0, torch.tensor([1, 3]), torch.ones(2, 3))),
+        ("index_add_", (1, torch.tensor([2]), torch.ones(4, 1))),
+        ("index_fill_", (0, torch.tensor([0]), 1.0)),
+        ("scatter_", (0, torch.tensor([[3, 0]]), 1.0)),
+        ("scatter_add_", (1, torch.tensor([[2], [0]]), torch.ones(2, 1))),
+        ("fill_", (1.0,)),
+    ],
+)
+def test_the_written_part_is_just_what_changes(name, arguments):
+    target = torch.zeros(4, 3)
+    getattr(target, name)(*arguments)
+    part = ops.written_part(ops.Op(name), (target, *arguments), target)
+    assert part.all() and part.numel() == target.count_nonzero()
+
+
+def test_pointwise_ops_are_known_by_their_tags():
+    assert all(map(ops.is_pointwise, ["sqrt", "mul_", "__truediv__"]))
+    assert not any(map(ops.is_pointwise, ["softmax", "sum", "Unknown"]))
+
+
+def test_a_scaler_hands_its_scale_to_the_update():
+    scaler, weight, seen = torch.amp.GradScaler("cpu"), torch.ones(1, requires_grad=True), {}
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[ops.classify(func).name] = ops.classify(func).written(args, kwargs or {})
+            return func(*args, **(kwargs or {}))
+
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.SGD([weight]))
+    with Noting():
+        scaler.update()
+    assert seen[ops.SCALE_UPDATE][0].item() == scaler.get_scale()

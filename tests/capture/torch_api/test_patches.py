@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -175,3 +176,26 @@ def test_threads_and_tasks_are_started_through_the_targets():
     with ThreadPoolExecutor(1) as pool:
         assert calls_of(patches.START_THREAD, lambda: pool.submit(int).result())
         assert calls_of(patches.SUBMIT_TASK, lambda: list(pool.map(int, "1")))
+
+
+@pytest.mark.parametrize("target", [*patches.GATHERINGS, patches.ZERO_GRAD], ids=str)
+def test_an_optimizers_bookkeeping_is_looked_up_on_its_class(target):
+    weight = torch.ones(1, requires_grad=True)
+    kind = torch.optim.SGD if target is patches.ZERO_GRAD else target.owner()
+    optimizer = kind([weight])
+    with mock.patch.object(target.owner(), target.name, return_value=False) as stand_in:
+        optimizer.zero_grad()
+        optimizer.step()
+    stand_in.assert_called_once()
+
+
+def test_the_engine_runs_a_custom_backward_through_its_class():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            return value * 2
+
+    weight, (target, _) = torch.ones(1, requires_grad=True), patches.CUSTOM_BACKWARDS
+    with mock.patch.object(target.owner(), target.name, lambda node, given: given * 7):
+        Twice.apply(weight).backward()
+    assert weight.grad == 7

@@ -101,6 +101,7 @@ def arguments_of(target, action):
     return calls
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_each_compiled_reader_and_writer_is_given_the_path_at_its_position(tmp_path):
     path, ones = str(tmp_path / "file"), torch.ones(2)

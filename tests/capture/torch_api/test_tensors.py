@@ -233,3 +233,29 @@ def test_a_tensor_without_values_gives_none():
     freed.untyped_storage().resize_(0)
     assert tensors.plain_values(freed) is None
     assert tensors.plain_values(torch.ones(3, device="meta")) is None
+
+
+def test_only_what_vmap_maps_over_is_batched():
+    seen = []
+    torch.vmap(lambda row: seen.extend(map(tensors.is_batched, (row, torch.ones(1)))) or row)(
+        torch.ones(2)
+    )
+    assert seen == [True, False]
+
+
+def test_the_local_part_of_a_dtensor_is_its_memory(process_group):
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    whole = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
+    tensors.local_part(whole).zero_()
+    assert not whole.to_local().any() and tensors.unshared_storage(whole) is None
+
+
+def test_an_alias_is_unshared_only_with_its_twin_and_while_no_node_holds_that():
+    weight = torch.ones(2, requires_grad=True)
+    alias = weight.data
+    assert tensors.unshared_storage(alias) is None
+    assert tensors.unshared_storage(alias, twin=torch.ones(2)) is None
+    assert tensors.unshared_storage(alias, twin=weight) is weight.untyped_storage()
+    square = weight * weight
+    assert tensors.unshared_storage(alias, twin=weight) is None and square.requires_grad
