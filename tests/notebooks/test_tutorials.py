@@ -53,6 +53,10 @@ FINDINGS = {
         "no-graph": ("error[no-gradient]", "loss = torch.tensor(halves).mean()"),
         "forced": ("warning[no-gradient]", "loss = torch.tensor(halves).mean()"),
     },
+    "07_the_nan_and_its_mask": {
+        "noticed": ("warning[non-finite]", None),
+        "traced": ("warning[non-finite]", 'average = share @ net["describe"](points) / mass'),
+    },
 }
 # What a cell must print, where the text relies on it.
 PRINTED = {
@@ -67,6 +71,8 @@ PRINTED = {
     "verdict": r"verified -> out = out \+ x",
     "tempting": r"accuracy: [56]\d%",
     "repaired-positions": r"(?s)accuracy: (9\d|100)%.*the same parameters get gradients as before",
+    "noticed": r"step 6: loss 0\.\d+\nstep 7: loss nan",
+    "guarded": r"step 100: loss 0\.00",
     "memory": r"128 KiB +relu",
 }
 
@@ -93,8 +99,8 @@ def assert_matches_its_text(name, notebook):
             continue
         finding, write = expected.pop(cell.id)
         assert diagnosis.startswith(finding), diagnosis
-        assert set(re.findall(r"\d+ \| +(.*)\n *\| +\^", diagnosis)) == {write}, diagnosis
-        assert f"`{write}`" in notebook.cells[index + 1].source
+        assert set(re.findall(r"\d+ \| +(.*)\n *\| +\^", diagnosis)) == {write} - {None}, diagnosis
+        assert write is None or f"`{write}`" in notebook.cells[index + 1].source
     assert not expected
 
 
