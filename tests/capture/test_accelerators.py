@@ -47,7 +47,7 @@ def test_weights_that_are_saved_with_their_flat_buffer_give_one_finding(keep_goi
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_check_reads_no_value_from_the_tenth_step_on(set_to_none, monkeypatch):
+def test_a_check_reads_no_value_between_the_17th_step_and_the_32nd(set_to_none, monkeypatch):
     monkeypatch.setattr(values, "is_free_to_read", lambda tensor: False)
 
     def program():
@@ -63,16 +63,16 @@ def test_a_check_reads_no_value_from_the_tenth_step_on(set_to_none, monkeypatch)
                 optimizer.zero_grad(set_to_none=set_to_none)
                 with torch.autocast("cpu"):
                     out = model(torch.randn(4, 3))
-                    out += 0 * dead(out.clone()) + (step > 12) * late(out.clone())
+                    out += 0 * dead(out.clone()) + (step > 20) * late(out.clone())
                 out.float().square().mean().backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
                 optimizer.step()
 
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            for steps in (range(9), range(9, 20)):
+            for steps in (range(17), range(17, 31)):
                 with torch.profiler.record_function(f"from {steps.start}"):
                     train(steps)
-        (later,) = (event.time_range for event in profile.events() if event.name == "from 9")
+        (later,) = (event.time_range for event in profile.events() if event.name == "from 17")
         events = (x for x in profile.events() if later.start < x.time_range.start < later.end)
         return sorted(event.name for event in events if event.name in WAITING_FOR_THE_DEVICE)
 

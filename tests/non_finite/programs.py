@@ -184,6 +184,18 @@ FAULTY = {
             "torch.where(keep, torch.where(keep, point.square(), 1.0).sqrt(), 0)",
         ),
     ),
+    "a second derivative": Program(
+        """
+        point = (x.abs() * keep).requires_grad_()
+        field = net(point**1.5).tanh()  # source
+        (slope,) = torch.autograd.grad(field.sum(), point, create_graph=True)
+        (bend,) = torch.autograd.grad(slope.sum(), point, create_graph=True)
+        loss = bend.square().mean()
+        """,
+        "the backward of `pow` gives",
+        "Guard both sides",
+        ("point**1.5", "torch.where(keep, torch.where(keep, point, 1.0) ** 1.5, 0)"),
+    ),
     "an update by hand": Program(
         "loss = (net(x) * keep).var(1).sqrt().mean()  # source",
         "`sqrt` of 0 has an infinite slope",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
@@ -31,6 +32,7 @@ _PASSING = {
     *("AddBackward0", "NegBackward0", "CloneBackward0", "SelectBackward0", "PermuteBackward0"),
     *("TBackward0", "TransposeBackward0", "ViewBackward0", "UnsafeViewBackward0"),
 }
+_DERIVES = "inplace_magic_derives"  # in the metadata of a node that a backward has made
 _MASKS = {"Where", "MaskedFill", "IndexPut", "Index", "MaskedSelect", "CopySlices"}
 _MASKS_OF_VALUES = {"NanToNum", "Nansum", "Clamp", "ClampMin", "ClampMax", "Slice", "Gather"}
 
@@ -104,6 +106,8 @@ class Trail:
                 return origin._replace(mask=self._mask_above(maker, _MASKS | _MASKS_OF_VALUES))
             if origin is None and suspect.bad_values is not None:
                 return None
+        if forward := maker.metadata.get(_DERIVES):
+            call, made = forward, replace(made, operands=())
         # A mask sends a zero, and zero times an infinite slope is NaN.
         return Source(call, made, self._mask_above(maker, _MASKS) if made.has_nan else None)
 
@@ -117,9 +121,11 @@ class Trail:
 
     @guarded
     def _after_node(self, sent: Gradients, given: Gradients) -> None:
+        node: Node = nodes.running_node()
+        if torch.is_grad_enabled():
+            self._tag_derivative(node, sent)
         if finite.first_not_finite(sent) is None:
             return
-        node: Node = nodes.running_node()
         bad: dict[Node, Tensor] = {}
         for gradient, (receiver, _) in zip(sent, node.next_functions, strict=False):
             if receiver is not None and (found := finite.first_not_finite([gradient])) is not None:
@@ -131,6 +137,16 @@ class Trail:
             made = finite.described(first, _operands_of(node))
             made = replace(made, in_gradient=True, has_overflowed=finite.any_is_huge(given, first))
             self._sent[node] = _Sent(set(bad), made)
+
+    def _tag_derivative(self, node: Node, sent: Gradients) -> None:
+        """The nodes that its backward has just made belong to its forward line."""
+        older = self._run.graph
+        forward = node.metadata.get(_DERIVES) or older.get(node)
+        waiting = [nodes.anchor(gradient) for gradient in sent if gradient is not None]
+        for new in waiting:
+            if new is not None and new not in older and _DERIVES not in new.metadata:
+                new.metadata[_DERIVES] = forward
+                waiting += nodes.children(new)
 
     def _maker_above(self, arrivals: Iterable[Node]) -> Node | None:
         """Of those whose values have come all the way, the first to run."""
