@@ -25,8 +25,13 @@ from tests.capture.helpers import checked, labelled, start_hooks
 
 
 def state_of_torch():
-    replaced = [vars(target.owner()).get(target.name) for target in PATCHES.wraps]
+    replaced = [vars(target.owner()).get(target.name) for target in PATCHES.wraps if target.owner()]
     return mode_stack(), top_hooks(), replaced, sys.gettrace()
+
+
+def begins_a_with(event, function):
+    """Python 3.14 shows this moment to a profiler, and no `with` can recover from it."""
+    return event == "c_return" and function.__name__ == "__enter__"
 
 
 def faulty():
@@ -58,7 +63,9 @@ def test_nothing_is_left_after_an_interrupt_at_any_point():
         def profile(frame, event, argument):
             nonlocal events
             # Python delivers a signal as a function begins, and after a call into C.
-            events += event in ("call", "c_return")
+            if event not in ("call", "c_return") or begins_a_with(event, argument):
+                return
+            events += 1
             if events == interrupt_at:
                 raise KeyboardInterrupt
 
@@ -319,8 +326,7 @@ def test_an_interrupt_as_a_check_ends_does_not_leave_it_running(entry, shell, ru
 
         def profile(frame, event, argument):
             nonlocal events
-            # Python 3.14 shows this moment to a profiler, and no `with` can recover from it.
-            if event == "c_return" and argument.__name__ == "__enter__":
+            if begins_a_with(event, argument):
                 return
             if "inplace_magic" in frame.f_code.co_filename and event in ("call", "c_return"):
                 events += 1

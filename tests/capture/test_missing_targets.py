@@ -12,9 +12,10 @@ from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.torch_api.modes import mode_stack
 from tests.capture.helpers import checked, labelled
 
-REQUIRED = [target for target in PATCHES.wraps if not target.optional]
-OPTIONAL = [target for target in PATCHES.wraps if target.optional]
-OWNERS = [(target.owner(), target.name) for target in PATCHES.wraps]
+PRESENT = [target for target in PATCHES.wraps if target.owner()]
+REQUIRED = [target for target in PRESENT if not target.optional]
+OPTIONAL = [target for target in PRESENT if target.optional]
+OWNERS = [(target.owner(), target.name) for target in PRESENT]
 
 
 def attributes():

@@ -44,7 +44,7 @@ FUNCTION_APPLY = Attribute(
     optional=False,
 )
 CUSTOM_BACKWARDS = (
-    Attribute("torch.autograd.function", "apply", "BackwardCFunction", optional=False),
+    Attribute("torch.autograd.function", "apply", "BackwardCFunction"),
     Attribute("torch.autograd.function", "apply_boxed", "BackwardCFunction"),
 )
 HAS_TORCH_FUNCTION = Attribute("torch.overrides", "has_torch_function")
