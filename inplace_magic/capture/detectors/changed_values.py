@@ -225,7 +225,7 @@ def harm_of(
         # A GradScaler's first steps overflow. Small gradients still show whether there is harm.
         small = [None if gradient is None else values.small_like(gradient) for gradient in incoming]
         damage = _measured(changes, node, small, given)
-        return Damage(None, changes if damage is None else damage.changes)
+        return Damage(None, () if damage is None else damage.changes)  # the op's own NaNs stay
     except (RuntimeError, TypeError, KeyError):
         return Damage(None, changes)
 
