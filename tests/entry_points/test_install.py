@@ -34,7 +34,7 @@ def repository(tmp_path_factory):
     """A git repository of the package as it stands, whether or not that is committed."""
     folder = tmp_path_factory.mktemp("repository")
     shutil.copytree(ROOT / "inplace_magic", folder / "inplace_magic")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     author = [
         "-c",

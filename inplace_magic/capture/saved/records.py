@@ -26,7 +26,7 @@ MANY = 32  # records on one storage, from which a `Reach` is quicker than a look
 MAX_REWRITES = 4  # changes of one record that are blamed, while its storage has many
 COPIES = 4  # times a storage's size, past which the default check copies no more of it
 SMALL = 1 << 16  # bytes of copies that any storage may have
-MAX_ALIASES = 10_000
+MAX_ALIASES = 256
 
 
 class Saver(NamedTuple):
