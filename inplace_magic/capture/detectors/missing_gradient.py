@@ -107,11 +107,10 @@ class MissingGradient(Detector):
         call, follower, outputs = ended.backward.call, self._follower, _tensors(ended.outputs)
         if error.explained or call is not ended.outermost:
             return False
-        found = []
-        if messages.is_no_graph_error(error.message):
-            if not all(output.requires_grad for output in outputs):
-                found = [refusals.without_graph(self._table, outputs, call)]
-        elif messages.is_unused_error(error.message):
+        found, symptom = [], messages.symptom_in(error.message)
+        if symptom == "no-graph" and not all(output.requires_grad for output in outputs):
+            found = [refusals.without_graph(self._table, outputs, call)]
+        elif symptom == "unused":
             follower.take_in_results(self.services.calls.journal.every_output())
             found = refusals.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
         self._report(found)
@@ -133,14 +132,11 @@ class MissingGradient(Detector):
             self._reads[read.site.instruction] = Shortfall("intermediate", verdict, read)
 
     def on_call_error(self, failed: FailedCall) -> bool:
-        if messages.is_numpy_error(failed.message):
-            explain = refusals.of_numpy
-        elif messages.is_inference_error(failed.message):
-            explain = refusals.of_inference_tensor
-        else:
-            return False
-        call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
-        self._refusal = failed.message, explain(self._follower, failed.arguments, call)
+        symptom = messages.symptom_in(failed.message)
+        if symptom in ("numpy", "inference"):
+            explain = refusals.of_numpy if symptom == "numpy" else refusals.of_inference_tensor
+            call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
+            self._refusal = failed.message, explain(self._follower, failed.arguments, call)
         return False
 
     def on_uncaught(self, error: BaseException) -> bool:
@@ -177,7 +173,7 @@ class MissingGradient(Detector):
 
     def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
         follower = self._follower
-        if error is not None and messages.is_unreduced_error(error):
+        if error is not None and messages.symptom_in(error) == "unreduced":
             parameters = cuts.unreduced_parameters(error, model)
             follower.name(model.parameters())
             self._report(refusals.unreduced(follower, parameters, follower.place("forward")))

@@ -5,22 +5,26 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from inplace_magic.trace import Refusal
+from inplace_magic.trace import Refusal, Symptom
 
 VERSION_ERROR = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
 _FREED_ERROR = "Trying to backward through the graph a second time"
 _REFUSED_READ = "its base or another view of its base has been modified inplace"
-_NO_GRAPH_ERROR = "of tensors does not require grad and does not have a grad_fn"
-_UNUSED_ERROR = "appears to not have been used in the graph"
-_UNREDUCED_ERROR = "Expected to have finished reduction in the prior iteration"
 _NON_LEAF_ERROR = "can't optimize a non-leaf Tensor"
-_NUMPY_ERROR = "Can't call numpy() on Tensor that requires grad"
-_INFERENCE_ERROR = "Inference tensors cannot be saved for backward"
 _MARK = "inplace_magic_seen"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 _IN_PLACE = re.compile(r"\bin-?place\b", re.IGNORECASE)
+
+# What PyTorch says in a `RuntimeError` about a gradient that is missing.
+_SYMPTOMS: dict[Symptom, str] = {
+    "no-graph": "of tensors does not require grad and does not have a grad_fn",
+    "unused": "appears to not have been used in the graph",
+    "unreduced": "Expected to have finished reduction in the prior iteration",
+    "numpy": "Can't call numpy() on Tensor that requires grad",
+    "inference": "Inference tensors cannot be saved for backward",
+}
 
 # What PyTorch says when it refuses a write. The first match wins.
 _REFUSALS: dict[Refusal, str] = {
@@ -52,14 +56,13 @@ class Versions(NamedTuple):
 
 def is_autograd_error(error: BaseException) -> bool:
     """Whether this is one of the errors that a check explains."""
+    if is_explained(error) or is_non_leaf_error(error):
+        return True
     if not isinstance(error, RuntimeError):
-        return is_non_leaf_error(error) or is_explained(error)
+        return False
     message = str(error)
-    if is_explained(error) or is_numpy_error(message) or is_inference_error(message):
-        return True
-    if is_no_graph_error(message) or is_unused_error(message) or is_unreduced_error(message):
-        return True
-    return is_version_error(message) or is_freed_error(message) or refusal_in(message) is not None
+    is_in_a_table = bool(symptom_in(message) or refusal_in(message))
+    return is_in_a_table or is_version_error(message) or is_freed_error(message)
 
 
 def mark_explained(error: BaseException) -> None:
@@ -77,14 +80,6 @@ def is_non_leaf_error(error: BaseException) -> bool:
 def is_about_none(error: BaseException) -> bool:
     """Whether Python or torch has raised because it was given `None`."""
     return type(error) in (AttributeError, TypeError) and "NoneType" in str(error)
-
-
-def is_numpy_error(message: str) -> bool:
-    return _NUMPY_ERROR in message
-
-
-def is_inference_error(message: str) -> bool:
-    return _INFERENCE_ERROR in message
 
 
 def is_too_small_a_target(message: str) -> bool:
@@ -105,24 +100,12 @@ def is_freed_error(message: str) -> bool:
     return _FREED_ERROR in message
 
 
-def is_no_graph_error(message: str) -> bool:
-    return _NO_GRAPH_ERROR in message
-
-
-def is_unused_error(message: str) -> bool:
-    return _UNUSED_ERROR in message
-
-
-def is_unreduced_error(message: str) -> bool:
-    """DistributedDataParallel's, about parameters that got no gradient."""
-    return _UNREDUCED_ERROR in message
+def symptom_in(message: str) -> Symptom | None:
+    return next((symptom for symptom, words in _SYMPTOMS.items() if words in message), None)
 
 
 def refusal_in(message: str) -> Refusal | None:
-    for refusal, words in _REFUSALS.items():
-        if words in message:
-            return refusal
-    return None
+    return next((refusal for refusal, words in _REFUSALS.items() if words in message), None)
 
 
 def is_refused_read(message: str) -> bool:

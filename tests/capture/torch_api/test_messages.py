@@ -131,21 +131,19 @@ def test_an_error_about_a_write_is_told_by_its_words():
 
 def test_a_loss_without_a_graph_is_recognised():
     message = error_of(torch.ones(()).backward)
-    assert messages.is_no_graph_error(message)
+    assert messages.symptom_in(message) == "no-graph"
     assert messages.is_autograd_error(RuntimeError(message))
-    assert not messages.is_unused_error(message)
 
 
 def test_an_unused_input_is_recognised():
     message = error_of(lambda: torch.autograd.grad(leaf().sum(), leaf()))
-    assert messages.is_unused_error(message)
+    assert messages.symptom_in(message) == "unused"
     assert messages.is_autograd_error(RuntimeError(message))
-    assert not messages.is_no_graph_error(message)
 
 
 def test_a_parameter_that_was_not_reduced_is_recognised(process_group):
     _, message = unreduced_error()
-    assert messages.is_unreduced_error(message)
+    assert messages.symptom_in(message) == "unreduced"
     assert messages.is_autograd_error(RuntimeError(message))
 
 
@@ -166,8 +164,8 @@ def test_the_further_errors_about_a_missing_gradient_are_told_apart():
         answers = [
             messages.is_non_leaf_error(error),
             messages.is_about_none(error),
-            messages.is_numpy_error(str(error)),
-            messages.is_inference_error(str(error)),
+            messages.symptom_in(str(error)) == "numpy",
+            messages.symptom_in(str(error)) == "inference",
         ]
         assert answers == [at == position for at in range(len(errors))]
 
