@@ -366,9 +366,7 @@ class TensorFacts:
     info: TensorInfo
     nbytes: int = 0
     names: tuple[AccessPath, ...] = ()  # expressions that gave this very tensor
-    aliases: tuple[
-        AccessPath, ...
-    ] = ()  # expressions that gave another tensor or array on its memory
+    aliases: tuple[AccessPath, ...] = ()  # those that gave another tensor or array on its memory
     owner: Literal["parameter", "buffer", ""] = ""  # of the memory, in an nn.Module
     is_leaf: bool = False  # a leaf that requires grad, or a view of one
     requires_grad: bool = False

@@ -14,9 +14,7 @@ from inplace_magic.capture.evidence.outline import ParameterIndex, parameters_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.tensors import version_or_none
 
-LOOKS_PER_DOUBLING = (
-    4  # at gradients that have been all zero: the 8th, 10th, 12th, 14th, 16th, 20th
-)
+LOOKS_PER_DOUBLING = 4  # at gradients that were all zero: the 8th, 10th, 12th, 14th, 16th, 20th
 
 Stamp = tuple[int, int | None] | None  # the id and the version of a `.grad`
 

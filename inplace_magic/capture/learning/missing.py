@@ -85,7 +85,7 @@ def _numbers_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
     for node in waiting:
         if nodes.is_leaf_node(node):
             leaves.append(node.variable)
-        elif len(waiting) <= MAX_NODES and cuts.is_linear(node):
+        elif len(waiting) <= MAX_NODES and cuts.is_linear(nodes.short_name(node)):
             waiting += nodes.children(node)
         else:
             return []
@@ -101,7 +101,7 @@ def constant_term(follower: Follower, loss: Loss) -> Shortfall | None:
     for strand in itertools.islice(terms, MAX_TERMS):
         if cuts.is_sum(strand.node):
             joined = strand.joined
-        elif cuts.only_scales(strand.node) and len(strand.inputs) + len(strand.leaves) == 1:
+        elif cuts.is_linear(strand.node) and len(strand.inputs) + len(strand.leaves) == 1:
             # What joins a product is a weight, but a leaf can be the term itself.
             joined = follower.marks.of(map(follower.parameters.get, strand.leaves)).origins
         else:

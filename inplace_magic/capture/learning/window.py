@@ -36,7 +36,7 @@ from inplace_magic.capture.evidence.outline import (
     numbers_in,
 )
 from inplace_magic.capture.torch_api import cuts, nodes
-from inplace_magic.capture.torch_api.frames import members_of, passes_call_on
+from inplace_magic.capture.torch_api.frames import members_of, part_of, passes_call_on
 from inplace_magic.capture.torch_api.modes import has_override
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import base_of
@@ -138,7 +138,7 @@ class GradMode:
         self.is_for_a_step = False
         for each in outward_from(frame):
             code = each.f_code
-            if cuts.is_optimizer(code):
+            if part_of(code) == "optimizer":
                 self.switch, self.is_for_a_step = None, True
                 return
             if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from inplace_magic.capture.torch_api.frames import part_of
 from inplace_magic.capture.torch_api.nodes import Node, op_name
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensor_arguments, tensors_in
 from inplace_magic.capture.torch_api.patches import Attribute
@@ -82,9 +82,9 @@ def target_of(name: str, args: Args, kwargs: Kwargs) -> Any:
     return args[1] if len(args) > 1 else None
 
 
-def is_linear(node: Node) -> bool:
-    """Whether the node's op only scales, adds up or copies."""
-    return op_name(node) in _LINEAR_NODES or is_copying(node)
+def is_linear(node: str) -> bool:
+    """Whether its op only scales, adds up or copies. `node` is autograd's name for one."""
+    return node.partition("Backward")[0] in _LINEAR_NODES | _COPYING_NODES
 
 
 def is_sum(node: str) -> bool:
@@ -92,17 +92,10 @@ def is_sum(node: str) -> bool:
     return node.partition("Backward")[0] in ("Add", "Sub", "Rsub", "Stack", "Cat")
 
 
-def only_scales(node: str) -> bool:
-    """If it has just one operand with a graph."""
-    return node.partition("Backward")[0] in _LINEAR_NODES | _COPYING_NODES
-
-
 def refused_by_optimizer(error: BaseException) -> Tensor | None:
     """The tensor for which an optimizer has raised, since it is no leaf."""
-    entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        entry = entry.tb_next
-    refused = entry and entry.tb_frame.f_locals.get("param")
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    refused = frames[-1].f_locals.get("param") if frames else None
     return refused if isinstance(refused, Tensor) else None
 
 
@@ -115,11 +108,6 @@ def is_decorator(code: CodeType) -> bool:
     """Whether this code calls a function that `no_grad()` or the like decorates."""
     # Newer releases rename the wrapper after its context, so only its file tells.
     return code.co_filename == torch.utils._contextlib.__file__
-
-
-def is_optimizer(code: CodeType) -> bool:
-    """For code of torch's own: whether it is an optimizer's."""
-    return part_of(code) == "optimizer"
 
 
 def is_sampler(code: CodeType) -> bool:

@@ -88,10 +88,8 @@ class Slot(NamedTuple):
     @property
     def values_unused(self) -> bool:
         """In training, BatchNorm's backward gets the running statistics and does not use them."""
-        if (
-            self.name == "dropout_state"
-        ):  # cuDNN's generator, which every forward of an RNN moves on
-            return True
+        if self.name == "dropout_state":
+            return True  # cuDNN's generator, which every forward of an RNN moves on
         if not self.name.startswith("running_"):
             return False
         return any(getattr(self.node, name, False) for name in ("_saved_training", "_saved_train"))

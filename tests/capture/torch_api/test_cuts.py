@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.autograd import Variable
 from torch.overrides import TorchFunctionMode
 
-from inplace_magic.capture.torch_api import cuts, ops
+from inplace_magic.capture.torch_api import cuts, frames, ops
 from tests.capture.torch_api.samples import leaf, unreduced_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -94,19 +94,19 @@ def test_the_target_of_a_loss_is_found():
 
 
 def test_nodes_that_only_scale_or_copy():
-    assert cuts.is_linear((leaf() / 2).grad_fn)
+    assert cuts.is_linear((leaf() / 2).grad_fn.name())
     assert not cuts.is_copying((leaf() / 2).grad_fn)
     assert cuts.is_copying(leaf()[0].grad_fn)
-    assert not cuts.is_linear(leaf().exp().grad_fn)
+    assert not cuts.is_linear(leaf().exp().grad_fn.name())
 
 
 def test_who_has_switched_grad_mode_off():
     optimizer = torch.optim.SGD([leaf()])
     normal = torch.distributions.Normal(leaf(), 1.0)
     assert any(map(cuts.is_decorator, heard(torch.no_grad()(lambda: None)).callers))
-    assert any(map(cuts.is_optimizer, heard(optimizer.step).callers))
+    assert "optimizer" in map(frames.part_of, heard(optimizer.step).callers)
     assert any(map(cuts.is_sampler, heard(normal.sample).callers))
-    assert not any(map(cuts.is_optimizer, heard(normal.sample).callers))
+    assert "optimizer" not in map(frames.part_of, heard(normal.sample).callers)
 
 
 def test_the_error_lists_parameters_by_their_number_among_the_trainable(process_group):
@@ -143,8 +143,8 @@ def test_sums_and_scalings_are_known_by_their_nodes():
 
     x = leaf()
     assert all(cuts.is_sum(node(y)) for y in (x + 1, x - 1, 1 - x, torch.stack([x])))
-    assert all(cuts.only_scales(node(y)) for y in (x * 2, x / 2, -x, x.mean(), x[0]))
-    assert not (cuts.is_sum(node(x * 2)) or cuts.only_scales(node(x.exp())))
+    assert all(cuts.is_linear(node(y)) for y in (x * 2, x / 2, -x, x.mean(), x[0]))
+    assert not (cuts.is_sum(node(x * 2)) or cuts.is_linear(node(x.exp())))
 
 
 def test_an_optimizers_error_leads_to_the_tensor_that_it_refuses():
