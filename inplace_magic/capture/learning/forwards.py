@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,14 +10,14 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from inplace_magic.capture.calls.sites import Call, tick
-from inplace_magic.capture.evidence.names import own_namespaces
+from inplace_magic.capture.evidence.names import own_namespaces, parameters_in
 from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.window import Switch
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.torch_api import cuts, modes
-from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument
+from inplace_magic.source.names import AccessPath
 
 MAX_MODELS = 1000  # a program can make a layer in every forward
 LOOSE_CALLS = 8  # outside any module, until which a module may yet use what is only being logged
@@ -178,19 +177,11 @@ class Forwards:
 
     def _read(self, model: nn.Module) -> frozenset[Account]:
         """Under `functional_call`, a module has other tensors in place of its parameters."""
-        held, seen, now = set(), {id(model)}, tick()
-        waiting = deque([(type(model).__name__, model)])
-        while waiting:
-            path, module = waiting.popleft()
-            members = members_of(module)
-            for name, leaf in members.parameters.items():
-                if isinstance(leaf, nn.Parameter) and leaf.is_leaf:
-                    account = self._ledger.account_of(leaf)
-                    account.title, account.met_at = account.title or f"{path}.{name}", now
-                    held.add(account)
-            for name, child in members.modules.items():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    waiting.append((f"{path}.{name}", child))
+        held, now = set(), tick()
+        for path, leaf in parameters_in([(AccessPath(type(model).__name__), model)]):
+            if isinstance(leaf, nn.Parameter) and leaf.is_leaf:
+                account = self._ledger.account_of(leaf)
+                account.title, account.met_at = account.title or str(path), now
+                held.add(account)
         self.members |= held
         return frozenset(held)

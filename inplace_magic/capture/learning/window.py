@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import graphlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
@@ -387,13 +388,13 @@ class Replacements:
 
     def __init__(self) -> None:
         self.count = 0
-        self._by_id: dict[int, tuple[weakref.ref[Tensor], Replacement]] = {}
+        self._of: MutableMapping[Tensor, Replacement] = WeakIdKeyDictionary()
 
     def before_registration(
         self, module: nn.Module, name: str, new: Any, place: Callable[[str], Call]
     ) -> None:
         old = _member(module, name)
-        if old is None or len(self._by_id) >= MAX_PARAMETERS:
+        if old is None or len(self._of) >= MAX_PARAMETERS:
             return
         before, after = _parameters_of(old), _parameters_of(new)
         gone = before.keys() - after.keys()
@@ -401,28 +402,25 @@ class Replacements:
         if not (gone and newcomers):
             return
         self.count += 1
-        for key in after:
-            self._by_id.pop(key, None)  # it has been put back
+        for parameter in after.values():
+            self._of.pop(parameter, None)  # it has been put back
         replacement = Replacement(place("replace"), newcomers, weakref.ref(module), name)
-        by_id = self._by_id
         for key in gone:
-            reference = weakref.ref(before[key], lambda _, key=key: by_id.pop(key, None))  # type: ignore[misc]
-            by_id[key] = reference, replacement
+            self._of[before[key]] = replacement
 
-    def of(self, parameter: Tensor | None) -> Replacement | None:
-        entry = self._by_id.get(id(parameter))
-        return None if entry is None else entry[1]
+    def of(self, parameter: Tensor) -> Replacement | None:
+        return self._of.get(parameter)
 
     def forget(self, *tensors: Tensor) -> None:
         """Drop every weak reference to these tensors."""
         for tensor in tensors:
-            self._by_id.pop(id(tensor), None)
-        for _, replacement in list(self._by_id.values()):
+            self._of.pop(tensor, None)
+        for replacement in list(self._of.values()):
             kept = [ref for ref in replacement.newcomers if all(ref() is not x for x in tensors)]
-            replacement.newcomers[:] = kept
+            replacement.newcomers = kept
 
     def clear(self) -> None:
-        self._by_id.clear()
+        self._of.clear()
 
 
 def _member(module: nn.Module, name: str) -> Any:
