@@ -169,7 +169,7 @@ class MissingGradient(Detector):
         if tensor is None:
             return None
         verdict = refusals.of_leaf_without_gradient(self._follower, tensor, read)
-        return Shortfall("none", verdict, read, was_followed=self._follower.window.is_open)
+        return Shortfall("none", verdict, read)
 
     def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
         follower = self._follower

@@ -81,8 +81,7 @@ class Blame:
     def __init__(self, follower: Follower, losses: Sequence[Loss]) -> None:
         self._follower = follower
         self._origins = follower.origins
-        self._finder = Routes(follower.origins)
-        self._routes = [self._finder.to(loss) for loss in losses]
+        self._routes = list(map(Routes(follower.origins).to, losses))
 
     def of_loss(self) -> Explanation:
         """For a loss that reaches nothing: the last cuts that took a graph away.
@@ -94,13 +93,12 @@ class Blame:
         if len(set(map(_line_of, firsts))) > 1:
             trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
             firsts = [cut for cut in firsts if cut.parameters & trained] or firsts
-        lasts = [x for x in firsts if not any(later.parameters for later in self._past(route, x))]
-        parameters = 0
-        verdict = self._ranked([(route, each) for each in lasts or firsts], None)
+        lasts = [cut for cut in firsts if not any(later.parameters for later in route.past(cut))]
+        verdict = self._ranked([(route, cut) for cut in lasts or firsts])
         for culprit in verdict.culprits:
-            for origin in self._same_line(culprit, route):
-                parameters |= origin.parameters & route.parameters
-        verdict.parameters, verdict.loss = parameters, route.loss
+            for cut in route.on_line_of(culprit):
+                verdict.parameters |= cut.parameters & route.parameters
+        verdict.loss = route.loss
         return verdict
 
     def of_parameters(self, parameters: int, *, certain: bool) -> list[Explanation]:
@@ -112,7 +110,7 @@ class Blame:
         known: dict[Hashable, Explanation] = {}
         for bit in (1 << number for number in numbers_in(parameters)):
             candidates = list(self._cuts_of(bit))
-            ends = tuple(end for end in self._dead_ends if end[0].parameters & bit)
+            ends = tuple(end for end in self._dead_ends if end.parameters & bit)
             key = tuple(origin for _, origin in candidates), ends
             if key not in known:
                 known[key] = self._verdict(candidates, ends, parameters, certain)
@@ -132,7 +130,7 @@ class Blame:
             ways = {cut.way, *(later.way for later in route.after(cut))}
             if cut.way in _AS_NUMBERS and ways <= {*_AS_NUMBERS, "leaf", "forced"}:
                 firsts.append(cut)
-        verdict = self._ranked([(route, cut) for cut in firsts], None)
+        verdict = self._ranked([(route, cut) for cut in firsts])
         for cut in firsts:
             verdict.parameters |= cut.parameters
         return verdict
@@ -141,14 +139,10 @@ class Blame:
         """For the result of an op, which the loss should depend on."""
         route = self._routes[0]
         behind = [cut for cut in route.cuts if strand in set(nearest_first(cut.strands))]
-        return self._ranked([(route, each) for each in behind], None)
+        return self._ranked([(route, cut) for cut in behind])
 
     def _verdict(
-        self,
-        candidates: list[tuple[Route, Origin]],
-        ends: Sequence[tuple[Strand, int]],
-        wanted: int,
-        certain: bool,
+        self, candidates: list[Candidate], ends: Sequence[Strand], wanted: int, certain: bool
     ) -> Explanation:
         if not certain:
             candidates = [pair for pair in candidates if not self._is_ordinary(*pair, wanted)]
@@ -156,14 +150,10 @@ class Blame:
             return self._dropped(ends)
         return self._ranked(candidates, wanted)
 
-    def _cuts_of(self, bit: int) -> Iterator[tuple[Route, Origin]]:
+    def _cuts_of(self, bit: int) -> Iterator[Candidate]:
         for route in self._routes:
             if route.parameters & bit:
                 yield from ((route, cut) for cut in route.cuts if cut.parameters & bit)
-
-    def _past(self, route: Route, cut: Origin) -> list[Origin]:
-        """The cuts of other lines that its value goes through."""
-        return [each for each in route.after(cut) if _line_of(each) != _line_of(cut)]
 
     def _is_target(self, origin: Origin) -> bool:
         """Given to a loss function as one, or else a network's result that meets a prediction."""
@@ -193,7 +183,7 @@ class Blame:
         way = way_of(origin)
         if way == "checkpoint":
             return False
-        if way in _UNRECORDED or self._is_cut_again(route, origin):
+        if way in _UNRECORDED or route.is_cut_again(origin):
             return True
         if _RANKS.get(way, 0) and self._is_target(origin):
             return True
@@ -202,17 +192,12 @@ class Blame:
         runs_again = any(x.parameters & origin.parameters & wanted for x in later)
         return _is_in_library(origin) or not runs_again
 
-    def _is_cut_again(self, route: Route, origin: Origin) -> bool:
-        """Whether its value goes into a `no_grad` that would keep the same parameters back."""
-        later = (cut for cut in self._past(route, origin) if way_of(cut) in _UNRECORDED)
-        return any(cut.parameters & origin.parameters for cut in later)
-
     def _rank(self, route: Route, origin: Origin) -> tuple[bool, bool, bool, bool, int]:
         is_carried = origin.call.time < route.loss.previous
         rank = _RANKS.get(way_of(origin), 0)
         if self._is_a_statistic(route, origin):
             rank = len(_LIKELIEST_FIRST)
-        is_moot = self._is_cut_again(route, origin)
+        is_moot = route.is_cut_again(origin)
         return is_moot, self._is_target(origin), is_carried, _is_in_library(origin), rank
 
     def _is_a_statistic(self, route: Route, origin: Origin) -> bool:
@@ -227,7 +212,7 @@ class Blame:
                 return True
         return False
 
-    def _ranked(self, candidates: list[tuple[Route, Origin]], wanted: int | None) -> Explanation:
+    def _ranked(self, candidates: list[Candidate], wanted: int | None = None) -> Explanation:
         verdict = Explanation(0)
         seen: set[Hashable] = set()
         candidates = sorted(candidates, key=lambda each: self._rank(*each))
@@ -246,17 +231,17 @@ class Blame:
     def _culprit(self, route: Route, origin: Origin, wanted: int | None) -> Culprit:
         culprit = Culprit(way_of(origin), origin.call, origin, origin.strands, loss=route.loss)
         later: dict[Hashable, Origin] = {}
-        for same in self._same_line(culprit, route):
-            for each in self._past(route, same):
-                later.setdefault(_line_of(each), each)
-        culprit.later = [Culprit(way_of(each), each.call, each) for each in later.values()]
+        for same in route.on_line_of(culprit):
+            for cut in route.past(same):
+                later.setdefault(_line_of(cut), cut)
+        culprit.later = [Culprit(way_of(cut), cut.call, cut) for cut in later.values()]
         culprit.relied_on = self._is_relied_on(culprit, route, wanted)
         culprit.rival = self._rival(culprit, route)
         return culprit
 
     def _rival(self, culprit: Culprit, route: Route) -> Call | None:
         """Without the cut, two backwards would need one graph, and the first would free it."""
-        roots = [strand for cut in self._same_line(culprit, route) for strand in cut.strands]
+        roots = [strand for cut in route.on_line_of(culprit) for strand in cut.strands]
         behind = set(nearest_first(roots))
         for loss in self._follower.losses:
             is_another = loss.accumulates and loss.call is not route.loss.call
@@ -264,20 +249,16 @@ class Blame:
                 return loss.call
         return None
 
-    def _same_line(self, culprit: Culprit, route: Route) -> list[Origin]:
-        return [cut for cut in route.cuts if _line_of(cut) == culprit.key]
-
     def _is_relied_on(self, culprit: Culprit, route: Route, wanted: int | None) -> bool:
         """Whether anything in the run speaks against taking the cut away."""
         assert culprit.origin is not None
-        first = culprit.origin
+        first, on_the_way = culprit.origin, route.on_line_of(culprit)
         if first.switch is not None:  # the function that switched has a part in the forward
-            on_the_way = self._same_line(culprit, route)
             codes = [code for each in on_the_way for code, _ in each.call.site.frames]
             return any(code is first.switch.code for code in codes)
         runs = [each for each in self._origins.every if _line_of(each) == culprit.key]
         bits = sum(run.bit for run in runs)
-        on_route = {each.call.site for each in self._same_line(culprit, route)}
+        on_route = {each.call.site for each in on_the_way}
         for run in runs:
             if run.call.site not in on_route or self._is_target(run):
                 return True
@@ -290,7 +271,7 @@ class Blame:
             return True
         if any(each.way == "numpy" and each.before.origins & bits for each in self._origins.every):
             return True
-        for loss in {id(x): x for x in (*self._follower.losses, route.loss)}.values():
+        for loss in (*self._follower.losses, route.loss):
             for origin in self._origins.among(loss.mark.origins & bits):
                 if loss.call.site is not route.loss.call.site or origin.call.time < loss.previous:
                     return True
@@ -298,27 +279,22 @@ class Blame:
         return shields_others and culprit.way in ("detach", "data")
 
     @cached_property
-    def _dead_ends(self) -> list[tuple[Strand, int]]:
+    def _dead_ends(self) -> list[Strand]:
         """The results that nothing has taken further, from before the window's last backward."""
         follower = self._follower
         last = len(follower.losses) - (not follower.window.is_spent)
-        return [
-            (strand, number)
-            for strand, number in dict.fromkeys(follower.results)
-            if not strand.is_used and strand.call is not None and number <= last
-        ]
+        early = dict.fromkeys(strand for strand, number in follower.results if number <= last)
+        return [strand for strand in early if not strand.is_used]
 
-    def _dropped(self, ends: Sequence[tuple[Strand, int]]) -> Explanation:
-        by_line: dict[Instruction, Strand] = {}
-        for strand, _ in ends:
-            assert strand.call is not None
-            by_line.setdefault(strand.call.site.instruction, strand)
+    def _dropped(self, ends: Sequence[Strand]) -> Explanation:
+        by_line: dict[Instruction, Culprit] = {}
+        for end in ends:
+            if end.call and end.call.site.instruction not in by_line:
+                by_line[end.call.site.instruction] = Culprit("dropped", end.call, strands=[end])
         if not by_line or not self._routes:
             return Explanation(0)
         # A result that is logged has some use.
-        strand = max(by_line.values(), key=lambda x: (not x.is_cut, x.call and x.call.time))
-        assert strand.call is not None
-        culprit = Culprit("dropped", strand.call, strands=[strand])
+        culprit = max(by_line.values(), key=lambda x: (not x.strands[0].is_cut, x.call.time))
         return Explanation(0, [culprit], loss=self._routes[0].loss)
 
 
@@ -360,16 +336,13 @@ def is_pythons_own(filename: str) -> bool:
     return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
 
 
-def _is_own_line(site: Site) -> bool:
-    code, _ = _blamed_frame(site)
-    return code is not None and lookup.origin_of(code.co_filename) == "user"
-
-
 def _is_in_library(origin: Origin) -> bool:
     switch = origin.switch
     if switch is None or (switch.callee is not None and cuts.is_decorator(switch.callee)):
-        return not _is_own_line(origin.call.site)
-    return lookup.origin_of(switch.code.co_filename) != "user"
+        code, _ = _blamed_frame(origin.call.site)
+    else:
+        code = switch.code
+    return code is None or lookup.origin_of(code.co_filename) != "user"
 
 
 @dataclass
@@ -383,6 +356,21 @@ class Route:
 
     def after(self, cut: Origin) -> list[Origin]:
         return [each for each in self.cuts if each is not cut and self.behind[each] & cut.bit]
+
+    def past(self, cut: Origin) -> list[Origin]:
+        """The cuts of other lines that its value goes through."""
+        return [later for later in self.after(cut) if _line_of(later) != _line_of(cut)]
+
+    def is_cut_again(self, cut: Origin) -> bool:
+        """Whether its value goes into a `no_grad` that would keep the same parameters back."""
+        unrecorded = (later for later in self.past(cut) if way_of(later) in _UNRECORDED)
+        return any(later.parameters & cut.parameters for later in unrecorded)
+
+    def on_line_of(self, culprit: Culprit) -> list[Origin]:
+        return [cut for cut in self.cuts if _line_of(cut) == culprit.key]
+
+
+Candidate = tuple[Route, Origin]  # a cut, with the route on which it lies
 
 
 class Routes:

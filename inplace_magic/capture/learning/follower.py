@@ -56,12 +56,7 @@ class Loss:
 class Follower:
     """The cuts, the results and the losses of the window that is open."""
 
-    def __init__(
-        self,
-        calls: CallRecorder,
-        ledger: Ledger,
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, calls: CallRecorder, ledger: Ledger, on_change: Callable[[], None]) -> None:
         self.ledger = ledger
         self.replacements = Replacements()
         self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
@@ -82,6 +77,8 @@ class Follower:
         calls.tracker.on_new_site = self._at_new_site
 
     def _begin_window(self) -> None:
+        self.marks.clear()
+        self.makers.clear()
         self.origins = Origins()
         self.strands = Strands(self._calls, self.parameters, self.marks)
         self.losses: list[Loss] = []
@@ -96,8 +93,6 @@ class Follower:
 
     def _end_window(self) -> None:
         self.before_close()
-        self.marks.clear()
-        self.makers.clear()
         self.parameters.drop_dead()
         self._begin_window()
 
@@ -108,8 +103,6 @@ class Follower:
 
     def close(self) -> None:
         """Drop every weak reference, since `swap_tensors` refuses a tensor that has one."""
-        self.marks.clear()
-        self.makers.clear()
         self.replacements.clear()
         self.parameters.forget_all()
         self.window.is_open = False
@@ -193,9 +186,8 @@ class Follower:
                 loose.append(each)
             elif mark.origins or self.window.holders:
                 self._into_graph(self.strands.of(node), mark, inputs)
-        if live and len(loose) < len(
-            results
-        ):  # what is only broadcast along with them is cut from nothing
+        # What is only broadcast along with them is cut from nothing.
+        if live and len(loose) < len(results):
             loose = [result for result in loose if tensors.base_of(result) is None]
         if loose and self._is_only_loaded(loose[0], live, mark):
             return
@@ -254,7 +246,7 @@ class Follower:
             node = node_behind(each)
             if node is not None:
                 self.strands.of(node).parameters |= read  # its backward will reach them
-        if not _is_any_live(args):
+        if not any(tensor.requires_grad for tensor in tensors_in(args)):
             origin = self.origins.at(self.place(name), "checkpoint")
             origin.parameters |= read
             self._put(Mark(origin.bit, read), results)
@@ -444,10 +436,6 @@ def _is_live(tensor: Tensor) -> bool:
 
 def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     return any(tensor is each for each in others)
-
-
-def _is_any_live(args: Args) -> bool:
-    return any(tensor.requires_grad for tensor in tensors_in(args))
 
 
 def _lies_in_array(tensor: Tensor) -> bool:

@@ -44,7 +44,7 @@ class ForcedLosses:
             self._cleared.add(site)
             self._pending.pop(site, None)
         elif self._follower.follows and site not in self._pending:
-            self._examine(site, outputs, leaves, self._follower.loss_of(outputs, call))
+            self._examine(outputs, leaves, self._follower.loss_of(outputs, call))
 
     def after_empty_step(self) -> None:
         """An optimizer has stepped with no gradient at all."""
@@ -52,18 +52,13 @@ class ForcedLosses:
 
     def shortfalls(self) -> list[Shortfall]:
         """A constant stands in for the loss of an empty batch, if other steps do learn."""
+        certain = [found for site, found in self._pending.items() if site in self._certain]
         if any(stepper.fed for stepper in self._follower.ledger.steppers):
-            return [
-                x
-                for site, x in self._pending.items()
-                if site in self._certain and x.verdict.parameters
-            ]
-        return [found for site, found in self._pending.items() if site in self._certain]
+            return [found for found in certain if found.verdict.parameters]
+        return certain
 
-    def _examine(
-        self, site: Site, outputs: Sequence[Tensor], leaves: list[Tensor], loss: Loss
-    ) -> None:
-        follower = self._follower
+    def _examine(self, outputs: Sequence[Tensor], leaves: list[Tensor], loss: Loss) -> None:
+        follower, site = self._follower, loss.call.site
         origins = follower.origins.among(follower.marks.of(leaves).origins)
         forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor", None)]
         if not forcing:

@@ -115,9 +115,8 @@ def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Ex
     if leaf.requires_grad:
         account = follower.ledger.account_of(leaf)
         is_missed = follower.ledger.backwards and account.fed is None
-        return Explanation(
-            1 << account.number, [Culprit("unreached" if is_missed else "early", read)]
-        )
+        culprit = Culprit("unreached" if is_missed else "early", read)
+        return Explanation(1 << account.number, [culprit])
     verdict = _cuts_before(follower, follower.loss_of([leaf], read))
     if any(culprit.way in ("rebound", "frozen") for culprit in verdict.culprits):
         return verdict
@@ -128,8 +127,7 @@ def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call)
     """For "Inference tensors cannot be saved for backward"."""
     makers = follower.makers.of(tensor for tensor in arguments if tensor.is_inference())
     culprits = [Culprit("inference-tensor", x.call) for x in makers if x.is_inference][-1:]
-    was_followed = follower.window.is_open
-    return Shortfall("inference", Explanation(0, culprits), call, was_followed=was_followed)
+    return Shortfall("inference", Explanation(0, culprits), call)
 
 
 def of_numpy(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
@@ -168,9 +166,7 @@ def unused_inputs(
 
 def unreduced(follower: Follower, parameters: Iterable[Tensor], call: Call) -> list[Shortfall]:
     """For DistributedDataParallel's error, which comes in the forward after the backward."""
-    wanted = 0
-    for parameter in parameters:
-        wanted |= follower.strands.bit(parameter)
+    wanted = bits_of(map(follower.parameters.number, parameters))
     was_followed = bool(follower.window.holders)
     losses = follower.losses if was_followed else []
     verdicts = Blame(follower, losses).of_parameters(wanted, certain=True) or [Explanation(0)]

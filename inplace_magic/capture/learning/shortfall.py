@@ -65,10 +65,7 @@ class Shortfall:
         self, evidence: Evidence, names: dict[int, str], paths: dict[str, int]
     ) -> NoGradient:
         verdict, drawing = self.verdict, Drawing(evidence, names)
-        cuts: list[Cut] = []
-        for culprit in verdict.culprits:
-            cut = locate(culprit, evidence.names)
-            cuts.append(drawing.cut(culprit, cut, verdict.parameters))
+        cuts = [drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits]
         needed = self.raised_at
         if self.backward is not None:
             needed = lines.locate(self.backward, evidence.names)
@@ -187,9 +184,9 @@ class Drawing:
         self._parameter_names = names
         self._cut_boxes: dict[int, int] = {}  # by the origin's bit
 
-    def cut(self, culprit: Culprit, cut: Cut, parameters: int) -> Cut:
-        """The same cut, with its box."""
-        inputs = self._strands(culprit.strands)
+    def cut(self, culprit: Culprit, parameters: int) -> Cut:
+        """The culprit's cut, with its box."""
+        cut, inputs = locate(culprit, self._names), self._strands(culprit.strands)
         if culprit.origin is None and inputs:
             box = inputs[0]  # it is an op of the graph itself
         else:
@@ -221,8 +218,8 @@ class Drawing:
         strands = [x for x in itertools.islice(nearest_first(roots), MAX_DRAWN) if x.call]
         builder.add_strands(strands, self._names, self._parameter_names, {})
         for strand in sorted(strands, key=lambda strand: strand.number):
+            box = builder.of_strand(strand)
             for bit in numbers_in(strand.joined):
-                box = builder.of_strand(strand)
                 if box is not None and 1 << bit in self._cut_boxes:
                     builder.join(self._cut_boxes.pop(1 << bit), box)
         return tuple(dict.fromkeys(x for x in map(builder.of_strand, roots) if x is not None))

@@ -65,7 +65,7 @@ class Table:
         for number in numbers_in(cut_off):
             leaf = self.follower.parameters.get(number)
             account = self._ledger.accounts.get(number)
-            if account is None and leaf is not None and isinstance(leaf, nn.Parameter):
+            if account is None and isinstance(leaf, nn.Parameter):
                 account = self._ledger.account_of(leaf)
             if account and not (account.fed or account.stepped or number in self._cuts):
                 idle.append(account)
@@ -92,9 +92,8 @@ class Table:
         # Compiled code, another thread or an earlier cell has run a part of the forward.
         is_blind = any(x.fed and x.is_parameter and x not in self.forwards.uses for x in accounts)
         for account, name in self._named(accounts):
-            state, place = self._by_gradient(account, since, is_updated) or self._by_forward(
-                account
-            )
+            by_gradient = self._by_gradient(account, since, is_updated)
+            state, place = by_gradient or self._by_forward(account)
             if state == "not-called" and (is_blind or not _can_be_heard(account)):
                 state = "unknown"
             model = ledger.parameters.models.get(account.number, "")
@@ -103,24 +102,19 @@ class Table:
 
     def _is_listed(self, account: Account) -> bool:
         """An input that requires grad, as for a gradient penalty, is no parameter to its author."""
-        ledger = self._ledger
-        if (
-            ledger.gave_up_at is not None
-            and not account.is_held
-            and account.met_at > ledger.gave_up_at
-        ):
+        ledger, forwards = self._ledger, self.forwards
+        if account.is_held:
+            return True
+        if ledger.gave_up_at is not None and account.met_at > ledger.gave_up_at:
             return False
-        if account.is_held or account.stepped:
+        if account.stepped:
             return True
-        if account.leaf() is None and not (
-            account.fed or account.number in ledger.parameters.names
-        ):
+        is_named = account.number in ledger.parameters.names
+        if account.leaf() is None and not (account.fed or is_named):
             return False  # it lasted for one forward
-        if account in self.forwards.uses:
+        if account in forwards.uses or account in forwards.members:
             return True
-        if account in self.forwards.members or (
-            account.is_parameter and account.number in self._cuts
-        ):
+        if account.is_parameter and account.number in self._cuts:
             return True
         if account.fed is None or not (account.is_parameter or ledger.name_of(account)):
             return False
@@ -145,25 +139,27 @@ class Table:
         self, account: Account, since: int, is_updated: bool
     ) -> tuple[State, Place | None] | None:
         if account.stepped and account.stepped.time > since:
-            return ("learns", _own_place(account.stepped)) if account.is_nonzero else ("zero", None)
+            if not account.is_nonzero:
+                return "zero", None
+            return "learns", lines.own_place(account.stepped.site)
         is_evaluated = self.forwards.uses.get(account, _NO_USES).is_only_evaluated
         if account.number in self._starved and not is_evaluated:
             return "cut", self._place_of(self._starved[account.number])
         if account.fed is None or account.fed.time < since:
             return None
         if is_updated:
-            return "not-stepped", _own_place(account.fed)
+            return "not-stepped", lines.own_place(account.fed.site)
         leaf = account.leaf()
         gradient = None if leaf is None else gradient_of(leaf)
         if gradient is not None and account.is_pending and values.is_all_zero(gradient):
             return "zero", None
-        return "learns", _own_place(account.fed)
+        return "learns", lines.own_place(account.fed.site)
 
     def _by_forward(self, account: Account) -> tuple[State, Place | None]:
         uses, number = self.forwards.uses.get(account, _NO_USES), account.number
         if not account.requires_grad or (uses.frozen and not uses.recorded):
             freezing = self._frozen.get(number)
-            return "frozen", _own_place(freezing) if freezing else None
+            return "frozen", lines.own_place(freezing.site) if freezing else None
         if uses.unrecorded and uses.is_only_evaluated:
             call = lines.locate(uses.unrecorded)
             if uses.is_inference:
@@ -185,10 +181,6 @@ class Table:
             call = shortfall.locate(culprit, None).call
             self._places[culprit.key] = call.place if call else None
         return self._places[culprit.key]
-
-
-def _own_place(call: Call) -> Place | None:
-    return lines.own_place(call.site)
 
 
 def _can_be_heard(account: Account) -> bool:
