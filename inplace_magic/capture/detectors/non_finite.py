@@ -56,14 +56,13 @@ class NonFiniteIncident(Incident):
 
     def to_fault(self, evidence: Evidence) -> NonFinite:
         source = self.source
+        locate_backward = evidence.backward if evidence.roots else evidence.mention
         return replace(
             self.fault,
             source=source and evidence.mention(source.call),
             values=source and source.values,
             mask=source and evidence.mention(source.mask),
-            needed=evidence.backward(self.backward)
-            if evidence.roots
-            else evidence.mention(self.backward),
+            needed=locate_backward(self.backward),
             step=evidence.mention(self.step),
         )
 
@@ -137,8 +136,7 @@ class NonFiniteValues(Detector):
                 self._read_weights()
 
     def at_backward_end(self) -> None:
-        if self._trails:
-            self.close()
+        self.close()
 
     def after_step(self, call: Call, stepper: Stepper) -> None:
         self._step = call
@@ -191,9 +189,8 @@ class NonFiniteValues(Detector):
             return False
         self._looked_at = self._ledger.steps + self._ledger.backwards
         losses, self._unread_losses = self._unread_losses, None
-        weights = {
-            x for x in self._ledger.accounts.values() if x.is_parameter or x.is_held or x.is_written
-        }
+        accounts = self._ledger.accounts.values()
+        weights = {x for x in accounts if x.is_parameter or x.is_held or x.is_written}
         bad = [x for x in self._bad(lambda leaf: leaf) if x in weights]
         spoiled = [x for x in bad if x in self._finite or finite.has_nan(x.leaf())]
         if spoiled:
@@ -209,20 +206,17 @@ class NonFiniteValues(Detector):
 
     def _blame_the_step(self, spoiled: list[Account]) -> None:
         """If they were finite just before it, and its gradients still are."""
-        leaf = spoiled[0].leaf()
+        leaf, step, backward = spoiled[0].leaf(), self._step, self._backward
         is_seen = self.services.checks.options.deep and self._finite_at == self._steps - 1
-        is_latest = self._step and self._backward and self._step.time > self._backward.time
-        if not (is_seen and is_latest and self._step and self._backward) or leaf is None:
+        if not (is_seen and step and backward) or step.time <= backward.time or leaf is None:
             return
         if gradient_of(leaf) is not None and not self._bad(gradient_of):
-            source = Source(self._step, finite.described(leaf, ()))
-            self._suspect = _Suspect(source, self._backward, ())
+            self._suspect = _Suspect(Source(step, finite.described(leaf, ())), backward, ())
 
     def _bad(self, part: Callable[[Tensor], Tensor | None]) -> list[Account]:
         """Of the leaves that have had a gradient, those whose weight or gradient is not finite."""
-        fed = (
-            (account, account.leaf()) for account in self._ledger.accounts.values() if account.fed
-        )
+        accounts = self._ledger.accounts.values()
+        fed = ((account, account.leaf()) for account in accounts if account.fed)
         parts = {account: part(leaf) for account, leaf in fed if leaf is not None}
         if finite.first_not_finite(parts.values()) is None:
             return []
@@ -239,7 +233,7 @@ class NonFiniteValues(Detector):
     def _report(self, place: NonFinitePlace, accounts: list[Account]) -> None:
         ledger, suspect = self._ledger, self._suspect
         self._suspect = None
-        names = [ledger.name_of(account) for account in accounts]
+        reached = set(accounts)
         is_updated = self._steps or any(account.is_written for account in accounts)
         fault = NonFinite(
             severity="warning",
@@ -248,8 +242,8 @@ class NonFiniteValues(Detector):
             finite_at=self._finite_at,
             steps=self._steps,
             backwards=ledger.backwards - self._backwards_before,
-            names=tuple(names),
-            others=tuple(ledger.name_of(x) for x in ledger.accounts.values() if x not in accounts),
+            names=tuple(map(ledger.name_of, accounts)),
+            others=tuple(ledger.name_of(x) for x in ledger.accounts.values() if x not in reached),
         )
         incident = NonFiniteIncident(
             severity="warning",

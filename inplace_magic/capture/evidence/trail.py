@@ -92,8 +92,7 @@ class Trail:
         return next(filter(None, map(self._origins.get, calls)), None)
 
     def source_of_gradients(self, has_arrived: Callable[[Node], bool]) -> Source | None:
-        receivers = {node for sent in self._sent.values() for node in sent.receivers}
-        maker = self._maker_above(filter(has_arrived, self._run.graph)) if receivers else None
+        maker = self._maker_above(filter(has_arrived, self._run.graph)) if self._sent else None
         call = None if maker is None else self._run.graph[maker]
         if maker is None or call is None:
             return None
