@@ -84,6 +84,8 @@ class Monitor:
         self.backwards = BackwardLog()
         self.checks = OpenChecks(self.backwards)
         self.aliases = Aliases()
+        # The ids of parameters that a step has found in no graph, since anything was last thawed.
+        self.proven: set[int] = set() if parent is None else parent.proven
         self.ledger = Ledger(self.calls, self._namespaces)
         self.follower = Follower(self.calls, self.ledger, self.choose_path)
         self.table = Table(self.follower)

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from inplace_magic.capture.calls.sites import calling_frame
 from inplace_magic.capture.evidence.names import variables_of
@@ -17,9 +17,8 @@ from inplace_magic.capture.saved.records import is_followed, may_be_saved
 from inplace_magic.capture.torch_api import ops
 from inplace_magic.capture.torch_api.modes import has_override, in_transform, is_jit_tracing
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
-from inplace_magic.capture.torch_api.tensors import base_of, has_only_idle_views
+from inplace_magic.capture.torch_api.tensors import PLAIN, base_of, has_only_idle_views
 
-_ORDINARY = (Tensor, nn.Parameter)
 MAX_VARIABLES = 500  # that are looked through for a write
 
 
@@ -51,14 +50,18 @@ def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, caller:
         return False
 
 
-def can_be_updated(parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
+def can_be_updated(monitor: Monitor, parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
     """Whether writes to these, and to the parameters' gradients, need nobody to watch them."""
     if in_transform():
         return False
     gradients = set()
     for parameter in parameters:
-        if not (_takes_any_write(parameter) and parameter.is_leaf):
+        # A node that saves a parameter also keeps its accumulator alive, unless it was frozen
+        # then. So after one full look, and until a thaw, a single holder is that accumulator.
+        is_proven = id(parameter) in monitor.proven and parameter.requires_grad
+        if not (_takes_any_write(parameter, owners=is_proven) and parameter.is_leaf):
             return False
+        monitor.proven.add(id(parameter))
         gradient = parameter.grad
         if gradient is not None:
             gradients.add(id(gradient))
@@ -105,4 +108,4 @@ def _is_ordinary(tensor: Any) -> bool:
 
     A write to a view makes a node that hides what it saves.
     """
-    return type(tensor) in _ORDINARY and not has_override(tensor) and base_of(tensor) is None
+    return type(tensor) in PLAIN and not has_override(tensor) and base_of(tensor) is None

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from inplace_magic.capture.calls.sites import Call, calling_frame
 from inplace_magic.capture.detectors.base import Detector, FailedCall
 from inplace_magic.capture.monitor import Monitor, current_monitor
-from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.safety import guarded, hide_own_frames, note_own_fault
 from inplace_magic.capture.torch_api import cuts, messages, modes
 from inplace_magic.capture.torch_api.messages import is_explained, mark_explained
 from inplace_magic.capture.torch_api.nodes import EngineRequest, next_node_number
@@ -93,20 +93,31 @@ def run_switch(
         if monitor.follower.window.is_open:
             after_call(monitor, op, args, kwargs, alias)
         return alias
-    _before_switch(monitor, op, (*args, *kwargs.values()), caller)
+    given = (*args, *kwargs.values())
+    if op.name != cuts.GRAD_SWITCH:
+        _before_flag(monitor, *given)
+    elif given and given[0] is not torch.is_grad_enabled() and monitor.backwards.running is None:
+        _before_grad_switch(monitor, bool(given[0]), caller)
     return func(*args, **kwargs)
 
 
+def _before_grad_switch(monitor: Monitor, enabled: bool, caller: FrameType) -> None:
+    """Every step makes two, and they touch no tensor, so this does without `guarded`."""
+    try:
+        if not (modes.is_compiling() or modes.is_jit_tracing()):
+            monitor.follower.before_grad_switch(enabled, caller)
+    except Exception as error:
+        note_own_fault(error)
+
+
 @guarded
-def _before_switch(monitor: Monitor, op: Op, given: Args, caller: FrameType) -> None:
+def _before_flag(
+    monitor: Monitor, tensor: Tensor, requires_grad: object = True, *_: object
+) -> None:
     if not monitor.checks.logs or modes.is_compiling() or modes.is_jit_tracing():
         return
-    if op.name == cuts.GRAD_SWITCH:
-        if given and given[0] is not torch.is_grad_enabled() and monitor.backwards.running is None:
-            monitor.follower.before_grad_switch(bool(given[0]), caller)
-        return
-    tensor, requires_grad, *_ = (*given, True)
     if requires_grad is not False:
+        monitor.proven.clear()
         monitor.table.forwards.before_thaw(tensor)
     if _is_heard(monitor) and type(requires_grad) is bool:
         monitor.follower.before_flag(tensor, requires_grad)

@@ -69,7 +69,7 @@ def _updates_nothing_saved(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool
     if not (args and type(args[0]) is list):
         return False
     lists = [given for given in (*args, *kwargs.values()) if type(given) in (list, tuple)]
-    return can_be_updated(*lists)
+    return can_be_updated(monitor, *lists)
 
 
 @guarded

@@ -17,6 +17,8 @@ _R = TypeVar("_R")
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
+_count_modes: Callable[[], int] = _C._len_torch_function_stack
+_mode_at = _C._get_function_stack_at
 
 push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 has_override: Callable[[Any], bool] = _C._has_torch_function_unary
@@ -28,17 +30,19 @@ overrides_disabled = _C.DisableTorchFunction
 
 def mode_stack() -> list[Any]:
     """The function modes of this thread, the innermost last."""
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return [_mode_at(index) for index in range(_count_modes())]
 
 
 def top_mode() -> object:
-    depth = _C._len_torch_function_stack()
-    return _C._get_function_stack_at(depth - 1) if depth else None
+    depth = _count_modes()
+    return _mode_at(depth - 1) if depth else None
 
 
 def is_on_stack(mode: object) -> bool:
-    for index in range(_C._len_torch_function_stack()):
-        if _C._get_function_stack_at(index) is mode:
+    depth = _count_modes()
+    while depth:
+        depth -= 1
+        if _mode_at(depth) is mode:
             return True
     return False
 

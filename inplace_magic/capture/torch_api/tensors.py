@@ -19,7 +19,7 @@ _storage_users = _C._storage_Use_Count
 _tensor_users: Callable[[Tensor], int] = _C.TensorBase._use_count
 _creation = _C._autograd._get_creation_meta
 _ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -100,7 +100,7 @@ def is_batched(tensor: Tensor) -> bool:
 def is_real(tensor: Tensor) -> bool:
     """Whether it has values that can be copied without running anybody's Python code."""
     kind = type(tensor)
-    dispatches = kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    dispatches = kind not in PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not (dispatches or tensor.is_meta or is_wrapped(tensor) or tensor._is_zerotensor())
 
 
@@ -112,7 +112,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, and any other tensor itself."""
-    if type(tensor) not in _PLAIN and type(tensor).__module__.startswith("torch.distributed"):
+    if type(tensor) not in PLAIN and type(tensor).__module__.startswith("torch.distributed"):
         return getattr(tensor, "_local_tensor", tensor)
     return tensor
 
@@ -154,12 +154,12 @@ def unshared_storage(
 ) -> torch.UntypedStorage | None:
     """Its storage, if the reference counts prove that no autograd node has saved any of it.
 
-    `owners` counts the tensors that are known to hold this one as their `.grad`. `twin` may be a
-    second tensor on the storage, such as the one whose `.data` this is.
+    `owners` counts the holders that are known to be harmless, such as the tensor whose `.grad` it
+    is. `twin` may be a second tensor on the storage, such as the one whose `.data` this is.
     """
     if not _C._has_storage(tensor) or is_wrapped(tensor):
         return None
-    if local_part(tensor) is not tensor:
+    if type(tensor) not in PLAIN and local_part(tensor) is not tensor:
         return None
     storage = tensor.untyped_storage()
     # The tensor is one user, and the storage's Python object another.
@@ -178,7 +178,7 @@ def unshared_storage(
 
 def _is_held(tensor: Tensor, owners: int = 0) -> bool:
     holders = _tensor_users(tensor) - owners
-    return not (holders == 1 or (holders == 2 and _has_accumulator(tensor)))
+    return holders > 2 or (holders == 2 and not _has_accumulator(tensor))
 
 
 def has_only_idle_views(tensor: Tensor, views: Sequence[Tensor]) -> bool:
