@@ -314,3 +314,19 @@ def test_marking_an_input_is_no_further_write():
     _, report = checked(program)
     assert set(labelled(report, "write")) == {"tensor[0] *= 2"}
     assert not any("not seen" in note for note in report.errors[0].notes)
+
+
+def test_a_write_in_a_hooks_exec_leaves_its_namespace():
+    def program():
+        namespace = {}
+
+        def double(gradient):
+            namespace["gradient"] = gradient
+            exec("gradient.mul_(2)", namespace)
+
+        hidden = torch.randn(3, requires_grad=True) * 2
+        hidden.register_hook(double)
+        (hidden * 3).sum().backward()
+        return namespace["gradient"]
+
+    assert_unchanged_and_quiet(program)

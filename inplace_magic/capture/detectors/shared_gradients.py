@@ -19,7 +19,7 @@ from inplace_magic.capture.detectors.base import (
     UnsavedIncident,
 )
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
-from inplace_magic.capture.evidence.names import locals_of
+from inplace_magic.capture.evidence.names import locals_of, variables_of
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.values import Strides
@@ -139,7 +139,7 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
         return None
     is_custom = called[0].f_code is frames.CUSTOM_BACKWARD
     storage = tensors.storage_of(target)
-    variables = [list(locals_of(frame).values()) for frame in called]
+    variables = [list(variables_of(frame).values()) for frame in called]
     visible = [tensor for tensor in tensors_in(variables) if tensors.storage_of(tensor) is storage]
     # While a hook runs, the engine holds the gradient itself.
     if tensors.other_holders(target, *visible) <= (0 if is_custom else 1):

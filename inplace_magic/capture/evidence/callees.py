@@ -41,13 +41,10 @@ class Callees:
 
     def in_frame(self, frame: FrameType, model: nn.Module | None) -> Aliasing | None:
         """`model` is the outermost module that is being called."""
-        code, names, owner = frame.f_code, {}, _MISSING
-        if code.co_flags & inspect.CO_OPTIMIZED:
-            variables = locals_of(frame)
-            names = {name: variables[name] for name in code.co_freevars if name in variables}
-            if code.co_varnames[:1] == ("self",):
-                owner = variables.get("self", _MISSING)
-        return self._analyse(code, _Body(frame.f_globals, names, owner), model, 0)
+        code, variables = frame.f_code, locals_of(frame)
+        closure = {name: variables[name] for name in code.co_freevars if name in variables}
+        owner = variables.get("self", _MISSING) if code.co_varnames[:1] == ("self",) else _MISSING
+        return self._analyse(code, _Body(frame.f_globals, closure, owner), model, 0)
 
     def in_cells_naming(
         self, names: set[AccessPath], namespace: Mapping[str, Any]

@@ -91,9 +91,7 @@ def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     own = [frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user"]
     found: list[Namespace] = []
     for frame in reversed(own):
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            found.append(locals_of(frame))
-        found.append(frame.f_globals)
+        found += locals_of(frame), frame.f_globals
     return found
 
 
@@ -130,9 +128,7 @@ def variable_for(value: object, namespaces: Sequence[Namespace]) -> str:
 
 def visible_in(frame: types.FrameType) -> dict[str, Any]:
     """The variables that the frame's code can name, its own first."""
-    found = {}
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        found = locals_of(frame)
+    found = locals_of(frame)
     for name, value in list(frame.f_globals.items()):
         if _is_public(name) and name not in SHELL_NAMES:
             found.setdefault(name, value)
@@ -141,13 +137,17 @@ def visible_in(frame: types.FrameType) -> dict[str, Any]:
 
 def variables_of(frame: types.FrameType) -> Namespace:
     """Its own, whether it runs a function, a class's body or a module."""
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return locals_of(frame)
-    return frame.f_locals
+    return locals_of(frame) if _runs_a_function(frame) else frame.f_locals
+
+
+def _runs_a_function(frame: types.FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
-    """A copy of a function's variables."""
+    """A copy of a function's variables. Empty for other code, whose `f_locals` is no snapshot."""
+    if not _runs_a_function(frame):
+        return {}
     snapshot = frame.f_locals
     found = dict(snapshot)
     # Before Python 3.13 the frame keeps this dict, and with it graphs that the user has dropped.

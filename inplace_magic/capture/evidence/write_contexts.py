@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import operator
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -240,9 +239,8 @@ def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[
     memory, storage = values.memory_of(target), tensors.storage_of(target)
     found: list[Holder] = []
     named = [target]
-    namespaces: list[Namespace] = []  # each frame's own, by its depth, and then the globals
-    for frame in frames:
-        namespaces.append(locals_of(frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {})
+    # Each frame's own, by its depth, and then the globals.
+    namespaces: list[Namespace] = [locals_of(frame) for frame in frames]
     namespaces += (x.f_globals for x in frames if lookup.origin_of(x.f_code.co_filename) == "user")
     for variable in names.search(namespaces, MAX_OBJECTS, MAX_DEPTH, private=True):
         if variable.value is not target and not values.lies_in(variable.value, memory):
@@ -271,7 +269,7 @@ def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Ho
             continue
         if part == "module-call" or drops_its_input(code):
             continue
-        held = set(map(id, tensors_in(list(locals_of(frame).values()))))
+        held = set(map(id, tensors_in(list(names.variables_of(frame).values()))))
         if not held.isdisjoint(map(id, named)):
             found[MODULE_HOOKS if part == "module-hooks" else UNNAMED] = None
     return list(found)
