@@ -1,4 +1,4 @@
-"""The events that a detector can listen to, and the incidents that several detectors share.
+"""The events that a detector can listen to, and the parts that several detectors share.
 
 An op that only reads causes no event.
 """
@@ -6,26 +6,28 @@ An op that only reads causes no event.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder, EngineRun
-from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.fault_log import FaultLog, Incident, OpenChecks
 from inplace_magic.capture.learning.accounts import Stepper
 from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.saved.reads import Reads
 from inplace_magic.capture.saved.records import SavedRecord, Saver
-from inplace_magic.capture.saved.write_log import LoggedWrite
+from inplace_magic.capture.saved.write_log import LoggedWrite, WeakList
 from inplace_magic.capture.torch_api import nodes, slots
-from inplace_magic.capture.torch_api.nodes import node_number
+from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 from inplace_magic.source.lookup import Place
 from inplace_magic.trace import DroppedHook, Harm, OlderGraph, UnsavedWrite
+
+_T = TypeVar("_T")
 
 FIRST_BACKWARDS = 8  # in which a harmless line is looked at. Later harm is not found
 
@@ -260,27 +262,56 @@ class UnsavedIncident(Incident):
         )
 
 
-class Trial:
-    """Stops the looks at a line that has done no harm in its first backwards.
+class UnsavedDetector(Detector):
+    """Finds an `UnsavedIncident`, and stops looking at a site that does no harm at first.
 
     Healthy code makes such writes in every step, and each look walks the graph or takes a copy.
     """
 
-    def __init__(self) -> None:
-        self._backwards: Counter[Hashable] = Counter()
-        self._looked_at: set[Hashable] = set()
-        self._guilty: set[Hashable] = set()
+    sleeps = True
 
-    def admits(self, line: Hashable) -> bool:
-        if self._backwards[line] >= FIRST_BACKWARDS and line not in self._guilty:
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._backwards: Counter[Site] = Counter()
+        self._looked_at: set[Site] = set()
+        self._guilty: set[Site] = set()
+
+    def admits(self, site: Site) -> bool:
+        if self._backwards[site] >= FIRST_BACKWARDS and site not in self._guilty:
             return False
-        self._looked_at.add(line)
+        self._looked_at.add(site)
         return True
 
-    def convict(self, line: Hashable) -> None:
-        self._guilty.add(line)
+    def convict(self, site: Site, incident: UnsavedIncident) -> None:
+        self._guilty.add(site)
+        self.services.checks.report(incident)
 
-    def count_backward(self) -> None:
+    def at_backward_end(self) -> None:
         if self._looked_at:
             self._backwards.update(self._looked_at)
             self._looked_at.clear()
+
+
+class Marks(Generic[_T]):
+    """Notes on nodes. They live in the metadata under this key, and die with the graph."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._marks: WeakList[_T] = WeakList()
+
+    def put(self, node: Node, mark: _T) -> None:
+        node.metadata.setdefault(self._key, []).append(mark)
+        self._marks.add(mark)
+
+    def in_graph_of(self, run: EngineRun) -> list[tuple[Node, _T]]:
+        """The graph is walked only while some mark is alive."""
+        alive = self._marks.alive()
+        self._marks.replace(alive)
+        if not alive:
+            return []
+        return [(node, mark) for node in run.graph for mark in node.metadata.get(self._key, ())]
+
+
+def users_since(run: EngineRun, result: tuple[Node, int], first_node: int) -> list[Node]:
+    """The nodes from this number on that have taken this result of a node's op."""
+    return [user for user in run.arrivals.get(result, ()) if node_number(user) >= first_node]

@@ -15,25 +15,22 @@ from inplace_magic.capture.detectors.base import (
     BackwardError,
     Detector,
     FinishedCall,
+    Marks,
     Services,
-    Trial,
+    UnsavedDetector,
     UnsavedIncident,
+    users_since,
 )
 from inplace_magic.capture.safety import guarded
-from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import distributed, nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Kwargs, Op
 from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES
 
-_REDUCED = "inplace_magic_collective"  # the key in the metadata of the tensor's node
-
-_DROPPED = "inplace_magic_dropped_hook"  # the key in the metadata of the write's node
-
 
 @dataclass(eq=False)
 class _Written:
-    """It lives in the metadata of the tensor's node, and dies with the graph."""
+    """The mark on the tensor's node."""
 
     write: Call
     result_number: int
@@ -41,7 +38,7 @@ class _Written:
     first_later_node: int
 
 
-class Collectives(Detector):
+class Collectives(UnsavedDetector):
     """Marks the node of a tensor that a collective wrote to, and later looks at who used it.
 
     The tensor keeps the history of this rank's own values. That matters only if the program goes on
@@ -49,12 +46,9 @@ class Collectives(Detector):
     that it would have had without the collective.
     """
 
-    sleeps = True
-
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        self._written: WeakList[_Written] = WeakList()
-        self._trial = Trial()
+        self._written: Marks[_Written] = Marks("inplace_magic_collective")
 
     def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
         # Under `no_grad`, in a custom Function or through `detach`, the author has chosen this.
@@ -64,7 +58,7 @@ class Collectives(Detector):
             return
         self.services.wake(self)
         write = self.services.calls.glimpse(op.name)
-        if not self._trial.admits(write.site):
+        if not self.admits(write.site):
             return
         self._mark(target, write)
         base = tensors.base_of(target)
@@ -72,40 +66,27 @@ class Collectives(Detector):
             self._mark(base, write)
 
     def after_backward(self, ended: EngineRun) -> None:
-        alive = self._written.alive()
-        self._written.replace(alive)
-        if not alive:
-            return
         reported = set()
-        for node in ended.graph:
-            for written in node.metadata.get(_REDUCED, ()):
-                user = _first_real_user(ended, node, written)
-                if user is not None and written.write not in reported:
-                    reported.add(written.write)
-                    self._warn(written.write, ended.graph[user])
-
-    def at_backward_end(self) -> None:
-        self._trial.count_backward()
+        for node, written in self._written.in_graph_of(ended):
+            user, write = _first_real_user(ended, node, written), written.write
+            if user is not None and write not in reported:
+                reported.add(write)
+                incident = UnsavedIncident(
+                    severity="warning", harm="collective", write=write, misled=ended.graph[user]
+                )
+                self.convict(write.site, incident)
 
     def _mark(self, tensor: Tensor, write: Call) -> None:
         node: Node | None = tensor.grad_fn
         if node is not None:
             later = nodes.next_node_number()
             written = _Written(write, tensor.output_nr, tensor.numel() == 1, later)
-            node.metadata.setdefault(_REDUCED, []).append(written)
-            self._written.add(written)
-
-    def _warn(self, write: Call, user: Call | None) -> None:
-        self._trial.convict(write.site)
-        self.services.checks.report(
-            UnsavedIncident(severity="warning", harm="collective", write=write, misled=user)
-        )
+            self._written.put(node, written)
 
 
 def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | None:
     """The nearest op after the collective that does more than pass its result on to backward."""
-    users = run.arrivals.get((node, written.result_number), ())
-    waiting = [user for user in users if nodes.node_number(user) >= written.first_later_node]
+    waiting = users_since(run, (node, written.result_number), written.first_later_node)
     if not waiting:
         return None
     users_of: dict[Node, list[Node]] = {}
@@ -126,7 +107,7 @@ def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | No
 
 @dataclass(eq=False)
 class _Dropped:
-    """It lives in the metadata of the write's node, and dies with the graph."""
+    """The mark on the write's node."""
 
     write: Call
     module: object  # FSDP2's state of it
@@ -144,7 +125,7 @@ class DroppedHooks(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._hooked: dict[int, object] = {}  # the module of each target of the running write
-        self._dropped: WeakList[_Dropped] = WeakList()
+        self._dropped: Marks[_Dropped] = Marks("inplace_magic_dropped_hook")
         self._hooks: list[RemovableHandle] = []
         self._passed: list[_Dropped] = []  # by the running backward, in order
 
@@ -164,14 +145,9 @@ class DroppedHooks(Detector):
                 self._note(target, finished.call, hooked[id(target)])
 
     def before_backward(self, run: EngineRun) -> None:
-        alive = self._dropped.alive()
-        self._dropped.replace(alive)
-        if not alive:
-            return
-        for node in run.graph:
-            if _DROPPED in node.metadata:
-                hook = functools.partial(self._before_write_node, node.metadata[_DROPPED])
-                self._hooks.append(node.register_prehook(hook))
+        for node, dropped in self._dropped.in_graph_of(run):
+            hook = functools.partial(self._before_write_node, dropped)
+            self._hooks.append(node.register_prehook(hook))
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if error.explained or not distributed.is_freed_storage_error(error.message):
@@ -195,8 +171,7 @@ class DroppedHooks(Detector):
         base = tensors.base_of(target)
         node: Node | None = None if base is None else base.grad_fn
         if node is not None and nodes.node_number(node) >= call.first_node:
-            dropped = node.metadata[_DROPPED] = _Dropped(call, module)
-            self._dropped.add(dropped)
+            self._dropped.put(node, _Dropped(call, module))
 
     @guarded
     def _before_write_node(self, dropped: _Dropped, _gradients: object) -> None:

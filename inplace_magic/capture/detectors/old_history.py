@@ -18,23 +18,21 @@ from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
     FIRST_BACKWARDS,
-    Detector,
+    Marks,
     Services,
-    Trial,
+    UnsavedDetector,
     UnsavedIncident,
+    users_since,
 )
 from inplace_magic.capture.detectors.changed_values import Gradients
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.values import Strides
-from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node, node_number
 from inplace_magic.capture.torch_api.ops import Op
 
 MAX_UPDATES = 20_000
-
-_UNMARKED = "inplace_magic_unmarked"  # the key in the metadata of the input's node
 
 
 @dataclass
@@ -47,16 +45,13 @@ class _Update:
     backwards: int = 0  # since then
 
 
-class StaleCasts(Detector):
+class StaleCasts(UnsavedDetector):
     """Looks for a cast that was made before its weight's update, and used after it."""
-
-    sleeps = True
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         # By the id of the weight, or of its storage. A cast that is older keeps both alive.
         self._updates: dict[int, _Update] = {}
-        self._trial = Trial()
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         if not nodes.is_in_autocast_region():
@@ -66,7 +61,7 @@ class StaleCasts(Detector):
             return
         self.services.wake(self)
         call = self.services.calls.glimpse(op.name)
-        if not self._trial.admits(call.site) or len(self._updates) > MAX_UPDATES:
+        if not self.admits(call.site) or len(self._updates) > MAX_UPDATES:
             return
         for weight in weights:
             is_itself = weight.requires_grad and tensors.base_of(weight) is None
@@ -87,7 +82,7 @@ class StaleCasts(Detector):
                     self._judge(run, node, weight, self._updates[key])
 
     def at_backward_end(self) -> None:
-        self._trial.count_backward()
+        super().at_backward_end()
         for key, update in list(self._updates.items()):
             update.backwards += 1
             if update.backwards >= FIRST_BACKWARDS:
@@ -100,17 +95,15 @@ class StaleCasts(Detector):
         is_seen = node_number(cast) >= self.services.calls.first_node
         if not is_seen or (maker is not None and maker.site.op in nodes.CASTS):
             return  # it may be the user's own copy
-        users = [x for x in run.arrivals.get((cast, 0), ()) if _is_after(x, update.call)]
+        users = users_since(run, (cast, 0), update.call.first_node)
         now = weight if update.layout is None else update.layout.view(weight.untyped_storage())
         if not users or now is None or now.dtype is not torch.float32:
             return
         if values.differ(update.before, values.digest_of(now)):
-            self._trial.convict(update.call.site)
-            self.services.checks.report(
-                UnsavedIncident(
-                    harm="stale-cast", write=update.call, tensor=weight, misled=run.graph[users[0]]
-                )
+            incident = UnsavedIncident(
+                harm="stale-cast", write=update.call, tensor=weight, misled=run.graph[users[0]]
             )
+            self.convict(update.call.site, incident)
 
 
 def _may_be_a_weight(tensor: Tensor) -> bool:
@@ -120,10 +113,6 @@ def _may_be_a_weight(tensor: Tensor) -> bool:
     if tensor.requires_grad:
         return tensors.is_or_views_leaf(tensor)
     return tensors.tensors_on_storage(tensor) > 1
-
-
-def _is_after(node: Node, call: Call) -> bool:
-    return node_number(node) >= call.first_node
 
 
 @dataclass
@@ -147,7 +136,7 @@ class _Forward:
 
 @dataclass(eq=False)
 class _Unmarked:
-    """It lives in the metadata of the input's node, and dies with the graph."""
+    """The mark on the input's node."""
 
     function: Call
     write: Call
@@ -156,18 +145,15 @@ class _Unmarked:
     first_later_node: int
 
 
-class UnmarkedWrites(Detector):
+class UnmarkedWrites(UnsavedDetector):
     """Copies an input before forward writes to it, and later looks at the gradients it is sent."""
-
-    sleeps = True
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._running: list[_Forward] = []
-        self._unmarked: WeakList[_Unmarked] = WeakList()
+        self._unmarked: Marks[_Unmarked] = Marks("inplace_magic_unmarked")
         self._hooks: list[RemovableHandle] = []
         self._marking: set[object] = set()  # the sites of calls that were seen to mark an input
-        self._trial = Trial()
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
         self.services.wake(self)
@@ -184,7 +170,7 @@ class UnmarkedWrites(Detector):
             if not any(base.untyped_storage() is storage for storage in storages):
                 continue
             site = forward.call.site
-            if site not in self._marking and self._trial.admits(site):
+            if site not in self._marking and self.admits(site):
                 write = self.services.calls.glimpse(op.name)
                 forward.written[id(base)] = _Input(base, base.grad_fn, write, values.copy_of(base))
 
@@ -200,35 +186,23 @@ class UnmarkedWrites(Detector):
                 changed = values.changed_elements(each.before, each.tensor)
                 later = nodes.next_node_number()
                 found = _Unmarked(call, each.write, each.tensor.output_nr, changed, later)
-                each.node.metadata.setdefault(_UNMARKED, []).append(found)
-                self._unmarked.add(found)
+                self._unmarked.put(each.node, found)
 
     def before_backward(self, run: EngineRun) -> None:
-        alive = self._unmarked.alive()
-        self._unmarked.replace(alive)
-        if not alive:
-            return
-        for node in run.graph:
-            for unmarked in node.metadata.get(_UNMARKED, ()):
-                edge = node, unmarked.result_number
-                for user in dict.fromkeys(run.arrivals.get(edge, ())):
-                    if nodes.node_number(user) >= unmarked.first_later_node:
-                        self._watch(user, run.graph[user], edge, unmarked)
+        for node, unmarked in self._unmarked.in_graph_of(run):
+            edge = node, unmarked.result_number
+            for user in dict.fromkeys(users_since(run, edge, unmarked.first_later_node)):
+                positions = [at for at, each in enumerate(user.next_functions) if each == edge]
+                hook = functools.partial(self._after_user, unmarked, run.graph[user], positions)
+                self._hooks.append(user.register_hook(hook))
 
     def at_backward_end(self) -> None:
-        self._trial.count_backward()
+        super().at_backward_end()
         self.close()
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-    def _watch(
-        self, user: Node, call: Call | None, edge: tuple[Node, int], unmarked: _Unmarked
-    ) -> None:
-        positions = [at for at, each in enumerate(user.next_functions) if each == edge]
-        hook = functools.partial(self._after_user, unmarked, call, positions)
-        self._hooks.append(user.register_hook(hook))
 
     @guarded
     def _after_user(
@@ -242,9 +216,7 @@ class UnmarkedWrites(Detector):
         gradients = (sent[at] for at in positions)
         if all(each is None or values.is_zero_at(each, unmarked.changed) for each in gradients):
             return
-        self._trial.convict(unmarked.function.site)
-        self.services.checks.report(
-            UnsavedIncident(
-                harm="unmarked", write=unmarked.write, origin=unmarked.function, misled=user
-            )
+        incident = UnsavedIncident(
+            harm="unmarked", write=unmarked.write, origin=unmarked.function, misled=user
         )
+        self.convict(unmarked.function.site, incident)

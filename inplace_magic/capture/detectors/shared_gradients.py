@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
 
 from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, calling_frame, outward_from
 from inplace_magic.capture.detectors.base import (
-    Detector,
     FinishedCall,
     Services,
-    Trial,
+    UnsavedDetector,
     UnsavedIncident,
 )
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
@@ -35,23 +33,21 @@ class _Written:
     """A gradient of the running node. To hold the tensor itself would add to its counts."""
 
     node: Node
+    result_number: int  # of that node's op
     storage: int  # its id
     layout: Strides
-    given: Given
+    receiver: tuple[Place, str] | None
     before: Tensor
     write: Call
     incident: UnsavedIncident | None = None
 
 
-class SharedGradients(Detector):
+class SharedGradients(UnsavedDetector):
     """Judges a gradient by how the last of a node's writes has left it."""
-
-    sleeps = True
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._written: list[_Written] = []
-        self._trial = Trial()
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         if self.services.backwards.running is None or op.role == "rebind":
@@ -74,7 +70,7 @@ class SharedGradients(Detector):
 
     def at_backward_end(self) -> None:
         self._report()
-        self._trial.count_backward()
+        super().at_backward_end()
 
     def close(self) -> None:
         self._written = []
@@ -87,30 +83,29 @@ class SharedGradients(Detector):
         if not tensors.other_holders(target):
             return
         write = self.services.calls.glimpse(op.name)
-        found = given_on_memory_of(target, node) if self._trial.admits(write.site) else None
+        called = _frames_called_by_engine() if self.admits(write.site) else []
+        found = _gradient_on_memory_of(target, node, called) if called else None
         if found is None:
             return
-        gradient, given = found
+        number, gradient = found
         before = values.copy_of(gradient)
         if before is not None:
-            storage = id(tensors.storage_of(target))
-            self._written.append(
-                _Written(node, storage, Strides.of(gradient), given, before, write)
-            )
+            storage, layout = id(tensors.storage_of(target)), Strides.of(gradient)
+            receiver = _receiver(called, gradient)
+            self._written.append(_Written(node, number, storage, layout, receiver, before, write))
 
     def _report(self) -> None:
         written, self._written = self._written, []
         for each in written:
             if each.incident is not None:
-                self._trial.convict(each.write.site)
-                self.services.checks.report(each.incident)
+                self.convict(each.write.site, each.incident)
 
 
 def _judge(run: EngineRun, written: _Written, target: Tensor) -> UnsavedIncident | None:
     now = written.layout.view(target.untyped_storage())
     if now is None or not values.differ(written.before, now):
         return None
-    edge = written.node, written.given.result_number
+    edge = written.node, written.result_number
     sharer = sharer_of(run, edge, written.before, now)
     if sharer is None:
         return None
@@ -121,22 +116,14 @@ def _judge(run: EngineRun, written: _Written, target: Tensor) -> UnsavedIncident
         origin=run.graph[sharer.fork],
         misled=run.graph[sharer.node],
         error_size=values.relative_error(written.before, now) if sharer.holds_just_that else None,
-        receiver=written.given.receiver,
+        receiver=written.receiver,
     )
 
 
-class Given(NamedTuple):
-    """How the engine has handed a gradient to Python code."""
-
-    result_number: int  # of the running node's op
-    receiver: tuple[Place, str] | None  # the user's function, and its parameter for the gradient
-
-
-def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | None:
-    """None unless something else holds that memory too."""
-    called = _frames_called_by_engine()
-    if not called:
-        return None
+def _gradient_on_memory_of(
+    target: Tensor, node: Node, called: list[FrameType]
+) -> tuple[int, Tensor] | None:
+    """With the number of its result. None unless something else holds that memory too."""
     is_custom = called[0].f_code is frames.CUSTOM_BACKWARD
     storage = tensors.storage_of(target)
     variables = [list(variables_of(frame).values()) for frame in called]
@@ -151,7 +138,7 @@ def given_on_memory_of(target: Tensor, node: Node) -> tuple[Tensor, Given] | Non
         numbered = [(_result_like(candidate, node), candidate) for candidate in candidates]
     for number, tensor in numbered:
         if number >= 0 and isinstance(tensor, Tensor) and tensors.storage_of(tensor) is storage:
-            return tensor, Given(number, _receiver(called, tensor))
+            return number, tensor
     return None
 
 
@@ -172,6 +159,7 @@ def _result_like(gradient: Tensor, node: Node) -> int:
 
 
 def _receiver(called: list[FrameType], gradient: Tensor) -> tuple[Place, str] | None:
+    """The user's function, and its parameter for the gradient."""
     outside_torch = (x for x in called if lookup.origin_of(x.f_code.co_filename) != "torch")
     frame = next(outside_torch, None)
     if frame is None:
