@@ -185,17 +185,23 @@ class Detector:
 
 
 @dataclass(kw_only=True)
-class OverwrittenIncident(Incident):
-    """A saved tensor, and the writes that spoiled it."""
+class WriteIncident(Incident):
+    """A tensor, and the writes to it that are to blame."""
 
     tensor: Tensor | None = None
     writes: Sequence[LoggedWrite] = ()
-    log_overflowed: bool = False
-    true_gradient: bool = False
 
     @property
     def culprits(self) -> list[Call]:
         return [write.call for write in self.writes]
+
+
+@dataclass(kw_only=True)
+class OverwrittenIncident(WriteIncident):
+    """A saved tensor, and the writes that spoiled it."""
+
+    log_overflowed: bool = False
+    true_gradient: bool = False
 
     def facts(self, evidence: Evidence) -> dict[str, Any]:
         """The fields that every `Overwritten` fault has."""

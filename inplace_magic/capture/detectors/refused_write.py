@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, FailedCall
+from inplace_magic.capture.detectors.base import Detector, FailedCall, WriteIncident
 from inplace_magic.capture.evidence.at_fault import Evidence
+from inplace_magic.capture.evidence.names import accepted_node
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
-from inplace_magic.capture.fault_log import Incident
 from inplace_magic.capture.saved.records import tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite, one_per_instruction
 from inplace_magic.capture.torch_api import messages, nodes, tensors
@@ -23,40 +22,28 @@ _MAX_VIEW_CHAIN = 16
 
 
 @dataclass(kw_only=True)
-class LeafIncident(Incident):
+class LeafIncident(WriteIncident):
     """A write to a leaf that requires grad."""
 
     refusal: Refusal
-    tensor: Tensor | None
-    write: LoggedWrite
-
-    @property
-    def culprits(self) -> list[Call]:
-        return [self.write.call]
 
     def to_fault(self, evidence: Evidence) -> LeafWrite:
         return LeafWrite(
             refusal=self.refusal,
             tensor=evidence.tensor(self.tensor),
-            write=evidence.write(self.write, from_roots=True),
+            write=evidence.write(self.writes[0], from_roots=True),
             needed=evidence.backward(self.backward),
         )
 
 
 @dataclass(kw_only=True)
-class ViewIncident(Incident):
+class ViewIncident(WriteIncident):
     """A write to any other tensor that PyTorch does not allow one to."""
 
     refusal: Refusal
-    tensor: Tensor | None
-    writes: Sequence[LoggedWrite] = ()
     made: Call | None = None  # the call that made the view
     read: Call | None = None  # the one that was refused, if the writes themselves were not
     unseen_writes: bool = False
-
-    @property
-    def culprits(self) -> list[Call]:
-        return [write.call for write in self.writes]
 
     def to_fault(self, evidence: Evidence) -> ViewWrite:
         writes = tuple(evidence.write(write, from_roots=True) for write in self.writes)
@@ -94,15 +81,15 @@ class RefusedWrite(Detector):
     def _report_write(self, failed: FailedCall, refusal: Refusal, call: Call) -> None:
         tensor = _refused_among(failed.targets or failed.arguments, refusal)
         write = LoggedWrite(call, grad_enabled=torch.is_grad_enabled())
-        node = _node_of(tensor)
+        node = None if tensor is None else accepted_node(tensor)
         roots = _roots(node, tensor, failed.arguments)
         if tensor is not None:
             running = RunningWrite(tensor, failed.args, failed.arguments, roots)
             for log in self.services.checks.logs:
                 log.write_contexts.look(write, running)
-        incident: Incident
+        incident: WriteIncident
         if _is_about_a_leaf(refusal, tensor):
-            incident = LeafIncident(refusal=refusal, tensor=tensor, write=write)
+            incident = LeafIncident(refusal=refusal, tensor=tensor, writes=[write])
         else:
             made = self._maker(node, refusal)
             incident = ViewIncident(refusal=refusal, tensor=tensor, writes=[write], made=made)
@@ -113,9 +100,10 @@ class RefusedWrite(Detector):
         incident = ViewIncident(refusal=refusal, tensor=view, read=call, unseen_writes=True)
         node = None
         if view is not None and (birth := _version_at_birth(view)) is not None:
-            node = tensors.at_version(view, birth, lambda: _node_of(view))
-            writes, incident.unseen_writes = tracked_storage(view).write_log.since(view, birth)
-            incident.writes = one_per_instruction(writes)
+            node = tensors.at_version(view, birth, lambda: accepted_node(view))
+            culprits = tracked_storage(view).write_log.since(view, birth)
+            incident.writes = one_per_instruction(culprits.writes)
+            incident.unseen_writes = culprits.some_unseen
             incident.made = self._maker(node, refusal)
         self.services.checks.report(incident, _roots(node, view, failed.arguments))
 
@@ -169,12 +157,6 @@ def _version_at_birth(view: Tensor) -> int | None:
         if not tensors.at_version(view, version, lambda: _is_refused(view)):
             return version
     return None
-
-
-def _node_of(tensor: Tensor | None) -> Node | None:
-    if tensor is None or _is_refused(tensor):
-        return None
-    return tensor.grad_fn
 
 
 def _is_refused(view: Tensor) -> bool:

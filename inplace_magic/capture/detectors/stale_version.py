@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,23 +16,16 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector, Overwr
 from inplace_magic.capture.evidence.at_fault import Evidence, backwards_adding_to
 from inplace_magic.capture.saved import records
 from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
-from inplace_magic.capture.saved.write_log import (
-    Culprits,
-    LoggedWrite,
-    leave_a_gap,
-    one_per_instruction,
-)
+from inplace_magic.capture.saved.write_log import LoggedWrite, one_per_instruction
 from inplace_magic.capture.torch_api import frames, messages, modes, nodes, slots, tensors
 from inplace_magic.capture.torch_api.frames import TracedCall
 from inplace_magic.capture.torch_api.messages import Versions
-from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.trace import SavedMutated
 
 Attempt = Callable[[], object]
 
 MAX_RETRIED_NODES = 200
-_UNSEEN = Culprits([], some_unseen=True)
 
 
 @dataclass(kw_only=True)
@@ -48,8 +40,7 @@ class StaleIncident(OverwrittenIncident):
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, expected: int, saver: Saver) -> StaleIncident:
-        log = tracked_storage(tensor).write_log
-        writes, some_unseen = log.since(tensor, expected)
+        writes, some_unseen, crowded_out = tracked_storage(tensor).write_log.since(tensor, expected)
         return cls(
             saver=saver,
             tensor=tensor,
@@ -57,7 +48,7 @@ class StaleIncident(OverwrittenIncident):
             expected=expected,
             found=tensors.version(tensor),
             unseen_writes=some_unseen,
-            log_overflowed=log.overflowed and leave_a_gap(writes, tensor, expected),
+            log_overflowed=crowded_out,
         )
 
     @classmethod
@@ -128,53 +119,29 @@ def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
     versions = messages.versions_in(error.message)
     if versions is None:
         return StaleIncident()
-    match = find(ended.graph, error.message, versions, error.retry)
-    if modes.is_compiling():
-        for node in ended.nodes_of(None, match.saver.node_number):
-            match = with_lines(match, node, ended.calls)
-    if match.tensor is not None and not match.culprits.writes:
-        return StaleIncident.of_tensor(match.tensor, versions.expected, match.saver)
-    return StaleIncident(
-        saver=match.saver,
-        tensor=match.tensor,
-        writes=one_per_instruction(match.culprits.writes),
-        unseen_writes=match.culprits.some_unseen,
-        expected=versions.expected,
-        found=versions.found,
-    )
-
-
-class Match(NamedTuple):
-    """What is known of the tensor: itself, or else the writes to its version counter."""
-
-    saver: Saver
-    tensor: Tensor | None = None
-    culprits: Culprits = _UNSEEN
-
-
-def find(calls: graph.NodeCalls, message: str, versions: Versions, retry: Attempt | None) -> Match:
+    calls, message = ended.graph, error.message
     newest_first = graph.newest_first(calls)
     for node in newest_first:
         for slot in slots.slots_of(node) or ():
             if _holds_culprit(slot, message, versions.found):
-                saver = _saver(calls, node, slot)._replace(is_result=_holds_result(slot))
-                return Match(saver, slot.content)
+                saver = _saver(calls, slot)._replace(is_result=_holds_result(slot))
+                traced = _from_compilers_graph(slot, saver, versions, ended.calls)
+                return traced or StaleIncident.of_tensor(slot.content, versions.expected, saver)
             if not slots.SLOTS_ARE_OPEN and _raises(slot.unpack, message):
-                return Match(_saver(calls, node, slot), None, _culprits(slot.unpack, versions))
-    if retry is not None:
-        return Match(
-            Saver(), None, _culprits(retry, versions) if _raises(retry, message) else _UNSEEN
-        )
-    for node in list(filter(nodes.hides_what_it_saves, newest_first))[:MAX_RETRIED_NODES]:
-        attempt = functools.partial(nodes.run_by_hand, node)
-        if _raises(attempt, message):
-            saver = Saver(calls[node], node_number=nodes.node_number(node))
-            return Match(saver, None, _culprits(attempt, versions))
-    return Match(Saver())
+                return _out_of_reach(_saver(calls, slot), slot.unpack, versions)
+    if error.retry is None:
+        for node in list(filter(nodes.hides_what_it_saves, newest_first))[:MAX_RETRIED_NODES]:
+            attempt = functools.partial(nodes.run_by_hand, node)
+            if _raises(attempt, message):
+                saver = Saver(calls[node], node_number=nodes.node_number(node))
+                return _out_of_reach(saver, attempt, versions)
+    elif _raises(error.retry, message):
+        return _out_of_reach(Saver(), error.retry, versions)
+    return StaleIncident(expected=versions.expected, found=versions.found)
 
 
-def _saver(calls: graph.NodeCalls, node: Node, slot: Slot) -> Saver:
-    return Saver(calls[node], node.name(), nodes.node_number(node), slot.name)
+def _saver(calls: graph.NodeCalls, slot: Slot) -> Saver:
+    return Saver(calls[slot.node], slot.node.name(), nodes.node_number(slot.node), slot.name)
 
 
 def _holds_culprit(slot: Slot, message: str, found: int) -> bool:
@@ -193,13 +160,16 @@ def _holds_result(slot: Slot) -> bool:
     return messages.names_an_ops_result(slot.failure() or "") and not slot.content.requires_grad
 
 
-def _culprits(attempt: Attempt, versions: Versions) -> Culprits:
-    """The tensor is out of reach, but its error changes when its counter does."""
+def _out_of_reach(saver: Saver, attempt: Attempt, versions: Versions) -> StaleIncident:
+    """No slot shows the tensor, but the attempt's error changes when its counter does."""
+    incident = StaleIncident(saver=saver, expected=versions.expected, found=versions.found)
     failure = _failure(attempt)
     for log, counter in records.counters_at(versions.found):
         if tensors.at_version(counter, versions.found + 1, lambda: _failure(attempt)) != failure:
-            return log.since(counter, versions.expected)
-    return _UNSEEN
+            writes, incident.unseen_writes, _ = log.since(counter, versions.expected)
+            incident.writes = one_per_instruction(writes)
+            break
+    return incident
 
 
 def _raises(attempt: Attempt, message: str) -> bool:
@@ -220,25 +190,36 @@ def _first_line(message: str) -> str:
     return message.partition("\n")[0]
 
 
-def with_lines(match: Match, saver: Node, calls: CallRecorder) -> Match:
-    """`saver` is the node that holds the match's tensor, in the compiler's trial run.
+def _from_compilers_graph(
+    slot: Slot, saver: Saver, versions: Versions, calls: CallRecorder
+) -> StaleIncident | None:
+    """None unless the slot that holds the tensor is from the compiler's trial run.
 
     While `torch.compile` traces backward, none of the user's code runs. So the calls are made up
     from the compiler's graph.
     """
-    traced, traceback = frames.traced_calls(), frames.traceback_of(saver)
+    traceback = frames.traceback_of(slot.node)
+    if not traceback or not modes.is_compiling():
+        return None
+    traced = frames.traced_calls()
     for position, saving in enumerate(traced):
-        if match.tensor is None or not traceback or saving.traceback != traceback:
+        if saving.traceback != traceback:
             continue
-        candidates = saving.results if match.saver.is_result else saving.arguments
-        writers = _writers_of_one(candidates, tensors.version(match.tensor), traced[position + 1 :])
+        candidates = saving.results if saver.is_result else saving.arguments
+        writers = _writers_of_one(candidates, versions.found, traced[position + 1 :])
         stacks = [frames.frames_of(each) for each in (saving, *writers)]
         if writers and all(stacks):
             ops = [each.op for each in (saving, *writers)]
             first, *rest = map(calls.imagine, ops, stacks)
-            culprits = Culprits(list(map(_logged, rest, writers)), some_unseen=False)
-            return Match(match.saver._replace(call=first), match.tensor, culprits)
-    return match
+            return StaleIncident(
+                saver=saver._replace(call=first),
+                tensor=slot.content,
+                writes=one_per_instruction(map(_logged, rest, writers)),
+                unseen_writes=False,
+                expected=versions.expected,
+                found=versions.found,
+            )
+    return None
 
 
 def _logged(call: Call, writer: TracedCall) -> LoggedWrite:

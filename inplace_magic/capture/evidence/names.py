@@ -335,7 +335,7 @@ class Names:
 
     def holding(self, node: Node) -> tuple[AccessPath, ...]:
         """The names of the tensors that this node made."""
-        return _first_few(name for name, tensor in self.tensors if _has_node(tensor, node))
+        return _first_few(name for name, tensor in self.tensors if accepted_node(tensor) is node)
 
     def module_path(self, root: nn.Module | None, module: nn.Module) -> AccessPath | None:
         """Its path in the outermost module that was being called, or else its own name."""
@@ -398,11 +398,12 @@ def _owner(holders: list[Variable]) -> Literal["parameter", "buffer", ""]:
     return ""
 
 
-def _has_node(tensor: Tensor, node: Node) -> bool:
+def accepted_node(tensor: Tensor) -> Node | None:
+    """Its `grad_fn`, or None for a view that PyTorch no longer accepts."""
     try:
-        return tensor.grad_fn is node
-    except RuntimeError:  # a view that PyTorch no longer accepts
-        return False
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
 
 
 def _is_twin(value: object, saved: Tensor) -> bool:

@@ -50,6 +50,7 @@ class Culprits(NamedTuple):
 
     writes: list[LoggedWrite]  # earliest first
     some_unseen: bool  # it moved further than they explain
+    crowded_out: bool  # the same, where the log has had no room for some writers
 
 
 class _Writer:
@@ -88,10 +89,7 @@ class WriteLog:
 
     def __init__(self) -> None:
         self._writers: dict[Site, list[_Writer]] = {}  # the one that wrote last comes last
-        self.overflowed = False
-
-    def __bool__(self) -> bool:
-        return bool(self._writers)
+        self._overflowed = False
 
     def add(self, tensor: Tensor, write: LoggedWrite) -> None:
         # One site can write through several counters, as a loop over a flat buffer's parts does.
@@ -119,10 +117,11 @@ class WriteLog:
             if version < (write.after or 0) <= ceiling:
                 culprits.insert(0, write)
                 ceiling = write.before or 0
-        if not culprits:
-            return Culprits([], some_unseen=True)
-        forgot_some = self.overflowed or any(each.total > len(each.writes) for each in writers)
-        return Culprits(culprits, not forgot_some and leave_a_gap(culprits, tensor, version))
+        seen = sum((write.after or 0) - max(write.before or 0, version) for write in culprits)
+        has_gap = seen < tensors.version(tensor) - version
+        forgot_some = self._overflowed or any(each.total > len(each.writes) for each in writers)
+        some_unseen = not culprits or (has_gap and not forgot_some)
+        return Culprits(culprits, some_unseen, has_gap and self._overflowed)
 
     def add_bump(self, tensor: Tensor, call: Call) -> None:
         """`mark_dirty` has moved the counter once more, for whatever wrote during this call."""
@@ -147,13 +146,7 @@ class WriteLog:
         del self._writers[site][0]
         if not self._writers[site]:
             del self._writers[site]
-        self.overflowed = True
-
-
-def leave_a_gap(writes: list[LoggedWrite], tensor: Tensor, version: int) -> bool:
-    """Whether the tensor's counter has moved further past `version` than these writes moved it."""
-    seen = sum((write.after or 0) - max(write.before or 0, version) for write in writes)
-    return seen < tensors.version(tensor) - version
+        self._overflowed = True
 
 
 def one_per_instruction(writes: Iterable[LoggedWrite]) -> list[LoggedWrite]:
