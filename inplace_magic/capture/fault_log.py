@@ -162,16 +162,19 @@ class FaultLog:
         `ended` is the backward that met them, if one did.
         """
         with self.lock:
-            self._add(incidents, roots, ended)
+            fresh = self._enter(incidents, roots)
+            if ended is not None and any(_concerns_training(entry.fault) for entry in fresh):
+                self._take_snapshot(incidents, ended)
+            for entry in fresh:
+                self._announce(entry.counted())
 
     def count_in(self, operations: int, backwards: int) -> None:
         """Those of another thread."""
         self.trace.operations += operations
         self.trace.backwards += backwards
 
-    def _add(
-        self, incidents: Sequence[Incident], roots: Sequence[Node | None], ended: EngineRun | None
-    ) -> None:
+    def _enter(self, incidents: Sequence[Incident], roots: Sequence[Node | None]) -> list[_Entry]:
+        """Gives the entries that are new."""
         fresh: dict[IncidentKey, _Entry] = {}
         occasions: set[tuple[IncidentKey, object]] = set()
         evidence = None
@@ -191,10 +194,7 @@ class FaultLog:
             occasions.add(occasion)
             if key in fresh:
                 self._mark_box(fresh[key], incident.saver)
-        if ended is not None and any(_concerns_training(each.fault) for each in fresh.values()):
-            self._take_snapshot(incidents, ended)
-        for entry in fresh.values():
-            self._announce(entry.counted())
+        return list(fresh.values())
 
     def so_far(self) -> Trace:
         faults = [entry.counted() for entry in self._entries.values()]
@@ -202,22 +202,19 @@ class FaultLog:
 
     def close(self) -> Trace:
         with self.lock:
-            return self._close()
-
-    def _close(self) -> Trace:
-        trace = self.trace
-        trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
-        trace.flows = self._ledger.flows(since=self.began)
-        trace.graph = self._builder.build()
-        trace.documents = self._builder.documents
-        trace.rank = _rank()
-        trace.operations += self._calls.operations - self._operations_before
-        trace.backwards += self._backwards.count - self._backwards_before
-        if trace.graph and trace.graph.truncated:
-            self.note(f"The graph is cut off at {graph.MAX_NODES:,} autograd nodes.")
-        self.namespace = {}
-        self._listener = None
-        return trace
+            trace = self.trace
+            trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
+            trace.flows = self._ledger.flows(since=self.began)
+            trace.graph = self._builder.build()
+            trace.documents = self._builder.documents
+            trace.rank = _rank()
+            trace.operations += self._calls.operations - self._operations_before
+            trace.backwards += self._backwards.count - self._backwards_before
+            if trace.graph and trace.graph.truncated:
+                self.note(f"The graph is cut off at {graph.MAX_NODES:,} autograd nodes.")
+            self.namespace = {}
+            self._listener = None
+            return trace
 
     def _up_to_date(self, fault: Fault) -> Fault:
         """The run goes on after a silent fault, and its later passes count for an edit too."""
