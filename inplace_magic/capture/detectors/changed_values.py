@@ -89,7 +89,7 @@ class _Watch:
 
     hook: RemovableHandle
     given: Unpacked
-    met: list[tuple[ChangedTensor, SilentIncident]] = field(default_factory=list)
+    met: list[ChangedTensor] = field(default_factory=list)
 
 
 class ChangedValues(Detector):
@@ -133,7 +133,7 @@ class ChangedValues(Detector):
         if watch is None or record.original is None:
             self.services.checks.report(incident)
         else:
-            watch.met.append((ChangedTensor(use.packed, record.original, use.tensor), incident))
+            watch.met.append(ChangedTensor(use.packed, record.original, use.tensor, incident))
         return True
 
     def at_backward_end(self) -> None:
@@ -169,11 +169,10 @@ class ChangedValues(Detector):
         watch.given.clear()
         if not met:
             return
-        harm = harm_of([change for change, _ in met], node, incoming, given)
-        for change, incident in met:
-            if any(change is each for each in harm.changes):
-                incident.error_size = harm.size
-                self.services.checks.report(incident)
+        harm = harm_of(met, node, incoming, given)
+        for change in harm.changes:
+            change.incident.error_size = harm.size
+            self.services.checks.report(change.incident)
 
 
 def _route(record: SavedRecord) -> Route:
@@ -188,6 +187,7 @@ class ChangedTensor(NamedTuple):
     packed: object  # what its slot holds
     old: Tensor
     new: Tensor
+    incident: SilentIncident
 
 
 class Damage(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -78,49 +77,37 @@ class Evidence:
         self, node: Node, is_old: Callable[[Node], bool], retained_by: Call | None = None
     ) -> OlderGraph:
         """Where the way from the roots to this node enters the nodes that are old."""
-        join = find_join(self._graph, node, is_old)
+        calls = self.behind
+        on_path = graph.leading_to(calls, {node})
+        old = set(filter(is_old, on_path))
+        newer, older = _first_edge(calls, on_path - old, old)
+        start = next(iter(calls))
+        held = start if start in old else older  # the loss itself can be from then
         return OlderGraph(
-            joined_at=self.mention(join.joined_at),
-            made_at=self.mention(join.made_at),
-            holders=() if join.older is None else self.names.holding(join.older),
+            joined_at=self.mention(calls.get(newer)),
+            made_at=self.mention(calls.get(older)),
+            holders=() if held is None else self.names.holding(held),
             retained_by=self.mention(retained_by),
         )
 
     @functools.cached_property
-    def _graph(self) -> graph.NodeCalls:
+    def behind(self) -> graph.NodeCalls:
+        """The graph behind the roots."""
         return self.calls.walk(self.roots)
 
     @functools.cached_property
     def _nodes_by_number(self) -> dict[int, Node]:
-        return {node_number(node): node for node in graph.inner_nodes(self._graph)}
+        return {node_number(node): node for node in graph.inner_nodes(self.behind)}
 
 
-class Join(NamedTuple):
-    """The edge along which backward enters the older graph."""
-
-    older: Node | None = None
-    made_at: Call | None = None  # the call that made `older`
-    joined_at: Call | None = None  # the newer call that took its result
-
-
-def find_join(calls: graph.NodeCalls, node: Node, is_old: Callable[[Node], bool]) -> Join:
-    """The first such edge on the way from the backward's start to `node`."""
-    on_path = graph.leading_to(calls, {node})
-    old = set(filter(is_old, on_path))
-    join = _first_edge(calls, on_path - old, old)
-    start = next(iter(calls))
-    if start in old:  # the loss itself is from then
-        return join._replace(older=start)
-    return join
-
-
-def _first_edge(calls: graph.NodeCalls, new: set[Node], old: set[Node]) -> Join:
+def _first_edge(calls: graph.NodeCalls, new: set[Node], old: set[Node]) -> tuple[Node, Node]:
+    """The nearest new node that takes an old one's result, and that one. Else None for both."""
     for parent in calls:
         if parent in new:
             for child in children(parent):
                 if child in old:
-                    return Join(child, calls[child], calls[parent])
-    return Join()
+                    return parent, child
+    return None, None
 
 
 def backwards_adding_to(
@@ -157,7 +144,7 @@ def _is_gradient_of(leaf: Tensor, saved: Tensor) -> bool:
 def _was_reached(leaf: Tensor, saver: int, evidence: Evidence) -> bool:
     """Whether the backward added to this leaf before it came to the saver. It goes newest first."""
     senders = []
-    for node in graph.inner_nodes(evidence.calls.walk(evidence.roots)):
+    for node in graph.inner_nodes(evidence.behind):
         if any(nodes.is_leaf_node(x) and x.variable is leaf for x in nodes.children(node)):
             senders.append(nodes.node_number(node))
     return bool(senders) and min(senders) > saver

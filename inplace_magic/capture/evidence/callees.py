@@ -44,7 +44,7 @@ class Callees:
         code, variables = frame.f_code, locals_of(frame)
         closure = {name: variables[name] for name in code.co_freevars if name in variables}
         owner = variables.get("self", _MISSING) if code.co_varnames[:1] == ("self",) else _MISSING
-        return self._analyse(code, _Body(frame.f_globals, closure, owner), model, 0)
+        return self._analyse(code, _Body(frame.f_globals, closure, _like(owner, model)), model, 0)
 
     def in_cells_naming(
         self, names: set[AccessPath], namespace: Mapping[str, Any]
@@ -53,7 +53,7 @@ class Callees:
         found = []
         for cell in lookup.known_cells():
             if any(name.root in cell.source.text for name in names) and cell.tree:
-                found.append(self._read(cell, cell.tree, _Body(namespace, {}, _MISSING), None, 0))
+                found.append(self._read(cell, cell.tree, _Body(namespace, {}, []), None, 0))
         return found
 
     def gets_new_input(self, called: list[Any]) -> bool:
@@ -109,7 +109,7 @@ class Callees:
         code = function.__code__
         if lookup.origin_of(code.co_filename) == "torch":
             return UNKNOWN
-        body = _Body(function.__globals__, _closure_of(function), owner)
+        body = _Body(function.__globals__, _closure_of(function), _like(owner, model))
         found = self._analyse(code, body, model, depth + 1)
         if found is None:
             return UNKNOWN
@@ -117,7 +117,7 @@ class Callees:
         return found.as_callee(own)
 
     def _analyse(self, code: CodeType, body: _Body, model: Any, depth: int) -> Aliasing | None:
-        key = (id(code), *map(id, _like(body.owner, model)), *map(id, body.closure.values()))
+        key = (id(code), *map(id, body.owners), *map(id, body.closure.values()))
         if key not in self._analyses:
             self._analyses[key] = code, None  # what a recursive call finds
             document = lookup.document_of(code)
@@ -129,7 +129,7 @@ class Callees:
     def _read(
         self, document: Document, scope: Scope, body: _Body, model: Any, depth: int
     ) -> Aliasing:
-        names = _Lookup(document, scope, body, _like(body.owner, model))
+        names = _Lookup(document, scope, body)
         calls = document.index.calls_in(scope)
         return Aliasing(document, scope, {x: self._of_call(x, names, model, depth) for x in calls})
 
@@ -161,17 +161,16 @@ class _Body(NamedTuple):
 
     globals: Mapping[str, Any]
     closure: Mapping[str, Any]
-    owner: Any  # a method's `self`
+    owners: list[Any]  # all that a method's `self` can be
 
 
 class _Lookup:
     """Evaluates the names, attributes and items in one scope, for all passes at once."""
 
-    def __init__(self, document: Document, scope: Scope, body: _Body, owners: list[Any]) -> None:
+    def __init__(self, document: Document, scope: Scope, body: _Body) -> None:
         self.document = document
         self._scope = scope
         self._body = body
-        self._owners = owners
         self._open: set[str] = set()
 
     def objects(self, node: ast.expr) -> Objects:
@@ -197,8 +196,8 @@ class _Lookup:
         bindings = index.bindings(scope, name)
         parameters = syntax.every_parameter(scope)
         if name in parameters:
-            is_self = name == parameters[0] and bool(self._owners) and not bindings
-            return self._owners if is_self else None
+            is_self = name == parameters[0] and bool(self._body.owners) and not bindings
+            return self._body.owners if is_self else None
         is_set_once = len(bindings) == 1 and index.runs_once(bindings[0])
         if not bindings or (isinstance(scope, ast.Module) and is_set_once):
             for namespace in (self._body.closure, self._body.globals, vars(builtins)):

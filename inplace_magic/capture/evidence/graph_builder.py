@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -40,7 +40,7 @@ class GraphBuilder:
         self._truncated = False
         self._ids: dict[_Key, int] = {}
         self._ids_by_node: dict[int, int] = {}
-        self._captions: dict[Site, Caption] = {}
+        self._captions: dict[Site, tuple[Box, list[int]]] = {}
         self._saved = SavedTensors()
 
     def build(self) -> Graph | None:
@@ -147,26 +147,35 @@ class GraphBuilder:
 
     def _box_at(self, call: Call, box_id: int, kind: BoxKind, names: Names) -> Box:
         """A box with all that the call's place tells."""
-        caption = self._captions.get(call.site)
-        if caption is None:
-            caption = self._captions[call.site] = caption_of(call.site, names)
-            self.documents.update((document.key, document) for document, _ in caption.cited)
-        cited = [(document.key, line) for document, line in caption.cited]
-        source, line = cited.pop() if cited else (None, None)
+        if call.site not in self._captions:
+            self._captions[call.site] = self._caption(call.site, names)
+        box, loops = self._captions[call.site]
         iteration: tuple[int, ...] = ()
         if call.counts:  # a call during backward has none
-            iteration = tuple(call.counts[index] for index in caption.loops)
-        return Box(
-            box_id,
-            kind,
-            caption.op,
-            variable=caption.variable,
-            module=caption.module,
+            iteration = tuple(call.counts[index] for index in loops)
+        return dataclasses.replace(box, id=box_id, kind=kind, iteration=iteration)
+
+    def _caption(self, site: Site, names: Names) -> tuple[Box, list[int]]:
+        """A box with what each run of a site has, and which of its loops lie in the cited lines."""
+        places, cited = {}, []
+        for depth, place in lines.places_of(site).items():
+            if place.document:
+                self.documents[place.document.key] = place.document
+                places[depth] = place
+                cited.append((place.document.key, place.line))
+        source, line = cited.pop() if cited else (None, None)
+        modules = lines.modules_of(site, names)
+        box = Box(
+            0,
+            "op",
+            _op_text(site.op),
+            variable=_assigned_name(places[max(places)]) if places else None,
+            module=str(modules[-1].path) if modules else "",
             source=source,
             line=line,
             callers=tuple(cited),
-            iteration=iteration,
         )
+        return box, [index for index, loop in enumerate(site.loops) if loop.depth in places]
 
 
 def _where(box: Box) -> tuple[object, ...]:
@@ -175,28 +184,6 @@ def _where(box: Box) -> tuple[object, ...]:
 
 def _distinct(box_ids: Iterable[int | None]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(each for each in box_ids if each is not None))
-
-
-class Caption(NamedTuple):
-    """All that is the same for each run of a site."""
-
-    op: str
-    module: str = ""
-    variable: str | None = None
-    cited: tuple[tuple[Document, int], ...] = ()  # the lines outside torch, outermost first
-    loops: tuple[int, ...] = ()  # which of the site's loops lie in those
-
-
-def caption_of(site: Site, names: Names) -> Caption:
-    places = {depth: place for depth, place in lines.places_of(site).items() if place.document}
-    modules = lines.modules_of(site, names)
-    return Caption(
-        _op_text(site.op),
-        module=str(modules[-1].path) if modules else "",
-        variable=_assigned_name(places[max(places)]) if places else None,
-        cited=tuple((place.document, place.line) for place in places.values() if place.document),
-        loops=tuple(index for index, loop in enumerate(site.loops) if loop.depth in places),
-    )
 
 
 def called_name(call: Call) -> str | None:

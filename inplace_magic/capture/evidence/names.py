@@ -208,15 +208,11 @@ def is_tensor(value: object) -> bool:
     return issubclass(type(value), Tensor)
 
 
-def is_tensor_or_array(value: object) -> bool:
-    return is_tensor(value) or type(value).__name__ == "ndarray"
-
-
 def search(
     namespaces: Sequence[Namespace],
-    budget: int,
-    depth: int,
     *,
+    budget: int = MAX_OBJECTS,
+    depth: int = MAX_DEPTH,
     in_modules: bool = True,
     private: bool = False,
 ) -> Iterator[Variable]:
@@ -227,15 +223,15 @@ def search(
         if not queue:
             return
         variable = queue.popleft()
-        is_module = issubclass(type(variable.value), nn.Module)
-        if is_module or is_tensor_or_array(variable.value):
+        kind = type(variable.value)
+        if issubclass(kind, (nn.Module, Tensor)) or kind.__name__ == "ndarray":
             yield variable
         # Opened once more as `self`, which is how a method's lines speak of it.
         visit = id(variable.value), variable.name == "self"
         if visit in opened or is_tensor(variable.value):
             continue
         opened.add(visit)
-        if is_module and in_modules:
+        if in_modules and issubclass(kind, nn.Module):
             queue += registered_in(variable)
         if variable.depth < depth:
             queue += parts_of(variable, private=private)
@@ -315,15 +311,13 @@ class Names:
 
     def __init__(self, namespaces: Sequence[Namespace]) -> None:
         self._namespaces = namespaces
-        self._module_paths: dict[
-            int, dict[int, AccessPath]
-        ] = {}  # by the ids of a model and its part
+        # By the ids of a model and its part.
+        self._module_paths: dict[int, dict[int, AccessPath]] = {}
 
     @functools.cached_property
     def variables(self) -> list[Variable]:
         """Every tensor, array and module that was found, shortest names first."""
-        found = search(self._namespaces, MAX_OBJECTS, MAX_DEPTH)
-        return list(found)
+        return list(search(self._namespaces))
 
     @property
     def tensors(self) -> list[tuple[AccessPath, Tensor]]:

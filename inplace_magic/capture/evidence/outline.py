@@ -19,8 +19,6 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.names import (
-    MAX_DEPTH,
-    MAX_OBJECTS,
     Namespace,
     Variable,
     describe_result,
@@ -253,7 +251,7 @@ def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dic
 def _in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
     """Most models are in a variable, so their parameters come first."""
     yield from registered_below(modules_in(namespaces))
-    yield from search(namespaces, MAX_OBJECTS, MAX_DEPTH)
+    yield from search(namespaces)
 
 
 def _tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:

@@ -22,15 +22,7 @@ from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Instruction, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence import lines, names
 from inplace_magic.capture.evidence.callees import Callees
-from inplace_magic.capture.evidence.names import (
-    MAX_DEPTH,
-    MAX_NAMES,
-    MAX_OBJECTS,
-    Names,
-    Namespace,
-    is_tensor,
-    locals_of,
-)
+from inplace_magic.capture.evidence.names import MAX_NAMES, Names, Namespace, is_tensor, locals_of
 from inplace_magic.capture.safety import is_own
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.reads import PackedRecord
@@ -173,8 +165,8 @@ class WriteContexts:
         is_update = is_parameter and not modules  # which no edit sends to a new tensor
         if running.roots or not is_update:
             aliasing = [self._callees.in_frame(frame, model) for frame in frames[:ANALYSED_FRAMES]]
-            names = {holder.name for holder in holders if holder.depth is None}
-            cells = self._callees.in_cells_naming(names, frames[-1].f_globals) if frames else []
+            held = {holder.name for holder in holders if holder.depth is None}
+            cells = self._callees.in_cells_naming(held, frames[-1].f_globals) if frames else []
         return WriteContext(
             holders,
             aliasing=tuple(aliasing),
@@ -242,7 +234,7 @@ def _named(target: Tensor, frames: list[FrameType]) -> tuple[list[Holder], list[
     # Each frame's own, by its depth, and then the globals.
     namespaces: list[Namespace] = [locals_of(frame) for frame in frames]
     namespaces += (x.f_globals for x in frames if lookup.origin_of(x.f_code.co_filename) == "user")
-    for variable in names.search(namespaces, MAX_OBJECTS, MAX_DEPTH, private=True):
+    for variable in names.search(namespaces, private=True):
         if variable.value is not target and not values.lies_in(variable.value, memory):
             continue
         depth = variable.scope if variable.scope < len(frames) else None
@@ -278,7 +270,7 @@ def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Ho
 def _is_held_by_a_mode(target: Tensor) -> bool:
     """A user's function mode is handed every result, and no line of source shows that."""
     theirs = [mode for mode in mode_stack() if not type(mode).__module__.startswith(_CAPTURE)]
-    kept = names.search([{"modes": theirs}], MAX_OBJECTS, MAX_DEPTH, private=True)
+    kept = names.search([{"modes": theirs}], private=True)
     memory = values.memory_of(target)
     return any(values.lies_in(variable.value, memory) for variable in kept)
 

@@ -106,7 +106,7 @@ def lies_in(value: object, memory: range | None) -> bool:
     if not memory:
         return False
     own = memory_of(value)
-    return own is not None and len(own) > 0 and overlap(own, memory)
+    return own is not None and overlap(own, memory)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -149,8 +149,7 @@ def differ(copy: Tensor | None, tensor: Tensor | None) -> bool:
         copy, tensor = _as_real(copy), _as_real(tensor)
     if torch.equal(copy, tensor):
         return False
-    both_nan = (copy != copy) & (tensor != tensor)
-    return not bool(((copy == tensor) | both_nan).all())
+    return bool(changed_elements(copy, tensor).any())
 
 
 @unobserved
@@ -163,7 +162,7 @@ def relative_error(true: Tensor, found: Tensor) -> float:
         return LARGEST_ERROR
     if true.dtype is not torch.float64:
         true, found = true.float(), found.float()  # on their own device, which may have no float64
-    same = (true == found) | (true.isnan() & found.isnan())
+    same = ~changed_elements(true, found)
     gaps, finite = (true - found).masked_fill(same, 0), true.nan_to_num(0, 0, 0)
     scale = gaps.abs().max()  # so that no square underflows
     error = float((gaps / scale).norm() / (finite / scale).norm())
@@ -239,7 +238,7 @@ def digest_of(tensor: Tensor) -> Tensor | None:
 
 @unobserved
 def changed_elements(copy: Tensor, tensor: Tensor) -> Tensor:
-    return (copy != tensor) & ~(copy.isnan() & tensor.isnan())
+    return (copy != tensor) & ~((copy != copy) & (tensor != tensor))  # a NaN equals a NaN
 
 
 @unobserved
