@@ -5,7 +5,6 @@
 
 from typing import assert_never
 
-from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.kinds.freed_graph import FreedGraphDiagnosis
 from inplace_magic.kinds.leaf_write import LeafWriteDiagnosis
@@ -33,27 +32,24 @@ from inplace_magic.trace import (
 
 def examine(fault: Fault, trace: Trace) -> AnyDiagnosis:
     """Decide what happened in one fault."""
-    graph = None
-    if fault.needed is not None and fault.needed.time in trace.snapshots:
-        graph = BackwardGraph(trace.snapshots[fault.needed.time], fault.needed)
     match fault:
         case SavedMutated():
-            return SavedMutatedDiagnosis.of(fault, graph)
+            return SavedMutatedDiagnosis(fault, trace)
         case SilentWrite():
-            return SilentDiagnosis.of(fault, graph)
+            return SilentDiagnosis(fault, trace)
         case UnsavedWrite():
-            return UnsavedDiagnosis.of(fault)
+            return UnsavedDiagnosis(fault, trace)
         case FreedGraph():
-            return FreedGraphDiagnosis.of(fault, graph)
+            return FreedGraphDiagnosis(fault, trace)
         case LeafWrite():
-            return LeafWriteDiagnosis.of(fault, trace.backwards)
+            return LeafWriteDiagnosis(fault, trace)
         case ViewWrite():
-            return ViewWriteDiagnosis.of(fault)
+            return ViewWriteDiagnosis(fault, trace)
         case NoGradient():
-            return NoGradientDiagnosis.of(fault)
+            return NoGradientDiagnosis(fault, trace)
         case WrongStep():
-            return WrongStepDiagnosis.of(fault)
+            return WrongStepDiagnosis(fault, trace)
         case NonFinite():
-            return NonFiniteDiagnosis.of(fault)
+            return NonFiniteDiagnosis(fault, trace)
         case _:
             assert_never(fault)

@@ -6,8 +6,7 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.labels import Event, Labelled
@@ -40,22 +39,37 @@ WRITE_NOT_SEEN = "changed by something that was not seen"
 _IGNORE = re.compile(r"#.*\bautograd-check:\s*ignore\b")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FaultDiagnosis(ABC, Generic[FaultT]):
-    """What happened in one fault. The fields are the decisions, and the methods word them."""
+    """What happened in one fault. `_decide` sets the attributes, and the methods word them."""
 
-    fault: FaultT
     variables: Variables
-    causes: tuple[TypedCause, ...]  # the deepest comes first, and decides the advice
     culprits: tuple[TorchCall, ...]  # the calls to blame, earliest first
+    causes: tuple[TypedCause, ...] = ()  # the deepest comes first, and decides the advice
     target: Target | None = None
     tensor: TensorFacts | None = None
     saved_by: TorchCall | None = None
-    true_gradient: bool = False
-    graph: BackwardGraph | None = None  # of the backward, where the fault concerns training
-    attempt: Attempts = field(default_factory=Attempts)
+    collective: TorchCall | None = None  # the write, if it is one on a saved tensor in the graph
+    true_gradient = False
+    needs_restructuring = False  # the author has to decide what was meant, so no repair will do
+    must_be_whole = False  # an edit must repair every fault of the finding
 
-    must_be_whole: ClassVar[bool] = False  # an edit must repair every fault of the finding
+    def __init__(self, fault: FaultT, trace: Trace) -> None:
+        self.fault: Final = fault
+        self.trace = trace
+        self.attempt = Attempts()
+        self._decide()
+
+    @abstractmethod
+    def _decide(self) -> None:
+        """Name the tensor, and find the culprits and the causes."""
+
+    @functools.cached_property
+    def graph(self) -> BackwardGraph | None:
+        """That of the backward, where the fault concerns training."""
+        needed = self.fault.needed
+        if needed is None or needed.time not in self.trace.snapshots:
+            return None
+        return BackwardGraph(self.trace.snapshots[needed.time], needed)
 
     @property
     def calls(self) -> list[TorchCall]:
@@ -94,21 +108,11 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         return iter(())
 
     @abstractmethod
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         """What else the reader should know."""
 
-    def is_accepted(self, options: Options) -> bool:
+    def is_accepted(self) -> bool:
         """What PyTorch raises for cannot be accepted: the run stops there regardless."""
-        return False
-
-    @property
-    def collective(self) -> TorchCall | None:
-        """The write, if it is a collective that has spoiled a saved tensor in the graph."""
-        return None
-
-    @property
-    def needs_restructuring(self) -> bool:
-        """Whether the author has to decide what was meant, which rules out any repair."""
         return False
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
@@ -129,6 +133,14 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         if self.needs_restructuring:
             return []
         return sorted(filter(None, self.candidates()), key=lambda x: (x.in_library, x.rank))
+
+    def _are_deliberate(self, calls: Sequence[TorchCall]) -> bool:
+        """False where no call was seen, since nobody can have vouched for it."""
+        return bool(calls) and all(_is_deliberate(call, self.trace.options) for call in calls)
+
+    def _are_ignored(self, parameters: Sequence[str]) -> bool:
+        paths = tuple(f"{name}." for name in self.trace.options.ignore)
+        return bool(parameters) and all(f"{name}.".startswith(paths) for name in parameters)
 
     def _reads(self) -> tuple[Read, ...]:
         shared = self.cause(SharedWrite)
@@ -166,16 +178,6 @@ def write_moments(writes: Sequence[Write], found: int | None = None) -> Iterator
         yield Event("write", write.call, f"overwritten by {op_name(write.call)}", write.after)
     if not writes:
         yield Event("write", None, WRITE_NOT_SEEN, found)
-
-
-def are_deliberate(writes: Sequence[TorchCall], options: Options) -> bool:
-    """False where no write was seen, since nobody can have vouched for it."""
-    return bool(writes) and all(_is_deliberate(call, options) for call in writes)
-
-
-def lie_in_ignored_modules(parameters: Sequence[str], options: Options) -> bool:
-    paths = tuple(f"{name}." for name in options.ignore)
-    return bool(parameters) and all(f"{parameter}.".startswith(paths) for parameter in parameters)
 
 
 def _is_deliberate(call: TorchCall, options: Options) -> bool:

@@ -3,43 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import graph_causes, wording
-from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.graph_causes import OlderGraphCause, SharedGraph
+from inplace_magic.diagnose.graph_causes import SharedGraph
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, saver
 from inplace_magic.edits.loops import once, plans, rerun
 from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
-from inplace_magic.trace import FreedGraph, TorchCall, Trace
+from inplace_magic.trace import FreedGraph, TorchCall
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     """The diagnosis of "Trying to backward through the graph a second time"."""
 
-    reuse: OlderGraphCause | SharedGraph  # its only cause
+    needs_restructuring = True  # every way out changes what is learned or what it costs
 
-    @classmethod
-    def of(cls, fault: FreedGraph, graph: BackwardGraph | None) -> FreedGraphDiagnosis:
-        older = fault.older_graph
+    def _decide(self) -> None:
+        fault, graph, older = self.fault, self.graph, self.fault.older_graph
         cause = graph_causes.older_graph_cause(graph, fault.freed_by, fault.needed, older)
         carrier = graph_causes.carrier_of(older, fault.needed)
-        reuse = cause or SharedGraph(carrier)
+        self.reuse = cause or SharedGraph(carrier)
         if graph and graph_causes.is_called_twice(fault, graph):
-            reuse = SharedGraph(carrier, same_loss=True)
-        return cls(
-            fault=fault,
-            variables=Variables(reuse.carrier),
-            causes=(reuse,),
-            culprits=(fault.freed_by,) if fault.freed_by else (),
-            saved_by=fault.saving.call,
-            graph=graph,
-            reuse=reuse,
-        )
+            self.reuse = SharedGraph(carrier, same_loss=True)
+        self.variables = Variables(self.reuse.carrier)
+        self.causes = (self.reuse,)
+        self.culprits = (fault.freed_by,) if fault.freed_by else ()
+        self.saved_by = fault.saving.call
 
     def headline(self) -> str:
         part = "a part of the graph"
@@ -75,19 +66,14 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
             yield Event("write", None, WRITE_NOT_SEEN)
         yield Event("needed", fault.needed, "needed by backward")
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield from wording.on_iterations(self.saved_by, self.culprits, "freed", self.fault.needed)
         if self.saved_by is None:
             yield wording.SAVE_NOT_SEEN
         if not self.culprits:
             yield "Which backward freed it is not known: it may have run outside the check."
-        yield from wording.compiled_code(self.culprits, trace, unseen=False)
+        yield from wording.compiled_code(self.culprits, self.trace, unseen=False)
         yield from wording.missing_source(self.culprits)
-
-    @property
-    def needs_restructuring(self) -> bool:
-        """Every way out changes what is learned or what it costs."""
-        return True
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if not isinstance(self.reuse, SharedGraph):

@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from inplace_magic.diagnose import variables
-from inplace_magic.diagnose.target import Target, target_of
-from inplace_magic.diagnose.write_causes import InplaceFlag, inplace_flag
+from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.write_causes import InplaceFlag
 from inplace_magic.edits.repair import Proposal, Repair, Unfit, as_choice, known
 from inplace_magic.edits.writes import leaf_intent, leaves, proof
 from inplace_magic.edits.writes.leaf_intent import Intent
 from inplace_magic.kinds.refused import RefusedDiagnosis
-from inplace_magic.trace import LeafWrite, Trace
+from inplace_magic.trace import LeafWrite
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
     """The diagnosis of "a leaf Variable that requires grad is being used in an in-place …"."""
 
-    backwards: int  # in the whole check
-
-    @classmethod
-    def of(cls, fault: LeafWrite, backwards: int) -> LeafWriteDiagnosis:
-        writes = [fault.write]
-        return cls(
-            fault=fault,
-            variables=variables.of_refused(writes, fault.tensor),
-            causes=tuple(filter(None, [inplace_flag(writes)])),
-            culprits=(fault.write.call,),
-            target=target_of(writes, fault.tensor, refusal=fault.refusal),
-            tensor=fault.tensor,
-            backwards=backwards,
-        )
-
-    def notes(self, trace: Trace) -> Iterator[str]:
-        return self._notes(trace, further_writes=False)
+    def _decide(self) -> None:
+        self._decide_for([self.fault.write])
 
     def candidates(self) -> Iterator[Repair | None]:
         """An edit only where the code shows what the write is for."""
@@ -53,7 +35,7 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
             if made and (table := attempt(leaves.plain_table, target, made)):
                 yield table
                 return
-            intent = attempt(leaf_intent.intent_of, target, self.backwards)
+            intent = attempt(leaf_intent.intent_of, target, self.trace.backwards)
             if intent is Intent.UPDATE:
                 yield attempt(leaves.under_no_grad, target)
             elif intent is Intent.FORWARD:
@@ -74,7 +56,10 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
         return readings
 
     def _both_edits(self, target: Target) -> list[Proposal]:
-        if self.fault.needed or leaf_intent.intent_of(target, self.backwards) is not Intent.EITHER:
+        if (
+            self.fault.needed
+            or leaf_intent.intent_of(target, self.trace.backwards) is not Intent.EITHER
+        ):
             raise Unfit("only one reading has an edit")
         forward = known(next(leaves.clones(target, self.attempt)))
         return as_choice(forward.as_side(), leaves.under_no_grad(target).as_side())

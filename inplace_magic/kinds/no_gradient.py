@@ -15,12 +15,10 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.edits import cuts
 from inplace_magic.edits.repair import Proposal
-from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Cause
-from inplace_magic.trace import Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Trace, Way
+from inplace_magic.trace import Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Way
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
@@ -55,6 +53,7 @@ _WITHOUT_A_LINE: dict[Symptom, Way] = {
     "inference": "inference-tensor",
     "intermediate": "intermediate",
 }
+_READS: tuple[Way, ...] = ("early", "flagless", "unreached")
 _NOT_FOLLOWED = (
     "Values without a graph are followed only in the first iterations of new code. "
     "With --deep they are followed in every iteration."
@@ -65,28 +64,21 @@ _NOT_SEEN = (
 )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
     """The diagnosis of "element 0 of tensors does not require grad", and of its silent kin."""
 
-    @classmethod
-    def of(cls, fault: NoGradient) -> NoGradientDiagnosis:
-        modules = wording.modules_of(fault.names.values(), fault.others)
-        return cls(
-            fault=fault,
-            variables=Variables(modules[0] if len(modules) == 1 else None),
-            causes=(LostGradient(),) if fault.symptom == "lost" else (),
-            culprits=tuple(cut.call for cut in fault.cuts if cut.call),
-        )
+    needs_restructuring = True  # every edit changes what is learned, so none joins another fault's
 
-    @property
-    def _who(self) -> str:
-        """The parameters that go without, by module. Empty if none has a name."""
+    def _decide(self) -> None:
         fault = self.fault
-        if not fault.names:
-            return ""
         modules = wording.modules_of(fault.names.values(), fault.others)
-        return wording.in_words(modules, len(fault.parameters) - len(fault.names))
+        self.variables = Variables(modules[0] if len(modules) == 1 else None)
+        self.causes = (LostGradient(),) if fault.symptom == "lost" else ()
+        self.culprits = tuple(cut.call for cut in fault.cuts if cut.call)
+        self._who = ""  # the parameters that go without, by module, if any has a name
+        if fault.names:
+            self._who = wording.in_words(modules, len(fault.parameters) - len(fault.names))
+        self._blames_the_read = any(cut.way in _READS for cut in fault.cuts)
 
     def headline(self) -> str:
         headline = self._observation()
@@ -135,10 +127,6 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
                 return f"no gradient reaches {who} any more"
             case _:
                 assert_never(fault.symptom)
-
-    @property
-    def _blames_the_read(self) -> bool:
-        return any(cut.way in ("early", "flagless", "unreached") for cut in self.fault.cuts)
 
     def _owner_of_grad(self) -> str:
         if self.fault.names and self._blames_the_read:
@@ -235,7 +223,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
     def _misses(self) -> str:
         return f"this backward does not reach {quoted(self.variables.name, 'them')}"
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         fault = self.fault
         if fault.cuts and not self.culprits and fault.cuts[0].way == "inference":
             yield "The line that switched inference mode on is not known."
@@ -256,12 +244,12 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.symptom in ("starved", "lost", "constant") and self.culprits:
             yield "If this is deliberate, end the line with `# autograd-check: ignore`."
 
-    def is_accepted(self, options: Options) -> bool:
+    def is_accepted(self) -> bool:
         fault = self.fault
         if fault.severity == "error":
             return False
         names = [fault.names.get(parameter, "") for parameter in fault.parameters]
-        if base.lie_in_ignored_modules(names, options):
+        if self._are_ignored(names):
             return True
         # One deliberate cut is enough for the gradient not to be expected.
         calls = (*self.culprits, *(suspect.call for suspect in fault.suspects if not self.culprits))
@@ -269,12 +257,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             fault.step if fault.idle else None,
             fault.needed if fault.symptom == "intermediate" else None,
         )
-        return any(call and base.are_deliberate([call], options) for call in calls)
-
-    @property
-    def needs_restructuring(self) -> bool:
-        """Every edit changes what is learned, so none is joined with those of other faults."""
-        return True
+        return any(call and self._are_deliberate([call]) for call in calls)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         edit = self.attempt(cuts.edit_for, self.fault)

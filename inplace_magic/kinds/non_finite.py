@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.edits.repair import Proposal
-from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.options import Options
-from inplace_magic.trace import BadValues, NonFinite, TorchCall, Trace
+from inplace_magic.trace import BadValues, NonFinite, TorchCall
 
 # For each op that is not finite everywhere, an operand at which its value and its slope are.
 # Its pole is at 0 where that is 1, and at 1 or -1 where that is 0.
@@ -33,29 +30,21 @@ _STABLE_FORMS = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
     """PyTorch raises nothing for it."""
 
-    modules: Sequence[str]
+    needs_restructuring = True
 
-    @classmethod
-    def of(cls, fault: NonFinite) -> NonFiniteDiagnosis:
+    def _decide(self) -> None:
+        fault = self.fault
         modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
-        return cls(
-            fault=fault,
-            variables=Variables(modules[0] if len(modules) == 1 else None),
-            causes=(),
-            culprits=tuple(filter(None, [fault.source])),
-            modules=modules,
-        )
-
-    @property
-    def _op(self) -> str:
-        return self.fault.source.op.strip("_") if self.fault.source else ""
+        self.variables = Variables(modules[0] if len(modules) == 1 else None)
+        self.culprits = (fault.source,) if fault.source else ()
+        self._who = wording.in_words(modules)
+        self._op = fault.source.op.strip("_") if fault.source else ""
 
     def headline(self) -> str:
-        fault, who = self.fault, wording.in_words(self.modules) or "some parameters"
+        fault, who = self.fault, self._who or "some parameters"
         match fault.place:
             case "loss":
                 told = f"the loss of backward {fault.backwards:,} is not finite"
@@ -146,10 +135,10 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
         if self.fault.place == "loss":
             return "this loss is not finite"
         if self.fault.source:
-            return f"this takes it to {wording.in_words(self.modules) or 'the parameters'}"
+            return f"this takes it to {self._who or 'the parameters'}"
         return "the latest backward"
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         source, values, needed = self.fault.source, self.fault.values, self.fault.needed
         around = {iteration.loop for iteration in needed.iterations} if needed else set()
         numbers = [x.number for x in source.iterations if x.loop in around] if source else []
@@ -158,14 +147,9 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
         if values and values.in_gradient:
             yield "Its value is fine, and only its gradient goes wrong."
 
-    def is_accepted(self, options: Options) -> bool:
+    def is_accepted(self) -> bool:
         lines = self.culprits or tuple(filter(None, [self.fault.step or self.fault.needed]))
-        is_ignored = base.lie_in_ignored_modules(self.fault.names, options)
-        return is_ignored or base.are_deliberate(lines, options)
-
-    @property
-    def needs_restructuring(self) -> bool:
-        return True
+        return self._are_ignored(self.fault.names) or self._are_deliberate(lines)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.fault.source:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from inplace_magic.diagnose import graph_causes, readers, wording, write_causes
-from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.graph_causes import OlderGraphCause
 from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.target import target_of
@@ -25,30 +23,25 @@ LATENT = "no backward has needed it yet"
 LOG_OVERFLOWED = "More lines wrote to this memory than the log keeps, so some may be missing."
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     """A saved tensor, the writes that spoiled it, and the backward that needed it."""
 
-    carrier: str | None
-
-    @classmethod
-    def _decide(
-        cls,
-        fault: OverwrittenT,  # type: ignore[misc]  # safe, since this is a constructor
-        graph: BackwardGraph | None,
-        *,
-        intact: bool = False,
-        last_cause: TypedCause | None = None,
-    ) -> Self:
+    def _decide_for(self, *, intact: bool = False, last_cause: TypedCause | None = None) -> None:
         """The keywords are what only one of the two kinds can know."""
-        variables, older = of_overwritten(fault), fault.older_graph
-        target = target_of(fault.writes, fault.tensor, saved_by=fault.saving.call)
+        fault, older = self.fault, self.fault.older_graph
+        self.tensor, self.saved_by = fault.tensor, fault.saving.call
+        self.culprits = fault.write_calls
+        self.true_gradient = fault.true_gradient
+        self.variables = variables = of_overwritten(fault)
+        self.target = target = target_of(fault.writes, self.tensor, saved_by=self.saved_by)
         early_step = write_causes.early_step(fault, variables, intact=intact)
         older_cause = None
         # A write that is no update would have done its harm in a fresh graph too.
         if older is not None or early_step is not None:
             retained_by = older.retained_by if older else None
-            older_cause = graph_causes.older_graph_cause(graph, retained_by, fault.needed, older)
+            older_cause = graph_causes.older_graph_cause(
+                self.graph, retained_by, fault.needed, older
+            )
         if early_step and early_step.by_optimizer:
             last_cause = None  # a step that has changed nothing yet will do so after its warm-up
         shared = None
@@ -70,18 +63,10 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         ]
         if other_thread := write_causes.other_thread(fault):
             causes = [other_thread]
-        return cls(
-            fault=fault,
-            variables=variables,
-            causes=tuple(filter(None, causes)),
-            culprits=fault.write_calls,
-            target=target,
-            tensor=fault.tensor,
-            saved_by=fault.saving.call,
-            true_gradient=fault.true_gradient,
-            graph=graph,
-            carrier=older_cause.carrier if older_cause else None,
-        )
+        self.causes = tuple(filter(None, causes))
+        self._carrier = older_cause.carrier if older_cause else None
+        # A clone would silence these, and train on weights or a graph that are out of date.
+        self.needs_restructuring = bool(older_cause or early_step) and not other_thread
 
     def reason(self) -> str:
         return wording.why_saved(self.fault.saving, self.tensor)
@@ -108,7 +93,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def _ending_labels(self, needed: str) -> Iterator[Labelled]:
         yield from self._reads()
         if older := self.fault.older_graph:
-            carrier = self.carrier or graph_causes.carrier_of(older, self.fault.needed)
+            carrier = self._carrier or graph_causes.carrier_of(older, self.fault.needed)
             yield joining_label(older, carrier)
         if self.fault.severity == "error":
             yield Event("needed", self.fault.needed, needed)
@@ -129,11 +114,6 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         )
         if self.saved_by is None:
             yield wording.SAVE_NOT_SEEN
-
-    @property
-    def needs_restructuring(self) -> bool:
-        """A clone would silence these, and train on weights or a graph that are out of date."""
-        return any(isinstance(cause, OlderGraphCause | EarlyStep) for cause in self.causes)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed

@@ -5,15 +5,15 @@ One refusal, such as that of `out=`, can be of either kind, depending on the ten
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from inplace_magic.diagnose import wording
+from inplace_magic.diagnose import variables, wording, write_causes
 from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.trace import LeafWrite, Refusal, Trace, ViewWrite
+from inplace_magic.trace import LeafWrite, Refusal, ViewWrite, Write
 
 RefusedT = TypeVar("RefusedT", bound=LeafWrite | ViewWrite, covariant=True)
 
@@ -122,13 +122,22 @@ _SENTENCES: dict[Refusal, _Sentences] = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
     """A write that PyTorch stopped before it changed anything."""
 
+    _maker = "one op"  # of the view
+    _has_further_writes = False  # which were not seen
+
+    def _decide_for(self, writes: Sequence[Write]) -> None:
+        self.tensor = self.fault.tensor
+        self.variables = variables.of_refused(writes, self.tensor)
+        self.causes = tuple(filter(None, [write_causes.inplace_flag(writes)]))
+        self.culprits = tuple(write.call for write in writes)
+        self.target = target_of(writes, self.tensor, refusal=self.fault.refusal)
+
     def headline(self) -> str:
         headline = _SENTENCES[self.fault.refusal].headline
-        return headline.format(name=quoted(self.variables.name), maker=self._maker())
+        return headline.format(name=quoted(self.variables.name), maker=self._maker)
 
     def reason(self) -> str:
         return f"{_SENTENCES[self.fault.refusal].reason}."
@@ -147,13 +156,9 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         # A hook, or a checkpoint's recomputation, can write while a backward runs.
         yield Event("needed", self.fault.needed, "the write happens during this backward")
 
-    def _maker(self) -> str:
-        """What made the view."""
-        return "one op"
-
-    def _notes(self, trace: Trace, *, further_writes: bool) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield from wording.on_aliasing(self.variables)
-        yield from wording.unseen_writes(self.culprits, further=further_writes)
-        unseen = further_writes or not self.culprits
-        yield from wording.compiled_code(self.culprits, trace, unseen=unseen)
+        yield from wording.unseen_writes(self.culprits, further=self._has_further_writes)
+        unseen = self._has_further_writes or not self.culprits
+        yield from wording.compiled_code(self.culprits, self.trace, unseen=unseen)
         yield from wording.missing_source(self.culprits)

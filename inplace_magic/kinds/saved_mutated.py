@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording, write_causes
-from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits.repair import Repair
 from inplace_magic.edits.writes import saves
 from inplace_magic.edits.writes.saves import Save
-from inplace_magic.kinds import base, overwritten
-from inplace_magic.options import Options
-from inplace_magic.trace import SavedMutated, Trace
+from inplace_magic.kinds import overwritten
+from inplace_magic.trace import SavedMutated
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
     """The diagnosis of "modified by an inplace operation"."""
 
-    @classmethod
-    def of(cls, fault: SavedMutated, graph: BackwardGraph | None) -> SavedMutatedDiagnosis:
-        harmless = write_causes.harmless_write(fault)
-        return cls._decide(fault, graph, intact=bool(fault.intact), last_cause=harmless)
+    def _decide(self) -> None:
+        harmless = write_causes.harmless_write(self.fault)
+        self._decide_for(intact=bool(self.fault.intact), last_cause=harmless)
 
     def headline(self) -> str:
         if self.fault.severity == "latent":
@@ -57,7 +52,7 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
     def timeline(self) -> Iterator[Event]:
         return self._versions(self.fault.expected, self.fault.found)
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         fault = self.fault
         yield from wording.on_aliasing(self.variables)
         yield from self._notes_on_saving()
@@ -65,13 +60,13 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         if fault.log_overflowed:
             yield overwritten.LOG_OVERFLOWED
         unseen = fault.unseen_writes or not self.culprits
-        yield from wording.compiled_code(self.culprits, trace, unseen=unseen)
+        yield from wording.compiled_code(self.culprits, self.trace, unseen=unseen)
         yield from wording.missing_source(self.culprits)
         yield from wording.on_versions(fault)
 
-    def is_accepted(self, options: Options) -> bool:
+    def is_accepted(self) -> bool:
         """Only while it is latent, since PyTorch raises for it regardless."""
-        return self.fault.severity == "latent" and base.are_deliberate(self.culprits, options)
+        return self.fault.severity == "latent" and self._are_deliberate(self.culprits)
 
     def candidates(self) -> Iterator[Repair | None]:
         """Send the write to a new tensor, or let backward keep a clone."""

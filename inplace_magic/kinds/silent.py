@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from inplace_magic.diagnose import wording
-from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.wording import how_far_off
 from inplace_magic.edits import repair
 from inplace_magic.edits.repair import Proposal, Repair, as_choice
 from inplace_magic.edits.writes import custom_functions, differentiable, saves
 from inplace_magic.edits.writes.saves import Save
-from inplace_magic.kinds import base, overwritten, unsaved
-from inplace_magic.options import Options
-from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES, Route, SilentWrite, TorchCall, Trace
+from inplace_magic.kinds import overwritten, unsaved
+from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES, Route, SilentWrite, TorchCall
 
 
 class _RouteText(NamedTuple):
@@ -67,15 +64,16 @@ _ROUTES: dict[Route, _RouteText] = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
     """The diagnosis of a wrong gradient for which PyTorch raises nothing."""
 
     must_be_whole = True  # half a repair would run, and still give a wrong gradient
 
-    @classmethod
-    def of(cls, fault: SilentWrite, graph: BackwardGraph | None) -> SilentDiagnosis:
-        return cls._decide(fault, graph)
+    def _decide(self) -> None:
+        self._decide_for()
+        self.collective = self._collective_in_the_graph()
+        if self.collective:  # no copy repairs that
+            self.needs_restructuring = True
 
     def headline(self) -> str:
         fault = self.fault
@@ -105,9 +103,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return "A checkpoint runs its code again during backward, and needs the same values."
         return super().reason()
 
-    @property
-    def collective(self) -> TorchCall | None:
-        """The write, if it is a collective on a tensor in the graph. No copy repairs that."""
+    def _collective_in_the_graph(self) -> TorchCall | None:
         fault, tensor = self.fault, self.fault.tensor
         has_history = tensor is not None and tensor.requires_grad and not tensor.is_leaf
         if fault.route != "fused" or not (has_history or fault.saving.is_result):
@@ -152,7 +148,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
     def timeline(self) -> Iterator[Event]:
         return self._versions(expected=None, found=None)
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         from_outside = self.fault.route == "outside"
         yield from wording.on_aliasing(self.variables)
         yield f"{_ROUTES[self.fault.route].why}."
@@ -169,15 +165,11 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             yield from wording.unseen_writes(self.culprits, further=False)
         if self.fault.log_overflowed:
             yield overwritten.LOG_OVERFLOWED
-        yield from wording.compiled_code(self.culprits, trace, unseen=not self.culprits)
+        yield from wording.compiled_code(self.culprits, self.trace, unseen=not self.culprits)
         yield from wording.missing_source(self.culprits)
 
-    def is_accepted(self, options: Options) -> bool:
-        return base.are_deliberate(self.culprits, options)
-
-    @property
-    def needs_restructuring(self) -> bool:
-        return self.collective is not None or super().needs_restructuring
+    def is_accepted(self) -> bool:
+        return self._are_deliberate(self.culprits)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.collective is not None:

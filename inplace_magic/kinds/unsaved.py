@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from inplace_magic.diagnose import variables, wording
@@ -11,10 +10,8 @@ from inplace_magic.diagnose.labels import Event, Labelled
 from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
 from inplace_magic.edits.repair import Proposal, Repair
 from inplace_magic.edits.writes import custom_functions
-from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.options import Options
-from inplace_magic.trace import Harm, TorchCall, Trace, UnsavedWrite
+from inplace_magic.trace import Harm, TorchCall, UnsavedWrite
 
 
 class _Sentences(NamedTuple):
@@ -129,21 +126,16 @@ _IN_WORDS: dict[Harm, list[Proposal]] = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     """The diagnosis of a write to a tensor that no op has saved."""
 
     must_be_whole = True
 
-    @classmethod
-    def of(cls, fault: UnsavedWrite) -> UnsavedDiagnosis:
-        return cls(
-            fault=fault,
-            variables=variables.of_unsaved(fault),
-            causes=(),
-            culprits=(fault.write.call,),
-            tensor=fault.tensor,
-        )
+    def _decide(self) -> None:
+        self.variables = variables.of_unsaved(self.fault)
+        self.culprits = (self.fault.write.call,)
+        self.tensor = self.fault.tensor
+        self._sentences = _SENTENCES[self.fault.harm]
 
     def headline(self) -> str:
         return self._filled(self._sentences.headline)
@@ -163,17 +155,13 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         yield Event("also", fault.misled, self._filled(sentences.at_misled))
         yield Event("needed", fault.needed, self._filled(sentences.at_backward))
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         return wording.missing_source(self.culprits)
 
-    def is_accepted(self, options: Options) -> bool:
+    def is_accepted(self) -> bool:
         if self.fault.traits.raises:
             return False
-        return base.are_deliberate(self.culprits, options)
-
-    @property
-    def _sentences(self) -> _Sentences:
-        return _SENTENCES[self.fault.harm]
+        return self._are_deliberate(self.culprits)
 
     def _filled(self, sentence: str) -> str:
         fault = self.fault

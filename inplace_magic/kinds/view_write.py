@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
-from inplace_magic.diagnose import readers, variables
+from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.labels import Event, Labelled
-from inplace_magic.diagnose.target import Target, target_of
+from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.wording import op_name
-from inplace_magic.diagnose.write_causes import inplace_flag
 from inplace_magic.edits.repair import Repair
 from inplace_magic.edits.writes import views
 from inplace_magic.kinds.base import write_moments
 from inplace_magic.kinds.refused import RefusedDiagnosis
-from inplace_magic.trace import Refusal, Trace, ViewWrite
+from inplace_magic.trace import Refusal, ViewWrite
 
 _WANTS_A_NEW_TENSOR = {"multi-view", "function-view", "expanded", "inference", "out"}
 # With these, the write still reaches the tensor that the user aimed at.
@@ -25,23 +23,19 @@ _KEEPING_THE_WRITE: dict[Refusal, Callable[[Target], Repair]] = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
     """The diagnosis of a write that autograd cannot record, usually because of a view."""
 
-    @classmethod
-    def of(cls, fault: ViewWrite) -> ViewWriteDiagnosis:
-        target, shared = target_of(fault.writes, fault.tensor, refusal=fault.refusal), None
+    def _decide(self) -> None:
+        fault = self.fault
+        self._decide_for(fault.writes)
+        self._has_further_writes = fault.unseen_writes
+        if fault.made:
+            self._maker = f"`{op_name(fault.made)}`"
         if fault.refusal == "multi-view" and fault.writes and not fault.noticed_at_read:
-            shared = readers.shared_write(fault.writes[0], target, fault.tensor, is_activation=True)
-        return cls(
-            fault=fault,
-            variables=variables.of_refused(fault.writes, fault.tensor),
-            causes=tuple(filter(None, [inplace_flag(fault.writes), shared])),
-            culprits=tuple(write.call for write in fault.writes),
-            target=target,
-            tensor=fault.tensor,
-        )
+            write = fault.writes[0]
+            if shared := readers.shared_write(write, self.target, self.tensor, is_activation=True):
+                self.causes += (shared,)
 
     def labels(self) -> Iterator[Labelled]:
         fault = self.fault
@@ -60,14 +54,6 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
         if self.fault.noticed_at_read:
             yield from write_moments(self.fault.writes)
             yield Event("needed", self.fault.needed, "read again")
-
-    def notes(self, trace: Trace) -> Iterator[str]:
-        return self._notes(trace, further_writes=self.fault.unseen_writes)
-
-    def _maker(self) -> str:
-        if self.fault.made is None:
-            return super()._maker()
-        return f"`{op_name(self.fault.made)}`"
 
     def candidates(self) -> Iterator[Repair | None]:
         """Send the write to a new tensor, or spell it so that autograd can follow it."""

@@ -4,38 +4,30 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.edits.repair import Proposal
-from inplace_magic.kinds import base
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.options import Options
 from inplace_magic.source import syntax
-from inplace_magic.trace import TorchCall, Trace, WrongStep
+from inplace_magic.trace import TorchCall, WrongStep
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
     """PyTorch raises nothing for either."""
 
-    modules: Sequence[str]
+    needs_restructuring = True
 
-    @classmethod
-    def of(cls, fault: WrongStep) -> WrongStepDiagnosis:
+    def _decide(self) -> None:
+        fault = self.fault
         modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
-        return cls(
-            fault=fault,
-            variables=Variables(modules[0] if len(modules) == 1 else None),
-            causes=(),
-            culprits=(fault.layer or fault.step,),
-            modules=modules,
-        )
+        self.variables = Variables(modules[0] if len(modules) == 1 else None)
+        self.culprits = (fault.layer or fault.step,)
+        self._who = wording.in_words(modules) or "some parameters"
 
     def headline(self) -> str:
-        who = wording.in_words(self.modules) or "some parameters"
+        who = self._who
         if self.fault.layer:
             return f"no optimizer holds {who}: the model calls a layer that is not its submodule"
         return (
@@ -82,16 +74,11 @@ class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
         yield Event("needed", fault.needed, "this adds to the gradients that the last step used")
         yield Event("step", fault.step, "this uses the old gradients again")
 
-    def notes(self, trace: Trace) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield "If this is deliberate, end the line with `# autograd-check: ignore`."
 
-    def is_accepted(self, options: Options) -> bool:
-        is_ignored = base.lie_in_ignored_modules(self.fault.names, options)
-        return is_ignored or base.are_deliberate(self.culprits, options)
-
-    @property
-    def needs_restructuring(self) -> bool:
-        return True
+    def is_accepted(self) -> bool:
+        return self._are_ignored(self.fault.names) or self._are_deliberate(self.culprits)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.fault.layer:

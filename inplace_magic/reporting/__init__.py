@@ -57,7 +57,7 @@ def is_error(fault: Fault, trace: Trace) -> bool:
     if fault.severity != "error":
         return False
     with _own_fault_as_note(trace):
-        return not kinds.examine(fault, trace).is_accepted(trace.options)
+        return not kinds.examine(fault, trace).is_accepted()
     return False
 
 

@@ -40,7 +40,7 @@ class Diagnosis:
 def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
     """Any document that the finding cites joins `trace.documents`."""
     others = tuple(diagnosis for diagnosis in examined if diagnosis not in group)
-    accepted = group[0].is_accepted(trace.options)
+    accepted = group[0].is_accepted()
     return Diagnosis(_finding(group, trace), tuple(group), others, accepted)
 
 
@@ -97,7 +97,7 @@ def _finding(group: Group, trace: Trace) -> Finding:
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
         notes=(
             *wording.edited_files(lead.calls),
-            *lead.notes(trace),
+            *lead.notes(),
             *_outcome(group, trace.options),
         ),
         timeline=tuple(map(labeller.moment, lead.timeline())),
