@@ -83,7 +83,6 @@ _UNSEEN_ROUTES = (
     "before it; TorchScript, compiled code or a C++ extension; `set_`; or backward adding to a "
     "`.grad`"
 )
-SAVE_NOT_SEEN = "The op that saved it ran outside the check, so its line is not known."
 
 SourceLine = tuple[str, int]  # a document's key, and a line in it
 
@@ -92,7 +91,6 @@ _NAME_PART = re.compile(r"\[[^\]]*\]|[^.\[]+")
 
 
 def quoted(name: str | None, otherwise: str = "a tensor") -> str:
-    """How ops and variables are named in a sentence, and why each op's backward needs a tensor."""
     if not name:
         return otherwise
     return f"`{name}`"
@@ -195,10 +193,12 @@ def on_aliasing(variables: Variables) -> Iterator[str]:
         yield f"`{variables.written}` and `{variables.saved}` share the same memory."
 
 
-def on_iterations(
+def on_saving(
     save: TorchCall | None, culprits: Sequence[TorchCall], verb: str, needed: TorchCall | None
 ) -> Iterator[str]:
     """`verb` is what the culprits did to the saved tensor."""
+    if save is None:
+        yield "The op that saved it ran outside the check, so its line is not known."
     if save is None or not culprits:
         return
     numbers = save.differing_iterations(culprits[0])
@@ -211,25 +211,25 @@ def on_iterations(
         )
 
 
+def missing_source(culprits: Sequence[TorchCall]) -> Iterator[str]:
+    for call in culprits:
+        if call.place is None and call.edited_place is None:
+            yield f"The write (`{call.op}`) was made by code whose source is not available."
+
+
+def hidden_code(culprits: Sequence[TorchCall], trace: Trace, *, unseen: bool) -> Iterator[str]:
+    """`unseen` is whether some write is missing from `culprits`."""
+    may_be_compiled = unseen or any(call.runs_inside("compiler") for call in culprits)
+    if may_be_compiled and trace.compiled and not trace.options.eager:
+        yield "Writes inside `torch.compile` cannot be seen. Add --eager to get their lines."
+    yield from missing_source(culprits)
+
+
 def unseen_writes(culprits: Sequence[TorchCall], *, further: bool) -> Iterator[str]:
     if not culprits:
         yield f"The write was not seen, so no line is blamed. It can be from {_UNSEEN_ROUTES}."
     elif further:
         yield f"There were further writes that were not seen. They can be from {_UNSEEN_ROUTES}."
-
-
-def compiled_code(culprits: Sequence[TorchCall], trace: Trace, *, unseen: bool) -> Iterator[str]:
-    """`unseen` is whether some write is missing from `culprits`."""
-    if not trace.compiled or trace.options.eager:
-        return
-    if unseen or any(call.runs_inside("compiler") for call in culprits):
-        yield "Writes inside `torch.compile` cannot be seen. Add --eager to get their lines."
-
-
-def missing_source(culprits: Sequence[TorchCall]) -> Iterator[str]:
-    for call in culprits:
-        if call.place is None and call.edited_place is None:
-            yield f"The write (`{call.op}`) was made by code whose source is not available."
 
 
 def edited_files(calls: Sequence[TorchCall]) -> Iterator[str]:

@@ -67,13 +67,10 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
         yield Event("needed", fault.needed, "needed by backward")
 
     def notes(self) -> Iterator[str]:
-        yield from wording.on_iterations(self.saved_by, self.culprits, "freed", self.fault.needed)
-        if self.saved_by is None:
-            yield wording.SAVE_NOT_SEEN
+        yield from wording.on_saving(self.saved_by, self.culprits, "freed", self.fault.needed)
         if not self.culprits:
             yield "Which backward freed it is not known: it may have run outside the check."
-        yield from wording.compiled_code(self.culprits, self.trace, unseen=False)
-        yield from wording.missing_source(self.culprits)
+        yield from wording.hidden_code(self.culprits, self.trace, unseen=False)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if not isinstance(self.reuse, SharedGraph):

@@ -19,9 +19,6 @@ from inplace_magic.trace import Overwritten, TorchCall
 
 OverwrittenT = TypeVar("OverwrittenT", bound=Overwritten, covariant=True)
 
-LATENT = "no backward has needed it yet"
-LOG_OVERFLOWED = "More lines wrote to this memory than the log keeps, so some may be missing."
-
 
 class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     """A saved tensor, the writes that spoiled it, and the backward that needed it."""
@@ -81,16 +78,21 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
 
     def _overwritten_after(self, keeping: str = "saved it for backward") -> str:
         name = wording.quoted(self.variables.name)
-        return f"{name} was overwritten after {self._saver} {keeping}"
+        text = f"{name} was overwritten after {self._saver} {keeping}"
+        if self.fault.severity == "latent":
+            return f"{text}; no backward has needed it yet"
+        return text
 
     def _advice_for_cause(self) -> str | None:
-        for cause in self.causes:
-            advice = cause.advice()
-            if advice:
-                return advice
-        return None
+        return next(filter(None, (cause.advice() for cause in self.causes)), None)
 
-    def _ending_labels(self, needed: str) -> Iterator[Labelled]:
+    def _labels(self, needed: str, suspects: Sequence[TorchCall] = ()) -> Iterator[Labelled]:
+        yield from self.variables.links
+        for call in self.culprits:
+            yield Event("write", call, wording.overwritten_here(call))
+        for call in suspects:
+            text = "the values changed while this ran, perhaps in another thread"
+            yield Event("suspect", call, text)
         yield from self._reads()
         if older := self.fault.older_graph:
             carrier = self._carrier or graph_causes.carrier_of(older, self.fault.needed)
@@ -108,12 +110,21 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
                 text = f"backward expects version {expected}"
             yield Event("needed", fault.needed, text, found)
 
-    def _notes_on_saving(self) -> Iterator[str]:
-        yield from wording.on_iterations(
-            self.saved_by, self.culprits, "overwritten", self.fault.needed
-        )
-        if self.saved_by is None:
-            yield wording.SAVE_NOT_SEEN
+    def _notes_on_what_was_seen(self, *, further: bool, outside: bool) -> Iterator[str]:
+        """`further` is whether more writes went unseen, and `outside` whether torch made none."""
+        yield from wording.on_saving(self.saved_by, self.culprits, "overwritten", self.fault.needed)
+        if outside and not self.culprits:
+            yield (
+                "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
+                "extension, from a backward that added to a `.grad`, or from a thread or other "
+                "code that ran outside the check."
+            )
+        else:
+            yield from wording.unseen_writes(self.culprits, further=further)
+        if self.fault.log_overflowed:
+            yield "More lines wrote to this memory than the log keeps, so some may be missing."
+        unseen = further or not self.culprits
+        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed

@@ -160,5 +160,4 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         yield from wording.on_aliasing(self.variables)
         yield from wording.unseen_writes(self.culprits, further=self._has_further_writes)
         unseen = self._has_further_writes or not self.culprits
-        yield from wording.compiled_code(self.culprits, self.trace, unseen=unseen)
-        yield from wording.missing_source(self.culprits)
+        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)

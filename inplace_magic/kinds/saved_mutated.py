@@ -22,13 +22,10 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         self._decide_for(intact=bool(self.fault.intact), last_cause=harmless)
 
     def headline(self) -> str:
-        if self.fault.severity == "latent":
-            return f"{self._overwritten_after()}; {overwritten.LATENT}"
         return self._overwritten_after()
 
     def advice(self) -> str:
-        advice = self._advice_for_cause()
-        if advice:
+        if advice := self._advice_for_cause():
             return advice
         if not self.culprits:
             return (
@@ -44,25 +41,15 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
 
     def labels(self) -> Iterator[Labelled]:
-        yield from self.variables.links
-        for write in self.fault.writes:
-            yield Event("write", write.call, wording.overwritten_here(write.call))
-        yield from self._ending_labels("needed here")
+        return self._labels("needed here")
 
     def timeline(self) -> Iterator[Event]:
         return self._versions(self.fault.expected, self.fault.found)
 
     def notes(self) -> Iterator[str]:
-        fault = self.fault
         yield from wording.on_aliasing(self.variables)
-        yield from self._notes_on_saving()
-        yield from wording.unseen_writes(self.culprits, further=fault.unseen_writes)
-        if fault.log_overflowed:
-            yield overwritten.LOG_OVERFLOWED
-        unseen = fault.unseen_writes or not self.culprits
-        yield from wording.compiled_code(self.culprits, self.trace, unseen=unseen)
-        yield from wording.missing_source(self.culprits)
-        yield from wording.on_versions(fault)
+        yield from self._notes_on_what_was_seen(further=self.fault.unseen_writes, outside=False)
+        yield from wording.on_versions(self.fault)
 
     def is_accepted(self) -> bool:
         """Only while it is latent, since PyTorch raises for it regardless."""

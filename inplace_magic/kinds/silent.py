@@ -84,7 +84,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         else:
             text = self._overwritten_after()
         if fault.severity == "latent":
-            return f"{text}; {overwritten.LATENT}"
+            return text
         return f"{text}: PyTorch raised nothing, and {self._harm()}"
 
     def _harm(self) -> str:
@@ -134,39 +134,19 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         return super().saved_label()
 
     def labels(self) -> Iterator[Labelled]:
-        yield from self.variables.links
-        for call in self.culprits:
-            yield Event("write", call, wording.overwritten_here(call))
-        for call in self.fault.suspects:
-            text = "the values changed while this ran, perhaps in another thread"
-            yield Event("suspect", call, text)
-        if self.true_gradient:
-            yield from self._ending_labels("needed here")
-        else:
-            yield from self._ending_labels("used here, with the wrong values")
+        needed = "needed here" if self.true_gradient else "used here, with the wrong values"
+        return self._labels(needed, self.fault.suspects)
 
     def timeline(self) -> Iterator[Event]:
         return self._versions(expected=None, found=None)
 
     def notes(self) -> Iterator[str]:
-        from_outside = self.fault.route == "outside"
         yield from wording.on_aliasing(self.variables)
         yield f"{_ROUTES[self.fault.route].why}."
         if self._hides_an_op:
             yield "Autograd does not see this op, so the gradient passes as if it were not there."
-        yield from self._notes_on_saving()
-        if from_outside and not self.culprits:
-            yield (
-                "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
-                "extension, from a backward that added to a `.grad`, or from a thread or other "
-                "code that ran outside the check."
-            )
-        else:
-            yield from wording.unseen_writes(self.culprits, further=False)
-        if self.fault.log_overflowed:
-            yield overwritten.LOG_OVERFLOWED
-        yield from wording.compiled_code(self.culprits, self.trace, unseen=not self.culprits)
-        yield from wording.missing_source(self.culprits)
+        outside = self.fault.route == "outside"
+        yield from self._notes_on_what_was_seen(further=False, outside=outside)
 
     def is_accepted(self) -> bool:
         return self._are_deliberate(self.culprits)
