@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.frames import shown_place
-from inplace_magic.diagnose.readers import Read
-from inplace_magic.diagnose.variables import Link
 from inplace_magic.report import CULPRIT_ROLES, Label, Moment, StackEntry
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
@@ -35,9 +33,7 @@ class Event:
     text: str
     version: int | None = None  # of the tensor, for a timeline
     within: Place | None = None  # the call of the forward pass that it is a part of
-
-
-Labelled = Event | Link | Read
+    code: tuple[Document, ast.expr | ast.stmt] | None = None  # where only the source shows it
 
 
 class Labeller:
@@ -46,26 +42,17 @@ class Labeller:
     def __init__(self, documents: dict[str, Document]) -> None:
         self._documents = documents
 
-    def labels(self, events: Iterable[Labelled]) -> tuple[Label, ...]:
+    def labels(self, events: Iterable[Event]) -> tuple[Label, ...]:
         found: list[Label] = []
         writers: list[Label] = []  # the callers of a series of writes follow the whole series
         for event in events:
-            if isinstance(event, Event) and event.role == "write":
-                labels = list(self._labels_of(event))
+            labels = list(self._labels_of(event))
+            if event.role == "write":
                 found += labels[:1]
                 writers += labels[1:]
-                continue
-            found += writers
-            writers = []
-            if isinstance(event, Link):
-                text = f"`{event.name}` shares memory with `{event.origin}`"
-                line = event.node.lineno
-                found.append(self._span("alias", event.document, line, event.node, text))
-            elif isinstance(event, Read):
-                text, line = "read here, with the new values", event.node.lineno
-                found.append(self._span("read", event.document, line, event.node, text))
             else:
-                found += self._labels_of(event)
+                found += writers + labels
+                writers = []
         # `x[i] += y` is two writes to torch, and one to the reader.
         distinct: dict[object, Label] = {}
         for label in found + writers:
@@ -80,20 +67,18 @@ class Labeller:
 
     def _labels_of(self, event: Event) -> Iterator[Label]:
         call, role = event.call, event.role
+        if event.code:
+            document, code = event.code
+            yield self._span(role, document, code.lineno, code, event.text)
         if call and call.edited_place and role in _INSIDE_CALLER:
             yield from self._calling(call.user_place, role)
         place = shown_place(call) if call else None
         if call is None or place is None or place.document is None:
             return
-        node = place.node
+        node, statement = place.node, place.statement
         is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
-        if (
-            role == "write"
-            and is_assigned
-            and place.statement
-            and syntax.is_simple(place.statement)
-        ):
-            node = place.statement
+        if role == "write" and is_assigned and statement and syntax.is_simple(statement):
+            node = statement
         label = self._span(role, place.document, place.line, node, event.text)
         yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
         if role in _INSIDE_CALLER:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Final, Generic, TypeVar
 
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.labels import Event, Labelled
-from inplace_magic.diagnose.readers import Read, SharedWrite
+from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.readers import SharedWrite
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, quoted
@@ -100,7 +100,7 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         return Event("saved", self.saved_by, "saved here")
 
     @abstractmethod
-    def labels(self) -> Iterator[Labelled]:
+    def labels(self) -> Iterator[Event]:
         """The other labels, in the order in which things happened."""
 
     def timeline(self) -> Iterator[Event]:
@@ -142,9 +142,16 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         paths = tuple(f"{name}." for name in self.trace.options.ignore)
         return bool(parameters) and all(f"{name}.".startswith(paths) for name in parameters)
 
-    def _reads(self) -> tuple[Read, ...]:
-        shared = self.cause(SharedWrite)
-        return shared.reads if shared else ()
+    def _links(self) -> Iterator[Event]:
+        for link in self.variables.links:
+            text = f"`{link.name}` shares memory with `{link.origin}`"
+            yield Event("alias", None, text, code=(link.document, link.node))
+
+    def _reads(self) -> Iterator[Event]:
+        if shared := self.cause(SharedWrite):
+            for read in shared.reads:
+                text = "read here, with the new values"
+                yield Event("read", None, text, code=(read.document, read.node))
 
     def _choice_of_sharing(self, edits: list[Proposal]) -> list[Proposal]:
         """First to stop the sharing, then to keep it. `edits` keep it, and the best comes first."""

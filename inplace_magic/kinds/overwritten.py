@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from inplace_magic.diagnose import graph_causes, readers, wording, write_causes
 from inplace_magic.diagnose.graph_causes import OlderGraphCause
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.variables import of_overwritten
 from inplace_magic.diagnose.write_causes import ChangedWeight, EarlyStep, SliceLoop, TypedCause
@@ -86,8 +86,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def _advice_for_cause(self) -> str | None:
         return next(filter(None, (cause.advice() for cause in self.causes)), None)
 
-    def _labels(self, needed: str, suspects: Sequence[TorchCall] = ()) -> Iterator[Labelled]:
-        yield from self.variables.links
+    def _labels(self, needed: str, suspects: Sequence[TorchCall] = ()) -> Iterator[Event]:
+        yield from self._links()
         for call in self.culprits:
             yield Event("write", call, wording.overwritten_here(call))
         for call in suspects:

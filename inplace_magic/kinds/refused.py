@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from inplace_magic.diagnose import variables, wording, write_causes
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.kinds.base import FaultDiagnosis
@@ -149,8 +149,8 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         name = quoted(self.variables.written or self.variables.name, "the tensor")
         return f"{_SENTENCES[self.fault.refusal].advice.format(name=name)}."
 
-    def labels(self) -> Iterator[Labelled]:
-        yield from self.variables.links
+    def labels(self) -> Iterator[Event]:
+        yield from self._links()
         for call in self.culprits:
             yield Event("write", call, f"PyTorch refuses this write ({op_name(call)})")
         # A hook, or a checkpoint's recomputation, can write while a backward runs.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from inplace_magic.diagnose import wording, write_causes
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits.repair import Repair
 from inplace_magic.edits.writes import saves
@@ -40,7 +40,7 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         name = quoted(self.variables.written or self.variables.name, "the tensor")
         return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
 
-    def labels(self) -> Iterator[Labelled]:
+    def labels(self) -> Iterator[Event]:
         return self._labels("needed here")
 
     def timeline(self) -> Iterator[Event]:

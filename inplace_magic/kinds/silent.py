@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from inplace_magic.diagnose import wording
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off
 from inplace_magic.edits import repair
 from inplace_magic.edits.repair import Proposal, Repair, as_choice
@@ -133,7 +133,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return Event("saved", saving.call, text)
         return super().saved_label()
 
-    def labels(self) -> Iterator[Labelled]:
+    def labels(self) -> Iterator[Event]:
         needed = "needed here" if self.true_gradient else "used here, with the wrong values"
         return self._labels(needed, self.fault.suspects)
 

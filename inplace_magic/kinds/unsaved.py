@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from inplace_magic.diagnose import variables, wording
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
 from inplace_magic.edits.repair import Proposal, Repair
 from inplace_magic.edits.writes import custom_functions
@@ -146,7 +146,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     def advice(self) -> str:
         return f"{self._sentences.advice}."
 
-    def labels(self) -> Iterator[Labelled]:
+    def labels(self) -> Iterator[Event]:
         fault, sentences = self.fault, self._sentences
         if sentences.at_origin:
             yield Event("made", fault.origin, self._filled(sentences.at_origin))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from inplace_magic.diagnose import readers
-from inplace_magic.diagnose.labels import Event, Labelled
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.wording import op_name
 from inplace_magic.edits.repair import Repair
@@ -37,7 +37,7 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
             if shared := readers.shared_write(write, self.target, self.tensor, is_activation=True):
                 self.causes += (shared,)
 
-    def labels(self) -> Iterator[Labelled]:
+    def labels(self) -> Iterator[Event]:
         fault = self.fault
         if fault.made:
             yield Event("made", fault.made, f"{op_name(fault.made)} makes the view here")
@@ -45,7 +45,7 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
             yield from super().labels()
             yield from self._reads()
             return
-        yield from self.variables.links
+        yield from self._links()
         for call in self.culprits:
             yield Event("write", call, f"written here ({op_name(call)})")
         yield Event("needed", fault.needed, "PyTorch notices here, where the view is read")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.frames import pass_place, shown_place
-from inplace_magic.diagnose.labels import Event, Labelled, Labeller
+from inplace_magic.diagnose.labels import Event, Labeller
 from inplace_magic.diagnose.wording import SourceLine, quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.options import Options
@@ -128,7 +128,7 @@ def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
     return info
 
 
-def _with_other_steps(group: Group) -> list[Labelled]:
+def _with_other_steps(group: Group) -> list[Event]:
     """The lead's labels, and one for each further line that updated a weight in its graph."""
     events = list(group[0].labels())
     labelled = lines_to_change(group[0])
@@ -144,9 +144,9 @@ def _with_other_steps(group: Group) -> list[Labelled]:
     return events
 
 
-def _position_of(time: int, events: Sequence[Labelled]) -> int:
+def _position_of(time: int, events: Sequence[Event]) -> int:
     for position, event in enumerate(events):
-        if isinstance(event, Event) and event.call and event.call.time > time:
+        if event.call and event.call.time > time:
             return position
     return len(events)
 
