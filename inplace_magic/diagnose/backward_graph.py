@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
@@ -44,6 +44,8 @@ class BackwardGraph:
         self.backward = backward
         self.ops = snapshot.ops
         self.broken = frozenset(index for index, op in enumerate(self.ops) if op.broken)
+        self.calls = self.calls_of(range(len(self.ops)))
+        self._inputs = [op.inputs for op in self.ops]
         self.consumers: list[list[int]] = [[] for _ in self.ops]
         for index, op in enumerate(self.ops):
             for given in op.inputs:
@@ -54,6 +56,18 @@ class BackwardGraph:
         """The same for an op, its operator and its in-place form. Empty outside a check."""
         call = self.ops[index].call
         return call.op.strip("_") if call else ""
+
+    def names_of(self, ops: Iterable[int]) -> set[str]:
+        return set(map(self.name_of, ops))
+
+    def calls_of(self, ops: Iterable[int]) -> list[TorchCall]:
+        """Those that were made inside a check."""
+        return list(filter(None, (self.ops[index].call for index in ops)))
+
+    def made_like(self, calls: Iterable[TorchCall]) -> set[int]:
+        """The ops that were made under the same call stack as one of these calls."""
+        sites = {call.site for call in calls}
+        return {index for index, op in enumerate(self.ops) if op.call and op.call.site in sites}
 
     def older_than(self, time: int) -> frozenset[int]:
         """An op without a call, as `create_graph=True` makes, is as old as the one before it."""
@@ -68,23 +82,11 @@ class BackwardGraph:
 
     def downstream(self, starts: Iterable[int]) -> set[int]:
         """These ops, and all that were computed from them."""
-        found = set(starts)
-        waiting = list(found)
-        while waiting:
-            fresh = set(self.consumers[waiting.pop()]) - found
-            found |= fresh
-            waiting += fresh
-        return found
+        return _reachable(starts, self.consumers)
 
     def upstream(self, starts: Iterable[int], without: Ops = frozenset()) -> set[int]:
         """These ops, and all that they were computed from, by any way that avoids `without`."""
-        found = set(starts) - without
-        waiting = list(found)
-        while waiting:
-            fresh = {each for each in self.ops[waiting.pop()].inputs if each not in without} - found
-            found |= fresh
-            waiting += fresh
-        return found
+        return _reachable(starts, self._inputs, without)
 
     def parameters_behind(self, starts: Iterable[int], without: Ops = frozenset()) -> Parameters:
         behind = self.upstream(starts, without)
@@ -178,6 +180,18 @@ class BackwardGraph:
         return False
 
 
+def _reachable(
+    starts: Iterable[int], neighbours: Sequence[Iterable[int]], without: Ops = frozenset()
+) -> set[int]:
+    found = set(starts) - without
+    waiting = list(found)
+    while waiting:
+        fresh = {index for index in neighbours[waiting.pop()] if index not in without} - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Reuse:
     """A backward that is run again and again, and reaches ops from before its last run."""
@@ -218,8 +232,8 @@ class Reuse:
         call = self.graph.ops[index].call
         if call is None:
             return False
-        for op in self.graph.ops:
-            if op.call and op.call.time > self.ended and frames.is_same_line(op.call, call):
+        for other in self.graph.calls:
+            if other.time > self.ended and frames.is_same_line(other, call):
                 return True
         for values in self.graph.snapshot.values:
             for value in values.values():
@@ -231,7 +245,7 @@ class Reuse:
 
     def only_adds_up(self) -> bool:
         """Whether the older graph is a running total, to which this iteration has added."""
-        return all(self.graph.name_of(taker) in _SUMS for taker in self.takers())
+        return self.graph.names_of(self.takers()) <= _SUMS
 
     def is_recurrent(self) -> bool:
         """Whether the state is made from its own earlier value and from parameters."""
@@ -240,15 +254,13 @@ class Reuse:
 
     def is_a_store(self) -> bool:
         """Whether new results are only put beside the old ones, as in a replay buffer."""
-        names = {self.graph.name_of(update) for update in self._updates()}
+        names = self.graph.names_of(self._updates())
         return not names.isdisjoint(_JOINING) and names <= _JOINING | _COPYING
 
     def _updates(self) -> set[int]:
         """This iteration's ops between the older state and the line that makes the next."""
-        ops = self.graph.ops
-        sites = {call.site for entry in self.entries if (call := ops[entry].call)}
         takers = self.takers()
-        again = [taker for taker in takers if (call := ops[taker].call) and call.site in sites]
+        again = takers & self.graph.made_like(self.graph.calls_of(self.entries))
         return self.graph.upstream(again) & takers
 
     def repeats_a_forward(self) -> bool:
@@ -291,11 +303,8 @@ class Reuse:
         A learned first state goes straight into a line that each iteration's own loss reaches.
         An encoder is none: it is meant to learn from every iteration.
         """
-        ops = self.graph.ops
-        fresh = {op.call.site for op in ops if op.call and op.call.time > self.ended}
-        repeated = {
-            index for index in self.older if (call := ops[index].call) and call.site in fresh
-        }
+        fresh = (call for call in self.graph.calls if call.time > self.ended)
+        repeated = self.graph.made_like(fresh) & self.older
         copies = {index for index in self.older if self.graph.name_of(index) in _COPYING}
         first_state = self.graph.parameters_behind(repeated, self.older - repeated - copies)
         return self.graph.starved_without(self.older) - first_state
@@ -336,8 +345,8 @@ def reuse_in(graph: BackwardGraph) -> Reuse | None:
     iteration = frames.differing_loop(previous, backward)
     ended = previous.time
     for event in earlier:
-        if event.time > ended and _is_of_an_earlier_iteration(event, backward, iteration):
-            ended = event.time
+        if iteration is not None and frames.differing_loop(event, backward) == iteration:
+            ended = max(ended, event.time)  # it is of an earlier iteration
     older = graph.older_than(ended)
     if older.isdisjoint(graph.broken):
         return None
@@ -347,12 +356,6 @@ def reuse_in(graph: BackwardGraph) -> Reuse | None:
         loop = frames.loop_statement(backward, iteration)
     entries = frozenset(graph.entries(older))
     return Reuse(graph, previous, iteration, depth, loop, ended, older, entries)
-
-
-def _is_of_an_earlier_iteration(
-    event: TorchCall, backward: TorchCall, iteration: Iteration | None
-) -> bool:
-    return iteration is not None and frames.differing_loop(event, backward) == iteration
 
 
 def _own_depth(backward: TorchCall, iteration: Iteration | None) -> int:

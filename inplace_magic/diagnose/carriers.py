@@ -55,15 +55,10 @@ def of_carried(
     found: dict[str, StateVariable] = {}
     for entry in sorted(entries):
         call = graph.ops[entry].call
-        sites = _sites_of_line(graph, call)
-
-        def is_same(value: TensorValue, entry: int = entry, sites: set[int] = sites) -> bool:
-            return value.op == entry or value.site in sites
-
         attributes = _attributes_read_for(graph, entry)
         taken = [
             variable
-            for variable in holding(values, is_same)
+            for variable in _holding_its_line(graph, entry, values)
             if _is_read_again(variable.name, document, loop, attributes)
         ]
         if not taken or _pile_up(taken, document, call):
@@ -94,19 +89,16 @@ def _pile_up(
     return False
 
 
-def _sites_of_line(graph: BackwardGraph, call: TorchCall | None) -> set[int]:
-    if call is None:
-        return set()
-    return {op.call.site for op in graph.ops if op.call and frames.is_same_line(op.call, call)}
+def _holding_its_line(graph: BackwardGraph, entry: int, values: Values) -> list[StateVariable]:
+    call = graph.ops[entry].call
+    sites = {other.site for other in graph.calls if call and frames.is_same_line(other, call)}
+    return holding(values, lambda value: value.op == entry or value.site in sites)
 
 
 def _attributes_read_for(graph: BackwardGraph, entry: int) -> set[str]:
     """By the functions that were running when a newer op took this result."""
     found: set[str] = set()
-    for consumer in graph.consumers[entry]:
-        call = graph.ops[consumer].call
-        if call is None:
-            continue
+    for call in graph.calls_of(graph.consumers[entry]):
         for place in call.source_frames:
             if place.document and place.node:
                 found |= flow.attributes_read(place.document.index.function_of(place.node))
@@ -143,9 +135,7 @@ def _only_grows(document: Document, use: ast.expr) -> bool:
 class GrowingLists:
     """Lists that a loss reads whole, and that nothing empties."""
 
-    names: tuple[
-        AccessPath, ...
-    ]  # as the frame of the loop spells them. Those with a graph come first
+    names: tuple[AccessPath, ...]  # as the loop's frame spells them, first those with a graph
     is_complete: bool  # False if one that grows along with them has no name in that frame
 
 
@@ -156,13 +146,12 @@ def growing_lists(reuse: Reuse) -> GrowingLists | None:
     takers = reuse.takers()
     if any(graph.ops[each].parameters or graph.name_of(each) in _MIXING for each in takers):
         return None
-    calls = [graph.backward, *(op.call for op in graph.ops if op.call)]
+    calls = [graph.backward, *graph.calls]
     code: list[ast.AST] = [reuse.loop, *frames.functions_below(calls, reuse.depth)]
     names = _lists_holding(reuse, code)
     if not names or not all(_list_only_grows(name.last_name, code) for name in names):
         return None
-    users = [graph.backward, *(graph.ops[each].call for each in takers)]
-    in_the_loss = _feeding(users, code)
+    in_the_loss = _feeding([graph.backward, *graph.calls_of(takers)], code)
     is_complete = True
     for document, growing, owner in _filled_alongside(reuse):
         last = owner.last_name
@@ -190,10 +179,8 @@ def _lists_holding(reuse: Reuse, code: list[ast.AST]) -> list[AccessPath]:
         if held & reuse.entries and newest[name] > reuse.ended and _grows(name.last_name, code):
             found.append(name)
     # A long list is only looked into at its start, so an entry counts by its line.
-    calls = [reuse.graph.ops[entry].call for entry in reuse.entries]
-    held_calls = [reuse.graph.ops[op].call for name in found for op in ops[name] if op is not None]
-    sites = {call.site for call in held_calls if call}
-    return found if all(call and call.site in sites for call in calls) else []
+    listed = reuse.graph.calls_of(op for name in found for op in ops[name] if op is not None)
+    return found if reuse.entries <= reuse.graph.made_like(listed) else []
 
 
 def _grows(last: str, code: list[ast.AST]) -> bool:
@@ -214,15 +201,15 @@ def _is_variable_called(node: ast.AST | None, last: str) -> bool:
 def _list_only_grows(last: str, code: list[ast.AST]) -> bool:
     """Nothing replaces it, takes from it, or reads only its end."""
     for node in (node for tree in code for node in ast.walk(tree)):
+        changed: ast.AST | None = None
         if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            if _is_variable_called(node, last):
-                return False
-        elif isinstance(node, ast.Subscript) and _is_variable_called(node.value, last):
+            changed = node
+        elif isinstance(node, ast.Subscript):
             if not isinstance(node.ctx, ast.Load) or _counts_from_the_end(node.slice):
-                return False
-        elif syntax.called(node) in syntax.SHRINKING and _is_variable_called(
-            syntax.receiver(node), last
-        ):
+                changed = node.value
+        elif syntax.called(node) in syntax.SHRINKING:
+            changed = syntax.receiver(node)
+        if _is_variable_called(changed, last):
             return False
     return True
 
@@ -233,10 +220,10 @@ def _counts_from_the_end(index: ast.expr) -> bool:
     return isinstance(index, ast.UnaryOp)
 
 
-def _feeding(users: Iterable[TorchCall | None], code: list[ast.AST]) -> set[str]:
+def _feeding(users: Iterable[TorchCall], code: list[ast.AST]) -> set[str]:
     """The last parts of the variables that the lines of these calls may depend on."""
     found: set[str] = set()
-    for call in filter(None, users):
+    for call in users:
         if call.user_place and call.user_place.statement:
             found.update(_last_names(flow.reads(call.user_place.statement)))
     headers = [flow.header_of(statement) for tree in code for statement in flow.statements_in(tree)]
@@ -256,9 +243,8 @@ def _parts_read(node: ast.AST) -> set[str]:
 def _filled_alongside(reuse: Reuse) -> Iterator[tuple[Document, ast.Call, AccessPath]]:
     """Each `owner.append(…)`, with its owner, in a block in which the items are made."""
     blocks = {}
-    for entry in sorted(reuse.entries):
-        call = reuse.graph.ops[entry].call
-        for place in call.source_frames[reuse.depth :] if call else ():
+    for call in reuse.graph.calls_of(sorted(reuse.entries)):
+        for place in call.source_frames[reuse.depth :]:
             if place.origin == "user" and place.document and place.statement:
                 blocks[place.statement] = place.document
     for statement, document in blocks.items():

@@ -34,13 +34,10 @@ def shown_place(call: TorchCall) -> Place | None:
 
 def pass_place(forward: TorchCall, backward: TorchCall) -> Place | None:
     """The user's line at which an op's stack parts from a backward's: the call of its pass."""
-    frames = forward.source_frames
-    shared = 0
-    for one, other in zip(frames, backward.source_frames, strict=False):
-        if not is_same(one, other):
-            break
-        shared += 1
-    return next((frame for frame in frames[shared:] if frame.origin == "user"), None)
+    depth = parting(forward, backward)
+    if depth is None:
+        depth = len(backward.source_frames)
+    return next((frame for frame in forward.source_frames[depth:] if frame.origin == "user"), None)
 
 
 def is_same(one: Place, other: Place) -> bool:

@@ -59,8 +59,7 @@ def _compares(graph: BackwardGraph, join: int) -> bool:
     name = graph.name_of(join)
     if name.endswith("_loss") or name == "kl_div":
         return True
-    measures = (graph.name_of(each) for each in graph.consumers[join])
-    return name in _DIFFERENCES and any(measure in _MAGNITUDES for measure in measures)
+    return name in _DIFFERENCES and bool(graph.names_of(graph.consumers[join]) & _MAGNITUDES)
 
 
 def _divides_probabilities(graph: BackwardGraph, join: int, entry: int) -> bool:
@@ -69,9 +68,9 @@ def _divides_probabilities(graph: BackwardGraph, join: int, entry: int) -> bool:
     if graph.parameters_behind(others) != graph.parameters_behind([entry]):
         return False
     if graph.name_of(join) in _DIFFERENCES:
-        return any(graph.name_of(each) == "exp" for each in graph.consumers[join])
+        return "exp" in graph.names_of(graph.consumers[join])
     sides = (graph.upstream(others), graph.upstream([entry]))
-    are_probabilities = all(any(graph.name_of(op) in _PROBABILITIES for op in ops) for ops in sides)
+    are_probabilities = all(graph.names_of(side) & _PROBABILITIES for side in sides)
     return graph.name_of(join) in _QUOTIENTS and are_probabilities
 
 
@@ -80,10 +79,9 @@ def _meets_its_own_repeat(graph: BackwardGraph, join: int, entry: int) -> bool:
     old = graph.ops[entry].call
     if old is None or graph.name_of(join) not in _DIFFERENCES | _QUOTIENTS:
         return False
-    for other in set(graph.ops[join].inputs) - {entry}:
-        new = graph.ops[other].call
-        depth = None if new is None else frames.fork(old, new)
-        if new is not None and depth is not None:
+    for new in graph.calls_of(set(graph.ops[join].inputs) - {entry}):
+        depth = frames.fork(old, new)
+        if depth is not None:
             one, two = old.source_frames[depth].node, new.source_frames[depth].node
             if one and two and one is not two and ast.unparse(one) == ast.unparse(two):
                 return True
