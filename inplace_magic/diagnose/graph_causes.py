@@ -16,7 +16,7 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.report import Cause
 from inplace_magic.source import syntax
-from inplace_magic.trace import FreedGraph, OlderGraph, TensorValue, TorchCall
+from inplace_magic.trace import FreedGraph, OlderGraph, Overwritten, TensorValue, TorchCall
 
 
 @dataclass(frozen=True)
@@ -184,27 +184,20 @@ OlderGraphCause = (
 )
 
 
-def carrier_of(older: OlderGraph | None, needed: TorchCall | None) -> str | None:
+def carrier_of(fault: FreedGraph | Overwritten) -> str | None:
     """The variable that took an older graph into a newer one. For a part of a tuple, the whole."""
-    older = older or OlderGraph()
+    older = fault.older_graph or OlderGraph()
     assigned: list[str] = []  # by the lines that made the older result, innermost first
     if older.made_at:
         for place in reversed(older.made_at.stack):
             assigned += syntax.assigned_names(place.statement)
-    used = _variables_in(older.joined_at or needed)
+    used: set[str] = set()
+    if user := older.joined_at or fault.needed:
+        for node in filter(None, (place.node for place in user.stack)):
+            used.update(map(ast.unparse, filter(syntax.is_variable, ast.walk(node))))
     wholes = [x.owner if x.is_item and x.step.isdigit() else x for x in older.holders]
     names = [name for name in (*wholes, *assigned) if name in used]
     return next(map(str, (*names, *older.holders)), None)
-
-
-def _variables_in(call: TorchCall | None) -> set[str]:
-    if call is None:
-        return set()
-    found: set[str] = set()
-    for place in call.stack:
-        if place.node is not None:
-            found.update(map(ast.unparse, filter(syntax.is_variable, ast.walk(place.node))))
-    return found
 
 
 def is_called_twice(fault: FreedGraph, graph: BackwardGraph) -> bool:
@@ -228,14 +221,12 @@ def _is_plain_backward(call: TorchCall) -> bool:
     return not node.args and syntax.keyword_of(node, "gradient") is None
 
 
-def repeated_backward(
-    earlier: TorchCall | None,
-    needed: TorchCall | None,
-    older: OlderGraph | None,
-    carrier: str | None,
+def _repeated_backward(
+    fault: FreedGraph | Overwritten, earlier: TorchCall, carrier: str | None
 ) -> CarriedState | ComputedOnce | None:
     """What led one line's backward into the graph that the same code went through before."""
-    if not (earlier and needed and older and older.joined_at and _read_alike(earlier, needed)):
+    older, needed = fault.older_graph, fault.needed
+    if not (needed and older and older.joined_at and _read_alike(earlier, needed)):
         return None
     made, retained = older.made_at, older.retained_by is not None
     fork = frames.parting(earlier, needed)
@@ -297,24 +288,21 @@ def _rebound_by_callee(older: OlderGraph, depth: int, carrier: str | None) -> bo
 
 
 def older_graph_cause(
-    graph: BackwardGraph | None,
-    earlier: TorchCall | None,
-    needed: TorchCall | None,
-    older: OlderGraph | None,
+    fault: FreedGraph | Overwritten, graph: BackwardGraph | None
 ) -> OlderGraphCause | None:
-    """`earlier` is the backward that freed or retained the graph, if one is known to have."""
-    carrier = carrier_of(older, needed)
-    retained = older is not None and older.retained_by is not None
+    carrier = carrier_of(fault)
+    retained_by = fault.older_graph.retained_by if fault.older_graph else None
+    earlier = fault.freed_by if isinstance(fault, FreedGraph) else retained_by
     repeated = backward_graph.reuse_in(graph) if graph else None
     if repeated is not None:
-        return _of_repeated(repeated, carrier, retained)
+        return _of_repeated(repeated, carrier, retained=retained_by is not None)
     # The lines alone still tell something, where the backward is written out twice.
-    cause = repeated_backward(earlier, needed, older, carrier)
+    cause = _repeated_backward(fault, earlier, carrier) if earlier else None
     if graph is None:
         return cause
     if isinstance(cause, CarriedState) and earlier is not None:
         starved = graph.starved_without(graph.older_than(earlier.time))
-        return dataclasses.replace(cause, starved=graph.describe(starved)) if starved else cause
+        return dataclasses.replace(cause, starved=_described(graph, starved))
     return cause or _target(graph, None, carrier)
 
 
@@ -328,7 +316,7 @@ def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderG
     carrier = _named(graph, harmful, repeated.depth) or carrier
     if from_the_loop and made_at:
         makers = graph.starved_without(repeated.older)
-        return KeptResult(carrier, graph, made_at, graph.describe(makers) if makers else None)
+        return KeptResult(carrier, graph, made_at, _described(graph, makers))
     target = _target(graph, repeated, carrier)
     if target is not None:
         return target
@@ -343,15 +331,13 @@ def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraph
         return NeverEmptied(str(growing.names[0]), repeated, growing)
     graph = repeated.graph
     entries = set(filter(repeated.is_from_the_loop, repeated.entries))
-    values = graph.snapshot.values[repeated.depth]
-    variables = carriers.of_carried(graph, entries, repeated.depth, repeated.loop, values)
+    variables = carriers.of_carried(graph, entries, repeated.depth, repeated.loop, repeated.values)
     if variables:
         carrier = str(variables[0].name)
-    if not variables and (target := _target(graph, None, carrier)):
+    elif target := _target(graph, None, carrier):
         return target  # as from a replay buffer, which no line of the loop could detach
-    cause = CarriedState(carrier, graph.backward, retained, repeated, variables)
-    starved = repeated.starved_by_detaching()
-    return dataclasses.replace(cause, starved=graph.describe(starved)) if starved else cause
+    starved = _described(graph, repeated.starved_by_detaching())
+    return CarriedState(carrier, graph.backward, retained, repeated, variables, starved)
 
 
 def _target(
@@ -363,19 +349,19 @@ def _target(
     depth = repeated.depth if repeated else frames.innermost_own(graph.backward)
     carrier = _named(graph, part, depth) or carrier
     makers = graph.parameters_behind(part) & graph.trained
-    return ConstantTarget(
-        carrier, graph, part, graph.describe(makers) if makers else None, repeated
-    )
+    return ConstantTarget(carrier, graph, part, _described(graph, makers), repeated)
+
+
+def _described(graph: BackwardGraph, parameters: frozenset[int]) -> str | None:
+    return graph.describe(parameters) if parameters else None
 
 
 def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> str | None:
     """The variable that holds the newest of these ops' results."""
     if depth is None:
         return None
-    values = graph.snapshot.values[depth].items()
-    held = [
-        (name, each) for name, each in values if isinstance(each, TensorValue) and each.op in ops
-    ]
-    if not held:
-        return None
-    return str(max(held, key=lambda pair: pair[1].time)[0])
+    times = {}
+    for name, value in graph.snapshot.values[depth].items():
+        if isinstance(value, TensorValue) and value.op in ops:
+            times[str(name)] = value.time
+    return max(times, key=times.__getitem__, default=None)

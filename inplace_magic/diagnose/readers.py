@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.write_causes import TypedCause
-from inplace_magic.quantities import listed
+from inplace_magic.quantities import in_backticks
 from inplace_magic.report import Cause
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Place
@@ -45,7 +45,7 @@ class SharedWrite(TypedCause):
 
     @property
     def names(self) -> str:
-        return listed([f"`{read.name}`" for read in self.reads])
+        return in_backticks(read.name for read in self.reads)
 
     def reported(self) -> Cause:
         clauses = [f"`{read.name}`, which {self.line_of(read)} reads" for read in self.reads]

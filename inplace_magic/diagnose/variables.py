@@ -1,7 +1,7 @@
 """What the user calls the tensor where it was saved and written to, and how those names are tied.
 
-`links_between` follows the nearest assignments, since the run has shown that two names share memory
-and the source only has to say how. `spellings` follows only the bindings that are sure to have run.
+`_links` follows the nearest assignments, since the run has shown that two names share memory
+and the source only has to say how. `scoped_spellings` follows only those that are sure to have run.
 """
 
 from __future__ import annotations
@@ -68,13 +68,12 @@ def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables
 def of_unsaved(fault: UnsavedWrite) -> Variables:
     """Leads with a weight's path, or else with the name that was written to."""
     known = _known(fault.tensor)
-    written = _written([fault.write], known)
-    preferred = _member(fault.tensor) or written
+    preferred = _member(fault.tensor) or _written([fault.write], known)
     if fault.receiver is not None:
         preferred = fault.receiver[1]
     if fault.harm == "collective":
         preferred = _given_to(fault.write.call)
-    return Variables(_lead(preferred, known, ()), written=written, known=known)
+    return Variables(_lead(preferred, known, ()))
 
 
 def held_at(write: Write) -> list[str]:
@@ -90,7 +89,7 @@ def spelled_at(write: Write) -> list[str]:
     written = list(syntax.written_in(place.statement))
     if len(written) != 1:
         return []
-    return list(spellings(written[0], write.call.source_frames))
+    return [name for name, _ in scoped_spellings(written[0], write.call.source_frames)]
 
 
 def _given_to(call: TorchCall) -> str | None:
@@ -127,18 +126,6 @@ def _from_outside(written: str | None, member: str) -> str | None:
     if written and _is_selfs(written):
         return member
     return written
-
-
-def _links(
-    writes: Sequence[Write],
-    written: str | None,
-    saved: str | None,
-    save: TorchCall | None,
-    known: tuple[str, ...],
-) -> tuple[Link, ...]:
-    if written is None or written == saved:
-        return ()
-    return links_between(written, writes[0].call, saved, save, known)
 
 
 def _lead(preferred: str | None, known: tuple[str, ...], writes: Sequence[Write]) -> str | None:
@@ -195,11 +182,17 @@ class Link:
     node: ast.expr | ast.stmt
 
 
-def links_between(
-    written: str, write: TorchCall, saved: str | None, save: TorchCall | None, known: Sequence[str]
+def _links(
+    writes: Sequence[Write],
+    written: str | None,
+    saved: str | None,
+    save: TorchCall | None,
+    known: Sequence[str],
 ) -> tuple[Link, ...]:
     """The links from the written name to the saved one, or else to the furthest `known` name."""
-    from_write = list(_links_from(written, write))
+    if written is None or written == saved:
+        return ()
+    from_write = list(_links_from(written, writes[0].call))
     if saved is None:
         while from_write and from_write[-1].origin not in known:
             from_write.pop()
@@ -214,15 +207,10 @@ def links_between(
     return ()
 
 
-def spellings(node: ast.expr, frames: Sequence[Place]) -> Iterator[str]:
-    """The variables that this operand can share memory with, here and in the callers."""
-    return (name for name, _ in scoped_spellings(node, frames))
-
-
 def scoped_spellings(
     node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS
 ) -> Iterator[tuple[str, Place]]:
-    """Each with the frame whose variable it is."""
+    """The variables that this operand can share memory with, each with its frame."""
     for part in syntax.chain(node):
         if syntax.is_variable(part):
             yield ast.unparse(part), frames[-1]

@@ -25,7 +25,6 @@ from inplace_magic.trace import (
 )
 
 
-@dataclass(frozen=True)
 class TypedCause:
     """One story behind a fault, with the evidence that its fixes need."""
 
@@ -72,7 +71,6 @@ def inplace_flag(writes: Sequence[Write]) -> InplaceFlag | None:
 class BufferRefresh(TypedCause):
     """A later forward writes to a module's buffer, which an earlier forward had saved."""
 
-    call: TorchCall
     buffer: str | None
     by_broadcast: bool  # DistributedDataParallel does it, and not the module
 
@@ -99,9 +97,9 @@ def buffer_refresh(fault: Overwritten, name: str | None) -> BufferRefresh | None
         return None
     for write in fault.writes:
         if write.call.runs_inside("distributed-data-parallel"):
-            return BufferRefresh(write.call, name, by_broadcast=True)
+            return BufferRefresh(name, by_broadcast=True)
         if _in_another_forward(save, write.call):
-            return BufferRefresh(write.call, name, by_broadcast=False)
+            return BufferRefresh(name, by_broadcast=False)
     return None
 
 
@@ -123,7 +121,6 @@ def _in_another_forward(save: TorchCall, write: TorchCall) -> bool:
 class SliceLoop(TypedCause):
     """A loop fills a tensor slice by slice, and reads from it as it goes."""
 
-    call: TorchCall
     filled: str | None
     piece: ast.expr | None  # `v` in `x[i] = v`, where the fault's target is such an assignment
 
@@ -152,8 +149,8 @@ def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) ->
         if target and target.write is write and isinstance(target.node, ast.Subscript):
             statement = target.statement
             if isinstance(statement, ast.Assign):
-                return SliceLoop(write.call, filled, statement.value)
-        return SliceLoop(write.call, filled, None)
+                return SliceLoop(filled, statement.value)
+        return SliceLoop(filled, None)
     return None
 
 
@@ -182,7 +179,6 @@ def _is_new_in_each_iteration(write: TorchCall, name: str | None) -> bool:
     return index.is_inside(binding, loop)
 
 
-@dataclass(frozen=True)
 class OtherSlice(TypedCause):
     """The write went to another part of the storage than the one that was saved."""
 
@@ -210,7 +206,7 @@ class SameValues(TypedCause):
 
 
 def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
-    calls = [write.call for write in fault.writes]
+    calls = fault.write_calls
     if not calls:
         return None
     if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
@@ -254,14 +250,10 @@ class EarlyStep(TypedCause):
         )
 
 
-@dataclass(frozen=True)
 class ChangedWeight(TypedCause):
     """A leaf is changed outside of any forward, which usually means too early."""
 
-    call: TorchCall
 
-
-@dataclass(frozen=True)
 class OldGraph(TypedCause):
     """Training has moved on from a graph that is still alive, and that no backward has entered."""
 
@@ -282,11 +274,6 @@ def old_graph(fault: Overwritten) -> OldGraph | None:
     return None
 
 
-def change_later(variables: Variables) -> str:
-    name = quoted(variables.written or variables.name, "the tensor")
-    return f"Change {name} only after the backward, or run the forward again afterwards."
-
-
 def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> EarlyStep | None:
     updates = [write.call for write in fault.writes if _is_update(write, fault)]
     if not updates:
@@ -296,7 +283,7 @@ def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> Ear
 
 def changed_weight(fault: Overwritten) -> ChangedWeight | None:
     if fault.writes and not fault.writes[0].call.modules and _is_leaf(fault):
-        return ChangedWeight(fault.writes[0].call)
+        return ChangedWeight()
     return None
 
 
@@ -331,7 +318,6 @@ def _updates_a_buffer(fault: Overwritten) -> bool:
     return not any(write.call.modules for write in fault.writes)
 
 
-@dataclass(frozen=True)
 class OtherThread(TypedCause):
     """The order of the lines in the source then says nothing of the order in which they run."""
 

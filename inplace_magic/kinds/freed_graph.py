@@ -21,10 +21,9 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     needs_restructuring = True  # every way out changes what is learned or what it costs
 
     def _decide(self) -> None:
-        fault, graph, older = self.fault, self.graph, self.fault.older_graph
-        cause = graph_causes.older_graph_cause(graph, fault.freed_by, fault.needed, older)
-        carrier = graph_causes.carrier_of(older, fault.needed)
-        self.reuse = cause or SharedGraph(carrier)
+        fault, graph = self.fault, self.graph
+        carrier = graph_causes.carrier_of(fault)
+        self.reuse = graph_causes.older_graph_cause(fault, graph) or SharedGraph(carrier)
         if graph and graph_causes.is_called_twice(fault, graph):
             self.reuse = SharedGraph(carrier, same_loss=True)
         self.variables = Variables(self.reuse.carrier)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, assert_never
+from typing import assert_never
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
@@ -264,11 +263,10 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return [edit] if edit else []
 
 
-@dataclass(frozen=True)
 class LostGradient(TypedCause):
     """An edit has made the error go away, and a gradient with it."""
 
-    name: ClassVar[str] = "lost-gradient"
+    name = "lost-gradient"
 
     def reported(self) -> Cause:
         return Cause(self.name, "A backward of the run that failed reached these parameters.")

@@ -25,7 +25,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
 
     def _decide_for(self, *, intact: bool = False, last_cause: TypedCause | None = None) -> None:
         """The keywords are what only one of the two kinds can know."""
-        fault, older = self.fault, self.fault.older_graph
+        fault = self.fault
         self.tensor, self.saved_by = fault.tensor, fault.saving.call
         self.culprits = fault.write_calls
         self.true_gradient = fault.true_gradient
@@ -34,11 +34,8 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         early_step = write_causes.early_step(fault, variables, intact=intact)
         older_cause = None
         # A write that is no update would have done its harm in a fresh graph too.
-        if older is not None or early_step is not None:
-            retained_by = older.retained_by if older else None
-            older_cause = graph_causes.older_graph_cause(
-                self.graph, retained_by, fault.needed, older
-            )
+        if fault.older_graph is not None or early_step is not None:
+            older_cause = graph_causes.older_graph_cause(fault, self.graph)
         if early_step and early_step.by_optimizer:
             last_cause = None  # a step that has changed nothing yet will do so after its warm-up
         shared = None
@@ -95,8 +92,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             yield Event("suspect", call, text)
         yield from self._reads()
         if older := self.fault.older_graph:
-            carrier = self._carrier or graph_causes.carrier_of(older, self.fault.needed)
-            yield joining_label(older, carrier)
+            yield joining_label(older, self._carrier or graph_causes.carrier_of(self.fault))
         if self.fault.severity == "error":
             yield Event("needed", self.fault.needed, needed)
 
