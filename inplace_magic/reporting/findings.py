@@ -88,22 +88,18 @@ def _finding(group: Group, trace: Trace) -> Finding:
         lead.fault.kind,
         lead.fault.severity,
         lead.headline(),
-        labeller.labels([*_saves(met, trace), *_with_other_steps(group)]),
+        labeller.labels([*_saves(met), *_with_other_steps(group)]),
         count=max(diagnosis.fault.runs for diagnosis in met),
         variable=lead.variables.name,
         tensor=_named_tensor(lead),
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
-        notes=(
-            *wording.edited_files(lead.calls),
-            *lead.notes(),
-            *_outcome(group, trace.options),
-        ),
+        notes=(*wording.edited_files(lead.calls), *lead.notes(), *_outcome(group, trace.options)),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for member in needed for box in member.fault.boxes)),
         true_gradient=all(diagnosis.true_gradient for diagnosis in met),
-        loop=loop.order_of(group, trace) if trace.snapshots else (),
+        loop=loop.order_of(group),
         gradient_error=lead.fault.error_size,
     )
 
@@ -151,7 +147,7 @@ def _position_of(time: int, events: Sequence[Event]) -> int:
     return len(events)
 
 
-def _saves(met: Group, trace: Trace) -> list[Event]:
+def _saves(met: Group) -> list[Event]:
     """One for each line that saved a tensor which the fault spoiled."""
     by_line: dict[str, Event] = {}
     for diagnosis in met:
@@ -159,7 +155,7 @@ def _saves(met: Group, trace: Trace) -> list[Event]:
             continue
         event, needed = diagnosis.saved_label(), diagnosis.fault.needed
         # The passes of one network share the lines of its `forward`, and only one may be stale.
-        if needed and needed.time in trace.snapshots:
+        if needed and needed.time in diagnosis.trace.snapshots:
             event = dataclasses.replace(event, within=pass_place(diagnosis.saved_by, needed))
         by_line.setdefault(str(diagnosis.saved_by.place), event)
     return list(by_line.values())[:MAX_SAVED_LABELS]
@@ -224,13 +220,9 @@ def _without_lesser_warnings(examined: Group) -> Group:
         for diagnosis in examined
         if diagnosis.collective and diagnosis.fault.severity == "error"
     ]
-    return [
-        each
-        for each in examined
-        if not (
-            each.fault.severity == "warning" and each.culprits and lines_to_change(each) in errors
-        )
-    ]
+    warnings = [each for each in examined if each.fault.severity == "warning" and each.culprits]
+    lesser = [warning for warning in warnings if lines_to_change(warning) in errors]
+    return [diagnosis for diagnosis in examined if diagnosis not in lesser]
 
 
 def _story(diagnosis: AnyDiagnosis) -> tuple[object, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from inplace_magic.diagnose.write_causes import EarlyStep, OtherThread
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change
@@ -11,7 +9,7 @@ from inplace_magic.edits.repair import Proposal, Rank, Repair
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import counted
 from inplace_magic.report import Fix
-from inplace_magic.reporting.findings import Diagnosis
+from inplace_magic.reporting.findings import Diagnosis, Group
 from inplace_magic.trace import TorchCall, Trace
 
 MAX_EDITED_WAYS = 3
@@ -23,14 +21,14 @@ def suggest(diagnosis: Diagnosis, trace: Trace, *, to_verify: bool = False) -> t
 
     `to_verify` adds a removal of the write that only a run can show to be safe.
     """
-    proposals = _proposals(diagnosis, trace, to_verify)
+    proposals = _proposals(diagnosis, to_verify)
     for proposal in proposals:
         for document in proposal.documents:
             trace.documents.setdefault(document.key, document)
     return tuple(proposal.fix for proposal in proposals)
 
 
-def _proposals(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Proposal]:
+def _proposals(diagnosis: Diagnosis, to_verify: bool) -> list[Proposal]:
     faults = diagnosis.faults
     if any(place.edited for fault in faults for call in fault.calls for place in call.stack):
         diagnosis.lead.attempt.decline("a file has changed since it was imported")
@@ -46,7 +44,7 @@ def _proposals(diagnosis: Diagnosis, trace: Trace, to_verify: bool) -> list[Prop
     following = []
     if diagnosis.lead.fault.severity == "error":
         following = [each for each in diagnosis.others if each.fault.needed]
-    edits = _local_fixes(faults, following, trace, to_verify)
+    edits = _local_fixes(faults, following, to_verify)
     return faults[0].with_advice([Proposal(fix) for fix in edits])
 
 
@@ -69,12 +67,7 @@ def why_no_edit(diagnosis: Diagnosis) -> str:
     return f"{reason[0].upper()}{reason[1:]}."
 
 
-def _local_fixes(
-    faults: Sequence[AnyDiagnosis],
-    following: Sequence[AnyDiagnosis],
-    trace: Trace,
-    to_verify: bool,
-) -> list[Fix]:
+def _local_fixes(faults: Group, following: Group, to_verify: bool) -> list[Fix]:
     """`following` are the faults of other findings that a backward needs."""
     leading, *rest = (_offered(fault.repairs, to_verify) for fault in faults)
     must_be_whole = faults[0].must_be_whole
@@ -97,7 +90,7 @@ def _local_fixes(
                 _join(chosen, best)
         further = len(chosen) - own
         chosen = _without_redundant_clones(chosen)
-        fix = _fix(chosen, further, trace)
+        fix = _fix(chosen, further, faults[0].trace)
         fixes.setdefault(fix.edits, (any(map(_copies_all, chosen)), fix))
     return [fix for _, fix in sorted(fixes.values(), key=lambda pair: pair[0])]
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from inplace_magic.diagnose import wording
+from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.frames import is_same, loss_of, pass_place, shown_place
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import listed
 from inplace_magic.report import Moment
 from inplace_magic.source.lookup import Document, Place
-from inplace_magic.trace import FreedGraph, Overwritten, Snapshot, TorchCall, Trace
+from inplace_magic.trace import FreedGraph, Overwritten, TorchCall
 
 MAX_ROWS = 8
 MAX_FORWARDS = 2
@@ -31,24 +32,21 @@ class _Row:
     time: int
 
 
-def order_of(group: Sequence[AnyDiagnosis], trace: Trace) -> tuple[Moment, ...]:
+def order_of(group: Sequence[AnyDiagnosis]) -> tuple[Moment, ...]:
     """Nothing unless the lead is an error that comes of the order of backwards and steps."""
-    fault = group[0].fault
-    needed = fault.needed
-    if needed is None or fault.severity != "error" or needed.time not in trace.snapshots:
+    lead = group[0]
+    if lead.fault.severity != "error" or lead.graph is None or not lead.graph.snapshot.earlier:
         return ()
-    snapshot = trace.snapshots[needed.time]
-    if not snapshot.earlier:
-        return ()
-    met = [each for each in group if each.fault.needed and each.fault.needed.time == needed.time]
-    return _Order(met, needed, snapshot).moments(trace.documents)
+    return _Order(group, lead.graph).moments(lead.trace.documents)
 
 
 class _Order:
     """Words the events that led to one backward's faults."""
 
-    def __init__(self, met: list[AnyDiagnosis], needed: TorchCall, snapshot: Snapshot) -> None:
-        self._met, self._needed, self._snapshot = met, needed, snapshot
+    def __init__(self, group: Sequence[AnyDiagnosis], graph: BackwardGraph) -> None:
+        self._needed, self._snapshot = graph.backward, graph.snapshot
+        time = graph.backward.time
+        self._met = [each for each in group if each.fault.needed and each.fault.needed.time == time]
 
     def moments(self, documents: dict[str, Document]) -> tuple[Moment, ...]:
         forwards = self._forwards()
@@ -160,7 +158,7 @@ class _Order:
                     rows.append(_Row("backward", place, "frees the graph", call.time))
                     continue
                 role = "step" if call.runs_inside("optimizer") else "write"
-                name = f"`{each.variables.name}`" if each.variables.name else "a saved tensor"
+                name = wording.quoted(each.variables.name, "a saved tensor")
                 rows.append(_Row(role, place, f"changes {name}", call.time))
         return rows
 
