@@ -291,6 +291,7 @@ def older_graph_cause(
     fault: FreedGraph | Overwritten, graph: BackwardGraph | None
 ) -> OlderGraphCause | None:
     carrier = carrier_of(fault)
+    # The earlier backward is the one that freed or retained the graph, if one is known to have.
     retained_by = fault.older_graph.retained_by if fault.older_graph else None
     earlier = fault.freed_by if isinstance(fault, FreedGraph) else retained_by
     repeated = backward_graph.reuse_in(graph) if graph else None

@@ -1,7 +1,8 @@
 """What the user calls the tensor where it was saved and written to, and how those names are tied.
 
 `_links` follows the nearest assignments, since the run has shown that two names share memory
-and the source only has to say how. `scoped_spellings` follows only those that are sure to have run.
+and the source only has to say how. `scoped_spellings` follows only the bindings that are sure
+to have run.
 """
 
 from __future__ import annotations

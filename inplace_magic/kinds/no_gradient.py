@@ -77,6 +77,9 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         self._who = ""  # the parameters that go without, by module, if any has a name
         if fault.names:
             self._who = wording.in_words(modules, len(fault.parameters) - len(fault.names))
+        unstepped = set(fault.unstepped)
+        others = {*fault.others, *fault.names.values()} - unstepped
+        self._unstepped = wording.in_words(wording.modules_of(unstepped, others))
         self._blames_the_read = any(cut.way in _READS for cut in fault.cuts)
 
     def headline(self) -> str:
@@ -182,12 +185,6 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if idle.is_frozen:
             return advice_for(Cut("frozen", None))
         return "Compute the loss before this step from the parameters that the optimizer holds."
-
-    @property
-    def _unstepped(self) -> str:
-        unstepped = set(self.fault.unstepped)
-        others = {*self.fault.others, *self.fault.names.values()} - unstepped
-        return wording.in_words(wording.modules_of(unstepped, others))
 
     def labels(self) -> Iterator[Event]:
         fault = self.fault

@@ -27,6 +27,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         """The keywords are what only one of the two kinds can know."""
         fault = self.fault
         self.tensor, self.saved_by = fault.tensor, fault.saving.call
+        self._saver = wording.saver(fault.saving)
         self.culprits = fault.write_calls
         self.true_gradient = fault.true_gradient
         self.variables = variables = of_overwritten(fault)
@@ -68,10 +69,6 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def saved_label(self) -> Event:
         what = "its result" if self.fault.saving.is_result else "it"
         return Event("saved", self.saved_by, f"saved here: {self._saver} keeps {what} for backward")
-
-    @property
-    def _saver(self) -> str:
-        return wording.saver(self.fault.saving)
 
     def _overwritten_after(self, keeping: str = "saved it for backward") -> str:
         name = wording.quoted(self.variables.name)
