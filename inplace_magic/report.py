@@ -7,6 +7,7 @@ after format 1 needs a default, so that stored reports still open.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, assert_never
@@ -22,6 +23,7 @@ Kind = Literal[
     "non-finite",
 ]
 CULPRIT_ROLES = ("write", "cut", "step", "source")
+STEP_ROLES = ("saved", *CULPRIT_ROLES, "mask", "needed")  # of the labels that are numbered
 State = Literal[
     "learns", "frozen", "no-grad", "cut", "unused", "not-called", "not-stepped", "zero", "unknown"
 ]
@@ -326,6 +328,12 @@ class Finding:
         return next(iter(ranked or self.labels), None)
 
 
+def numbered(finding: Finding) -> list[tuple[Label, int | None]]:
+    """Each label, with its number if it is a step of the story."""
+    steps = itertools.count(1)
+    return [(label, next(steps) if label.role in STEP_ROLES else None) for label in finding.labels]
+
+
 @dataclass(frozen=True, slots=True)
 class SavedTensor:
     """A tensor that a box keeps for backward."""
@@ -493,24 +501,26 @@ def _check_format(data: object) -> None:
         raise ReportError("the report is damaged: it needs format 1, sources and findings")
 
 
-def _check_references(report: Report) -> None:
+def cited_lines(report: Report) -> set[tuple[str | None, int | None]]:
+    """The source and the line of each box, label, moment, edit, flow and row."""
     boxes = report.graph.boxes if report.graph else ()
-    places = [(box.source, box.line) for box in boxes]
-    places += [caller for box in boxes for caller in box.callers]
+    citing: list[Any] = [*boxes, *report.learning, *report.flows.backwards, *report.flows.steps]
+    for finding in report.findings + report.warnings + report.accepted:
+        citing += finding.labels + finding.timeline + finding.loop
+        citing += [edit for fix in finding.fixes for edit in fix.edits]
+    callers = {caller for box in boxes for caller in box.callers}
+    return {(part.source, part.line) for part in citing} | callers
+
+
+def _check_references(report: Report) -> None:
+    boxes, flows = report.graph.boxes if report.graph else (), report.flows
     box_ids = [box_id for box in boxes for box_id in box.inputs]
     for finding in report.findings + report.warnings + report.accepted:
-        places += [(label.source, label.line) for label in finding.labels]
-        places += [(moment.source, moment.line) for moment in finding.timeline + finding.loop]
-        places += [(edit.source, edit.line) for fix in finding.fixes for edit in fix.edits]
         box_ids += [label.box for label in finding.labels if label.box is not None]
         box_ids += finding.damaged
-    places += [(row.source, row.line) for row in report.learning]
-    flows = report.flows
-    places += [(backward.source, backward.line) for backward in flows.backwards]
-    places += [(step.source, step.line) for step in flows.steps]
     if any(not 0 <= at < len(flows.backwards) for step in flows.steps for at in step.backwards):
         raise ReportError("the report is damaged: a step refers to a backward that its flows lack")
-    for source, line in set(places):
+    for source, line in cited_lines(report):
         if source is not None and (source not in report.sources or line is None or line < 1):
             raise ReportError(f"the report is damaged: it has no line {line} of {source!r}")
     misnumbered = any(box.id != index for index, box in enumerate(boxes))

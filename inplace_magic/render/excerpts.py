@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from dataclasses import replace
 
-from inplace_magic.report import Finding, Report, Source
+from inplace_magic.report import Finding, Report, Source, cited_lines
 from inplace_magic.source.lookup import Document, split_lines
 
 CONTEXT = 2  # lines before and after a label or an edit
@@ -22,15 +23,9 @@ def for_storing(report: Report) -> Report:
 
 def needed_lines(report: Report) -> dict[str, set[int]]:
     """Their numbers, for each source."""
-    places: set[tuple[str | None, int | None]] = set()
+    places = cited_lines(report)
     for finding in report.findings + report.warnings + report.accepted:
-        places |= _places_in(finding, report)
-    for box in report.graph.boxes if report.graph else ():
-        places.add((box.source, box.line))
-        places.update(box.callers)
-    places.update((backward.source, backward.line) for backward in report.flows.backwards)
-    places.update((step.source, step.line) for step in report.flows.steps)
-    places.update((row.source, row.line) for row in report.learning)
+        places.update(_context_of(finding, report))
     needed: dict[str, set[int]] = {key: set() for key in report.sources}
     for key, line in places:
         if key in needed and line:
@@ -52,16 +47,15 @@ def classes_in(source: Source) -> tuple[ClassSpan, ...]:
     return tuple((node.name, node.lineno, node.end_lineno or node.lineno) for node in classes)
 
 
-def _places_in(finding: Finding, report: Report) -> set[tuple[str | None, int | None]]:
-    places = {(moment.source, moment.line) for moment in finding.timeline + finding.loop}
+def _context_of(finding: Finding, report: Report) -> Iterator[tuple[str | None, int]]:
+    """The lines around its labels and edits, and those of its labels' callers."""
     spans = [(edit.source, edit.line, edit.end_line) for fix in finding.fixes for edit in fix.edits]
     for label in finding.labels:
         spans.append((label.source, label.line, label.end_line or label.line))
-        places.update((frame.source, frame.line) for frame in label.stack)
+        yield from ((frame.source, frame.line) for frame in label.stack)
     for key, first, last in spans:
         last = min(last, len(report.sources[key].text))  # a damaged report can have any number
-        places.update((key, line) for line in range(max(first - CONTEXT, 1), last + CONTEXT + 1))
-    return places
+        yield from ((key, line) for line in range(max(first - CONTEXT, 1), last + CONTEXT + 1))
 
 
 def _excerpt(source: Source, needed: set[int]) -> Source:

@@ -6,7 +6,6 @@ import base64
 from typing import NamedTuple
 
 from inplace_magic.render import assets
-from inplace_magic.render.graph.folding import STEP_ROLES
 from inplace_magic.render.graph.layout import LayoutError, lay_out, layout_dot
 from inplace_magic.render.graph.svg import draw, width_of
 from inplace_magic.render.graph.view import Request, Viewer
@@ -15,7 +14,7 @@ from inplace_magic.render.payload.builder import PayloadBuilder, pack
 from inplace_magic.render.payload.findings import Places, editor_link
 from inplace_magic.render.payload.learning import LearningView
 from inplace_magic.render.text import render_text
-from inplace_magic.report import Report
+from inplace_magic.report import STEP_ROLES, Report
 
 _STATIC_BOXES = 16  # an image cannot be panned, so it has fewer than the widget
 _STATIC_COLUMNS = 72  # which fit beside JupyterLab's side bar at 900 px, in type of 10 px

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.render.graph.outline import Outline, Span
-from inplace_magic.report import CULPRIT_ROLES, Finding, Label
+from inplace_magic.report import CULPRIT_ROLES, STEP_ROLES, Finding, numbered
 
 MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
 _MOST_TRIES = 60  # of boxes to show around the fault
-
-STEP_ROLES = ("saved", "write", "cut", "step", "source", "mask", "needed")
 _MOST_ARROWS = 4  # for one finding
 
 _OTHER_ROLES = {"needed": "", "carried": "takes in the older graph", "mask": "hides it"}
@@ -153,19 +151,6 @@ class Arrow:
     saved: int
     text: str
     latent: bool
-
-
-def numbered(finding: Finding) -> list[tuple[Label, int | None]]:
-    """Each label, with its number if it is a step of the story."""
-    labels: list[tuple[Label, int | None]] = []
-    steps = 0
-    for label in finding.labels:
-        if label.role in STEP_ROLES:
-            steps += 1
-            labels.append((label, steps))
-        else:
-            labels.append((label, None))
-    return labels
 
 
 def boxes_of(finding: Finding, *roles: str) -> list[int]:

@@ -10,7 +10,6 @@ from urllib.parse import quote
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import shown_diff
 from inplace_magic.render.graph.captions import SourceLine
-from inplace_magic.render.graph.folding import numbered
 from inplace_magic.render.text.snippet import loop_word
 from inplace_magic.report import (
     CULPRIT_ROLES,
@@ -21,6 +20,7 @@ from inplace_magic.report import (
     Moment,
     Source,
     StackEntry,
+    numbered,
 )
 from inplace_magic.source.lookup import split_lines
 

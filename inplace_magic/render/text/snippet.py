@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible, wrap
-from inplace_magic.report import CULPRIT_ROLES, Finding, Label, Moment, Source
+from inplace_magic.report import CULPRIT_ROLES, Finding, Label, Moment, Source, numbered
 from inplace_magic.source.lookup import split_lines
 
 # The roles that are numbered, with the words for a label that brings none.
@@ -46,7 +46,7 @@ def snippets(
 ) -> Iterator[StyledLine]:
     """One block for each run of labels in the same source. `-->` heads the main label's."""
     primary = finding.main_label(sources)
-    for key, run in itertools.groupby(_numbered(finding.labels), lambda pair: pair[0].source):
+    for key, run in itertools.groupby(_messages(finding), lambda pair: pair[0].source):
         labelled = list(run)
         source, lines = sources[key], split_lines(sources[key].text)
         heading = next((label for label, _ in labelled if label is primary), labelled[0][0])
@@ -64,14 +64,11 @@ def snippets(
         yield from _block(underlines, lines, gutter, width)
 
 
-def _numbered(labels: tuple[Label, ...]) -> Iterator[tuple[Label, str]]:
-    events = sum(label.role in EVENTS for label in labels)
-    numbers = itertools.count(1)
-    for label in labels:
+def _messages(finding: Finding) -> Iterator[tuple[Label, str]]:
+    has_several_steps = sum(label.role in EVENTS for label in finding.labels) > 1
+    for label, number in numbered(finding):
         message = label.message or EVENTS.get(label.role, label.role)
-        if events > 1 and label.role in EVENTS:
-            message = f"{next(numbers)}. {message}"
-        yield label, message
+        yield label, f"{number}. {message}" if number and has_several_steps else message
 
 
 def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Underline]:
