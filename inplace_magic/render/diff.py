@@ -27,11 +27,11 @@ class DiffLine(NamedTuple):
     text: str
 
 
-def diff_lines(text: str, edits: Iterable[Edit]) -> Iterator[DiffLine]:
-    """What these edits, all of one source, take out and put in."""
-    lines, shift = split_lines(text), 0
+def diff_lines(text: str, edits: Iterable[Edit], shift: int = 0) -> Iterator[DiffLine]:
+    """What these edits of one source take out and put in, after others have added `shift` lines."""
+    lines = split_lines(text)
     for edit in sorted(edits, key=_position):
-        old, new = lines[edit.line - 1 : edit.end_line], _new_lines(edit)
+        old, new = lines[edit.line - 1 : edit.end_line], new_lines(edit)
         matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
         for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
             sign: Literal["+", " "] = " "
@@ -62,10 +62,7 @@ def _hunks(text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
         else:
             for number, kept in enumerate(lines[previous : edit.line - 1], previous + 1):
                 found[-1].append(DiffLine(" ", number + shift, kept))
-        for line in diff_lines(text, [edit]):
-            if line.sign != "-":
-                line = line._replace(number=line.number + shift)
-            found[-1].append(line)
+        found[-1] += diff_lines(text, [edit], shift)
         shift += growth(edit)
         previous = edit.end_line
     return found
@@ -73,7 +70,7 @@ def _hunks(text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
 
 def growth(edit: Edit) -> int:
     """How many lines longer the edit makes its text."""
-    return len(_new_lines(edit)) - (edit.end_line - edit.line + 1)
+    return len(new_lines(edit)) - (edit.end_line - edit.line + 1)
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
@@ -84,7 +81,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
         usual = _ending(lines[0]) or usual
     for edit in sorted(edits, key=_position, reverse=True):
         replaced = slice(edit.line - 1, edit.end_line)
-        old, new = lines[replaced], _new_lines(edit)
+        old, new = lines[replaced], new_lines(edit)
         ending = _ending(old[-1]) if old else usual
         if new:
             lines[replaced] = [(ending or usual).join(new) + ending]
@@ -135,10 +132,14 @@ def chosen_fixes(report: Report, *, structural: bool = False) -> list[Fix]:
 def chosen_edits(report: Report, *, structural: bool = False) -> dict[str, list[Edit]]:
     """By source, the edits of the chosen fixes. One that two of them share is there once."""
     fixes = chosen_fixes(report, structural=structural)
-    by_source: dict[str, list[Edit]] = {}
-    for edit in dict.fromkeys(edit for fix in fixes for edit in fix.edits):
-        by_source.setdefault(edit.source, []).append(edit)
-    return by_source
+    return by_source(dict.fromkeys(edit for fix in fixes for edit in fix.edits))
+
+
+def by_source(edits: Iterable[Edit]) -> dict[str, list[Edit]]:
+    grouped: dict[str, list[Edit]] = {}
+    for edit in edits:
+        grouped.setdefault(edit.source, []).append(edit)
+    return grouped
 
 
 def patch(path: str, before: bytes, after: bytes) -> bytes:
@@ -173,22 +174,18 @@ def _can_apply(fix: Fix, report: Report) -> bool:
 
 def _spans(edits: Sequence[Edit]) -> list[Edit]:
     """For each source, the lines from the first edit to the last."""
-    spans: dict[str, Edit] = {}
-    for edit in sorted(edits, key=_position):
-        first = spans.get(edit.source, edit).line
-        spans[edit.source] = Edit(edit.source, first, edit.end_line, "")
-    return list(spans.values())
+    in_order = by_source(sorted(edits, key=_position))
+    return [Edit(key, own[0].line, own[-1].end_line, "") for key, own in in_order.items()]
 
 
 def _any_overlap(some: Iterable[Edit], others: Iterable[Edit]) -> bool:
-    return any(itertools.starmap(_overlap, itertools.product(some, others)))
+    return any(
+        one.source == other.source and one.line <= other.end_line and other.line <= one.end_line
+        for one, other in itertools.product(some, others)
+    )
 
 
-def _overlap(one: Edit, other: Edit) -> bool:
-    return one.source == other.source and one.line <= other.end_line and other.line <= one.end_line
-
-
-def _new_lines(edit: Edit) -> list[str]:
+def new_lines(edit: Edit) -> list[str]:
     return [line.rstrip("\r\n") for line in _LINE.findall(edit.text)]
 
 

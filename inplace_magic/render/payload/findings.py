@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from inplace_magic.quantities import format_bytes
-from inplace_magic.render.diff import shown_diff
+from inplace_magic.render.diff import by_source, new_lines, shown_diff
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.text.snippet import loop_word
 from inplace_magic.report import (
@@ -22,7 +22,6 @@ from inplace_magic.report import (
     StackEntry,
     numbered,
 )
-from inplace_magic.source.lookup import split_lines
 
 Payload = dict[str, Any]
 
@@ -143,26 +142,20 @@ def _fix(fix: Fix, places: Places) -> Payload:
         "example": fix.example,
         "verdict": fix.verdict,
         "reason": " ".join(filter(None, [_sentence(fix.verdict_reason), measured])),
-        "changes": [
-            _change(fix, key, places) for key in dict.fromkeys(e.source for e in fix.edits)
-        ],
+        "changes": [_change(fix, key, own, places) for key, own in by_source(fix.edits).items()],
     }
 
 
-def _change(fix: Fix, key: str, places: Places) -> Payload:
-    source, edits = places.sources[key], [edit for edit in fix.edits if edit.source == key]
+def _change(fix: Fix, key: str, edits: list[Edit], places: Places) -> Payload:
+    hunks = shown_diff(fix, places.sources[key].text, edits)
     return {
         "source": places.index[key],
-        "hunks": [list(map(list, hunk)) for hunk in shown_diff(fix, source.text, edits)],
-        "edits": [_replacement(edit) for edit in sorted(edits, key=lambda edit: edit.line)],
+        "hunks": [list(map(list, hunk)) for hunk in hunks],
+        "edits": [
+            {"start": edit.line - 1, "end": edit.end_line, "lines": new_lines(edit)}
+            for edit in sorted(edits, key=lambda edit: edit.line)
+        ],
     }
-
-
-def _replacement(edit: Edit) -> Payload:
-    lines = split_lines(edit.text)
-    if not lines[-1]:  # an empty text deletes, and a final line end starts no line
-        lines.pop()
-    return {"start": edit.line - 1, "end": edit.end_line, "lines": lines}
 
 
 def _sentence(text: str) -> str:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 
 from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render import learning
-from inplace_magic.render.diff import shown_diff
+from inplace_magic.render.diff import by_source, shown_diff
 from inplace_magic.render.text.snippet import loop_lines, snippets
 from inplace_magic.render.text.style import GUTTER, StyledLine, join, paragraph, visible
 from inplace_magic.report import CULPRIT_ROLES, Finding, Fix, Report, Source
@@ -188,8 +187,7 @@ def _edits(
     fix: Fix, finding: Finding, sources: Mapping[str, Source], gutter: int
 ) -> Iterator[StyledLine]:
     shown = {label.source for label in finding.labels} | {edit.source for edit in fix.edits}
-    edits = sorted(fix.edits, key=lambda edit: (edit.source, edit.line))
-    for key, in_source in itertools.groupby(edits, lambda edit: edit.source):
+    for key, in_source in sorted(by_source(fix.edits).items()):
         if len(shown) > 1:
             yield [(" " * gutter + "::: ", GUTTER), (visible(sources[key].label), "")]
         for index, hunk in enumerate(shown_diff(fix, sources[key].text, in_source)):
