@@ -13,9 +13,13 @@ _WEB = Path(__file__).with_name("web")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 _COLOUR = re.compile(r"(--im-[\w-]+): (#\w+)")
 
-
-def template(name: str) -> jinja2.Template:
-    return _environment().get_template(name)
+template = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_WEB),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+).get_template
 
 
 @functools.cache
@@ -61,14 +65,3 @@ def _picture_rules(colours: dict[str, str]) -> str:
 
 def _read(name: str) -> str:
     return (_WEB / name).read_text(encoding="utf-8")
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_WEB),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )

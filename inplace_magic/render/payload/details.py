@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, _TokenType, is_token_subtype
 
 from inplace_magic.quantities import format_bytes
-from inplace_magic.render.excerpts import classes_in
+from inplace_magic.render.excerpts import ClassSpan, classes_in
 from inplace_magic.render.graph import captions
-from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.memory import own_bytes
 from inplace_magic.render.graph.outline import Outline
 from inplace_magic.render.graph.view import Node, Viewer
@@ -68,15 +67,10 @@ def node_data(node: Node, outline: Outline, places: Places) -> Payload:
 
 
 def _facts(box: Box) -> list[tuple[str, str]]:
-    facts = []
-    if box.node:
-        facts.append(("Autograd node", box.node))
-    elif box.kind == "write":
-        facts.append(("Autograd node", "none in this graph"))
-    if tensor := box.tensor:
-        facts.append(("Shape", captions.shape(tensor)))
-        facts.append(("dtype", tensor.dtype))
-        facts.append(("Device", tensor.device))
+    no_node = "none in this graph" if box.kind == "write" else ""
+    facts = [("Autograd node", box.node or no_node), ("Shape", captions.shape(box.tensor))]
+    if box.tensor:
+        facts += [("dtype", box.tensor.dtype), ("Device", box.tensor.device)]
     facts.append(("Module", box.module))
     facts.append(("Parameters", ", ".join(box.parameters)))
     facts.append(("Iteration", captions.iteration(box)))
@@ -157,7 +151,8 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for at, box in enumerate(viewer.outline.boxes):
         alike[box.op, box.variable, box.module, box.parameters, box.source, box.line].append(at)
-    entries, classes = [], _Classes(places)
+    classes_of = functools.cache(lambda key: classes_in(places.sources[key]))
+    entries = []
     for positions in alike.values():
         on_path = next((at for at in positions if at in viewer.foldings["path"]), None)
         box = captions.as_named(viewer.outline, positions[0])
@@ -165,7 +160,7 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
             {
                 "title": captions.box_title(box),
                 "module": box.module,
-                "classes": classes.around(captions.stack_of(box)),
+                "classes": _classes_around(box, classes_of),
                 "hidden": " ".join([*box.parameters, box.node or ""]),
                 "place": places.place(box.source, box.line),
                 "position": positions[0] if on_path is None else on_path,
@@ -176,21 +171,10 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
     return entries
 
 
-class _Classes:
-    """Finds the class that a line is written in."""
-
-    def __init__(self, places: Places) -> None:
-        self._sources = places.sources
-        self._by_line = functools.cache(self._read)
-
-    def around(self, stack: Iterable[SourceLine]) -> list[str]:
-        """Innermost first."""
-        names = [self._by_line(key).get(line) for key, line in stack]
-        return [name for name in dict.fromkeys(reversed(names)) if name]
-
-    def _read(self, key: str) -> dict[int, str]:
-        source = self._sources[key]
-        names: dict[int, str] = {}
-        for name, first, last in classes_in(source):
-            names.update(dict.fromkeys(range(first, min(last, len(source.text)) + 1), name))
-        return names
+def _classes_around(box: Box, classes_of: Callable[[str], Iterable[ClassSpan]]) -> list[str]:
+    """The class that each line of its stack is written in, innermost first."""
+    names = []
+    for key, line in reversed(captions.stack_of(box)):
+        around = [name for name, first, last in classes_of(key) if first <= line <= last]
+        names += around[-1:]
+    return [name for name in dict.fromkeys(names) if name]

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from inplace_magic.quantities import counted
 from inplace_magic.render import assets, learning
-from inplace_magic.render.payload.findings import Places
+from inplace_magic.render.payload.findings import Payload, Places
 from inplace_magic.report import Box, Report
-
-
-class _Line(NamedTuple):
-    """A line of the user's, as the view cites it."""
-
-    place: list[int]
-    where: str
-    code: str
 
 
 class LearningView:
@@ -38,17 +29,16 @@ class LearningView:
         if not self._rows:
             return ""
         drawn = self.rows_in(report.graph.boxes) if report.graph else []
-        rows = []
-        for position, row in enumerate(self._rows):
-            rows.append(
-                {
-                    "row": row,
-                    "words": learning.words_for(row, report),
-                    "size": f"{counted(len(row.parameters), 'tensor')}, {row.size:,} values",
-                    "line": self._line(row.source, row.line),
-                    "is_drawn": position in drawn,
-                }
-            )
+        rows = [
+            {
+                "row": row,
+                "words": learning.words_for(row, report),
+                "size": f"{counted(len(row.parameters), 'tensor')}, {row.size:,} values",
+                "line": self._line(row.source, row.line),
+                "is_drawn": position in drawn,
+            }
+            for position, row in enumerate(self._rows)
+        ]
         fed = {index for step in report.flows.steps for index in step.backwards}
         backwards = [self._line(line.source, line.line) for line in report.flows.backwards]
         steps = [
@@ -70,11 +60,10 @@ class LearningView:
             unfed=[line for index, line in enumerate(backwards) if index not in fed],
         )
 
-    def _line(self, source: str | None, line: int | None) -> _Line | None:
+    def _line(self, source: str | None, line: int | None) -> Payload | None:
+        """A line of the user's, as the view cites it."""
         place = self._places.place(source, line)
         if place is None:
             return None
-        report = self._report
-        return _Line(
-            place, learning.where(report, source, line), learning.code_at(report, source, line)
-        )
+        cited = self._report, source, line
+        return {"place": place, "where": learning.where(*cited), "code": learning.code_at(*cited)}

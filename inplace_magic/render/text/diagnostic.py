@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render import learning
@@ -36,22 +36,21 @@ def _finding(finding: Finding, report: Report, width: int) -> Iterator[StyledLin
     lead = [(_rank(report), "bold"), (f"{finding.severity}[{finding.kind}]", alarm), (": ", "bold")]
     yield from paragraph(lead, finding.message, width, "bold", indent=gutter + 1)
     yield from snippets(finding, report.sources, gutter, width, alarm)
-    for name, prose in _asides(finding):
-        yield from aside(name, prose, gutter, width)
+    yield from _asides(_facts(finding), gutter, width)
     yield from loop_lines(finding, report.sources, gutter, width)
-    yield from help_lines(finding, report.sources, gutter, width)
+    yield from _help(finding, report.sources, gutter, width)
 
 
 def _gutter(finding: Finding) -> int:
     """Room for the largest line number, and a space before it."""
     numbers = [label.end_line or label.line for label in finding.labels]
-    for fix in shown_in_full(finding):
+    for fix in _shown_in_full(finding):
         added = sum(edit.text.count("\n") for edit in fix.edits)
         numbers += [edit.end_line + added for edit in fix.edits]
     return len(str(max(numbers, default=0))) + 1
 
 
-def _asides(finding: Finding) -> Iterator[tuple[str, str]]:
+def _facts(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "tensor", str(finding.tensor or "")
     if not any(finding.reason.rstrip(".") in label.message for label in finding.labels):
         yield "why", finding.reason
@@ -125,33 +124,30 @@ def _rank(report: Report) -> str:
     return f"[rank {report.rank}] "
 
 
-def help_lines(
+def _help(
     finding: Finding, sources: Mapping[str, Source], gutter: int, width: int
 ) -> Iterator[StyledLine]:
-    if not finding.fixes:
-        if finding.advice:
-            yield from paragraph([("help: ", HELP)], finding.advice, width)
-        return
-    best, *others = finding.fixes
+    lead, in_full = "help: ", _shown_in_full(finding)
+    if finding.advice and not finding.fixes:
+        yield from paragraph([(lead, HELP)], finding.advice, width)
     if finding.has_choice:
-        yield from paragraph([("help: ", HELP)], CHOOSE, width)
-    yield from paragraph(
-        [("either: " if finding.has_choice else "help: ", HELP)], best.title, width
-    )
-    yield from _in_full(best, finding, sources, gutter, width)
-    for fix in others:
-        if _needs_its_effect(fix, best):
-            yield from paragraph([("  or: ", HELP)], fix.title, width)
-            yield from _in_full(fix, finding, sources, gutter, width)
-            continue
-        details = "; ".join(filter(None, (_memory(fix), _verdict(fix))))
-        title = fix.title
-        if details:
-            title += f" ({details})"
-        yield from paragraph([("  or: ", HELP)], title, width)
+        yield from paragraph([(lead, HELP)], CHOOSE, width)
+        lead = "either: "
+    for fix in finding.fixes:
+        if fix in in_full:
+            yield from paragraph([(lead, HELP)], fix.title, width)
+            yield from _edits(fix, finding, sources, gutter)
+            yield from _example(fix, gutter)
+            facts = {"effect": fix.explanation, "memory": _memory(fix), "verdict": _verdict(fix)}
+            yield from _asides(facts.items(), gutter, width)
+        else:
+            details = "; ".join(filter(None, (_memory(fix), _verdict(fix))))
+            title = f"{fix.title} ({details})" if details else fix.title
+            yield from paragraph([(lead, HELP)], title, width)
+        lead = "  or: "
 
 
-def shown_in_full(finding: Finding) -> list[Fix]:
+def _shown_in_full(finding: Finding) -> list[Fix]:
     fixes = finding.fixes
     return [*fixes[:1], *(fix for fix in fixes[1:] if _needs_its_effect(fix, fixes[0]))]
 
@@ -163,24 +159,18 @@ def _needs_its_effect(fix: Fix, best: Fix) -> bool:
     return fix.scope == "structural" and (best.scope == "structural" or bool(fix.edits))
 
 
-def _in_full(
-    fix: Fix, finding: Finding, sources: Mapping[str, Source], gutter: int, width: int
-) -> Iterator[StyledLine]:
-    yield from _edits(fix, finding, sources, gutter)
+def _asides(facts: Iterable[tuple[str, str]], gutter: int, width: int) -> Iterator[StyledLine]:
+    """A `= name: prose` line for each that has something to say."""
+    for name, prose in facts:
+        if prose:
+            lead = [(" " * gutter + " = ", GUTTER), (f"{name}: ", "bold")]
+            yield from paragraph(lead, prose, width)
+
+
+def _example(fix: Fix, gutter: int) -> Iterator[StyledLine]:
     if fix.example:
         for text in split_lines(fix.example.rstrip()):
             yield [(" " * (gutter + 3), ""), (visible(text), "green")]
-    yield from aside("effect", fix.explanation, gutter, width)
-    yield from aside("memory", _memory(fix), gutter, width)
-    yield from aside("verdict", _verdict(fix), gutter, width)
-
-
-def aside(name: str, prose: str, gutter: int, width: int) -> list[StyledLine]:
-    """A `= name: prose` line, or nothing when there is nothing to say."""
-    if not prose:
-        return []
-    lead = [(" " * gutter + " = ", GUTTER), (f"{name}: ", "bold")]
-    return paragraph(lead, prose, width)
 
 
 def _edits(

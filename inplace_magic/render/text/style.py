@@ -64,14 +64,8 @@ def paragraph(
 
 
 def join(lines: Iterable[StyledLine], color: bool) -> str:
-    rows = []
-    for line in lines:
-        if color:
-            pieces = [_paint(text, style) for text, style in line]
-        else:
-            pieces = [text for text, _ in line]
-        rows.append("".join(pieces).rstrip())
-    return "\n".join(rows)
+    rows = ("".join(_paint(text, style if color else "") for text, style in line) for line in lines)
+    return "\n".join(row.rstrip() for row in rows)
 
 
 def _paint(text: str, style: str) -> str:
