@@ -57,11 +57,11 @@ class ReportFiles:
         self, report: Report, rank: int | None = None, tell: Callable[[str], object] = say
     ) -> bool:
         """Whether all went well. A failure is told in one line, and stops no other file."""
+        files = self if rank is None else self.tagged(f"rank{rank}")
         written = 0
-        for path, render in ((self.json, _as_json), (self.html, _as_html)):
+        for path, render in ((files.json, _as_json), (files.html, _as_html)):
             if path is None:
                 continue
-            path = _for_rank(path, rank)
             with never_fatal(f"write {path}"):
                 if _save(path, render(report), self.baseline):
                     written += 1
@@ -108,13 +108,9 @@ def _why_kept(path: Path, baseline: Path | None) -> str | None:
         return None
     if baseline and baseline.exists() and path.samefile(baseline):
         return "--against compares with it. Give the new report another name"
-    if not is_report(path):
+    if not _is_report(path):
         return "it is not a report that this version can read. Choose another name, or delete it"
     return None
-
-
-def _for_rank(path: Path, rank: int | None) -> Path:
-    return path if rank is None else _tagged(path, f"rank{rank}")
 
 
 def _tagged(path: Path, tag: str) -> Path:
@@ -183,7 +179,7 @@ def read_report(path: Path, largest: int | None = LARGEST) -> Report:
     return Report.from_dict(data)
 
 
-def is_report(path: Path) -> bool:
+def _is_report(path: Path) -> bool:
     """Whether `--json` or `--html` of any release wrote this file."""
     try:
         with path.open("rb") as file:

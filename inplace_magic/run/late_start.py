@@ -31,7 +31,7 @@ class LateStart:
     @contextlib.contextmanager
     def awaited(self) -> Iterator[None]:
         with self._waiting:
-            self._waiting.enter_context(_before_any_thread(self._import_torch))
+            self._waiting.enter_context(_torch_before_any_thread())
             self._waiting.enter_context(after_import("torch", self._start_or_exit))
             yield
 
@@ -44,10 +44,6 @@ class LateStart:
         if start is not None and os.getpid() == self._process:
             with _outside_any_task():
                 start()
-
-    def _import_torch(self) -> None:
-        """Or the new thread might be the one to import it, and a check covers only its own."""
-        importlib.import_module("torch")
 
     def _start_or_exit(self) -> None:
         try:
@@ -101,7 +97,8 @@ class _Listener:
 
 
 @contextlib.contextmanager
-def _before_any_thread(callback: Callable[[], None]) -> Iterator[None]:
+def _torch_before_any_thread() -> Iterator[None]:
+    """Or a new thread might be the one to import it, and a check covers only its own."""
     threads: Any = threading.Thread
     original = threads.start
 
@@ -110,7 +107,7 @@ def _before_any_thread(callback: Callable[[], None]) -> Iterator[None]:
             original(thread)
             return
         threads.start = original
-        callback()
+        importlib.import_module("torch")
         threads.start(thread)  # which by now is the check's
 
     threads.start = start

@@ -16,7 +16,7 @@ from typing import Any
 
 from inplace_magic.errors import BadFile
 from inplace_magic.run.program import Failure, IsExplained, Program
-from inplace_magic.run.tracebacks import print_short
+from inplace_magic.run.tracebacks import drop_outer_frames, print_traceback
 from inplace_magic.source import lookup
 
 MEGABYTE = 1_000_000
@@ -58,7 +58,9 @@ class _Main(abc.ABC):
             return request.code
         except BaseException as error:
             self.failure = Failure.of(error)
-            _show_traceback(error, short=is_explained(error))
+            short = is_explained(error)
+            drop_outer_frames(error, __file__)
+            print_traceback(error, short=short)
             if isinstance(error, KeyboardInterrupt):
                 raise
             return 1
@@ -136,17 +138,6 @@ def _keep_text(code: types.CodeType) -> None:
         lookup.resolvers.append(lambda other: document if other.co_filename == filename else None)
 
 
-def _show_traceback(error: BaseException, *, short: bool) -> None:
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
-        traceback = traceback.tb_next
-    error.__traceback__ = traceback
-    if short:
-        print_short(error, traceback)
-    else:
-        sys.excepthook(type(error), error, traceback)
-
-
 @dataclass(frozen=True)
 class Command:
     """The program that the command line names, with its arguments."""
@@ -157,22 +148,18 @@ class Command:
 
     def open(self, content: bytes | None = None) -> Program:
         """Ready to run, with `content` in place of its file's if given. Raises `BadFile`."""
+        name, arguments = self.name, list(self.arguments)
         if self.is_module:
-            return Module(self.name, list(self.arguments))
-        return open_program(self.name, list(self.arguments), content)
+            return Module(name, arguments)
+        # A browser saves a notebook as `a.ipynb.txt`, or as `a.json`.
+        is_notebook = name.lower().removesuffix(".txt").endswith((".ipynb", ".json"))
+        if content is None:
+            content = _read(name, LARGEST_NOTEBOOK if is_notebook else LARGEST_SCRIPT)
+        if is_notebook:
+            from inplace_magic.run.notebook import Notebook  # scripts start without IPython
 
-
-def open_program(name: str, arguments: list[str], content: bytes | None = None) -> Program:
-    """A script or a notebook, ready to run. Raises `BadFile`."""
-    # A browser saves a notebook as `a.ipynb.txt`, or as `a.json`.
-    is_notebook = name.lower().removesuffix(".txt").endswith((".ipynb", ".json"))
-    if content is None:
-        content = _read(name, LARGEST_NOTEBOOK if is_notebook else LARGEST_SCRIPT)
-    if is_notebook:
-        from inplace_magic.run.notebook import Notebook  # scripts start without IPython
-
-        return Notebook(name, content, arguments)
-    return Script(name, content, arguments)
+            return Notebook(name, content, arguments)
+        return Script(name, content, arguments)
 
 
 def _read(name: str, limit: int) -> bytes:

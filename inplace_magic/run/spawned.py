@@ -23,8 +23,9 @@ from typing import Any
 from inplace_magic.options import Options
 from inplace_magic.report import Report
 from inplace_magic.run import termination
-from inplace_magic.run.files import ReportFiles
+from inplace_magic.run.files import ReportFiles, replace_file
 from inplace_magic.run.terminal import Announcer
+from inplace_magic.run.tracebacks import drop_outer_frames
 from inplace_magic.run.watcher import Watcher, import_capture
 
 _STARTED, _REPORT = ".started", ".report"
@@ -121,46 +122,35 @@ class ChildChecks:
                     child.finish()
         except BaseException as error:
             # Torch puts the traceback into the error that it raises in the parent.
-            while error.__traceback__ and error.__traceback__.tb_frame.f_code is _BOUNDARY:
-                error.__traceback__ = error.__traceback__.tb_next
+            drop_outer_frames(error, __file__)
             raise
 
     def files_for(self, rank: int) -> ReportFiles:
         """A program that spawns again must not overwrite the reports of the first time."""
-        for number in itertools.count(1):
-            tag = f"rank{rank}" if number == 1 else f"rank{rank}.{number}"
-            try:
-                self._create(tag, b"")
-            except FileExistsError:
-                continue
-            break
+        tag, numbers = f"rank{rank}", itertools.count(2)
+        while not self._claim(tag):
+            tag = f"rank{rank}.{next(numbers)}"
         return self.files.tagged(tag)
 
     def leave(self, report: Report, written: bool) -> None:
-        name = uuid.uuid4().hex
-        self._create(name, pickle.dumps((replace(report, graph=None), written)))
+        content = pickle.dumps((replace(report, graph=None), written))
         if self.folder is not None:
-            with contextlib.suppress(OSError):  # so that the parent never reads half of it
-                (self.folder / name).rename(self.folder / f"{name}{_REPORT}")
+            with contextlib.suppress(OSError):  # the folder is gone if the parent has ended
+                # In one step, so that the parent never reads half of it.
+                replace_file(self.folder / f"{uuid.uuid4().hex}{_REPORT}", content)
 
     def _note_started(self, count: int) -> None:
         for _ in range(count):
-            self._create(f"{uuid.uuid4().hex}{_STARTED}", b"")
+            self._claim(f"{uuid.uuid4().hex}{_STARTED}")
 
-    def _create(self, name: str, content: bytes) -> None:
-        """Raises only `FileExistsError`. The folder is gone if the parent has ended."""
-        if self.folder is None:
-            return
+    def _claim(self, name: str) -> bool:
+        """Make an empty file. False only if it is there already."""
         try:
-            with (self.folder / name).open("xb") as file:
-                file.write(content)
-        except FileExistsError:
-            raise
-        except OSError:
-            return
-
-
-_BOUNDARY = ChildChecks.run.__code__
+            if self.folder is not None:
+                (self.folder / name).touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
 
 class _Child:
@@ -171,8 +161,9 @@ class _Child:
         self._rank = index  # until it joins a process group
         self._process = os.getpid()
         self._announcer = Announcer()
+        boundary = ChildChecks.run.__code__
         self.watcher = Watcher(
-            checks.options, boundary=_BOUNDARY, namespace=namespace, on_finding=self._announce
+            checks.options, boundary=boundary, namespace=namespace, on_finding=self._announce
         )
 
     def set_rank(self, rank: int) -> None:

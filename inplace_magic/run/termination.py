@@ -32,7 +32,6 @@ def before_termination(last_words: Callable[[], object]) -> Iterator[None]:
         yield  # Windows ends a process without telling it
         return
     stand_in = _DefaultAction(last_words)
-    stand_in.install()
     try:
         yield
     finally:
@@ -57,7 +56,7 @@ def die() -> None:
 
 
 class _DefaultAction:
-    """Our handler, which the program is shown as `SIG_DFL`.
+    """Our handler, from its making until `uninstall`. The program is shown `SIG_DFL` in its place.
 
     Trainers call the handler that they find after their own, or install theirs only if they find
     none. Either would go wrong if they could see ours.
@@ -67,12 +66,8 @@ class _DefaultAction:
         self._last_words = last_words
         self._set, self._get = signal.signal, signal.getsignal
         self._watchdog = _Watchdog()
-        self._is_installed = False
-        self._blocked_for_fork = threading.local()
-
-    def install(self) -> None:
         self._is_installed = True
-        self._watchdog.start()
+        self._blocked_for_fork = threading.local()
         signal.signal, signal.getsignal = self._signal, self._getsignal
         if self._get(signal.SIGTERM) == signal.SIG_DFL:
             self._signal(signal.SIGTERM, signal.SIG_DFL)
@@ -146,8 +141,6 @@ class _Watchdog:
         self.answered = threading.Event()
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-
-    def start(self) -> None:
         # Unlike a `Thread`, this is hidden from a program that joins all of its threads.
         _thread.start_new_thread(self._watch, ())
 

@@ -41,9 +41,16 @@ def _origin(entry: TracebackType) -> Origin:
     return lookup.origin_of(entry.tb_frame.f_code.co_filename)
 
 
-def print_short(error: BaseException, traceback: TracebackType | None) -> None:
+def drop_outer_frames(error: BaseException, filename: str) -> None:
+    """Those of our own file, which has called the user's code."""
+    while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == filename:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def print_traceback(error: BaseException, *, short: bool) -> None:
     """A program that has set its own `sys.excepthook` gets that called, with every frame."""
-    own = own_entries(traceback)
+    traceback = error.__traceback__
+    own = own_entries(traceback) if short else entries(traceback)
     left_out = len(entries(traceback)) - len(own)
     if sys.excepthook is not sys.__excepthook__ or not left_out:
         sys.excepthook(type(error), error, traceback)

@@ -8,7 +8,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType, ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from inplace_magic.errors import UnsupportedTorch
@@ -49,7 +49,7 @@ class _EndsTheCheck:
         if watcher is None:
             return self._method
         bound = functools.partial(self._method, watcher)
-        if not watcher.is_running:
+        if watcher._check is None:
             weakref.finalize(bound, watcher.withdraw).atexit = False
         return bound
 
@@ -82,10 +82,6 @@ class Watcher:
         if self._report is None:
             raise RuntimeError("the report is ready once the check has ended")
         return self._report
-
-    @property
-    def is_running(self) -> bool:
-        return self._check is not None
 
     def withdraw(self) -> None:
         """End the check, if it is running, with no report."""
@@ -138,9 +134,8 @@ class Watcher:
         return False
 
     def __enter__(self) -> Watcher:
-        caller = sys._getframe().f_back
-        assert caller is not None
-        self._start(caller.f_code, self._namespace_for(caller))
+        caller = sys._getframe(1)
+        self._start(caller.f_code, caller.f_globals if self._namespace is None else self._namespace)
         return self
 
     @_EndsTheCheck
@@ -179,9 +174,6 @@ class Watcher:
         if inspect.iscoroutinefunction(function):
             return cast(_Function, checked_coroutine)
         return cast(_Function, checked)
-
-    def _namespace_for(self, caller: FrameType) -> Mapping[str, Any]:
-        return caller.f_globals
 
     def _final_report(self, trace: Trace) -> Report:
         return report_from(trace)
@@ -230,12 +222,9 @@ class _Invocation(Watcher):
     """One call of a decorated function, which leaves its report on the decorator."""
 
     def __init__(self, decorator: Watcher, function: Callable[..., Any]) -> None:
-        super().__init__(decorator._options, namespace=getattr(function, "__globals__", None))
+        # The function's own variables, since the caller is our wrapper.
+        super().__init__(decorator._options, namespace=getattr(function, "__globals__", {}))
         self._decorator = decorator
-
-    def _namespace_for(self, caller: FrameType) -> Mapping[str, Any]:
-        """The function's own, since the caller is our wrapper."""
-        return self._namespace or {}
 
     def stop(self) -> Report:
         self._decorator._report = report = super().stop()
