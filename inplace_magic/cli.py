@@ -60,13 +60,9 @@ class _Ending:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags, target = _parse(list(sys.argv[1:] if argv is None else argv))
+    flags, command = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         files = ReportFiles.checked(flags.html, flags.json, flags.against)
-        if flags.module:
-            command = Command(flags.module, tuple(target), is_module=True)
-        else:
-            command = Command(target[0], tuple(target[1:]))
         if flags.verify:
             return _verify(command, flags, files)
         return _check(command, flags, files)
@@ -212,7 +208,7 @@ def _exit_status(outcome: object, found_error: bool) -> int:
     return 0
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def _parse(words: list[str]) -> tuple[argparse.Namespace, Command]:
     """Our flags, and the rest untouched, where argparse would drop a `--` or take a `--help`."""
     parser, count = _parser(), 0
     with_value = {
@@ -233,15 +229,14 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         del target[0]
     if not (flags.module or target):
         parser.error("name a script, a notebook or -m MODULE to run")
-    first_argument = 0 if flags.module else 1
-    target[first_argument:first_argument] = ranks
     if flags.structural and not (flags.diff or flags.fix):
         parser.error("--structural says what the patch includes, so it needs --diff or --fix")
     if flags.allow_effects and not flags.verify:
         parser.error("--allow-effects is about the extra runs of --verify, so it needs that")
     if flags.against is not None and flags.verify:
         parser.error("--against judges your own fix and --verify ours: use one at a time")
-    return flags, target
+    name = flags.module or target.pop(0)
+    return flags, Command(name, (*ranks, *target), is_module=bool(flags.module))
 
 
 def _importable(name: str) -> str:
@@ -262,24 +257,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-m", dest="module", type=_importable, help="Run a module, as python -m.")
     add_flags(parser.add_argument)
     add_file_flags(parser)
-    parser.add_argument(
+    add_switch = functools.partial(parser.add_argument, action="store_true")
+    add_switch(
         "--verify",
-        action="store_true",
         help="Run the program again with each fix, and compare its gradients with the true ones. "
         "With --diff or --fix, go on to the next fault.",
     )
-    parser.add_argument("--allow-effects", action="store_true", help=ALLOW_EFFECTS)
-    parser.add_argument(
-        "--diff",
-        action="store_true",
-        help="Print the local fixes to standard output, as a patch for git apply.",
-    )
-    parser.add_argument(
-        "--fix", action="store_true", help="Make the edits that --diff would print, in the files."
-    )
-    parser.add_argument(
+    add_switch("--allow-effects", help=ALLOW_EFFECTS)
+    add_switch("--diff", help="Print the local fixes to standard output, as a patch for git apply.")
+    add_switch("--fix", help="Make the edits that --diff would print, in the files.")
+    add_switch(
         "--structural",
-        action="store_true",
         help="With --diff or --fix, include structural edits, and the first of a choice. They can "
         "change what is learned.",
     )
@@ -289,9 +277,7 @@ def _parser() -> argparse.ArgumentParser:
         help="Compare with the --json report of a run that failed, and warn of each parameter "
         "that has lost its gradient since.",
     )
-    parser.add_argument(
-        "--fail-on-warning", action="store_true", help="Exit with 1 for a warning too."
-    )
+    add_switch("--fail-on-warning", help="Exit with 1 for a warning too.")
     version = importlib.metadata.version("inplace-magic")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     return parser

@@ -174,9 +174,8 @@ class AutogradMagics(Magics):
             self._automatic = None
         # Under `%%timeit`, the line that begins the check runs again and again.
         if not any(check.cell is cell and check.flags == flags for check in self._checks):
-            self._checks.append(
-                CellCheck(self.shell, flags, cell, _typed(cell) or "", self._failed)
-            )
+            typed = cell.raw_cell if cell else ""
+            self._checks.append(CellCheck(self.shell, flags, cell, typed or "", self._failed))
 
     def _run(self, line: str, body: str) -> object:
         flags, typed = magic_flags.parse(line), f"%%{MAGIC} {line}".rstrip() + f"\n{body}"
@@ -191,9 +190,7 @@ class AutogradMagics(Magics):
         finally:
             self._ending.append(check)
             report = check.finish(ran_through=ran_through)
-        if flags.output:
-            return report
-        return value
+        return report if flags.output else value
 
     def _switch(self, line: str) -> None:
         word, _, rest = line.strip().partition(" ")
@@ -334,18 +331,12 @@ def _ended_with(result: ExecutionResult | None) -> Callable[[ExecutionInfo | Non
 
     After an interrupt in an `await`, there is no result, or one with a new `info`.
     """
-    typed = _typed(result.info) if result else None
+    typed = result.info.raw_cell if result and result.info else None
     return lambda cell: not cell or typed in (None, cell.raw_cell)
 
 
 def _announce(report: Report) -> None:
     announce_silent_fault(report, sys.stdout)
-
-
-def _typed(cell: ExecutionInfo | None) -> str | None:
-    if cell is None:
-        return None
-    return cell.raw_cell
 
 
 def _loaded(shell: Any) -> AutogradMagics | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shlex
@@ -68,21 +69,16 @@ def _parser() -> MagicArgumentParser:
     parser.allow_abbrev = False  # an abbreviation would break when a flag is added
     add_flags(parser.add_argument)
     add_file_flags(parser)
-    parser.add_argument(
+    add_switch = functools.partial(parser.add_argument, action="store_true")
+    add_switch(
         "--verify",
-        action="store_true",
         help="Run the cell again with each fix, and compare its gradients with the true ones.",
     )
-    parser.add_argument("--allow-effects", action="store_true", help=ALLOW_EFFECTS)
-    parser.add_argument(
+    add_switch("--allow-effects", help=ALLOW_EFFECTS)
+    add_switch(
         "--static",
-        action="store_true",
         help="Show the text and the picture with no widget, for a notebook that goes to GitHub.",
     )
-    parser.add_argument(
-        "-q", "--quiet", action="store_true", help="Show nothing when there is no finding."
-    )
-    parser.add_argument(
-        "-o", "--output", action="store_true", help="Return the report as the cell's value."
-    )
+    add_switch("-q", "--quiet", help="Show nothing when there is no finding.")
+    add_switch("-o", "--output", help="Return the report as the cell's value.")
     return parser

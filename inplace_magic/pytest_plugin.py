@@ -6,6 +6,7 @@ Its hook wrappers are of the old style, which any pytest accepts.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -30,17 +31,16 @@ _WATCHER = "_autograd_check_watcher"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup(TITLE, "in-place writes that break a PyTorch backward pass")
-    group.addoption("--autograd-check", action="store_true", help="Check every test.")
-    group.addoption(
+    add_switch = functools.partial(group.addoption, action="store_true")
+    add_switch("--autograd-check", help="Check every test.")
+    add_switch(
         "--autograd-check-verify",
-        action="store_true",
         help="Check every test. Run one that fails again with each fix, and compare its gradients "
         "with the true ones.",
     )
-    group.addoption("--autograd-check-allow-effects", action="store_true", help=ALLOW_EFFECTS)
-    group.addoption(
+    add_switch("--autograd-check-allow-effects", help=ALLOW_EFFECTS)
+    add_switch(
         "--autograd-check-fail-on-warning",
-        action="store_true",
         help="Check every test, and fail one that has a warning, such as a parameter that never "
         "gets a gradient.",
     )
@@ -92,12 +92,16 @@ def pytest_runtest_makereport(
     report = watcher.report
     warnings_fail = bool(report.warnings and item.config.option.autograd_check_fail_on_warning)
     fails_it = call.excinfo is None and (warnings_fail or _went_unnoticed(report))
-    if report.errors and (fails_it or _has_failed(item, call)):
-        report = _with_verdicts(item, watcher, call)
+    has_failed = fails_it or _has_failed(item, call)
+    if report.errors and has_failed and item.config.option.autograd_check_verify:
+        from inplace_magic.verify.processes.tests import verified
+
+        report = verified(item, watcher, _options(item), call)
     if fails_it:
+        first, *_ = report.errors + report.warnings  # the diagnosis follows in its own section
         # Before pytest makes its report, so that `xfail` and other plugins see a failure.
         with pytest.raises(pytest.fail.Exception) as failure:
-            pytest.fail(_headline(report), pytrace=False)
+            pytest.fail(f"{TITLE}: {first.message}", pytrace=False)
         call.excinfo = failure
     result = (yield).get_result()
     result.autograd_backwards = report.backwards  # an attribute travels from a pytest-xdist worker
@@ -165,13 +169,8 @@ def _is_checked(item: pytest.Item) -> bool:
 
 
 def _checks_every_test(config: pytest.Config) -> bool:
-    option = config.option
-    flags = (
-        option.autograd_check,
-        option.autograd_check_verify,
-        option.autograd_check_fail_on_warning,
-    )
-    return any(flags) and not config.pluginmanager.has_plugin(RERUN_PLUGIN)
+    flags = ("autograd_check", "autograd_check_verify", "autograd_check_fail_on_warning")
+    return any(map(config.getoption, flags)) and not config.pluginmanager.has_plugin(RERUN_PLUGIN)
 
 
 def _has_failed(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
@@ -179,25 +178,9 @@ def _has_failed(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
     return bool(call.excinfo or getattr(item, "_excinfo", None))
 
 
-def _with_verdicts(
-    item: pytest.Item, watcher: VerifiableWatcher, call: pytest.CallInfo[None]
-) -> Report:
-    if not item.config.option.autograd_check_verify:
-        return watcher.report
-    from inplace_magic.verify.processes.tests import verified
-
-    return verified(item, watcher, _options(item), call)
-
-
 def _went_unnoticed(report: Report) -> bool:
     """Whether there is an error that raised nothing. One that raised was expected by the test."""
     return any(not finding.traits.raises or finding.true_gradient for finding in report.errors)
-
-
-def _headline(report: Report) -> str:
-    """Why a test fails that raised nothing. The diagnosis follows in a section of its own."""
-    finding = (*report.errors, *report.warnings)[0]
-    return f"{TITLE}: {finding.message}"
 
 
 def _options(item: pytest.Item) -> Options:

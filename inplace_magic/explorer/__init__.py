@@ -84,7 +84,10 @@ def _as_report(subject: object) -> Report:
     if isinstance(subject, Mapping):
         return Report.from_dict(subject)
     if isinstance(subject, str | os.PathLike):
-        return _read(Path(subject))
+        try:
+            return read_report(Path(subject), largest=None)
+        except ReportError as error:
+            raise ReportError(f"cannot open {Path(subject)}: {error}") from None
     # Whoever has a tensor has imported torch, and opening a saved report should not have to.
     if "torch" in sys.modules and isinstance(subject, sys.modules["torch"].Tensor):
         from inplace_magic.run.watcher import report_of
@@ -96,10 +99,3 @@ def _as_report(subject: object) -> Report:
         "explore() takes a report, a tensor, or a report's JSON file or data, "
         f"not {type(subject).__name__}"
     )
-
-
-def _read(path: Path) -> Report:
-    try:
-        return read_report(path, largest=None)
-    except ReportError as error:
-        raise ReportError(f"cannot open {path}: {error}") from None
