@@ -22,8 +22,8 @@ ALLOW_EFFECTS = (
 )
 
 
-def _switch(help_text: str) -> dict[str, Any]:
-    return {"action": "store_true", "help": help_text}
+def _switch(help_text: str) -> bool:
+    return field(default=False, metadata={"action": "store_true", "help": help_text})
 
 
 def _name_in_flag(name: str) -> str:
@@ -47,25 +47,16 @@ def _check_is_a_name(name: str) -> None:
 class Options:
     """How to check. A field's metadata is what argparse needs to make its flag."""
 
-    deep: bool = field(
-        default=False,
-        metadata=_switch(
-            "Compare the contents of every saved tensor. Slower, and finds writes made outside "
-            "torch, such as through NumPy."
-        ),
+    deep: bool = _switch(
+        "Compare the contents of every saved tensor. Slower, and finds writes made outside "
+        "torch, such as through NumPy."
     )
-    keep_going: bool = field(
-        default=False,
-        metadata=_switch(
-            "Do not stop at a spoiled tensor: run on with the true gradients and report every "
-            "write. Keeps a copy of each saved tensor."
-        ),
+    keep_going: bool = _switch(
+        "Do not stop at a spoiled tensor: run on with the true gradients and report every "
+        "write. Keeps a copy of each saved tensor."
     )
-    eager: bool = field(
-        default=False,
-        metadata=_switch(
-            "Run compiled code uncompiled, so that a write inside torch.compile gets its line."
-        ),
+    eager: bool = _switch(
+        "Run compiled code uncompiled, so that a write inside torch.compile gets its line."
     )
     ignore: tuple[str, ...] = field(
         default=(),

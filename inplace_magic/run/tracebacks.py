@@ -21,6 +21,8 @@ _HOOK = "showtraceback"
 _RENDERER = "_render_traceback_"  # IPython asks an exception for this, before it lays out frames
 _RED, _PLAIN = "\x1b[31m", "\x1b[0m"
 
+_notes: set[str] = set()  # the diagnoses that `check()` has added to errors in the running cell
+
 
 def entries(traceback: TracebackType | None) -> list[TracebackType]:
     """One for each frame, outermost first."""
@@ -109,26 +111,6 @@ class ShortTracebacks:
                 setattr(self._shell, _HOOK, hook)
 
 
-class _NotedErrors:
-    """The diagnoses that `check()` has added to exceptions while one cell runs."""
-
-    current: _NotedErrors | None = None
-
-    def __init__(self, shell: Any) -> None:
-        self.notes: set[str] = set()
-        self._shell = shell
-        self._hook = ShortTracebacks(shell, self._has_note)
-        shell.events.register("post_execute", self._end)
-
-    def _has_note(self, error: BaseException) -> bool:
-        return any(note in self.notes for note in getattr(error, "__notes__", ()))
-
-    def _end(self) -> None:
-        _NotedErrors.current = None
-        self._hook.remove()
-        self._shell.events.unregister("post_execute", self._end)
-
-
 def show_if_uncaught(note: str) -> None:
     """If an error with this note ends the running cell, show it short and with the note.
 
@@ -137,9 +119,22 @@ def show_if_uncaught(note: str) -> None:
     shell = cells.running_shell()
     if shell is None or shell.displayhook.exec_result is None:
         return
-    if _NotedErrors.current is None:
-        _NotedErrors.current = _NotedErrors(shell)
-    _NotedErrors.current.notes.add(note)
+    if not _notes:
+        _shorten_until_the_cell_ends(shell)
+    _notes.add(note)
+
+
+def _shorten_until_the_cell_ends(shell: Any) -> None:
+    def has_note(error: BaseException) -> bool:
+        return any(note in _notes for note in getattr(error, "__notes__", ()))
+
+    def end() -> None:
+        _notes.clear()
+        hook.remove()
+        shell.events.unregister("post_execute", end)
+
+    hook = ShortTracebacks(shell, has_note)
+    shell.events.register("post_execute", end)
 
 
 def _short_traceback(shell: Any, error: BaseException, way_to_all: str) -> str:

@@ -104,7 +104,7 @@ class Viewer:
             "all": Folding(outline, range(len(outline.boxes))),
             "path": Folding(outline, path_to_damage(findings, outline)),
         }
-        self._contents: dict[tuple[Scope, Span], Contents] = {}
+        self._contents = functools.cache(self._read)
 
     def view(self, request: Request) -> View:
         folding, position = self.foldings[request.scope], self.outline.position
@@ -174,10 +174,7 @@ class Viewer:
         return folding.around(farther, lambda x: len(x) <= _AT_A_GLANCE and fits(x), cuts)
 
     def _node(self, request: Request, span: Span, marks: Mapping[int, list[Highlight]]) -> Node:
-        scope = request.scope
-        if (scope, span) not in self._contents:
-            self._contents[scope, span] = self._read(self.foldings[scope], span)
-        contents = self._contents[scope, span]
+        contents = self._contents(self.foldings[request.scope], span)
         if contents.count == 1:
             return _box_node(span, self.outline, marks.get(span[0], []), contents)
         hidden = [mark for at, some in marks.items() if span[0] <= at < span[1] for mark in some]
