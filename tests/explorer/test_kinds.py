@@ -5,7 +5,7 @@ import typing
 import pytest
 
 from inplace_magic.render.payload.builder import PayloadBuilder
-from inplace_magic.report import Finding, Kind, Report
+from inplace_magic.report import Finding, Kind, Label, Report, Source
 
 LEADS_AND_CHIPS = {
     "saved-mutated": ("Broken backward", "gate overwritten"),
@@ -24,3 +24,18 @@ def test_each_kind_has_its_own_lead_and_chip(kind):
     report = Report(findings=(Finding(kind, "error", "message", (), variable="gate"),))
     (shown,) = PayloadBuilder(report).summary()["findings"]
     assert (shown["lead"], shown["chip"]) == LEADS_AND_CHIPS[kind]
+
+
+@pytest.mark.parametrize(
+    ("labels", "chip"),
+    [
+        ((Label("write", "trainer", 812), Label("carried", "own", 5)), "graph freed · line 5"),
+        ((Label("write", "trainer", 812), Label("write", "own", 7)), "graph freed · line 7"),
+        ((Label("saved", "own", 3),), "graph freed"),
+    ],
+)
+def test_a_chip_names_the_line_that_the_text_points_at(labels, chip):
+    sources = {"trainer": Source("trainer.py", "", library=True), "own": Source("train.py", "")}
+    report = Report(sources, (Finding("freed-graph", "error", "message", labels),))
+    (shown,) = PayloadBuilder(report).summary()["findings"]
+    assert shown["chip"] == chip

@@ -61,7 +61,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "sign": [finding.traits.words.sign, _LEGENDS[finding.traits.culprit]],
         "lead": lead,
         "message": finding.message,
-        "chip": _chip(finding),
+        "chip": _chip(finding, places.sources),
         "variable": finding.variable,
         "tensor": str(finding.tensor or ""),
         "olderRun": " ".join(cause.text for cause in finding.causes if cause.name == _OLDER_RUN),
@@ -75,13 +75,13 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     }
 
 
-def _chip(finding: Finding) -> str:
+def _chip(finding: Finding, sources: Mapping[str, Source]) -> str:
     words = finding.traits.words
     subject = words.subject or finding.variable or words.nameless
     parts = [f"{subject} {words.chip}"]
-    writes = [label for label in finding.labels if label.role in CULPRIT_ROLES]
-    if writes:
-        parts.append(f"line {writes[0].line}")
+    main = finding.main_label(sources)
+    if main and any(label.role in CULPRIT_ROLES for label in finding.labels):
+        parts.append(f"line {main.line}")
     if finding.count > 1:
         parts.append(f"{finding.count:,} times")
     return " · ".join(parts)
