@@ -80,8 +80,8 @@ def test_the_magic_takes_the_name_with_or_without_quotes(run_cell, check_cell, n
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_command_line_reads_the_name_as_the_magic_does(name):
-    flags, target = cli._parse(["--ignore", name, "train.py"])
-    assert target == ["train.py"]
+    flags, command = cli._parse(["--ignore", name, "train.py"])
+    assert (command.name, command.arguments) == ("train.py", ())
     assert Options.from_flags(flags) == magic_flags.parse(f"--ignore {shlex.quote(name)}").options
 
 
