@@ -36,16 +36,16 @@ def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit")
     if ending := _other_ending(result, rerunner):
         return Verdict("failed", f"with {change} the {subject} {ending}")
     found = differences_in(result, rerunner)
-    largest = max([result.gaps.largest_rounding, *(each.size for each in found)])
+    largest = max([result.largest_rounding, *(each.size for each in found)])
     if found:
         return Verdict("failed", describe(found[0]), largest if math.isfinite(largest) else None)
     reason = "values and gradients match the true ones"
     stopped, effect = true.stopped or result.stopped, result.effect or true.effect
     if stopped:
         reason += f" in {first(min(true.backwards, result.backwards), 'backward')}"
-    if result.gaps.differences and _rounds_differently(rerunner):
-        exact = (gap for gap in result.gaps.differences if not gap.is_estimate)
-        largest = max([largest, *(gap.size for gap in exact if _is_of_a_backward(gap))])
+    if result.differences and _rounds_differently(rerunner):
+        exact = (gap for gap in result.differences if not gap.is_estimate)
+        largest = max([largest, *(gap.size for gap in exact if gap.is_of_a_backward)])
         reason += f", within the rounding of half precision, by which the {subject} itself varies"
     reason += f", largest difference {largest:.2g}"
     if true.failure and not stopped:
@@ -59,16 +59,14 @@ def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit")
 
 def differences_in(result: RunResult, rerunner: Rerunner) -> list[Difference]:
     """Those that can be blamed on the run: named tensors first, and then the earliest."""
-    found = result.gaps.differences
-    if found:
-        require_same_values(rerunner)
-        unsteady = rerunner.repeated.gaps.differences
-        ignored = {each.what for each in unsteady}  # such as a timing, or a `torch.empty`
-        found = [each for each in found if each.what not in ignored]
-        if _rounds_differently(rerunner):
-            found = [
-                each for each in result.gaps.differences if _is_more_than_rounding(each, ignored)
-            ]
+    if not result.differences:
+        return []
+    require_same_values(rerunner)
+    # Variables that differ in each run, such as a timing, or a `torch.empty`.
+    unsteady = {each.what for each in rerunner.repeated.differences if not each.is_of_a_backward}
+    found = [each for each in result.differences if each.what not in unsteady]
+    if _rounds_differently(rerunner):
+        found = [each for each in found if not each.may_be_rounding]
     named = sorted((each for each in found if each.is_variable), key=lambda each: -each.size)
     return named + [each for each in found if not each.is_variable]
 
@@ -80,7 +78,7 @@ def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner
     true = rerunner.reference.side_values
     changed = [what for what in true if result.side_values.get(what, true[what]) != true[what]]
     changed = [what for what in changed if rerunner.repeated.side_values.get(what) == true[what]]
-    if changed and result.report is None:  # a plain run is also faster, and takes less memory
+    if changed and result.is_plain:  # a plain run is also faster, and takes less memory
         alike = rerunner.cloning(edits).side_values
         changed = [what for what in changed if alike.get(what) != true[what]]
     if changed:
@@ -90,26 +88,16 @@ def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner
 def require_same_values(rerunner: Rerunner) -> None:
     """Raises `Unverifiable` for code that does not agree with itself."""
     require_same_ending(rerunner)
-    unsteady = filter(_is_of_a_backward, rerunner.repeated.gaps.differences)
+    unsteady = (each for each in rerunner.repeated.differences if each.is_of_a_backward)
     if not all(difference.may_be_rounding for difference in unsteady):
         raise Unverifiable(
             f"the {rerunner.subject} gives other gradients each time, even from the same state"
         )
 
 
-def _is_of_a_backward(difference: Difference) -> bool:
-    return difference.is_gradient or not difference.is_variable
-
-
 def _rounds_differently(rerunner: Rerunner) -> bool:
     """As when a kernel in half precision adds in a varying order."""
-    return any(map(_is_of_a_backward, rerunner.repeated.gaps.differences))
-
-
-def _is_more_than_rounding(difference: Difference, unsteady: set[str]) -> bool:
-    if difference.may_be_rounding:
-        return False
-    return _is_of_a_backward(difference) or difference.what not in unsteady
+    return any(difference.is_of_a_backward for difference in rerunner.repeated.differences)
 
 
 def require_same_ending(rerunner: Rerunner) -> None:

@@ -42,7 +42,7 @@ class ObservedRun:
         on_due: Callable[[], None],
         on_finding: Callable[[Report], None] | None = None,
     ) -> None:
-        self.result = RunResult()
+        self.result = RunResult(is_plain=order.options is None)
         self._order, self._on_due = order, on_due
         self._owner = 0, 0  # the process and the thread, while it runs
         self._undo = contextlib.ExitStack()
@@ -158,7 +158,7 @@ class ObservedRun:
             return
         result = self.result
         result.backwards += 1
-        result.has_own_check |= self._watcher is None and capture.is_checking()
+        result.has_own_check |= result.is_plain and capture.is_checking()
         faults = self._count_errors()
         nested, self._nested = self._nested, []
         _note_loss(result.losses, ended)

@@ -93,7 +93,7 @@ class Comparer:
     """Compares a run with the reference, one backward at a time."""
 
     def __init__(self, folder: Path, result: RunResult) -> None:
-        self._store, self._gaps = StoreReader(folder), result.gaps
+        self._store, self._result = StoreReader(folder), result
         self._gradient_scale = 0.0
         self._overran = False
         self._dtypes: set[torch.dtype] = set()  # of the run's results
@@ -103,7 +103,7 @@ class Comparer:
         entries = self._store.next_backward()
         if entries is None:
             self._overran = True
-        elif len(self._gaps.differences) < MOST_DIFFERENCES:
+        elif len(self._result.differences) < MOST_DIFFERENCES:
             self._compare(entries, items.found, is_variable=False)
 
     def variables(self, items: Items) -> None:
@@ -128,7 +128,7 @@ class Comparer:
             # An edit may add or drop a variable, but no gradient.
             if known.is_gradient or not is_variable or (entry and item):
                 missing = Difference(known.name, math.inf, math.inf, known.is_gradient, is_variable)
-                self._gaps.differences.append(missing)
+                self._result.differences.append(missing)
 
     def _measure(self, entry: Entry, item: Item, is_variable: bool) -> None:
         true, tensor = entry.summary, item.tensor
@@ -144,19 +144,12 @@ class Comparer:
             relative = size / true_size if true_size else math.inf
             coarsest = max((rounding_of(x, true_size, scale) for x in self._dtypes), default=0.0)
             is_rounding = entry.dtype.is_floating_point and size <= coarsest
-            self._gaps.differences.append(
-                Difference(
-                    entry.name,
-                    size,
-                    relative,
-                    entry.is_gradient,
-                    is_variable,
-                    is_estimate,
-                    is_rounding,
-                )
+            difference = Difference(
+                entry.name, size, relative, entry.is_gradient, is_variable, is_estimate, is_rounding
             )
+            self._result.differences.append(difference)
         elif not is_estimate:
-            self._gaps.largest_rounding = max(self._gaps.largest_rounding, size)
+            self._result.largest_rounding = max(self._result.largest_rounding, size)
 
 
 def _form(item: Item) -> tuple[tuple[int, ...], object]:

@@ -70,12 +70,16 @@ class Rerunner(abc.ABC):
         options = replace(self._options, keep_going=False)
         return self._trusted(Order(options, self._further()), edits, _with(edits))
 
-    def unreached(self, edits: Edits) -> str | None:
-        """The place of an edit whose new lines do not run, if there is one."""
+    def require_reached(self, edits: Edits, checked: RunResult) -> None:
+        """That the new lines of each edit run. `checked` is the run that found no fault in them."""
         if EditCoverage(edits).missed() is None:
-            return None
+            return
         order = Order(None, self._further(), covered=edits)
-        return self._trusted(order, edits, "to see if the edited lines run").missed
+        missed = self._trusted(order, edits, "to see if the edited lines run").missed
+        if missed and checked.effect:
+            raise Unverifiable.at_effect(checked.effect)
+        if missed:
+            raise Unverifiable(f"the {self.subject} does not reach the edit of {missed}")
 
     @functools.cached_property
     def _reference(self) -> RunResult | str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inplace_magic.options import Options
+from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.run.program import Failure
@@ -72,30 +73,28 @@ class Difference(NamedTuple):
     is_estimate: bool = False  # only a summary of the true tensor was kept
     may_be_rounding: bool = False  # of a coarser dtype on the way, as under autocast
 
-
-@dataclass
-class ValueGaps:
-    """How a run's values differ from the true ones."""
-
-    differences: list[Difference] = field(default_factory=list)
-    largest_rounding: float = 0.0
+    @property
+    def is_of_a_backward(self) -> bool:
+        return self.is_gradient or not self.is_variable
 
 
 @dataclass
 class RunResult:
-    """What one run gave. Only a checked run has a report and a trace."""
+    """What one run gave. The report and the trace of a plain run are empty."""
 
+    is_plain: bool = True
     failure: Failure | None = None
     backwards: int = 0
     stopped: bool = False  # by its `StopRule`, or before an effect
     effect: str = ""  # that effect, as `Scratch` words it
     errors: int = 0  # distinct ones that its check met
     last_error: int = 0  # the backward by whose end it had met them all
-    report: Report | None = None
+    report: Report = field(default_factory=Report)
     unproven: UnprovenFixes = field(default_factory=UnprovenFixes)
-    trace: Trace | None = None
-    gaps: ValueGaps = field(default_factory=ValueGaps)
-    side_values: dict[str, str] = field(default_factory=dict)  # see `values/side_values.py`
+    trace: Trace = field(default_factory=Trace)
+    differences: list[Difference] = field(default_factory=list)  # from the true values
+    largest_rounding: float = 0.0  # of the differences that were forgiven
+    side_values: dict[str, str] = field(default_factory=dict)  # see `side_values.py`
     losses: dict[int, list[float]] = field(default_factory=dict)  # the first, by call stack
     fault_unread: bool = False  # a backward met a new spoiled tensor, and gave nothing to keep
     overflowed: bool = False  # some spoiled tensor was met by no backward with finite gradients
@@ -106,3 +105,10 @@ class RunResult:
     @property
     def ran_to_its_end(self) -> bool:
         return not (self.stopped or self.failure)
+
+    @property
+    def runs_clean(self) -> str:
+        """Words for a run that met no fault."""
+        if self.stopped:
+            return f"runs clean for {counted(self.backwards, 'backward')}"
+        return "runs clean"

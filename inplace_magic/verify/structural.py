@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose.frames import shown_place
 from inplace_magic.diagnose.wording import by_module
-from inplace_magic.quantities import counted
 from inplace_magic.render import learning
 from inplace_magic.report import Finding, Report
 from inplace_magic.source.lookup import Place
@@ -46,7 +45,7 @@ def training_faults(finding: Finding, report: Report, reference: RunResult) -> l
         if label.role == "needed":
             text = report.sources[label.source].text.strip()
             lines.add((text, label.line))
-    snapshots = reference.trace.snapshots if reference.trace else {}
+    snapshots = reference.trace.snapshots
     faults = []
     for fault in _errors(reference.trace):
         place = _place(fault.needed)
@@ -67,10 +66,9 @@ class FlowJudge:
     def judge(self, edits: Edits, *, tells_losses: bool) -> Verdict:
         """Raises `Unverifiable` where neither verdict would be certain."""
         before, needed = self.reference.trace, self.faults[0].needed
-        if before is None or needed is None or needed.time not in before.snapshots:
+        if needed is None or needed.time not in before.snapshots:
             raise Unverifiable("the state of the loop at this fault was not recorded")
         result = self.rerunner.checked(edits)
-        assert result.trace is not None and result.report is not None
         origins = Counterparts(edits, _trees(before))
         stopped = bool(self.reference.failure or self.reference.effect)
         snapshot = before.snapshots[needed.time]
@@ -81,17 +79,10 @@ class FlowJudge:
                 raise Unverifiable.at_effect(result.effect)
         if harm is not None:
             return Verdict("failed", harm)
-        missed = self.rerunner.unreached(edits)
+        self.rerunner.require_reached(edits, result)
         subject = self.rerunner.subject
-        if missed and result.effect:
-            raise Unverifiable.at_effect(result.effect)
-        if missed:
-            raise Unverifiable(f"the {subject} does not reach the edit of {missed}")
-        clean = f"the edited {subject} runs clean"
-        if result.stopped:
-            clean += f" for {counted(result.backwards, 'backward')}"
         against = (_PARTIAL if stopped else _WHOLE).format(subject)
-        reason = f"{clean}, {_KEPT}, {against}"
+        reason = f"the edited {subject} {result.runs_clean}, {_KEPT}, {against}"
         if sources := learning.losses_of_steps(result.report):
             reason += f". Now {sources}"
         if tells_losses:
@@ -100,23 +91,18 @@ class FlowJudge:
 
     def _fault_in(self, result: RunResult, edits: Edits, origins: Counterparts) -> str | None:
         """What the edit left or broke. A run stops at one fault, so it may show a further one."""
-        assert result.report is not None
         subject = self.rerunner.subject
-        errors = _errors(result.trace) if result.report.errors else []
-        if any(self._is_at_hand(fault, origins) for fault in errors):
-            return (
-                f"with this edit the same backward still fails: {result.report.errors[0].message}"
-            )
-        known = {fault.kind for fault in _errors(self.reference.trace)}
-        if errors and (self.reference.failure or {fault.kind for fault in errors} <= known):
-            raise Unverifiable(
-                f"this fault is gone, but the {subject} has a further one, to be repaired next: "
-                f"{result.report.errors[0].message}"
-            )
-        if errors:
-            return (
-                f"with this edit the {subject} has a new fault: {result.report.errors[0].message}"
-            )
+        if result.report.errors and (errors := _errors(result.trace)):
+            message = result.report.errors[0].message
+            if any(self._is_at_hand(fault, origins) for fault in errors):
+                return f"with this edit the same backward still fails: {message}"
+            known = {fault.kind for fault in _errors(self.reference.trace)}
+            if self.reference.failure or {fault.kind for fault in errors} <= known:
+                raise Unverifiable(
+                    f"this fault is gone, but the {subject} has a further one, to be repaired "
+                    f"next: {message}"
+                )
+            return f"with this edit the {subject} has a new fault: {message}"
         if result.failure is None:
             return None
         if str(result.failure) == str(self.reference.failure):
@@ -143,9 +129,7 @@ class FlowJudge:
         return not culprits or any(origins.of(culprit) & blamed for culprit in culprits)
 
 
-def _errors(trace: Trace | None) -> list[Fault]:
-    if trace is None:
-        return []
+def _errors(trace: Trace) -> list[Fault]:
     return [fault for fault in trace.faults if fault.severity == "error"]
 
 

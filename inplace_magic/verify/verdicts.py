@@ -40,7 +40,6 @@ def not_run(report: Report, reason: str) -> Report:
 
 def why_no_true_gradient(reference: RunResult) -> str | None:
     """Why this run's gradients cannot stand for the true ones, if so."""
-    assert reference.report is not None
     spoiled = (error for error in reference.report.errors if error.traits.has_true_gradient)
     if not all(each.true_gradient for each in spoiled):
         return (
@@ -125,7 +124,7 @@ class FixJudge:
         offered = {fix.edits for fix in finding.fixes}
         found = list(finding.fixes)
         is_whole = any(fix.edits for fix in (*found, *unproven)) and self._has_whole_run()
-        if is_whole and not finding.has_choice and self._why_no_reference(finding) is None:
+        if is_whole and not finding.has_choice and finding.traits.has_true_gradient:
             found += (fix for fix in unproven if fix.edits not in offered)
         is_proven = False
         turns = [self._turn_of(fix, is_whole) for fix in found]
@@ -159,12 +158,6 @@ class FixJudge:
         is_installed = any(self._sources[edit.source].library for edit in fix.edits)
         return is_installed, not (is_whole and fix.removes_write)
 
-    def _why_no_reference(self, finding: Finding) -> str | None:
-        """Where the kind of fault alone shows that there are no true gradients."""
-        if why := finding.traits.why_no_true_gradient:
-            return f"{why}, so the {self._subject} has no gradient to compare"
-        return None
-
     def _judge(self, fix: Fix, finding: Finding) -> Verdict:
         edits: dict[Source, list[Edit]] = {}
         for edit in fix.edits:
@@ -179,7 +172,10 @@ class FixJudge:
         blame = self._blame(finding)
         if fix.scope != "local" and not fix.keeps_values and _is_choice_of_forwards(finding):
             return self._with_other_values(edits, blame)
-        if why := self._why_no_reference(finding) or why_no_true_gradient(true):
+        why = why_no_true_gradient(true)
+        if cause := finding.traits.why_no_true_gradient:  # the kind of fault alone shows it
+            why = f"{cause}, so the {self._subject} has no gradient to compare"
+        if why:
             if true.overflowed and true.effect:
                 raise Unverifiable.at_effect(true.effect)
             return self._without_reference(why, fix, edits, blame)
@@ -187,7 +183,6 @@ class FixJudge:
         if verdict.answer != "verified":
             return verdict
         require_same_side_values(result, edits, self._rerunner)
-        assert true.report is not None  # whose gradients the edited run has matched
         reason = verdict.reason
         if fix.scope == "choice":
             reason = losses.added_to(reason.replace("the true ones", "the code as written"), true)
@@ -196,23 +191,18 @@ class FixJudge:
     def _with_other_values(self, edits: Edits, blame: BlamedLines) -> Verdict:
         """The edit claims that the write leaves the first tensor alone, which a check sees."""
         result, subject = self._rerunner.checked(edits), self._subject
-        assert result.report is not None
-        failed = self._failure_of(result, edits, blame)
-        if failed:
+        if failed := self._failure_of(result, edits, blame):
             return failed
         if result.report.errors or result.failure or result.effect:
             return Verdict("not-run", f"with this edit the {subject} {_ending(result)}")
-        if missed := self._rerunner.unreached(edits):
-            raise Unverifiable(f"the {subject} does not reach the edit of {missed}")
-        reason = f"the edited {subject} {_ending(result)}, and the write spoils nothing"
-        return Verdict(
-            "verified", learning.with_caveats(losses.added_to(reason, result), result.report)
-        )
+        self._rerunner.require_reached(edits, result)
+        reason = f"the edited {subject} {result.runs_clean}, and the write spoils nothing"
+        reason = losses.added_to(reason, result)
+        return Verdict("verified", learning.with_caveats(reason, result.report))
 
     def _blame(self, finding: Finding) -> BlamedLines:
         """Raises `Unverifiable` unless the reference run has met this fault."""
         true = self._rerunner.reference
-        assert true.report is not None
         blame = BlamedLines.of(finding, self._report, true.report)
         if blame.same:
             return blame
@@ -230,7 +220,6 @@ class FixJudge:
     def _by_values(self, edits: Edits, blame: BlamedLines) -> tuple[Verdict, RunResult]:
         """The verdict, and the edited run that it rests on."""
         true = self._rerunner.reference
-        assert true.report is not None
         if self._rerunner.has_repeated:  # or each further edit would cost a run that says nothing
             require_same_values(self._rerunner)
         has_other_writes = any(error.traits.has_true_gradient for error in blame.others)
@@ -246,7 +235,6 @@ class FixJudge:
 
         Cloning hides this fault as well, so the run's check has to show that it is gone.
         """
-        assert result.report is not None
         for error, lines in blame.lines_of(result.report, edits):
             if lines & blame.own_lines and lines & blame.other_lines:
                 raise Unverifiable(f"a fault remains that may be this one: {error.message}")
@@ -267,7 +255,6 @@ class FixJudge:
             result = self._rerunner.checked(edits)
         except Unverifiable:
             return Verdict("not-run", why)
-        assert result.report is not None
         if failed := self._failure_of(result, edits, blame):
             return failed
         seen = _ending(result)
@@ -279,7 +266,6 @@ class FixJudge:
 
     def _failure_of(self, result: RunResult, edits: Edits, blame: BlamedLines) -> Verdict | None:
         """For a checked run in which the fault is still there, or the edited line raises."""
-        assert result.report is not None
         errors, failure = blame.lines_of(result.report, edits), result.failure
         for error, lines in errors:
             if lines & blame.own_lines and error.message in {each.message for each in blame.same}:
@@ -295,15 +281,13 @@ def _is_choice_of_forwards(finding: Finding) -> bool:
 
 
 def _ending(result: RunResult) -> str:
-    if result.report and result.report.errors:
+    if result.report.errors:
         return f"has a further fault: {result.report.errors[0].message}"
     if result.failure:
         return f"raises {result.failure}"
     if result.effect:
         return f"runs clean until it is stopped, {result.effect}"
-    if result.stopped:
-        return f"runs clean for {counted(result.backwards, 'backward')}"
-    return "runs clean"
+    return result.runs_clean
 
 
 def _best_first(found: list[Fix]) -> tuple[Fix, ...]:

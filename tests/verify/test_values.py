@@ -23,7 +23,7 @@ def differences(folder, true, other, faults=()):
     kept, compared = RunResult(), RunResult()
     play(record.Keeper(folder, kept), kept, true, faults)
     play(record.Comparer(folder, compared), compared, other)
-    return compared.gaps.differences
+    return compared.differences
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.int8])

@@ -25,6 +25,7 @@ from inplace_magic.run.script import Command, Script
 from inplace_magic.run.terminal import announce_silent_fault
 from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
+from inplace_magic.trace import Trace
 from inplace_magic.verify.processes import jobs, serving
 from inplace_magic.verify.processes.jobs import Job, Reply, Seeds
 from inplace_magic.verify.processes.serving import FileServer
@@ -105,10 +106,8 @@ class Child:
             self._run.add_variables(variables_of(self._namespace))
         result = self._run.finish(failure)
         result.doubt = result.doubt or self._server.doubt()
-        if self._is_first:
-            result.trace = None
-        elif result.trace:
-            result.trace = replace(result.trace, graph=None)  # the report has it
+        # The report has the graph, and only a rerun's trace is read.
+        result.trace = Trace() if self._is_first else replace(result.trace, graph=None)
         self._reply.result = result
         jobs.save(self._reply, self._folder / jobs.REPLY)
 

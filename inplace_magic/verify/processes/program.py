@@ -72,7 +72,6 @@ class ProgramVerification:
     def judged(self) -> Report:
         """The first run's report, with verdicts."""
         first, report = self._first, self._first.result.report
-        assert report is not None
         if first.terminated:
             report = replace(report, notes=(*report.notes, termination.NOTE))
             return not_run(report, "the run was interrupted")
@@ -99,10 +98,9 @@ class ProgramVerification:
 
     def patch(self, report: Report, *, structural: bool) -> Overlay:
         """`report` is what `judged` gave. Raises `Unpatchable`."""
-        edits = edits_for_patch(report, structural)
         if self._interrupted:
             raise Unpatchable(INTERRUPTED)
-        if self._rounds is None or not edits:
+        if self._rounds is None or not edits_for_patch(report, structural):
             return patch_for(report, self._as_written(), structural=structural)
         try:
             with _ended_as_by_ctrl_c():
@@ -149,7 +147,7 @@ class Rounds:
             return self._overlay
         together = self._together(last)
         ending = _ending(last, self._last_error)
-        if last.report and not (last.report.errors or last.failure):
+        if not (last.report.errors or last.failure):
             ending = learning.with_caveats(ending, last.report)
         terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
         return self._overlay
@@ -160,22 +158,21 @@ class Rounds:
             stop = StopRule(self._last_error + LOOKING_AHEAD, 1, least_seconds=LOOKING_SECONDS)
             order = Order(self._children.options, stop)
             result = self._children.run(order, self._overlay)
-            assert result.report is not None
             is_stuck = _faults_in(result.report) == _faults_in(report)
             if not result.report.errors or is_stuck or number == MOST_ROUNDS:
                 break
             self._last_error = max(self._last_error, result.last_error)
-            report = self._judged(result.report, result)
+            report = self._judged(result)
             if not edits_for_patch(report, structural):
                 break
             self._take_fixes(report, structural)
         return result
 
-    def _judged(self, report: Report, met: RunResult) -> Report:
+    def _judged(self, met: RunResult) -> Report:
         if self._rerunner is not self._baseline:
             self._rerunner.discard_values()
         self._rerunner = ProcessRerunner(self._children, self._overlay, stop_rule_after(met))
-        judge = FixJudge(report, met.unproven, self._rerunner)
+        judge = FixJudge(met.report, met.unproven, self._rerunner)
         report = judge.judged()
         if judge.interrupted:
             raise KeyboardInterrupt
@@ -202,7 +199,6 @@ class Rounds:
         baseline = self._baseline
         if baseline is None:
             return "Its values were not compared as a whole."
-        assert last.report is not None
         try:
             if baseline.reference.stopped and baseline.reference.backwards < self._last_error:
                 stop = StopRule(2 * self._last_error + LOOKING_AHEAD, 1, earliest=self._last_error)
@@ -233,17 +229,14 @@ def _faults_in(report: Report) -> set[tuple[str, str]]:
 
 def _ending(last: RunResult, last_error: int) -> str:
     """`last_error` is the backward by which an earlier run had met its faults."""
-    assert last.report is not None
     if last.report.errors:
         return f"still has {counted(len(last.report.errors), 'error')}"
     if last.failure:
         return f"has no in-place fault until it raises {last.failure}"
     if last.effect:
-        ran = counted(last.backwards, "backward")
-        return f"runs clean for {ran}, and was stopped {last.effect}"
-    if last.stopped:
-        return f"runs clean for {counted(last.backwards, 'backward')}"
-    if last.backwards < last_error:  # as when it resumes from what an earlier run has saved
+        return f"{last.runs_clean}, and was stopped {last.effect}"
+    # As when it resumes from what an earlier run has saved.
+    if not last.stopped and last.backwards < last_error:
         ran = counted(last.backwards, "backward")
         return f"ends after {ran}, and it took {last_error:,} to meet the fault"
-    return "runs clean"
+    return last.runs_clean
