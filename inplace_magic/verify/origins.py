@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from inplace_magic.render.diff import apply_edits, growth
 from inplace_magic.report import Edit, Source
-from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.lookup import Place
 
 # A source's text and a line in it. Its key would differ between two runs of a cell.
 TextLine = tuple[str, int]
@@ -25,24 +25,22 @@ def line_of(place: Place) -> TextLine:
 def lines_before(line: TextLine, edits: Edits) -> frozenset[TextLine]:
     """The lines as written that this line of an edited run stands for."""
     text, number = line
-    edited = _edited_text(text, edits)
-    if edited is None:
-        return frozenset({line})
-    return frozenset((edited.before, old) for old in edited.old_lines(number))
+    edited = _by_new_text(edits).get(text)
+    return edited.old_lines(number) if edited else frozenset({line})
 
 
 def is_written_by(line: TextLine, edits: Edits) -> bool:
     """Whether an edit wrote this line of an edited run."""
     text, number = line
-    edited = _edited_text(text, edits)
-    return edited is not None and edited.old_line(number) is None
+    edited = _by_new_text(edits).get(text)
+    return edited is not None and edited.is_new(number)
 
 
-def _edited_text(new_text: str, edits: Edits) -> _EditedText | None:
-    for source, changes in edits.items():
-        if apply_edits(source.text, changes).strip() == new_text:
-            return _EditedText(source.text.strip(), changes)
-    return None
+def _by_new_text(edits: Edits) -> dict[str, _EditedText]:
+    return {
+        apply_edits(source.text, changes).strip(): _EditedText(source.text.strip(), changes)
+        for source, changes in edits.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -52,17 +50,14 @@ class _EditedText:
     before: str
     edits: Sequence[Edit]
 
-    def old_line(self, line: int) -> int | None:
-        """None for a line that an edit wrote."""
-        found = self._origin(line)
-        return None if isinstance(found, Edit) else found
+    def is_new(self, line: int) -> bool:
+        return isinstance(self._origin(line), Edit)
 
-    def old_lines(self, line: int) -> range:
+    def old_lines(self, line: int) -> frozenset[TextLine]:
         """For a line that an edit wrote, all that the edit replaced."""
-        found = self._origin(line)
-        if isinstance(found, Edit):
-            return range(found.line, found.end_line + 1)
-        return range(found, found + 1)
+        origin = self._origin(line)
+        numbers = range(origin.line, origin.end_line + 1) if isinstance(origin, Edit) else [origin]
+        return frozenset((self.before, number) for number in numbers)
 
     def _origin(self, line: int) -> Edit | int:
         shift = 0
@@ -84,11 +79,9 @@ class Counterparts:
 
     def __init__(self, edits: Edits, trees: Mapping[str, ast.Module]) -> None:
         """`trees` has the edited sources as they were written, by their stripped text."""
-        self._by_new_text: dict[str, _EditedText] = {}
+        self._by_new_text = _by_new_text(edits)
         self._replaced: list[tuple[TextLine, ast.Call]] = []
-        for source, changes in edits.items():
-            edited = _EditedText(source.text.strip(), changes)
-            self._by_new_text[apply_edits(source.text, changes).strip()] = edited
+        for edited in self._by_new_text.values():
             for call in _calls_in(trees.get(edited.before)):
                 if edited.touches(call):
                     self._replaced.append(((edited.before, call.lineno), call))
@@ -99,15 +92,12 @@ class Counterparts:
         edited = self._by_new_text.get(text)
         if edited is None:
             return frozenset({(text, line)})
-        old = edited.old_line(line)
-        if old is not None:
-            return frozenset({(edited.before, old)})
+        if not edited.is_new(line):
+            return edited.old_lines(line)
         if not isinstance(place.node, ast.Call) or place.document is None:
             return frozenset()
-        return frozenset(self._matches(place.node, self._written_in(place.document, edited)))
-
-    def _written_in(self, document: Document, edited: _EditedText) -> list[ast.Call]:
-        return [each for each in _calls_in(document.tree) if edited.old_line(each.lineno) is None]
+        written = [call for call in _calls_in(place.document.tree) if edited.is_new(call.lineno)]
+        return frozenset(self._matches(place.node, written))
 
     def _matches(self, call: ast.Call, written: list[ast.Call]) -> list[TextLine]:
         alike = [(line, old) for line, old in self._replaced if _kind(old) == _kind(call)]
