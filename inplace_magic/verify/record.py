@@ -59,14 +59,14 @@ class Keeper:
         for item in items.found:
             is_small_loss = not item.is_gradient and item.tensor.numel() <= SMALL
             entries.append(self._store.entry_for(item, whole=whole or is_small_loss))
-        self._store.add_backward(entries)
+        self._store.add("backward", entries)
 
     def variables(self, items: Items) -> None:
         entries, total = [], 0
         for item in sorted(items.found, key=lambda item: item.tensor.nbytes):
             total += item.tensor.nbytes
             entries.append(self._store.entry_for(item, whole=total <= VARIABLE_BYTES))
-        self._store.add_variables(entries)
+        self._store.add("end", entries)
 
     def close(self) -> None:
         self._store.close()
@@ -95,21 +95,17 @@ class Comparer:
     def __init__(self, folder: Path, result: RunResult) -> None:
         self._store, self._result = StoreReader(folder), result
         self._gradient_scale = 0.0
-        self._overran = False
         self._dtypes: set[torch.dtype] = set()  # of the run's results
 
     def backward(self, items: Items, faults: set[int]) -> None:
         self._dtypes |= items.dtypes
-        entries = self._store.next_backward()
-        if entries is None:
-            self._overran = True
-        elif len(self._result.differences) < MOST_DIFFERENCES:
+        entries = self._store.next_entries("backward")
+        if entries is not None and len(self._result.differences) < MOST_DIFFERENCES:
             self._compare(entries, items.found, is_variable=False)
 
     def variables(self, items: Items) -> None:
-        if self._overran or self._store.next_backward() is not None:
-            return  # the two runs ended at different moments, which their counts show
-        entries = self._store.variables()
+        """Two runs that ended at different moments are told apart by their counts."""
+        entries = self._store.next_entries("end")
         if entries is not None:
             self._compare(entries, items.found, is_variable=True)
 

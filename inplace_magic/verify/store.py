@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from inplace_magic.capture import (
 
 PIECE = 1 << 17  # elements
 LOOKS_AT_DTYPES = 4  # backwards
+
+Moment = Literal["backward", "end"]
 
 
 class Item(NamedTuple):
@@ -118,8 +120,7 @@ class StoreWriter:
     """Writes the backwards of a run in their order, and then its variables."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._index = (folder / "backwards").open("wb", buffering=0)  # a fork must flush nothing
+        self._index = (folder / "entries").open("wb", buffering=0)  # a fork must flush nothing
         self._bytes = (folder / "tensors").open("wb", buffering=0)
 
     def entry_for(self, item: Item, *, whole: bool) -> Entry:
@@ -135,11 +136,8 @@ class StoreWriter:
         shape, summary = tuple(tensor.shape), summary_of(tensor)
         return Entry(item.name, item.is_gradient, shape, tensor.dtype, summary, leaf, offset)
 
-    def add_backward(self, entries: list[Entry]) -> None:
-        _write_all(self._index, pickle.dumps(entries))
-
-    def add_variables(self, entries: list[Entry]) -> None:
-        (self._folder / "variables").write_bytes(pickle.dumps(entries))
+    def add(self, moment: Moment, entries: list[Entry]) -> None:
+        _write_all(self._index, pickle.dumps((moment, entries)))
 
     def close(self) -> None:
         self._index.close()
@@ -150,23 +148,15 @@ class StoreReader:
     """Reads them back in the same order."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._index = (folder / "backwards").open("rb")
+        self._index = (folder / "entries").open("rb")
         self._bytes = (folder / "tensors").open("rb")
 
-    def next_backward(self) -> list[Entry] | None:
-        """None after the last."""
+    def next_entries(self, moment: Moment) -> list[Entry] | None:
+        """None if the true run had ended, or came to another kind of moment next."""
         if not self._index.peek(1):
             return None
-        entries: list[Entry] = pickle.load(self._index)
-        return entries
-
-    def variables(self) -> list[Entry] | None:
-        """None if the run was stopped before an effect."""
-        if not (self._folder / "variables").exists():
-            return None
-        entries: list[Entry] = pickle.loads((self._folder / "variables").read_bytes())
-        return entries
+        kept, entries = pickle.load(self._index)
+        return entries if kept == moment else None
 
     def pieces_at(self, offset: int, like: Tensor) -> Iterator[Tensor]:
         """A kept tensor, cut as this one of the same shape and dtype is."""
