@@ -97,8 +97,9 @@ def _changing(run: Confinement, path: Any, *_: object) -> str | None:
     if isinstance(path, int):  # a descriptor, whose opening was seen
         return None
     name = os.fsdecode(path)
-    if members.unconfined_call(run.files.is_scratch, name):
-        return None
+    with members.unconfined():
+        if run.files.is_scratch(name):
+            return None
     return f"change `{os.path.basename(name)}`"
 
 

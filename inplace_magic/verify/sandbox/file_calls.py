@@ -219,5 +219,5 @@ def _connect(
     if name in ("", ":memory:"):
         return original(database, *args, **more)
     if name.startswith("file:"):  # the audit hook reads such an address
-        return calling_back(lambda: original(database, *args, **more))()
+        return calling_back(original)(database, *args, **more)
     return original(run.files.to_change(_absolute(run.files, name)), *args, **more)

@@ -144,7 +144,7 @@ def _submit(run: Confinement, submit: Function, pool: Any, /, *args: Any, **more
     if pool not in run.pools:
         start = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
         run.pools[pool] = ThreadPoolExecutor(pool._max_workers, "", *start)
-    return members.calling_back(lambda: submit(run.pools[pool], *args, **more))()
+    return members.calling_back(submit)(run.pools[pool], *args, **more)
 
 
 def _shut_down(
@@ -156,7 +156,7 @@ def _shut_down(
 
 def _end_own_pool(run: Confinement, end: Function, pool: Any, /, *args: Any, **more: Any) -> None:
     if id(pool) not in run.inherited:
-        members.calling_back(lambda: end(pool, *args, **more))()
+        members.calling_back(end)(pool, *args, **more)
 
 
 def _end_pools(run: Confinement) -> None:
@@ -168,7 +168,7 @@ def _unless_inherited(action: str) -> Substitute:
     def call(run: Confinement, original: Function, /, channel: Any, *args: Any, **more: Any) -> Any:
         if id(channel) in run.inherited and not members.is_called_by(*_KERNEL):
             run.stop(action)
-        return members.calling_back(lambda: original(channel, *args, **more))()
+        return members.calling_back(original)(channel, *args, **more)
 
     return call
 

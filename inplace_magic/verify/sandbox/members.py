@@ -43,7 +43,7 @@ class Confinement:
 
     def stop(self, action: str) -> NoReturn:
         """`action` can follow "it would", and must hold no secret: a report stores it."""
-        with _unconfined():
+        with unconfined():
             effect = f"before {_running_line()} would {action}"
             if not self.has_ended:
                 self.scratch.note_effect(effect)
@@ -102,7 +102,7 @@ def gate(substitute: Substitute) -> Callable[[Function], Function]:
             if confinement is None or confinement.has_ended:
                 return original(*args, **kwargs)
             try:
-                with _unconfined():
+                with unconfined():
                     return substitute(confinement, original, *args, **kwargs)
             except CannotDivert as action:
                 confinement.stop(str(action))
@@ -119,16 +119,11 @@ def gate(substitute: Substitute) -> Callable[[Function], Function]:
 def calling_back(function: Function) -> Function:
     """For a function of the program's that a substitute calls."""
 
-    def confined(*args: Any) -> Any:
-        with _unconfined(False):
-            return function(*args)
+    def confined(*args: Any, **kwargs: Any) -> Any:
+        with unconfined(False):
+            return function(*args, **kwargs)
 
     return confined
-
-
-def unconfined_call(function: Function, *args: Any) -> Any:
-    with _unconfined():
-        return function(*args)
 
 
 def calling_modules() -> Iterator[str]:
@@ -152,7 +147,7 @@ def is_within(module: str, *packages: str) -> bool:
 
 
 @contextlib.contextmanager
-def _unconfined(is_unconfined: bool = True) -> Iterator[None]:
+def unconfined(is_unconfined: bool = True) -> Iterator[None]:
     """Our own work on the files needs the real functions."""
     before = _this_thread.is_unconfined
     try:
