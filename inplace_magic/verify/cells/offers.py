@@ -58,25 +58,15 @@ class PendingVerification:
         with contextlib.closing(start):
             if not report.findings:
                 return report
+            stop, control = stop_rule_for(report, ran_through), control or RunControl()
             try:
-                return self._judged(report, unproven, start, control or RunControl(), ran_through)
+                with Workspace.made(self._allows_effects, self._own_run) as workspace:
+                    rerunner = CellRerunner(
+                        self._shell, self._typed, self._options, start, stop, workspace, control
+                    )
+                    judged = FixJudge(report, unproven, rerunner).judged()
             except (Unverifiable, KeyboardInterrupt) as reason:
                 return not_run(report, str(reason) or INTERRUPTED)
-
-    def _judged(
-        self,
-        report: Report,
-        unproven: UnprovenFixes,
-        start: StartingState,
-        control: RunControl,
-        ran_through: bool,
-    ) -> Report:
-        stop = stop_rule_for(report, ran_through)
-        with Workspace.made(self._allows_effects, self._own_run) as workspace:
-            rerunner = CellRerunner(
-                self._shell, self._typed, self._options, start, stop, workspace, control
-            )
-            judged = FixJudge(report, unproven, rerunner).judged()
         origin = (
             "the state that it started in" if self._own_run else "the variables as they are now"
         )

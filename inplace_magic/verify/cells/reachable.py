@@ -166,7 +166,8 @@ class Reachable:
 
     def _in_function(self, function: FunctionType) -> Iterator[Any]:
         own = _is_own_function(function)
-        for variable in map(_of_cell, function.__closure__ or ()):
+        for cell in function.__closure__ or ():
+            variable = SharedVariable(cell, "cell_contents")
             if own or isinstance(variable.get(), _STATEFUL):
                 yield variable
             elif isinstance(variable.get(), FunctionType):  # under a library's decorator
@@ -201,10 +202,6 @@ def _is_only_written(value: Any) -> bool:
         return bool(value.writable() and not value.readable())
     except ValueError:  # it is closed
         return True
-
-
-def _of_cell(cell: CellType) -> SharedVariable:
-    return SharedVariable(cell, "cell_contents")
 
 
 def _is_own_function(function: object) -> bool:

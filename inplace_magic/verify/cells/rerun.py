@@ -8,10 +8,10 @@ import gc
 import inspect
 import linecache
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from IPython.utils.capture import capture_output
 
@@ -25,7 +25,6 @@ from inplace_magic.source import lookup
 from inplace_magic.source.cells import MAGIC, line_map, magic_call
 from inplace_magic.source.lookup import Document, codes_in
 from inplace_magic.verify import side_values
-from inplace_magic.verify.cells.reachable import SharedVariable
 from inplace_magic.verify.cells.sealed import RunControl, call_sealed
 from inplace_magic.verify.cells.snapshot import StartingState
 from inplace_magic.verify.observed import ObservedRun
@@ -73,14 +72,13 @@ class CellRerunner(Rerunner):
         super().__init__(options, stop, workspace)
         self._shell, self._typed, self._start = shell, typed, start
         self._control = control
-        self._functions = start.add_what_the_cell_made().functions + start.functions
+        start.add_what_the_cell_made()
 
     def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
         with contextlib.ExitStack() as undo:
             if latest := remembered_report():
                 undo.callback(remember, latest)
-            typed = undo.enter_context(self._edited(edits))
-            code = undo.enter_context(self._compiled(typed))
+            code = self._compiled(self._edited(edits, undo), undo)
             output = undo.enter_context(capture_output())
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             self._start.move_to_disk(self._workspace.folder / "start")
@@ -136,88 +134,70 @@ class CellRerunner(Rerunner):
             run.abandon()
         return run.result
 
-    @contextlib.contextmanager
-    def _edited(self, edits: Edits) -> Iterator[str]:
-        """Gives the cell's text. The edits of other sources hold until the block ends."""
+    def _edited(self, edits: Edits, undo: contextlib.ExitStack) -> str:
+        """Gives the cell's text. The edits of other sources hold until they are undone."""
         typed = self._typed
-        with contextlib.ExitStack() as undo:
-            for text, changes in edits.items():
-                if text.path is None and text.text.strip() == self._typed.strip():
-                    typed = apply_edits(text.text, changes)
-                else:
-                    functions, to_python = self._functions, self._shell.transform_cell
-                    undo.enter_context(patched(text, changes, functions, to_python))
-            yield typed
+        for text, changes in edits.items():
+            if text.path is None and text.text.strip() == self._typed.strip():
+                typed = apply_edits(text.text, changes)
+            else:
+                self._patch(text, changes, undo)
+        return typed
 
-    @contextlib.contextmanager
-    def _compiled(self, typed: str) -> Iterator[CodeType]:
+    def _compiled(self, typed: str, undo: contextlib.ExitStack) -> CodeType:
         python = self._shell.transform_cell(typed)
         tree = self._shell.transform_ast(ast.parse(python, FILENAME))
         tree.body = [each for each in tree.body if magic_call(ast.unparse(each))[:1] != (MAGIC,)]
-        code = compile(tree, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        code = _compile(tree, FILENAME)
         if code.co_flags & inspect.CO_COROUTINE:
             raise Unverifiable("a cell with a top-level `await` cannot be run again from here")
         cell = Document(FILENAME, Source("the cell", typed), python, line_map(typed, python))
-
-        def resolve(each: CodeType) -> Document | None:
-            if each.co_filename == FILENAME:
-                return cell
-            return None
-
-        lookup.resolvers.append(resolve)
+        _show_as(cell, lambda running: running.co_filename == FILENAME, undo)
         linecache.cache[FILENAME] = len(python), None, python.splitlines(True), FILENAME
-        try:
-            yield code
-        finally:
-            lookup.resolvers.remove(resolve)
-            linecache.cache.pop(FILENAME, None)
+        undo.callback(linecache.cache.pop, FILENAME, None)
+        return code
+
+    def _patch(self, text: Source, edits: Sequence[Edit], undo: contextlib.ExitStack) -> None:
+        """Give the functions that were compiled from this text the code of its edited form."""
+        own: dict[FunctionType, Document] = {}
+        for function in self._start.functions:
+            document = lookup.document_of(function.__code__)
+            if document and document.source.text.strip() == text.text.strip():
+                own[function] = document
+        if not own or not all(_can_be_patched(next(iter(own.values())), edit) for edit in edits):
+            raise Unverifiable(
+                f"the edit is to code in {text.label} that has already run: apply it and run that"
+            )
+        edited = replace(text, text=apply_edits(text.text, edits))
+        before, after = text.text, edited.text
+        shown = Document(f"{text.label}, edited", edited)
+        if not text.path:  # a cell, which may have magics
+            before, after = map(self._shell.transform_cell, (before, after))
+            shown = replace(shown, compiled=after, typed_lines=line_map(edited.text, after))
+        filename = next(iter(own)).__code__.co_filename
+        old, new = (list(codes_in(_compile(python, filename))) for python in (before, after))
+        added = {each.co_qualname for each in new} - {each.co_qualname for each in old}
+        if any("<" not in name for name in added):
+            raise Unverifiable(f"the edit adds a method in {text.label}: apply it and run that")
+        new_ids = set(map(id, new))
+        _show_as(shown, lambda running: id(running) in new_ids, undo)
+        for function in own:
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _counterpart(function.__code__, old, new)
 
 
 def _execute(code: CodeType, namespace: dict[str, Any]) -> None:
     exec(code, namespace)
 
 
-@contextlib.contextmanager
-def patched(
-    text: Source,
-    edits: Sequence[Edit],
-    functions: Sequence[FunctionType],
-    to_python: Callable[[str], str],
-) -> Iterator[None]:
-    """Give the functions that were compiled from this text the code of its edited form."""
-    own: dict[FunctionType, Document] = {}
-    for function in functions:
-        document = lookup.document_of(function.__code__)
-        if document and document.source.text.strip() == text.text.strip():
-            own[function] = document
-    if not own or not all(_can_be_patched(next(iter(own.values())), edit) for edit in edits):
-        raise Unverifiable(
-            f"the edit is to code in {text.label} that has already run: apply it and run that"
-        )
-    edited = replace(text, text=apply_edits(text.text, edits))
-    before, after = text.text, edited.text
-    shown = Document(f"{text.label}, edited", edited)
-    if not text.path:  # a cell, which may have magics
-        before, after = to_python(before), to_python(after)
-        shown = replace(shown, compiled=after, typed_lines=line_map(edited.text, after))
-    filename = next(iter(own)).__code__.co_filename
-    old, new = _functions_in(before, filename), _functions_in(after, filename)
-    added = {each.co_qualname for each in new} - {each.co_qualname for each in old}
-    if any("<" not in name for name in added):
-        raise Unverifiable(f"the edit adds a method in {text.label}: apply it and run that")
-    new_ids = set(map(id, new))
-
+def _show_as(
+    document: Document, is_its_code: Callable[[CodeType], bool], undo: contextlib.ExitStack
+) -> None:
     def resolve(code: CodeType) -> Document | None:
-        return shown if id(code) in new_ids else None
+        return document if is_its_code(code) else None
 
-    with contextlib.ExitStack() as undo:
-        lookup.resolvers.append(resolve)
-        undo.callback(lookup.resolvers.remove, resolve)
-        for function in own:
-            variable = SharedVariable(function, "__code__")
-            undo.callback(variable.set, variable.get())
-            variable.set(_counterpart(function.__code__, old, new))
-        yield
+    lookup.resolvers.append(resolve)
+    undo.callback(lookup.resolvers.remove, resolve)
 
 
 def _can_be_patched(document: Document, edit: Edit) -> bool:
@@ -231,9 +211,9 @@ def _can_be_patched(document: Document, edit: Edit) -> bool:
     return bool(around) and not ("__init__" in around and "inplace" in edit.text.casefold())
 
 
-def _functions_in(python: str, filename: str) -> list[CodeType]:
+def _compile(python: str | ast.Module, filename: str) -> CodeType:
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return list(codes_in(compile(python, filename, "exec", flags, dont_inherit=True)))
+    return cast(CodeType, compile(python, filename, "exec", flags, dont_inherit=True))
 
 
 def _counterpart(code: CodeType, old: list[CodeType], new: list[CodeType]) -> CodeType:

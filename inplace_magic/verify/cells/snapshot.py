@@ -34,6 +34,7 @@ from inplace_magic.verify.cells.reachable import (
 from inplace_magic.verify.cells.settings import figures_set_aside
 from inplace_magic.verify.cells.stand_ins import StandIn
 from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.sandbox.confining import reset
 from inplace_magic.verify.sandbox.members import Stopped
 
 # Each object that cannot be copied costs a fresh start. After this many, whole variables give way.
@@ -62,11 +63,8 @@ class StartingState:
         self.functions, self._classes = reachable.functions, reachable.classes
         self._keep(list(reachable.variables.values()), reachable)
 
-    def add_what_the_cell_made(self) -> Reachable:
-        """Cover the modules that it imported and the attributes that it added to classes.
-
-        Gives what the cell can reach now.
-        """
+    def add_what_the_cell_made(self) -> None:
+        """Cover its functions, the modules that it imported and the attributes that it added."""
         known = {variable.key for variable in self._variables}
         for kind in self._classes:
             for variable in attributes_of(kind):
@@ -81,17 +79,14 @@ class StartingState:
                 fresh.append(variable)
         self._keep(fresh, reachable)
         self._classes = list({id(x): x for x in (*self._classes, *reachable.classes)}.values())
-        return reachable
+        self.functions = reachable.functions + self.functions
 
     def move_to_disk(self, path: Path) -> None:
         """Call this once the snapshot is complete. Only the first call counts."""
         if self._spilled is None:
-            wanted = [
-                *self._tensors,
-                *(tensor.grad for tensor in self._tensors if tensor.grad is not None),
-            ]
+            gradients = [tensor.grad for tensor in self._tensors if tensor.grad is not None]
             entangled = set(map(id, self._entangled))  # their values are compared after each run
-            wanted = [tensor for tensor in wanted if id(tensor) not in entangled]
+            wanted = [tensor for tensor in self._tensors + gradients if id(tensor) not in entangled]
             tensors = spillable(wanted, Reachable.of(self._values, through_variables=False).tensors)
             self._spilled = SpilledTensors(tensors, path)
 
@@ -136,7 +131,7 @@ class StartingState:
             for tensor in self._cut:
                 _EarlierGraph.attach(copier.twin_of(tensor), self._doubts)
             undo.callback(settings.of_process())
-            undo.callback(_reset, self.namespace, dict(self.namespace))
+            undo.callback(reset, self.namespace, dict(self.namespace))
             for kind in self._classes:
                 undo.callback(_drop_new_attributes, kind, set(vars(kind)))
             for variable, value in zip(self._variables, values, strict=True):
@@ -252,12 +247,6 @@ def _addresses(value: Any) -> range | None:
 
 def _equal(one: Any, other: Any) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one != one)).all())
-
-
-def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:
-    for name in namespace.keys() - content.keys():
-        del namespace[name]
-    namespace.update(content)
 
 
 class SpilledTensors:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 # Python looks these up on the type, so `__getattribute__` would not see them.
 _SPECIAL_METHODS = (
@@ -18,6 +18,7 @@ _SPECIAL_METHODS = (
 )
 
 CACHED_FUNCTION: type = type(functools.cache(len))
+CacheEntry = tuple[tuple[Any, ...], dict[str, Any], Any]  # a call's arguments, keywords and result
 
 
 class StandIn:
@@ -43,14 +44,6 @@ def _refuse(self: StandIn, *_arguments: object, **_keywords: object) -> NoReturn
 
 for _name in _SPECIAL_METHODS.split():
     setattr(StandIn, f"__{_name}__", _refuse)
-
-
-class CacheEntry(NamedTuple):
-    """One call that a cache remembers."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    result: Any
 
 
 class CacheTwin:
@@ -87,7 +80,7 @@ def entries_of(cached: Any) -> list[CacheEntry]:
         links = {CACHED_FUNCTION, *map(type, parts[end].values())}
         listed = [part for part in parts[:end] if not any(part is link for link in links)]
         pairs = list(zip(listed[::2], listed[1::2], strict=True))
-    return [CacheEntry(*_call_of(key, parameters["typed"]), result) for key, result in pairs]
+    return [(*_call_of(key, parameters["typed"]), result) for key, result in pairs]
 
 
 def _call_of(key: Any, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -7,7 +7,7 @@ import gc
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +38,7 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
     """
     run = Confinement(scratch, FileView(scratch), is_in_kernel=True)
     with contextlib.ExitStack() as undo:
-        undo.callback(_set_environment, dict(os.environ))
+        undo.callback(reset, os.environ, dict(os.environ))
         os.environ.update(scratch.temporary_folders)
         # The hub's client then takes from its cache what the user's own run has put there.
         if hub := sys.modules.get("huggingface_hub.constants"):
@@ -107,7 +107,8 @@ def _names_for(functions: dict[int, Function]) -> Iterator[Attribute]:
             )
 
 
-def _set_environment(variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)
+def reset(variables: MutableMapping[str, Any], content: dict[str, Any]) -> None:
+    """Without emptying it first, since the kernel's other threads go on reading it."""
+    for name in variables.keys() - content.keys():
+        del variables[name]
+    variables.update(content)
