@@ -11,6 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from inplace_magic.run.script import Command
+from inplace_magic.verify.processes import launch
+from inplace_magic.verify.processes.jobs import Job, Seeds
+from inplace_magic.verify.runs import Order
+from inplace_magic.verify.sandbox.workspace import Workspace
 from tests.entry_points.helpers import BROKEN, ROOT, SILENT, notebook_json, read_report, run
 
 pytestmark = pytest.mark.slow
@@ -216,6 +221,19 @@ def test_ctrl_c_ends_the_rerun_and_still_gives_the_report(tmp_path):
         assert (parent.communicate(timeout=100)[0], parent.returncode) == ("", 1)
     assert not Path("/proc", rerun).exists()
     assert edits_in(tmp_path)[0]["verdict_reason"] == "verification was interrupted"
+
+
+def test_a_rerun_that_is_slow_to_exit_still_gives_what_it_printed(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.setattr(launch, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(launch, "MOST_AHEAD", 0)
+    program = "import threading\nthreading.Timer(300, print).start()\nprint('mean 0.5')"
+    (tmp_path / "train.py").write_text(program)
+    with Workspace.made(allows_effects=False) as workspace:
+        order = Order(scratch=workspace.for_next_run())
+        job = Job(Command("train.py"), order, Seeds())
+        reply = launch.Unseen(workspace, tmp_path, {}).run(job, 200)
+    assert reply.printed.split() == ["mean", "0.5"]
 
 
 def ignores_ctrl_c():

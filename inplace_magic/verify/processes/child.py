@@ -104,6 +104,7 @@ class Child:
         assert self._run is not None
         if not self._is_first:
             self._run.add_variables(variables_of(self._namespace))
+            _flush(sys.__stdout__)  # it is compared, and a child that is slow to exit is killed
         result = self._run.finish(failure)
         result.doubt = result.doubt or self._server.doubt()
         # The report has the graph, and only a rerun's trace is read.
@@ -197,6 +198,11 @@ def _plain(outcome: object) -> int | str:
     return int(outcome) if isinstance(outcome, int) else str(outcome)
 
 
+def _flush(stream: Any) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        stream.flush()
+
+
 def _exit_at_once() -> NoReturn:
     try:
         with contextlib.suppress(ValueError, AttributeError):  # on another thread, or on Windows
@@ -204,7 +210,6 @@ def _exit_at_once() -> NoReturn:
         for worker in multiprocessing.active_children():
             worker.terminate()
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                stream.flush()  # type: ignore[union-attr]
+            _flush(stream)
     finally:
         os._exit(0)
