@@ -151,19 +151,15 @@ class BlamedLines:
     @classmethod
     def of(cls, finding: Finding, report: Report, reference: Report) -> BlamedLines:
         own = blamed_lines(finding, report)
-        lines = [blamed_lines(error, reference) for error in reference.errors]
+        blamed = [(error, blamed_lines(error, reference)) for error in reference.errors]
         # The reference goes further than a run that raised, so it can blame more lines for it.
-        matching = [line for line in lines if own and line == own]
+        matching = [lines for _, lines in blamed if own and lines == own]
         if not matching:
-            matching = [line for line in lines if line & own]
-        same, others = [], []
-        for error, its_lines in zip(reference.errors, lines, strict=True):
-            if its_lines in matching:
-                same.append(error)
-            else:
-                others.append(error)
-        other_lines = frozenset().union(*(line for line in lines if line not in matching))
-        return cls(tuple(same), tuple(others), own.union(*matching), other_lines)
+            matching = [lines for _, lines in blamed if lines & own]
+        same = tuple(error for error, lines in blamed if lines in matching)
+        others = tuple(error for error, lines in blamed if lines not in matching)
+        other_lines = frozenset().union(*(lines for _, lines in blamed if lines not in matching))
+        return cls(same, others, own.union(*matching), other_lines)
 
     def lines_of(self, edited: Report, edits: Edits) -> list[tuple[Finding, frozenset[TextLine]]]:
         """Each error of an edited run, with the lines as written that it blames."""
@@ -177,7 +173,11 @@ class BlamedLines:
 def blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
     """Its writes, or else the nearest thing that it has."""
     for role in ("write", "cut", "saved", "needed"):
-        labels = [label for label in finding.labels if label.role == role]
-        if labels:
+        if lines := lines_with_role(role, finding, report):
             break
+    return lines
+
+
+def lines_with_role(role: str, finding: Finding, report: Report) -> frozenset[TextLine]:
+    labels = (label for label in finding.labels if label.role == role)
     return frozenset((report.sources[label.source].text.strip(), label.line) for label in labels)

@@ -28,7 +28,7 @@ from inplace_magic.trace import (
     Trace,
 )
 from inplace_magic.verify import losses
-from inplace_magic.verify.matching import Verdict, require_same_ending
+from inplace_magic.verify.matching import Verdict, lines_with_role, require_same_ending
 from inplace_magic.verify.origins import Counterparts, Edits, TextLine, is_written_by, line_of
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import RunResult, Unverifiable
@@ -40,11 +40,7 @@ _PARTIAL = "compared with what the {} as written did until it stopped"
 
 def training_faults(finding: Finding, report: Report, reference: RunResult) -> list[Fault]:
     """The reference run's faults at the finding's backward, if they concern weights or graphs."""
-    lines = set()
-    for label in finding.labels:
-        if label.role == "needed":
-            text = report.sources[label.source].text.strip()
-            lines.add((text, label.line))
+    lines = lines_with_role("needed", finding, report)
     snapshots = reference.trace.snapshots
     faults = []
     for fault in _errors(reference.trace):

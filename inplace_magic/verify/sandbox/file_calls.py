@@ -147,7 +147,7 @@ def _scandir(run: Confinement, _original: Function, /, path: Any = None) -> _Lis
     return _Listing(run.files, path)
 
 
-class _Listing(contextlib.AbstractContextManager["_Listing"]):
+class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator["_Listed"]):
     """What `os.scandir` gives."""
 
     def __init__(self, files: FileView, path: Any) -> None:
@@ -155,9 +155,6 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
         folder = "" if isinstance(path, int) else os.fspath(path)
         entries = files.listing(_absolute(files, path))
         self._entries = (_Listed(entry, folder) for entry in entries)
-
-    def __iter__(self) -> Iterator[_Listed]:
-        return self
 
     def __next__(self) -> _Listed:
         return next(self._entries)
