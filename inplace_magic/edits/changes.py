@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from inplace_magic.report import Edit
-from inplace_magic.source import syntax
+from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Located, Position
 
 _TAKES_A_SUFFIX = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -61,6 +61,12 @@ def with_method(document: Document, node: ast.expr, method: str) -> Changes:
     return wrap(document, node, "(", f").{method}()")
 
 
+def as_operand(document: Document, node: ast.expr) -> str:
+    """Its text, in brackets unless any operator or method can be applied to it as it is."""
+    text = document.text_of(node)
+    return text if isinstance(node, _TAKES_A_SUFFIX) else f"({text})"
+
+
 def cloned(document: Document, node: ast.expr) -> Changes:
     return with_method(document, node, "clone")
 
@@ -102,14 +108,22 @@ def indent_of(document: Document, statement: ast.stmt) -> str | None:
     return lead
 
 
-def ends_its_line(document: Document, statement: ast.stmt) -> bool:
-    line, column = document.end_of(statement)
-    return document.line(line)[column:].strip()[:1] in ("", "#")
+def indent_if_alone(document: Document, first: ast.stmt, last: ast.stmt) -> str | None:
+    """None unless the statements from `first` to `last` have their lines to themselves."""
+    line, column = document.end_of(last)
+    if document.line(line)[column:].strip()[:1] not in ("", "#"):
+        return None
+    return indent_of(document, first)
+
+
+def can_be_preceded(document: Document, statement: ast.stmt) -> bool:
+    """No statement can go before an `elif`, or between a definition and its decorators."""
+    is_elif = document.text_of(statement).startswith("elif")
+    return not (is_elif or hasattr(statement, "decorator_list"))
 
 
 def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
-    """Nothing for an `elif` or a decorated definition, where no statement can go."""
-    if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
+    if not can_be_preceded(document, statement):
         return ()
     indent = indent_of(document, statement)
     separator = "; " if indent is None else f"\n{indent}"
@@ -119,8 +133,8 @@ def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
 
 def after(document: Document, statement: ast.stmt, code: str) -> Change:
     """For a simple statement, whose comment stays with it."""
-    indent, end = indent_of(document, statement), document.end_of(statement)
-    if indent is None or not ends_its_line(document, statement):
+    indent, end = indent_if_alone(document, statement, statement), document.end_of(statement)
+    if indent is None:
         return _insert(document, end, (2, 0), f"; {code}")
     line = end[0]
     return _insert(document, (line, len(document.line(line))), (2, 0), f"\n{indent}{code}")
@@ -128,10 +142,8 @@ def after(document: Document, statement: ast.stmt, code: str) -> Change:
 
 def in_block(document: Document, statements: list[ast.stmt], head: str) -> Changes:
     """Indent consecutive statements under `head`. Nothing if that would change their meaning."""
-    indent = indent_of(document, statements[0])
-    if indent is None or not ends_its_line(document, statements[-1]):
-        return ()
-    if any(map(has_string_over_lines, statements)):
+    indent = indent_if_alone(document, statements[0], statements[-1])
+    if indent is None or any(map(has_string_over_lines, statements)):
         return ()
     level = "\t" if "\t" in indent else "    "
     first, last = statements[0].lineno, document.end_of(statements[-1])[0]
@@ -145,12 +157,10 @@ def in_block(document: Document, statements: list[ast.stmt], head: str) -> Chang
 
 def deleted(document: Document, statement: ast.stmt) -> Changes:
     """Its lines go whole. Nothing if it shares one, has a comment, or is all of its block."""
-    parent = document.parents[statement]
-    blocks = (getattr(parent, name, None) for name in ("body", "orelse", "finalbody"))
     last, column = document.end_of(statement)
     if indent_of(document, statement) is None or document.line(last)[column:].strip():
         return ()
-    if [statement] in blocks or last >= len(document.lines):
+    if flow.block_of(document, statement) == [statement] or last >= len(document.lines):
         return ()
     return (splice(document, (statement.lineno, 0), (last + 1, 0), ""),)
 
@@ -178,24 +188,18 @@ def are_sound(changes: Iterable[Change]) -> bool:
     return bool(ordered)
 
 
+def in_library(changes: Iterable[Change]) -> bool:
+    return any(change.document.source.library for change in changes)
+
+
 def to_edits(changes: Iterable[Change]) -> tuple[Edit, ...]:
-    edits = []
-    for run in _sharing_lines(sorted(set(changes))):
-        document, first, last = run[0].document, run[0].start[0], run[-1].end[0]
-        at, text = (first, 0), ""
-        for change in run:
-            text += document.text_between(at, change.start) + change.text
-            at = change.end
-        edits.append(Edit(document.key, first, last, text + document.line(last)[at[1] :]))
-    return tuple(edits)
-
-
-def _sharing_lines(changes: list[Change]) -> Iterator[list[Change]]:
-    run: list[Change] = []
-    for change in changes:
-        if run and (run[-1].key, run[-1].end[0]) != (change.key, change.start[0]):
-            yield run
-            run = []
-        run.append(change)
-    if run:
-        yield run
+    """Those that share a line make one edit. The last comes first, so that columns stay true."""
+    edits: list[Edit] = []
+    for change in sorted(set(changes), reverse=True):
+        (first, start), (last, end) = change.start, change.end
+        rest = Edit(change.key, last, last, change.document.line(last))
+        if edits and (edits[-1].source, edits[-1].line) == (change.key, last):
+            rest = edits.pop()
+        text = change.document.line(first)[:start] + change.text + rest.text[end:]
+        edits.append(Edit(change.key, first, rest.end_line, text))
+    return tuple(reversed(edits))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known, source_of
-from inplace_magic.report import Fix
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
@@ -71,10 +70,9 @@ def edit_for(fault: NoGradient) -> Proposal:
     found = _or_deletion(spot, found)
     for later in cut.later:
         title, found = f"{title}, and do not force the loss", found + _without_forcing(later)
-    if not changes.are_sound(found) or any(change.document.source.library for change in found):
+    if not changes.are_sound(found) or changes.in_library(found):
         raise Declined(UNEDITABLE)
-    fix = Fix(title, "local", edits=changes.to_edits(found), explanation=effect)
-    return Proposal(fix, tuple(change.document for change in found))
+    return Proposal.of(found, "local", title, effect)
 
 
 def _or_deletion(spot: _Spot, found: Changes) -> Changes:
@@ -94,7 +92,7 @@ def _without_forcing(cut: Cut) -> Changes:
     """Setting the flag raises once the tensor has a graph."""
     call, removal = known(cut.call), Changes()
     document, statement = source_of(call.place)
-    if cut.way == "forced" and _is_only_a_flag(statement):
+    if _is_only_a_flag(statement):
         removal = changes.deleted(document, statement)
     elif isinstance(call.node, ast.Call) and syntax.called(call.node) == "requires_grad_":
         removal = _without_suffix(document, call.node, syntax.receiver(call.node))
@@ -122,11 +120,6 @@ def _without_suffix(document: Document, node: ast.expr, owner: ast.expr | None) 
         return ()
     kept = between[: between.index(".")]
     return (changes.splice(document, start, end, kept),)
-
-
-def _as_operand(document: Document, node: ast.expr) -> str:
-    text = document.text_of(node)
-    return text if syntax.is_variable(node) or isinstance(node, ast.Call) else f"({text})"
 
 
 def _check_can_keep_its_graph(spot: _Spot) -> None:
@@ -183,18 +176,14 @@ def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
     return False
 
 
-def _detach(spot: _Spot) -> Uncut:
-    node = spot.node
-    if not isinstance(node, ast.Call) or syntax.called(node) != "detach" or node.args:
-        raise Declined(_OTHER_FORM)
-    return Uncut("remove `.detach()`", _without_suffix(spot.document, node, syntax.receiver(node)))
-
-
-def _data(spot: _Spot) -> Uncut:
-    node = spot.node
-    if not isinstance(node, ast.Attribute) or node.attr != "data":
-        raise Declined(_OTHER_FORM)
-    return Uncut("remove `.data`", _without_suffix(spot.document, node, node.value))
+def _suffix(spot: _Spot) -> Uncut:
+    match spot.cut.way, spot.node:
+        case "detach", ast.Call(args=[]) as call if syntax.called(call) == "detach":
+            removal = _without_suffix(spot.document, call, syntax.receiver(call))
+            return Uncut("remove `.detach()`", removal)
+        case "data", ast.Attribute(value=owner, attr="data") as node:
+            return Uncut("remove `.data`", _without_suffix(spot.document, node, owner))
+    raise Declined(_OTHER_FORM)
 
 
 def _number(spot: _Spot) -> Uncut:
@@ -207,13 +196,13 @@ def _number(spot: _Spot) -> Uncut:
     squeezed = ".squeeze()" if given.shape else ""
     callee, owner = ast.unparse(node.func), syntax.receiver(node)
     if syntax.called(node) == "item" and owner is not None:
-        text = _as_operand(document, owner) + squeezed
+        text = changes.as_operand(document, owner) + squeezed
     elif len(node.args) != 1:
         raise Declined(_OTHER_FORM)
     elif callee == "float":
-        text = _as_operand(document, node.args[0]) + squeezed
+        text = changes.as_operand(document, node.args[0]) + squeezed
     elif syntax.called(node) in _MATH and path_of(node.func).startswith("math."):
-        text = f"{_as_operand(document, node.args[0])}{squeezed}.{syntax.called(node)}()"
+        text = f"{changes.as_operand(document, node.args[0])}{squeezed}.{syntax.called(node)}()"
     else:
         raise Declined(_OTHER_FORM)
     return Uncut("keep the value as a tensor", (changes.replace(document, node, text),))
@@ -225,13 +214,12 @@ def _tensor(spot: _Spot) -> Uncut:
         raise Declined(
             "the call does not only join tensors that have the result's dtype and device"
         )
-    if not isinstance(node.func, ast.Attribute):
-        raise Declined(_OTHER_FORM)
     # The run has shown that the result has the dtype and the device of what it is given.
-    if not {keyword.arg for keyword in node.keywords} <= {"dtype", "device", "requires_grad"}:
+    is_plain = {keyword.arg for keyword in node.keywords} <= {"dtype", "device", "requires_grad"}
+    if not (is_plain and isinstance(node.func, ast.Attribute)):
         raise Declined(_OTHER_FORM)
     if items == "tensor":
-        text = f"{_as_operand(document, node.args[0])}.clone()"
+        text = f"{changes.as_operand(document, node.args[0])}.clone()"
         return Uncut("copy it with `.clone()`", (changes.replace(document, node, text),))
     torch, given = document.text_of(node.func.value), document.text_of(node.args[0])
     joiner = f"{torch}.{'cat' if items == 'singles' else 'stack'}"
@@ -249,7 +237,7 @@ def _leaf(spot: _Spot) -> Uncut:
         raise Declined("the new leaf may be meant to be trained, or to belong to a module")
     is_whole = isinstance(spot.document.parents[node], ast.stmt)
     given = node.args[0]
-    text = spot.document.text_of(given) if is_whole else _as_operand(spot.document, given)
+    text = spot.document.text_of(given) if is_whole else changes.as_operand(spot.document, given)
     if "\n" in text and is_whole:
         text = f"({text})"
     return Uncut("drop the `Variable`", (changes.replace(spot.document, node, text),))
@@ -328,8 +316,8 @@ def _derivative(spot: _Spot) -> Uncut:
 
 
 _EDITS: dict[Way, Callable[[_Spot], Uncut]] = {
-    "detach": _detach,
-    "data": _data,
+    "detach": _suffix,
+    "data": _suffix,
     "number": _number,
     "tensor": _tensor,
     "leaf": _leaf,

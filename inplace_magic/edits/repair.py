@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ParamSpec, TypeVar
 
-from inplace_magic.edits.changes import Changes, are_sound, to_edits
-from inplace_magic.report import Fix
+from inplace_magic.edits.changes import Changes, are_sound, in_library, to_edits
+from inplace_magic.report import Fix, Scope
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
@@ -98,12 +98,11 @@ class Repair:
 
     @property
     def in_library(self) -> bool:
-        return any(change.document.source.library for change in self.changes)
+        return in_library(self.changes)
 
     def as_side(self) -> Proposal:
         """For a choice, which asks the author in place of assuming what was meant."""
-        fix = Fix(self.title, "choice", edits=to_edits(self.changes), explanation=self.explanation)
-        return Proposal(fix, tuple(change.document for change in self.changes))
+        return Proposal.of(self.changes, "choice", self.title, self.explanation)
 
 
 @dataclass(frozen=True)
@@ -113,6 +112,11 @@ class Proposal:
     fix: Fix
     documents: tuple[Document, ...] = ()  # those that it edits
     draws_anew: bool = False  # it repeats code that draws random numbers
+
+    @classmethod
+    def of(cls, changes: Changes, scope: Scope, title: str, explanation: str) -> Proposal:
+        fix = Fix(title, scope, edits=to_edits(changes), explanation=explanation)
+        return cls(fix, tuple(change.document for change in changes))
 
     @classmethod
     def in_words(cls, title: str, explanation: str) -> Proposal:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change, Changes
-from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal
+from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known
 from inplace_magic.report import Edit, Fix
 from inplace_magic.source import flow
 from inplace_magic.source.lookup import Document
@@ -16,8 +16,8 @@ from inplace_magic.source.lookup import Document
 class Rewrite:
     """Gathers the parts of one edit. Any part that cannot be made raises `Declined`."""
 
-    def __init__(self) -> None:
-        self._changes: list[Change] = []
+    def __init__(self, found: Iterable[Change] = ()) -> None:
+        self._changes = list(found)
         self._deleted: list[tuple[Document, ast.stmt]] = []
 
     def change(self, found: Iterable[Change]) -> None:
@@ -31,32 +31,38 @@ class Rewrite:
 
         The changes `within` are made in these lines alone. Each stays in one line.
         """
-        indent = self._indent(document, statement)
-        if changes.has_string_over_lines(statement):
-            raise Declined(UNEDITABLE)
+        indent = _indent(document, statement)
         numbers = range(statement.lineno, document.end_of(statement)[0] + 1)
-        if not all(map(document.is_verbatim, numbers)):
+        if changes.has_string_over_lines(statement) or not all(map(document.is_verbatim, numbers)):
             raise Declined(UNEDITABLE)
         edited = {edit.line: edit.text for edit in changes.to_edits(within)}
         return [edited.get(line, document.line(line)).removeprefix(indent) for line in numbers]
 
     def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
-        if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
+        if not changes.can_be_preceded(document, statement):
             raise Declined(UNEDITABLE)
-        text = "".join(f"{line}\n" for line in _indented(lines, self._indent(document, statement)))
+        text = "".join(f"{line}\n" for line in _indented(lines, _indent(document, statement)))
         at = statement.lineno, 0
         self._changes.append(changes.splice(document, at, at, text))
 
     def insert_after(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
-        indent = self._indent_of_line(document, statement)
+        # Lines can follow `a; b`, where this is `b`.
+        block = flow.block_of(document, statement)
+        first = next((each for each in block if each.end_lineno == statement.lineno), statement)
+        indent = known(changes.indent_if_alone(document, first, statement), UNEDITABLE)
         text = "".join(f"\n{line}" for line in _indented(lines, indent))
         last = document.end_of(statement)[0]
         at = last, len(document.line(last))
         self._changes.append(changes.splice(document, at, at, text))
 
     def delete(self, document: Document, statement: ast.stmt) -> None:
-        self._indent(document, statement)
+        _indent(document, statement)
         self._deleted.append((document, statement))
+
+    def take(self, document: Document, *statements: ast.stmt) -> list[str]:
+        """Deletes them, and gives their lines to be inserted elsewhere."""
+        self._deleted += ((document, statement) for statement in statements)
+        return [line for statement in statements for line in self.lines_of(document, statement)]
 
     def finish(self, title: str, explanation: str) -> Proposal:
         documents = [change.document for change in self._changes]
@@ -72,22 +78,6 @@ class Rewrite:
         edits.sort(key=lambda edit: (edit.source, edit.line))
         fix = Fix(title, "structural", edits=tuple(edits), explanation=explanation)
         return Proposal(fix, tuple(documents))
-
-    def _indent(self, document: Document, statement: ast.stmt) -> str:
-        """A statement that shares its line with another cannot be moved, or be written beside."""
-        indent = changes.indent_of(document, statement)
-        if indent is None or not changes.ends_its_line(document, statement):
-            raise Declined(UNEDITABLE)
-        return indent
-
-    def _indent_of_line(self, document: Document, last: ast.stmt) -> str:
-        """Lines can follow `a; b`, where this is `b`."""
-        block = flow.block_of(document, last)
-        first = next((each for each in block if each.end_lineno == last.lineno), last)
-        indent = changes.indent_of(document, first)
-        if indent is None or not changes.ends_its_line(document, last):
-            raise Declined(UNEDITABLE)
-        return indent
 
     def _empties_a_block(self) -> bool:
         gone = {statement for _, statement in self._deleted}
@@ -105,6 +95,11 @@ def one_level(document: Document, compound: ast.With | ast.FunctionDef) -> str:
     outer = changes.indent_of(document, compound) or ""
     inner = changes.indent_of(document, compound.body[0]) or ""
     return inner.removeprefix(outer) or "    "
+
+
+def _indent(document: Document, statement: ast.stmt) -> str:
+    """A statement that shares its line with another cannot be moved, or be written beside."""
+    return known(changes.indent_if_alone(document, statement, statement), UNEDITABLE)
 
 
 def _indented(lines: Sequence[str], indent: str) -> list[str]:

@@ -53,15 +53,10 @@ def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
 
 
 def _limited(
-    graph: BackwardGraph,
-    backward: BackwardCall,
-    wanted: Parameters,
-    barred: Parameters,
-    effect: str,
+    graph: BackwardGraph, call: BackwardCall, wanted: Parameters, barred: Parameters, effect: str
 ) -> Proposal:
-    rewrite = Rewrite()
-    rewrite.change(backward.with_inputs(wanted, barred, graph.snapshot.values[backward.depth]))
-    code = repair.shortened(f"{ast.unparse(backward.node.func)}()")
+    rewrite = Rewrite(call.with_inputs(wanted, barred, graph.snapshot.values[call.depth]))
+    code = repair.shortened(f"{ast.unparse(call.node.func)}()")
     return rewrite.finish(f"limit `{code}` to {graph.describe(wanted)} with `inputs=`", effect)
 
 
@@ -85,9 +80,8 @@ def summed(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
         term = f"({term})"
     total = f"({document.text_of(first.loss)} + {term})"
     arguments = ", ".join(map(document.text_of, second.node.keywords))
-    rewrite = Rewrite()
+    rewrite = Rewrite([changes.replace(document, second.node, f"{total}.backward({arguments})")])
     rewrite.delete(document, first.statement)
-    rewrite.change([changes.replace(document, second.node, f"{total}.backward({arguments})")])
     return rewrite.finish(
         "call backward once, on the sum of the losses",
         "Every parameter gets the same gradient as from the two backwards, in one pass.",
@@ -126,9 +120,7 @@ def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -
         raise Declined("the call of `grad` may already say what to do with the graph")
     if len(call.args) not in (2, 3) or not isinstance(call.args[1], ast.Name):
         raise Declined("a first-order method is as likely to be meant")
-    rewrite = Rewrite()
-    rewrite.change(changes.with_keyword(document, call, "create_graph=True"))
-    return rewrite.finish(title, effect)
+    return Rewrite(changes.with_keyword(document, call, "create_graph=True")).finish(title, effect)
 
 
 def _is_used_as_a_constant(document: Document, call: ast.Call) -> bool:

@@ -43,9 +43,7 @@ def after_the_step(state: CarriedState) -> Proposal:
     if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
         raise Declined("a result from before the loop is spoiled too")
     last = end_of_training(document, backward)
-    rewrite = Rewrite()
-    if not from_before:
-        rewrite.change(backward_call.drop_retain(reuse))
+    rewrite = Rewrite(() if from_before else backward_call.drop_retain(reuse))
     if state.starved:
         return _update_later(state, reuse, document, last, rewrite)
     anchor = _after_aliases(reuse, variables, document, last)
@@ -284,9 +282,8 @@ def _update_later(
             raise refusal
         if flow.any_within(flow.reads(update), flow.changes(statement)):
             raise refusal
-    lines = [detaching(each) for each in state.variables] + rewrite.lines_of(document, update)
+    lines = [detaching(each) for each in state.variables] + rewrite.take(document, update)
     rewrite.insert_after(document, last, lines)
-    rewrite.delete(document, update)
     names = _names(state.variables)
     return rewrite.finish(
         f"run `{repair.shortened(ast.unparse(update))}` after the step, on detached state",
@@ -314,10 +311,9 @@ def where_handed_on(state: CarriedState) -> Proposal:
         if not arguments:
             raise Unfit("the result is not handed on by name after the forward")
         handed.update(dict.fromkeys(arguments))
-    rewrite = Rewrite()
-    rewrite.change(backward_call.drop_retain(reuse))
+    rewrite = Rewrite(backward_call.drop_retain(reuse))
     for argument in handed:
-        rewrite.change(changes.wrap(document, argument, "", ".detach()"))
+        rewrite.change(changes.with_method(document, argument, "detach"))
     names = in_backticks(dict.fromkeys(each.id for each in handed))
     return rewrite.finish(
         f"keep {names} without the graph",
@@ -405,8 +401,7 @@ def _emptying(cause: NeverEmptied, title: str) -> Proposal:
             raise Declined("the list is read outside the block of the backward")
         if is_beside and (schedule.trains(statement) or _reads_any(statement, names)):
             anchor = statement
-    rewrite = Rewrite()
-    rewrite.change(backward_call.drop_retain(reuse))
+    rewrite = Rewrite(backward_call.drop_retain(reuse))
     rewrite.insert_after(document, anchor, [f"{name}.clear()" for name in names])
     return rewrite.finish(title, _EMPTIED)
 

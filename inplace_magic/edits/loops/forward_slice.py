@@ -172,8 +172,7 @@ class ForwardSlice:
             bound = flow.changes(statement)
             is_spare = isinstance(statement, ast.Assign) and not any(x.owner for x in bound)
             is_last = set(flow.block_of(place.origin, statement)) - spare == {statement}
-            has_own_line = changes.indent_of(place.origin, statement) is not None
-            has_own_line &= changes.ends_its_line(place.origin, statement)
+            has_own_line = changes.indent_if_alone(place.origin, statement, statement) is not None
             if is_spare and has_own_line and not (is_last or flow.any_within(needed, bound)):
                 spare.add(statement)
             else:

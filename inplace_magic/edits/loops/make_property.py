@@ -41,9 +41,7 @@ def uncached(graph: BackwardGraph, made_at: TorchCall) -> Proposal:
                 if not path_of(decorator).endswith(".cached_property"):
                     continue
                 repeating.check_can_be_called_again(graph, document, function)
-                rewrite = Rewrite()
-                rewrite.change([changes.replace(document, decorator, "property")])
-                return rewrite.finish(
+                return Rewrite([changes.replace(document, decorator, "property")]).finish(
                     f"compute `{function.name}` again whenever it is read",
                     "Each backward then has a graph of its own, from the parameters as they are "
                     "by then. Run the code that builds the object again.",

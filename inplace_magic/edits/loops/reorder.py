@@ -50,11 +50,7 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
         )
     else:
         effect += ", and the change takes effect from the next forward on."
-    lines = []
-    for statement in moved:
-        lines += rewrite.lines_of(document, statement)
-        rewrite.delete(document, statement)
-    rewrite.insert_after(document, backward.statement, lines)
+    rewrite.insert_after(document, backward.statement, rewrite.take(document, *moved))
     return rewrite.finish(title, effect)
 
 
@@ -81,8 +77,7 @@ def swap_calls(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     if not (reached and stepped) or any(stepped & parameters for parameters in reached):
         raise Declined("each of the two steps changes a weight that the other loss needs")
     rewrite = Rewrite()
-    rewrite.insert_after(document, second, rewrite.lines_of(document, first))
-    rewrite.delete(document, first)
+    rewrite.insert_after(document, second, rewrite.take(document, first))
     return rewrite.finish(
         f"move {_spoken([first])} after the other call",
         "Each backward then gets the weights that its forward used, and each step learns from its "

@@ -85,7 +85,7 @@ def _rerun(
     place = RerunPlace(graph, stale, culprit)
     found = ForwardSlice(place)
     rerun_checks.check(found)
-    rewrite = Rewrite()
+    rewrite = Rewrite(retain)
     moved = rerun_checks.movable(found)
     texts: dict[Part, list[str]] = {}
     for part in found.parts:
@@ -101,7 +101,6 @@ def _rerun(
     rewrite.insert_before(place.document, place.before, _lines(place.origin, texts))
     for statement in moved:
         rewrite.delete(place.origin, statement)
-    rewrite.change(retain)
     copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
     proposal = rewrite.finish(f"run the forward again {when}", effect(repeated))

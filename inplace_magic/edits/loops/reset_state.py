@@ -32,7 +32,7 @@ def each_iteration(state: CarriedState) -> Proposal:
         raise Unfit("an iteration updates the state once, so it is there to be carried")
     if not _runs_in_every_iteration(document, backward, loop):
         raise Unfit("one backward serves several iterations")
-    rewrite, lines = Rewrite(), []
+    rewrite, lines = Rewrite(backward_call.drop_retain(reuse)), []
     setters = {
         variable.name: _setter(document, loop, variable.name) for variable in state.variables
     }
@@ -42,7 +42,6 @@ def each_iteration(state: CarriedState) -> Proposal:
             rewrite.delete(document, setter)
     of_objects = (_as_its_class_does(reuse, name) for name in setters if setters[name] is None)
     rewrite.insert_before(document, loop.body[0], [*lines, *dict.fromkeys(of_objects)])
-    rewrite.change(backward_call.drop_retain(reuse))
     names = in_backticks(variable.name for variable in state.variables)
     effect = f"Each iteration starts from the first value of {names}, and nothing carries over."
     if first := reuse.graph.starved_without(reuse.older):
@@ -154,10 +153,7 @@ def _copying(
 ) -> Proposal:
     if isinstance(born.targets[0], ast.Tuple):
         raise Declined("the line makes several names")
-    rewrite = Rewrite()
-    rewrite.change(changes.cloned(document, born.value))
-    rewrite.change(backward_call.drop_retain(reuse))
-    return rewrite.finish(
+    return Rewrite(changes.cloned(document, born.value) + backward_call.drop_retain(reuse)).finish(
         f"give `{name}` a copy of its own",
         f"`{origin}` then keeps its values. As written, each iteration's write to `{name}` stays "
         "in it, on top of all the earlier ones.",
@@ -174,10 +170,9 @@ def empty_cache(kept: KeptResult) -> Proposal:
     if reuse.loop is None or not names or not reuse.entries <= held:
         raise Unfit("the result is not in an attribute that is filled whenever it is `None`")
     document, backward = source_of(reuse.place)
-    rewrite = Rewrite()
+    rewrite = Rewrite(backward_call.drop_retain(reuse))
     last = detach_state.end_of_training(document, backward)
     rewrite.insert_after(document, last, [f"{name} = None" for name in names])
-    rewrite.change(backward_call.drop_retain(reuse))
     effect = "The next forward computes the result again, from the newest weights."
     return rewrite.finish(f"empty {in_backticks(names)} after each step", effect)
 

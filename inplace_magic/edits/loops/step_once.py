@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.backward_graph import Reuse
@@ -154,24 +155,18 @@ def _summed(body: _Body, effect: str) -> Proposal:
     backward = body.backward
     document, loss = backward.document, backward.loss
     total = unused_name(document, "total_loss", "summed")
-    term = document.text_of(loss)
-    if not (syntax.is_variable(loss) or isinstance(loss, ast.Call)):
-        term = f"({term})"
-    rewrite = Rewrite()
-    rewrite.change([changes.replace(document, backward.statement, f"{total} = {total} + {term}")])
+    adding = f"{total} = {total} + {changes.as_operand(document, loss)}"
+    rewrite = Rewrite([changes.replace(document, backward.statement, adding)])
     _moved_out(body, rewrite, [f"{total}.backward()"], [f"{total} = 0"])
     return rewrite.finish("add up the losses, and call backward once after the loop", effect)
 
 
 def _moved_out(
-    body: _Body, rewrite: Rewrite, after: list[str], before: list[str] | None = None
+    body: _Body, rewrite: Rewrite, after: list[str], before: Sequence[str] = ()
 ) -> Rewrite:
     document = body.backward.document
-    ahead = [line for each in body.before for line in rewrite.lines_of(document, each)]
-    behind = [line for each in body.after for line in rewrite.lines_of(document, each)]
-    if ahead or before:
-        rewrite.insert_before(document, body.loop, ahead + (before or []))
-    rewrite.insert_after(document, body.loop, after + behind)
-    for statement in (*body.before, *body.after):
-        rewrite.delete(document, statement)
+    ahead = [*rewrite.take(document, *body.before), *before]
+    if ahead:
+        rewrite.insert_before(document, body.loop, ahead)
+    rewrite.insert_after(document, body.loop, after + rewrite.take(document, *body.after))
     return rewrite

@@ -31,9 +31,7 @@ def without_data(target: Target) -> Proposal:
     if statement.lineno != statement.end_lineno or readers.reads_after(target.write, target):
         raise Declined("other names would not see the new tensor")
     plain = _Plain(owner.id).visit(ast.parse(document.text_of(statement)).body[0])
-    rewrite = Rewrite()
-    rewrite.change([changes.replace(document, statement, _rebinding(plain, owner.id))])
-    return rewrite.finish(
+    return Rewrite([changes.replace(document, statement, _rebinding(plain, owner.id))]).finish(
         "leave `.data` out, so that autograd sees this op",
         f"`{owner.id}` gets the same values, and the gradient goes through this op too.",
     )

@@ -35,10 +35,8 @@ def proposal(
     elif target:
         found = attempt(_own_copy, target) or attempt(_new_tensor, target)
     title, edit = known(found, "no edit keeps the write from the other names")
-    rewrite = Rewrite()
-    rewrite.change(edit)
     effect = f"The write no longer changes {shared.names}, so {_readers(shared)} the old values."
-    return rewrite.finish(title, effect)
+    return Rewrite(edit).finish(title, effect)
 
 
 def keeping(shared: SharedWrite, edit: Proposal) -> Proposal:
@@ -59,7 +57,7 @@ def _flag_off(flag: InplaceFlag, target: Target | None) -> Titled:
     if direct and target and isinstance(target.node, ast.Call):
         other_passes.rank_of_others(target, target.node)
     found = inplace_flag.at_constructor(call, direct=direct, every=False)
-    if not changes.are_sound(found) or any(change.document.source.library for change in found):
+    if not changes.are_sound(found) or changes.in_library(found):
         raise Unfit("no line of your own builds this layer alone")
     return f"build the {known(flag.module).kind} with `inplace=False`", found
 
