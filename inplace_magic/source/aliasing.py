@@ -125,7 +125,7 @@ class _Walk:
 
         given = syntax.every_parameter(self._scope)
         if isinstance(self._scope, ast.Module):
-            given = list({node.id for node in ast.walk(self._scope) if isinstance(node, ast.Name)})
+            given = list({node.id for node in syntax.nodes_in(self._scope, ast.Name)})
         self._captured = self._index.captured_in(self._scope)
         self.state = State()
         for name in given:

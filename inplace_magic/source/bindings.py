@@ -45,6 +45,10 @@ class BindingIndex:
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(around for around in self.ancestors(node) if isinstance(around, ast.stmt))
 
+    def class_around(self, node: ast.AST) -> str:
+        """The name of the innermost class. Empty if there is none."""
+        return next((n.name for n in self.ancestors(node) if isinstance(n, ast.ClassDef)), "")
+
     def calls_around(self, node: ast.AST) -> list[ast.Call]:
         """Innermost first."""
         return [around for around in self.ancestors(node) if isinstance(around, ast.Call)]
@@ -60,11 +64,10 @@ class BindingIndex:
     def captured_in(self, scope: ast.AST) -> set[str]:
         """The names that a function within this scope takes from outside itself."""
         found = set()
-        for node in ast.walk(scope):
-            if isinstance(node, ast.Name):
-                inner = self.scope_of(node)
-                if inner is not scope and not self.is_own(inner, node.id):
-                    found.add(node.id)
+        for node in syntax.nodes_in(scope, ast.Name):
+            inner = self.scope_of(node)
+            if inner is not scope and not self.is_own(inner, node.id):
+                found.add(node.id)
         return found
 
     def runs_once(self, node: ast.AST) -> bool:
@@ -106,9 +109,7 @@ class BindingIndex:
 
     def is_own(self, scope: ast.AST, name: str) -> bool:
         """Whether the name is a parameter of this scope, or a local variable of it."""
-        if not name.isidentifier():
-            return False
-        if self.is_declared(scope, name):
+        if not name.isidentifier() or self.is_declared(scope, name):
             return False
         return name in syntax.every_parameter(scope) or (scope, name) in self._bindings
 

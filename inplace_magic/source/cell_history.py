@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from inplace_magic.report import Source
@@ -38,16 +38,15 @@ class Step:
 
 @functools.lru_cache(2 * REMEMBERED_CELLS)
 def _steps_in(document: Document) -> list[Step]:
-    return list(steps_of(document.tree))
-
-
-def steps_of(tree: ast.Module | None) -> Iterator[Step]:
     """An import gives the same module each time it runs, so it is no step."""
-    for statement in tree.body if tree else ():
+    steps = []
+    statements = document.tree.body if document.tree else []
+    for statement in statements:
         if isinstance(statement, Definition):
-            yield _definition(statement)
+            steps.append(_definition(statement))
         elif not isinstance(statement, ast.Import | ast.ImportFrom):
-            yield _plain(statement)
+            steps.append(_plain(statement))
+    return steps
 
 
 def _definition(statement: Definition) -> Step:
@@ -70,10 +69,9 @@ def _definition(statement: Definition) -> Step:
 def _plain(statement: ast.stmt) -> Step:
     binds = frozenset(path for path in flow.binds(statement) if path.owner is None)
     taken = flow.read_before_bound([statement, *flow.statements_in(statement)])
+    reads = frozenset(path.root for path in taken)
     changes = any(map(_has_an_effect, ast.walk(statement)))
-    return Step(
-        statement, binds, frozenset(path.root for path in taken), changes_what_it_reads=changes
-    )
+    return Step(statement, binds, reads, changes_what_it_reads=changes)
 
 
 def _has_an_effect(node: ast.AST) -> bool:
@@ -203,11 +201,9 @@ class History:
             needed.add(step)
             waiting += self._inputs[step].values()
             if not step.is_definition:
-                waiting += (each for each in stale if self._may_change(each, step))
+                readers = (each for each in stale if step in self._inputs[each].values())
+                waiting += (reader for reader in readers if reader.changes_what_it_reads)
         return needed
-
-    def _may_change(self, step: Step, made_by: Step) -> bool:
-        return step.changes_what_it_reads and made_by in self._inputs[step].values()
 
     def _place_in_order(self, run: Run) -> tuple[int, int]:
         """A cell goes after those that it reads from, also if they have run again since."""

@@ -15,12 +15,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from inplace_magic.report import Source
-from inplace_magic.source import lookup
+from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Document, codes_in, split_lines
 
 if TYPE_CHECKING:
@@ -58,7 +58,16 @@ class Cell:
     typed: str
     number: int
     cell_id: str | None = None
-    compiled: str | None = None  # known for a cell from the history
+    compiled: str = ""  # known at first only for a cell from the history
+
+    def document(self, part: Fragment | None = None) -> Document:
+        """Of all its Python, or of a part that a magic ran."""
+        digest = hashlib.sha256(self.typed.rstrip().encode(errors="replace")).hexdigest()[:8]
+        key = f"cell-{self.number}-{digest}"
+        text = Source(f"In[{self.number}]", self.typed, cell_id=self.cell_id)
+        if part is None:
+            return Document(key, text, self.compiled, line_map(self.typed, self.compiled))
+        return Document(key, text, part.compiled, part.typed_lines)
 
 
 class CellIndex:
@@ -102,14 +111,10 @@ class CellIndex:
 
     def documents(self) -> list[Document]:
         """Each distinct cell once, newest first."""
-        newest: dict[str, tuple[Cell, str]] = {}
-        for cell, compiled in self._cells():
-            newest.setdefault(cell.typed.strip(), (cell, compiled))
-        return [
-            _document(cell, cell.number, compiled, line_map(cell.typed, compiled))
-            for cell, compiled in newest.values()
-            if compiled.strip()
-        ]
+        newest: dict[str, Cell] = {}
+        for cell in self._cells():
+            newest.setdefault(cell.typed.strip(), cell)
+        return [cell.document() for cell in newest.values() if cell.compiled.strip()]
 
     def runs(self) -> list[list[Document]]:
         """The latest runs in the history, oldest first: the cell, and the parts that magics ran."""
@@ -119,10 +124,7 @@ class CellIndex:
         return [self._run_of(Cell(typed[at], at, ids.get(at), compiled[at])) for at in numbers]
 
     def _read_run(self, cell: Cell) -> list[Document]:
-        python = cell.compiled or ""
-        whole = _document(cell, cell.number, python, line_map(cell.typed, python))
-        parts = self._parts(cell, python)
-        return [whole, *(_document(cell, cell.number, x.compiled, x.typed_lines) for x in parts)]
+        return [cell.document(), *map(cell.document, self._parts(cell))]
 
     def _whole_cell(self, filename: str) -> Document | None:
         named = _CELL_FILE.search(filename)
@@ -135,35 +137,34 @@ class CellIndex:
         if named and named[1]:
             number = int(named[1])
         wanted = cached.rstrip().splitlines()
-        for cell, compiled in self._cells():
-            if compiled.rstrip().splitlines() == wanted:
-                lines = line_map(cell.typed, compiled)
-                return _document(cell, number or cell.number, compiled, lines)
-            for part in self._parts(cell, compiled):
+        for cell in self._cells():
+            if cell.compiled.rstrip().splitlines() == wanted:
+                return replace(cell, number=number or cell.number).document()
+            for part in self._parts(cell):
                 if part.magic == "capture" and part.compiled.rstrip().splitlines() == wanted:
-                    return _document(cell, cell.number, part.compiled, part.typed_lines)
-        return _document(Cell(cached, 0), number or 0, cached, ())
+                    return cell.document(part)
+        return Cell(cached, number or 0, None, cached).document()
 
     def _fragment(self, code: CodeType) -> Document | None:
-        for cell, compiled in self._cells():
-            for part in self._parts(cell, compiled):
+        for cell in self._cells():
+            for part in self._parts(cell):
                 if part.made(code, self._shell.compile.flags):
-                    return _document(cell, cell.number, part.compiled, part.typed_lines)
+                    return cell.document(part)
         return None
 
-    def _parts(self, cell: Cell, compiled: str) -> Iterable[Fragment]:
-        if "get_ipython()" not in compiled:
+    def _parts(self, cell: Cell) -> Iterable[Fragment]:
+        if "get_ipython()" not in cell.compiled:
             return ()
-        return fragments(compiled, line_map(cell.typed, compiled), self._transform)
+        return fragments(cell.compiled, line_map(cell.typed, cell.compiled), self._transform)
 
-    def _cells(self) -> Iterator[tuple[Cell, str]]:
+    def _cells(self) -> Iterator[Cell]:
         """Every known cell with its Python, newest first."""
         typed, compiled = self._history("raw"), self._history("parsed")
         numbers = reversed(range(min(len(typed), len(compiled))))
         stored = (Cell(typed[number], number, None, compiled[number]) for number in numbers)
         seen = sorted(self._seen, key=_number_of)[::-1]
         for cell in heapq.merge(seen, stored, key=_number_of, reverse=True):
-            yield cell, cell.compiled or self._transform(cell.typed)
+            yield cell if cell.compiled else replace(cell, compiled=self._transform(cell.typed))
 
     def _history(self, form: str) -> list[str]:
         return getattr(self._shell.history_manager, f"input_hist_{form}", [])
@@ -175,12 +176,6 @@ class CellIndex:
         except (SyntaxError, RuntimeError):
             return ""
         return unwrap(python, self._transform)
-
-
-def _document(cell: Cell, number: int, compiled: str, typed_lines: tuple[int, ...]) -> Document:
-    digest = hashlib.sha256(cell.typed.rstrip().encode(errors="replace")).hexdigest()[:8]
-    text = Source(f"In[{number}]", cell.typed, cell_id=cell.cell_id)
-    return Document(f"cell-{number}-{digest}", text, compiled, typed_lines)
 
 
 def register(shell: InteractiveShell) -> CellIndex:
@@ -345,14 +340,11 @@ def _compilations(tree: ast.Module, flags: int) -> Iterator[CodeType]:
 def _is_pasted_into(tree: ast.Module, code: CodeType) -> bool:
     """`%timeit` pastes the statements into a function of its own, and they keep their positions."""
     positions = {position for inner in codes_in(code) for position in inner.co_positions()}
-    names = {
-        name
-        for inner in codes_in(code)
-        for name in (*inner.co_names, *inner.co_varnames, *inner.co_cellvars)
-    }
-    return all(
-        node.id in names
-        and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) in positions
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    )
+    names: set[str] = set()
+    for inner in codes_in(code):
+        names.update(inner.co_names, inner.co_varnames, inner.co_cellvars)
+    for node in syntax.nodes_in(tree, ast.Name):
+        span = node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+        if isinstance(node.ctx, ast.Load) and not (node.id in names and span in positions):
+            return False
+    return True

@@ -61,9 +61,7 @@ def reads(node: ast.AST) -> set[AccessPath]:
     """The variables from outside that it reads. `x += y` reads `x`."""
     if isinstance(node, ast.Name | ast.Attribute) and (variable := dotted(node)):
         return {variable} if isinstance(node.ctx, ast.Load) else set()
-    found = set()
-    for child in ast.iter_child_nodes(node):
-        found |= reads(child)
+    found = set().union(*map(reads, ast.iter_child_nodes(node)))
     if isinstance(node, ast.AugAssign) and (variable := dotted(node.target)):
         found.add(variable)
     own, outside = set(syntax.parameters(node)), set()
@@ -92,21 +90,14 @@ def binds(node: ast.AST) -> set[AccessPath]:
         return set()
     if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
         return set(filter(None, [dotted(node)]))
-    found = set()
-    for child in ast.iter_child_nodes(node):
-        found |= binds(child)
-    return found
-
-
-def mutates(node: ast.AST) -> set[AccessPath]:
-    """The variables whose tensor or container it visibly changes in place."""
-    return set(_mutated_by(node))
+    return set().union(*map(binds, ast.iter_child_nodes(node)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _mutated_by(tree: ast.AST) -> frozenset[AccessPath]:
+def mutates(tree: ast.AST) -> frozenset[AccessPath]:
+    """The variables whose tensor or container it visibly changes in place."""
     written = []
-    dropped = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    dropped = {node.value for node in syntax.nodes_in(tree, ast.Expr)}
     for node in ast.walk(tree):
         name, owner = syntax.called(node), syntax.receiver(node)
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
@@ -121,6 +112,16 @@ def _mutated_by(tree: ast.AST) -> frozenset[AccessPath]:
 
 def changes(node: ast.AST) -> set[AccessPath]:
     return binds(node) | mutates(node)
+
+
+def reads_any(node: ast.AST, owners: Iterable[str]) -> bool:
+    """Whether it reads one of these variables, or a part of one."""
+    return any_within(reads(node), owners)
+
+
+def changes_any(node: ast.AST, variables: Iterable[AccessPath]) -> bool:
+    """Whether it changes one of these variables, or an owner of one."""
+    return any_within(variables, changes(node))
 
 
 def header_of(statement: ast.stmt) -> ast.AST:
@@ -142,26 +143,29 @@ def statements_in(owner: ast.AST) -> Iterator[ast.stmt]:
             yield from statements_in(child)
 
 
+def statements_after(document: Document, statement: ast.stmt) -> list[ast.stmt]:
+    """Those that stand below it in its scope."""
+    every = statements_in(document.index.scope_of(statement))
+    return [later for later in every if start(later) >= end(statement)]
+
+
 def calls_in(node: ast.AST) -> list[ast.Call]:
     """In the order in which they end."""
-    return sorted((each for each in ast.walk(node) if isinstance(each, ast.Call)), key=syntax.end)
+    return sorted(syntax.nodes_in(node, ast.Call), key=syntax.end)
 
 
 def attributes_read(node: ast.AST) -> set[str]:
     """The last parts of the attributes that it reads, whoever owns them."""
-    attributes = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
-    updated = {each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign)}
+    attributes = syntax.nodes_in(node, ast.Attribute)
+    updated = {each.target for each in syntax.nodes_in(node, ast.AugAssign)}
     return {each.attr for each in attributes if isinstance(each.ctx, ast.Load) or each in updated}
 
 
 def reads_a_gradient(node: ast.AST) -> bool:
     """Whether it reads a tensor's `.grad`. `torch.autograd.grad(…)` is no such read."""
     callees = {call.func for call in calls_in(node)}
-    for each in ast.walk(node):
-        is_grad = isinstance(each, ast.Attribute) and each.attr == "grad"
-        if is_grad and each not in callees and isinstance(getattr(each, "ctx", None), ast.Load):
-            return True
-    return False
+    named = (each for each in syntax.nodes_in(node, ast.Attribute) if each.attr == "grad")
+    return any(isinstance(each.ctx, ast.Load) and each not in callees for each in named)
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,11 @@ def loops_around(document: Document, node: ast.AST) -> list[ast.AST]:
         if isinstance(around, Loop | Comprehension):
             found.append(around)
     return found
+
+
+def counters_of(nodes: Iterable[ast.AST]) -> set[AccessPath]:
+    """The variables of the `for` loops among them."""
+    return set().union(*(binds(node.target) for node in nodes if isinstance(node, ast.For)))
 
 
 def block_of(document: Document, statement: ast.AST) -> list[ast.stmt]:
@@ -213,12 +222,15 @@ def birth(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
     for statement in earlier(document, node):
         if isinstance(statement, ast.For) and not contains(statement, node):
             continue  # it may not have run at all
-        if not syntax.binds(statement, name):
-            continue
-        value = syntax.value_of(statement, name)
-        if value is not None and not document.index.uses(value, name):
+        if _renews(document, statement, name):
             return statement
     return None
+
+
+def _renews(document: Document, statement: ast.AST, name: str) -> bool:
+    """Whether it binds the variable to something that owes nothing to the former value."""
+    value = syntax.value_of(statement, name) if syntax.binds(statement, name) else None
+    return value is not None and not document.index.uses(value, name)
 
 
 def earlier_binding(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
@@ -238,9 +250,7 @@ def lifetime(document: Document, node: ast.AST, name: str) -> Stretch:
     for loop in loops_around(document, node):
         if born is None or not contains(loop, born):
             last = loop
-    if born is None:
-        return Stretch((0, 0), end(last))
-    return Stretch(start(born), end(last))
+    return Stretch(start(born) if born else (0, 0), end(last))
 
 
 def live_bindings(document: Document, node: ast.AST, name: str) -> list[ast.AST]:
@@ -322,8 +332,7 @@ def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
     for later in block[block.index(statement) + 1 :]:
         if not syntax.is_simple(later) or isinstance(later, ast.Break | ast.Continue):
             break
-        value = syntax.value_of(later, name) if syntax.binds(later, name) else None
-        if value is not None and not document.index.uses(value, name):
+        if _renews(document, later, name):
             return end(later)
     return _NEVER
 

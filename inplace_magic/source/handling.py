@@ -92,7 +92,7 @@ def _may_be_told_to_write(name: str, call: ast.Call) -> bool:
     """An activation takes `inplace` by keyword, or as the last of its arguments."""
     flag = syntax.keyword_of(call, "inplace")
     if flag:
-        return not (isinstance(flag.value, ast.Constant) and not flag.value.value)
+        return not syntax.is_false(flag.value)
     if not name.endswith(("elu", "elu6", "silu", "mish", "threshold")) and "hard" not in name:
         return False
     return any(syntax.is_true(each) or syntax.is_variable(each) for each in call.args[1:])

@@ -29,7 +29,6 @@ Span = tuple[int | None, int | None, int | None, int | None]
 Position = tuple[int, int]  # a line from 1, and a column in characters
 Located = ast.expr | ast.stmt | ast.keyword
 
-# Python ends a line only at these, while str.splitlines also breaks at a form feed.
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _GENERATED = re.compile(r"^<eval_with_key>|^<frozen |[\\/]torchinductor_")
@@ -38,7 +37,7 @@ _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree, dis.opmap["BINARY_OP"]}
 
 
 def split_lines(text: str) -> list[str]:
-    """Where in the code: from a code object and an offset to the text that the user typed."""
+    """As the compiler does, while `str.splitlines` also breaks at a form feed."""
     return _LINE_END.split(text)
 
 
@@ -69,9 +68,7 @@ class Document:
     @functools.cached_property
     def tree(self) -> ast.Module | None:
         """The compiled code's syntax tree, with the line numbers of the typed text."""
-        text = self.source.text
-        if self.compiled is not None:
-            text = self.compiled
+        text = self.source.text if self.compiled is None else self.compiled
         try:
             with warnings.catch_warnings(action="ignore"):  # the user has seen them once already
                 tree = ast.parse(text)
@@ -149,10 +146,8 @@ class Document:
             )
             if isinstance(node, ast.Name):
                 scope = self.index.scope_of(node)
-                is_named = (
-                    code.co_name.startswith("<") or getattr(scope, "name", "") == code.co_name
-                )
-                return scope if is_named else None
+                is_named = getattr(scope, "name", "") == code.co_name
+                return scope if is_named or code.co_name.startswith("<") else None
         return None
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
@@ -282,7 +277,7 @@ def document_of(code: CodeType) -> Document | None:
             return document
     filename = code.co_filename
     if document := _on_disk(filename):
-        return None if is_outdated(code, document.source.text) else document
+        return None if _is_outdated(code, id(code), document.source.text) else document
     text = "".join(linecache.getlines(filename))
     if not text:
         return None
@@ -347,14 +342,9 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-def is_outdated(code: CodeType, text: str) -> bool:
-    """Whether this code is known not to come from the text that its file has now."""
-    return _is_outdated(code, id(code), text)
-
-
 @functools.lru_cache(maxsize=1024)
 def _is_outdated(code: CodeType, identity: int, text: str) -> bool:
-    """Code objects can compare equal and stand at other columns, so the identity is in the key."""
+    """Whether the code is known not to come from this text. `identity` is as in `_positions`."""
     running = _facts(code)
     for candidate in _functions_in(text).get((code.co_name, code.co_firstlineno), ()):
         if running <= _facts(candidate):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import TypeVar
 
 from inplace_magic.source.names import path_of
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Point = tuple[int, int]  # a line from 1, and a column in bytes
+_Node = TypeVar("_Node", bound=ast.AST)
 
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 VIEW_CALLS = {
@@ -46,6 +48,18 @@ def contains(outer: ast.AST, inner: ast.AST) -> bool:
     return start(outer) <= start(inner) and end(inner) <= end(outer)
 
 
+def nodes_in(tree: ast.AST, kind: type[_Node]) -> list[_Node]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def has_node(tree: ast.AST, *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(node, kinds) for node in ast.walk(tree))
+
+
+def without_docstring(function: Function | ast.Module) -> list[ast.stmt]:
+    return function.body if ast.get_docstring(function) is None else function.body[1:]
+
+
 def is_simple(statement: ast.stmt) -> bool:
     """Whether the statement has no block of its own."""
     return not hasattr(statement, "body")
@@ -64,13 +78,17 @@ def is_slice(node: ast.AST | None) -> bool:
 
 def has_slice(node: ast.Subscript) -> bool:
     """As in `x[:, 0]`, which no list or dict takes."""
-    if not isinstance(node.slice, ast.Tuple):
-        return False
-    return any(isinstance(item, ast.Slice) for item in node.slice.elts)
+    indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
+    return any(isinstance(index, ast.Slice) for index in indices)
 
 
 def is_true(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and node.value is True
+
+
+def is_false(node: ast.AST) -> bool:
+    """Also for `0` and `None`."""
+    return isinstance(node, ast.Constant) and not node.value
 
 
 def is_package(node: ast.expr) -> bool:
@@ -91,11 +109,8 @@ def called(node: ast.AST | None) -> str:
 
 def keyword_of(node: ast.AST | None, name: str) -> ast.keyword | None:
     """The keyword argument of this name, if the node is a call that has one."""
-    if isinstance(node, ast.Call):
-        for keyword in node.keywords:
-            if keyword.arg == name:
-                return keyword
-    return None
+    keywords = node.keywords if isinstance(node, ast.Call) else []
+    return next((keyword for keyword in keywords if keyword.arg == name), None)
 
 
 def is_in_place(node: ast.AST) -> bool:
@@ -278,10 +293,7 @@ def written_by(node: ast.AST) -> list[ast.expr]:
         found += node.args
     elif is_in_place(node):
         owner = receiver(node)
-        if owner:
-            found.append(owner)
-        else:
-            found += node.args[:1]
+        found += [owner] if owner else node.args[:1]
     return found
 
 
@@ -297,4 +309,4 @@ def written_names(tree: ast.AST) -> set[str]:
 
 
 def mentions_gradient(statement: ast.stmt) -> bool:
-    return any(isinstance(n, ast.Attribute) and n.attr == "grad" for n in ast.walk(statement))
+    return any(node.attr == "grad" for node in nodes_in(statement, ast.Attribute))
