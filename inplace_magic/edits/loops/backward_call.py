@@ -114,7 +114,7 @@ def drop_retain(reuse: Reuse) -> Changes:
         place = graph.backward.source_frames[depth]
         if place.origin != "user" or place.document is None or place.statement is None:
             continue
-        later = _later_statements(place.document, place.statement)
+        later = flow.statements_after(place.document, place.statement)
         may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
         in_sight = any(schedule.may_run_a_backward(place.document, each) for each in later)
         if not (may_be_hidden or in_sight):
@@ -125,12 +125,6 @@ def drop_retain(reuse: Reuse) -> Changes:
         if _uses_the_graph(later, graph.snapshot.values[depth]):
             return ()
     return backward.without_retain()
-
-
-def _later_statements(document: Document, statement: ast.stmt) -> list[ast.stmt]:
-    scope = document.index.scope_of(statement)
-    every = flow.statements_in(scope)
-    return [each for each in every if syntax.start(each) >= syntax.end(statement)]
 
 
 def _uses_the_graph(statements: list[ast.stmt], values: Values) -> bool:
@@ -193,12 +187,9 @@ def _actions(graph: BackwardGraph) -> Iterator[Action]:
         if place.origin != "user" or place.document is None or place.statement is None:
             continue
         loops = flow.loops_around(place.document, place.statement)
-        varying = set().union(
-            *(flow.binds(loop.target) for loop in loops if isinstance(loop, ast.For))
-        )
         for statement in schedule.following(place.document, place.statement):
             # Another iteration would step another optimizer than the one that the name has now.
-            if _steps_one_of(statement, varying):
+            if _steps_one_of(statement, flow.counters_of(loops)):
                 yield Action(is_unclear=True)
             yield schedule.action_of(statement, values)
         if loops:
@@ -207,4 +198,4 @@ def _actions(graph: BackwardGraph) -> Iterator[Action]:
 
 def _steps_one_of(statement: ast.stmt, variables: set[AccessPath]) -> bool:
     steps = (call for call in flow.calls_in(statement) if syntax.called(call) == "step")
-    return any(flow.any_within(flow.reads(call.func), variables) for call in steps)
+    return any(flow.reads_any(call.func, variables) for call in steps)

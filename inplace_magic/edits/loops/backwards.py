@@ -34,8 +34,7 @@ def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     """An earlier backward freed the graph only for gradients that were then thrown away."""
     first, failing = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
     statement = known(frames.statement_at(graph.backward, first.depth))
-    index = first.document.index
-    is_beside = statement in flow.statements_in(index.scope_of(first.statement))
+    is_beside = statement in flow.statements_in(first.document.index.scope_of(first.statement))
     if not is_beside or frames.fork(earlier, graph.backward) != first.depth:
         raise Unfit("the two backwards are not in one function")
     if failing.has_inputs:
@@ -96,7 +95,7 @@ def _leaves_alone(document: Document, statement: ast.stmt, loss: ast.expr) -> bo
         clips = any(syntax.called(call).startswith("clip_grad") for call in flow.calls_in(code))
         if clips or flow.reads_a_gradient(code):
             return False
-    return not flow.any_within(flow.reads(loss), flow.binds(statement))
+    return not flow.reads_any(loss, flow.binds(statement))
 
 
 def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Proposal:
@@ -126,9 +125,8 @@ def _with_a_graph(document: Document, call: ast.Call, title: str, effect: str) -
 def _is_used_as_a_constant(document: Document, call: ast.Call) -> bool:
     statement = document.index.statement_of(call)
     results = flow.binds(statement)
-    for node in ast.walk(document.index.function_of(call)):
-        if not (isinstance(node, ast.Attribute) and node.attr in _CUTTING):
-            continue
-        if syntax.contains(node, call) or flow.owner_of(node.value) in results:
+    for node in syntax.nodes_in(document.index.function_of(call), ast.Attribute):
+        is_of_it = syntax.contains(node, call) or flow.owner_of(node.value) in results
+        if is_of_it and node.attr in _CUTTING:
             return True
     return False

@@ -15,13 +15,11 @@ from inplace_magic.edits import changes, repair
 from inplace_magic.edits.loops import backward_call, schedule
 from inplace_magic.edits.repair import Attempts, Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
-from inplace_magic.quantities import in_backticks, listed
+from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TensorValue, TorchCall
-
-_TRUNCATED = "This is truncated backpropagation through time."
 
 _EMPTIED = (
     "Each step then learns from the items that were added since the last, and no older ones. If "
@@ -54,14 +52,16 @@ def after_the_step(state: CarriedState) -> Proposal:
     lines = [_cut(variable, reuse, schedule.following(document, anchor)) for variable in variables]
     rewrite.insert_after(document, anchor, lines)
     names = _names(variables)
-    return rewrite.finish(
-        f"detach {names} between iterations",
-        f"{_carried_over(names)} {_kind_of_cut(reuse)}".rstrip(),
-    )
+    return rewrite.finish(f"detach {names} between iterations", _effect_of_cut(names, reuse))
 
 
-def _carried_over(names: str) -> str:
-    return f"The values of {names} carry over, and the gradient stops at each iteration's start."
+def _effect_of_cut(names: str, reuse: Reuse) -> str:
+    effect = f"The values of {names} carry over, and the gradient stops at each iteration's start."
+    if reuse.is_a_store():
+        return f"{effect} The older entries become constants, which train nothing."
+    if reuse.is_recurrent():
+        return f"{effect} This is truncated backpropagation through time."
+    return effect
 
 
 def before_return(state: CarriedState) -> Proposal:
@@ -87,7 +87,7 @@ def before_return(state: CarriedState) -> Proposal:
         raise Declined("the method's last line goes on to use the state")
     rewrite = Rewrite()
     rewrite.insert_before(document, returns[0], [detaching(variable) for variable in own])
-    effect = f"{_carried_over(_names(own))} {_kind_of_cut(reuse)}".rstrip()
+    effect = _effect_of_cut(_names(own), reuse)
     return rewrite.finish(f"detach {_names(own)} at the end of `{method.name}`", effect)
 
 
@@ -149,7 +149,7 @@ def _cut(variable: StateVariable, reuse: Reuse, later: list[ast.stmt]) -> str:
 
 
 def _needs_gradient(name: AccessPath, code: ast.AST) -> bool:
-    if flow.any_within(flow.reads(code), [f"{name}.grad", f"{name}.retain_grad"]):
+    if flow.reads_any(code, [f"{name}.grad", f"{name}.retain_grad"]):
         return True
     for call in flow.calls_in(code):
         if syntax.called(call) == "grad" and any(name in flow.reads(x) for x in call.args[1:2]):
@@ -165,16 +165,10 @@ def _is_the_last_use(
         if schedule.may_run_a_backward(document, statement):
             return False
         for variable in variables:
-            is_changed = flow.any_within([variable.name], flow.changes(statement))
+            is_changed = flow.changes_any(statement, [variable.name])
             if is_changed and not _only_resets(statement, variable):
                 return False
     return True
-
-
-def _kind_of_cut(reuse: Reuse) -> str:
-    if reuse.is_a_store():
-        return "The older entries become constants, which train nothing."
-    return _TRUNCATED if reuse.is_recurrent() else ""
 
 
 def or_reset(cut: Proposal) -> Proposal:
@@ -201,7 +195,7 @@ def _is_of_an_item(name: AccessPath) -> bool:
 
 
 def _names(variables: Sequence[StateVariable]) -> str:
-    return listed([f"`{variable.name}`" for variable in variables])
+    return in_backticks(variable.name for variable in variables)
 
 
 def end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
@@ -220,7 +214,7 @@ def _after_aliases(
     is_updated = False
     for statement in schedule.following(document, last):
         for variable in variables:
-            if not flow.any_within([variable.name], flow.changes(statement)):
+            if not flow.changes_any(statement, [variable.name]):
                 continue
             if variable.time > reuse.ended or _only_resets(statement, variable):
                 is_updated = True
@@ -234,9 +228,7 @@ def _after_aliases(
 
 
 def _only_resets(statement: ast.stmt, variable: StateVariable) -> bool:
-    return isinstance(statement, ast.If) and not flow.any_within(
-        flow.reads(statement), [variable.name]
-    )
+    return isinstance(statement, ast.If) and not flow.reads_any(statement, [variable.name])
 
 
 def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.stmt) -> bool:
@@ -245,14 +237,12 @@ def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.
         return False
     made = (frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.entries)
     since = min((syntax.start(each) for each in made if each), default=(0, 0))
+    names = [variable.name for variable in variables]
     for statement in flow.statements_in(reuse.loop):
-        if isinstance(statement, ast.Assign) and since < syntax.start(statement) <= syntax.end(
-            anchor
-        ):
-            names = [variable.name for variable in variables]
-            is_constant = any(
-                isinstance(part, ast.Constant) for part in syntax.flatten(statement.value)
-            )
+        is_between = since < syntax.start(statement) <= syntax.end(anchor)
+        if is_between and isinstance(statement, ast.Assign):
+            parts = syntax.flatten(statement.value)
+            is_constant = any(isinstance(part, ast.Constant) for part in parts)
             if is_constant and flow.any_within(names, flow.binds(statement)):
                 return True
     return False
@@ -278,9 +268,7 @@ def _update_later(
         raise refusal
     touched = flow.changes(update) | {variable.name for variable in state.variables}
     for statement in block[block.index(update) + 1 : block.index(last) + 1]:
-        if flow.any_within(flow.reads(statement), touched):
-            raise refusal
-        if flow.any_within(flow.reads(update), flow.changes(statement)):
+        if flow.reads_any(statement, touched) or flow.reads_any(update, flow.changes(statement)):
             raise refusal
     lines = [detaching(each) for each in state.variables] + rewrite.take(document, update)
     rewrite.insert_after(document, last, lines)
@@ -341,7 +329,6 @@ def _arguments_for(
     """Those that hand this line's result to whatever took it. Empty if some taker has none."""
     graph = reuse.graph
     made = graph.ops[entry].call
-    values = reuse.values
     found = []
     for consumer in set(graph.consumers[entry]) - reuse.older:
         taker = frames.statement_at(graph.ops[consumer].call, reuse.depth)
@@ -349,7 +336,7 @@ def _arguments_for(
             return []
         arguments = []
         for argument in _handed_to(taker, statements):
-            value = values.get(AccessPath(argument.id))
+            value = reuse.values.get(AccessPath(argument.id))
             is_same = isinstance(value, TensorValue) and value.site == made.site
             if is_same and _is_as_it_was(document, argument, statements):
                 arguments.append(argument)
@@ -362,7 +349,7 @@ def _arguments_for(
 def _handed_to(taker: ast.stmt, statements: list[ast.stmt]) -> Iterator[ast.Name]:
     """The names that this statement reads, or that go into an `owner.method(…)` which it reads."""
     if taker in statements:
-        names = (node for node in ast.walk(taker) if isinstance(node, ast.Name))
+        names = syntax.nodes_in(taker, ast.Name)
         yield from (name for name in names if isinstance(name.ctx, ast.Load))
         return
     for statement in statements:
@@ -370,7 +357,7 @@ def _handed_to(taker: ast.stmt, statements: list[ast.stmt]) -> Iterator[ast.Name
             continue
         receiver = syntax.receiver(statement.value)
         owner = None if receiver is None else flow.owner_of(receiver)
-        if owner and flow.any_within(flow.reads(taker), [owner]):
+        if owner and flow.reads_any(taker, [owner]):
             yield from (each for each in statement.value.args if isinstance(each, ast.Name))
 
 
@@ -392,25 +379,16 @@ def _emptying(cause: NeverEmptied, title: str) -> Proposal:
     if not cause.lists.is_complete:
         raise Declined("a list that is filled along with it has no name in the loop")
     document, backward = source_of(reuse.place)
-    if _is_read_afterwards(document, known(reuse.loop), names):
-        raise Declined("the list is read after the loop")
+    below = flow.statements_after(document, known(reuse.loop))
+    if any(flow.reads_any(statement, names) for statement in below):
+        raise Declined("the list is read after the loop")  # then it is a log too
     anchor = backward
     for statement in schedule.following(document, backward):
         is_beside = statement in flow.block_of(document, backward)
-        if _reads_any(statement, names) and not is_beside:
+        if flow.reads_any(statement, names) and not is_beside:
             raise Declined("the list is read outside the block of the backward")
-        if is_beside and (schedule.trains(statement) or _reads_any(statement, names)):
+        if is_beside and (schedule.trains(statement) or flow.reads_any(statement, names)):
             anchor = statement
     rewrite = Rewrite(backward_call.drop_retain(reuse))
     rewrite.insert_after(document, anchor, [f"{name}.clear()" for name in names])
     return rewrite.finish(title, _EMPTIED)
-
-
-def _is_read_afterwards(document: Document, loop: ast.stmt, names: tuple[AccessPath, ...]) -> bool:
-    """Then it is a log too."""
-    every = flow.statements_in(document.index.scope_of(loop))
-    return any(_reads_any(each, names) for each in every if syntax.start(each) >= syntax.end(loop))
-
-
-def _reads_any(statement: ast.stmt, names: tuple[AccessPath, ...]) -> bool:
-    return flow.any_within(flow.reads(statement), names)

@@ -16,7 +16,6 @@ from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
-from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TensorValue, Values
 
 _NO_OPTIMIZER = "Training is the same, since no optimizer has the parameters that made it."
@@ -132,7 +131,7 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
         if each.name.has_attribute or flow.any_within(read, [each.name.root])
     ]
     # A loop's own variable takes its value from one of the others.
-    counters = _counters(statements, anchor)
+    counters = flow.counters_of([anchor, *statements])
     variables = [variable for variable in variables if variable.name not in counters]
     names = [variable.name for variable in variables]
     held = {
@@ -159,11 +158,6 @@ def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stm
             break
         loop = around
     return loop
-
-
-def _counters(statements: list[ast.stmt], loop: ast.stmt) -> set[AccessPath]:
-    loops = [each for each in (loop, *statements) if isinstance(each, ast.For)]
-    return set().union(*(flow.binds(each.target) for each in loops))
 
 
 def _call_of_closure(reuse: Reuse, document: Document, closure: ast.AST) -> ast.stmt:

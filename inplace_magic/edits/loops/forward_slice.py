@@ -48,13 +48,18 @@ class RerunPlace:
         self.origin: Document = known(documents.pop())
         self.document: Document = known(backward.source_frames[self.depth].document)
         self.users = self._fresh_users()
-        self.before = self._find_place(culprit)  # the statement in front of which they go
-        first = known(frames.statement_at(self.calls[min(stale)], self.origin_depth))
+        self.last = known(frames.statement_at(backward, self.depth))
+        self.before = self._find_place()  # the statement in front of which they go
+        first = known(self.statement_of(self.calls[min(stale)]))
         self.scope = self.origin.index.scope_of(first)
 
     @property
     def changes_scope(self) -> bool:
         return self.document.index.scope_of(self.before) is not self.scope
+
+    def statement_of(self, call: TorchCall | None) -> ast.stmt | None:
+        """In the frame that ran the forward."""
+        return frames.statement_at(call, self.origin_depth)
 
     def holds_the_place(self, node: ast.AST) -> bool:
         """Whether the new place lies inside this node."""
@@ -62,35 +67,28 @@ class RerunPlace:
 
     def changers(self, variable: AccessPath, since: ast.stmt) -> list[ast.stmt]:
         """The statements that can change it, from `since` on and before the parts run again."""
-        return [
-            statement
-            for statement in self.between(since)
-            if flow.any_within([variable], flow.changes(flow.header_of(statement)))
-        ]
+        between = self.between(since)
+        return [each for each in between if flow.changes_any(flow.header_of(each), [variable])]
 
     def between(self, since: ast.stmt) -> list[ast.stmt]:
         """From this statement to the new place, with the whole of each loop that is entered."""
-        every = [
-            statement
-            for statement in flow.statements_in(self.scope)
-            if syntax.start(statement) >= syntax.start(since)
-        ]
+        every = flow.statements_in(self.scope)
+        later = [statement for statement in every if syntax.start(statement) >= syntax.start(since)]
         if self.changes_scope:
-            return every + list(flow.statements_in(self.document.index.scope_of(self.before)))
+            return later + list(flow.statements_in(self.document.index.scope_of(self.before)))
         end = syntax.start(self.before)
         for loop in flow.loops_around(self.document, self.before):
             if not syntax.contains(loop, since):
                 end = syntax.end(loop)
-        return [each for each in every if syntax.start(each) < end]
+        return [each for each in later if syntax.start(each) < end]
 
     def reads_of_users(self) -> list[set[AccessPath]]:
         """What each statement reads that stays where it is, and takes a stale result."""
-        last = known(frames.statement_at(self.graph.backward, self.depth))
-        return [flow.reads(flow.header_of(each)) for each in {last, *self.users.values()}]
+        return [flow.reads(flow.header_of(each)) for each in {self.last, *self.users}]
 
-    def _fresh_users(self) -> dict[int, ast.stmt]:
+    def _fresh_users(self) -> list[ast.stmt]:
         """The statement of each op that took a stale result and will stay where it is."""
-        users = {}
+        users = []
         for index in sorted(self.graph.downstream(self.stale) - set(self.stale)):
             call = known(self.graph.ops[index].call)
             fork = frames.fork(call, self.graph.backward)
@@ -98,19 +96,18 @@ class RerunPlace:
                 raise Declined(
                     "a result of the forward is used in an outer function before the backward"
                 )
-            users[index] = known(frames.statement_at(call, self.depth))
+            users.append(known(frames.statement_at(call, self.depth)))
         return users
 
-    def _find_place(self, culprit: TorchCall) -> ast.stmt:
+    def _find_place(self) -> ast.stmt:
         """Before the first statement that takes a stale result, on the way to the backward."""
-        last = known(frames.statement_at(self.graph.backward, self.depth))
-        first = min([last, *self.users.values()], key=syntax.start)
-        for around in self.document.ancestors(last):
+        first = min([self.last, *self.users], key=syntax.start)
+        for around in self.document.ancestors(self.last):
             found = schedule.sibling(self.document, first, flow.block_of(self.document, around))
             if found is None:
                 continue
-            spoiling = frames.statement_at(culprit, self.depth)
-            if found is not last and spoiling and self.document.index.is_inside(spoiling, found):
+            spoiling = frames.statement_at(self.culprit, self.depth)
+            if found is not self.last and spoiling and found in self.document.ancestors(spoiling):
                 raise Declined("one statement both uses the forward and spoils it")
             return found
         raise Declined("the forward's result is used in another block than the backward's")
@@ -140,7 +137,7 @@ class ForwardSlice:
         self.place = place
         self._parts: dict[ast.stmt, Part] = {}
         for call in place.calls.values():
-            self._add(known(frames.statement_at(call, place.origin_depth)))
+            self._add(known(place.statement_of(call)))
         while missing := next(self._missing(), None):
             self._add(missing, must_be_new=True)
 
@@ -158,12 +155,10 @@ class ForwardSlice:
     def spare_lines(self, part: Part) -> set[int]:
         """Those of an `if` that assign what the loss does not need, such as another forward."""
         place, whole = self.place, part.statement
-        if not isinstance(whole, ast.If):
-            return set()
         inner = list(flow.statements_in(whole))
-        if any(isinstance(statement, flow.Loop) for statement in inner):
+        if not isinstance(whole, ast.If) or any(isinstance(each, flow.Loop) for each in inner):
             return set()
-        making = {frames.statement_at(call, place.origin_depth) for call in place.calls.values()}
+        making = set(map(place.statement_of, place.calls.values()))
         others = (other.reads for other in self.parts if other is not part)
         needed = set().union(*others, *place.reads_of_users())
         needed.update(*(flow.changes(statement) for statement in inner if statement in making))
@@ -202,22 +197,15 @@ class ForwardSlice:
             if must_be_new:
                 raise Declined(f"line {statement.lineno} would not get the inputs that it had")
             return
-        if self.place.origin.index.scope_of(statement) is not self.place.scope:
+        place = self.place
+        if place.origin.index.scope_of(statement) is not place.scope:
             raise Declined("the forward is spread over several functions")
         statement, contexts = self._with_its_blocks(statement)
         inside = set(ast.walk(statement))
-        calls = [
-            op.call
-            for op in self.place.graph.ops
-            if op.call and frames.statement_at(op.call, self.place.origin_depth) in inside
-        ]
+        recorded = (op.call for op in place.graph.ops if op.call)
+        calls = [call for call in recorded if place.statement_of(call) in inside]
         behaviour = repeating.behaviour_of(
-            self.place.graph,
-            self.place.origin,
-            statement,
-            calls,
-            self.place.origin_depth,
-            self.place.values,
+            place.graph, place.origin, statement, calls, place.origin_depth, place.values
         )
         self._parts[statement] = Part(statement, contexts, behaviour)
         if len(self._parts) > MOST_STATEMENTS:
@@ -250,20 +238,16 @@ class ForwardSlice:
         if not isinstance(around, ast.For):
             return False
         reads = flow.reads(statement)
-        if not flow.any_within(reads, flow.changes(around)):
+        if not flow.changes_any(around, reads):
             return True
-        jumps = any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(around))
-        if jumps or statement not in around.body:
+        if syntax.has_node(around, ast.Break, ast.Continue) or statement not in around.body:
             return False
-        made = [
-            call
-            for call in self.place.calls.values()
-            if frames.statement_at(call, self.place.origin_depth) is statement
-        ]
+        calls = self.place.calls.values()
+        made = [call for call in calls if self.place.statement_of(call) is statement]
         if any(call.differing_iterations(made[0]) for call in made):
             return False
         rest = around.body[around.body.index(statement) :]
-        return not any(flow.any_within(reads, flow.changes(later)) for later in rest)
+        return not any(flow.changes_any(later, reads) for later in rest)
 
     def _missing(self) -> Iterator[ast.stmt]:
         """Further statements without which a part would not get the inputs that it had."""
@@ -288,10 +272,9 @@ class ForwardSlice:
         """Whether it puts a stale result into a distribution, which makes no op."""
         if not isinstance(statement, ast.Assign) or self.part_with(statement):
             return False
-        is_earlier = self.place.changes_scope or syntax.start(statement) < syntax.start(
-            self.place.before
-        )
-        takes_it = flow.any_within(flow.reads(statement), renewed)
+        is_above = syntax.start(statement) < syntax.start(self.place.before)
+        is_earlier = is_above or self.place.changes_scope
+        takes_it = flow.reads_any(statement, renewed)
         return is_earlier and takes_it and repeating.is_a_distribution(statement.value)
 
     def _missing_for(self, part: Part, variable: AccessPath) -> Iterator[ast.stmt]:
@@ -318,10 +301,9 @@ class ForwardSlice:
 
     def _definition(self, statement: ast.stmt, variable: AccessPath) -> ast.stmt:
         for earlier in flow.earlier(self.place.origin, statement):
-            if syntax.contains(earlier, statement):
-                if flow.any_within([variable], flow.changes(earlier)):
+            if flow.changes_any(earlier, [variable]):
+                if syntax.contains(earlier, statement):
                     break  # it comes from the loop, or from an earlier iteration
-            elif flow.any_within([variable], flow.changes(earlier)):
                 return earlier
         raise Declined(f"`{variable}` has changed since the forward used it")
 
@@ -337,7 +319,7 @@ def _is_set_first(compound: ast.stmt, variable: AccessPath) -> bool:
     """Whether the block has no use for the value that the variable had before it."""
     for statement in (compound, *flow.statements_in(compound)):
         header = flow.header_of(statement)
-        if flow.any_within(flow.reads(header), [variable.root]):
+        if flow.reads_any(header, [variable.root]):
             return False
         if flow.any_within([variable], flow.binds(header)):
             return True

@@ -127,9 +127,6 @@ def _sets_once(document: Document, statement: ast.Assign) -> bool:
     target = statement.targets[0]
     if len(statement.targets) > 1 or not isinstance(target, ast.Attribute) or not document.tree:
         return False
-    for other in ast.walk(document.tree):
-        if other is statement or not (isinstance(other, ast.stmt) and syntax.is_simple(other)):
-            continue
-        if any(part.step == target.attr for path in flow.changes(other) for part in path.lineage):
-            return False
-    return True
+    others = filter(syntax.is_simple, syntax.nodes_in(document.tree, ast.stmt))
+    changed = set().union(*(flow.changes(other) for other in others if other is not statement))
+    return not any(part.step == target.attr for path in changed for part in path.lineage)

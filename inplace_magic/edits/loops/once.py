@@ -50,7 +50,7 @@ def _alone(call: TorchCall, depth: int) -> tuple[Document, ast.stmt]:
         is_wrapper = place is not call.source_frames[depth]
         if not (isinstance(statement, ast.Expr) and statement.value is place.node):
             raise Declined("the backward is not a statement of its own")
-        if is_wrapper and function.body[bool(ast.get_docstring(function)) :] != [statement]:
+        if is_wrapper and syntax.without_docstring(function) != [statement]:
             raise Declined("the helper that runs the backward does more than that")
     return source_of(call.source_frames[depth])
 
@@ -63,7 +63,8 @@ def step(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     position = block.index(call.statement)
     steps = {frames.statement_at(write, call.depth) for write in writes}
     early = steps.pop()
-    if steps or early is None or early not in block[:position] or not _only_steps(early):
+    only_steps = isinstance(early, ast.Expr) and syntax.called(early.value) == "step"
+    if steps or early is None or early not in block[:position] or not only_steps:
         raise Unfit("the step is not one line of the backward's own block")
     following = [later for later in block[position + 1 :] if schedule.trains(later)]
     if not following or ast.unparse(following[0]) != ast.unparse(early):
@@ -82,7 +83,3 @@ def step(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
         "The gradients of the two losses add up, and the one step that is left learns from both. "
         "As written, nothing clears the first gradient, so the second step would use it again.",
     )
-
-
-def _only_steps(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and syntax.called(statement.value) == "step"

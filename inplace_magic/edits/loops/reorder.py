@@ -137,9 +137,9 @@ def _can_pass(
         if not (action.clears or action.has_backward or _only_computes(statement, made_ops)):
             return False
         for event in earlier:
-            if flow.any_within(flow.reads(statement), flow.changes(event)):
+            if flow.reads_any(statement, flow.changes(event)):
                 return False
-            if flow.any_within(flow.reads(event), flow.changes(statement)):
+            if flow.reads_any(event, flow.changes(statement)):
                 return False
     return True
 
@@ -168,9 +168,8 @@ def _only_computes(statement: ast.stmt, made_ops: set[ast.AST | None]) -> bool:
             return False
         if syntax.called(call) in ("step", "update"):
             return False
-    return syntax.is_simple(statement) and not isinstance(
-        statement, ast.Return | ast.Continue | ast.Break
-    )
+    jumps = isinstance(statement, ast.Return | ast.Continue | ast.Break)
+    return syntax.is_simple(statement) and not jumps
 
 
 def _spoken(moved: list[ast.stmt]) -> str:

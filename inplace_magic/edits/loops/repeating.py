@@ -135,8 +135,8 @@ def is_a_distribution(call: ast.expr) -> bool:
 def _jumps(statement: ast.stmt) -> bool:
     jumps = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.Global, ast.Nonlocal)
     if isinstance(statement, ast.For | ast.While):
-        return any(isinstance(node, jumps) for node in ast.walk(statement))
-    return any(isinstance(node, (*jumps, ast.Break, ast.Continue)) for node in ast.walk(statement))
+        return syntax.has_node(statement, *jumps)
+    return syntax.has_node(statement, *jumps, ast.Break, ast.Continue)
 
 
 def _only_computes(call: ast.Call, values: Values) -> bool:
@@ -153,13 +153,9 @@ def _only_computes(call: ast.Call, values: Values) -> bool:
     if variable is None or variable in flow.mutates(call):
         return True  # a method of a result, or a change that the caller knows of
     held = (values.get(variable), schedule.value_of(owner, values))
-    return any(isinstance(each, TensorValue) for each in held) or _is_an_item(owner, values)
-
-
-def _is_an_item(node: ast.expr, values: Values) -> bool:
-    """Of a list, a tuple or a dict that has only tensors."""
-    whole = schedule.value_of(node.value, values) if isinstance(node, ast.Subscript) else None
-    return isinstance(whole, GroupValue)
+    # A group is a list, a tuple or a dict that has only tensors.
+    whole = schedule.value_of(owner.value, values) if isinstance(owner, ast.Subscript) else None
+    return any(isinstance(each, TensorValue) for each in held) or isinstance(whole, GroupValue)
 
 
 def _stored_by(function: syntax.Function) -> frozenset[str]:
@@ -174,7 +170,7 @@ def _stored_by(function: syntax.Function) -> frozenset[str]:
         raise refusal
     set_so_far: set[AccessPath] = set()
     for statement in function.body:
-        if flow.any_within(flow.reads(statement), stored - set_so_far):
+        if flow.reads_any(statement, stored - set_so_far):
             raise refusal
         if syntax.is_simple(statement):
             set_so_far |= flow.binds(statement)

@@ -109,10 +109,9 @@ def _rerun(
 
 def _renamed(found: ForwardSlice, part: Part) -> Changes:
     document, clashes = found.place.origin, found.clashes(part)
-    names = (node for node in ast.walk(part.statement) if isinstance(node, ast.Name))
     return tuple(
         changes.replace(document, node, unused_name(document, f"other_{node.id}", "other"))
-        for node in names
+        for node in syntax.nodes_in(part.statement, ast.Name)
         if node.id in clashes
     )
 
@@ -152,7 +151,7 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
         return None
     (draw,) = draws
     renewed = set().union(*(each.changes for each in found.parts))
-    if not isinstance(statement, ast.Assign) or flow.any_within(flow.reads(draw), renewed):
+    if not isinstance(statement, ast.Assign) or flow.reads_any(draw, renewed):
         return None
     for op in place.graph.ops:
         if op.call and any(place.node is draw for place in op.call.source_frames):
@@ -172,11 +171,10 @@ def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: boo
     while rewrite.mentions(name):
         name = f"also_{name}"
     rewrite.insert_before(document, statement, [f"{name} = {document.text_of(draw)}"])
+    named = (changes.replace(document, draw, name),)
     if not moves:
-        rewrite.change([changes.replace(document, draw, name)])
-    line = document.line(statement.lineno)
-    start, end = document.start_of(draw)[1], document.end_of(draw)[1]
-    return [f"{line[:start]}{name}{line[end:]}".lstrip()]
+        rewrite.change(named)
+    return rewrite.lines_of(document, statement, named)
 
 
 def before_return(graph: BackwardGraph, step: TorchCall) -> Proposal:
@@ -194,10 +192,8 @@ def before_return(graph: BackwardGraph, step: TorchCall) -> Proposal:
     rewrite = Rewrite()
     lines = [line for part in parts for line in rewrite.lines_of(document, part.statement)]
     rewrite.insert_before(document, function.body[-1], lines)
-    words = effect(parts)
-    return rewrite.finish(
-        "run the forward again after the step", f"{words} `{function.name}` returns the new value."
-    )
+    words = f"{effect(parts)} `{function.name}` returns the new value."
+    return rewrite.finish("run the forward again after the step", words)
 
 
 def _parts(
@@ -229,27 +225,22 @@ def _parts(
 
 def _leaves_only_by_return(function: ast.FunctionDef, parts: list[Part]) -> bool:
     """Another name for an old result, or an attribute, would hand that on after all."""
-    last = function.body[-1]
     returns = [each for each in flow.statements_in(function) if isinstance(each, ast.Return)]
     results = set().union(*(part.changes for part in parts))
-    if returns != [last] or any(path.owner for path in results):
+    if returns != function.body[-1:] or any(path.owner for path in results):
         return False
+    # The names that it returns as they are, and not as `loss.item()`.
+    returned = syntax.flatten(returns[0].value) if returns[0].value else []
+    whole = {node.id for node in returned if isinstance(node, ast.Name)}
     repeated = [part.statement for part in parts]
     for statement in flow.statements_in(function):
-        if statement in repeated or not flow.any_within(flow.reads(statement), results):
+        if statement in repeated or not flow.reads_any(statement, results):
             continue
         changed = flow.changes(statement)
         if flow.mutates(statement) or any(path.owner for path in changed):
             return False
         # What it computes is not in this graph, or it would be among the parts.
         computes = isinstance(getattr(statement, "value", None), ast.BinOp | ast.Call | ast.UnaryOp)
-        if not computes and not changed.isdisjoint(_returned_whole(last)):
+        if not computes and not changed.isdisjoint(whole):
             return False
-    return not results.isdisjoint(_returned_whole(last))
-
-
-def _returned_whole(statement: ast.stmt) -> set[str]:
-    """The names that it returns as they are, and not as `loss.item()`."""
-    value = statement.value if isinstance(statement, ast.Return) else None
-    parts = syntax.flatten(value) if value else []
-    return {part.id for part in parts if isinstance(part, ast.Name)}
+    return not results.isdisjoint(whole)

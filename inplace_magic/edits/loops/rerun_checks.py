@@ -25,7 +25,7 @@ def check(found: ForwardSlice) -> None:
 def _check_culprit_stays_out(found: ForwardSlice) -> None:
     """A helper that spoils its own forward would do so again."""
     place = found.place
-    statement = frames.statement_at(place.culprit, place.origin_depth)
+    statement = place.statement_of(place.culprit)
     if statement in place.origin.parents and found.part_with(known(statement)):
         raise Declined("the helper that runs the forward also spoils it")
 
@@ -55,15 +55,13 @@ def _check_results_arrive(found: ForwardSlice) -> None:
     """Whoever took a stale result must get the new one, through a variable that is set anew."""
     place = found.place
     makers = {
-        index: known(found.part_with(known(frames.statement_at(call, place.origin_depth))))
+        index: known(found.part_with(known(place.statement_of(call))))
         for index, call in place.calls.items()
     }
-    making = set(map(id, makers.values()))
+    between = set(found.parts) - set(makers.values())  # they make no op, and may hand a result on
     for index, maker in makers.items():
         later = found.parts[found.parts.index(maker) :]
-        renewed = set().union(
-            *(part.changes for part in later if part is maker or id(part) not in making)
-        )
+        renewed = maker.changes.union(*(part.changes for part in later if part in between))
         takers = [place.graph.ops[each].call for each in place.graph.consumers[index]]
         for taker in takers or [place.graph.backward]:
             _check_taker(found, known(taker), maker, renewed)
@@ -77,7 +75,7 @@ def _check_taker(
     statement = known(frames.statement_at(taker, depth))
     if depth == place.origin_depth and found.part_with(statement) is maker:
         return
-    if flow.any_within(flow.reads(flow.header_of(statement)), renewed):
+    if flow.reads_any(flow.header_of(statement), renewed):
         return
     attributes = maker.behaviour.stores | {path.last_name for path in renewed if path.owner}
     trees = [statement, *frames.functions_below([taker], depth)]
@@ -104,11 +102,11 @@ def _check_draws_stay_paired(found: ForwardSlice) -> None:
     of_the_old_draw: set[AccessPath] = set()
     for statement in place.between(random[0].statement):
         header = flow.header_of(statement)
-        if not flow.any_within(flow.reads(header), drawn | of_the_old_draw):
+        if not flow.reads_any(header, drawn | of_the_old_draw):
             continue
         if found.part_with(statement):
             drawn |= flow.changes(header)
-        elif statement not in place.users.values() and not schedule.has_backward(header):
+        elif statement not in place.users and not schedule.has_backward(header):
             of_the_old_draw |= flow.changes(header)
     for reads in [*(part.reads for part in found.parts), *place.reads_of_users()]:
         if flow.any_within(reads, of_the_old_draw):

@@ -16,7 +16,7 @@ from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import TensorValue, Value
+from inplace_magic.trace import TensorValue
 
 _WHOLE_SEQUENCES = {"gru", "lstm", "rnn_relu", "rnn_tanh"}  # ops that run all steps of one
 
@@ -33,9 +33,7 @@ def each_iteration(state: CarriedState) -> Proposal:
     if not _runs_in_every_iteration(document, backward, loop):
         raise Unfit("one backward serves several iterations")
     rewrite, lines = Rewrite(backward_call.drop_retain(reuse)), []
-    setters = {
-        variable.name: _setter(document, loop, variable.name) for variable in state.variables
-    }
+    setters = {each.name: _setter(document, loop, each.name) for each in state.variables}
     for setter in sorted(set(filter(None, setters.values())), key=syntax.start):
         lines += rewrite.lines_of(document, setter)
         if _is_only_for_the_loop(document, setter, loop):
@@ -73,8 +71,7 @@ def _setter(document: Document, loop: ast.stmt, name: str) -> ast.stmt | None:
             continue
         if not isinstance(statement, ast.Assign) or repeating.makes_parameters(statement):
             raise Unfit(f"no plain line before the loop gives `{name}` its first value")
-        changed = set().union(flow.changes(loop), *map(flow.changes, flow.statements_in(loop)))
-        if schedule.trains(statement) or flow.any_within(flow.reads(statement), changed):
+        if schedule.trains(statement) or flow.reads_any(statement, flow.changes(loop)):
             raise Unfit(f"the first value of `{name}` depends on what the loop changes")
         return statement
     return None
@@ -90,12 +87,10 @@ def _as_its_class_does(reuse: Reuse, name: AccessPath) -> str:
     classes = set()
     for place in (place for call in made if call for place in call.source_frames):
         if place.document and place.statement and attribute in flow.binds(place.statement):
-            classes.add(
-                place.document.parents.get(place.document.index.function_of(place.statement))
-            )
-    methods = [
-        x for owner in classes for x in getattr(owner, "body", ()) if isinstance(x, ast.FunctionDef)
-    ]
+            function = place.document.index.function_of(place.statement)
+            classes.add(place.document.parents.get(function))
+    members = (member for owner in classes for member in getattr(owner, "body", ()))
+    methods = [member for member in members if isinstance(member, ast.FunctionDef)]
     for method in sorted(methods, key=lambda method: method.name == "__init__"):
         for statement in method.body:
             if not isinstance(statement, ast.Assign) or not syntax.binds(statement, attribute):
@@ -111,13 +106,11 @@ def _as_its_class_does(reuse: Reuse, name: AccessPath) -> str:
 
 def _only_resets(method: ast.FunctionDef) -> bool:
     """It takes no argument, and sets attributes to what owes nothing to their former values."""
-    body = method.body[bool(ast.get_docstring(method)) :]
+    body = syntax.without_docstring(method)
     bound = set().union(*map(flow.binds, body))
     if syntax.parameters(method) != ["self"] or any(map(repeating.makes_parameters, body)):
         return False
-    return all(
-        isinstance(x, ast.Assign) and not flow.any_within(flow.reads(x), bound) for x in body
-    )
+    return all(isinstance(x, ast.Assign) and not flow.reads_any(x, bound) for x in body)
 
 
 def _is_only_for_the_loop(document: Document, setter: ast.stmt, loop: ast.stmt) -> bool:
@@ -125,7 +118,7 @@ def _is_only_for_the_loop(document: Document, setter: ast.stmt, loop: ast.stmt) 
     if setter not in block:
         return False
     between = [*block[block.index(setter) + 1 : block.index(loop)], flow.header_of(loop)]
-    return not any(flow.any_within(flow.reads(code), flow.binds(setter)) for code in between)
+    return not any(flow.reads_any(code, flow.binds(setter)) for code in between)
 
 
 def write_to_a_copy(state: CarriedState) -> Proposal:
@@ -139,34 +132,31 @@ def write_to_a_copy(state: CarriedState) -> Proposal:
         document, statement = source_of(call.place)
         for name in syntax.written_names(statement) - stored:
             born = flow.earlier_binding(document, statement, name)
-            if not isinstance(born, ast.Assign) or not syntax.binds(born, name):
+            if not isinstance(born, ast.Assign):
                 continue
             origin = flow.owner_of(born.value)
             is_view = syntax.is_variable(syntax.chain(born.value)[-1])
-            if is_view and origin and origin.last_name in stored:
-                return _copying(reuse, document, born, name, origin)
+            if not (is_view and origin and origin.last_name in stored):
+                continue
+            if isinstance(born.targets[0], ast.Tuple):
+                raise Declined("the line makes several names")
+            found = changes.cloned(document, born.value) + backward_call.drop_retain(reuse)
+            return Rewrite(found).finish(
+                f"give `{name}` a copy of its own",
+                f"`{origin}` then keeps its values. As written, each iteration's write to `{name}` "
+                "stays in it, on top of all the earlier ones.",
+            )
     raise Unfit("no line writes to the state through another name")
-
-
-def _copying(
-    reuse: Reuse, document: Document, born: ast.Assign, name: str, origin: str
-) -> Proposal:
-    if isinstance(born.targets[0], ast.Tuple):
-        raise Declined("the line makes several names")
-    return Rewrite(changes.cloned(document, born.value) + backward_call.drop_retain(reuse)).finish(
-        f"give `{name}` a copy of its own",
-        f"`{origin}` then keeps its values. As written, each iteration's write to `{name}` stays "
-        "in it, on top of all the earlier ones.",
-    )
 
 
 def empty_cache(kept: KeptResult) -> Proposal:
     """For a result that is made under `if self.cache is None`."""
     reuse = known(backward_graph.reuse_in(kept.graph))
-    names = [name for name, value in reuse.values.items() if _holds(value, reuse.entries)]
+    ops = {name: value.op for name, value in reuse.values.items() if isinstance(value, TensorValue)}
     guarded = set(filter(None, map(_guarded_attribute, kept.made_at.source_frames)))
-    names = [name for name in names if name.owner and not name.is_item and name.step in guarded]
-    held = {getattr(reuse.values[name], "op", None) for name in names}
+    names = [name for name, op in ops.items() if op in reuse.entries and name.step in guarded]
+    names = [name for name in names if not name.is_item]
+    held = {ops[name] for name in names}
     if reuse.loop is None or not names or not reuse.entries <= held:
         raise Unfit("the result is not in an attribute that is filled whenever it is `None`")
     document, backward = source_of(reuse.place)
@@ -175,10 +165,6 @@ def empty_cache(kept: KeptResult) -> Proposal:
     rewrite.insert_after(document, last, [f"{name} = None" for name in names])
     effect = "The next forward computes the result again, from the newest weights."
     return rewrite.finish(f"empty {in_backticks(names)} after each step", effect)
-
-
-def _holds(value: Value, ops: frozenset[int]) -> bool:
-    return isinstance(value, TensorValue) and value.op in ops
 
 
 def _guarded_attribute(place: Place) -> str | None:

@@ -38,8 +38,9 @@ def action_of(statement: ast.stmt, values: Values) -> Action:
         name = syntax.called(call)
         if name not in ("step", "zero_grad"):
             continue
-        owners = [_owner(each, values) for each in (syntax.receiver(call), *call.args[:1])]
-        known = _NONE.union(*(owner.parameters for owner in owners if owner))
+        held = [value_of(each, values) for each in (syntax.receiver(call), *call.args[:1]) if each]
+        owners = [value for value in held if isinstance(value, OwnerValue)]
+        known = _NONE.union(*(owner.parameters for owner in owners))
         if name == "step":
             steps |= known
         else:
@@ -101,11 +102,6 @@ def sibling(document: Document, node: ast.AST, block: list[ast.stmt]) -> ast.stm
     return next((statement for statement in block if statement in around), None)
 
 
-def _owner(node: ast.expr | None, values: Values) -> OwnerValue | None:
-    value = None if node is None else value_of(node, values)
-    return value if isinstance(value, OwnerValue) else None
-
-
 def value_of(node: ast.expr, values: Values) -> Value | None:
     """What the run found in the variable that this expression is."""
     path = AccessPath.of(node)
@@ -119,16 +115,11 @@ def _only_clears(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and syntax.called(statement.value) == "zero_"
 
 
-def documents_beside(document: Document) -> list[Document]:
-    """Those that share its global names: itself, and for a cell the other cells."""
-    if document.source.path is None:
-        return [document, *lookup.known_cells()]
-    return [document]
-
-
 def definitions_of(document: Document, name: str) -> list[syntax.Function]:
+    """In the document itself, and for a cell in the other cells, which share its global names."""
+    cells = lookup.known_cells() if document.source.path is None else []
     found = []
-    for each in documents_beside(document):
+    for each in (document, *cells):
         if f"def {name}" in each.source.text:
             found += each.index.definitions(name)
     return found

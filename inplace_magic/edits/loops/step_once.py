@@ -72,15 +72,12 @@ def _body_of(reuse: Reuse) -> _Body:
     position = loop.body.index(backward.statement)
     earlier, later = loop.body[:position], loop.body[position + 1 :]
     before = list(filter(schedule.trains, earlier))
-    trained = [
-        each
-        for each in later
-        if schedule.action_of(each, values).steps or schedule.action_of(each, values).clears
-    ]
+    action_of = {statement: schedule.action_of(statement, values) for statement in loop.body}
+    trained = [each for each in later if action_of[each].steps or action_of[each].clears]
     after = later[: later.index(trained[-1]) + 1] if trained else []
-    after = [each for each in after if schedule.action_of(each, values).touches]
+    after = [each for each in after if action_of[each].touches]
     staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
-    actions = [schedule.action_of(each, values) for each in (*before, *after)]
+    actions = [action_of[each] for each in (*before, *after)]
     if any(action.has_backward or action.is_unclear for action in actions):
         raise Declined("the loop has another backward, or steps an optimizer that is not known")
     if any(action.steps or not action.clears for action in actions[: len(before)]):
@@ -88,13 +85,13 @@ def _body_of(reuse: Reuse) -> _Body:
     for statement in staying:
         if schedule.trains(statement) or schedule.may_run_a_backward(backward.document, statement):
             raise Declined("other lines of the loop train too")
-    if any(isinstance(node, ast.Return) for node in ast.walk(loop)):
+    if syntax.has_node(loop, ast.Return):
         raise Declined("the function can return from inside the loop")
     varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
     for statement in (*before, *after):
-        if flow.any_within(flow.reads(statement), varying):
+        if flow.reads_any(statement, varying):
             raise Declined("the step depends on the iteration")
-        if any(flow.any_within(flow.reads(each), flow.binds(statement)) for each in staying):
+        if any(flow.reads_any(each, flow.binds(statement)) for each in staying):
             raise Declined("other lines of the loop depend on the step")
     others = [event for event in reuse.graph.snapshot.earlier if event.time > reuse.previous.time]
     moved = {node for statement in after for node in ast.walk(statement)}
@@ -128,13 +125,12 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
 def _of_the_total(body: _Body) -> Proposal:
     """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
     backward = body.backward
-    document, loss = backward.document, backward.loss
-    total = ast.unparse(loss)
+    total = ast.unparse(backward.loss)
     for statement in flow.statements_in(body.loop):
         if total in flow.changes(flow.header_of(statement)) and not _adds_to(statement, total):
             raise Declined("the loop does more to the loss than add to it")
     rewrite = Rewrite()
-    rewrite.delete(document, backward.statement)
+    rewrite.delete(backward.document, backward.statement)
     _moved_out(body, rewrite, [f"{total}.backward()"])
     effect = f"Each iteration's term of `{total}` then counts once, in one backward."
     if body.after:

@@ -44,9 +44,7 @@ def only_reads(call: TorchCall) -> bool:
     if forward is None:
         return False
     given = set(syntax.parameters(forward.node))
-    for statement in ast.walk(forward.node):
-        if not isinstance(statement, ast.Assign):
-            continue
+    for statement in syntax.nodes_in(forward.node, ast.Assign):
         if any(ast.unparse(origin) in given for origin in syntax.origins(statement.value)):
             given.update(syntax.target_names(statement))
     return not syntax.written_names(forward.node) & given
@@ -55,10 +53,8 @@ def only_reads(call: TorchCall) -> bool:
 def store_of(forward: Method, attribute: str | None) -> ast.Assign | None:
     """The assignment to this attribute of `ctx`, if there is only one and it always runs."""
     wanted = [f"{name}.{attribute}" for name in syntax.parameters(forward.node)[:1]]
-    found = []
-    for node in ast.walk(forward.node):
-        if isinstance(node, ast.Assign) and list(map(ast.unparse, node.targets)) == wanted:
-            found.append(node)
+    stores = syntax.nodes_in(forward.node, ast.Assign)
+    found = [store for store in stores if list(map(ast.unparse, store.targets)) == wanted]
     if len(found) == 1 and found[0] in forward.node.body:
         return found[0]
     return None
@@ -67,10 +63,8 @@ def store_of(forward: Method, attribute: str | None) -> ast.Assign | None:
 def kept_argument(call: TorchCall, attribute: str | None) -> ast.expr | None:
     """The argument that forward puts on this attribute of `ctx`."""
     forward = method_of(call, "forward")
-    if forward is None:
-        return None
-    store = store_of(forward, attribute)
-    if store is None:
+    store = forward and store_of(forward, attribute)
+    if not (forward and store):
         return None
     name = ast.unparse(store.value)
     if forward.document.index.bindings(forward.node, name):
@@ -105,8 +99,8 @@ def _saving_changes(forward: Method, backward: Method, attribute: str | None) ->
         raise Declined("`forward` writes to what it keeps")
     context = syntax.parameters(forward.node)[0]
     found = [changes.replace(document, store, f"{context}.save_for_backward({store.value.id})")]
-    for node in ast.walk(document.parents[forward.node]):
-        if not isinstance(node, ast.Attribute) or node in store.targets:
+    for node in syntax.nodes_in(document.parents[forward.node], ast.Attribute):
+        if node in store.targets:
             continue
         if node.attr == "save_for_backward":
             raise Declined("a second `save_for_backward` would replace what the first has saved")
@@ -129,9 +123,10 @@ def clone_gradient(place: Place, name: str, size: int | None) -> Repair:
         raise Declined(
             "the function relies on its write, or gives the gradient's name to another tensor"
         )
-    body = function.body[1:] if ast.get_docstring(function) is not None else function.body
+    body = syntax.without_docstring(function)
     copy = f"{name} = {name}.clone()"
-    if _asks_for_none(function):
+    compared = (node.comparators[0] for node in syntax.nodes_in(function, ast.Compare))
+    if "None" in map(ast.unparse, compared):
         copy = f"{name} = None if {name} is None else {name}.clone()"
     return Repair(
         "clone-gradient",
@@ -145,7 +140,7 @@ def clone_gradient(place: Place, name: str, size: int | None) -> Repair:
 
 
 def _always_returns_a_value(function: ast.FunctionDef) -> bool:
-    returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
+    returns = syntax.nodes_in(function, ast.Return)
     if function.body[-1] not in returns:
         return False
     return all(node.value is not None and ast.unparse(node.value) != "None" for node in returns)
@@ -154,14 +149,7 @@ def _always_returns_a_value(function: ast.FunctionDef) -> bool:
 def _is_rebound_to_another(document: Document, function: ast.FunctionDef, name: str) -> bool:
     """`dy = dy.contiguous()` still stands for the gradient, and `dy = other` does not."""
     for binding in document.index.bindings(function, name):
-        if isinstance(binding, ast.AugAssign):
-            continue
         value = syntax.value_of(binding, name)
         if value is None or not document.index.uses(value, name):
             return True
     return False
-
-
-def _asks_for_none(function: ast.FunctionDef) -> bool:
-    comparisons = (node for node in ast.walk(function) if isinstance(node, ast.Compare))
-    return any(ast.unparse(node.comparators[0]) == "None" for node in comparisons)

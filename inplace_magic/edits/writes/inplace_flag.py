@@ -147,10 +147,10 @@ def _is_named(document: Document, node: ast.AST, modules: tuple[CalledModule, ..
     if not (isinstance(parent, ast.Assign) and len(parent.targets) == 1):
         return False
     path = modules[-1].path
-    classes = [each.name for each in document.ancestors(node) if isinstance(each, ast.ClassDef)]
-    if not classes:
+    owner = document.index.class_around(node)
+    if not owner:
         return not path.owner and syntax.binds(parent, path)
-    is_owners_class = len(modules) > 1 and classes[0] == modules[-2].kind
+    is_owners_class = len(modules) > 1 and owner == modules[-2].kind
     return is_owners_class and syntax.binds(parent, f"self.{path.step or path}")
 
 

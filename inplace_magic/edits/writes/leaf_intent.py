@@ -154,23 +154,24 @@ def _goes_to_optimizer(document: Document, use: ast.expr) -> bool:
     for call in document.index.calls_around(use):
         if syntax.called(call) == "grad" or syntax.contains(call.func, use):
             continue
-        helpers = schedule.with_helpers(
-            document, schedule.definitions_of(document, syntax.called(call))
-        )
+        name = syntax.called(call)
+        helpers = schedule.with_helpers(document, schedule.definitions_of(document, name))
         calls = [call, *(inner for helper in helpers for inner in flow.calls_in(helper))]
         if any(path_of(call.func).startswith("torch.optim.") for call in calls):
             return True
         # Any other optimizer, a library's or the user's own, is known by the list that it takes.
-        is_listed = isinstance(document.parents[use], ast.List | ast.Dict) or _is_a_list(
-            document, use
-        )
-        is_builtin = syntax.called(call) in (*vars(builtins), *syntax.GROWING)
-        if is_listed and not (helpers or is_builtin or syntax.is_package(call.func)):
+        is_builtin = name in (*vars(builtins), *syntax.GROWING)
+        if _is_listed(document, use) and not (
+            helpers or is_builtin or syntax.is_package(call.func)
+        ):
             return True
     return False
 
 
-def _is_a_list(document: Document, use: ast.expr) -> bool:
+def _is_listed(document: Document, use: ast.expr) -> bool:
+    """Whether it stands in a list or a dict, or is a list."""
+    if isinstance(document.parents[use], ast.List | ast.Dict):
+        return True
     name = ast.unparse(use)
     binding = document.index.last_binding(use, name)
     return binding is not None and isinstance(syntax.value_of(binding, name), ast.List)
@@ -226,9 +227,7 @@ def _differentiates_updates(target: Target) -> bool:
             continue
         for call in (*document.index.calls_of("grad"), *document.index.calls_of("backward")):
             keyword = syntax.keyword_of(call, "create_graph")
-            if keyword and not (
-                isinstance(keyword.value, ast.Constant) and not keyword.value.value
-            ):
+            if keyword and not syntax.is_false(keyword.value):
                 return True
     return False
 
@@ -277,7 +276,7 @@ def _is_read_on(target: Target) -> bool:
 
 def _is_forward(target: Target) -> bool:
     if not _is_read_on(target):
-        return _splices_into_a_local(target) or _is_a_layers_result(target)
+        return _is_a_functions_own(target)
     if not any(context.is_parameter for context in target.contexts):
         return _origin_is_left_alone(target)
     # `w = self.weight; w.clamp_()` may well be meant to last. A running sum is not.
@@ -287,31 +286,24 @@ def _is_forward(target: Target) -> bool:
     return is_sum or all(context.other_leaves for context in target.contexts)
 
 
-def _splices_into_a_local(target: Target) -> bool:
-    """A function puts a value with a graph into a leaf that it got from a call, and goes on."""
-    if isinstance(target.scope, ast.Module) or not isinstance(target.root, ast.Name):
-        return False
-    if _creation(target) is None or _is_trained(target):
-        return False
-    for context in target.contexts:
-        if target.others(context) or context.is_parameter or not context.other_leaves:
-            return False
-    parents = target.document.parents
-    if any(isinstance(parents[use], ast.Return | ast.Tuple) for use in _later_reads(target)):
-        return False
-    return proof.is_private(target)
-
-
-def _is_a_layers_result(target: Target) -> bool:
-    """A forward has got a leaf that nobody else holds, so nobody trains it or reads `.grad`."""
+def _is_a_functions_own(target: Target) -> bool:
+    """A function goes on with a leaf that it got from a call, and that nobody trains or holds."""
     made = _creation(target)
-    if made is None or not target.write.call.modules or syntax.is_package(made.func):
+    if made is None or not isinstance(target.root, ast.Name) or _is_trained(target):
         return False
     if any(target.others(context) or context.is_parameter for context in target.contexts):
         return False
-    return (
-        isinstance(target.root, ast.Name) and proof.is_private(target) and not _is_trained(target)
-    )
+    is_a_layers_result = bool(target.write.call.modules) and not syntax.is_package(made.func)
+    return (is_a_layers_result or _splices_into_a_local(target)) and proof.is_private(target)
+
+
+def _splices_into_a_local(target: Target) -> bool:
+    """A function puts a value with a graph into the leaf, and does not hand the leaf back."""
+    has_a_graph = all(context.other_leaves for context in target.contexts)
+    if isinstance(target.scope, ast.Module) or not has_a_graph:
+        return False
+    parents = target.document.parents
+    return not any(isinstance(parents[use], ast.Return | ast.Tuple) for use in _later_reads(target))
 
 
 def _scales_an_operand(target: Target) -> bool:

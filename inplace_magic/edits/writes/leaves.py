@@ -15,9 +15,10 @@ from inplace_magic.edits.writes import new_tensor
 from inplace_magic.report import Fix
 from inplace_magic.source import flow, lookup, syntax
 
-_CLONE_EFFECT = "The leaf keeps its values, and its gradient passes through the write."
-_IS_FORWARD = "that the write is a step of the forward pass, and is not meant to change the leaf"
-
+_CLONE_WORDS = (
+    "The leaf keeps its values, and its gradient passes through the write.",
+    "that the write is a step of the forward pass, and is not meant to change the leaf",
+)
 _IS_UPDATE = "that the write is meant to last, and that nothing is to be learned through it"
 
 
@@ -28,12 +29,9 @@ def clones(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
     if not found:
         way, title = "clone-first", f"write to a clone of `{target.name}`"
         found = attempt(_clone_once, target) or ()
-    yield attempt(Repair, way, Rank.NATURAL, title, found, size, _CLONE_EFFECT, _IS_FORWARD)
+    yield attempt(Repair, way, Rank.NATURAL, title, found, size, *_CLONE_WORDS)
     if target.document.source.library:
-        title, passed = "pass the library a clone to write to", new_tensor.clone_argument(target)
-        yield attempt(
-            Repair, "clone-argument", Rank.COPY, title, passed, size, _CLONE_EFFECT, _IS_FORWARD
-        )
+        yield attempt(new_tensor.clone_argument, target, Rank.COPY, size, *_CLONE_WORDS)
 
 
 def clone_for_a_layer(flag: InplaceFlag) -> Repair:
@@ -48,9 +46,7 @@ def clone_for_a_layer(flag: InplaceFlag) -> Repair:
         if not names.isdisjoint(map(ast.unparse, syntax.chain(given))):
             title = f"give the {flag.module.kind} a clone to write to"
             found, size = changes.cloned(document, given), contexts[0].nbytes
-            return Repair(
-                "clone-argument", Rank.NATURAL, title, found, size, _CLONE_EFFECT, _IS_FORWARD
-            )
+            return Repair("clone-argument", Rank.NATURAL, title, found, size, *_CLONE_WORDS)
     raise Declined("the leaf is not what this line passes to the `Sequential`")
 
 

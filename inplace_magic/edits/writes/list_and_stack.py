@@ -59,7 +59,7 @@ def _filling_loop(target: Target) -> ast.For:
     is_made_before = flow.birth(document, target.node, name) in flow.block_of(document, loop)
     if not is_made_before or name in flow.binds(loop):
         raise Declined(f"`{name}` is not made once, just before the loop")
-    if any(isinstance(node, ast.Return) for node in ast.walk(loop)):
+    if syntax.has_node(loop, ast.Return):
         raise Declined("the function can return from inside the loop")
     return loop
 
@@ -70,7 +70,7 @@ def _index_of(item: ast.Subscript, dimension: int, counters: set[AccessPath]) ->
     others = {ast.unparse(index) for at, index in enumerate(indices) if at != dimension}
     if len(indices) > dimension and others <= {":"}:
         index = indices[dimension]
-        parts = (node for node in ast.walk(index) if isinstance(node, ast.expr))
+        parts = syntax.nodes_in(index, ast.expr)
         arithmetic = ast.Name | ast.Constant | ast.BinOp | ast.UnaryOp
         if all(isinstance(part, arithmetic) for part in parts) and flow.reads(index) <= counters:
             return index

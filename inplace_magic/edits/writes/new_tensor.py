@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from inplace_magic.diagnose.target import Target
-from inplace_magic.edits import changes
+from inplace_magic.edits import changes, repair
 from inplace_magic.edits.changes import Change, Changes
 from inplace_magic.edits.repair import NO_OTHER_READER, Attempts, Declined, Rank, Repair, Unfit
 from inplace_magic.edits.writes import proof, value_kinds
@@ -71,27 +71,17 @@ def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
             assumed += f", and that no operand ever has a wider dtype than `{target.name}`"
         yield attempt(Repair, "out-of-place", natural, title, rewritten, cost, words[0], assumed)
     else:
-        title, copied = (
-            f"write to a clone of `{target.name}`",
-            attempt(clone_first, target),
-        )
+        title, copied = f"write to a clone of `{target.name}`", attempt(clone_first, target)
         yield attempt(Repair, "clone-first", clumsy, title, copied or (), size, *words)
     if target.document.source.library:
-        title, passed = "pass the library a clone to write to", clone_argument(target)
-        yield attempt(
-            Repair, "clone-argument", max(natural, Rank.LAST_RESORT), title, passed, size, *words
-        )
+        yield attempt(clone_argument, target, max(natural, Rank.LAST_RESORT), size, *words)
 
 
 def _has_variable_operands(target: Target) -> bool:
     node = target.node
-    if isinstance(node, ast.AugAssign):
-        operands = [node.value]
-    else:
-        operands = []
-        if isinstance(node, ast.Call) and syntax.receiver(node):
-            operands = [*node.args, *(keyword.value for keyword in node.keywords)]
-    return any(isinstance(part, ast.Name) for operand in operands for part in ast.walk(operand))
+    if isinstance(node, ast.Call) and syntax.receiver(node):
+        return any(syntax.has_node(operand, ast.Name) for operand in (*node.args, *node.keywords))
+    return isinstance(node, ast.AugAssign) and syntax.has_node(node.value, ast.Name)
 
 
 def _clone_every_part(target: Target) -> Changes:
@@ -222,24 +212,23 @@ def _saves_what_it_overwrites(target: Target) -> bool:
     return is_one_statement and len(target.document.index.uses(target.statement, target.key)) > 1
 
 
-def clone_argument(target: Target) -> Changes:
-    """At the caller, for a function that writes to its parameter."""
+def clone_argument(target: Target, rank: Rank, size: int, effect: str, assumed: str) -> Repair:
+    """At the caller, for a library's function that writes to its parameter."""
     frames = target.contexts[0].frames
-    if len(frames) < 2:
-        return ()
-    caller = frames[1]
-    if caller.document is None or caller.origin != "user":
-        return ()
+    caller = frames[1] if len(frames) > 1 else None
+    if caller is None or caller.document is None or caller.origin != "user":
+        raise Declined(repair.UNEDITABLE)
     argument = syntax.argument_for(target.scope, caller.node, target.key)
-    if argument is None or isinstance(argument, ast.Constant):
-        return ()
-    if target.document.index.bindings(target.scope, target.key):
-        return ()
+    is_rebound = target.document.index.bindings(target.scope, target.key)
+    if argument is None or isinstance(argument, ast.Constant) or is_rebound:
+        raise Declined(repair.UNEDITABLE)
     # What the function itself has saved would be saved from the clone.
     saved_at = target.saved_by and target.saved_by.user_place
     if saved_at and saved_at.node is caller.node:
-        return ()
-    return changes.cloned(caller.document, argument)
+        raise Declined(repair.UNEDITABLE)
+    found = changes.cloned(caller.document, argument)
+    title = "pass the library a clone to write to"
+    return Repair("clone-argument", rank, title, found, size, effect, assumed)
 
 
 def only_result_is_used(target: Target) -> bool:

@@ -45,7 +45,7 @@ def _may_get_other_operands(target: Target) -> bool:
     if getattr(target.scope, "name", "forward") == "forward":
         return False
     given = set(syntax.parameters(target.scope)) - {"self", target.key}
-    names = {node.id for node in ast.walk(target.node) if isinstance(node, ast.Name)}
+    names = {node.id for node in syntax.nodes_in(target.node, ast.Name)}
     return bool(given & names) and not _are_all_callers_seen(target, 1)
 
 
@@ -63,29 +63,33 @@ def _in_own_function(target: Target, context: WriteContext, siblings: set[str]) 
     container = _container(target)
     others = sharing.names - siblings - {target.key, container and ast.unparse(container)}
     check_unread(target.document, target.node, others)
-    if sharing.escaped or sharing.outer:
+    return _in_frame(target, context, 0, sharing._replace(names=others))
+
+
+def _in_frame(target: Target, context: WriteContext, depth: int, sharing: Sharing) -> Rank:
+    """For a tensor whose other names in this frame are not read again."""
+    aliasing = context.aliasing[depth]
+    if aliasing is None or sharing.escaped or sharing.outer:
         return Rank.UNPROVEN
-    if isinstance(target.scope, ast.Module):
-        return _with_globals(context, target.document, others, sharing.given)
+    if isinstance(aliasing.scope, ast.Module):
+        return _with_globals(context, aliasing.document, sharing)
     if not sharing.given:
         return Rank.NATURAL
-    if isinstance(target.root, ast.Subscript):
+    if depth == 0 and isinstance(target.root, ast.Subscript):
         return Rank.LAST_RESORT  # the caller's list gets the new item, and may have shared the old
-    return _in_caller(target, context, 1, sharing.given)
+    return _in_caller(target, context, depth + 1, sharing.given)
 
 
-def _with_globals(
-    context: WriteContext, document: Document, names: frozenset[str], given: frozenset[str]
-) -> Rank:
+def _with_globals(context: WriteContext, document: Document, sharing: Sharing) -> Rank:
     """Another cell can have handed a global on, and one that is yet to be typed can read it."""
     others = [cell for cell in context.cells if not cell.document.has_the_text_of(document)]
-    for name in given:
+    for name in sharing.given:
         for cell in others:  # newest first, back to the one that made the tensor
             if cell.lets_out(name):
                 return Rank.UNPROVEN
             if name in cell.made_anew():
                 break
-    return Rank.LAST_RESORT if names and not document.is_file else Rank.NATURAL
+    return Rank.LAST_RESORT if sharing.names and not document.is_file else Rank.NATURAL
 
 
 def _in_caller(
@@ -109,14 +113,7 @@ def _in_caller(
         if not sharing:
             return Rank.UNPROVEN
         check_unread(aliasing.document, call, sharing.names)
-        rank = Rank.NATURAL
-        if sharing.escaped or sharing.outer:
-            rank = Rank.UNPROVEN
-        elif isinstance(aliasing.scope, ast.Module):
-            rank = _with_globals(context, aliasing.document, sharing.names, sharing.given)
-        elif sharing.given:
-            rank = _in_caller(target, context, depth + 1, sharing.given)
-        ranks.append(rank)
+        ranks.append(_in_frame(target, context, depth, sharing))
     return max(ranks)
 
 
@@ -141,7 +138,8 @@ def _are_all_callers_seen(target: Target, depth: int) -> bool:
     owner, _, method = target.contexts[0].frames[depth - 1].function.rpartition(".")
     is_forward = method in ("forward", "__call__")
     instances = 0
-    for document in _documents(target):
+    places = [place for context in target.contexts for place in context.frames]
+    for document in lookup.documents_near(places):
         for name in names if is_forward else {*names, method}:
             if not seen.issuperset(document.index.calls_of(name)):
                 return False
@@ -153,14 +151,8 @@ def _are_all_callers_seen(target: Target, depth: int) -> bool:
 
 def _is_handed_on(document: Document, function: str) -> bool:
     """As in `map(function, rows)`, where the calls cannot be seen."""
-    for read in document.index.reads_ending(function):
-        if getattr(document.parents[read], "func", None) is not read:
-            return True
-    return False
-
-
-def _documents(target: Target) -> list[Document]:
-    return lookup.documents_near([place for context in target.contexts for place in context.frames])
+    reads = document.index.reads_ending(function)
+    return any(getattr(document.parents[read], "func", None) is not read for read in reads)
 
 
 def _container(target: Target) -> ast.expr | None:
@@ -207,17 +199,12 @@ def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]
             for use in document.index.reads_ending(ast.unparse(call.func)):
                 yield document, use
         return
-    family = _family(_class_around(target.document, call), documents)
+    family = _family(target.document.index.class_around(call), documents)
     for document in documents:
         for use in document.index.reads_ending(f".{call.func.attr}"):
             is_own = ast.unparse(use) == f"self.{call.func.attr}"
-            if not is_own or _class_around(document, use) in family:
+            if not is_own or document.index.class_around(use) in family:
                 yield document, use
-
-
-def _class_around(document: Document, node: ast.AST) -> str:
-    around = (around for around in document.ancestors(node) if isinstance(around, ast.ClassDef))
-    return next((each.name for each in around), "")
 
 
 def _family(name: str, documents: list[Document]) -> set[str]:

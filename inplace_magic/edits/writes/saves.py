@@ -31,8 +31,7 @@ _RESHAPE_OPERANDS = ("linear", "matmul", "einsum", "tensordot", "conv", "bmm", "
 _ALWAYS_NEW = "that the call gives a new tensor on every pass"
 
 _COPYING_BLOCK = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):"
-_COPY_ALL_TITLE = "let this statement save copies for backward"
-_COPY_ALL_EFFECT = (
+_COPIES_ALL = (
     "The write stays, and backward gets a copy of all that the statement saves, weights too."
 )
 _NEVER_REPLAYED = "that the statement never runs in a checkpoint or under `torch.func`"
@@ -47,13 +46,15 @@ class Save:
     call: TorchCall
     document: Document
     node: ast.expr | ast.stmt
+    depth: int  # of the line, in the call's stack
 
     @classmethod
     def of(cls, fault: Overwritten, variables: Variables) -> Save:
         call = fault.saving.call
         if not (call and call.place and call.place.document and call.node):
             raise Declined("the line that saved the tensor is not known")
-        save = cls(fault, variables, call, call.place.document, call.node)
+        depth = call.stack.index(call.place)
+        save = cls(fault, variables, call, call.place.document, call.node, depth)
         if save.is_recomputed and not save._write_is_recomputed_too():
             raise Declined("in backward, the checkpoint would clone the overwritten values")
         return save
@@ -64,9 +65,8 @@ class Save:
         names: set[str] = set(self.variables.known)
         for write in self.fault.writes[:1]:
             names.update(held_at(write))
-        if (
-            isinstance(self.fault, SilentWrite) and self.fault.route == "outside"
-        ):  # such a write has no context
+        if isinstance(self.fault, SilentWrite) and self.fault.route == "outside":
+            # Such a write has no context.
             names.update(name for write in self.fault.writes for name in spelled_at(write))
         return names
 
@@ -80,27 +80,20 @@ class Save:
     @property
     def is_recomputed(self) -> bool:
         """Whether the line is in a checkpoint's body."""
-        place = self.call.place
-        if place is None:
-            return False
-        return any(
-            each < self.call.stack.index(place) for each in self.call.depths_of("checkpoint")
-        )
+        return any(depth < self.depth for depth in self.call.depths_of("checkpoint"))
 
     @property
     def passes_hooks(self) -> bool:
         """Whether the line calls a module with hooks, which can keep or change its tensors."""
-        place = self.call.place
-        depths = self.call.depths_of("module-hooks")
-        return place is not None and any(depth > self.call.stack.index(place) for depth in depths)
+        return any(depth > self.depth for depth in self.call.depths_of("module-hooks"))
 
     def handling_of(self, call: ast.Call) -> Handling | None:
         """What a call in this line does, if its function was running at a write."""
         scope = self.document.index.scope_of(self.node)
-        aliasing = next(
-            filter(None, (write.aliasing_of(scope) for write in self.fault.writes)), None
-        )
-        return aliasing.handlings.get(call) if aliasing else None
+        for write in self.fault.writes:
+            if aliasing := write.aliasing_of(scope):
+                return aliasing.handlings.get(call)
+        return None
 
     @property
     def spoken(self) -> str:
@@ -117,9 +110,8 @@ class Save:
             return True
         if syntax.keyword_of(node, "out") or syntax.keyword_of(node, "inplace"):
             return True
-        return (
-            "elu" in op and isinstance(node, ast.Call) and any(map(syntax.is_true, node.args[1:]))
-        )
+        flags = node.args[1:] if isinstance(node, ast.Call) else []
+        return "elu" in op and any(map(syntax.is_true, flags))
 
     def operands(self) -> list[ast.expr]:
         """Those that the op only reads."""
@@ -249,20 +241,16 @@ def _may_be_written_on_the_way(save: Save, operand: ast.expr) -> bool:
     # An earlier layer of a `Sequential` gets it before the saving one does.
     nested = sum(place.function == "Sequential.forward" for place in save.call.forwards_below)
     module = save.call.module
-    if nested and (
-        module is None or any(path.step != "0" for path in module.path.lineage[:nested])
-    ):
+    is_first = module is not None and all(path.step == "0" for path in module.path.lineage[:nested])
+    if nested and not is_first:
         return True
     # The clone is taken before the operands to its right run.
     for child in ast.iter_child_nodes(save.node):
         value = child.value if isinstance(child, ast.keyword) else child
-        if syntax.start(value) >= syntax.end(operand) and not _is_pure(save, value):
+        is_later = syntax.start(value) >= syntax.end(operand)
+        if is_later and not all(_only_reads(save, call) for call in flow.calls_in(value)):
             return True
     return False
-
-
-def _is_pure(save: Save, node: ast.AST) -> bool:
-    return all(_only_reads(save, each) for each in ast.walk(node) if isinstance(each, ast.Call))
 
 
 def _only_reads(save: Save, call: ast.Call) -> bool:
@@ -310,11 +298,9 @@ def _part_of_tuple(save: Save) -> Changes:
 
 
 def _can_clone_whole(save: Save, node: ast.expr) -> bool:
-    if not save.fault.saving.is_result:
+    if not save.fault.saving.is_result or _writes_before_returning(save):
         return False
     if any(word in save.call.op for word in _RESHAPE_OPERANDS):
-        return False
-    if _writes_before_returning(save):
         return False
     parent = save.document.parents[node]
     is_unpacked = isinstance(parent, ast.Assign) and isinstance(parent.targets[0], ast.Tuple)
@@ -369,22 +355,12 @@ def copy_all(call: TorchCall | None) -> Repair:
         if not _runs_within(place, statement):
             continue
         documents = [document] if document.is_file else [document, *lookup.known_cells()]
-        head = (
-            _COPYING_BLOCK
-            if any(map(_knows_torch, documents))
-            else f"import torch\n{_COPYING_BLOCK}"
-        )
-        found = changes.in_block(document, [statement], head)
-        if found:
-            return Repair(
-                "copy-all",
-                Rank.BLUNT,
-                _COPY_ALL_TITLE,
-                found,
-                None,
-                _COPY_ALL_EFFECT,
-                _NEVER_REPLAYED,
-            )
+        head = _COPYING_BLOCK
+        if not any(map(_knows_torch, documents)):
+            head = f"import torch\n{head}"
+        if found := changes.in_block(document, [statement], head):
+            title = "let this statement save copies for backward"
+            return Repair("copy-all", Rank.BLUNT, title, found, None, _COPIES_ALL, _NEVER_REPLAYED)
     raise Unfit("the statement that saves the tensor cannot be put in a block")
 
 
@@ -392,8 +368,7 @@ def _runs_within(place: Place, statement: ast.stmt) -> bool:
     """Whether the op runs while the statement does, and nothing else is let into the block."""
     if not syntax.is_simple(statement) or place.function.endswith(("<lambda>", "<genexpr>")):
         return False
-    pauses = ast.Yield | ast.YieldFrom | ast.Await
-    return not any(isinstance(node, pauses) for node in ast.walk(statement))
+    return not syntax.has_node(statement, ast.Yield, ast.YieldFrom, ast.Await)
 
 
 def _knows_torch(document: Document) -> bool:

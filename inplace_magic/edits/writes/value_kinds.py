@@ -65,10 +65,10 @@ def _is_used_as_a_tensor(document: Document, node: ast.Name) -> bool:
             if any(document.index.is_inside(each, statement) for each in _bindings(document, node)):
                 return False
             continue
-        for use in document.index.uses(statement, node.id):
-            is_optional = any(isinstance(n, ast.IfExp | ast.BoolOp) for n in ast.walk(statement))
-            if isinstance(document.parents[use], ast.Attribute) and not is_optional:
-                return True
+        parents = (document.parents[use] for use in document.index.uses(statement, node.id))
+        is_optional = syntax.has_node(statement, ast.IfExp, ast.BoolOp)
+        if not is_optional and any(isinstance(parent, ast.Attribute) for parent in parents):
+            return True
     return False
 
 

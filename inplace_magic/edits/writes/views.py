@@ -24,7 +24,7 @@ def ordinary_views(target: Target) -> Repair:
     base, *given = _arguments(whole)
     if flow.owner_of(base) not in held_at(target.write) or flow.calls_in(base):
         raise Declined("no variable is known to hold the tensor that the views are of")
-    if any(isinstance(part, ast.Call | ast.Starred) for each in given for part in ast.walk(each)):
+    if any(syntax.has_node(each, ast.Call, ast.Starred) for each in given):
         raise Declined("the sizes of the parts are computed")
     name = document.text_of(base)
     parts = _SPELLINGS[method](target, name, *map(ast.unparse, given))
