@@ -76,6 +76,20 @@ def test_a_step_before_the_backward_is_blamed(name, keywords):
     assert labelled(checked(program)[1], "write") == ["optimizer.step()  # too early"]
 
 
+@pytest.mark.parametrize("keywords", [{}, {"fused": True}], ids=str)
+def test_a_late_step_on_a_weight_that_was_saved_while_frozen_is_blamed(keywords):
+    def program():
+        layer, optimizer = trained(**keywords)
+        optimizer.step()
+        layer.requires_grad_(False)
+        loss = (torch.ones(3, requires_grad=True) * layer.bias).sum()
+        layer.requires_grad_(True)
+        optimizer.step()  # too early
+        loss.backward()
+
+    assert labelled(checked(program)[1], "write") == ["optimizer.step()  # too early"]
+
+
 class KeepsOnContext(torch.autograd.Function):
     @staticmethod
     def forward(ctx, level, held):
@@ -209,6 +223,7 @@ FORWARDS = [
     lambda layer, batch: layer(batch),
     lambda layer, batch: batch * layer.bias.data,
     lambda layer, batch: batch + layer.bias,
+    lambda layer, batch: batch * layer.bias,
     lambda layer, batch: checkpoint(layer, batch, use_reentrant=True),
     lambda layer, batch: checkpoint(layer, batch, use_reentrant=False),
     lambda layer, batch: KeepsOnContext.apply(batch, [layer.bias]),
