@@ -134,3 +134,32 @@ def test_a_front_ends_own_request_leaves_the_last_report(run_cell, shell):
     run_cell("gate = torch.ones(3, requires_grad=True).sigmoid()\ngate *= 2\ngate.sum().backward()")
     shell.run_cell("names = dir()", store_history=False)
     assert inplace_magic.last_report().errors
+
+
+@pytest.mark.parametrize("deep", [False, True])
+def test_an_unmarked_write_is_found_where_a_custom_function_reads_it(deep):
+    class Zero(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            return value.zero_().clone()
+
+        @staticmethod
+        def backward(ctx, given):
+            return torch.zeros_like(given)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            return value * 2
+
+        @staticmethod
+        def backward(ctx, given):
+            getattr(ctx, "input_grad_buffers", None)  # it refuses a node that has a post-hook
+            return given * 2
+
+    def program():
+        hidden = torch.ones(3, requires_grad=True) + 1
+        (Zero.apply(hidden) + Double.apply(hidden)).sum().backward()
+
+    _, report = checked(program, deep=deep)
+    assert labelled(report, "write") == ["return value.zero_().clone()"]

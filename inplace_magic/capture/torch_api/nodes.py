@@ -180,20 +180,22 @@ def after_node(node: Node, hook: Callable[[Any, Any], object]) -> Callable[[], o
     if not is_custom_node(node):
         remove: Callable[[], object] = node.register_hook(hook).remove
         return remove
-    node.metadata[_AFTER] = hook
-    return functools.partial(node.metadata.pop, _AFTER, None)
+    hooks = node.metadata.setdefault(_AFTER, {})
+    hooks[hook] = None
+    return functools.partial(hooks.pop, hook, None)
 
 
 def after_custom_node(node: Node, returned: Any, given: Sequence[Any]) -> None:
     """Its backward returns something for each argument, and a hook gets one for each edge."""
-    hook = node.metadata.get(_AFTER)
-    if hook is None:
+    hooks = list(node.metadata.get(_AFTER, ()))
+    if not hooks:
         return
     gradients = returned if isinstance(returned, tuple) else (returned,)
     wanted = itertools.compress(gradients, node.needs_input_grad)
     sent = [None if child is None else next(wanted, None) for child, _ in node.next_functions]
     is_boxed = len(given) == 1 and isinstance(given[0], list)
-    hook([x if isinstance(x, Tensor) else None for x in sent], given[0] if is_boxed else given)
+    for hook in hooks:
+        hook([x if isinstance(x, Tensor) else None for x in sent], given[0] if is_boxed else given)
 
 
 def apply_function(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
