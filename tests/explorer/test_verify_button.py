@@ -2,7 +2,6 @@
 
 import re
 
-import ipywidgets
 import pytest
 from playwright.sync_api import expect
 
@@ -101,10 +100,7 @@ def test_it_shows_its_progress_and_can_be_stopped(lab, hold, how):
     action(root, "verify").click()
     expect(root).to_contain_text(re.compile("Verifying: run 1, as written.*1 backward so far"))
     assert faint_text(root) == []
-    has_button = not ipywidgets.__version__.startswith("7.")  # whose manager hides the kernel
-    if not has_button:
-        expect(root).to_contain_text("To cancel, interrupt the kernel.")
-    if how == "cancel" and has_button:
+    if how == "cancel":
         action(root, "cancel").click()
     else:
         lab.command("notebook:interrupt-kernel")

@@ -6,6 +6,12 @@ const NO_ANSWER =
   "The kernel has not answered. If a cell is running, try again once it ends. " +
   "Otherwise run this cell again.";
 
+/** The connection, in a host that shows it. ipywidgets 7 keeps it in the notebook's context.
+ * @param {Model} model */
+export function kernelOf({ widget_manager: manager }) {
+  return manager?.kernel ?? manager?.context?.sessionContext?.session?.kernel;
+}
+
 /**
  * Rejects with words for the user.
  * @param {Model} model @param {string} task what the user asked for, to say what needs the kernel
@@ -16,7 +22,7 @@ export function ask(model, task, request, onProgress) {
   return new Promise((resolve, reject) => {
     // Every view of this widget hears every reply, in other browser tabs too.
     const id = Math.random().toString(36).slice(2);
-    const signal = model.widget_manager?.kernel?.anyMessage;
+    const signal = kernelOf(model)?.anyMessage;
     let deadline = 0;
     // Without a kernel connection, a lost reply cannot be told from a busy kernel.
     const waitAgain = () => {
@@ -72,7 +78,7 @@ export async function verify(model, asked, { signal, onProgress }, canInterrupt)
   if (signal.aborted) throw new Error("Cancelled.");
   // Until the kernel tells of progress, an interrupt could still hit one of the user's cells.
   onProgress({ text: "starting", cancel: "none" });
-  const interrupt = () => model.widget_manager.kernel?.interrupt();
+  const interrupt = () => kernelOf(model)?.interrupt();
   signal.addEventListener("abort", interrupt);
   try {
     return await ask(model, "Verify", { method: "verify", ...asked }, (text) =>

@@ -227,6 +227,7 @@ export interface Model {
   off(event: "comm_live_update", callback: () => void): void;
   widget_manager: {
     kernel?: Kernel | null;
+    context?: { sessionContext?: { session?: { kernel: Kernel | null } | null } };
     get_model(id: string): Promise<{ views: Record<string, Promise<WidgetView>> }>;
   };
 }

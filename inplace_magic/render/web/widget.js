@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { createExplorer } from "./explorer.js";
 import { unpack } from "./export.js";
-import { ask, verify } from "./kernel.js";
+import { ask, kernelOf, verify } from "./kernel.js";
 import { notebookAround } from "./notebook.js";
 
 /** @param {Model} model @param {HTMLElement} element @returns {Backend} */
@@ -27,7 +27,7 @@ function kernelBackend(model, element) {
     verify: async (asked, waiter) => {
       // Other hosts give a widget a stand-in for the kernel, or nothing.
       const inJupyter = await notebookAround(model, element);
-      return verify(model, asked, waiter, Boolean(inJupyter && model.widget_manager.kernel));
+      return verify(model, asked, waiter, Boolean(inJupyter && kernelOf(model)));
     },
   };
 }
