@@ -17,6 +17,13 @@ _HARMLESS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow", "reciprocal"), "1.0"),
     **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh", "exp", "log1p"), "0.0"),
 }
+# Where an op and its slope are finite, if that is not for `x > 0`.
+_DOMAINS = {
+    **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh"), "x.abs() < 1"),
+    "reciprocal": "x != 0",
+    "log1p": "x > -1",
+    "exp": "x.exp().isfinite()",
+}
 _DIVISIONS = ("div", "truediv", "true_divide", "rdiv", "rtruediv")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 _DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd", "svd")
@@ -192,11 +199,15 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
     guard = _guard_for(op, values)
     if guard is None:
         return "Keep this op's inputs where it and its gradient are finite."
+    line, domain = guard
     if is_masked:
-        return f"Mask the input too, and keep the mask on the result: {guard}."
+        return (
+            f"Mask the input too, and leave the mask on the result. Put `{line}` before the op, "
+            "where `kept` is false for the elements that the mask discards."
+        )
     return (
-        f"Guard both sides of the op: {guard}. After it, give the other elements their value with "
-        "`torch.where(keep, result, value)`."
+        f"Guard both sides of the op. Put `kept = {domain}` and `{line}` before it. After it, give "
+        "the other elements their value with `torch.where(kept, result, value)`."
     )
 
 
@@ -208,14 +219,19 @@ def _is_at_a_pole(op: str, values: BadValues) -> bool:
     return abs(values.operands[0]) == 1 - float(_HARMLESS[op])
 
 
-def _guard_for(op: str, values: BadValues) -> str | None:
-    """`keep` is true for the elements that count."""
+def _guard_for(op: str, values: BadValues) -> tuple[str, str] | None:
+    """The line that makes an operand harmless, and the test for the elements that need none."""
     if op in _SOFTMAXES and values.has_nan:
-        return "`x = torch.where(keep, x, 0.0)` before it, with `keep` false for a row of only -inf"
+        return "x = torch.where(kept, x, 0.0)", "x.isfinite().any(dim, keepdim=True)"
     if op in _DIVISIONS:
-        return "`divisor = torch.where(keep, divisor, 1.0)` before it"
+        return "divisor = torch.where(kept, divisor, 1.0)", "divisor != 0"
+    if op == "pow" and values.operands[1:] and values.operands[1].is_integer():
+        return "x = torch.where(kept, x, 1.0)", "x != 0"
     if op in _HARMLESS:
-        return f"`x = torch.where(keep, x, {_HARMLESS[op]})` before it"
+        return f"x = torch.where(kept, x, {_HARMLESS[op]})", _DOMAINS.get(op, "x > 0")
     if op == "mul" and values.was_given:
-        return "`x = torch.where(keep, x, 0.0)` before it, for the factor that is infinite"
+        return (
+            "infinite_factor = torch.where(kept, infinite_factor, 0.0)",
+            "infinite_factor.isfinite()",
+        )
     return None

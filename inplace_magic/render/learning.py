@@ -38,12 +38,19 @@ WORDS: dict[State, StateWords] = {
     "learns": StateWords("learns", "A step updates it with its gradient.", _GREEN),
 }
 _REACHED = StateWords("gets a gradient", "A backward reaches it, and no step ran.", _GREEN)
+_IN_DOUBT = StateWords("gets a gradient", "It may learn nothing, while values are not finite.")
 
 
 def words_for(row: LearningRow, report: Report) -> StateWords:
-    if row.state == "learns" and not was_updated(report):
-        return _REACHED
-    return WORDS[row.state]
+    if row.state != "learns":
+        return WORDS[row.state]
+    if _is_not_finite(report):
+        return _IN_DOUBT
+    return WORDS[row.state] if was_updated(report) else _REACHED
+
+
+def _is_not_finite(report: Report) -> bool:
+    return any(warning.kind == "non-finite" for warning in report.warnings)
 
 
 def was_updated(report: Report) -> bool:
@@ -86,9 +93,13 @@ def summary(report: Report) -> str:
     count, total = _count(learners), _count(report.learning)
     if not total:
         return ""
-    is_updated = was_updated(report)
-    one, many = ("learns", "learn") if is_updated else ("gets a gradient", "get a gradient")
-    ending = "" if is_updated else ", and no step ran"
+    one, many, ending = "gets a gradient", "get a gradient", ""
+    if _is_not_finite(report):
+        ending = ", but some values are not finite"
+    elif not was_updated(report):
+        ending = ", and no step ran"
+    else:
+        one, many = "learns", "learn"
     if not count:
         return f"no parameter {one}"
     if total == 1:

@@ -66,7 +66,7 @@ FAULTY = {
         loss = share.mean()
         """,
         "`div` of 0 and 0 gives NaN",
-        "`divisor = torch.where(keep, divisor, 1.0)`",
+        "`divisor = torch.where(kept, divisor, 1.0)`",
         ("share = y", "divisor = torch.where(keep, divisor, 1.0); share = y"),
     ),
     "a logarithm on the side that where drops": Program(
@@ -76,7 +76,7 @@ FAULTY = {
         loss = -torch.where(keep, logs, 0.0).mean()  # mask
         """,
         "`log` of 0 gives an infinity",
-        "`x = torch.where(keep, x, 1.0)`",
+        "`x = torch.where(kept, x, 1.0)`",
         ("logs = p", "p = torch.where(keep, p, 1.0); logs = p"),
     ),
     "the logarithm of a softmax": Program(
@@ -98,7 +98,7 @@ FAULTY = {
         loss = cosine.acos().mean()  # source
         """,
         "`acos` of 1 has an infinite slope",
-        "`x = torch.where(keep, x, 0.0)`",
+        "`x = torch.where(kept, x, 0.0)`",
         ("cosine.acos()", "torch.where(keep, torch.where(keep, cosine, 0.0).acos(), 0.0)"),
     ),
     "a row with no key": Program(
@@ -109,7 +109,7 @@ FAULTY = {
         loss = (weights * y).mean()
         """,
         "`softmax` gives NaN",
-        "`x = torch.where(keep, x, 0.0)`",
+        "`x = torch.where(kept, x, 0.0)`",
         ("scores.softmax", "torch.where(keep, scores, 0.0).softmax"),
     ),
     "zero times minus infinity": Program(
@@ -119,7 +119,7 @@ FAULTY = {
         loss = terms.nan_to_num().sum()  # mask
         """,
         "`mul` of 0 and -inf gives NaN",
-        "for the factor that is infinite",
+        "`infinite_factor = torch.where(kept, infinite_factor, 0.0)`",
         ("* logs ", "* torch.where(allowed, logs, 0.0) "),
         before="allowed = torch.tensor([True, True, False])",
     ),

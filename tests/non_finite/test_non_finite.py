@@ -1,6 +1,7 @@
 """A NaN is noticed by default, traced by --deep, and gone once the advice is followed."""
 
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import inplace_magic
 from inplace_magic.capture.saved import finite, values
+from inplace_magic.render import learning
 from inplace_magic.render.graph.view import Request, Viewer
 from tests.capture.helpers import assert_identical, compiled
 from tests.entry_points.helpers import validate
@@ -155,3 +157,33 @@ def test_the_picture_leads_from_the_parameters_through_the_source_and_the_mask()
         for word in ("net.weight", "not finite from here", "hides it")
     ]
     assert order == sorted(order)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(f"x.{name}()" for name in ("sqrt", "rsqrt", "log", "log1p", "acos", "atanh")),
+        *("x.reciprocal()", "x**-3", "x**0.5", "torch.ones(5) / divisor"),
+    ],
+)
+def test_a_guard_runs_as_printed_and_keeps_what_was_finite(op):
+    def run(*lines):
+        leaf = torch.tensor([0.0, -1.0, -0.5, 0.5, 1.0], requires_grad=True)
+        namespace = {"torch": torch, "x": leaf, "divisor": leaf, "value": 0.0}
+        exec(compiled([*lines, "result.sum().backward()"]), namespace)
+        return namespace["result"], leaf.grad
+
+    with inplace_magic.check(deep=True) as watcher:
+        result, gradient = run(f"result = {op}")
+    test, guard, after = re.findall("`(.*?)`", watcher.report.warnings[0].advice)
+    guarded, repaired = run(test, guard, f"result = {op}", f"result = {after}")
+    was_finite = result.isfinite() & gradient.isfinite()
+    assert guarded.isfinite().all() and repaired.isfinite().all()
+    assert torch.equal(guarded[was_finite], result[was_finite])
+    assert torch.equal(repaired[was_finite], gradient[was_finite])
+
+
+def test_the_learning_view_gives_no_green_light():
+    report = checked(FAULTY["a root of zero"].text)[1]
+    assert learning.summary(report).endswith("get a gradient, but some values are not finite")
+    assert [learning.words_for(row, report).title for row in report.learning] == ["gets a gradient"]
