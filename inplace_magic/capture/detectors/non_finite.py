@@ -173,7 +173,7 @@ class NonFiniteValues(Detector):
             return
         if not (watched or values.is_free_to_read(loss)):
             self._unread_losses = finite.gathered(self._unread_losses, loss)
-        elif finite.first_not_finite([loss]) is None:
+        elif finite.is_finite_number(loss):
             self._is_diverging = False
         elif not (self._told_of_loss or self._read_weights()):
             self._told_of_loss = self._is_diverging = True

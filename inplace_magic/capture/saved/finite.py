@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inplace_magic.capture.torch_api.modes import unobserved
+from inplace_magic.capture.torch_api.modes import is_watched_below_autograd, unobserved
 from inplace_magic.capture.torch_api.tensors import dense_part, is_dense
 from inplace_magic.trace import BadValues
 
@@ -34,6 +34,14 @@ def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
         if not floats.isfinite().all():
             return tensor
     return None
+
+
+def is_finite_number(loss: Tensor) -> bool:
+    """For every backward. `unobserved` costs more than the look, so it is left for onlookers."""
+    is_plain = type(loss) is Tensor and loss.dtype in _FLOATS and not loss.dim()
+    if is_plain and not is_watched_below_autograd():
+        return math.isfinite(loss.item())
+    return first_not_finite([loss]) is None
 
 
 @unobserved

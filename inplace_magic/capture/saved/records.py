@@ -346,7 +346,8 @@ def may_be_saved(tensor: Tensor, owners: int = 0, twin: Tensor | None = None) ->
 
 def is_followed(storage: torch.UntypedStorage) -> bool:
     """Hooks and `ctx` hold tensors from Python, which torch's reference counts do not show."""
-    _file_records()
+    if unfiled.refs:  # seldom, and each step asks this of every tensor
+        _file_records()
     return id(storage) in _tracked and _tracked[id(storage)].is_followed()
 
 

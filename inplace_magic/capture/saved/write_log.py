@@ -161,35 +161,35 @@ class WeakList(Generic[_T]):
     """Items in order. Unlike a `WeakSet` it runs no callback, which could swallow a Ctrl-C."""
 
     def __init__(self) -> None:
-        self._refs: list[weakref.ref[_T]] = []
+        self.refs: list[weakref.ref[_T]] = []
         self._prune_at = _SLACK
 
     def __len__(self) -> int:
         """Items that have died may still be counted."""
-        return len(self._refs)
+        return len(self.refs)
 
     def add(self, item: _T) -> None:
-        self._refs.append(weakref.ref(item))
-        if len(self._refs) > self._prune_at:
-            self._refs = [ref for ref in self._refs if ref() is not None]
-            self._prune_at = 2 * len(self._refs) + _SLACK
+        self.refs.append(weakref.ref(item))
+        if len(self.refs) > self._prune_at:
+            self.refs = [ref for ref in self.refs if ref() is not None]
+            self._prune_at = 2 * len(self.refs) + _SLACK
 
     def __iter__(self) -> Iterator[_T]:
         """Newest first, and only as far as it is asked."""
-        return (item for ref in reversed(self._refs) if (item := ref()) is not None)
+        return (item for ref in reversed(self.refs) if (item := ref()) is not None)
 
     def alive(self) -> list[_T]:
-        return [item for ref in self._refs if (item := ref()) is not None]
+        return [item for ref in self.refs if (item := ref()) is not None]
 
     def drain(self) -> list[_T]:
         """Empty the list, and give the items that are still alive."""
-        if not self._refs:
+        if not self.refs:
             return []
-        refs, self._refs = self._refs, []
+        refs, self.refs = self.refs, []
         return [item for ref in refs if (item := ref()) is not None]
 
     def replace(self, items: list[_T]) -> None:
-        self._refs = list(map(weakref.ref, items))
+        self.refs = list(map(weakref.ref, items))
 
 
 class Reach:

@@ -102,6 +102,11 @@ def unobserved(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return unseen
 
 
+def is_watched_below_autograd() -> bool:
+    """Whether a dispatch mode or a `torch.func` transform would see an op."""
+    return bool(_C._len_torch_dispatch_stack()) or in_transform()
+
+
 def never_compile(function: Callable[..., Any], *, callees: bool = True) -> None:
     """Keep dynamo off a function that runs between the graphs of compiled code."""
     action = _eval_frame._FrameAction

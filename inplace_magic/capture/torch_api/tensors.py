@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from inplace_magic.capture.torch_api.modes import in_transform, unobserved
+from inplace_magic.capture.torch_api.modes import is_watched_below_autograd, unobserved
 
 _R = TypeVar("_R")
 
@@ -227,7 +227,7 @@ def _has_accumulator(tensor: Tensor) -> bool:
     """
     if not (tensor.is_leaf and tensor.requires_grad):
         return False
-    if _C._len_torch_dispatch_stack() or in_transform() or not is_dense(tensor):
+    if is_watched_below_autograd() or not is_dense(tensor):
         return False  # they would see the view, as a subclass would, and a nested tensor has none
     enabled = torch.is_grad_enabled()
     try:

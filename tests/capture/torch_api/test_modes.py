@@ -167,3 +167,13 @@ def test_every_switch_of_grad_mode_reaches_a_mode_as_one_function():
 def test_the_top_mode_is_the_innermost():
     with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
         assert modes.top_mode() is inner
+
+
+def test_dispatch_modes_and_transforms_watch_below_autograd_and_function_modes_do_not():
+    answers = []
+    with Spy():
+        answers.append(modes.is_watched_below_autograd())
+    with DispatchSpy():
+        answers.append(modes.is_watched_below_autograd())
+    torch.vmap(lambda row: answers.append(modes.is_watched_below_autograd()) or row)(torch.ones(2))
+    assert answers == [False, True, True]

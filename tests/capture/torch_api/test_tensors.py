@@ -259,3 +259,10 @@ def test_an_alias_is_unshared_only_with_its_twin_and_while_no_node_holds_that():
     assert tensors.unshared_storage(alias, twin=weight) is weight.untyped_storage()
     square = weight * weight
     assert tensors.unshared_storage(alias, twin=weight) is None and square.requires_grad
+
+
+def test_plain_classes_run_no_python_for_an_op():
+    for kind in tensors.PLAIN:
+        assert not torch.overrides.has_torch_function_unary(
+            torch.Tensor._make_subclass(kind, torch.ones(1))
+        )
