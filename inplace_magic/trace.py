@@ -566,6 +566,7 @@ class BadValues:
     dtype: str
     operands: tuple[float, ...] = ()  # at one of them, for a pointwise op
     in_gradient: bool = False
+    in_update: bool = False  # made after the backward, by code that changes a weight or a gradient
     was_given: bool = False  # an operand was not finite either
     nan_from_graph: bool = False  # an operand with a graph had a NaN
     nan_from_data: bool = False  # one without a graph had

@@ -61,6 +61,7 @@ _OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_
 _FREQUENT = (
     Detector.on_write,
     Detector.on_result,
+    Detector.on_unrecorded,
     Detector.on_copy,
     Detector.on_use,
     Detector.after_call,
@@ -161,6 +162,11 @@ class Monitor:
         if self.checks.options.deep:
             for detector in self.listeners[Detector.on_result]:
                 detector.on_result(call, arguments, list(tensors_in(results)))
+
+    @guarded
+    def note_unrecorded(self, op: str, arguments: Args, results: Any) -> None:
+        for detector in self.listeners[Detector.on_unrecorded]:
+            detector.on_unrecorded(op, arguments, list(tensors_in(results)))
 
     def tell_spoiled(self, record: SavedRecord) -> None:
         for detector in self.detectors:

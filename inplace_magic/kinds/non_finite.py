@@ -114,8 +114,8 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
             return "Make the model and its optimizer anew, and check their training with --deep."
         if values is None and self.fault.was_followed:
             return (
-                "No op that was seen has made it. Look at hooks, at code that changes a weight or "
-                "a gradient, and at compiled code, which --eager opens."
+                "No op that was seen has made it. Look at hooks, at the values that an update is "
+                "given, and at compiled code, which --eager opens."
             )
         if values is None:
             return "Start again from finite weights, and add --deep to get the line that does it."
@@ -134,7 +134,8 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
         yield Event("mask", fault.mask, "this hides it, in the forward only")
         if self._op == "step":
             return
-        if fault.source or not fault.step:
+        is_after_backward = values is not None and values.in_update
+        if (fault.source or not fault.step) and not is_after_backward:
             yield Event("needed", fault.needed, self._at_the_backward())
         yield Event("also", fault.step, "they are not finite after this step")
 

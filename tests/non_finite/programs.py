@@ -14,6 +14,20 @@ keep = torch.arange(6)[:, None] > 0
 """
 TRAIN = "opt.zero_grad()\nloss.backward()\nopt.step()"
 SCALED = "opt.zero_grad()\nscaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()"
+SIGN_DESCENT = """\
+net.zero_grad()
+loss.backward()
+for weight in net.parameters():
+    size = weight.grad.abs()
+    logged = (size / size).nanmean()
+    sign = weight.grad / size  # source
+    weight.data -= 0.01 * sign"""
+NORMALISED = """\
+opt.zero_grad()
+loss.backward()
+size = net.weight.grad.norm(dim=0)
+net.weight.grad /= size  # source
+opt.step()"""
 SCALER = 'scaler = torch.amp.GradScaler("cpu")'
 ROOT = """\
 class Root(torch.autograd.Function):
@@ -195,6 +209,20 @@ FAULTY = {
         "the backward of `pow` gives",
         "Guard both sides",
         ("point**1.5", "torch.where(keep, torch.where(keep, point, 1.0) ** 1.5, 0)"),
+    ),
+    "a division in an update by hand": Program(
+        "loss = net(x * torch.tensor([0, 1, 1, 1])).square().mean()",
+        "`div` of 0 and 0 gives NaN",
+        "`kept = divisor != 0`",
+        ("/ size ", "/ torch.where(size != 0, size, 1.0) "),
+        train=SIGN_DESCENT,
+    ),
+    "a gradient of zero that is normalised": Program(
+        "loss = net(x * torch.tensor([0, 1, 1, 1])).square().mean()",
+        "`div` gives NaN",
+        "`kept = divisor != 0`",
+        ("/= size ", "/= torch.where(size != 0, size, 1.0) "),
+        train=NORMALISED,
     ),
     "an update by hand": Program(
         "loss = (net(x) * keep).var(1).sqrt().mean()  # source",

@@ -15,7 +15,7 @@ from inplace_magic.render import learning
 from inplace_magic.render.graph.view import Request, Viewer
 from tests.capture.helpers import assert_identical, compiled
 from tests.entry_points.helpers import validate
-from tests.non_finite.programs import FAULTY, HEALTHY, SCALED, SCALER, Program
+from tests.non_finite.programs import FAULTY, HEALTHY, SCALED, SCALER, TRAIN, Program
 
 both_depths = pytest.mark.parametrize("deep", [False, True], ids=["default", "deep"])
 
@@ -121,6 +121,13 @@ def test_no_op_is_blamed_for_what_a_hook_has_made():
     body = "out = net(x).sin()\nout.register_hook(lambda given: given / 0)\nloss = out.mean()"
     report = checked(Program(body).text, deep=True)[1]
     assert not lines(report, "source") and "--deep" not in report.warnings[0].advice
+
+
+@pytest.mark.parametrize("use", ["noise.mul_(0.5)", "noise.float()", "noise * 2"])
+def test_no_op_of_an_update_is_blamed_for_a_nan_that_it_was_given(use):
+    train = f"{TRAIN}\nnet.bias.data += {use}"
+    program = Program("loss = net(x).mean()", before="noise = torch.zeros(3) / 0", train=train)
+    assert not lines(checked(program.text, deep=True)[1], "source")
 
 
 def test_a_nan_that_is_healed_is_not_blamed_for_one_that_arrives():

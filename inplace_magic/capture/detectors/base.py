@@ -134,6 +134,9 @@ class Detector:
     def on_result(self, call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
         """Under --deep, autograd has recorded a call. `results` include what it wrote to."""
 
+    def on_unrecorded(self, op: str, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        """As `on_result`, for a call outside backward that has made no node."""
+
     def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
         """A collective has written to this tensor, or has begun to."""
 

@@ -17,7 +17,7 @@ from inplace_magic.capture.detectors.base import Detector, Services
 from inplace_magic.capture.evidence import trail
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import is_tensor
-from inplace_magic.capture.evidence.trail import Source, Trail
+from inplace_magic.capture.evidence.trail import Source, Trail, Updates
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning.accounts import Account, Stepper, gradient_of
 from inplace_magic.capture.saved import finite, values
@@ -85,6 +85,8 @@ class NonFiniteValues(Detector):
         self._told_of_loss = self._told_of_weights = False
         self._is_diverging = False  # no loss has been finite since the one that was reported
         self._suspect: _Suspect | None = None
+        self._updates = Updates(self.services.calls.glimpse)
+        self._is_updating = False  # a backward has given finite gradients, and no forward followed
         self._unread_losses: Tensor | None = None  # on an accelerator
         self._finite_at = 0  # steps, at the latest look
         self._looked_at = -1  # steps and backwards together
@@ -95,10 +97,17 @@ class NonFiniteValues(Detector):
         self._first_scale, self._scale_updates = 0.0, 0
 
     def on_result(self, call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        self._is_updating = False
         if not self._told_of_weights:
             trail.mark(call, arguments, results)
 
+    def on_unrecorded(self, op: str, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        if self._is_updating and not self._told_of_weights:
+            self._updates.follow(op, arguments, results)
+
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
+        if self._is_updating:
+            self._updates.before_write(targets)
         if op.name == ops.SCALE_UPDATE:
             if self._scale is not targets[0]:
                 self._scale, self._scale_updates = targets[0], 0
@@ -129,6 +138,7 @@ class NonFiniteValues(Detector):
             self._suspect = source and _Suspect.of(source, watched, ended)
         if ended.backward.accumulates and ended.backward.call is call:
             self._backward = call
+            self._is_updating = bool(watched) and not self._bad(gradient_of)
             self._read_loss(ended, watched)
             backwards = self._ledger.backwards - self._backwards_before
             # They may be updated by hand. --deep also needs to know how they were before a step.
@@ -205,10 +215,14 @@ class NonFiniteValues(Detector):
         return False
 
     def _blame_the_step(self, spoiled: list[Account]) -> None:
-        """If they were finite just before it, and its gradients still are."""
+        """If they were finite just before it, and its gradients still are. Or an update by hand."""
         leaf, step, backward = spoiled[0].leaf(), self._step, self._backward
+        if leaf is None or backward is None:
+            return
+        if source := self._updates.source_of([gradient_of(leaf), leaf]):
+            self._suspect = _Suspect(source, backward, ())
         is_seen = self.services.checks.options.deep and self._finite_at == self._steps - 1
-        if not (is_seen and step and backward) or step.time <= backward.time or leaf is None:
+        if not (is_seen and step) or step.time <= backward.time:
             return
         if gradient_of(leaf) is not None and not self._bad(gradient_of):
             self._suspect = _Suspect(Source(step, finite.described(leaf, ())), backward, ())

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from inplace_magic.capture.saved import finite
 from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.torch_api import nodes, ops, slots
 from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.tensors import storage_of
 from inplace_magic.trace import BadValues
 
 Gradients = Sequence[Tensor | None]
@@ -64,6 +66,47 @@ def mark(call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
         nan_from_graph=any(x.requires_grad and finite.has_nan(x) for x in bad),
         nan_from_data=any(not x.requires_grad and finite.has_nan(x) for x in bad),
     )
+
+
+class Updates:
+    """Sources between a backward and the next forward, where there is no graph to follow."""
+
+    def __init__(self, place: Callable[[str], Call]) -> None:
+        self._place = place
+        self._sources: WeakKeyDictionary[torch.UntypedStorage, Source] = WeakKeyDictionary()
+        self._target_was_finite = False
+
+    def before_write(self, targets: list[Tensor]) -> None:
+        self._target_was_finite = finite.first_not_finite(targets) is None
+
+    def follow(self, op: str, arguments: Sequence[Any], results: list[Tensor]) -> None:
+        is_overwritten, self._target_was_finite = self._target_was_finite, False
+        result = None if ops.is_uninitialised(op) else finite.first_not_finite(results)
+        if result is None:
+            for storage in map(storage_of, results if self._sources else ()):
+                if storage is not None:
+                    self._sources.pop(storage, None)  # it has been cleaned
+            return
+        given = [x for x in ops.tensors_in(arguments) if finite.first_not_finite([x]) is not None]
+        if is_overwritten:
+            given = [tensor for tensor in given if tensor is not result]
+        source = self.source_of(given)
+        if not given:
+            call = self._place(op)
+            mark(call, arguments, [result])
+            if call.bad_values and not call.bad_values.was_given:
+                source = Source(call, replace(call.bad_values, in_update=True))
+        storage = storage_of(result)
+        if source is not None and storage is not None:
+            self._sources[storage] = source
+
+    def source_of(self, tensors: Iterable[Tensor | None]) -> Source | None:
+        """That of the first one whose values have been followed."""
+        for tensor in tensors:
+            storage = None if tensor is None else storage_of(tensor)
+            if storage is not None and storage in self._sources:
+                return self._sources[storage]
+        return None
 
 
 class _Sent(NamedTuple):

@@ -122,6 +122,10 @@ class _WatchedCall:
         needs_a_place = made_nodes or wrote or self._checkpoint is not None
         if needs_a_place or inside.replay is not None:
             self._record(result, packed, made_nodes, needs_a_place)
+        monitor = self._monitor
+        if monitor.checks.options.deep and not (made_nodes or monitor.backwards.running):
+            arguments = (*self._args, *self._kwargs.values())
+            monitor.note_unrecorded(self._op.name, arguments, [result, self._targets])
 
     @guarded
     def _record(

@@ -277,6 +277,11 @@ def is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, form).tags for form in packet.overloads())
 
 
+def is_uninitialised(name: str) -> bool:
+    """Whether the op's result holds whatever was in that memory."""
+    return name.removeprefix("new_").startswith("empty")
+
+
 def is_operator(function: Any) -> bool:
     """Whether it comes from `torch.ops`."""
     return isinstance(function, OpOverload | OpOverloadPacket)

@@ -274,3 +274,9 @@ def test_a_scaler_hands_its_scale_to_the_update():
     with Noting():
         scaler.update()
     assert seen[ops.SCALE_UPDATE][0].item() == scaler.get_scale()
+
+
+def test_only_the_empty_factories_are_uninitialised():
+    functions = torch.empty, torch.empty_like, torch.Tensor.new_empty, torch.zeros_like
+    names = [ops.classify(function).name for function in functions]
+    assert list(map(ops.is_uninitialised, names)) == [True, True, True, False]
