@@ -228,6 +228,24 @@ TRAPS = {
         Block(True)(w).sum().backward()
         result = [Block(False)(x)]
         """,
+    "a layer's argument has the name of the model's input": """
+        class Scale(nn.Module):
+            def forward(self, x):
+                x *= 2
+                return x
+        nn.Sequential(nn.Linear(3, 3), nn.ReLU(), Scale())(x).mv(v).sum().backward()
+        """,
+    "a later layer saves a variable with the name of the model's input": """
+        class Residual(nn.Linear):
+            def forward(self, x):
+                x += super().forward(x)
+                return x
+        class Twice(nn.Module):
+            def forward(self, x):
+                return x.mul_(2)
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), Twice(), Residual(3, 3))
+        model(x).mv(v).sum().backward()
+        """,
     "two tensors of one statement are spoiled silently": """
         a, b = x[0].clone(), x[1].clone()
         def gain():

@@ -156,6 +156,8 @@ class Save:
         """A local variable of a function that had returned by the write is not the writer's."""
         if place.document is None or place.node is None or not name.isidentifier():
             return True
+        if name not in self.variables.known and self._is_local_elsewhere(name, place):
+            return False
         scope = place.document.index.scope_of(place.node)
         if isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name):
             return True
@@ -163,9 +165,25 @@ class Save:
         running = {(each.filename, each.function) for call in calls for each in call.stack}
         return (place.filename, place.function) in running
 
+    def _is_local_elsewhere(self, name: str, place: Place) -> bool:
+        """Whether only other functions had the memory under this name, as in a callee's `x`."""
+        contexts = [context for write in self.fault.writes[:1] for context in write.contexts]
+        functions = []
+        for context in contexts:
+            for holder in context.holders:
+                if holder.name != name:
+                    continue
+                if holder.depth is None:  # a global
+                    return False
+                functions.append(context.frames[holder.depth].function)
+        # A nested function sees the variables of those around it.
+        return bool(functions) and not any(map(place.function.startswith, functions))
+
 
 def operands_by_name(save: Save) -> list[ast.expr]:
     """The operands that go by one of the spoiled tensor's names."""
+    if save.fault.saving.is_result and not save.writes:
+        return []
     named = [each for each in _candidates(save) if save.may_hold(each)]
     # One name can mean two tensors in two functions, so autograd's own word comes first.
     if isinstance(save.node, ast.BinOp) and save.fault.saving.slot in _SLOTS:
