@@ -35,6 +35,10 @@ _STABLE_FORMS = {
     ("sqrt", "var"): "`std` in place of `var` and `sqrt`",
     ("sqrt", "sum", "square"): "`torch.linalg.vector_norm` in place of `square`, `sum` and `sqrt`",
 }
+_MASKED_LOGITS = (
+    " But a logit of -inf still gives -inf. Replace those results before you multiply by them, "
+    "with `torch.where(logs.isinf(), 0.0, logs)`."
+)
 
 
 class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
@@ -180,7 +184,8 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
         )
     for chain, form in _STABLE_FORMS.items():
         if (op, *values.feeders)[: len(chain)] == chain:
-            return f"Use {form}. It computes the same, and stays finite there."
+            advice = f"Use {form}. It computes the same, and stays finite there."
+            return advice + _MASKED_LOGITS if "softmax" in chain else advice
     if values.is_of_nothing:
         return "Leave the term out when it has no elements, as `x.sum() / max(x.numel(), 1)` does."
     if op == "exp" and not values.has_nan and not values.has_overflowed:

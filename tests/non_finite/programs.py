@@ -100,6 +100,17 @@ FAULTY = {
         "`log_softmax`",
         (".softmax(1).log()", ".log_softmax(1)"),
     ),
+    "the entropy of masked logits": Program(
+        """
+        logits = net(x).masked_fill(torch.eye(6, 3) > 0, float("-inf"))
+        p = logits.softmax(1)
+        logs = p.log()  # source
+        loss = (p * logs).mean()
+        """,
+        "`log` of 0 gives an infinity",
+        "`torch.where(logs.isinf(), 0.0, logs)`",
+        ("p.log()", "logits.log_softmax(1); logs = torch.where(logs.isinf(), 0.0, logs)"),
+    ),
     "the logarithm of one minus a sigmoid": Program(
         "loss = -(1 - (net(x) + 30).sigmoid()).log().mean()  # source",
         "`log` of 0 gives an infinity",
