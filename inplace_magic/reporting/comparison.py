@@ -65,7 +65,7 @@ def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> 
     learners = {name for row in report.learning if row.state == "learns" for name in row.parameters}
     notes = list(_changed_losses(report, baseline, learners))
     idle = baseline.parameters - learners - set(not_found)
-    if idle and not report.warnings:
+    if idle and not any(map(_is_lost, report.warnings)):
         who = _by_module(idle, baseline.parameters)
         notes.append(f"The run that failed reached {who}, and nothing trains that in this run.")
     if unknown := set(not_found) - reached:
