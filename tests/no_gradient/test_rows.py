@@ -149,3 +149,33 @@ def test_a_long_run_that_makes_parameters_and_optimizers_keeps_no_more_objects(c
     """)
     early, late = shell.ev("counts")
     assert late - early < 500
+
+
+WARM_UP = """
+opt = torch.optim.AdamW([{{"params": body.parameters(), "lr": 0}}, {{"params": head.parameters()}}])
+for step in range(12):
+    opt.zero_grad()
+    F.mse_loss(head(body(x)), y).backward()
+    opt.step()
+    if step == {last_at_zero}:
+        opt.param_groups[0]["lr"] = 0.1
+"""
+
+
+@pytest.mark.parametrize("last_at_zero", [0, 8, 11])
+def test_a_step_at_a_learning_rate_of_zero_teaches_nothing(check, last_at_zero):
+    report = check(WARM_UP.format(last_at_zero=last_at_zero))
+    has_moved = last_at_zero < 11
+    assert states(report) == {"body": "learns" if has_moved else "not-stepped", "head": "learns"}
+    assert ("learning rate of 0" in text_of(report)) != has_moved
+    assert not report.warnings
+
+
+@pytest.mark.parametrize("draw", ["sample()", "rsample().detach()"])
+def test_a_constant_that_a_distribution_broadcasts_is_no_cut(check, draw):
+    report = check(
+        "def drawn():\n    normal = torch.distributions.Normal(body(x), 1.0)\n"
+        f"    return normal.{draw}\n" + LOSS.format("drawn()")
+    )
+    (row,) = (row for row in report.learning if row.name == "body")
+    assert code_at(report, row.source, row.line) == f"return normal.{draw}"

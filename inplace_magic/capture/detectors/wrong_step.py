@@ -65,6 +65,14 @@ class WrongSteps(Detector):
         for incident in (*self._reused(), *self._left_out()):
             if incident.step.time > log.began:
                 log.add([incident], ())
+        for account in self._table.accounts(since=log.began):
+            if account.paused and not account.stepped:
+                log.note(
+                    f"The step at {lines.own_place(account.paused.site)} had a learning rate of 0 "
+                    "each time for the parameters that are not stepped. A warm-up starts at 0, and "
+                    "stays there until its scheduler's `step()` is called."
+                )
+                break
 
     def _reused(self) -> Iterator[StepIncident]:
         by_line: dict[Hashable, StepIncident] = {}

@@ -263,6 +263,16 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
+def held_at_rate_zero(optimizer: torch.optim.Optimizer) -> set[int]:
+    """The ids of the parameters that its step cannot move. Only torch's own are known to obey."""
+    found: set[int] = set()
+    for group in vars(optimizer).get("param_groups", ()):
+        rate = group.get("lr")
+        if isinstance(rate, int | float) and not rate:
+            found.update(map(id, group["params"]))
+    return found if type(optimizer).__module__.startswith("torch.optim.") else set()
+
+
 def count_held(optimizer: torch.optim.Optimizer) -> int:
     count = 0
     for group in vars(optimizer).get("param_groups", ()):

@@ -62,6 +62,7 @@ class Account:
     first_fed: int = 0  # the time of the first
     wipe: Wipe | None = None
     stepped: Call | None = None  # the latest update that had a new gradient
+    paused: Call | None = None  # the latest step that had one, and a learning rate of 0
     is_tended: bool = False  # its gradient has been read outside torch, or cleared
     is_written: bool = False  # after the first backward, by something other than torch's optimizers
 
@@ -146,6 +147,7 @@ class Stepper:
     waiting: set[Account] = field(default_factory=set)  # for a gradient that is not all zero
     fed: set[Account] = field(default_factory=set)  # one of its steps has had a new gradient
     doubtful: set[Account] = field(default_factory=set)  # or has, unless that was all zero
+    paused: set[int] = field(default_factory=set)  # the ids of leaves whose learning rate is 0
 
     @property
     def leaves(self) -> list[Tensor]:

@@ -187,7 +187,8 @@ class Follower:
             elif mark.origins or self.window.holders:
                 self._into_graph(self.strands.of(node), mark, inputs)
         # What is only broadcast along with them is cut from nothing.
-        if live and len(loose) < len(results):
+        keeps_a_graph = any(tensor.requires_grad for tensor in (*tensors_in(result), *written))
+        if live and keeps_a_graph and torch.is_grad_enabled():
             loose = [result for result in loose if tensors.base_of(result) is None]
         if loose and self._is_only_loaded(loose[0], live, mark):
             return

@@ -21,7 +21,12 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Site, tick
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import Namespace, is_tensor, variable_for
-from inplace_magic.capture.evidence.outline import ParameterIndex, count_held, parameters_of
+from inplace_magic.capture.evidence.outline import (
+    ParameterIndex,
+    count_held,
+    held_at_rate_zero,
+    parameters_of,
+)
 from inplace_magic.capture.learning.accounts import Account, Stepper, Update, gradient_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
@@ -349,6 +354,8 @@ class Ledger:
             self.steppers.append(stepper)
         if self._is_keeping_all or len(stepper.held) != count_held(optimizer):
             self._read_groups(stepper, optimizer)
+        if self._is_keeping_all or stepper.waiting:
+            stepper.paused = held_at_rate_zero(optimizer)
         return stepper
 
     def _read_groups(self, stepper: Stepper, optimizer: torch.optim.Optimizer) -> None:
@@ -400,7 +407,7 @@ class Ledger:
             is_first = account.stamp is None
             if not account.has_changed(leaf):
                 continue
-            if is_first:
+            if is_first or id(leaf) in stepper.paused:
                 self._take(stepper, account, gradient, call)
                 continue
             account.doubtful = call
@@ -411,8 +418,12 @@ class Ledger:
 
     def _take(self, stepper: Stepper, account: Account, gradient: Tensor, call: Call) -> None:
         """A step has had a new gradient for it."""
-        account.stepped, account.met_at = call, call.time
+        account.met_at = call.time
         stepper.fed.add(account)
+        if id(account.leaf()) in stepper.paused:
+            account.paused = call
+            return
+        account.stepped = call
         account.weigh(gradient, may_wait=self.steps < SYNCED_STEPS)
         if account.is_nonzero:
             stepper.waiting.discard(account)
