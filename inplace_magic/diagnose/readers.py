@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.target import Target
+from inplace_magic.diagnose.variables import scoped_spellings
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.quantities import in_backticks
 from inplace_magic.report import Cause
@@ -139,9 +140,35 @@ def _first_read(
             is_indexed = isinstance(document.parents[use], ast.Subscript)
             if _reads_new_values(document, node, use) and not (is_other_part and is_indexed):
                 return Read(name, document, use)
+            if target and is_indexed and _meets_the_written_part(target, document, use):
+                return Read(name, document, use)
         if not name.is_item:
             break
     return None
+
+
+def _meets_the_written_part(target: Target, document: Document, use: ast.expr) -> bool:
+    """Whether `use[…]` is the slice that the writer took, or a window that moves over it."""
+    born = flow.birth(target.document, target.node, target.key) if target.root else None
+    written = born and syntax.value_of(born, target.key)
+    read = document.parents[use]
+    if not (isinstance(written, ast.Subscript) and isinstance(read, ast.Subscript)):
+        return False
+    if not syntax.is_variable(written.value) or read.value is not use:
+        return False
+    spellings = scoped_spellings(written.value, target.write.call.source_frames)
+    if _only_writes(document, use) or ast.unparse(use) not in {name for name, _ in spellings}:
+        return False
+    ours, theirs = syntax.flatten(written.slice), syntax.flatten(read.slice)
+    if len(ours) != len(theirs):
+        return False
+    loops = flow.loops_around(target.document, target.node)
+    moving = set().union(*map(flow.binds, loops))
+    pairs = zip(ours, theirs, strict=True)
+    unlike = [index for pair in pairs if len(set(map(ast.dump, pair))) > 1 for index in pair]
+    if unlike:
+        return all(flow.reads_any(index, moving) for index in unlike)
+    return read is not written and not flow.reads_any(written.slice, moving)
 
 
 def _frame_of(holder: Holder, context: WriteContext) -> Place | None:
