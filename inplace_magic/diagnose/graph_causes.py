@@ -205,7 +205,12 @@ def is_called_twice(fault: FreedGraph, graph: BackwardGraph) -> bool:
     earlier, needed = fault.freed_by, graph.backward
     if not (fault.same_loss and earlier) or earlier.differing_iterations(needed):
         return False
-    if frames.parting(earlier, needed) is None:
+    depth = frames.parting(earlier, needed)
+    if depth is None:
+        return False
+    # Whoever runs a cell again wants its gradient again.
+    first, second = earlier.source_frames[depth], needed.source_frames[depth]
+    if first.filename != second.filename:
         return False
     if any(event.time > earlier.time for event in graph.snapshot.earlier):
         return False

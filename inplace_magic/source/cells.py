@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from inplace_magic.report import Source
 from inplace_magic.source import lookup, syntax
@@ -77,6 +78,8 @@ class CellIndex:
         self._shell: Any = shell
         self._seen: collections.deque[Cell] = collections.deque(maxlen=REMEMBERED_CELLS)
         self._documents: dict[object, Document | None] = {}
+        # The places of earlier checks hold these, and syntax trees are compared by identity.
+        self._in_use: WeakValueDictionary[object, Document] = WeakValueDictionary()
         self._history_length = 0
         self._transform = functools.lru_cache(REMEMBERED_CELLS)(self._to_python)
         self._run_of = functools.lru_cache(REMEMBERED_CELLS)(self._read_run)
@@ -106,7 +109,8 @@ class CellIndex:
                 self._documents[name, code] = self._fragment(code)
             return self._documents[name, code]
         if name not in self._documents:
-            self._documents[name] = self._whole_cell(name)
+            found = self._whole_cell(name)
+            self._documents[name] = found and self._in_use.setdefault((name, found.source), found)
         return self._documents[name]
 
     def documents(self) -> list[Document]:

@@ -36,6 +36,31 @@ SHARED = {
         ("t /= t.norm()", "t = t / t.norm()"),
         "h",
     ),
+    "columns that the caller reads again": (
+        """
+        def centred(points):
+            weighted = w * points
+            plane = points[:, :2]
+            plane -= plane.mean(0)
+            return weighted.sum() + (plane.sin() @ v[:2]).sum()
+        (centred(x) * x[:, :2].sum()).backward()
+        """,
+        ("plane -= plane.mean(0)", "plane = plane - plane.mean(0)"),
+        "x",
+    ),
+    "a window that moves over the written part": (
+        """
+        series, total = torch.arange(9.0) / 9, 0
+        for start in range(3):
+            guess = w @ series[start : start + 3]
+            future = series[start + 3 : start + 6]
+            future -= 1
+            total = total + (guess - future).square().sum()
+        total.backward()
+        """,
+        ("future -= 1", "future = future - 1"),
+        "series",
+    ),
     "a branch that opens with an in-place layer": (
         """
         branch = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3))
@@ -512,3 +537,12 @@ def test_two_views_share_the_elements_that_a_write_to_one_changes_in_the_other(f
         if written <= other:
             true = "same" if written == other else "all"
         assert shared_elements(numbers[first], numbers[second]) == true
+
+
+def test_a_cell_that_is_run_again_for_its_gradient_gets_its_forward_again(bench):
+    again = "w.grad = None\nloss.backward()\nsize = w.grad.norm()\n"
+    forward = "loss = F.mse_loss(layer(x @ w), x)"
+    checked = (f"%%autograd_check\n{cell}" for cell in (forward, again))
+    cells = ["layer = nn.Linear(3, 3)", *checked, again]
+    (fix,) = bench.check(cells).errors[0].fixes
+    assert [edit.text.split("\n")[0] for edit in fix.edits] == [forward]
