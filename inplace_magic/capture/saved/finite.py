@@ -38,7 +38,7 @@ def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
 
 def is_finite_number(loss: Tensor) -> bool:
     """For every backward. `unobserved` costs more than the look, so it is left for onlookers."""
-    is_plain = type(loss) is Tensor and loss.dtype in _FLOATS and not loss.dim()
+    is_plain = type(loss) is Tensor and loss.is_cpu and loss.dtype in _FLOATS and not loss.dim()
     if is_plain and not is_watched_below_autograd():
         return math.isfinite(loss.item())
     return first_not_finite([loss]) is None
