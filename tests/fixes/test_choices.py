@@ -267,6 +267,19 @@ LOOPS = {
             F.mse_loss(net(x + k + 1), anchor).backward()
             opt.step()
         """,
+    "a discriminator's gradient is still in the generator": """
+        for k in range(3):
+            opt.zero_grad()
+            other_opt.zero_grad()
+            fake = net(x)
+      -     other(fake).sum().backward()
+      1     other(fake.detach()).sum().backward()
+      2     other(fake).sum().backward()
+            other_opt.step()
+      2     fake = net(x)
+            (-other(fake)).sum().backward()
+            opt.step()
+        """,
     "a learned first state is likelier to be reset": """
       - h = first
       2 h = first

@@ -30,8 +30,8 @@ def limit_this_one(graph: BackwardGraph) -> Proposal:
     return _limited(graph, BackwardCall.of(graph.backward), wanted, graph.reached - wanted, effect)
 
 
-def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
-    """An earlier backward freed the graph only for gradients that were then thrown away."""
+def _beside(graph: BackwardGraph, earlier: TorchCall) -> BackwardCall:
+    """The earlier backward, if `inputs=` on it can leave the graph to the failing one."""
     first, failing = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
     statement = known(frames.statement_at(graph.backward, first.depth))
     is_beside = statement in flow.statements_in(first.document.index.scope_of(first.statement))
@@ -39,6 +39,12 @@ def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
         raise Unfit("the two backwards are not in one function")
     if failing.has_inputs:
         raise Unfit("with `inputs=`, the graph lacks what the earlier backward needs")
+    return first
+
+
+def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
+    """An earlier backward freed the graph only for gradients that were then thrown away."""
+    first = _beside(graph, earlier)
     gradients = known(graph.snapshot.flows.of_backward(earlier.site))
     behind = graph.parameters_behind(graph.broken)
     wanted = (gradients.reaches & graph.trained) - gradients.discarded
@@ -49,6 +55,23 @@ def limit_earlier_one(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
         "any step could use it. It now leaves that part of the graph alone."
     )
     return _limited(graph, first, wanted, behind, effect)
+
+
+def limit_to_its_step(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
+    """An earlier backward has trained a judge, such as a discriminator, of the shared result.
+
+    Its gradient for the maker of that result is still there, and works against the failing one's.
+    """
+    first, flows = _beside(graph, earlier), graph.snapshot.flows
+    steps = (step for step in flows.steps if earlier.site in step.uses)
+    judge = frozenset().union(*(step.updates for step in steps))
+    behind = graph.parameters_behind(graph.broken)
+    if judge.isdisjoint(graph.reached) or not judge.isdisjoint(behind):
+        raise Unfit("the earlier backward does not train a judge of the shared result")
+    if (known(flows.of_backward(earlier.site)).reaches & graph.trained) - judge - behind:
+        raise Unfit("the earlier backward may be meant to train a third network")
+    effect = f"That loss no longer trains {graph.describe(behind)}, as with `detach()` in a GAN."
+    return _limited(graph, first, judge, behind, effect)
 
 
 def _limited(

@@ -148,10 +148,15 @@ def for_changed_weight(
 
 def for_shared_graph(graph: BackwardGraph, earlier: TorchCall, attempt: Attempts) -> list[Proposal]:
     again = attempt(rerun.after, graph, earlier, EACH_BACKWARD)  # its reason tells most
-    return _best(
+    harmless = _best(
         attempt(backwards.differentiable_grad, earlier, attempt),
         attempt(backwards.limit_earlier_one, graph, earlier),
         attempt(backwards.limit_this_one, graph),
+    )
+    if not harmless and (apart := attempt(backwards.limit_to_its_step, graph, earlier)):
+        return as_choice(apart, rerun.with_both_losses(again, graph)) if again else [apart]
+    return _best(
+        *harmless,
         attempt(backwards.summed, graph, earlier),
         again,
         attempt(make_property.repair, graph, graph.upstream(graph.broken)),

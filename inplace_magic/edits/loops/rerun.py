@@ -60,6 +60,14 @@ def following_the_weights(reuse: Reuse, result: str | None) -> Proposal:
     return replace(again, fix=fix)
 
 
+def with_both_losses(again: Proposal, graph: BackwardGraph) -> Proposal:
+    """An edit of `after`, in the words of a choice against limiting the earlier backward."""
+    shared = graph.describe(graph.parameters_behind(graph.broken))
+    effect = f"Both losses train {shared}, and can cancel each other there."
+    effect += again.fix.explanation.removeprefix(_NEWEST_WEIGHTS)
+    return replace(again, fix=replace(again.fix, explanation=effect))
+
+
 def in_words(when: str, result: str | None = None) -> Proposal:
     what = f"`{result}`" if result else "the loss"
     return Proposal.in_words(
