@@ -35,6 +35,11 @@ _STABLE_FORMS = {
     ("sqrt", "var"): "`std` in place of `var` and `sqrt`",
     ("sqrt", "sum", "square"): "`torch.linalg.vector_norm` in place of `square`, `sum` and `sqrt`",
 }
+_ROUNDING = 1e-3  # of a sum that should have been 0
+_KEEP_POSITIVE = (
+    "If this is a variance or a scale, make it positive where it is computed, with `F.softplus` "
+    "or `exp`."
+)
 _MASKED_LOGITS = (
     " But a logit of -inf still gives -inf. Replace those results before you multiply by them, "
     "with `torch.where(logs.isinf(), 0.0, logs)`."
@@ -179,8 +184,9 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
         )
     if values.nan_from_data:
         return (
-            "Clean the data before this line, as with `data = data.nan_to_num()`. For missing "
-            "values, take a mask with `data.isfinite()` first, and leave them out with it."
+            "If an earlier line has computed that NaN, as `std` does of one element, repair that "
+            "line. If values are missing, take a mask with `data.isfinite()`, clean them before "
+            "this line with `data = data.nan_to_num()`, and leave them out with the mask."
         )
     for chain, form in _STABLE_FORMS.items():
         if (op, *values.feeders)[: len(chain)] == chain:
@@ -211,10 +217,13 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
             f"Mask the input too, and leave the mask on the result. Put `{line}` before the op, "
             "where `kept` is false for the elements that the mask discards."
         )
-    return (
+    remedy = (
         f"Guard both sides of the op. Put `kept = {domain}` and `{line}` before it. After it, give "
         "the other elements their value with `torch.where(kept, result, value)`."
     )
+    if domain == "x > 0" and values.operands and values.operands[0] < -_ROUNDING:
+        return f"{_KEEP_POSITIVE} Only if such elements are meant to be left out: {remedy}"
+    return remedy
 
 
 def _is_at_a_pole(op: str, values: BadValues) -> bool:

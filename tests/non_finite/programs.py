@@ -93,6 +93,12 @@ FAULTY = {
         "`x = torch.where(kept, x, 1.0)`",
         ("logs = p", "p = torch.where(keep, p, 1.0); logs = p"),
     ),
+    "a variance that can be negative": Program(
+        "variance = net(x) - 3\nloss = (variance.log() + y / variance).mean()  # source",
+        "`log` of -",
+        "`F.softplus`",
+        ("net(x) - 3", "F.softplus(net(x) - 3)"),
+    ),
     "the logarithm of a softmax": Program(
         "logs = (net(x) + torch.tensor([200, 0, 0])).softmax(1).log()  # source\n"
         "loss = -(y * logs).mean()",

@@ -182,7 +182,7 @@ def test_a_guard_runs_as_printed_and_keeps_what_was_finite(op):
 
     with inplace_magic.check(deep=True) as watcher:
         result, gradient = run(f"result = {op}")
-    test, guard, after = re.findall("`(.*?)`", watcher.report.warnings[0].advice)
+    test, guard, after = re.findall("`(.*?)`", watcher.report.warnings[0].advice)[-3:]
     guarded, repaired = run(test, guard, f"result = {op}", f"result = {after}")
     was_finite = result.isfinite() & gradient.isfinite()
     assert guarded.isfinite().all() and repaired.isfinite().all()
