@@ -132,8 +132,8 @@ _WORDS: dict[Way, CutWords] = {
     ),
     "rebound": CutWords(
         "the update makes a new tensor, in place of the leaf",
-        "Update the leaf in place under `torch.no_grad()`, as with `-=`, and then set its `.grad` "
-        "to `None`.",
+        "Update the leaf in place under `torch.no_grad()`, as with `-=` and `clamp_`, and then set "
+        "its `.grad` to `None`.",
     ),
     "converted": CutWords(
         "{it} gives a plain tensor, which a module does not register",

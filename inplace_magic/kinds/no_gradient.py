@@ -80,6 +80,8 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         unstepped = set(fault.unstepped)
         others = {*fault.others, *fault.names.values()} - unstepped
         self._unstepped = wording.in_words(wording.modules_of(unstepped, others))
+        # Then the cut can be right, as a target network's is.
+        self._may_hold_the_wrong_model = bool(fault.idle and self._unstepped)
         self._blames_the_read = any(cut.way in _READS for cut in fault.cuts)
 
     def headline(self) -> str:
@@ -152,7 +154,10 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.cuts:
             first = fault.cuts[0]
             # Once the first cut is gone, the others that are on its way still stop the gradient.
-            return " ".join(dict.fromkeys(map(advice_for, (first, *first.later))))
+            advice = " ".join(dict.fromkeys(map(advice_for, (first, *first.later))))
+            if self._may_hold_the_wrong_model:
+                return f"{self._for_another_model()} If it holds the right ones: {advice}"
+            return advice
         if fault.idle:
             return self._advice_for_idle(fault.idle)
         way = "frozen" if fault.is_frozen else _WITHOUT_A_LINE.get(fault.symptom)
@@ -178,13 +183,16 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if idle.is_frozen and not idle.holds_parameters:
             return "Call `.requires_grad_()` on the optimizer's tensors, before the forward pass."
         if self._unstepped:
-            return (
-                f"If this optimizer is meant to train {self._unstepped}, make it from those "
-                "parameters once the model is complete, and again whenever you rebuild the model."
-            )
+            return self._for_another_model()
         if idle.is_frozen:
             return advice_for(Cut("frozen", None))
         return "Compute the loss before this step from the parameters that the optimizer holds."
+
+    def _for_another_model(self) -> str:
+        return (
+            f"If this optimizer is meant to train {self._unstepped}, make it from those "
+            "parameters once the model is complete, and again whenever you rebuild the model."
+        )
 
     def labels(self) -> Iterator[Event]:
         fault = self.fault
@@ -230,7 +238,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         elif fault.idle:
             if fault.idle.is_frozen:
                 yield "None of its tensors requires grad."
-            if self._unstepped and not fault.cuts:
+            if self._unstepped:
                 yield f"The gradients go to {self._unstepped}, which no step updates."
         elif fault.symptom in ("non-leaf", "inference", "none", "intermediate") and not fault.cuts:
             yield "The line that made the tensor is not known. It may have run outside the check."
@@ -256,6 +264,9 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return any(call and self._are_deliberate([call]) for call in calls)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
+        if self._may_hold_the_wrong_model and self.fault.cuts:
+            self.attempt.decline("the cut may be right, and the optimizer hold the wrong model")
+            return []
         edit = self.attempt(cuts.edit_for, self.fault)
         return [edit] if edit else []
 

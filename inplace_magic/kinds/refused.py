@@ -54,7 +54,8 @@ _SENTENCES: dict[Refusal, _Sentences] = {
         "{name} was written to in place, and its memory is shared among the views from {maker}",
         "One node stands for all the views that `split`, `chunk`, `unbind` or a loop over a tensor "
         "hands out, and autograd cannot record a write to just one of them",
-        "Use the out-of-place form, `.clone()` the part first, or take it by indexing instead",
+        "Use the out-of-place form, or `.clone()` the part first. If the whole tensor is meant to "
+        "change, take the part by indexing instead",
     ),
     "function-view": _Sentences(
         "{name} was written to in place, but it is a view that a custom Function returned",

@@ -179,3 +179,28 @@ def test_a_constant_that_a_distribution_broadcasts_is_no_cut(check, draw):
     )
     (row,) = (row for row in report.learning if row.name == "body")
     assert code_at(report, row.source, row.line) == f"return normal.{draw}"
+
+
+def test_a_cut_is_not_removed_for_an_optimizer_that_may_hold_the_wrong_model(check):
+    report = check("""
+opt = torch.optim.SGD(body.parameters(), lr=0.1)
+for step in range(4):
+    opt.zero_grad()
+    F.mse_loss(head(body(x).detach()), y).backward()
+    opt.step()
+""")
+    (warning,) = report.warnings
+    assert warning.advice.startswith("If this optimizer is meant to train `head`")
+    assert not any(fix.edits for fix in warning.fixes)
+
+
+def test_the_first_line_of_an_update_has_lost_the_leaf(check):
+    report = check("""
+point = torch.ones(3, requires_grad=True)
+for step in range(3):
+    point.square().sum().backward()
+    point = point - 0.1 * point.grad
+    point = point.clamp(0, 1)
+""")
+    (cut,) = (label for label in report.errors[0].labels if label.role == "cut")
+    assert code_at(report, cut.source, cut.line) == "point = point - 0.1 * point.grad"

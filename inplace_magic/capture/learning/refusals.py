@@ -10,6 +10,7 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.evidence.outline import (
     Strand,
@@ -24,6 +25,7 @@ from inplace_magic.capture.learning.follower import Follower, Loss
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.learning.window import node_behind
+from inplace_magic.source import syntax
 from inplace_magic.trace import Way
 
 MAX_CULPRITS = 4
@@ -107,7 +109,25 @@ def of_non_leaf(follower: Follower, calls: CallRecorder, tensor: Tensor) -> Expl
     if len(leaves) == 1 and names.of(leaves[0]) is None and not call.site.modules:
         account = follower.ledger.account_of(leaves[0])
         way = "rebound" if 0 < account.first_fed < call.time else "computed"
+    if way == "rebound":
+        call = _first_rebinding(call, calls.walk([node]).values())
     return Explanation(0, [Culprit(way, call)])
+
+
+def _first_rebinding(last: Call, behind: Iterable[Call | None]) -> Call:
+    """In `x = x + step` and then `x = x.clamp(0, 1)`, the first line has lost the leaf."""
+    names = _assigned_by(last)
+    by_line = {}
+    for call in sorted(filter(None, behind), key=lambda call: call.time):
+        place = lines.own_place(call.site)
+        if place and names and _assigned_by(call) == names:
+            by_line[place.statement] = call  # the last op of each
+    return next(iter(by_line.values()), last)
+
+
+def _assigned_by(call: Call) -> list[str]:
+    place = lines.own_place(call.site)
+    return syntax.assigned_names(place.statement) if place else []
 
 
 def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Explanation:
