@@ -33,8 +33,9 @@ pathlib.Path("notes.txt").write_text("new")
 assert os.path.getsize("notes.txt") == 3
 torch.save(ones, "best.pt")
 assert torch.load("best.pt").equal(ones) and torch.load("best.pt", mmap=True).equal(ones)
-torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ones), "traced.pt")
-assert torch.jit.load("traced.pt")(ones).equal(ones)
+if hasattr(torch.jit, "save"):
+    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ones), "traced.pt")
+    assert torch.jit.load("traced.pt")(ones).equal(ones)
 os.makedirs("runs/a/b")
 safetensors.torch.save_file({"w": ones}, "runs/a/w.safetensors")
 assert safetensors.torch.load_file("runs/a/w.safetensors")["w"].equal(ones)
