@@ -97,7 +97,9 @@ def test_a_program_that_fails_by_itself_ends_as_under_python(tmp_path, code, sho
 @pytest.mark.slow
 @pytest.mark.parametrize(("program", "status"), [(SILENT, 1), (REPAIRED, -signal.SIGINT)])
 def test_a_silent_fault_is_printed_at_once_and_ctrl_c_writes_the_report(tmp_path, program, status):
-    wait = "import sys\nprint('waiting', file=sys.stderr, flush=True)\ninput()\n"
+    # Python misses a signal that comes just before one long wait, as in `input()`.
+    wait = "import sys, time\nprint('waiting', file=sys.stderr, flush=True)\n"
+    wait += "for _ in range(6000):\n    time.sleep(0.01)\n"
     loop = "for step in range(3):\n" + textwrap.indent(program, "    ")
     (tmp_path / "train.py").write_text(loop + wait)
     with subprocess.Popen(
