@@ -315,6 +315,12 @@ class WriteContext:
     filled_dimension: int | None = None  # `x[:, t] = y` has 1, if `y` is just like that slice
     knows_torch: bool = False  # the name `torch` is bound at that line
 
+    def frame_of(self, holder: Holder) -> Place | None:
+        """The one whose variable it is, if that was recorded."""
+        if holder.depth is not None:
+            return self.frames[holder.depth] if holder.depth < len(self.frames) else None
+        return next((frame for frame in self.frames if frame.function == "<module>"), None)
+
 
 class Passes(NamedTuple):
     """All runs of a write's line, also those that did no harm."""

@@ -16,7 +16,7 @@ from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.quantities import in_backticks
 from inplace_magic.report import Cause
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import Holder, TensorFacts, Write, WriteContext
 
@@ -122,7 +122,7 @@ def _first_read(
     is_partial = any(word in write.call.op for word in _PARTIAL)
     if holder.overlap == "none" or (holder.overlap == "some" and is_partial):
         return None
-    place = _frame_of(holder, context)
+    place = context.frame_of(holder)
     if place is None or place.document is None or place.node is None:
         return None
     document, node = place.document, place.node
@@ -169,12 +169,6 @@ def _meets_the_written_part(target: Target, document: Document, use: ast.expr) -
     if unlike:
         return all(flow.reads_any(index, moving) for index in unlike)
     return read is not written and not flow.reads_any(written.slice, moving)
-
-
-def _frame_of(holder: Holder, context: WriteContext) -> Place | None:
-    if holder.depth is not None:
-        return context.frames[holder.depth] if holder.depth < len(context.frames) else None
-    return next((frame for frame in context.frames if frame.function == "<module>"), None)
 
 
 def _after(node: ast.AST) -> Callable[[ast.expr], tuple[bool, syntax.Point]]:

@@ -173,9 +173,10 @@ class Save:
             for holder in context.holders:
                 if holder.name != name:
                     continue
-                if holder.depth is None:  # a global
+                frame = context.frame_of(holder)
+                if holder.depth is None or frame is None:  # a global, or nobody knows whose
                     return False
-                functions.append(context.frames[holder.depth].function)
+                functions.append(frame.function)
         # A nested function sees the variables of those around it.
         return bool(functions) and not any(map(place.function.startswith, functions))
 
