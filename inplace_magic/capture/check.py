@@ -149,7 +149,7 @@ def _shut_down(monitor: Monitor) -> None:
         monitor.step_hook.remove()
     for hook in monitor.registration_hooks:
         hook.remove()
-    sites.remove_all()
+    sites.remove_bookmarks()
     # Weak references would make `swap_tensors` refuse their tensors.
     monitor.calls.journal = Journal()
     monitor.aliases.clear()

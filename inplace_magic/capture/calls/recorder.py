@@ -15,7 +15,7 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.graph import TIDY_EVERY, Journal
 from inplace_magic.capture.calls.loops import Counts, Move
-from inplace_magic.capture.calls.sites import MAX_FRAMES, Bookmark, Call, Site, calling_frame, tick
+from inplace_magic.capture.calls.sites import MAX_FRAMES, Call, Site, calling_frame, tick
 from inplace_magic.capture.safety import guarded, note_own_fault
 from inplace_magic.capture.torch_api import nodes
 from inplace_magic.capture.torch_api.frames import MODULE_CALL
@@ -180,7 +180,7 @@ class Tracker:
         compare a stack with it is quicker than to build a key.
         """
         guess = self.site.successor
-        if guess is not None and guess[0].op == op and _is_at(guess[0], innermost):
+        if guess is not None and guess[0].op == op and guess[0].stretch.is_at(innermost):
             site, move = guess
         else:
             site, move = self._look_up(op, innermost)
@@ -213,32 +213,6 @@ class Tracker:
         if self.counting and earlier is not _NOWHERE:
             earlier.successor = site, site.moves[earlier]
         return site, site.moves[earlier]
-
-
-def _is_at(site: Site, frame: Any) -> bool:
-    """Whether the stack from this frame outward is the site's."""
-    compared: Any = None
-    for code, offset, module in site.inner:
-        if frame is None or frame.f_code is not code or frame.f_lasti != offset:
-            return False
-        if module is not None and frame.f_locals["self"] is not module():
-            return False
-        compared = frame
-        frame = frame.f_back
-    return compared.f_trace is site.bookmark or _is_under(compared, site.bookmark)
-
-
-def _is_under(looping: FrameType, bookmark: Bookmark) -> bool:
-    """Compare the callers of a frame that has no bookmark yet, and give it one."""
-    frame = looping.f_back
-    for code, offset, module in bookmark.outer:
-        if frame is None or frame.f_code is not code or frame.f_lasti != offset:
-            return False
-        if module is not None and frame.f_locals["self"] is not module():
-            return False
-        frame = frame.f_back
-    bookmark.put_on(looping)
-    return True
 
 
 def _key_of(op: str, frame: FrameType | None, boundary: CodeType | None) -> tuple[Any, ...]:

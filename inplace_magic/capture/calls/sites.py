@@ -47,16 +47,17 @@ def calling_frame() -> FrameType:
     return frame
 
 
-class Bookmark:
-    """One for each outer stack. To a debugger that finds it, it is as good as no trace function.
+class Stretch:
+    """The frames of a stack up to the next one that is in a loop, and so will be met again.
 
-    A frame's callers cannot change while it runs, so an op then costs the same at any depth. A
-    frame must not be held, and its id is soon reused. `f_trace` is its one slot that dies with it.
-    Without it, a checked RNN step was measured at 1.02 times as long, and 1.07 under Lightning.
+    That frame gets the stretch outside it as a bookmark. Its callers cannot change while it runs,
+    so an op then costs the same at any depth. A frame must not be held, and its id is soon reused:
+    `f_trace` is its one slot that dies with it. A debugger takes this for no trace function.
     """
 
-    def __init__(self, outer: Sequence[FramePattern]) -> None:
-        self.outer = outer  # innermost first. It keeps the ids in this bookmark's key in use
+    def __init__(self, frames: Sequence[FramePattern], outer: Stretch | None) -> None:
+        self.frames = frames  # innermost first. They keep the ids in this stretch's key in use
+        self.outer = outer
 
     def __call__(self, *_: object) -> None:
         return None
@@ -64,22 +65,48 @@ class Bookmark:
     def __bool__(self) -> bool:
         return False
 
-    def put_on(self, frame: FrameType) -> None:
-        if self.outer and not frame.f_trace and sys.gettrace() is None:
-            frame.f_trace = self
+    def is_at(self, frame: Any) -> bool:
+        """Whether the stack from this frame outward is this stretch and those outside it."""
+        looping: Any = None
+        for code, offset, module in self.frames:
+            if frame is None or frame.f_code is not code or frame.f_lasti != offset:
+                return False
+            if module is not None and frame.f_locals["self"] is not module():
+                return False
+            looping = frame
+            frame = frame.f_back
+        outer = self.outer
+        if outer is None or looping.f_trace is outer:
+            return True
+        if not outer.is_at(frame):
+            return False
+        if not looping.f_trace and sys.gettrace() is None:
+            looping.f_trace = outer
+        return True
 
 
-_known: weakref.WeakValueDictionary[tuple[Any, ...], Bookmark] = weakref.WeakValueDictionary()
+_stretches: weakref.WeakValueDictionary[Hashable, Stretch] = weakref.WeakValueDictionary()
 
 
-def for_stack(outer: Sequence[FramePattern]) -> Bookmark:
-    key = tuple((id(code), offset, id(module)) for code, offset, module in outer)
-    return _known.setdefault(key, Bookmark(outer))
+def _innermost_stretch(patterns: list[FramePattern]) -> Stretch:
+    """`patterns` are innermost first. Stacks with the same outer frames share their stretches."""
+    groups: list[list[FramePattern]] = [[]]
+    for pattern in patterns:
+        code, offset, _ = pattern
+        groups[-1].append(pattern)
+        # A generator's frame can be resumed from elsewhere.
+        if starts_of_loops_around(code, offset) and not code.co_flags & _RESUMABLE:
+            groups.append([])
+    outer = None
+    for frames in filter(None, reversed(groups[1:])):
+        key = outer, *((id(code), offset, id(module)) for code, offset, module in frames)
+        outer = _stretches.setdefault(key, Stretch(frames, outer))
+    return Stretch(groups[0], outer)
 
 
-def remove_all() -> None:
+def remove_bookmarks() -> None:
     for frame in outward_from(calling_frame()):
-        if isinstance(frame.f_trace, Bookmark):
+        if isinstance(frame.f_trace, Stretch):
             frame.f_trace = None
 
 
@@ -141,9 +168,7 @@ class Site:
                 reference = weakref.ref(called[0])
             patterns.append((frame.f_code, frame.f_lasti, reference))
         self.modules = list(map(Callee.of, called, [None, *called]))  # outermost first
-        split = _frames_up_to_a_loop(patterns)
-        self.inner = patterns[:split]  # compared for every call
-        self.bookmark = for_stack(patterns[split:])  # stands for the rest
+        self.stretch = _innermost_stretch(patterns)
         return patterns
 
     def go_on_into(self, frames: list[tuple[CodeType, int]]) -> None:
@@ -258,11 +283,3 @@ class Call:
         depth = self.site.depth_outside_torch
         loops = sum(loop.depth < depth for loop in self.site.loops)
         return tuple(self.site.path[:depth]), self.counts[:loops]
-
-
-def _frames_up_to_a_loop(patterns: list[FramePattern]) -> int:
-    """A frame that is in a loop will be met again. A generator's can be resumed from elsewhere."""
-    for count, (code, offset, _) in enumerate(patterns, 1):
-        if starts_of_loops_around(code, offset) and not code.co_flags & _RESUMABLE:
-            return count
-    return len(patterns)
