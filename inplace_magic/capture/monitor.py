@@ -106,7 +106,6 @@ class Monitor:
         self.mode: object = None  # the function mode, while it is in place
         self.step_hook: RemovableHandle | None = None
         self.registration_hooks: list[RemovableHandle] = []
-        self.quick_but_for_cuts = False
         self.quick = False  # an op that can spoil nothing may take the quick path
         self.hooking = parent is not None  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks
@@ -129,11 +128,10 @@ class Monitor:
         self._set_detectors(wanted)
 
     def choose_path(self) -> None:
-        """The quick path takes no copies, and follows no backward, checkpoint or cut value."""
+        """The quick path takes no copies, and follows no backward or checkpoint."""
         busy = self.backwards.running or inside.first_run
-        is_calm = bool(self.checks.logs) and not (busy or self.checks.options.copies_saved_tensors)
-        self.quick = is_calm and not self.follower.follows
-        self.quick_but_for_cuts = is_calm and self.follower.follows
+        checks = self.checks
+        self.quick = bool(checks.logs) and not (busy or checks.options.copies_saved_tensors)
 
     def protect(self, record: SavedRecord) -> None:
         """Take the copy that --deep compares with, and that --keep-going gives to backward."""

@@ -69,7 +69,7 @@ class _Applying:
             monitor.follower.hidden = 0
             if self._checkpoint is not None:
                 inside.first_run = self._checkpoint
-                monitor.quick = monitor.quick_but_for_cuts = False
+                monitor.quick = False
             if self._packer is not None:
                 self._packer.push()
             self._announce(args)

@@ -53,15 +53,16 @@ class Mode(torch.overrides.TorchFunctionMode):
                 return result
             if op.role == "switch":
                 return listening.run_switch(monitor, op, func, args, kwargs, _getframe(1))
-            if monitor.follower.window.is_open:
+            follower = monitor.follower
+            if follower.window.is_open:
                 monitor.table.forwards.hear(op, args, kwargs)
-            if monitor.quick and top_hooks() is None:
-                may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
-                is_quick = not may_write or spoils_nothing(monitor, op, args, kwargs, _getframe(1))
-            elif monitor.quick_but_for_cuts and _only_reads(monitor, op, kwargs):
-                return _run_followed(monitor, op, func, args, kwargs, _getframe(1))
-            else:
+            may_write = not op.plain or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+            if not monitor.quick or top_hooks() is not None:
                 is_quick = False
+            elif follower.follows:  # some value that was cut off the graph is alive
+                is_quick = not (may_write or monitor.hooking)
+            else:
+                is_quick = not may_write or spoils_nothing(monitor, op, args, kwargs, _getframe(1))
             if not is_quick:
                 # From one place only: this frame is part of the stack that identifies a backward.
                 return full_path.run(monitor, op, func, args, kwargs)
@@ -79,10 +80,12 @@ class Mode(torch.overrides.TorchFunctionMode):
                 # Any inner frame would do, since labels skip ours. The caller's costs least.
                 holder = args[0] if result is None and args else result  # as for `x[i] = y`
                 monitor.calls.record(op.name, first_node, made, holder, _getframe(1))
+                if follower.follows and follower.may_concern(args, kwargs):
+                    listening.after_call(monitor, op, args, kwargs, result)
                 return result
             if op.name == "detach":
                 monitor.aliases.note(result, args)
-            if op.draws or monitor.follower.window.is_open:
+            if op.draws or follower.window.is_open:
                 listening.after_call(monitor, op, args, kwargs, result)
             elif op.name in CONSTANTS or monitor.table.forwards.has_idle_members:
                 listening.between_windows(monitor, op, args, kwargs, result, _getframe(1))
@@ -112,26 +115,6 @@ def _is_result(tensor: object) -> bool:
 def _can_hook() -> bool:
     # `jit.trace` compares two runs, with and without grad, down to the line that made each call.
     return packing.can_hook() and not modes.is_jit_tracing()
-
-
-def _only_reads(monitor: Monitor, op: Op, kwargs: Kwargs) -> bool:
-    if not op.plain or "out" in kwargs or kwargs.get("inplace"):
-        return False
-    return not monitor.hooking and top_hooks() is None
-
-
-def _run_followed(
-    monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType | None
-) -> Any:
-    """The quick path, while some value that was cut off the graph is alive."""
-    first_node = next_node_number()
-    result = func(*args, **kwargs)
-    made = next_node_number() - first_node
-    if made:
-        monitor.calls.record(op.name, first_node, made, result, caller)
-    if not made or monitor.follower.may_concern(args, kwargs):
-        listening.after_call(monitor, op, args, kwargs, result)
-    return result
 
 
 def _run_hooked(
