@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -50,27 +50,24 @@ def spoils_nothing(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, caller:
         return False
 
 
-def can_be_updated(monitor: Monitor, parameters: Sequence[Any], *others: Sequence[Any]) -> bool:
-    """Whether writes to these, and to the parameters' gradients, need nobody to watch them."""
-    if in_transform():
-        return False
-    gradients = set()
+def can_be_updated(monitor: Monitor, parameters: Iterable[Any]) -> bool:
+    """Whether writes to these need nobody to watch them."""
     for parameter in parameters:
         # A node that saves a parameter also keeps its accumulator alive, unless it was frozen
         # then. So after one full look, and until a thaw, a single holder is that accumulator.
         is_proven = id(parameter) in monitor.proven and parameter.requires_grad
-        if not (_takes_any_write(parameter, owners=is_proven) and parameter.is_leaf):
+        if not (takes_any_write(parameter, owners=is_proven) and parameter.is_leaf):
             return False
         monitor.proven.add(id(parameter))
-        gradient = parameter.grad
-        if gradient is not None:
-            gradients.add(id(gradient))
-            if not _takes_any_write(gradient, owners=1):
-                return False
-    for tensors in others:
-        for tensor in tensors:
-            if tensor is not None and id(tensor) not in gradients and not _takes_any_write(tensor):
-                return False
+    return True
+
+
+def gradients_take_any_write(parameters: Iterable[Any]) -> bool:
+    for parameter in parameters:
+        if not (_is_ordinary(parameter) and parameter.is_leaf):
+            return False
+        if parameter.grad is not None and not takes_any_write(parameter.grad, owners=1):
+            return False
     return True
 
 
@@ -82,7 +79,7 @@ def _can_be_recorded(op: Op, targets: list[Tensor], args: Args, arguments: list[
     return max(map(given.count, map(id, targets)), default=0) <= 1
 
 
-def _takes_any_write(tensor: Any, owners: int = 0) -> bool:
+def takes_any_write(tensor: Any, owners: int = 0) -> bool:
     if not _is_ordinary(tensor) or may_be_saved(tensor, owners):
         return False
     # PyTorch refuses a write to an inference tensor or an expanded one, and the mode must be there

@@ -321,6 +321,7 @@ PATCHES = patches.Patches(
         cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),
         cuts.BEFORE_DISTRIBUTED_FORWARD: listening.before_distributed_forward,
         **dict.fromkeys(patches.PARAMETER_UPDATES, unwatched.updating),
+        patches.CLIP_GRADIENTS: unwatched.clipping,
         **dict.fromkeys(patches.GATHERINGS, unwatched.gathering),
         patches.ZERO_GRAD: unwatched.clearing,
     }

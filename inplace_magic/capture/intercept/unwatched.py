@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 
-from inplace_magic.capture.intercept.harmless import can_be_updated
+from inplace_magic.capture.intercept.harmless import (
+    can_be_updated,
+    gradients_take_any_write,
+    takes_any_write,
+)
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.monitor import Monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import inside
-from inplace_magic.capture.torch_api import modes
+from inplace_magic.capture.torch_api import modes, patches
 from inplace_magic.capture.torch_api.nodes import is_in_autocast_region
 from inplace_magic.capture.torch_api.ops import Args, Kwargs
 from inplace_magic.capture.torch_api.slots import top_hooks
@@ -28,6 +32,10 @@ Condition = Callable[[Monitor, Args, Kwargs], bool | None]
 def updating(update: Function) -> Function:
     """`update` is one of `patches.PARAMETER_UPDATES`."""
     return _without_mode_if(_updates_nothing_saved, update)
+
+
+def clipping(clip: Function) -> Function:
+    return _without_mode_if(_clips_nothing_saved, clip)
 
 
 def gathering(init_group: Function) -> Function:
@@ -59,24 +67,38 @@ def _without_mode_if(is_of_no_interest: Condition, function: Function) -> Functi
 
 @guarded
 def _updates_nothing_saved(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
-    if torch.is_grad_enabled() or modes.is_jit_tracing():
+    if not (_may_write_unwatched(monitor, args) and can_be_updated(monitor, args[0])):
+        return False
+    if patches.writes_to_gradients(kwargs) and not gradients_take_any_write(args[0]):
+        return False
+    for state in (*args[2:], *kwargs.values()):
+        if type(state) is list:
+            for tensor in state:
+                if tensor is not None and not takes_any_write(tensor):
+                    return False
+    return True
+
+
+@guarded
+def _clips_nothing_saved(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
+    return _may_write_unwatched(monitor, args) and gradients_take_any_write(args[0])
+
+
+def _may_write_unwatched(monitor: Monitor, args: Args) -> bool:
+    if torch.is_grad_enabled() or modes.is_jit_tracing() or modes.in_transform():
         return False
     # A checkpoint must know of each write in its body, and of each in its recomputation.
     if monitor.backwards.running or inside.first_run or top_hooks():
         return False
     if is_in_autocast_region():  # a write there can leave its cached casts stale
         return False
-    if not (args and type(args[0]) is list):
-        return False
-    lists = [given for given in (*args, *kwargs.values()) if type(given) in (list, tuple)]
-    return can_be_updated(monitor, *lists)
+    return bool(args) and type(args[0]) is list
 
 
-@guarded
 def _only_drops_gradients(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
     """The ledger wants to know who does that only in a line's first runs."""
-    sets_to_none = all(flag is True for flag in (*args[1:], *kwargs.values()))
-    return sets_to_none and not monitor.ledger.is_listening
+    set_to_none = args[1] if len(args) > 1 else kwargs.get("set_to_none", True)
+    return set_to_none is True and not monitor.ledger.is_listening
 
 
 def _builds_no_graph(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._guards import CompileContext
+from torch._guards import _TLS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -120,7 +120,8 @@ def is_compiling() -> bool:
 
     Only for code that dynamo keeps off. Hooks on those tensors can crash the process.
     """
-    return torch.compiler.is_compiling() or CompileContext.try_get() is not None
+    # `CompileContext.try_get()` says the same, by way of an exception that costs more than an op.
+    return torch.compiler.is_compiling() or _TLS.__dict__.get("compile_context") is not None
 
 
 def has_compiled() -> bool:

@@ -61,13 +61,11 @@ START_THREAD = Attribute("threading", "start", "Thread")
 SUBMIT_TASK = Attribute("concurrent.futures.thread", "submit", "ThreadPoolExecutor")
 SHOW_WARNING = Attribute("warnings", "_showwarnmsg")
 
-# These run none of the user's code. Each writes only to the tensors in the lists that it is given,
-# and to the gradients of the first of those, which are the parameters. AdamW calls `adam`.
+# These run none of the user's code. Each is given the parameters, their gradients, and lists of the
+# optimizer's state, and writes to nothing else. AdamW calls `adam`.
 _OPTIMIZERS = "adadelta adagrad adam adamax asgd nadam radam rmsprop rprop sgd"
-PARAMETER_UPDATES = (
-    *(Attribute(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split()),
-    Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
-)
+PARAMETER_UPDATES = tuple(Attribute(f"torch.optim.{name}", name) for name in _OPTIMIZERS.split())
+CLIP_GRADIENTS = Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")  # of parameters
 # These fill the lists that an update is given.
 GATHERINGS = tuple(
     Attribute(f"torch.optim.{name.lower()}", "_init_group", name)
@@ -76,6 +74,11 @@ GATHERINGS = tuple(
 ZERO_GRAD = Attribute("torch.optim.optimizer", "zero_grad", "Optimizer")
 
 _INHERITED = object()
+
+
+def writes_to_gradients(keywords: Mapping[str, Any]) -> bool:
+    """Whether an update may, given these. A fused one takes a `GradScaler`'s scale off in place."""
+    return bool(keywords.get("nesterov")) or keywords.get("grad_scale") is not None
 
 
 class BuiltinDouble:

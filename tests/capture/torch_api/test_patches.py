@@ -1,5 +1,7 @@
 """Torch really calls each attribute that we replace, and gets its own back afterwards."""
 
+import inspect
+import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -71,6 +73,7 @@ def test_converting_a_module_can_swap_its_tensors():
 
 
 def test_fsdp_frees_a_storage_by_resizing_it():
+    import torch.distributed._functional_collectives  # which `_free_storage` takes for granted
     from torch.distributed.utils import _free_storage
 
     tensor = torch.ones(3)
@@ -103,6 +106,41 @@ def updating_with(target, weight):
 
 
 @pytest.mark.parametrize("target", patches.PARAMETER_UPDATES, ids=lambda target: target.name)
+def test_an_update_leaves_the_gradients_alone_unless_its_keywords_say_otherwise(target):
+    (kind,) = [kind for kind in OPTIMIZERS if kind.__module__ == target.module]
+    flags = ("foreach", "fused", "maximize", "nesterov", "centered", "amsgrad")
+    settings = dict.fromkeys(flags, True) | {"weight_decay": 0.1, "momentum": 0.9}
+    names = [name for name in settings if name in inspect.signature(kind).parameters]
+    for chosen in itertools.product((False, True), repeat=len(names)):
+        keywords = {name: settings[name] for name in itertools.compress(names, chosen)}
+        lacks_momentum = "nesterov" in keywords and "momentum" not in keywords
+        if lacks_momentum or {"foreach", "fused"} <= keywords.keys():
+            continue  # torch refuses these
+        weight = leaf()
+        weight.grad = torch.ones(3)
+        optimizer = kind([weight], lr=0.1, **keywords)
+        optimizer.step()
+        (args,) = calls_of(target, optimizer.step)
+        assert args[1][0] is weight.grad
+        if not patches.writes_to_gradients(keywords):
+            assert (weight.grad._version, weight.grad.tolist()) == (0, [1, 1, 1]), keywords
+
+
+def test_a_fused_update_takes_the_scale_off_the_gradients_themselves():
+    weight = leaf()
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.Adam([weight], fused=True)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(0.0)
+    module = inspect.getmodule(torch.optim.Adam)
+    with mock.patch.object(module, "adam", wraps=module.adam) as update:
+        optimizer.step()
+    assert weight.grad.tolist() == [0.5, 0.5, 0.5]
+    assert patches.writes_to_gradients(update.call_args.kwargs)
+
+
+@pytest.mark.parametrize(
+    "target", [*patches.PARAMETER_UPDATES, patches.CLIP_GRADIENTS], ids=lambda target: target.name
+)
 def test_an_update_is_given_the_parameters_first_and_makes_all_of_the_writes(target):
     weight = leaf()
     weight.grad = torch.ones(3)
