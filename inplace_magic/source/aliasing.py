@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from inplace_magic.source import flow, handling, syntax
@@ -28,21 +27,9 @@ class Token(NamedTuple):
 
 
 Tokens = frozenset[Token]
+State = Mapping[str, Tokens]  # what each variable can hold at one point
 _NONE: Tokens = frozenset()
-
-
-@dataclass(frozen=True)
-class State:
-    """What the variables can hold at one point."""
-
-    variables: Mapping[str, Tokens] = field(default_factory=dict)
-    escaped: Tokens = _NONE  # what can be held out of sight
-
-    def __or__(self, other: State) -> State:
-        joined = dict(self.variables)
-        for name, tokens in other.variables.items():
-            joined[name] = joined.get(name, _NONE) | tokens
-        return State(joined, self.escaped | other.escaped)
+_ESCAPED = "<escaped>"  # a variable that stands for all holders out of sight, and never lets go
 
 
 class Sharing(NamedTuple):
@@ -52,6 +39,21 @@ class Sharing(NamedTuple):
     given: frozenset[str]  # the parameters, or a cell's globals, that it can have come in by
     outer: frozenset[ast.expr]  # the reads of attributes and outer variables that can have given it
     escaped: bool  # it can have been kept by something else
+
+
+class Spread(NamedTuple):
+    """Where a tensor goes from some reads of it."""
+
+    expressions: set[ast.expr]  # those that can give it, a view of it, or a container that has it
+    escaped: bool
+
+
+def spread(document: Document, scope: Scope, reads: Collection[ast.expr]) -> Spread:
+    """By what the code spells out: a call is trusted to keep nothing, unless its name says so."""
+    handlings = {call: handling.by_name(call) for call in document.index.calls_in(scope)}
+    walk, token = _Walk(Aliasing(document, scope, handlings), reads), Token(scope)
+    reached = {node for node, tokens in walk.values.items() if token in tokens}
+    return Spread(reached.union(reads), token in walk.state[_ESCAPED])
 
 
 class Aliasing:
@@ -70,13 +72,13 @@ class Aliasing:
         if at not in walk.states or value not in walk.values:
             return None
         state, tokens = walk.states[at], walk.values[value]
-        names = {name for name, held in state.variables.items() if not held.isdisjoint(tokens)}
+        names = {name for name, held in state.items() if not held.isdisjoint(tokens)}
         origins = {token.origin for token in tokens}
         return Sharing(
-            frozenset(names),
+            frozenset(names - {_ESCAPED}),
             frozenset(origin for origin in origins if isinstance(origin, str)),
             frozenset(origin for origin in origins if origin in walk.outer),  # type: ignore[misc]
-            not tokens.isdisjoint(state.escaped),
+            _ESCAPED in names,
         )
 
     def lets_out(self, name: str) -> bool:
@@ -85,23 +87,22 @@ class Aliasing:
         bound = (syntax.value_of(binding, name) for binding in index.bindings(self.scope, name))
         values = filter(None, (*bound, *index.uses(self.scope, name)))
         origins = {token.origin for value in values for token in walk.values.get(value, _NONE)}
-        return not origins.isdisjoint({token.origin for token in walk.every_escape} | walk.outer)
+        return not origins.isdisjoint(walk.kept | walk.outer)
 
     def made_anew(self) -> set[str]:
         """The variables that are sure to end with nothing of what any variable held at first."""
-        ended = self._walk.state.variables
+        ended = self._walk.state
         return {x for x in ended if not any(isinstance(token.origin, str) for token in ended[x])}
 
     def as_callee(self, own: str | None = None) -> Handling:
         """What the function does with its arguments. `own` is a method's `self`."""
         walk = self._walk
         parameters = set(syntax.every_parameter(self.scope)) - {own}
-        kept = {token.origin for token in walk.every_escape}
         returned = {token.origin for token in walk.returned}
         return Handling(
-            keeps_argument=bool(parameters & kept),
+            keeps_argument=bool(parameters & walk.kept),
             returns_argument=bool(parameters & returned),
-            keeps_result=bool(returned & (kept | walk.outer | {own})),
+            keeps_result=bool(returned & (walk.kept | walk.outer | {own})),
         )
 
     @functools.cached_property
@@ -112,14 +113,15 @@ class Aliasing:
 class _Walk:
     """One run through a scope, and what it has noted on the way."""
 
-    def __init__(self, aliasing: Aliasing) -> None:
+    def __init__(self, aliasing: Aliasing, followed: Collection[ast.expr] = ()) -> None:
+        """The reads that are `followed` also give a token whose origin is the scope."""
+        self._followed = set(followed)
         self._scope = aliasing.scope
         self._index = aliasing.document.index
         self._handlings = aliasing.handlings
         self.states: dict[ast.AST, State] = {}  # as a call or an assignment takes effect
         self.values: dict[ast.expr, Tokens] = {}
         self.outer: set[ast.AST] = set()  # reads of what lives outside the scope
-        self.every_escape: set[Token] = set()
         self.returned: set[Token] = set()
         self._jumps: list[State] = []  # at each `break` and `continue` of the running loop
 
@@ -127,13 +129,14 @@ class _Walk:
         if isinstance(self._scope, ast.Module):
             given = list({node.id for node in syntax.nodes_in(self._scope, ast.Name)})
         self._captured = self._index.captured_in(self._scope)
-        self.state = State()
+        self.state: State = {_ESCAPED: _NONE}
         for name in given:
             self._bind(name, frozenset({Token(name)}))
         if isinstance(self._scope, ast.Lambda):
             self.returned |= self._value(self._scope.body)
         else:
             self._block(self._scope.body)
+        self.kept = {token.origin for token in self.state[_ESCAPED]}
 
     def _block(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:
@@ -175,12 +178,12 @@ class _Walk:
                 self._parts(node)
 
     def _branches(self, blocks: list[list[ast.stmt]]) -> None:
-        before, after = self.state, State()
+        before, ends = self.state, []
         for block in blocks:
             self.state = before
             self._block(block)
-            after |= self.state
-        self.state = after
+            ends.append(self.state)
+        self.state = _joined(*ends)
 
     def _attempt(self, node: ast.Try | ast.TryStar) -> None:
         """The body can stop after any statement."""
@@ -200,8 +203,7 @@ class _Walk:
             else:
                 self._assign(node.target, items)
             self._block(node.body)
-            ended = functools.reduce(State.__or__, self._jumps, self.state)
-            following = head | _aged(ended, inside)
+            following = _joined(head, _aged(_joined(self.state, *self._jumps), inside))
             if following == head:
                 break
             head = following
@@ -253,7 +255,7 @@ class _Walk:
                 self._escape(tokens)
 
     def _bind(self, name: str, tokens: Tokens) -> None:
-        self.state = State({**self.state.variables, name: tokens}, self.state.escaped)
+        self.state = {**self.state, name: tokens}
         if name in self._captured or self._index.is_declared(self._scope, name):
             self._escape(tokens)
 
@@ -264,24 +266,22 @@ class _Walk:
     def _add_items(self, whole: Tokens, items: Tokens) -> None:
         containers = {token for token in whole if isinstance(token.origin, _DISPLAYS)}
         is_given = any(isinstance(t.origin, str) or t.origin in self.outer for t in whole)
-        if not containers or is_given or not containers.isdisjoint(self.state.escaped):
+        if not containers or is_given:
             self._escape(items)
-        variables = dict(self.state.variables)
-        for name, held in variables.items():
-            if not held.isdisjoint(containers):
-                variables[name] = held | items
-        self.state = State(variables, self.state.escaped)
+        holders = [name for name, held in self.state.items() if not held.isdisjoint(containers)]
+        self.state = _joined(self.state, dict.fromkeys(holders, items))
 
     def _escape(self, tokens: Tokens) -> None:
-        self.state = State(self.state.variables, self.state.escaped | tokens)
-        self.every_escape |= tokens
+        self.state = {**self.state, _ESCAPED: self.state[_ESCAPED] | tokens}
 
     def _note_state(self, node: ast.AST) -> None:
         earlier = self.states.get(node)
-        self.states[node] = self.state if earlier is None else earlier | self.state
+        self.states[node] = self.state if earlier is None else _joined(earlier, self.state)
 
     def _value(self, node: ast.expr) -> Tokens:
         tokens = self._evaluate(node)
+        if node in self._followed:
+            tokens |= {Token(self._scope)}
         self.values[node] = self.values.get(node, _NONE) | tokens
         return tokens
 
@@ -298,7 +298,7 @@ class _Walk:
                 return _NONE
             case ast.Name():
                 if self._index.is_local(self._scope, node.id):
-                    return self.state.variables.get(node.id, _NONE)
+                    return self.state.get(node.id, _NONE)
                 self.outer.add(node)
                 return own
             case ast.Attribute():
@@ -354,16 +354,14 @@ class _Walk:
         return frozenset({Token(node), *made_here})
 
     def _comprehension(self, node: flow.Comprehension) -> Tokens:
-        before = self.state.variables
+        before = self.state
         for loop in node.generators:
             self._assign(loop.target, self._value(loop.iter))
             for condition in loop.ifs:
                 self._value(condition)
         items = self._value(node.value if isinstance(node, ast.DictComp) else node.elt)
-        variables = dict(self.state.variables)
         for name in (name for loop in node.generators for name in syntax.target_names(loop)):
-            variables[name] = before.get(name, _NONE)
-        self.state = State(variables, self.state.escaped)
+            self.state = {**self.state, name: before.get(name, _NONE)}
         return items
 
     def _call(self, node: ast.Call) -> Tokens:
@@ -396,11 +394,18 @@ class _Walk:
         return result | arguments if does.returns_argument else result
 
 
+def _joined(first: State, *others: State) -> State:
+    joined = dict(first)
+    for state in others:
+        for name, tokens in state.items():
+            joined[name] = joined.get(name, _NONE) | tokens
+    return joined
+
+
 def _aged(state: State, inside: set[ast.AST]) -> State:
     """At the end of an iteration, so that the next one's values are told from this one's."""
 
     def age(tokens: Tokens) -> Tokens:
         return frozenset(Token(t.origin, True) if t.origin in inside else t for t in tokens)
 
-    variables = {name: age(tokens) for name, tokens in state.variables.items()}
-    return State(variables, age(state.escaped))
+    return {name: age(tokens) for name, tokens in state.items()}

@@ -337,40 +337,6 @@ def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
     return _NEVER
 
 
-def handed_to(document: Document, use: ast.expr) -> list[str] | None:
-    """The plain names that this use hands the tensor to. None if it goes out of sight."""
-    node: ast.AST = use
-    for parent in list(document.ancestors(use))[1:]:
-        if isinstance(parent, ast.Attribute) and parent.attr in syntax.FOLLOW_WRITES:
-            return None
-        is_iterated = syntax.called(parent) in ("zip", "enumerate", "reversed")
-        if is_iterated or _hands_on(document, parent, node, use):
-            node = parent
-            continue
-        if isinstance(parent, ast.Yield | ast.Dict | ast.Set | ast.Lambda | Comprehension):
-            return None
-        if syntax.called(parent) in syntax.HOLDING:
-            return None
-        targets = syntax.targets_of(parent)
-        if any(contains(target, use) for target in targets):
-            return []
-        if not all(isinstance(target, ast.Name) for target in targets):
-            return None
-        return syntax.target_names(parent)
-    return []
-
-
-def _hands_on(document: Document, parent: ast.AST, child: ast.AST, use: ast.expr) -> bool:
-    if isinstance(parent, ast.Tuple | ast.List | ast.IfExp | ast.BoolOp | ast.keyword):
-        return True
-    call = document.parents.get(parent)
-    if isinstance(parent, ast.Attribute) and isinstance(call, ast.Call) and call.func is parent:
-        return syntax.shared_with(call) is child
-    if isinstance(parent, ast.Call) and parent.func is child:
-        return child is not use
-    return isinstance(parent, ast.expr) and syntax.shared_with(parent) is child
-
-
 def is_carried(document: Document, loop: ast.AST, use: ast.expr, name: str) -> bool:
     """Whether this read can get what an earlier iteration of the loop has left in the variable."""
     born = birth(document, use, name)

@@ -64,6 +64,14 @@ def by_spelling(call: ast.Call) -> Handling:
     return UNKNOWN
 
 
+def by_name(call: ast.Call) -> Handling:
+    """As if it were torch's, unless it has the name of something that holds what it is given."""
+    name = syntax.called(call)
+    if name in syntax.HOLDING:
+        return PASSES_ON if name in syntax.COLLECTING else UNKNOWN
+    return of_torch(name, call, is_method=syntax.receiver(call) is not None)
+
+
 def either(handlings: Iterable[Handling]) -> Handling:
     """For a call that can go to any of several callees."""
     every = list(handlings)

@@ -24,9 +24,9 @@ RESHAPING = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdim
 APPENDING = {"append", "extend"}
 GROWING = APPENDING | {"add", "appendleft", "insert", "push", "put", "setdefault", "update"}
 SHRINKING = {"clear", "pop", "popleft", "remove"}
-# The calls whose result, or whose receiver, holds what they are given.
-HOLDING = {"dict", "enumerate", "iter", "list", "partial", "reversed", "tuple", "zip"}
-HOLDING |= {"register_buffer", "save_for_backward", "setattr"} | GROWING - {"add"}
+# The calls whose result holds what they are given, and then all that hold it anywhere.
+COLLECTING = {"dict", "enumerate", "iter", "list", "partial", "reversed", "tuple", "zip"}
+HOLDING = COLLECTING | {"register_buffer", "save_for_backward", "setattr"} | GROWING - {"add"}
 FOLLOW_WRITES = {"retain_grad", "register_hook"}  # and would not follow a new tensor
 _PACKAGES = {"torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "numpy", "math"}
 

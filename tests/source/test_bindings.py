@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from inplace_magic.source import flow, syntax
+from inplace_magic.source import aliasing, flow, syntax
 from tests.diagnose.traces import Program
 
 TEXT = """
@@ -69,12 +69,21 @@ def test_later_reads_leave_out_shadows_and_metadata(program):
 
 
 @pytest.mark.parametrize(
-    ("code", "kept"),
-    [("y = x.view(3)", ["y"]), ("y = x * 2", []), ("seen.append(x)", None), ("a.b = x", None)],
+    ("code", "reaches_y", "escapes"),
+    [
+        ("y = x.view(3)", True, False),
+        ("z = x; y = [z[0]]", True, False),
+        ("y = x * 2", False, False),
+        ("y = unknown(x)", False, False),
+        ("seen.append(x)", False, True),
+        ("a.b = x", False, True),
+    ],
 )
-def test_keepers_are_the_names_that_get_the_same_memory(code, kept):
-    program = Program(code)
-    assert flow.handed_to(program.document, program.place("x").node) == kept
+def test_a_tensor_spreads_to_the_names_that_get_the_same_memory(code, reaches_y, escapes):
+    document = Program(f"{code}\ny").document
+    spread = aliasing.spread(document, document.tree, document.index.uses(document.tree, "x"))
+    assert (document.tree.body[-1].value in spread.expressions) == reaches_y
+    assert spread.escaped == escapes
 
 
 @pytest.mark.parametrize(

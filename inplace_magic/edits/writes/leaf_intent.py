@@ -15,7 +15,7 @@ from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.repair import Declined
 from inplace_magic.edits.writes import proof
-from inplace_magic.source import flow, syntax
+from inplace_magic.source import aliasing, flow, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import path_of
 
@@ -119,26 +119,13 @@ def _later_reads(target: Target) -> list[ast.expr]:
 def _is_trained(target: Target) -> bool:
     """Whether the code asks for the leaf's gradient, or gives it to an optimizer."""
     document = target.document
-    names = [target.key]
-    for name in names:
-        for use in document.index.uses(target.scope, name):
-            if _is_differentiated(document, use) or _goes_to_optimizer(document, use):
-                return True
-            names += (each for each in _collected_in(document, use) if each not in names)
+    spread = aliasing.spread(document, target.scope, document.index.uses(target.scope, target.key))
+    for use in spread.expressions:
+        if spread.escaped and syntax.called(document.parents[use]) in syntax.APPENDING:
+            return True  # a list that is not this function's may go to an optimizer
+        if _is_differentiated(document, use) or _goes_to_optimizer(document, use):
+            return True
     return False
-
-
-def _collected_in(document: Document, use: ast.expr) -> list[str]:
-    """The lists and dicts that this use puts the variable in, as in `groups = [{"params": x}]`."""
-    node = document.parents[use]
-    while isinstance(node, ast.List | ast.Tuple | ast.Dict | ast.Starred):
-        node = document.parents[node]
-    owner = syntax.receiver(node)
-    if owner and syntax.called(node) in syntax.APPENDING:
-        return [ast.unparse(owner)]
-    if node is document.parents[use] or not isinstance(node, ast.Assign | ast.AugAssign):
-        return []
-    return syntax.assigned_names(node)
 
 
 def _is_differentiated(document: Document, use: ast.expr) -> bool:
@@ -319,10 +306,8 @@ def _origin_is_left_alone(target: Target) -> bool:
     """Whether the leaf's own names are read afterwards for nothing but their gradient."""
     for context in target.contexts:
         for holder in target.others(context):
-            frames = context.frames[-1:]
-            if holder.depth is not None:
-                frames = context.frames[holder.depth : holder.depth + 1]
-            if not all(_only_gradient_is_read(target, place, holder.name) for place in frames):
+            place = context.frame_of(holder)
+            if place and not _only_gradient_is_read(target, place, holder.name):
                 return False
     if target.key not in syntax.parameters(target.scope):
         return True

@@ -10,15 +10,14 @@ from inplace_magic.edits.repair import Declined, Rank
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.aliasing import Aliasing, Sharing
 from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import WriteContext
 
 
 def rank_of(target: Target, siblings: set[str]) -> Rank:
     """How sure it is that the variable alone needs the write. Declines if another one reads it."""
     ranks = [_in_own_function(target, context, siblings) for context in target.contexts]
-    if _is_stored_outside(target):
-        ranks.append(Rank.UNPROVEN)  # whoever has its owner can have kept it
-    elif _may_get_other_operands(target):
+    if _may_get_other_operands(target):
         ranks.append(Rank.LAST_RESORT)
     return max(ranks)
 
@@ -60,8 +59,8 @@ def _in_own_function(target: Target, context: WriteContext, siblings: set[str]) 
     sharing = _sharing(target, context)
     if sharing is None:
         return Rank.UNPROVEN
-    container = _container(target)
-    others = sharing.names - siblings - {target.key, container and ast.unparse(container)}
+    path = target.root and AccessPath.of(target.root)
+    others = sharing.names - siblings - {path and path.container}  # `states`, for `states[i]`
     check_unread(target.document, target.node, others)
     return _in_frame(target, context, 0, sharing._replace(names=others))
 
@@ -70,7 +69,7 @@ def _in_frame(target: Target, context: WriteContext, depth: int, sharing: Sharin
     """For a tensor whose other names in this frame are not read again."""
     aliasing = context.aliasing[depth]
     if aliasing is None or sharing.escaped or sharing.outer:
-        return Rank.UNPROVEN
+        return Rank.UNPROVEN  # whoever has an attribute's owner can have kept it
     if isinstance(aliasing.scope, ast.Module):
         return _with_globals(context, aliasing.document, sharing)
     if not sharing.given:
@@ -153,22 +152,6 @@ def _is_handed_on(document: Document, function: str) -> bool:
     """As in `map(function, rows)`, where the calls cannot be seen."""
     reads = document.index.reads_ending(function)
     return any(getattr(document.parents[read], "func", None) is not read for read in reads)
-
-
-def _container(target: Target) -> ast.expr | None:
-    """`states` for `states[i]`, and the variable itself for any other."""
-    found = target.root
-    while isinstance(found, ast.Subscript):
-        found = found.value
-    return found
-
-
-def _is_stored_outside(target: Target) -> bool:
-    """Whether the variable is an attribute, or an item of something that is no local."""
-    container = _container(target)
-    if isinstance(container, ast.Name):
-        return not target.document.index.is_local(target.scope, container.id)
-    return container is not None
 
 
 def rank_of_others(target: Target, call: ast.Call) -> Rank:

@@ -14,7 +14,7 @@ from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.repair import Declined, Rank
 from inplace_magic.edits.writes import other_passes
-from inplace_magic.source import flow, lookup, syntax
+from inplace_magic.source import aliasing, flow, lookup, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, TorchCall, WriteContext
 
@@ -65,46 +65,43 @@ def of_rebinding(target: Target) -> Proof:
     unread = tuple(dict.fromkeys(holder.name for holder in holders))
     if _leaves_a_global_behind(target):
         return Proof(max(rank, Rank.LAST_RESORT), (target.name, *unread))
-    if any(_outlives_what_is_known(holder, target) for holder in holders):
-        rank = max(rank, Rank.LAST_RESORT)
     return Proof(rank, unread, is_callers)
 
 
 def is_private(target: Target) -> bool:
     """Whether the code goes on through this variable alone, once it has written to it."""
-    kept = _keepers(target)
-    if kept is None or not _is_passed_on(target):
+    document, alive = target.document, flow.lifetime(target.document, target.node, target.key)
+    for binding in flow.live_bindings(document, target.node, target.key):
+        if isinstance(binding, ast.Assign) and len(binding.targets) > 1:
+            return False
+    uses = document.index.uses(target.scope, target.key)
+    earlier = [use for use in uses if use in alive and not syntax.contains(target.node, use)]
+    spread = aliasing.spread(document, target.scope, earlier)
+    if spread.escaped or not _is_passed_on(target):
         return False
-    others = set(kept) - {target.key}
-    return not any(flow.later_reads(target.document, target.node, name) for name in others)
+    others = {node.id for node in spread.expressions if isinstance(node, ast.Name)} - {target.key}
+    return not any(flow.later_reads(document, target.node, name) for name in others)
 
 
 def _is_a_part_on_its_own(target: Target) -> bool:
     """Whether the code goes on with this part, and no name is left for any of its elements."""
-    if target.root is None or not readers.goes_on(target) or other_passes.is_callers(target):
+    if not isinstance(target.root, ast.Name) or other_passes.is_callers(target):
         return False
     for context in target.contexts:
         for holder in target.others(context):
             if holder is not UNNAMED and holder.overlap != "none":
                 return False
-    return isinstance(target.root, ast.Name) and _keepers(target) is not None
+    return readers.goes_on(target) and is_private(target)
 
 
 def siblings(target: Target) -> set[str]:
     """The other parts of one `chunk` share its storage, but none of its elements."""
-    if target.root is None:
-        return set()
-    document = target.document
-    found = flow.live_bindings(document, target.node, target.key)
+    document, node = target.document, target.node
+    found = flow.live_bindings(document, node, target.key)
     if len(found) != 1 or not _deals_out_parts(found[0], target):
         return set()
-    names = set(syntax.target_names(found[0]))
-    alive = flow.lifetime(document, target.node, target.key)
-    for name in names:
-        for binding in document.index.bindings(target.scope, name):
-            if alive.first < syntax.start(binding) < alive.last and _may_alias(binding):
-                return set()
-    return names
+    names = syntax.target_names(found[0])
+    return {name for name in names if flow.live_bindings(document, node, name) == found}
 
 
 def _deals_out_parts(binding: ast.AST, target: Target) -> bool:
@@ -114,11 +111,6 @@ def _deals_out_parts(binding: ast.AST, target: Target) -> bool:
     # Unpacking a tensor is an `unbind`, and PyTorch says so when it refuses the write.
     is_unpacked = len(syntax.targets_of(binding)) > len(getattr(binding, "targets", ()))
     return is_unpacked and target.refusal == "multi-view" and not isinstance(value, ast.Tuple)
-
-
-def _may_alias(binding: ast.AST) -> bool:
-    value = getattr(binding, "value", None)
-    return value is None or bool(syntax.origins(value))
 
 
 def _of_checkpoints_input(target: Target) -> Proof:
@@ -135,14 +127,6 @@ def _leaves_a_global_behind(target: Target) -> bool:
     if target.root is None or not isinstance(target.scope, ast.Module) or target.is_statement:
         return False
     return not syntax.binds(target.statement, target.key) and not target.document.is_file
-
-
-def _outlives_what_is_known(holder: Holder, target: Target) -> bool:
-    """A cell that has not been typed yet can read a global."""
-    if holder.depth is not None:
-        return holder.depth >= len(target.contexts[0].aliasing)
-    outermost = target.contexts[0].frames[-1].document
-    return outermost is None or not outermost.is_file
 
 
 def _is_passed_on(target: Target) -> bool:
@@ -184,25 +168,6 @@ def _in_custom_backward(target: Target) -> bool:
     if not (isinstance(scope, syntax.Function) and scope.name == "backward" and target.sources):
         return False
     return all(name.endswith(".saved_tensors") for name in target.sources)
-
-
-def _keepers(target: Target) -> list[str] | None:
-    """The names that the variable can have been handed to before the write."""
-    if target.root is None:
-        return []
-    document = target.document
-    alive = flow.lifetime(document, target.node, target.key)
-    found: list[str] = []
-    for use in document.index.uses(target.scope, target.key):
-        if use in alive and not syntax.contains(target.node, use):
-            names = flow.handed_to(document, use)
-            if names is None:
-                return None
-            found += names
-    for binding in flow.live_bindings(document, target.node, target.key):
-        if isinstance(binding, ast.Assign) and len(binding.targets) > 1:
-            found += syntax.target_names(binding)
-    return found
 
 
 def _unread_holders(target: Target, parts: Set[str]) -> list[Holder]:
