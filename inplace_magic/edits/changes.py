@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Located, Position
 
 _TAKES_A_SUFFIX = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+_DELETED = "\0"  # marks a line that is to go. No source can have this character
 
 
 @dataclass(frozen=True, order=True)
@@ -116,19 +118,16 @@ def indent_if_alone(document: Document, first: ast.stmt, last: ast.stmt) -> str 
     return indent_of(document, first)
 
 
-def can_be_preceded(document: Document, statement: ast.stmt) -> bool:
-    """No statement can go before an `elif`, or between a definition and its decorators."""
-    is_elif = document.text_of(statement).startswith("elif")
-    return not (is_elif or hasattr(statement, "decorator_list"))
-
-
 def before(document: Document, statement: ast.stmt, *lines: str) -> Changes:
-    if not can_be_preceded(document, statement):
+    """No statement can go before an `elif`, or between a definition and its decorators."""
+    if document.text_of(statement).startswith("elif") or hasattr(statement, "decorator_list"):
         return ()
     indent = indent_of(document, statement)
-    separator = "; " if indent is None else f"\n{indent}"
-    text = "".join(code + separator for code in lines)
-    return (_insert(document, document.start_of(statement), (0, -1), text),)
+    if indent is None:
+        text = "".join(f"{line}; " for line in lines)
+        return (_insert(document, document.start_of(statement), (0, -1), text),)
+    text = textwrap.indent("".join(f"{line}\n" for line in lines), indent)
+    return (_insert(document, (statement.lineno, 0), (-3, 0), text),)
 
 
 def after(document: Document, statement: ast.stmt, code: str) -> Change:
@@ -136,8 +135,12 @@ def after(document: Document, statement: ast.stmt, code: str) -> Change:
     indent, end = indent_if_alone(document, statement, statement), document.end_of(statement)
     if indent is None:
         return _insert(document, end, (2, 0), f"; {code}")
-    line = end[0]
-    return _insert(document, (line, len(document.line(line))), (2, 0), f"\n{indent}{code}")
+    return _insert(document, end_of_line(document, statement), (2, 0), f"\n{indent}{code}")
+
+
+def end_of_line(document: Document, statement: ast.stmt) -> Position:
+    line = document.end_of(statement)[0]
+    return line, len(document.line(line))
 
 
 def in_block(document: Document, statements: list[ast.stmt], head: str) -> Changes:
@@ -156,13 +159,12 @@ def in_block(document: Document, statements: list[ast.stmt], head: str) -> Chang
 
 
 def deleted(document: Document, statement: ast.stmt) -> Changes:
-    """Its lines go whole. Nothing if it shares one, has a comment, or is all of its block."""
-    last, column = document.end_of(statement)
-    if indent_of(document, statement) is None or document.line(last)[column:].strip():
+    """Its lines go whole. Nothing if it shares one, or is all of its block."""
+    if indent_if_alone(document, statement, statement) is None:
         return ()
-    if flow.block_of(document, statement) == [statement] or last >= len(document.lines):
+    if flow.block_of(document, statement) == [statement]:
         return ()
-    return (splice(document, (statement.lineno, 0), (last + 1, 0), ""),)
+    return (splice(document, (statement.lineno, 0), end_of_line(document, statement), _DELETED),)
 
 
 def has_string_over_lines(statement: ast.stmt) -> bool:
@@ -202,4 +204,9 @@ def to_edits(changes: Iterable[Change]) -> tuple[Edit, ...]:
             rest = edits.pop()
         text = change.document.line(first)[:start] + change.text + rest.text[end:]
         edits.append(Edit(change.key, first, rest.end_line, text))
-    return tuple(reversed(edits))
+    return tuple(map(_without_deleted, reversed(edits)))
+
+
+def _without_deleted(edit: Edit) -> Edit:
+    lines = [line for line in edit.text.split("\n") if line != _DELETED]
+    return Edit(edit.source, edit.line, edit.end_line, "\n".join(lines))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known, source_of
+from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
@@ -70,9 +71,7 @@ def edit_for(fault: NoGradient) -> Proposal:
     found = _or_deletion(spot, found)
     for later in cut.later:
         title, found = f"{title}, and do not force the loss", found + _without_forcing(later)
-    if not changes.are_sound(found) or changes.in_library(found):
-        raise Declined(UNEDITABLE)
-    return Proposal.of(found, "local", title, effect)
+    return Rewrite(found).finish(title, effect, "local")
 
 
 def _or_deletion(spot: _Spot, found: Changes) -> Changes:
@@ -125,7 +124,7 @@ def _without_suffix(document: Document, node: ast.expr, owner: ast.expr | None) 
 def _check_can_keep_its_graph(spot: _Spot) -> None:
     """The run may have stopped before the lines that use the value, so their source is read."""
     needed = spot.fault.needed
-    if needed is not None and not _loops_around(needed) <= _loops_around(spot.call):
+    if needed is not None and not needed.loops <= spot.call.loops:
         raise Declined("the value is made outside the loop, whose first backward would free it")
     value = ValueFlow(spot.call.stack, ends=("item", "detach"))
     for call in sorted(value.calls(), key=syntax.span):
@@ -136,15 +135,6 @@ def _check_can_keep_its_graph(spot: _Spot) -> None:
     for statement, document in value.statements.items():
         if _keeps_or_writes(statement, document, value):
             raise Declined(f"line {statement.lineno} keeps the value, or writes to it")
-
-
-def _loops_around(call: TorchCall) -> set[ast.AST]:
-    found: set[ast.AST] = set()
-    for place in call.source_frames:
-        if place.document is not None and place.node is not None:
-            around = place.document.ancestors(place.node)
-            found.update(each for each in around if isinstance(each, ast.For | ast.While))
-    return found
 
 
 def _keeps_or_writes(statement: ast.stmt, document: Document, value: ValueFlow) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change, Changes
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known
-from inplace_magic.report import Edit, Fix
+from inplace_magic.report import Scope
 from inplace_magic.source import flow
 from inplace_magic.source.lookup import Document
 
@@ -18,7 +19,7 @@ class Rewrite:
 
     def __init__(self, found: Iterable[Change] = ()) -> None:
         self._changes = list(found)
-        self._deleted: list[tuple[Document, ast.stmt]] = []
+        self._deleted: set[ast.stmt] = set()
 
     def change(self, found: Iterable[Change]) -> None:
         self._changes += found
@@ -39,49 +40,41 @@ class Rewrite:
         return [edited.get(line, document.line(line)).removeprefix(indent) for line in numbers]
 
     def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
-        if not changes.can_be_preceded(document, statement):
-            raise Declined(UNEDITABLE)
-        text = "".join(f"{line}\n" for line in _indented(lines, _indent(document, statement)))
-        at = statement.lineno, 0
-        self._changes.append(changes.splice(document, at, at, text))
+        _indent(document, statement)
+        self._require(changes.before(document, statement, *lines))
 
     def insert_after(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
         # Lines can follow `a; b`, where this is `b`.
         block = flow.block_of(document, statement)
         first = next((each for each in block if each.end_lineno == statement.lineno), statement)
         indent = known(changes.indent_if_alone(document, first, statement), UNEDITABLE)
-        text = "".join(f"\n{line}" for line in _indented(lines, indent))
-        last = document.end_of(statement)[0]
-        at = last, len(document.line(last))
+        text = textwrap.indent("".join(f"\n{line}" for line in lines), indent)
+        at = changes.end_of_line(document, statement)
         self._changes.append(changes.splice(document, at, at, text))
 
     def delete(self, document: Document, statement: ast.stmt) -> None:
-        _indent(document, statement)
-        self._deleted.append((document, statement))
+        self._deleted.add(statement)
+        if self._deleted.issuperset(flow.block_of(document, statement)):
+            raise Declined(UNEDITABLE)
+        self._require(changes.deleted(document, statement))
 
     def take(self, document: Document, *statements: ast.stmt) -> list[str]:
         """Deletes them, and gives their lines to be inserted elsewhere."""
-        self._deleted += ((document, statement) for statement in statements)
+        for statement in statements:
+            self.delete(document, statement)
         return [line for statement in statements for line in self.lines_of(document, statement)]
 
-    def finish(self, title: str, explanation: str) -> Proposal:
-        documents = [change.document for change in self._changes]
-        documents += [document for document, _ in self._deleted]
-        if any(document.source.library for document in documents):
+    def finish(self, title: str, explanation: str, scope: Scope = "structural") -> Proposal:
+        if changes.in_library(self._changes):
             raise Declined("a line that would have to change is in an installed package")
-        is_sound = changes.are_sound(self._changes) if self._changes else bool(self._deleted)
-        if not is_sound or self._empties_a_block():
+        if not changes.are_sound(self._changes):
             raise Declined(UNEDITABLE)
-        edits = list(changes.to_edits(self._changes))
-        for document, statement in self._deleted:
-            edits = _with_deletion(edits, document, statement)
-        edits.sort(key=lambda edit: (edit.source, edit.line))
-        fix = Fix(title, "structural", edits=tuple(edits), explanation=explanation)
-        return Proposal(fix, tuple(documents))
+        return Proposal.of(tuple(self._changes), scope, title, explanation)
 
-    def _empties_a_block(self) -> bool:
-        gone = {statement for _, statement in self._deleted}
-        return any(set(flow.block_of(*each)) <= gone for each in self._deleted)
+    def _require(self, found: Changes) -> None:
+        if not found:
+            raise Declined(UNEDITABLE)
+        self.change(found)
 
 
 def unused_name(document: Document, name: str, prefix: str) -> str:
@@ -100,22 +93,3 @@ def one_level(document: Document, compound: ast.With | ast.FunctionDef) -> str:
 def _indent(document: Document, statement: ast.stmt) -> str:
     """A statement that shares its line with another cannot be moved, or be written beside."""
     return known(changes.indent_if_alone(document, statement, statement), UNEDITABLE)
-
-
-def _indented(lines: Sequence[str], indent: str) -> list[str]:
-    return [indent + line if line.strip() else "" for line in lines]
-
-
-def _with_deletion(edits: list[Edit], document: Document, statement: ast.stmt) -> list[Edit]:
-    """Lines that were inserted beside the statement take its place."""
-    first, last = statement.lineno, document.end_of(statement)[0]
-    kept = []
-    inserted: list[str] = []
-    for edit in edits:
-        if edit.source == document.key and first <= edit.line <= last:
-            lines = edit.text.split("\n")
-            lines.remove(document.line(edit.line))
-            inserted += lines
-        else:
-            kept.append(edit)
-    return [*kept, Edit(document.key, first, last, "\n".join(inserted))]
