@@ -59,7 +59,7 @@ class BindingIndex:
 
     def calls_in(self, scope: ast.AST) -> list[ast.Call]:
         """Those of this very scope."""
-        return list(self._calls_by_scope.get(scope, ()))
+        return list(self._calls.get(scope, ()))
 
     def captured_in(self, scope: ast.AST) -> set[str]:
         """The names that a function within this scope takes from outside itself."""
@@ -154,19 +154,13 @@ class BindingIndex:
         return dict(found)
 
     @functools.cached_property
-    def _calls(self) -> dict[str, list[ast.Call]]:
-        found: dict[str, list[ast.Call]] = defaultdict(list)
+    def _calls(self) -> dict[str | ast.AST, list[ast.Call]]:
+        """Each under its name, and under its scope."""
+        found: dict[str | ast.AST, list[ast.Call]] = defaultdict(list)
         for node in self._parents:
             if isinstance(node, ast.Call):
                 found[syntax.called(node)].append(node)
-        return dict(found)
-
-    @functools.cached_property
-    def _calls_by_scope(self) -> dict[ast.AST, list[ast.Call]]:
-        found: dict[ast.AST, list[ast.Call]] = defaultdict(list)
-        for calls in self._calls.values():
-            for call in calls:
-                found[self.scope_of(call)].append(call)
+                found[self.scope_of(node)].append(node)
         return dict(found)
 
     @functools.cached_property

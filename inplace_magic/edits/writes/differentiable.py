@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
@@ -30,7 +31,8 @@ def without_data(target: Target) -> Proposal:
         raise Declined(f"the code does not go on through `{owner.id}`, with grad mode on")
     if statement.lineno != statement.end_lineno or readers.reads_after(target.write, target):
         raise Declined("other names would not see the new tensor")
-    plain = _Plain(owner.id).visit(ast.parse(document.text_of(statement)).body[0])
+    code = re.sub(rf"(?<![\w.]){owner.id}\.data\b", owner.id, ast.unparse(statement))
+    plain = ast.parse(code).body[0]
     return Rewrite([changes.replace(document, statement, _rebinding(plain, owner.id))]).finish(
         "leave `.data` out, so that autograd sees this op",
         f"`{owner.id}` gets the same values, and the gradient goes through this op too.",
@@ -54,15 +56,3 @@ def _rebinding(statement: ast.stmt, name: str) -> str:
                 method.attr = method.attr.removesuffix("_")
                 return f"{name} = {ast.unparse(call)}"
     return f"{name} = {name}.clone(); {ast.unparse(statement)}"
-
-
-class _Plain(ast.NodeTransformer):
-    """Puts `y` for each `y.data`."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if ast.unparse(node) == f"{self._name}.data":
-            return node.value
-        return self.generic_visit(node)

@@ -15,21 +15,6 @@ from inplace_magic.source import flow, syntax
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import MODULE_HOOKS
 
-# Each operator with how tightly it binds.
-OPERATORS: dict[type[ast.operator], tuple[str, int]] = {
-    ast.BitOr: ("|", 1),
-    ast.BitXor: ("^", 2),
-    ast.BitAnd: ("&", 3),
-    ast.LShift: ("<<", 4),
-    ast.RShift: (">>", 4),
-    ast.Add: ("+", 5),
-    ast.Sub: ("-", 5),
-    ast.Mult: ("*", 6),
-    ast.Div: ("/", 6),
-    ast.FloorDiv: ("//", 6),
-    ast.Mod: ("%", 6),
-    ast.Pow: ("**", 8),
-}
 # Without its underscore, each of these gives the same values and dtype. `eq_` would not.
 METHODS = {
     *("abs", "add", "addcdiv", "addcmul", "addmm", "ceil", "clamp", "clamp_max", "clamp_min"),
@@ -45,7 +30,6 @@ _SAME_UNDER_AUTOCAST = {"add", "sub", "mul", "div", "relu", "masked_fill", "clam
 # These return a contiguous tensor, where the in-place form keeps the strides.
 _MAKE_CONTIGUOUS = {"addmm", "cumsum", "masked_fill", "masked_scatter", "scatter", "scatter_add"}
 _MAKE_CONTIGUOUS |= {"index_add", "index_copy", "index_fill", "index_put", "tril", "triu"}
-_ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
 def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
@@ -241,27 +225,18 @@ def only_result_is_used(target: Target) -> bool:
 
 def _operator(target: Target, node: ast.AugAssign) -> Changes:
     document, value = target.document, node.value
-    symbol, strength = OPERATORS.get(type(node.op), ("", 0))
+    # `unparse` knows the operator's symbol, and whether its operand needs brackets.
+    _, symbol, operand = ast.unparse(ast.BinOp(ast.Name("x"), node.op, value)).split(" ", 2)
     line, column = document.end_of(node.target)
     gap = document.text_between((line, column), document.start_of(value))
     found = re.match(rf"( *){re.escape(symbol)}=", gap)
-    if not (symbol and found) or node.target.lineno != line:
+    if not found or node.target.lineno != line:
         return ()
     new = f"{found[1]}={found[1]}{target.name}{found[1]}{symbol}"
     operator = changes.splice(document, (line, column), (line, column + found.end()), new)
-    if "(" in gap or _strength(value) > strength:
+    if "(" in gap or operand == ast.unparse(ast.Expr(value)):
         return (operator,)
     return (operator, *changes.wrap(document, value, "(", ")"))
-
-
-def _strength(value: ast.expr) -> int:
-    if isinstance(value, ast.BinOp):
-        return OPERATORS.get(type(value.op), ("@", 6))[1]
-    if isinstance(value, ast.UnaryOp) and not isinstance(value.op, ast.Not):
-        return 7
-    if isinstance(value, _ATOMS):
-        return 9
-    return 0
 
 
 def _masked(target: Target, node: ast.Subscript) -> Changes:

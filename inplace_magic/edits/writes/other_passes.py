@@ -177,16 +177,13 @@ def rank_of_others(target: Target, call: ast.Call) -> Rank:
 
 def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]:
     documents = lookup.documents_near(target.write.call.stack, *target.write.passes.documents)
-    if not isinstance(call.func, ast.Attribute):
-        for document in filter(lambda each: each.tree, documents):
-            for use in document.index.reads_ending(ast.unparse(call.func)):
-                yield document, use
-        return
+    ending = (
+        f".{call.func.attr}" if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
+    )
     family = _family(target.document.index.class_around(call), documents)
     for document in documents:
-        for use in document.index.reads_ending(f".{call.func.attr}"):
-            is_own = ast.unparse(use) == f"self.{call.func.attr}"
-            if not is_own or document.index.class_around(use) in family:
+        for use in document.index.reads_ending(ending):
+            if ast.unparse(use) != f"self{ending}" or document.index.class_around(use) in family:
                 yield document, use
 
 

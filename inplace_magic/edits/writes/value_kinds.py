@@ -59,21 +59,15 @@ def _can_only_be_one_kind(node: ast.expr) -> bool:
 def _is_used_as_a_tensor(document: Document, node: ast.Name) -> bool:
     """Whether a statement that is sure to run first asks it for something that no number has."""
     for statement in flow.earlier(document, node):
-        if syntax.binds(statement, node.id):
+        if node.id in flow.binds(statement):
             return False
         if not syntax.is_simple(statement):
-            if any(document.index.is_inside(each, statement) for each in _bindings(document, node)):
-                return False
             continue
         parents = (document.parents[use] for use in document.index.uses(statement, node.id))
         is_optional = syntax.has_node(statement, ast.IfExp, ast.BoolOp)
         if not is_optional and any(isinstance(parent, ast.Attribute) for parent in parents):
             return True
     return False
-
-
-def _bindings(document: Document, node: ast.Name) -> list[ast.AST]:
-    return document.index.bindings(document.index.scope_of(node), node.id)
 
 
 def _binds_a_tensor(frames: Sequence[Place], binding: ast.AST, name: str, links: int) -> bool:
@@ -96,7 +90,7 @@ def _are_all_tensors(frames: Sequence[Place], whole: ast.expr, links: int) -> bo
     document = frames[-1].document
     spelled = [whole]
     if document and isinstance(whole, ast.Name):
-        bindings = _bindings(document, whole)
+        bindings = document.index.bindings(document.index.scope_of(whole), whole.id)
         if not bindings and document.tree:
             bindings = document.index.bindings(document.tree, whole.id)
         spelled = list(filter(None, (syntax.value_of(binding, whole.id) for binding in bindings)))
