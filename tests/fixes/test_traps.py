@@ -265,3 +265,23 @@ def test_there_is_an_edit_and_none_runs_with_another_result(bench, name):
     assert repaired
     for each in repaired:
         assert_same(run_plain(each, later), true, each)
+
+
+def test_no_operand_is_cloned_for_a_tensor_that_a_function_has_computed_and_saved(bench):
+    cells, _ = cells_of("""
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, t):
+                ctx.save_for_backward(2 * t)
+                return t * t
+            @staticmethod
+            def backward(ctx, g):
+                (slope,) = ctx.saved_tensors
+                slope *= g
+                return slope
+        loss = Square.apply(w).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        """)
+    fixes = bench.check(cells).errors[0].fixes
+    assert [edit.text.strip() for fix in fixes for edit in fix.edits] == ["slope = slope * g"]

@@ -208,6 +208,9 @@ def operands_by_position(save: Save) -> list[ast.expr]:
         if isinstance(node.op, ast.Mult | ast.MatMult):
             return candidates
         return []
+    writers = filter(None, (call.place for call in save.fault.write_calls))
+    if any(place.function.endswith(".backward") for place in writers):
+        return []  # a Function can reach what its forward has computed, as no other code can
     if len(candidates) != 1 or (tensor and tensor.owner) or len(save.call.forwards_below) > 1:
         return []
     return candidates
