@@ -9,7 +9,7 @@ from typing import NamedTuple
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import Declined, Rank, Repair, known, source_of
-from inplace_magic.source import lookup, syntax
+from inplace_magic.source import aliasing, lookup, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
 
@@ -43,11 +43,12 @@ def only_reads(call: TorchCall) -> bool:
     forward = method_of(call, "forward")
     if forward is None:
         return False
-    given = set(syntax.parameters(forward.node))
-    for statement in syntax.nodes_in(forward.node, ast.Assign):
-        if any(ast.unparse(origin) in given for origin in syntax.origins(statement.value)):
-            given.update(syntax.target_names(statement))
-    return not syntax.written_names(forward.node) & given
+    document, function = forward
+    reads = [
+        use for name in syntax.parameters(function) for use in document.index.uses(function, name)
+    ]
+    given = aliasing.spread(document, function, reads).expressions
+    return all(given.isdisjoint(syntax.chain(written)) for written in syntax.written_in(function))
 
 
 def store_of(forward: Method, attribute: str | None) -> ast.Assign | None:

@@ -188,19 +188,15 @@ def _unread_holders(target: Target, parts: Set[str]) -> list[Holder]:
 def _is_unread(holder: Holder, context: WriteContext) -> bool:
     if holder.name.owner:
         return False  # whoever has the container or the object can read it
-    if holder.depth is None:
-        frames = [frame for frame in context.frames if frame.function == "<module>"]
-    else:
-        frames = list(context.frames[holder.depth :])
-    if not frames:
+    place = context.frame_of(holder)
+    if place is None or place.document is None or place.node is None:
         return False
-    running, node = frames[0].document, frames[0].node
-    if running is None or node is None or flow.later_reads(running, node, holder.name):
+    if flow.later_reads(place.document, place.node, holder.name):
         return False
     if holder.depth is not None:
         return True
     elsewhere = lookup.documents_near(context.frames)
-    return not any(_may_read_later(document, running, holder.name) for document in elsewhere)
+    return not any(_may_read_later(other, place.document, holder.name) for other in elsewhere)
 
 
 def _may_read_later(document: Document, running: Document, name: str) -> bool:
