@@ -94,7 +94,7 @@ def _without_forcing(cut: Cut) -> Changes:
     if _is_only_a_flag(statement):
         removal = changes.deleted(document, statement)
     elif isinstance(call.node, ast.Call) and syntax.called(call.node) == "requires_grad_":
-        removal = _without_suffix(document, call.node, syntax.receiver(call.node))
+        removal = _without_suffix(document, call.node)
     if cut.way != "forced" or not removal:
         raise Declined(f"the gradient would stop again at line {statement.lineno}")
     return removal
@@ -109,8 +109,9 @@ def _is_only_a_flag(statement: ast.stmt) -> bool:
     return False
 
 
-def _without_suffix(document: Document, node: ast.expr, owner: ast.expr | None) -> Changes:
-    """`x` for `x.detach()`. Brackets around `x` stay."""
+def _without_suffix(document: Document, node: ast.Call | ast.Attribute) -> Changes:
+    """`x` for `x.detach()` or `x.data`. Brackets around `x` stay."""
+    owner = node.value if isinstance(node, ast.Attribute) else syntax.receiver(node)
     if owner is None:
         return ()
     start, end = document.end_of(owner), document.end_of(node)
@@ -124,7 +125,7 @@ def _without_suffix(document: Document, node: ast.expr, owner: ast.expr | None) 
 def _check_can_keep_its_graph(spot: _Spot) -> None:
     """The run may have stopped before the lines that use the value, so their source is read."""
     needed = spot.fault.needed
-    if needed is not None and not needed.loops <= spot.call.loops:
+    if needed is not None and not _loops_around(needed) <= _loops_around(spot.call):
         raise Declined("the value is made outside the loop, whose first backward would free it")
     value = ValueFlow(spot.call.stack, ends=("item", "detach"))
     for call in sorted(value.calls(), key=syntax.span):
@@ -135,6 +136,16 @@ def _check_can_keep_its_graph(spot: _Spot) -> None:
     for statement, document in value.statements.items():
         if _keeps_or_writes(statement, document, value):
             raise Declined(f"line {statement.lineno} keeps the value, or writes to it")
+
+
+def _loops_around(call: TorchCall) -> set[ast.AST]:
+    """From the source, since a cut's call has no record of its iterations."""
+    found: set[ast.AST] = set()
+    for place in call.source_frames:
+        if place.document is not None and place.node is not None:
+            around = place.document.ancestors(place.node)
+            found.update(each for each in around if isinstance(each, ast.For | ast.While))
+    return found
 
 
 def _keeps_or_writes(statement: ast.stmt, document: Document, value: ValueFlow) -> bool:
@@ -168,11 +179,10 @@ def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
 
 def _suffix(spot: _Spot) -> Uncut:
     match spot.cut.way, spot.node:
-        case "detach", ast.Call(args=[]) as call if syntax.called(call) == "detach":
-            removal = _without_suffix(spot.document, call, syntax.receiver(call))
-            return Uncut("remove `.detach()`", removal)
-        case "data", ast.Attribute(value=owner, attr="data") as node:
-            return Uncut("remove `.data`", _without_suffix(spot.document, node, owner))
+        case "detach", ast.Call(ast.Attribute(attr="detach"), []) as call:
+            return Uncut("remove `.detach()`", _without_suffix(spot.document, call))
+        case "data", ast.Attribute(attr="data") as node:
+            return Uncut("remove `.data`", _without_suffix(spot.document, node))
     raise Declined(_OTHER_FORM)
 
 
@@ -287,7 +297,7 @@ def _sibling(spot: _Spot) -> Uncut:
         uses = [use for name in names for use in document.index.uses(function, name)]
     if not uses or not all(document.index.is_inside(use, asking) for use in uses):
         raise Declined("the copy is used for more than to ask for its gradient")
-    removal = _without_suffix(document, node, syntax.receiver(node))
+    removal = _without_suffix(document, node)
     effect = "`grad` then gives the gradient of the tensor that the loss is computed from."
     return Uncut("ask for the gradient of the original", removal, effect)
 
