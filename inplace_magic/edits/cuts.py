@@ -9,6 +9,7 @@ from typing import NamedTuple
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, known, source_of
+from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
@@ -70,9 +71,7 @@ def edit_for(fault: NoGradient) -> Proposal:
     found = _or_deletion(spot, found)
     for later in cut.later:
         title, found = f"{title}, and do not force the loss", found + _without_forcing(later)
-    if not changes.are_sound(found) or changes.in_library(found):
-        raise Declined(UNEDITABLE)
-    return Proposal.of(found, "local", title, effect)
+    return Rewrite(found).finish(title, effect, "local")
 
 
 def _or_deletion(spot: _Spot, found: Changes) -> Changes:
@@ -95,7 +94,7 @@ def _without_forcing(cut: Cut) -> Changes:
     if _is_only_a_flag(statement):
         removal = changes.deleted(document, statement)
     elif isinstance(call.node, ast.Call) and syntax.called(call.node) == "requires_grad_":
-        removal = _without_suffix(document, call.node, syntax.receiver(call.node))
+        removal = _without_suffix(document, call.node)
     if cut.way != "forced" or not removal:
         raise Declined(f"the gradient would stop again at line {statement.lineno}")
     return removal
@@ -110,8 +109,9 @@ def _is_only_a_flag(statement: ast.stmt) -> bool:
     return False
 
 
-def _without_suffix(document: Document, node: ast.expr, owner: ast.expr | None) -> Changes:
-    """`x` for `x.detach()`. Brackets around `x` stay."""
+def _without_suffix(document: Document, node: ast.Call | ast.Attribute) -> Changes:
+    """`x` for `x.detach()` or `x.data`. Brackets around `x` stay."""
+    owner = node.value if isinstance(node, ast.Attribute) else syntax.receiver(node)
     if owner is None:
         return ()
     start, end = document.end_of(owner), document.end_of(node)
@@ -139,6 +139,7 @@ def _check_can_keep_its_graph(spot: _Spot) -> None:
 
 
 def _loops_around(call: TorchCall) -> set[ast.AST]:
+    """From the source, since a cut's call has no record of its iterations."""
     found: set[ast.AST] = set()
     for place in call.source_frames:
         if place.document is not None and place.node is not None:
@@ -178,11 +179,10 @@ def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
 
 def _suffix(spot: _Spot) -> Uncut:
     match spot.cut.way, spot.node:
-        case "detach", ast.Call(args=[]) as call if syntax.called(call) == "detach":
-            removal = _without_suffix(spot.document, call, syntax.receiver(call))
-            return Uncut("remove `.detach()`", removal)
-        case "data", ast.Attribute(value=owner, attr="data") as node:
-            return Uncut("remove `.data`", _without_suffix(spot.document, node, owner))
+        case "detach", ast.Call(ast.Attribute(attr="detach"), []) as call:
+            return Uncut("remove `.detach()`", _without_suffix(spot.document, call))
+        case "data", ast.Attribute(attr="data") as node:
+            return Uncut("remove `.data`", _without_suffix(spot.document, node))
     raise Declined(_OTHER_FORM)
 
 
@@ -297,7 +297,7 @@ def _sibling(spot: _Spot) -> Uncut:
         uses = [use for name in names for use in document.index.uses(function, name)]
     if not uses or not all(document.index.is_inside(use, asking) for use in uses):
         raise Declined("the copy is used for more than to ask for its gradient")
-    removal = _without_suffix(document, node, syntax.receiver(node))
+    removal = _without_suffix(document, node)
     effect = "`grad` then gives the gradient of the tensor that the loss is computed from."
     return Uncut("ask for the gradient of the original", removal, effect)
 

@@ -10,15 +10,14 @@ from inplace_magic.edits.repair import Declined, Rank
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.aliasing import Aliasing, Sharing
 from inplace_magic.source.lookup import Document
+from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import WriteContext
 
 
 def rank_of(target: Target, siblings: set[str]) -> Rank:
     """How sure it is that the variable alone needs the write. Declines if another one reads it."""
     ranks = [_in_own_function(target, context, siblings) for context in target.contexts]
-    if _is_stored_outside(target):
-        ranks.append(Rank.UNPROVEN)  # whoever has its owner can have kept it
-    elif _may_get_other_operands(target):
+    if _may_get_other_operands(target):
         ranks.append(Rank.LAST_RESORT)
     return max(ranks)
 
@@ -60,8 +59,8 @@ def _in_own_function(target: Target, context: WriteContext, siblings: set[str]) 
     sharing = _sharing(target, context)
     if sharing is None:
         return Rank.UNPROVEN
-    container = _container(target)
-    others = sharing.names - siblings - {target.key, container and ast.unparse(container)}
+    path = target.root and AccessPath.of(target.root)
+    others = sharing.names - siblings - {path and path.container}  # `states`, for `states[i]`
     check_unread(target.document, target.node, others)
     return _in_frame(target, context, 0, sharing._replace(names=others))
 
@@ -70,7 +69,7 @@ def _in_frame(target: Target, context: WriteContext, depth: int, sharing: Sharin
     """For a tensor whose other names in this frame are not read again."""
     aliasing = context.aliasing[depth]
     if aliasing is None or sharing.escaped or sharing.outer:
-        return Rank.UNPROVEN
+        return Rank.UNPROVEN  # whoever has an attribute's owner can have kept it
     if isinstance(aliasing.scope, ast.Module):
         return _with_globals(context, aliasing.document, sharing)
     if not sharing.given:
@@ -155,22 +154,6 @@ def _is_handed_on(document: Document, function: str) -> bool:
     return any(getattr(document.parents[read], "func", None) is not read for read in reads)
 
 
-def _container(target: Target) -> ast.expr | None:
-    """`states` for `states[i]`, and the variable itself for any other."""
-    found = target.root
-    while isinstance(found, ast.Subscript):
-        found = found.value
-    return found
-
-
-def _is_stored_outside(target: Target) -> bool:
-    """Whether the variable is an attribute, or an item of something that is no local."""
-    container = _container(target)
-    if isinstance(container, ast.Name):
-        return not target.document.index.is_local(target.scope, container.id)
-    return container is not None
-
-
 def rank_of_others(target: Target, call: ast.Call) -> Rank:
     """How sure it is that each other line that calls the module uses only its result."""
     worst = Rank.NATURAL
@@ -194,16 +177,13 @@ def rank_of_others(target: Target, call: ast.Call) -> Rank:
 
 def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]:
     documents = lookup.documents_near(target.write.call.stack, *target.write.passes.documents)
-    if not isinstance(call.func, ast.Attribute):
-        for document in filter(lambda each: each.tree, documents):
-            for use in document.index.reads_ending(ast.unparse(call.func)):
-                yield document, use
-        return
+    ending = (
+        f".{call.func.attr}" if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
+    )
     family = _family(target.document.index.class_around(call), documents)
     for document in documents:
-        for use in document.index.reads_ending(f".{call.func.attr}"):
-            is_own = ast.unparse(use) == f"self.{call.func.attr}"
-            if not is_own or document.index.class_around(use) in family:
+        for use in document.index.reads_ending(ending):
+            if ast.unparse(use) != f"self{ending}" or document.index.class_around(use) in family:
                 yield document, use
 
 
