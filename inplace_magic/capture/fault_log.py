@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import os
 import sys
 import textwrap
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.graph import NodeCalls
 from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder, EngineRun
-from inplace_magic.capture.calls.sites import Call, Instruction, tick
+from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder, has_spoiled_tensor
 from inplace_magic.capture.evidence.names import Names, Namespace, visible_namespaces
@@ -43,16 +42,6 @@ MAX_QUOTED = 120  # characters of an error
 
 # When each check began that the running task has started, or that it was started under.
 _around: ContextVar[frozenset[int]] = ContextVar("inplace_magic_checks", default=frozenset())
-
-
-class IncidentKey(NamedTuple):
-    """Equal for the same fault, met again."""
-
-    kind: type[Incident]
-    severity: Severity
-    saved_at: Instruction | None
-    slot: str | None
-    culprits: frozenset[Instruction]
 
 
 @dataclass(kw_only=True)
@@ -84,25 +73,11 @@ class Incident(abc.ABC):
         return None if call is None else call.run_of_line
 
     @property
-    def key(self) -> IncidentKey:
+    def key(self) -> Hashable:
+        """Equal for the same fault, met again."""
         saved_at = self.saver.call.site.instruction if self.saver.call else None
         culprits = frozenset(call.site.instruction for call in self.culprits)
-        return IncidentKey(type(self), self.severity, saved_at, self.saver.slot, culprits)
-
-
-@dataclass
-class _Entry:
-    """A fault, and how often it was met."""
-
-    fault: Fault
-    count: int = 0
-    runs: int = 0
-    boxes: list[int] = field(default_factory=list)
-
-    def counted(self) -> Fault:
-        return dataclasses.replace(
-            self.fault, count=self.count, runs=self.runs, boxes=tuple(self.boxes)
-        )
+        return type(self), self.severity, saved_at, self.saver.slot, culprits
 
 
 class FaultLog:
@@ -130,12 +105,12 @@ class FaultLog:
         self._listener = listener
         self._operations_before = calls.operations
         self._backwards_before = backwards.count
-        self._entries: dict[IncidentKey, _Entry] = {}
+        self._faults: dict[Hashable, Fault] = {}  # by the key of their incidents
         self._builder = GraphBuilder()
         self._graphs = 0
 
-    def has(self, key: IncidentKey) -> bool:
-        return key in self._entries
+    def has(self, incident: Incident) -> bool:
+        return incident.key in self._faults
 
     def note(self, text: str) -> None:
         if text not in self.trace.notes:
@@ -161,49 +136,37 @@ class FaultLog:
 
         `ended` is the backward that met them, if one did.
         """
+        by_key: dict[Hashable, list[Incident]] = defaultdict(list)
+        for incident in incidents:
+            by_key[incident.key].append(incident)
         with self.lock:
-            fresh = self._enter(incidents, roots)
-            if ended is not None and any(_concerns_training(entry.fault) for entry in fresh):
+            evidence, fresh = None, []
+            for key, alike in by_key.items():
+                if key in self._faults:
+                    self._faults[key] = _counted(self._faults[key], alike)
+                elif len(self._faults) >= MAX_FAULTS:
+                    self.note(f"Only the first {MAX_FAULTS} distinct faults are reported.")
+                else:
+                    evidence = evidence or self._gather_evidence(roots)
+                    self._faults[key] = _first_met(alike, evidence)
+                    fresh.append(self._faults[key])
+            if ended is not None and any(map(_concerns_training, fresh)):
                 self._take_snapshot(incidents, ended)
-            for entry in fresh:
-                self._announce(entry.counted())
+            for fault in fresh:
+                self._announce(fault)
 
     def count_in(self, operations: int, backwards: int) -> None:
         """Those of another thread."""
         self.trace.operations += operations
         self.trace.backwards += backwards
 
-    def _enter(self, incidents: Sequence[Incident], roots: Sequence[Node | None]) -> list[_Entry]:
-        """Gives the entries that are new."""
-        fresh: dict[IncidentKey, _Entry] = {}
-        occasions: set[tuple[IncidentKey, object]] = set()
-        evidence = None
-        for incident in incidents:
-            key = incident.key
-            if key not in self._entries:
-                if len(self._entries) >= MAX_FAULTS:
-                    self.note(f"Only the first {MAX_FAULTS} distinct faults are reported.")
-                    continue
-                evidence = evidence or self._gather_evidence(roots)
-                self._entries[key] = fresh[key] = _Entry(incident.to_fault(evidence))
-            entry, occasion = self._entries[key], (key, incident.occasion)
-            if (incident.error_size or 0) > (entry.fault.error_size or 0):
-                entry.fault = dataclasses.replace(entry.fault, error_size=incident.error_size)
-            entry.count += 1
-            entry.runs += occasion not in occasions
-            occasions.add(occasion)
-            if key in fresh:
-                self._mark_box(fresh[key], incident.saver)
-        return list(fresh.values())
-
     def so_far(self) -> Trace:
-        faults = [entry.counted() for entry in self._entries.values()]
-        return dataclasses.replace(self.trace, faults=faults, documents={}, notes=[])
+        return replace(self.trace, faults=list(self._faults.values()), documents={}, notes=[])
 
     def close(self) -> Trace:
         with self.lock:
             trace = self.trace
-            trace.faults = [self._up_to_date(entry.counted()) for entry in self._entries.values()]
+            trace.faults = list(map(self.write_contexts.brought_up_to_date, self._faults.values()))
             trace.flows = self._ledger.flows(since=self.began)
             trace.graph = self._builder.build()
             trace.documents = self._builder.documents
@@ -215,13 +178,6 @@ class FaultLog:
             self.namespace = {}
             self._listener = None
             return trace
-
-    def _up_to_date(self, fault: Fault) -> Fault:
-        """The run goes on after a silent fault, and its later passes count for an edit too."""
-        if not isinstance(fault, Overwritten):
-            return fault
-        writes = tuple(map(self.write_contexts.brought_up_to_date, fault.writes))
-        return dataclasses.replace(fault, writes=writes)
 
     def _gather_evidence(self, roots: Sequence[Node | None]) -> Evidence:
         self.trace.compiled |= has_compiled()
@@ -248,28 +204,32 @@ class FaultLog:
             if node_number(node) in numbers or call in savers:
                 broken.add(node)
         broken |= incidents[-1].also_broken(ended.graph)
-        met = (self._entries[x.key].fault for x in incidents if x.key in self._entries)
+        met = (self._faults[incident.key] for incident in incidents if self.has(incident))
         by_hand = list(filter(None, map(_use_of_weight_set_by_hand, met)))
         self.trace.snapshots[ended.outermost.time] = snapshot.take(
             ended, broken, by_hand, self._ledger, since=self.began
         )
 
-    def _mark_box(self, entry: _Entry, saver: Saver) -> None:
-        box = None
-        if saver.call is not None:
-            box = self._builder.of_call(saver.call)
-        if box is None and saver.node_number is not None:
-            box = self._builder.of_node(saver.node_number)
-        if box is not None:
-            entry.boxes.append(box)
-
     def _announce(self, fault: Fault) -> None:
         if self._listener and not fault.traits.raises and fault.severity == "error":
-            self._listener(
-                dataclasses.replace(
-                    self.trace, faults=[fault], documents={}, notes=[], copied_bytes=0, rank=_rank()
-                )
-            )
+            self._listener(replace(self.so_far(), faults=[fault], copied_bytes=0, rank=_rank()))
+
+
+def _first_met(alike: list[Incident], evidence: Evidence) -> Fault:
+    fault = alike[0].to_fault(evidence)
+    savers = (incident.saver for incident in alike)
+    found = (evidence.builder.of_op(saver.call, saver.node_number) for saver in savers)
+    boxes = tuple(box for box in found if box is not None)
+    return _counted(replace(fault, count=0, runs=0, boxes=boxes), alike)
+
+
+def _counted(fault: Fault, alike: list[Incident]) -> Fault:
+    """With these further incidents of it, which were met together."""
+    worst = max(incident.error_size or 0 for incident in alike)
+    if worst > (fault.error_size or 0):
+        fault = replace(fault, error_size=worst)
+    occasions = {incident.occasion for incident in alike}
+    return replace(fault, count=fault.count + len(alike), runs=fault.runs + len(occasions))
 
 
 def _concerns_training(fault: Fault) -> bool:

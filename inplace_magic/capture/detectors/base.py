@@ -222,18 +222,17 @@ class OverwrittenIncident(WriteIncident):
 
     def _retained_graph(self, evidence: Evidence) -> OlderGraph | None:
         """The part of the graph that an earlier run of the same backward line has retained."""
-        if self.backward is None or self.severity != "error":
-            return None
-        node = evidence.node(self.saver.node_number)
-        if node is None:
+        number = self.saver.node_number
+        if self.backward is None or self.severity != "error" or number is None:
             return None
         retaining = [
             earlier.call
-            for earlier in evidence.backwards.since(node_number(node))
+            for earlier in evidence.backwards.since(number)
             if earlier.keeps_graph
             and earlier.call.site.instruction == self.backward.site.instruction
         ]
-        if not retaining:
+        node = evidence.node(number) if retaining else None
+        if node is None:
             return None
         latest = retaining[-1]
         return evidence.older_graph(

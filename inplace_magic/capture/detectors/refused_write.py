@@ -22,38 +22,26 @@ _MAX_VIEW_CHAIN = 16
 
 
 @dataclass(kw_only=True)
-class LeafIncident(WriteIncident):
-    """A write to a leaf that requires grad."""
-
-    refusal: Refusal
-
-    def to_fault(self, evidence: Evidence) -> LeafWrite:
-        return LeafWrite(
-            refusal=self.refusal,
-            tensor=evidence.tensor(self.tensor),
-            write=evidence.write(self.writes[0], from_roots=True),
-            needed=evidence.backward(self.backward),
-        )
-
-
-@dataclass(kw_only=True)
-class ViewIncident(WriteIncident):
-    """A write to any other tensor that PyTorch does not allow one to."""
+class RefusedIncident(WriteIncident):
+    """A write to a leaf that requires grad, or to another tensor that PyTorch allows none to."""
 
     refusal: Refusal
     made: Call | None = None  # the call that made the view
     read: Call | None = None  # the one that was refused, if the writes themselves were not
     unseen_writes: bool = False
 
-    def to_fault(self, evidence: Evidence) -> ViewWrite:
+    def to_fault(self, evidence: Evidence) -> LeafWrite | ViewWrite:
+        tensor = evidence.tensor(self.tensor)
         writes = tuple(evidence.write(write, from_roots=True) for write in self.writes)
         if self.read is None:
             needed = evidence.backward(self.backward)
         else:
             needed = evidence.draw(self.read, "op", from_roots=True)
+        if _is_about_a_leaf(self.refusal, self.tensor):
+            return LeafWrite(refusal=self.refusal, tensor=tensor, write=writes[0], needed=needed)
         return ViewWrite(
             refusal=self.refusal,
-            tensor=evidence.tensor(self.tensor),
+            tensor=tensor,
             writes=writes,
             needed=needed,
             made=evidence.mention(self.made),
@@ -87,23 +75,19 @@ class RefusedWrite(Detector):
             running = RunningWrite(tensor, failed.args, failed.arguments, roots)
             for log in self.services.checks.logs:
                 log.write_contexts.look(write, running)
-        incident: WriteIncident
-        if _is_about_a_leaf(refusal, tensor):
-            incident = LeafIncident(refusal=refusal, tensor=tensor, writes=[write])
-        else:
-            made = self._maker(node, refusal)
-            incident = ViewIncident(refusal=refusal, tensor=tensor, writes=[write], made=made)
+        made = self._maker(node, refusal)
+        incident = RefusedIncident(refusal=refusal, tensor=tensor, writes=[write], made=made)
         self.services.checks.report(incident, roots)
 
     def _report_read(self, failed: FailedCall, refusal: Refusal, call: Call) -> None:
         view = next(filter(_is_refused, failed.arguments), None)
-        incident = ViewIncident(refusal=refusal, tensor=view, read=call, unseen_writes=True)
+        incident = RefusedIncident(refusal=refusal, tensor=view, read=call, unseen_writes=True)
         node = None
         if view is not None and (birth := _version_at_birth(view)) is not None:
             node = tensors.at_version(view, birth, lambda: accepted_node(view))
             culprits = tracked_storage(view).write_log.since(view, birth)
             incident.writes = one_per_instruction(culprits.writes)
-            incident.unseen_writes = culprits.some_unseen
+            incident.unseen_writes = bool(culprits.unseen)
             incident.made = self._maker(node, refusal)
         self.services.checks.report(incident, _roots(node, view, failed.arguments))
 

@@ -34,20 +34,20 @@ class StaleIncident(OverwrittenIncident):
 
     expected: int | None = None
     found: int | None = None
-    unseen_writes: bool = True
+    unseen: int = 1  # moves of its version that `writes` do not explain
     intact: bool | None = None
     running: Backward | None = None  # the one that met it
 
     @classmethod
     def of_tensor(cls, tensor: Tensor, expected: int, saver: Saver) -> StaleIncident:
-        writes, some_unseen, crowded_out = tracked_storage(tensor).write_log.since(tensor, expected)
+        writes, unseen, crowded_out = tracked_storage(tensor).write_log.since(tensor, expected)
         return cls(
             saver=saver,
             tensor=tensor,
             writes=one_per_instruction(writes),
             expected=expected,
             found=tensors.version(tensor),
-            unseen_writes=some_unseen,
+            unseen=unseen,
             log_overflowed=crowded_out,
         )
 
@@ -59,7 +59,7 @@ class StaleIncident(OverwrittenIncident):
         # The log forgets the middle of a long series, and knows nothing of sparse tensors.
         if record.doomed and record.writes[0].before == expected != record.writes[0].after:
             if not incident.writes:
-                incident.unseen_writes = False
+                incident.unseen = 0
             incident.writes = one_per_instruction([record.writes[0], *incident.writes])
         if record.was_read:
             incident.intact = not record.differs_from(tensor)
@@ -67,29 +67,26 @@ class StaleIncident(OverwrittenIncident):
 
     def to_fault(self, evidence: Evidence) -> SavedMutated:
         whole = self
-        if self.unseen_writes and (added := self._by_backwards(evidence)):
+        if self.unseen and (added := self._by_backwards(evidence)):
             writes = one_per_instruction(sorted([*self.writes, *added], key=lambda x: x.call.time))
-            whole = dataclasses.replace(self, writes=writes, unseen_writes=False)
+            whole = dataclasses.replace(self, writes=writes, unseen=0)
         return SavedMutated(
             **whole.facts(evidence),
             expected=self.expected,
             found=self.found,
-            unseen_writes=whole.unseen_writes,
+            unseen_writes=bool(whole.unseen),
             intact=self.intact,
         )
 
     def _by_backwards(self, evidence: Evidence) -> list[LoggedWrite]:
         tensor, saver = self.tensor, self.saver.node_number
-        if tensor is None or saver is None or self.expected is None or self.found is None:
+        if tensor is None or saver is None:
             return []
         if self.backward and self.backward.thread:
             return []  # the evidence has the backwards of the check's own thread
         if self.saver.call and self.saver.call.thread:
             return []
-        seen = tracked_storage(tensor).write_log.since(tensor, self.expected).writes
-        seen = [write for write in seen if (write.after or 0) <= self.found]
-        count = self.found - self.expected - sum((x.after or 0) - (x.before or 0) for x in seen)
-        calls = backwards_adding_to(tensor, saver, count, self.running, evidence)
+        calls = backwards_adding_to(tensor, saver, self.unseen, self.running, evidence)
         return [LoggedWrite(call, grad_enabled=False) for call in calls]
 
 
@@ -148,11 +145,8 @@ def _holds_culprit(slot: Slot, message: str, found: int) -> bool:
     tensor = slot.content
     if slot.hooked or not isinstance(tensor, Tensor) or tensors.version(tensor) != found:
         return False
-    failure = slot.failure()
-    if failure is None or messages.without_hint(failure) not in message:
-        return False
-    # A node's list of tensors fails as a whole, so ask which counter that depends on.
-    return tensors.at_version(tensor, found + 1, slot.failure) != failure
+    # A node's list of tensors fails as a whole.
+    return _raises(slot.unpack, message) and _fails_for(tensor, slot.unpack)
 
 
 def _holds_result(slot: Slot) -> bool:
@@ -161,33 +155,35 @@ def _holds_result(slot: Slot) -> bool:
 
 
 def _out_of_reach(saver: Saver, attempt: Attempt, versions: Versions) -> StaleIncident:
-    """No slot shows the tensor, but the attempt's error changes when its counter does."""
+    """No slot shows the tensor, but the log may have its version counter."""
     incident = StaleIncident(saver=saver, expected=versions.expected, found=versions.found)
-    failure = _failure(attempt)
     for log, counter in records.counters_at(versions.found):
-        if tensors.at_version(counter, versions.found + 1, lambda: _failure(attempt)) != failure:
-            writes, incident.unseen_writes, _ = log.since(counter, versions.expected)
+        if _fails_for(counter, attempt):
+            writes, incident.unseen, _ = log.since(counter, versions.expected)
             incident.writes = one_per_instruction(writes)
             break
     return incident
 
 
+def _fails_for(tensor: Tensor, attempt: Attempt) -> bool:
+    """Whether the attempt's error changes when this tensor's version does."""
+    later = tensors.version(tensor) + 1
+    return tensors.at_version(tensor, later, lambda: _failure(attempt)) != _failure(attempt)
+
+
 def _raises(attempt: Attempt, message: str) -> bool:
-    return _failure(attempt) == _first_line(message)
+    failure = _failure(attempt)
+    return failure is not None and failure in message
 
 
 def _failure(attempt: Attempt) -> str | None:
     try:
         attempt()
     except RuntimeError as error:
-        return _first_line(str(error))
+        return messages.without_hint(str(error))
     except (TypeError, slots.Peeked):  # the node takes other arguments, or the slot has our hooks
         pass
     return None
-
-
-def _first_line(message: str) -> str:
-    return message.partition("\n")[0]
 
 
 def _from_compilers_graph(
@@ -215,7 +211,7 @@ def _from_compilers_graph(
                 saver=saver._replace(call=first),
                 tensor=slot.content,
                 writes=one_per_instruction(map(_logged, rest, writers)),
-                unseen_writes=False,
+                unseen=0,
                 expected=versions.expected,
                 found=versions.found,
             )

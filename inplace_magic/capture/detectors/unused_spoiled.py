@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
@@ -15,7 +13,7 @@ from inplace_magic.capture.detectors.base import (
 from inplace_magic.capture.detectors.changed_values import SilentIncident
 from inplace_magic.capture.detectors.stale_version import StaleIncident
 from inplace_magic.capture.fault_log import FaultLog
-from inplace_magic.capture.saved.records import SavedRecord
+from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import messages
 from inplace_magic.capture.torch_api.nodes import Node, anchor, node_number
@@ -55,26 +53,11 @@ class UnusedSpoiled(Detector):
         if not incidents:
             return
         roots = _graphs_in_variables(incidents, log)
-        incidents = self._still_in_use(incidents, roots, log)
+        behind = self.services.calls.walk(roots)
+        reachable = {*filter(None, behind.values()), *map(node_number, behind)}
+        incidents = [x for x in incidents if _is_still_in_use(x.saver, reachable, log)]
         roots += [anchor(incident.tensor) for incident in incidents if incident.tensor is not None]
         log.add(incidents, roots)
-
-    def _still_in_use(
-        self, incidents: list[OverwrittenIncident], roots: Sequence[Node], log: FaultLog
-    ) -> list[OverwrittenIncident]:
-        """A shell keeps a failed cell's graph in its traceback, where no backward can follow."""
-        if all(_was_saved_in(each, log) for each in incidents):
-            return incidents
-        behind = self.services.calls.walk(roots)
-        calls = set(behind.values())
-        numbers = set(map(node_number, behind))
-
-        def is_reachable(incident: OverwrittenIncident) -> bool:
-            if incident.saver.call is None:
-                return incident.saver.node_number in numbers
-            return incident.saver.call in calls
-
-        return [each for each in incidents if _was_saved_in(each, log) or is_reachable(each)]
 
 
 def _incident_of(record: SavedRecord) -> OverwrittenIncident | None:
@@ -92,11 +75,17 @@ def _has_raised(incident: OverwrittenIncident, log: FaultLog) -> bool:
     """A custom Function's tensors have no hooks, so PyTorch raises and the record is not told."""
     if incident.saver.slot != CUSTOM_FUNCTION_SLOT:
         return False
-    return log.has(incident.key._replace(kind=StaleIncident))
+    return isinstance(incident, StaleIncident) and log.has(incident)
 
 
-def _was_saved_in(incident: OverwrittenIncident, log: FaultLog) -> bool:
-    return incident.saver.call is not None and incident.saver.call.time > log.began
+def _is_still_in_use(saver: Saver, reachable: set[object], log: FaultLog) -> bool:
+    """A shell keeps a failed cell's graph in its traceback, where no backward can follow.
+
+    `reachable` has the calls and the numbers of the nodes that the user's variables lead to.
+    """
+    if saver.call is None:
+        return saver.node_number in reachable
+    return saver.call.time > log.began or saver.call in reachable
 
 
 def _graphs_in_variables(incidents: list[OverwrittenIncident], log: FaultLog) -> list[Node]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.recorder import Backward, BackwardLog, CallRecorder
+from inplace_magic.capture.calls.recorder import Backward, BackwardLog, CallRecorder, EngineRun
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.graph_builder import BoxKind, GraphBuilder
@@ -71,7 +71,7 @@ class Evidence:
 
     def node(self, number: int | None) -> Node | None:
         """The node behind the roots that has this number."""
-        return None if number is None else self._nodes_by_number.get(number)
+        return next((x for x in graph.inner_nodes(self.behind) if node_number(x) == number), None)
 
     def older_graph(
         self, node: Node, is_old: Callable[[Node], bool], retained_by: Call | None = None
@@ -95,10 +95,6 @@ class Evidence:
         """The graph behind the roots."""
         return self.calls.walk(self.roots)
 
-    @functools.cached_property
-    def _nodes_by_number(self) -> dict[int, Node]:
-        return {node_number(node): node for node in graph.inner_nodes(self.behind)}
-
 
 def _first_edge(calls: graph.NodeCalls, new: set[Node], old: set[Node]) -> tuple[Node, Node]:
     """The nearest new node that takes an old one's result, and that one. Else None for both."""
@@ -108,6 +104,12 @@ def _first_edge(calls: graph.NodeCalls, new: set[Node], old: set[Node]) -> tuple
                 if child in old:
                     return parent, child
     return None, None
+
+
+def users_of(run: EngineRun, node: Node) -> list[Node]:
+    """The nodes of this backward that take any result of the node's op."""
+    results = range(len(nodes.results_of(node)))
+    return [user for number in results for user in run.arrivals.get((node, number), ())]
 
 
 def backwards_adding_to(

@@ -39,9 +39,9 @@ class GraphBuilder:
         self._boxes: list[Box] = []
         self._truncated = False
         self._ids: dict[_Key, int] = {}
-        self._ids_by_node: dict[int, int] = {}
+        self._ids_by_node: dict[int | None, int] = {}
         self._captions: dict[Site, tuple[Box, list[int]]] = {}
-        self._saved = SavedTensors()
+        self._storage_numbers: dict[int, int] = {}  # by id
 
     def build(self) -> Graph | None:
         return Graph(tuple(self._boxes), self._truncated) if self._boxes else None
@@ -62,7 +62,7 @@ class GraphBuilder:
                 inputs[leaves.number(leaf)] = self._add_input(leaf, names)
         strands = outline.copy_of(behind, leaves)
         for node, strand in strands.items():
-            strand.saved = self._saved.of(node)
+            strand.saved = self._saved_by(node)
         self.add_strands(strands.values(), names, parameters, inputs)
 
     def add_strands(
@@ -120,17 +120,17 @@ class GraphBuilder:
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))
 
-    def of_node(self, number: int) -> int | None:
-        return self._ids_by_node.get(number)
+    def of_op(self, call: Call | None, node: int | None) -> int | None:
+        """By its call if it has one, since two threads can give their nodes the same number."""
+        return self.of_call(call) if call else self._ids_by_node.get(node)
 
     def of_strand(self, strand: Strand) -> int | None:
-        """By its call if it has one, since two threads can give their nodes the same number."""
-        return self.of_call(strand.call) if strand.call else self.of_node(strand.number)
+        return self.of_op(strand.call, strand.number)
 
     def _of_root(self, node: Node) -> int | None:
         if is_leaf_node(node):
             return self._ids.get(("leaf", id(node.variable)))
-        return self.of_node(node_number(node))
+        return self._ids_by_node.get(node_number(node))
 
     def _add_input(self, leaf: Tensor, names: Names) -> int:
         box = self._ids.setdefault(("leaf", id(leaf)), len(self._boxes))
@@ -177,6 +177,44 @@ class GraphBuilder:
         )
         return box, [index for index, loop in enumerate(site.loops) if loop.depth in places]
 
+    def _saved_by(self, node: Node) -> list[SavedTensor]:
+        slots = slots_of(node)
+        if slots is None:
+            return [SavedTensor(CUSTOM_FUNCTION_SLOT, "freed")]
+        filled = [slot for slot in slots if slot.content is not None]
+        if slots and not filled:
+            return [SavedTensor(slots[0].name, "freed")]
+        found = []
+        for slot in filled:
+            tensor, spoiled = _tensor_in(slot)
+            if tensor is None:
+                found.append(SavedTensor(slot.name, "offloaded"))
+            elif not tensors.is_number(tensor):
+                found.append(self._describe(slot.name, tensor, spoiled))
+        return found
+
+    def _describe(self, name: str, tensor: Tensor, spoiled: bool) -> SavedTensor:
+        """Tensors that share memory get the same number."""
+        storage = tensors.storage_of(tensor)
+        if storage is None:
+            number = None
+            size = values.size_in_bytes(tensor)
+        else:
+            number = self._storage_numbers.setdefault(id(storage), len(self._storage_numbers))
+            size = storage.nbytes()
+        extent = values.extent_of(tensor)
+        is_frozen = isinstance(tensors.base_or_self(tensor), nn.Parameter)
+        return SavedTensor(
+            name,
+            "overwritten" if spoiled else "intact",
+            describe(tensor),
+            number,
+            size,
+            parameter=tensors.is_or_views_leaf(tensor) or is_frozen,
+            extent=(extent.start, extent.stop) if extent else None,
+            keeps_storage=tensor.requires_grad or name.startswith("result"),
+        )
+
 
 def _where(box: Box) -> tuple[object, ...]:
     return box.source, box.line, box.callers, box.iteration
@@ -211,50 +249,6 @@ def _assigned_name(place: Place) -> str | None:
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             return ast.unparse(node.value)
     return None
-
-
-class SavedTensors:
-    """Describes the nodes of one graph, and gives tensors that share memory the same number."""
-
-    def __init__(self) -> None:
-        self._storage_numbers: dict[int, int] = {}
-
-    def of(self, node: Node) -> list[SavedTensor]:
-        slots = slots_of(node)
-        if slots is None:
-            return [SavedTensor(CUSTOM_FUNCTION_SLOT, "freed")]
-        filled = [slot for slot in slots if slot.content is not None]
-        if slots and not filled:
-            return [SavedTensor(slots[0].name, "freed")]
-        found = []
-        for slot in filled:
-            tensor, spoiled = _tensor_in(slot)
-            if tensor is None:
-                found.append(SavedTensor(slot.name, "offloaded"))
-            elif not tensors.is_number(tensor):
-                found.append(self._describe(slot.name, tensor, spoiled))
-        return found
-
-    def _describe(self, name: str, tensor: Tensor, spoiled: bool) -> SavedTensor:
-        storage = tensors.storage_of(tensor)
-        if storage is None:
-            number = None
-            size = values.size_in_bytes(tensor)
-        else:
-            number = self._storage_numbers.setdefault(id(storage), len(self._storage_numbers))
-            size = storage.nbytes()
-        extent = values.extent_of(tensor)
-        is_frozen = isinstance(tensors.base_or_self(tensor), nn.Parameter)
-        return SavedTensor(
-            name,
-            "overwritten" if spoiled else "intact",
-            describe(tensor),
-            number,
-            size,
-            parameter=tensors.is_or_views_leaf(tensor) or is_frozen,
-            extent=(extent.start, extent.stop) if extent else None,
-            keeps_storage=tensor.requires_grad or name.startswith("result"),
-        )
 
 
 def has_spoiled_tensor(node: Node) -> bool:

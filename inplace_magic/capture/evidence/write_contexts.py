@@ -30,25 +30,25 @@ from inplace_magic.capture.saved.write_log import LoggedWrite
 from inplace_magic.capture.torch_api import tensors
 from inplace_magic.capture.torch_api.frames import drops_its_input, part_of, passes_call_on
 from inplace_magic.capture.torch_api.modes import mode_stack
-from inplace_magic.capture.torch_api.nodes import Node, is_leaf_node
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
 from inplace_magic.source import lookup
 from inplace_magic.source.aliasing import Aliasing
 from inplace_magic.trace import (
     MODULE_HOOKS,
     UNNAMED,
+    Fault,
     Holder,
     Operands,
     Overlap,
+    Overwritten,
     Passes,
-    Write,
     WriteContext,
 )
 
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
 MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stays
-MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
 _CAPTURE = "inplace_magic.capture."
 _dtype_of = operator.attrgetter("dtype")
@@ -68,12 +68,12 @@ class _Line:
     """One instruction that writes."""
 
     op: str
-    code: CodeType | None = None
+    code: CodeType  # which also keeps its id in use
     passes: int = 0
     harmful_passes: int = 0
     operands: set[Operands] = field(default_factory=set)
     signatures: set[Hashable] = field(default_factory=set)
-    looks: list[tuple[Site, WriteContext]] = field(default_factory=list)
+    looks: list[WriteContext] = field(default_factory=list)
 
 
 class WriteContexts:
@@ -89,26 +89,23 @@ class WriteContexts:
     ) -> None:
         """For every write, since an edit also changes the passes that did no harm."""
         line = self._lines.get((id(caller.f_code), caller.f_lasti)) or self._line_behind(caller, op)
-        if line is not None:
-            line.passes += 1
-            line.operands.add(describe(target, args, arguments))
+        line.passes += 1
+        line.operands.add(describe(target, args, arguments))
 
-    def _line_behind(self, caller: FrameType, op: str) -> _Line | None:
+    def _line_behind(self, caller: FrameType, op: str) -> _Line:
         for frame in outward_from(caller):
             code = frame.f_code
             if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
                 break
-        line = self._line((id(code), frame.f_lasti), op)
-        if line is not None:
-            line.code = code
-        return line
+        instruction = id(code), frame.f_lasti
+        if instruction not in self._lines:
+            self._lines[instruction] = _Line(op, code)
+        return self._lines[instruction]
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
         """Describe the running write, which has done harm or was refused."""
         site = write.call.site
-        line = self._line(site.instruction, site.op)
-        if line is None:
-            return
+        line = self._line_behind(calling_frame(), site.op)
         line.harmful_passes += 1
         write.contexts = line.looks
         signature = _signature(site, running.target)
@@ -118,7 +115,7 @@ class WriteContexts:
         context = self._context_of(running, site)
         if len(line.looks) == MAX_LOOKS:  # it stands for all that will get no look
             context = dataclasses.replace(context, holders=(*context.holders, UNNAMED))
-        line.looks.append((site, context))
+        line.looks.append(context)
 
     def of(self, write: LoggedWrite) -> tuple[tuple[WriteContext, ...], Passes]:
         """An edit changes the line for all of its callers, so what each one showed counts."""
@@ -129,27 +126,26 @@ class WriteContexts:
         # The write may be from an earlier check, whose graph this one has run backward on.
         if write.contexts is not looks:
             looks = [*looks, *write.contexts]
-        contexts = tuple(_with_frames(context, site) for site, context in looks)
+        contexts = tuple(looks)
         kinds = {context.operands for context in contexts}
         if line is None:
             return contexts, Passes(Operands.of_any(kinds), some_harmless=True)
         documents = []
         if site.modules:
             codes = {each.code for each in self._lines.values() if each.op == line.op}
-            documents = list(filter(None, map(lookup.document_of, filter(None, codes))))
+            documents = list(filter(None, map(lookup.document_of, codes)))
         every_kind = Operands.of_any(kinds | line.operands)
         return contexts, Passes(every_kind, line.passes > line.harmful_passes, tuple(documents))
 
-    def brought_up_to_date(self, write: Write) -> Write:
-        """With the passes that came after the fault was first met."""
-        contexts, passes = self.of(self._by_site[write.call.site])
-        return dataclasses.replace(write, contexts=contexts, passes=passes)
-
-    def _line(self, instruction: Instruction, op: str) -> _Line | None:
-        line = self._lines.get(instruction)
-        if line is None and len(self._lines) < MAX_LINES:
-            line = self._lines[instruction] = _Line(op)
-        return line
+    def brought_up_to_date(self, fault: Fault) -> Fault:
+        """The run goes on after a silent fault, and its later passes count for an edit too."""
+        if not isinstance(fault, Overwritten):
+            return fault
+        writes = []
+        for write in fault.writes:
+            contexts, passes = self.of(self._by_site[write.call.site])
+            writes.append(dataclasses.replace(write, contexts=contexts, passes=passes))
+        return dataclasses.replace(fault, writes=tuple(writes))
 
     def _context_of(self, running: RunningWrite, site: Site) -> WriteContext:
         target = running.target
@@ -167,8 +163,10 @@ class WriteContexts:
             aliasing = [self._callees.in_frame(frame, model) for frame in frames[:ANALYSED_FRAMES]]
             held = {holder.name for holder in holders if holder.depth is None}
             cells = self._callees.in_cells_naming(held, frames[-1].f_globals) if frames else []
+        innermost_first = reversed(lines.places_of(site).values())
         return WriteContext(
             holders,
+            frames=tuple(place for place in innermost_first if place.origin != "torch"),
             aliasing=tuple(aliasing),
             cells=tuple(cells),
             operands=describe(target, running.args, running.arguments),
@@ -200,19 +198,12 @@ def _leaves_in(frame: FrameType) -> dict[str, bool]:
     return found
 
 
-def _with_frames(context: WriteContext, site: Site) -> WriteContext:
-    innermost_first = reversed(lines.places_of(site).values())
-    frames = tuple(place for place in innermost_first if place.origin != "torch")
-    return dataclasses.replace(context, frames=frames)
-
-
 def _depends_on_another_leaf(
     others: list[Tensor], roots: Sequence[Node | None], base: Tensor
 ) -> bool:
     if any(map(tensors.is_or_views_leaf, others)):
         return True
-    behind = graph.walk(roots, journal=None)
-    return any(is_leaf_node(node) and node.variable is not base for node in behind)
+    return any(leaf is not base for leaf in graph.leaves_behind(roots))
 
 
 def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:

@@ -187,9 +187,8 @@ class TrackedStorage:
         self._reach: Reach | None = None  # only once there are many records
         self._not_in_reach: WeakList[SavedRecord] = WeakList()
         self._copies: dict[Strides, weakref.ref[Tensor]] = {}  # the latest of each region
-        self._prune_at = MANY
         self._copied_bytes = 0
-        self._sizes: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by the reference's id
+        self._sizes: dict[weakref.ref[Tensor], int] = {}
         self._freed: list[weakref.ref[Tensor]] = []  # of copies that are still counted
 
     def add(self, record: SavedRecord) -> None:
@@ -231,19 +230,17 @@ class TrackedStorage:
         if not tensors.is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             return values.copy_of(tensor)
         layout = Strides.of(tensor)
-        copy = self._copies[layout]() if layout in self._copies else None
+        latest = self._copies.get(layout)
+        copy = None if latest is None else latest()
         if copy is None or values.differ(copy, tensor):
             copy = values.copy_of(tensor)
             if copy is None:
                 return None
-            reference = self._copies[layout] = weakref.ref(copy, self._freed.append)
+            self._copies[layout] = weakref.ref(copy, functools.partial(self._copies.pop, layout))
             size = copy.untyped_storage().nbytes()
-            self._sizes[id(reference)] = reference, size
+            self._sizes[weakref.ref(copy, self._freed.append)] = size
             self._copied_bytes += size
             self._count_freed_copies()
-        if len(self._copies) > self._prune_at:
-            self._copies = {key: ref for key, ref in self._copies.items() if ref() is not None}
-            self._prune_at = 2 * len(self._copies) + MANY
         return copy
 
     def has_room_for_a_copy(self) -> bool:
@@ -253,7 +250,7 @@ class TrackedStorage:
 
     def _count_freed_copies(self) -> None:
         while self._freed:
-            self._copied_bytes -= self._sizes.pop(id(self._freed.pop()))[1]
+            self._copied_bytes -= self._sizes.pop(self._freed.pop())
 
     def is_followed(self) -> bool:
         """Whether a record needs to hear of its writes. A doomed one takes them from the log."""

@@ -6,9 +6,8 @@ that fills a buffer row by row while the earlier rows are saved.
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -42,111 +41,89 @@ class LoggedWrite:
     grad_enabled: bool = True
     route: Route = "data"  # how it got past the version check, if it did
     # If it did harm, what its own check saw at this line. A later check may run the backward.
-    contexts: Sequence[tuple[Site, WriteContext]] = ()
+    contexts: Sequence[WriteContext] = ()
 
 
 class Culprits(NamedTuple):
     """The writes that moved a version counter."""
 
     writes: list[LoggedWrite]  # earliest first
-    some_unseen: bool  # it moved further than they explain
-    crowded_out: bool  # the same, where the log has had no room for some writers
+    unseen: int  # how much further it moved than they explain, unless the log has forgotten some
+    crowded_out: bool  # it moved further, and the log has had no room for some writers
 
 
+@dataclass(slots=True)
 class _Writer:
     """The writes that one site made through one version counter."""
 
-    __slots__ = ("counter", "earliest", "latest", "total")
-
-    def __init__(self, counter: Tensor | None) -> None:
-        self.counter = counter
-        self.earliest: list[LoggedWrite] = []
-        self.latest: deque[LoggedWrite] = deque(maxlen=LATEST)
-        self.total = 0
-
-    @property
-    def writes(self) -> list[LoggedWrite]:
-        return [*self.earliest, *self.latest]
-
-    def add(self, write: LoggedWrite) -> None:
-        if self.total < EARLIEST:
-            self.earliest.append(write)
-        else:
-            self.latest.append(write)
-        self.total += 1
+    site: Site
+    counter: Tensor | None
+    writes: list[LoggedWrite]
+    forgot_some: bool = False
 
     def is_on(self, tensor: Tensor) -> bool:
         return self.counter is None or tensors.shares_counter(self.counter, tensor)
-
-    def goes_on_with(self, tensor: Tensor, write: LoggedWrite) -> bool:
-        """A counter only rises, which soon rules out most others. One that is reset starts anew."""
-        last = (self.latest or self.earliest)[-1]
-        return (last.after or 0) <= (write.before or 0) and self.is_on(tensor)
 
 
 class WriteLog:
     """A bounded log, which keeps the first and the last writes of each call stack."""
 
     def __init__(self) -> None:
-        self._writers: dict[Site, list[_Writer]] = {}  # the one that wrote last comes last
+        self._writers: list[_Writer] = []  # oldest first
         self._overflowed = False
 
     def add(self, tensor: Tensor, write: LoggedWrite) -> None:
         # One site can write through several counters, as a loop over a flat buffer's parts does.
-        site = write.call.site
-        of_site = self._writers.pop(site, [])
-        writer = next((each for each in of_site if each.goes_on_with(tensor, write)), None)
-        if writer is None:
-            writer = _Writer(tensors.counter_handle(tensor))
-        else:
-            of_site.remove(writer)
-        writer.add(write)
-        self._writers[site] = [*of_site, writer]
-        if sum(map(len, self._writers.values())) > MAX_WRITERS:
-            self._drop_a_writer()
+        for writer in self._writers:
+            # A counter only rises, which soon rules out most others. One that is reset starts anew.
+            can_follow = (writer.writes[-1].after or 0) <= (write.before or 0)
+            if can_follow and writer.site is write.call.site and writer.is_on(tensor):
+                writer.writes.append(write)
+                if len(writer.writes) > EARLIEST + LATEST:
+                    del writer.writes[EARLIEST]
+                    writer.forgot_some = True
+                return
+        self._writers.append(_Writer(write.call.site, tensors.counter_handle(tensor), [write]))
+        if len(self._writers) > MAX_WRITERS:
+            # Each `.data` has a new counter. A line that used many must not push out the others.
+            sites = [writer.site for writer in self._writers]
+            ((commonest, _),) = Counter(sites).most_common(1)
+            del self._writers[sites.index(commonest)]
+            self._overflowed = True
 
     def since(self, tensor: Tensor, version: int) -> Culprits:
         """What moved this tensor's counter past `version`."""
-        writers = [writer for writer in self._every_writer() if writer.is_on(tensor)]
-        every_write = [write for writer in writers for write in writer.writes]
-        every_write.sort(key=lambda write: write.call.time)
+        writers = [writer for writer in self._writers if writer.is_on(tensor)]
         culprits: list[LoggedWrite] = []
         ceiling = tensors.version(tensor)
-        for write in reversed(every_write):
+        for write in _latest_first(writers):
             # A write above the ceiling was taken back by a reset of the counter, as FSDP does.
             if version < (write.after or 0) <= ceiling:
                 culprits.insert(0, write)
                 ceiling = write.before or 0
         seen = sum((write.after or 0) - max(write.before or 0, version) for write in culprits)
-        has_gap = seen < tensors.version(tensor) - version
-        forgot_some = self._overflowed or any(each.total > len(each.writes) for each in writers)
-        some_unseen = not culprits or (has_gap and not forgot_some)
-        return Culprits(culprits, some_unseen, has_gap and self._overflowed)
+        gap = tensors.version(tensor) - version - seen
+        forgot_some = self._overflowed or any(writer.forgot_some for writer in writers)
+        unseen = 0 if culprits and forgot_some else gap
+        return Culprits(culprits, unseen, gap > 0 and self._overflowed)
 
     def add_bump(self, tensor: Tensor, call: Call) -> None:
         """`mark_dirty` has moved the counter once more, for whatever wrote during this call."""
         now = tensors.version(tensor)
-        writes = [x for each in self._every_writer() if each.is_on(tensor) for x in each.writes]
-        last = max(writes, key=lambda write: write.call.time, default=None)
-        if last is not None and last.call.time > call.time and last.after == now - 1:
-            last.after = now
+        writes = _latest_first(writer for writer in self._writers if writer.is_on(tensor))
+        if writes and writes[0].call.time > call.time and writes[0].after == now - 1:
+            writes[0].after = now
         else:
             self.add(tensor, LoggedWrite(call, now - 1, now, recorded=True))
 
     def counters(self) -> list[Tensor]:
         """A handle on the version counter of each writer."""
-        return [each.counter for each in self._every_writer() if each.counter is not None]
+        return [writer.counter for writer in self._writers if writer.counter is not None]
 
-    def _every_writer(self) -> Iterator[_Writer]:
-        return itertools.chain.from_iterable(self._writers.values())
 
-    def _drop_a_writer(self) -> None:
-        """Each `.data` has a new counter. A line that used many must not push out the others."""
-        site = max(self._writers, key=lambda each: len(self._writers[each]))
-        del self._writers[site][0]
-        if not self._writers[site]:
-            del self._writers[site]
-        self._overflowed = True
+def _latest_first(writers: Iterable[_Writer]) -> list[LoggedWrite]:
+    writes = [write for writer in writers for write in writer.writes]
+    return sorted(writes, key=lambda write: write.call.time)[::-1]
 
 
 def one_per_instruction(writes: Iterable[LoggedWrite]) -> list[LoggedWrite]:
