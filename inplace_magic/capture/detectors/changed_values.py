@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -83,15 +83,6 @@ class SilentIncident(OverwrittenIncident):
         )
 
 
-@dataclass
-class _Watch:
-    """A node of the running backward that may be given changed values."""
-
-    hook: RemovableHandle
-    given: Unpacked
-    met: list[ChangedTensor] = field(default_factory=list)
-
-
 class ChangedValues(Detector):
     """Compares a saved tensor with its copy as backward uses it, and then measures the harm.
 
@@ -104,7 +95,9 @@ class ChangedValues(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._changed: WeakList[SavedRecord] = WeakList()
-        self._watches: dict[Node, _Watch] = {}
+        # The nodes of the running backward that may be given changed values, and those they got.
+        self._met: dict[Node, list[Use]] = {}
+        self._hooks: list[RemovableHandle] = []
 
     def after_write(self, record: SavedRecord) -> None:
         if record.doomed:
@@ -126,24 +119,22 @@ class ChangedValues(Detector):
             return False  # PyTorch notices, or the user has reset the counter on purpose
         if not record.differs_from(use.tensor):
             return False
-        incident = SilentIncident.of_record(record, use.tensor)
-        incident.saver = use.saver
-        incident.true_gradient = use.gets_true_values
-        watch = self._watches.get(nodes.running_node())
-        if watch is None or record.original is None:
-            self.services.checks.report(incident)
+        met = self._met.get(nodes.running_node())
+        if met is None or record.original is None:
+            self._report(use, None)
         else:
-            watch.met.append(ChangedTensor(use.packed, record.original, use.tensor, incident))
+            met.append(use)
         return True
 
     def at_backward_end(self) -> None:
         self.close()
 
     def close(self) -> None:
-        watches, self._watches = self._watches, {}
-        for node, watch in watches.items():
-            watch.hook.remove()
-            reads.stop_keeping(node)
+        while self._hooks:
+            self._hooks.pop().remove()
+        for node in self._met:
+            reads.given_to.pop(node, None)
+        self._met = {}
 
     def _watch_savers(self, run: EngineRun, records: list[SavedRecord]) -> None:
         savers: list[Node] = []
@@ -154,25 +145,31 @@ class ChangedValues(Detector):
             savers += run.nodes_of(record.call, record.node_number)
         running = nodes.running_node()
         for node in savers:
-            if node not in self._watches and node is not running and can_measure(node):
-                hook = node.register_hook(self._after_node)
-                self._watches[node] = _Watch(hook, reads.start_keeping(node))
+            if node not in self._met and node is not running and can_measure(node):
+                self._hooks.append(node.register_hook(self._after_node))
+                self._met[node], reads.given_to[node] = [], {}
 
     @guarded
     def _after_node(self, _results: Gradients, incoming: Gradients) -> None:
         node = nodes.running_node()
-        watch = self._watches.get(node)
-        if watch is None:  # the graph is shared with a backward on another thread
+        if node not in self._met:  # the graph is shared with a backward on another thread
             return
-        met, given = watch.met, dict(watch.given)
-        watch.met = []
-        watch.given.clear()
+        met, self._met[node] = self._met[node], []
+        given, reads.given_to[node] = reads.given_to.get(node, {}), {}
         if not met:
             return
+        for use in met:
+            if use.record.original is not None:
+                given[use.packed] = use.record.original
         harm = harm_of(met, node, incoming, given)
-        for change in harm.changes:
-            change.incident.error_size = harm.size
-            self.services.checks.report(change.incident)
+        for use in harm.changes:
+            self._report(use, harm.size)
+
+    def _report(self, use: Use, error_size: float | None) -> None:
+        incident = SilentIncident.of_record(use.record, use.tensor)
+        incident.saver, incident.true_gradient = use.saver, use.gets_true_values
+        incident.error_size = error_size
+        self.services.checks.report(incident)
 
 
 def _route(record: SavedRecord) -> Route:
@@ -181,20 +178,11 @@ def _route(record: SavedRecord) -> Route:
     return record.route or record.writes[0].route
 
 
-class ChangedTensor(NamedTuple):
-    """One saved tensor that has changed."""
-
-    packed: object  # what its slot holds
-    old: Tensor
-    new: Tensor
-    incident: SilentIncident
-
-
 class Damage(NamedTuple):
     """What the changes of one node do to it."""
 
     size: float | None  # None where it could not be measured
-    changes: Sequence[ChangedTensor]  # those that have a part in it
+    changes: Sequence[Use]  # those that have a part in it
 
 
 def can_measure(node: Node) -> bool:
@@ -206,9 +194,9 @@ def can_measure(node: Node) -> bool:
 
 
 def harm_of(
-    changes: Sequence[ChangedTensor], node: Node, incoming: Gradients, given: Unpacked
+    changes: Sequence[Use], node: Node, incoming: Gradients, true_values: Unpacked
 ) -> Damage:
-    """Call this just after the node has run, on these gradients and saved tensors.
+    """Call this just after the node has run on these gradients. `true_values` are as it saved them.
 
     Before that, a kernel that writes to its own work space would spoil the real run.
     """
@@ -219,12 +207,12 @@ def harm_of(
     if torch.is_grad_enabled() and all(map(values.is_all_zero, arrived)):
         return Damage(None, changes)
     try:
-        damage = _measured(changes, node, incoming, given)
+        damage = _measured(changes, node, incoming, true_values)
         if damage is not None:
             return damage
         # A GradScaler's first steps overflow. Small gradients still show whether there is harm.
         small = [None if gradient is None else values.small_like(gradient) for gradient in incoming]
-        damage = _measured(changes, node, small, given)
+        damage = _measured(changes, node, small, true_values)
         return Damage(None, () if damage is None else damage.changes)  # the op's own NaNs stay
     except (RuntimeError, TypeError, KeyError):
         return Damage(None, changes)
@@ -232,16 +220,16 @@ def harm_of(
 
 @unobserved
 def _measured(
-    changes: Sequence[ChangedTensor], node: Node, incoming: Gradients, given: Unpacked
+    changes: Sequence[Use], node: Node, incoming: Gradients, true_values: Unpacked
 ) -> Damage | None:
     """None if no harm shows, and that may be because the true gradients are not finite."""
 
-    def gradients_with(applied: Sequence[ChangedTensor]) -> Gradients:
-        saved = given | {each.packed: each.old for each in changes}
-        for each in applied:
+    def gradients_with(applied: Sequence[Use]) -> Gradients:
+        saved = dict(true_values)
+        for use in applied:
             # A copy has the strides of the old values' copy, and so takes the same kernel.
-            copy = values.copy_of(each.new)
-            saved[each.packed] = each.new if copy is None else copy
+            copy = values.copy_of(use.tensor)
+            saved[use.packed] = use.tensor if copy is None else copy
         try:
             reads.substitutes.tensors = saved
             return nodes.wanted_gradients(node, incoming)

@@ -25,7 +25,7 @@ from inplace_magic.capture.torch_api.slots import Hooks
 
 Unpacked = dict[object, Tensor]  # by what the slot holds
 
-_KEY = "inplace_magic_unpacked"  # in a node's metadata
+given_to: dict[Node, Unpacked] = {}  # for the nodes of a running backward that may be run again
 
 
 class Reads:
@@ -130,18 +130,8 @@ class _Substitutes(threading.local):
 substitutes = _Substitutes()
 
 
-def start_keeping(node: Node) -> Unpacked:
-    kept: Unpacked = {}
-    node.metadata[_KEY] = kept
-    return kept
-
-
-def stop_keeping(node: Node) -> None:
-    node.metadata.pop(_KEY, None)
-
-
 def keep(packed: object, tensor: Tensor) -> None:
     """For the running node, if that was asked for."""
-    node = nodes.running_node()
-    if node is not None and _KEY in node.metadata:
-        node.metadata[_KEY][packed] = tensor
+    given = given_to.get(nodes.running_node())
+    if given is not None:
+        given[packed] = tensor
