@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
@@ -21,6 +20,7 @@ from inplace_magic.capture.detectors.base import (
     UnsavedIncident,
     users_since,
 )
+from inplace_magic.capture.evidence.at_fault import users_of
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.torch_api import distributed, nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
@@ -87,30 +87,17 @@ class Collectives(UnsavedDetector):
 def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | None:
     """The nearest op after the collective that does more than pass its result on to backward."""
     waiting = users_since(run, (node, written.result_number), written.first_later_node)
-    if not waiting:
-        return None
-    users_of: dict[Node, list[Node]] = {}
-    for (used, _), each in run.arrivals.items():
-        users_of.setdefault(used, []).extend(each)
     seen = set(waiting)
     for user in waiting:
         # A factor with many elements can differ from rank to rank, as a mask does.
         is_scaled = written.is_one_number and distributed.only_scales(user)
         if not (is_scaled or distributed.only_adds(user)):
             return user
-        for following in users_of.get(user, ()):
+        for following in users_of(run, user):
             if following not in seen:
                 seen.add(following)
                 waiting.append(following)
     return None
-
-
-@dataclass(eq=False)
-class _Dropped:
-    """The mark on the write's node."""
-
-    write: Call
-    module: object  # FSDP2's state of it
 
 
 class DroppedHooks(Detector):
@@ -125,9 +112,8 @@ class DroppedHooks(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._hooked: dict[int, object] = {}  # the module of each target of the running write
-        self._dropped: Marks[_Dropped] = Marks("inplace_magic_dropped_hook")
-        self._hooks: list[RemovableHandle] = []
-        self._passed: list[_Dropped] = []  # by the running backward, in order
+        # The writes that the running backward has passed, in order, each with its module.
+        self._passed: list[tuple[Call, object]] = []
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         for target in targets:
@@ -141,38 +127,27 @@ class DroppedHooks(Detector):
             return
         hooked, self._hooked = self._hooked, {}
         for target in finished.targets:
-            if id(target) in hooked:
-                self._note(target, finished.call, hooked[id(target)])
-
-    def before_backward(self, run: EngineRun) -> None:
-        for node, dropped in self._dropped.in_graph_of(run):
-            hook = functools.partial(self._before_write_node, dropped)
-            self._hooks.append(node.register_prehook(hook))
+            node = nodes.anchor(target) if id(target) in hooked else None
+            if node is not None and nodes.node_number(node) >= finished.call.first_node:
+                hook = functools.partial(_note, self._passed, finished.call, hooked[id(target)])
+                node.register_prehook(hook)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if error.explained or not distributed.is_freed_storage_error(error.message):
             return False
-        starved = [each for each in self._passed if distributed.lacks_its_parameters(each.module)]
-        if not starved:
-            return False
         # Of several writes to one output, the first dropped the hook. Backward passes that last.
-        self.services.checks.report(UnsavedIncident(harm="dropped-hook", write=starved[-1].write))
-        return True
+        for write, module in reversed(self._passed):
+            if distributed.lacks_its_parameters(module):
+                self.services.checks.report(UnsavedIncident(harm="dropped-hook", write=write))
+                return True
+        return False
 
     def at_backward_end(self) -> None:
-        self.close()
+        self._hooked.clear()
+        self._passed.clear()
 
-    def close(self) -> None:
-        self._hooked, self._passed = {}, []
-        while self._hooks:
-            self._hooks.pop().remove()
 
-    def _note(self, target: Tensor, call: Call, module: object) -> None:
-        base = tensors.base_of(target)
-        node: Node | None = None if base is None else base.grad_fn
-        if node is not None and nodes.node_number(node) >= call.first_node:
-            self._dropped.put(node, _Dropped(call, module))
-
-    @guarded
-    def _before_write_node(self, dropped: _Dropped, _gradients: object) -> None:
-        self._passed.append(dropped)
+@guarded
+def _note(passed: list[tuple[Call, object]], write: Call, module: object, _given: object) -> None:
+    """The hook lives as long as the write's node, so it must not hold the detector."""
+    passed.append((write, module))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -27,19 +27,6 @@ from inplace_magic.capture.torch_api.ops import Op
 from inplace_magic.trace import NonFinite, NonFinitePlace
 
 SKIPPED_STEPS = 8  # from the start, by a GradScaler. Fewer are how it finds its scale
-
-
-class _Suspect(NamedTuple):
-    """What the latest backward has made, which may yet be repaired before a step."""
-
-    source: Source
-    backward: Call
-    roots: Sequence[Node]
-
-    @classmethod
-    def of(cls, source: Source, watched: Trail, ended: EngineRun) -> _Suspect:
-        values = replace(source.values, feeders=watched.feeders_of(source.call))
-        return cls(source._replace(values=values), ended.outermost, ended.roots)
 
 
 @dataclass(kw_only=True)
@@ -84,7 +71,7 @@ class NonFiniteValues(Detector):
         self._steps_before, self._backwards_before = self._ledger.steps, self._ledger.backwards
         self._told_of_loss = self._told_of_weights = False
         self._is_diverging = False  # no loss has been finite since the one that was reported
-        self._suspect: _Suspect | None = None
+        self._suspect: Source | None = None  # it may yet be repaired before a step
         self._updates = Updates(self.services.calls.glimpse)
         self._is_updating = False  # a backward has given finite gradients, and no forward followed
         self._unread_losses: Tensor | None = None  # on an accelerator
@@ -135,7 +122,7 @@ class NonFiniteValues(Detector):
                 self._derivatives = {call.time: source}
         elif watched and self._suspect is None:
             source = watched.source_of_gradients(_has_a_bad_gradient)
-            self._suspect = source and _Suspect.of(source, watched, ended)
+            self._suspect = source and watched.with_graph(source)
         if ended.backward.accumulates and ended.backward.call is call:
             self._backward = call
             self._is_updating = bool(watched) and not self._bad(gradient_of)
@@ -188,7 +175,7 @@ class NonFiniteValues(Detector):
         elif not (self._told_of_loss or self._read_weights()):
             self._told_of_loss = self._is_diverging = True
             if watched and (source := watched.source_of_loss()):
-                self._suspect = _Suspect.of(source, watched, ended)
+                self._suspect = watched.with_graph(source)
             bad = self._bad(gradient_of)
             self._report("loss", bad)
             self._told_of_weights = bool(bad) and self._scale is None
@@ -220,12 +207,12 @@ class NonFiniteValues(Detector):
         if leaf is None or backward is None:
             return
         if source := self._updates.source_of([gradient_of(leaf), leaf]):
-            self._suspect = _Suspect(source, backward, ())
+            self._suspect = source
         is_seen = self.services.checks.options.deep and self._finite_at == self._steps - 1
         if not (is_seen and step) or step.time <= backward.time:
             return
         if gradient_of(leaf) is not None and not self._bad(gradient_of):
-            self._suspect = _Suspect(Source(step, finite.described(leaf, ())), backward, ())
+            self._suspect = Source(step, finite.described(leaf, ()))
 
     def _bad(self, part: Callable[[Tensor], Tensor | None]) -> list[Account]:
         """Of the leaves that have had a gradient, those whose weight or gradient is not finite."""
@@ -262,8 +249,8 @@ class NonFiniteValues(Detector):
         incident = NonFiniteIncident(
             severity="warning",
             fault=fault,
-            source=suspect and suspect.source,
-            backward=suspect.backward if suspect else self._backward,
+            source=suspect,
+            backward=suspect.backward if suspect and suspect.backward else self._backward,
             step=self._step if place == "weights" else None,
         )
         for log in self.services.checks.concerned():

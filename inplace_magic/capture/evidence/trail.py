@@ -19,6 +19,7 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.evidence.at_fault import users_of
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import finite
 from inplace_magic.capture.saved.reads import PackedRecord
@@ -45,6 +46,8 @@ class Source(NamedTuple):
     call: Call
     values: BadValues
     mask: Call | None = None
+    backward: Call | None = None  # in whose graph it was found, and that graph's roots
+    roots: Sequence[Node] = ()
 
 
 def mark(call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
@@ -153,13 +156,15 @@ class Trail:
         # A mask sends a zero, and zero times an infinite slope is NaN.
         return Source(call, made, self._mask_above(maker, _MASKS) if made.has_nan else None)
 
-    def feeders_of(self, call: Call) -> tuple[str, ...]:
-        """The ops on the way to it, nearest first, as far as there is only one way."""
-        found: list[str] = []
-        while len(self._inputs[call]) == 1 and len(found) < 2:
+    def with_graph(self, source: Source) -> Source:
+        """For a report. Its feeders go back as far as there is only one way."""
+        call = source.call
+        feeders: list[str] = []
+        while len(self._inputs[call]) == 1 and len(feeders) < 2:
             (call,) = self._inputs[call]
-            found.append(call.site.op.strip("_"))
-        return tuple(found)
+            feeders.append(call.site.op.strip("_"))
+        values = replace(source.values, feeders=tuple(feeders))
+        return source._replace(values=values, backward=self._run.outermost, roots=self._run.roots)
 
     @guarded
     def _after_node(self, sent: Gradients, given: Gradients) -> None:
@@ -196,7 +201,7 @@ class Trail:
         makers: list[Node] = []
         seen = set(waiting)
         for node in waiting:
-            for user in self._users[node]:
+            for user in users_of(self._run, node):
                 sent = self._sent.get(user)
                 if user in seen or not (_passes(user) or (sent and node in sent.receivers)):
                     continue
@@ -210,7 +215,7 @@ class Trail:
         for node in waiting:
             if node in self._run.roots:
                 return None
-            for user in self._users[node] - seen:
+            for user in set(users_of(self._run, node)) - seen:
                 seen.add(user)
                 call = self._run.graph[user]
                 is_other = call is not None and call is not self._run.graph[maker]
@@ -219,13 +224,6 @@ class Trail:
                 else:
                     waiting.append(user)
         return found[0] if found else None
-
-    @functools.cached_property
-    def _users(self) -> dict[Node, set[Node]]:
-        users: dict[Node, set[Node]] = defaultdict(set)
-        for (node, _), senders in self._run.arrivals.items():
-            users[node].update(senders)
-        return users
 
     @functools.cached_property
     def _inputs(self) -> dict[Call, list[Call]]:
