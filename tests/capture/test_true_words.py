@@ -138,3 +138,16 @@ def test_filling_rows_through_data_looks_at_no_more_for_each_row_in_a_longer_tab
     looks, may_overlap = [], values.may_overlap
     monkeypatch.setattr(values, "may_overlap", lambda *two: looks.append(1) or may_overlap(*two))
     assert 0 < looks_for(400) <= 4 * looks_for(100)
+
+
+def test_a_module_is_named_without_running_the_users_code():
+    class Net(nn.Sequential):
+        def named_modules(self, *args, **kwargs):
+            pytest.fail("the check called a method of the user's")
+
+    def program():
+        model = Net(nn.Linear(2, 2), nn.Sigmoid(), nn.ReLU(inplace=True))
+        model(torch.ones(2)).sum().backward()
+
+    report = checked(program)[1]
+    assert "model.2" in {box.module for box in report.graph.boxes}

@@ -188,19 +188,16 @@ def registered_below(modules: Iterable[tuple[AccessPath, nn.Module]]) -> Iterato
     """
     seen = set()
     for name, root in modules:
-        waiting = deque([Variable(name, root)])
-        while waiting:
-            module = waiting.popleft()
+        waiting = [Variable(name, root)]
+        for module in waiting:
             if id(module.value) in seen:
                 continue
             seen.add(id(module.value))
             for member in registered_in(module):
-                if member.value is None:
-                    continue
-                if member.role == "module":
-                    waiting.append(member)
-                else:
+                if member.value is not None:
                     yield member
+                    if member.role == "module":
+                        waiting.append(member)
 
 
 def is_tensor(value: object) -> bool:
@@ -339,11 +336,9 @@ class Names:
             top = self.of(root)
             if top is None or top.root == "self":
                 top = AccessPath(type(root).__name__)
-            paths = self._module_paths[id(root)] = {}
-            for dotted, member in root.named_modules():
-                paths[id(member)] = functools.reduce(
-                    AccessPath.attribute, filter(None, dotted.split(".")), top
-                )
+            paths = self._module_paths[id(root)] = {id(root): top}
+            for member in registered_below([(top, root)]):
+                paths.setdefault(id(member.value), member.name)
         return self._module_paths[id(root)].get(id(module)) or self.of(module)
 
     def facts(self, tensor: Tensor) -> TensorFacts:
