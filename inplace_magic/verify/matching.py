@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from inplace_magic.quantities import counted, first
+from inplace_magic.render import learning
 from inplace_magic.report import Finding, Fix, Report
-from inplace_magic.verify.origins import Edits, TextLine, lines_before
+from inplace_magic.verify import losses
+from inplace_magic.verify.origins import AS_WRITTEN, Edits, TextLine
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Difference, RunResult, Unverifiable
 
@@ -20,14 +22,17 @@ class Verdict:
     answer: Literal["not-run", "verified", "failed"]
     reason: str
     largest_difference: float | None = None
+    clean_run: RunResult | None = None  # the reason goes on to say what that has learned
 
     def given_to(self, fix: Fix) -> Fix:
-        return replace(
-            fix,
-            verdict=self.answer,
-            verdict_reason=self.reason,
-            largest_difference=self.largest_difference,
-        )
+        reason = self.reason
+        if self.clean_run:
+            if fix.scope == "choice":
+                reason = reason.replace("the true ones", "the code as written")
+                reason = losses.added_to(reason, self.clean_run)
+            reason = learning.with_caveats(reason, self.clean_run.report)
+        told = replace(fix, verdict=self.answer, verdict_reason=reason)
+        return replace(told, largest_difference=self.largest_difference)
 
 
 def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit") -> Verdict:
@@ -54,7 +59,7 @@ def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit")
         reason += f"; the extra run was stopped {effect}, and what runs later was not compared"
     elif stopped:
         reason += "; what runs later was not compared"
-    return Verdict("verified", reason, largest)
+    return Verdict("verified", reason, largest, true)
 
 
 def differences_in(result: RunResult, rerunner: Rerunner) -> list[Difference]:
@@ -78,8 +83,8 @@ def require_same_side_values(result: RunResult, edits: Edits, rerunner: Rerunner
     true = rerunner.reference.side_values
     changed = [what for what in true if result.side_values.get(what, true[what]) != true[what]]
     changed = [what for what in changed if rerunner.repeated.side_values.get(what) == true[what]]
-    if changed and result.is_plain:  # a plain run is also faster, and takes less memory
-        alike = rerunner.cloning(edits).side_values
+    if changed:  # a plain run is also faster, and takes less memory
+        alike = rerunner.compared(edits, cloning=True).side_values
         changed = [what for what in changed if alike.get(what) != true[what]]
     if changed:
         raise Unverifiable(f"the gradients match, but with this edit {changed[0]} changes")
@@ -139,43 +144,32 @@ def _other_ending(result: RunResult, rerunner: Rerunner) -> str | None:
     return f"runs {counted(result.backwards, 'backward')}, and not {true.backwards:,}"
 
 
-@dataclass(frozen=True)
-class BlamedLines:
-    """One finding, among the errors of the reference run."""
+class Blame:
+    """The lines of one finding, and those of the reference run's other errors."""
 
-    same: tuple[Finding, ...]  # empty if it did not come back
-    others: tuple[Finding, ...]
-    own_lines: frozenset[TextLine]
-    other_lines: frozenset[TextLine]
-
-    @classmethod
-    def of(cls, finding: Finding, report: Report, reference: Report) -> BlamedLines:
+    def __init__(self, finding: Finding, report: Report, reference: Report) -> None:
         own = blamed_lines(finding, report)
         blamed = [(error, blamed_lines(error, reference)) for error in reference.errors]
         # The reference goes further than a run that raised, so it can blame more lines for it.
-        matching = [lines for _, lines in blamed if own and lines == own]
-        if not matching:
-            matching = [lines for _, lines in blamed if lines & own]
-        same = tuple(error for error, lines in blamed if lines in matching)
-        others = tuple(error for error, lines in blamed if lines not in matching)
-        other_lines = frozenset().union(*(lines for _, lines in blamed if lines not in matching))
-        return cls(same, others, own.union(*matching), other_lines)
-
-    def lines_of(self, edited: Report, edits: Edits) -> list[tuple[Finding, frozenset[TextLine]]]:
-        """Each error of an edited run, with the lines as written that it blames."""
-        found = []
-        for error in edited.errors:
-            before = (lines_before(line, edits) for line in blamed_lines(error, edited))
-            found.append((error, frozenset().union(*before)))
-        return found
+        has_twin = any(lines == own for _, lines in blamed)
+        self.messages: set[str] = set()  # empty if it did not come back
+        self.own_lines, self.other_lines = set(own), set[TextLine]()
+        self.has_other_writes = False
+        for error, lines in blamed:
+            if lines & own and (lines == own or not has_twin):
+                self.messages.add(error.message)
+                self.own_lines |= lines
+            else:
+                self.other_lines |= lines
+                self.has_other_writes |= error.traits.has_true_gradient
 
 
-def blamed_lines(finding: Finding, report: Report) -> frozenset[TextLine]:
-    """Its writes, or else the nearest thing that it has."""
+def blamed_lines(finding: Finding, report: Report, edits: Edits = AS_WRITTEN) -> set[TextLine]:
+    """Its writes, or else the nearest thing that it has, as they were before these edits."""
     for role in ("write", "cut", "saved", "needed"):
         if lines := lines_with_role(role, finding, report):
             break
-    return lines
+    return set().union(*map(edits.as_written, lines))
 
 
 def lines_with_role(role: str, finding: Finding, report: Report) -> frozenset[TextLine]:

@@ -23,7 +23,7 @@ from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
 from inplace_magic.trace import Overwritten, Trace
 from inplace_magic.verify import side_values, store
-from inplace_magic.verify.coverage import EditCoverage
+from inplace_magic.verify.coverage import lines_noted
 from inplace_magic.verify.record import Comparer, Keeper
 from inplace_magic.verify.runs import AFTER_FAULT, Order, RunResult
 
@@ -42,7 +42,7 @@ class ObservedRun:
         on_due: Callable[[], None],
         on_finding: Callable[[Report], None] | None = None,
     ) -> None:
-        self.result = RunResult(is_plain=order.options is None)
+        self.result = RunResult()
         self._order, self._on_due = order, on_due
         self._owner = 0, 0  # the process and the thread, while it runs
         self._undo = contextlib.ExitStack()
@@ -51,7 +51,6 @@ class ObservedRun:
         self._was_due = False
         self._counts: list[int] = []  # how often each error has been met
         self._began = time.monotonic()
-        self._coverage = EditCoverage(order.covered) if order.covered else None
         self._watcher = None
         if order.options is not None:
             self._watcher = VerifiableWatcher(
@@ -79,8 +78,8 @@ class ObservedRun:
                 self._watcher.start()
                 undo.callback(self._watcher.stop)
             undo.enter_context(capture.backwards_observed(self._after_backward))
-            if self._coverage:
-                undo.enter_context(self._coverage.tracing())
+            if order.traced:
+                undo.enter_context(lines_noted(order.traced, self.result.lines_run))
             self._undo = undo.pop_all()
 
     def explains(self, error: BaseException) -> bool:
@@ -109,8 +108,6 @@ class ObservedRun:
             result.failure = failure
         if self._watcher:
             result.report, result.unproven = self._watcher.report, self._watcher.unproven
-        if self._coverage:
-            result.missed = self._coverage.missed()
         return result
 
     def abandon(self) -> None:
@@ -158,7 +155,7 @@ class ObservedRun:
             return
         result = self.result
         result.backwards += 1
-        result.has_own_check |= result.is_plain and capture.is_checking()
+        result.has_own_check |= self._watcher is None and capture.is_checking()
         faults = self._count_errors()
         nested, self._nested = self._nested, []
         _note_loss(result.losses, ended)

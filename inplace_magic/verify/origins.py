@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
-from inplace_magic.render.diff import apply_edits, growth
+from inplace_magic.render.diff import apply_edits, diff_lines, growth
 from inplace_magic.report import Edit, Source
 from inplace_magic.source.lookup import Place
 
 # A source's text and a line in it. Its key would differ between two runs of a cell.
 TextLine = tuple[str, int]
-Edits = Mapping[Source, Sequence[Edit]]
 
 _BACKWARDS = ("backward", "manual_backward", "grad")
 
@@ -22,102 +20,107 @@ def line_of(place: Place) -> TextLine:
     return text, place.node.lineno if place.node else place.line
 
 
-def lines_before(line: TextLine, edits: Edits) -> frozenset[TextLine]:
-    """The lines as written that this line of an edited run stands for."""
-    text, number = line
-    edited = _by_new_text(edits).get(text)
-    return edited.old_lines(number) if edited else frozenset({line})
+class Edits:
+    """The edits of one fix. Its methods take a line of a run that has them."""
 
+    def __init__(self, edits: Sequence[Edit], sources: Mapping[str, Source]) -> None:
+        self.by_source: dict[Source, list[Edit]] = {}
+        for edit in sorted(edits, key=lambda edit: edit.line):
+            self.by_source.setdefault(sources[edit.source], []).append(edit)
+        self._by_new_text: dict[str, Source] = {}
+        for source, changes in self.by_source.items():
+            self._by_new_text[apply_edits(source.text, changes).strip()] = source
 
-def is_written_by(line: TextLine, edits: Edits) -> bool:
-    """Whether an edit wrote this line of an edited run."""
-    text, number = line
-    edited = _by_new_text(edits).get(text)
-    return edited is not None and edited.is_new(number)
+    def __str__(self) -> str:
+        """A few words for whoever is waiting for the run."""
+        for source, changes in self.by_source.items():
+            return f"with the edit of {source.label}, line {changes[0].line}"
+        return "as written"
 
+    def wrote(self, line: TextLine) -> bool:
+        return isinstance(self._origin(line)[1], Edit)
 
-def _by_new_text(edits: Edits) -> dict[str, _EditedText]:
-    return {
-        apply_edits(source.text, changes).strip(): _EditedText(source.text.strip(), changes)
-        for source, changes in edits.items()
-    }
-
-
-@dataclass(frozen=True)
-class _EditedText:
-    """One source before its edits."""
-
-    before: str
-    edits: Sequence[Edit]
-
-    def is_new(self, line: int) -> bool:
-        return isinstance(self._origin(line), Edit)
-
-    def old_lines(self, line: int) -> frozenset[TextLine]:
+    def as_written(self, line: TextLine) -> frozenset[TextLine]:
         """For a line that an edit wrote, all that the edit replaced."""
-        origin = self._origin(line)
+        text, origin = self._origin(line)
         numbers = range(origin.line, origin.end_line + 1) if isinstance(origin, Edit) else [origin]
-        return frozenset((self.before, number) for number in numbers)
+        return frozenset((text, number) for number in numbers)
 
-    def _origin(self, line: int) -> Edit | int:
-        shift = 0
-        for edit in sorted(self.edits, key=lambda edit: edit.line):
-            if line < edit.line + shift:
+    def new_code(self) -> dict[str, set[TextLine]]:
+        """The lines of code that each edit adds, by the words for its place."""
+        added: dict[str, set[TextLine]] = {}
+        for edited, source in self._by_new_text.items():
+            for line in diff_lines(source.text, self.by_source[source]):
+                if line.sign == "+" and line.text.partition("#")[0].strip():
+                    _, first = min(self.as_written((edited, line.number)))
+                    place = f"line {first} of {source.label}"
+                    added.setdefault(place, set()).add((edited, line.number))
+        return added
+
+    def _origin(self, line: TextLine) -> tuple[str, Edit | int]:
+        text, number = line
+        source = self._by_new_text.get(text)
+        if source is None:
+            return line
+        for edit in self.by_source[source]:
+            if number < edit.line:
                 break
-            shift += growth(edit)
-            if line <= edit.end_line + shift:
-                return edit
-        return line - shift
-
-    def touches(self, call: ast.Call) -> bool:
-        last = call.end_lineno or call.lineno
-        return any(edit.line <= last and call.lineno <= edit.end_line for edit in self.edits)
+            number -= growth(edit)
+            if number <= edit.end_line:
+                return source.text.strip(), edit
+        return source.text.strip(), number
 
 
-class Counterparts:
-    """A line that no edit wrote has only shifted. Any other is known by its loss or optimizer."""
-
-    def __init__(self, edits: Edits, trees: Mapping[str, ast.Module]) -> None:
-        """`trees` has the edited sources as they were written, by their stripped text."""
-        self._by_new_text = _by_new_text(edits)
-        self._replaced: list[tuple[TextLine, ast.Call]] = []
-        for edited in self._by_new_text.values():
-            for call in _calls_in(trees.get(edited.before)):
-                if edited.touches(call):
-                    self._replaced.append(((edited.before, call.lineno), call))
-
-    def of(self, place: Place) -> frozenset[TextLine]:
-        """Several lines where an edit merged them, and none where it added the call."""
-        text, line = line_of(place)
-        edited = self._by_new_text.get(text)
-        if edited is None:
-            return frozenset({(text, line)})
-        if not edited.is_new(line):
-            return edited.old_lines(line)
-        if not isinstance(place.node, ast.Call) or place.document is None:
-            return frozenset()
-        written = [call for call in _calls_in(place.document.tree) if edited.is_new(call.lineno)]
-        return frozenset(self._matches(place.node, written))
-
-    def _matches(self, call: ast.Call, written: list[ast.Call]) -> list[TextLine]:
-        alike = [(line, old) for line, old in self._replaced if _kind(old) == _kind(call)]
-        same = [line for line, old in alike if _subject(old) == _subject(call)]
-        twins = [x for x in written if (_kind(x), _subject(x)) == (_kind(call), _subject(call))]
-        if len(same) == len(twins) and call in twins:
-            return [same[twins.index(call)]]
-        if same or _kind(call) != "backward":
-            return same
-        # A sum stands for the backwards that are gone, and for any whose loss it has as a term.
-        kept = {_subject(each) for each in written if _kind(each) == "backward"}
-        terms = {ast.unparse(node) for node in ast.walk(call) if isinstance(node, ast.expr)}
-        return [line for line, old in alike if _subject(old) not in kept or _subject(old) in terms]
+AS_WRITTEN = Edits((), {})
 
 
-def _calls_in(tree: ast.Module | None) -> Iterator[ast.Call]:
-    """In the order of the text."""
-    if tree is not None:
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        yield from sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+def counterparts(
+    place: Place | None, edits: Edits, trees: Mapping[str, ast.Module | None]
+) -> frozenset[TextLine]:
+    """The lines as written of a call: several where an edit merged them, none where it added it.
+
+    A call that an edit wrote is known by its loss or its optimizer. `trees` has the sources as
+    they were written, by their stripped text.
+    """
+    if place is None:
+        return frozenset()
+    call, (text, number) = place.node, line_of(place)
+    if not edits.wrote((text, number)):
+        return edits.as_written((text, number))
+    if not isinstance(call, ast.Call) or place.document is None:
+        return frozenset()
+    alike = _calls_like(call, place.document.tree)
+    written = [new for new in alike if edits.wrote((text, new.lineno))]
+    replaced = list(_replaced_calls_like(call, edits, trees))
+    same = [line for line, subject in replaced if subject == _subject(call)]
+    twins = [new for new in written if _subject(new) == _subject(call)]
+    if len(same) == len(twins) and call in twins:
+        return frozenset({same[twins.index(call)]})
+    if same or _kind(call) != "backward":
+        return frozenset(same)
+    # A sum stands for the backwards that are gone, and for any whose loss it has as a term.
+    terms = {ast.unparse(node) for node in ast.walk(call) if isinstance(node, ast.expr)}
+    apart = set(map(_subject, written)) - terms
+    return frozenset(line for line, subject in replaced if subject not in apart)
+
+
+def _replaced_calls_like(
+    call: ast.Call, edits: Edits, trees: Mapping[str, ast.Module | None]
+) -> Iterator[tuple[TextLine, str]]:
+    """The line and the subject of each."""
+    for source, changes in edits.by_source.items():
+        for old in _calls_like(call, trees.get(source.text.strip())):
+            last = old.end_lineno or old.lineno
+            if any(edit.line <= last and old.lineno <= edit.end_line for edit in changes):
+                yield (source.text.strip(), old.lineno), _subject(old)
+
+
+def _calls_like(call: ast.Call, tree: ast.Module | None) -> list[ast.Call]:
+    """Those of its kind, in the order of the text."""
+    if tree is None:
+        return []
+    calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call) and _kind(x) == _kind(call)]
+    return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
 
 
 def _kind(call: ast.Call) -> str:

@@ -8,8 +8,7 @@ import shutil
 from dataclasses import replace
 
 from inplace_magic.options import Options
-from inplace_magic.verify.coverage import EditCoverage
-from inplace_magic.verify.origins import Edits
+from inplace_magic.verify.origins import AS_WRITTEN, Edits
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
 
@@ -30,87 +29,68 @@ class Rerunner(abc.ABC):
         self._options, self._stop, self._workspace = options, stop, workspace
         self._folder = workspace.new_folder()  # for the true values
         self._cloning = replace(options, deep=True, keep_going=True)
+        self._compared: dict[tuple[Edits, bool], RunResult] = {}
 
     @abc.abstractmethod
-    def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
-        """`purpose` is a few words for whoever is waiting."""
-
-    @property
-    def reference(self) -> RunResult:
-        """As written, with each saved tensor cloned. It runs once."""
-        if isinstance(self._reference, str):
-            raise Unverifiable(self._reference)
-        return self._reference
+    def _run(self, order: Order, edits: Edits) -> RunResult:
+        """Never gives a result with a doubt."""
 
     @functools.cached_property
+    def reference(self) -> RunResult:
+        """As written, with each saved tensor cloned."""
+        order, workspace = Order(self._cloning, self._stop, keep=self._folder), self._workspace
+        result = self._trusted(order, AS_WRITTEN)
+        may_hide = workspace.own_run and not (workspace.allows_effects or workspace.runs > 1)
+        if result.errors or result.effect or not may_hide:
+            return result
+        # It may have resumed from the checkpoint of the user's own run, or met its folder.
+        workspace.hides_own_files = True
+        again = self._trusted(order, AS_WRITTEN)
+        workspace.hides_own_files = bool(again.errors)
+        return again if again.errors else result
+
+    @property
     def repeated(self) -> RunResult:
         """The reference once more, to see whether the code even agrees with itself."""
-        return self._trusted(self._comparing(self._cloning), {}, "to see if it repeats itself")
+        return self.compared(AS_WRITTEN, cloning=True)
 
     @property
     def has_repeated(self) -> bool:
         """Whether `repeated` would cost no further run."""
-        return "repeated" in vars(self)
+        return (AS_WRITTEN, True) in self._compared
 
-    @functools.cached_property
-    def as_written(self) -> RunResult:
-        """On plain PyTorch, compared with the reference."""
-        return self._trusted(self._comparing(None), {}, "to see how wrong its gradients are")
-
-    def plain(self, edits: Edits) -> RunResult:
-        """On plain PyTorch, compared with the reference."""
-        return self._trusted(self._comparing(None), edits, _with(edits))
-
-    def cloning(self, edits: Edits) -> RunResult:
-        """Like the reference, and compared with it, for code that has further faults."""
-        return self._trusted(self._comparing(self._cloning), edits, _with(edits))
+    def compared(self, edits: Edits, *, cloning: bool) -> RunResult:
+        """With the reference: on plain PyTorch, or cloning too, for code with further faults."""
+        if (edits, cloning) not in self._compared:
+            self._compared[edits, cloning] = self._trusted(self.comparing(cloning), edits)
+        return self._compared[edits, cloning]
 
     def checked(self, edits: Edits) -> RunResult:
         """Under a check that stops where PyTorch would."""
         options = replace(self._options, keep_going=False)
-        return self._trusted(Order(options, self._further()), edits, _with(edits))
+        return self._trusted(Order(options, self._further()), edits)
 
     def require_reached(self, edits: Edits, checked: RunResult) -> None:
         """That the new lines of each edit run. `checked` is the run that found no fault in them."""
-        if EditCoverage(edits).missed() is None:
+        added = edits.new_code()
+        if not added:
             return
-        order = Order(None, self._further(), covered=edits)
-        missed = self._trusted(order, edits, "to see if the edited lines run").missed
+        texts = frozenset(text for lines in added.values() for text, _ in lines)
+        ran = self._trusted(Order(None, self._further(), traced=texts), edits).lines_run
+        missed = [place for place, lines in added.items() if not lines & ran]
         if missed and checked.effect:
             raise Unverifiable.at_effect(checked.effect)
         if missed:
-            raise Unverifiable(f"the {self.subject} does not reach the edit of {missed}")
-
-    @functools.cached_property
-    def _reference(self) -> RunResult | str:
-        workspace = self._workspace
-        try:
-            result = self._kept_run()
-            may_hide = workspace.own_run and not (workspace.allows_effects or workspace.runs > 1)
-            if result.errors or result.effect or not may_hide:
-                return result
-            # It may have resumed from the checkpoint of the user's own run, or met its folder.
-            workspace.hides_own_files = True
-            again = self._kept_run()
-            workspace.hides_own_files = bool(again.errors)
-            return again if again.errors else result
-        except Unverifiable as reason:
-            return str(reason)
-
-    def _kept_run(self) -> RunResult:
-        self.discard_values()
-        self._folder.mkdir()
-        order = Order(self._cloning, self._stop, keep=self._folder)
-        return self._trusted(order, {}, "as written, with saved tensors cloned")
+            raise Unverifiable(f"the {self.subject} does not reach the edit of {missed[0]}")
 
     def discard_values(self) -> None:
         shutil.rmtree(self._folder)
 
-    def _comparing(self, options: Options | None) -> Order:
+    def comparing(self, cloning: bool) -> Order:
         latest = self.reference.backwards
         if not self.reference.stopped:
             latest += 1  # one too many is enough to tell
-        return Order(options, StopRule(latest), compare=self._folder)
+        return Order(self._cloning if cloning else None, StopRule(latest), compare=self._folder)
 
     def _further(self) -> StopRule:
         if self._stop.latest is None:
@@ -120,16 +100,8 @@ class Rerunner(abc.ABC):
             latest += self.reference.backwards
         return StopRule(latest)
 
-    def _trusted(self, order: Order, edits: Edits, purpose: str) -> RunResult:
-        result = self._run(order, edits, purpose)
-        if result.doubt:
-            raise Unverifiable(result.doubt)
+    def _trusted(self, order: Order, edits: Edits) -> RunResult:
+        result = self._run(order, edits)
         if result.effect and not order.keep and result.backwards < self.reference.last_error:
             raise Unverifiable.at_effect(result.effect)
         return result
-
-
-def _with(edits: Edits) -> str:
-    for text, changes in edits.items():
-        return f"with the edit of {text.label}, line {min(edit.line for edit in changes)}"
-    return "as written"

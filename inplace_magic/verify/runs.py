@@ -12,7 +12,7 @@ from inplace_magic.report import Report
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.run.program import Failure
 from inplace_magic.trace import Trace
-from inplace_magic.verify.origins import Edits
+from inplace_magic.verify.origins import TextLine
 from inplace_magic.verify.sandbox.workspace import Scratch
 
 AFTER_FAULT = 10  # backwards that a program goes on for after its last new error
@@ -58,7 +58,7 @@ class Order:
     stop: StopRule = StopRule()
     keep: Path | None = None  # the folder to keep its values in, as the true ones
     compare: Path | None = None  # the folder of true values to compare its own with
-    covered: Edits | None = None  # edits of which to note whether they ran
+    traced: frozenset[str] = frozenset()  # the stripped texts of which to note the lines that run
     scratch: Scratch | None = None  # None for a run that may have outside effects
 
 
@@ -82,7 +82,6 @@ class Difference(NamedTuple):
 class RunResult:
     """What one run gave. The report and the trace of a plain run are empty."""
 
-    is_plain: bool = True
     failure: Failure | None = None
     backwards: int = 0
     stopped: bool = False  # by its `StopRule`, or before an effect
@@ -99,7 +98,7 @@ class RunResult:
     fault_unread: bool = False  # a backward met a new spoiled tensor, and gave nothing to keep
     overflowed: bool = False  # some spoiled tensor was met by no backward with finite gradients
     has_own_check: bool = False  # it was to be plain, and the code itself started a check
-    missed: str | None = None  # the place of a covered edit that did not run
+    lines_run: set[TextLine] = field(default_factory=set)  # of the traced texts
     doubt: str = ""  # why none of this can be trusted
 
     @property

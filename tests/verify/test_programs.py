@@ -226,7 +226,6 @@ def test_ctrl_c_ends_the_rerun_and_still_gives_the_report(tmp_path):
 def test_a_rerun_that_is_slow_to_exit_still_gives_what_it_printed(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     monkeypatch.setattr(launch, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(launch, "MOST_AHEAD", 0)
     program = "import threading\nthreading.Timer(300, print).start()\nprint('mean 0.5')"
     (tmp_path / "train.py").write_text(program)
     with Workspace.made(allows_effects=False) as workspace:

@@ -74,7 +74,7 @@ class CellRerunner(Rerunner):
         self._control = control
         start.add_what_the_cell_made()
 
-    def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
+    def _run(self, order: Order, edits: Edits) -> RunResult:
         with contextlib.ExitStack() as undo:
             if latest := remembered_report():
                 undo.callback(remember, latest)
@@ -91,9 +91,9 @@ class CellRerunner(Rerunner):
             doubts = undo.enter_context(self._start.staged())
             if confine_names:
                 confine_names(self._start.namespace)
-            result = self._observed(order, code, f"run {self._workspace.runs}, {purpose}")
-        if doubts:
-            raise Unverifiable(doubts[0])
+            result = self._observed(order, code, f"run {self._workspace.runs}, {edits}")
+        if doubts or result.doubt:
+            raise Unverifiable(doubts[0] if doubts else result.doubt)
         result.side_values |= side_values.printed(output.stdout)
         return result
 
@@ -137,7 +137,7 @@ class CellRerunner(Rerunner):
     def _edited(self, edits: Edits, undo: contextlib.ExitStack) -> str:
         """Gives the cell's text. The edits of other sources hold until they are undone."""
         typed = self._typed
-        for text, changes in edits.items():
+        for text, changes in edits.by_source.items():
             if text.path is None and text.text.strip() == self._typed.strip():
                 typed = apply_edits(text.text, changes)
             else:

@@ -27,7 +27,7 @@ from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
 from inplace_magic.trace import Trace
 from inplace_magic.verify.processes import jobs, serving
-from inplace_magic.verify.processes.jobs import Job, Reply, Seeds
+from inplace_magic.verify.processes.jobs import Job, Reply
 from inplace_magic.verify.processes.serving import FileServer
 
 if TYPE_CHECKING:
@@ -85,10 +85,10 @@ class Child:
         if isinstance(target, Command):
             self._run_program(target)
         else:
-            from inplace_magic.verify.processes.pytest_child import run_test
+            from inplace_magic.verify.processes.pytest_child import OnlyOneTest
 
             self._seed()
-            run_test(target, self._folder, self.begin, self.end)
+            OnlyOneTest(target, self.begin, self.end).run()
 
     def begin(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         from inplace_magic.verify.observed import ObservedRun
@@ -135,7 +135,7 @@ class Child:
         try:
             with undo:
                 if self._is_first:
-                    reply.seeds = Seeds(python=random.getstate())
+                    reply.seeds.python = random.getstate()
                     undo.enter_context(before_termination(lambda: self._terminated(late)))
                     undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
                 try:
@@ -145,7 +145,7 @@ class Child:
                     late.ensure()
         except KeyboardInterrupt:
             reply.interrupted = True
-        reply.outcome = outcome if outcome is None or type(outcome) is int else _plain(outcome)
+        reply.outcome = None if outcome is None else _plain(outcome)
         if os.getpid() != self._process:  # a child that the program forked has reached the end
             sys.exit(reply.outcome)
         self.end(program.failure)
@@ -164,14 +164,12 @@ class Child:
     def _note_numpy_seed(self) -> None:
         """As a list, so that the parent need not import NumPy to pass it on."""
         name, keys, *rest = sys.modules["numpy.random"].get_state()
-        self._reply.seeds = replace(self._reply.seeds, numpy=(name, keys.tolist(), *rest))
+        self._reply.seeds.numpy = name, keys.tolist(), *rest
 
     def _seed(self) -> None:
         import_capture()  # it says in one line if this torch will not do
         if self._job.seeds is None:
-            self._reply.seeds = replace(
-                self._reply.seeds, torch=sys.modules["torch"].initial_seed()
-            )
+            self._reply.seeds.torch = sys.modules["torch"].initial_seed()
         else:
             from inplace_magic.verify.processes.program_state import start_from
 
@@ -181,7 +179,8 @@ class Child:
         self._reply.reads_input = True
         if not self._is_first and os.getpid() == self._process:
             # It must not go on to act on an answer that nobody gave.
-            jobs.save(self._reply, self._folder / jobs.REPLY)
+            refusal = f"the program cannot be run again: {jobs.READS_INPUT}"
+            jobs.save(Reply(refusal=refusal), self._folder / jobs.REPLY)
             _exit_at_once()
 
     def _stop(self) -> NoReturn:

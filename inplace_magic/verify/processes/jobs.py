@@ -20,15 +20,14 @@ READS_INPUT = "it reads standard input, which cannot be given to it a second tim
 
 @dataclass(frozen=True)
 class OneTest:
-    """A test, and the arguments of the pytest that collected it."""
+    """A test, and the arguments of a pytest that collects it."""
 
-    arguments: tuple[str, ...]
+    arguments: list[str]
     path: Path
     names: tuple[str, ...]  # of its classes, and its own
-    has_cache: bool  # pytest's plugin for it is on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Seeds:
     """Where the global generators start. A state that is None starts from the seed 0."""
 
@@ -59,11 +58,11 @@ class Reply:
     outcome: int | str | None = None  # what `sys.exit` would be given
     interrupted: bool = False
     terminated: bool = False  # the interruption was a SIGTERM
-    seeds: Seeds = Seeds()  # as it happened to start, so that a rerun meets the same faults
+    seeds: Seeds = field(default_factory=Seeds)  # its own, so that a rerun meets the same faults
     at_import: dict[str, str] = field(default_factory=dict)  # the variables that it had set by then
     reads_input: bool = False
     has_peers: bool = False  # it has started other ranks itself
-    refusal: str = ""  # why it could not be run at all
+    refusal: str = ""  # why it could not be run
 
 
 class _Pickler(pickle.Pickler):

@@ -31,6 +31,7 @@ from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run, why_no
 MOST_ROUNDS = 20
 LOOKING_AHEAD = 100  # backwards beyond the last fault, in which another is looked for
 LOOKING_SECONDS = 10  # or for this long, in which a small program reaches its end
+_NEXT_FAULT = "with the edits so far, and their line numbers, the program has this fault:"
 _ONE_RANK = "it is one rank of a distributed run, which cannot be run again by itself"
 
 
@@ -55,7 +56,6 @@ class ProgramVerification:
         self._command, self._options, self._workspace = command, options, workspace
         self._first, self._seconds = Reply(), 0.0
         self._rounds: Rounds | None = None
-        self._interrupted = False
 
     def run_first(self, child_checks: ChildChecks) -> Reply | int:
         """The ordinary checked run. Gives its exit status if it was killed. Raises `BadFile`."""
@@ -82,23 +82,21 @@ class ProgramVerification:
         children = Children(
             self._command,
             self._options,
-            first.seeds,
-            launch.Unseen(self._workspace, Path.cwd(), first.at_import),
             self._workspace,
+            Path.cwd(),
             terminal.say,
             self._seconds,
+            first.seeds,
+            first.at_import,
         )
-        rerunner = ProcessRerunner(children, self._as_written(), stop_rule_after(first.result))
-        judge = FixJudge(report, first.result.unproven, rerunner)
+        self._rounds = Rounds(children, self._as_written())
         with _ended_as_by_ctrl_c(), terminal.never_fatal("verify the fixes"):
-            report = judge.judged()
-        self._interrupted = judge.interrupted
-        self._rounds = Rounds(children, rerunner, first.result.last_error)
+            report = self._rounds.judged(first.result)
         return replace(report, notes=(*report.notes, *self._workspace.notes("program")))
 
     def patch(self, report: Report, *, structural: bool) -> Overlay:
         """`report` is what `judged` gave. Raises `Unpatchable`."""
-        if self._interrupted:
+        if self._rounds and self._rounds.interrupted:
             raise Unpatchable(INTERRUPTED)
         if self._rounds is None or not edits_for_patch(report, structural):
             return patch_for(report, self._as_written(), structural=structural)
@@ -117,25 +115,33 @@ def _ended_as_by_ctrl_c() -> AbstractContextManager[None]:
     return launch.signals_handled(signal.default_int_handler, "SIGTERM", "SIGHUP")
 
 
-def stop_rule_after(met: RunResult) -> StopRule:
-    """For a reference run, which has to meet the errors that this run met."""
-    return StopRule(2 * met.last_error + LOOKING_AHEAD, met.errors, earliest=met.last_error)
-
-
 class Rounds:
-    """Goes on from the first run's report.
+    """Judges the fixes of a program's first run, and can go on from there.
 
     A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
     freed graph. So each round runs the program with the edits so far, to see what is next.
     """
 
-    def __init__(self, children: Children, first: ProcessRerunner, last_error: int) -> None:
-        self._children, self._rerunner, self._last_error = children, first, last_error
-        self._overlay = first.overlay
+    def __init__(self, children: Children, overlay: Overlay) -> None:
+        self._children, self._overlay = children, overlay
+        self._rerunner: ProcessRerunner | None = None
+        self._last_error = 0
         self._fixes: list[Fix] = []
         # The earliest round since which every edit is one that keeps the values.
         self._baseline: ProcessRerunner | None = None
-        self._fixes_before_baseline = 0
+        self.interrupted = False
+
+    def judged(self, met: RunResult) -> Report:
+        """The report of a run with the edits so far, with verdicts."""
+        if self._rerunner and self._rerunner is not self._baseline:
+            self._rerunner.discard_values()
+        self._last_error = max(self._last_error, met.last_error)
+        stop = _stop_rule(met.errors, met.last_error)
+        self._rerunner = ProcessRerunner(self._children, self._overlay, stop)
+        judge = FixJudge(met.report, met.unproven, self._rerunner)
+        report = judge.judged()
+        self.interrupted = judge.interrupted
+        return report
 
     def patch_for(self, report: Report, structural: bool) -> Overlay:
         """Says what is known of the patch. Raises `Unverifiable` where there must be none."""
@@ -161,24 +167,15 @@ class Rounds:
             is_stuck = _faults_in(result.report) == _faults_in(report)
             if not result.report.errors or is_stuck or number == MOST_ROUNDS:
                 break
-            self._last_error = max(self._last_error, result.last_error)
-            report = self._judged(result)
+            report = self.judged(result)
+            if self.interrupted:
+                raise KeyboardInterrupt
+            terminal.say(_NEXT_FAULT)
+            terminal.print_report(replace(report, accepted=()), sys.stderr)
             if not edits_for_patch(report, structural):
                 break
             self._take_fixes(report, structural)
         return result
-
-    def _judged(self, met: RunResult) -> Report:
-        if self._rerunner is not self._baseline:
-            self._rerunner.discard_values()
-        self._rerunner = ProcessRerunner(self._children, self._overlay, stop_rule_after(met))
-        judge = FixJudge(met.report, met.unproven, self._rerunner)
-        report = judge.judged()
-        if judge.interrupted:
-            raise KeyboardInterrupt
-        terminal.say("with the edits so far, and their line numbers, the program has this fault:")
-        terminal.print_report(replace(report, accepted=()), sys.stderr)
-        return report
 
     def _take_fixes(self, report: Report, structural: bool) -> None:
         self._overlay = self._overlay.with_edits(edits_for_patch(report, structural))
@@ -186,7 +183,7 @@ class Rounds:
         if any(fix.largest_difference is None for fix in fixes):  # not verified by its values
             self._baseline = None
         elif self._baseline is None:
-            self._baseline, self._fixes_before_baseline = self._rerunner, len(self._fixes)
+            self._baseline = self._rerunner
         self._fixes += fixes
 
     def _contents(self) -> str:
@@ -201,20 +198,25 @@ class Rounds:
             return "Its values were not compared as a whole."
         try:
             if baseline.reference.stopped and baseline.reference.backwards < self._last_error:
-                stop = StopRule(2 * self._last_error + LOOKING_AHEAD, 1, earliest=self._last_error)
+                stop = _stop_rule(1, self._last_error)
                 baseline = ProcessRerunner(self._children, baseline.overlay, stop)
             if why := why_no_true_gradient(baseline.reference):
                 raise Unverifiable(why)
             writes_remain = bool(last.report.errors or last.report.accepted)
-            result = baseline.patched(self._overlay, cloning=writes_remain)
+            result = self._children.run(baseline.comparing(writes_remain), self._overlay)
             verdict = verdict_on(result, baseline, "the patch")
         except Unverifiable as reason:
             return f"Its values were not compared as a whole: {reason}."
         if verdict.answer == "failed":
             raise Unverifiable(f"each edit is right alone, but together {verdict.reason}")
-        if self._fixes_before_baseline:
+        if baseline.overlay.changes:
             return f"Against the program with only the earlier edits, {verdict.reason}."
         return f"Verified together: {verdict.reason}."
+
+
+def _stop_rule(errors: int, last_error: int) -> StopRule:
+    """For a reference run, which has to meet the errors that another run met."""
+    return StopRule(2 * last_error + LOOKING_AHEAD, errors, earliest=last_error)
 
 
 def _faults_in(report: Report) -> set[tuple[str, str]]:

@@ -1,10 +1,9 @@
-"""Runs one test under pytest, as it was collected before, and leaves none of pytest's files."""
+"""Makes pytest run one test, as it was collected before, and write none of its reports."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator, Mapping
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -37,24 +36,16 @@ _SWITCHED_OFF: dict[str, object] = {
 }
 
 
-def run_test(test: OneTest, folder: Path, begin: Begin, end: End) -> None:
-    # pytest's own importer, which rewrites assertions, would read the files from disk.
-    ours = ["--assert=plain", f"--basetemp={folder / 'temp'}"]
-    if test.has_cache:
-        ours += "-o", f"cache_dir={folder / 'cache'}"
-    arguments = list(test.arguments)
-    at = arguments.index("--") if "--" in arguments else len(arguments)
-    arguments[at:at] = ours
-    pytest.main(arguments, plugins=[_OnlyOneTest(test, begin, end)])
-
-
-class _OnlyOneTest:
+class OnlyOneTest:
     """The plugin. Under its name, the usual one checks nothing."""
 
     __name__ = pytest_item.RERUN_PLUGIN
 
     def __init__(self, test: OneTest, begin: Begin, end: End) -> None:
         self._test, self._begin, self._end = test, begin, end
+
+    def run(self) -> None:
+        pytest.main(self._test.arguments, plugins=[self])
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from inplace_magic.errors import Unpatchable
 from inplace_magic.options import Options
@@ -12,7 +14,7 @@ from inplace_magic.run.patch import Overlay
 from inplace_magic.run.script import Command
 from inplace_magic.verify import side_values
 from inplace_magic.verify.origins import Edits
-from inplace_magic.verify.processes.jobs import READS_INPUT, Job, OneTest, Seeds
+from inplace_magic.verify.processes.jobs import Job, OneTest, Seeds
 from inplace_magic.verify.processes.launch import Unseen
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
@@ -22,6 +24,8 @@ from inplace_magic.verify.sandbox.workspace import Workspace
 # multiple of the slowest run so far, which may have ended at its first fault.
 LEAST_SECONDS = 600
 TIMES_THE_SLOWEST = 20
+# Most of a short run goes into importing torch, so children are started before they are needed.
+MOST_AHEAD = 2
 
 
 @dataclass
@@ -30,11 +34,14 @@ class Children:
 
     target: Command | OneTest
     options: Options
-    seeds: Seeds
-    unseen: Unseen
     workspace: Workspace
+    cwd: Path
     progress: Callable[[str], None]  # is given one line, before the first run
     slowest: float  # in seconds
+    seeds: Seeds = field(default_factory=Seeds)
+    at_import: dict[str, str] = field(default_factory=dict)  # as `Reply` has them
+    _waiting: list[Unseen] = field(default_factory=list)
+    _compared: dict[object, RunResult] = field(default_factory=dict)
 
     @property
     def subject(self) -> str:
@@ -42,23 +49,28 @@ class Children:
 
     def run(self, order: Order, overlay: Overlay) -> RunResult:
         """Raises `Unverifiable`."""
+        key = order, frozenset(overlay.files.items())
+        if key in self._compared:  # a patch with one fix in it has been run already
+            return self._compared[key]
         if not self.workspace.runs:
             self.progress(f"verifying: the {self.subject} runs a few more times")
+        while len(self._waiting) <= min(MOST_AHEAD, (os.cpu_count() or 1) - 1):
+            self._waiting.append(Unseen(self.workspace, self.cwd, self.at_import))
         order = replace(order, scratch=self.workspace.for_next_run())
         job, began = Job(self.target, order, self.seeds, overlay.files), time.monotonic()
-        seconds = LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest
-        reply = self.unseen.run(job, seconds)
+        reply = self._waiting.pop(0).run(job, LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest)
         self.slowest = max(self.slowest, time.monotonic() - began)
         overlay.cells.update(reply.cells)
-        if reply.reads_input:
-            raise Unverifiable(f"the {self.subject} cannot be run again: {READS_INPUT}")
-        if reply.result.effect and reply.result.doubt:  # it has not come to the edited file
-            raise Unverifiable.at_effect(reply.result.effect)
-        if reply.refusal or reply.result.doubt:
-            raise Unverifiable(reply.refusal or reply.result.doubt)
+        result = reply.result
+        if result.effect and result.doubt:  # it has not come to the edited file
+            raise Unverifiable.at_effect(result.effect)
+        if reply.refusal or result.doubt:
+            raise Unverifiable(reply.refusal or result.doubt)
         if isinstance(self.target, Command):  # what a test's child prints is pytest's own
-            reply.result.side_values |= side_values.printed(reply.printed)
-        return reply.result
+            result.side_values |= side_values.printed(reply.printed)
+        if order.compare:
+            self._compared[key] = result
+        return result
 
 
 class ProcessRerunner(Rerunner):
@@ -66,27 +78,10 @@ class ProcessRerunner(Rerunner):
 
     def __init__(self, children: Children, overlay: Overlay, stop: StopRule) -> None:
         super().__init__(children.options, stop, children.workspace)
-        self.subject, self.overlay = children.subject, overlay
-        self._children = children
-        self._compared: dict[object, RunResult] = {}
+        self.subject, self.overlay, self._children = children.subject, overlay, children
 
-    def patched(self, overlay: Overlay, *, cloning: bool) -> RunResult:
-        """With a later overlay, compared with the reference."""
-        order = self._comparing(self._cloning if cloning else None)
-        return self._run_once(order, overlay)
-
-    def _run(self, order: Order, edits: Edits, purpose: str) -> RunResult:
+    def _run(self, order: Order, edits: Edits) -> RunResult:
         try:
-            overlay = self.overlay.with_edits(edits)
+            return self._children.run(order, self.overlay.with_edits(edits.by_source))
         except Unpatchable as reason:
             raise Unverifiable(str(reason)) from None
-        return self._run_once(order, overlay)
-
-    def _run_once(self, order: Order, overlay: Overlay) -> RunResult:
-        """A patch with one fix in it has been run already."""
-        if order.compare is None:
-            return self._children.run(order, overlay)
-        key = order, frozenset(overlay.files.items())
-        if key not in self._compared:
-            self._compared[key] = self._children.run(order, overlay)
-        return self._compared[key]

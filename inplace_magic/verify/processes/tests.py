@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +13,7 @@ from inplace_magic.run.patch import Overlay
 from inplace_magic.run.pytest_item import names_of
 from inplace_magic.run.terminal import never_fatal
 from inplace_magic.run.watcher import VerifiableWatcher
-from inplace_magic.verify.processes.jobs import OneTest, Seeds
-from inplace_magic.verify.processes.launch import Unseen
+from inplace_magic.verify.processes.jobs import OneTest
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
@@ -32,16 +32,13 @@ def verified(
             reporter.write_line(f"autograd-check: {item.name}: {message}")
             reporter.flush()
 
-    has_cache = config.pluginmanager.has_plugin("cacheprovider")
-    test = OneTest(_arguments(config), item.path, names_of(item), has_cache)
     cwd = config.invocation_params.dir
     own_run = OwnRun(str(cwd.resolve()), call.start)
     with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
-        unseen = Unseen(workspace, cwd, {})
-        children = Children(test, options, Seeds(), unseen, workspace, progress, call.duration)
-        judge = FixJudge(
-            report, watcher.unproven, ProcessRerunner(children, Overlay(item.path, {}), StopRule())
-        )
+        test = OneTest(_arguments(config, workspace.new_folder()), item.path, names_of(item))
+        children = Children(test, options, workspace, cwd, progress, call.duration)
+        rerunner = ProcessRerunner(children, Overlay(item.path, {}), StopRule())
+        judge = FixJudge(report, watcher.unproven, rerunner)
         try:
             with never_fatal("verify the fixes"):
                 report = judge.judged()
@@ -52,8 +49,14 @@ def verified(
     return replace(report, notes=(*report.notes, *workspace.notes("test")))
 
 
-def _arguments(config: pytest.Config) -> tuple[str, ...]:
-    arguments = tuple(map(str, config.invocation_params.args))
+def _arguments(config: pytest.Config, folder: Path) -> list[str]:
+    """The user's, and those that keep pytest's own files in this folder."""
+    # pytest's own importer, which rewrites assertions, would read the files from disk.
+    ours = ["--assert=plain", f"--basetemp={folder / 'temp'}"]
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        ours += "-o", f"cache_dir={folder / 'cache'}"
     if hasattr(config.option, "no_cov"):  # pytest-cov starts before any plugin of ours is asked
-        return ("--no-cov", *arguments)
-    return arguments
+        ours.append("--no-cov")
+    arguments = list(map(str, config.invocation_params.args))
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:at] + ours + arguments[at:]
