@@ -8,11 +8,12 @@ structural.py   judges an edit of a training loop by its flows
 matching.py     judges a run by its values and by its errors
 rerunner.py     the runs that a verdict can ask for, whatever the host
 observed.py     one run, from the inside: checked or plain, recorded, and stopped in time
-record.py       keeps one run's tensors in `store.py`, and compares another's with them
+record.py       keeps one run's tensors in files, and compares another's with them
+values.py       which tensors those are, and how far two of them are apart
 side_values.py  the numbers that are in no tensor
 runs.py         what a run is asked to do, and what it gives
 origins.py      which line as written an edited line was
 
 The process that judges a program's fixes imports no torch: only `cells/`, `observed.py`,
-`record.py`, `store.py`, most of `sandbox/` and the children do.
+`record.py`, `values.py`, most of `sandbox/` and the children do.
 """

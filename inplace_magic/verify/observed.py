@@ -7,7 +7,8 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -22,7 +23,7 @@ from inplace_magic.run.program import Failure
 from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
 from inplace_magic.trace import Overwritten, Trace
-from inplace_magic.verify import side_values, store
+from inplace_magic.verify import side_values, values
 from inplace_magic.verify.coverage import lines_noted
 from inplace_magic.verify.record import Comparer, Keeper
 from inplace_magic.verify.runs import AFTER_FAULT, Order, RunResult
@@ -46,7 +47,7 @@ class ObservedRun:
         self._order, self._on_due = order, on_due
         self._owner = 0, 0  # the process and the thread, while it runs
         self._undo = contextlib.ExitStack()
-        self._values: Keeper | Comparer | None = None
+        self._record: Keeper | Comparer | None = None
         self._nested: list[Tensor] = []
         self._was_due = False
         self._counts: list[int] = []  # how often each error has been met
@@ -66,14 +67,12 @@ class ObservedRun:
         self._owner = os.getpid(), threading.get_ident()
         with contextlib.ExitStack() as undo:
             if order.keep:
-                self._values = Keeper(order.keep, self.result)
+                self._record = Keeper(order.keep, self.result, undo)
             elif order.compare:
-                self._values = Comparer(order.compare, self.result)
-            if self._values:
-                undo.callback(self._values.close)
-                # On CUDA only the out-of-place form is fused, so the two draw different masks.
-                if accelerator := torch.accelerator.current_accelerator():
-                    undo.enter_context(capture.dropout_drawn_alike(accelerator.type))
+                self._record = Comparer(order.compare, self.result, undo)
+            # On CUDA only the out-of-place form is fused, so the two draw different masks.
+            if self._record and (accelerator := torch.accelerator.current_accelerator()):
+                undo.enter_context(capture.dropout_drawn_alike(accelerator.type))
             if self._watcher:
                 self._watcher.start()
                 undo.callback(self._watcher.stop)
@@ -90,10 +89,9 @@ class ObservedRun:
 
         At an effect it is in the middle of an iteration, where no other run is stopped.
         """
-        if self._values and not self._effect():
-            with self._recording():
-                capture.unobserved(self._variables)(self._values, variables)
-        self._values = None
+        if self._record and not self._effect():
+            self._unseen(self._note_variables, self._record, variables)
+        self._record = None
 
     def finish(self, failure: Failure | None) -> RunResult:
         result = self.result
@@ -136,8 +134,7 @@ class ObservedRun:
         # The code has caught what was to stop it, or that has ended only a thread or a worker.
         if self.result.stopped or self._effect():
             self._on_due()
-        with self._recording():
-            capture.unobserved(self._record)(ended)
+        self._unseen(self._note_backward, ended)
         if ended.nested or threading.get_ident() != thread:
             return
         result, was_due = self.result, self._was_due
@@ -148,10 +145,10 @@ class ObservedRun:
             result.stopped = True
             self._on_due()
 
-    def _record(self, ended: EndedBackward) -> None:
+    def _note_backward(self, ended: EndedBackward) -> None:
         if ended.nested:
-            if self._values:
-                self._nested += store.receivers_of(ended)
+            if self._record:
+                self._nested += values.receivers_of(ended)
             return
         result = self.result
         result.backwards += 1
@@ -159,12 +156,12 @@ class ObservedRun:
         faults = self._count_errors()
         nested, self._nested = self._nested, []
         _note_loss(result.losses, ended)
-        if self._values:
-            items = store.of_backward(ended, result.backwards, nested)
-            self._values.backward(items, faults)
+        if self._record:
+            items = values.of_backward(ended, result.backwards, nested)
+            self._record.add(replace(items, faults=faults))
 
-    def _variables(self, values: Keeper | Comparer, variables: Mapping[str, Any]) -> None:
-        values.variables(store.of_variables(variables))
+    def _note_variables(self, record: Keeper | Comparer, variables: Mapping[str, Any]) -> None:
+        record.add(values.of_variables(variables))
         self.result.side_values |= side_values.in_variables(variables)
 
     def _count_errors(self) -> set[int]:
@@ -180,17 +177,16 @@ class ObservedRun:
                 met.add(number)
         return met
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
+    def _unseen(self, work: Callable[..., None], *arguments: object) -> None:
         """An exception of ours must not reach the code, or it would count against the edit."""
         try:
-            yield
+            capture.unobserved(work)(*arguments)
         except (OSError, MemoryError, torch.OutOfMemoryError) as error:
             self.result.doubt = f"there is no room to keep the values: {error}"
-            self._values = None
+            self._record = None
         except Exception as error:
             self.result.doubt = own_fault_note(error)
-            self._values = None
+            self._record = None
 
 
 def _note_loss(losses: dict[int, list[float]], ended: EndedBackward) -> None:

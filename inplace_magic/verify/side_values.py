@@ -6,6 +6,7 @@ gives digests, by words that can stand in a sentence.
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import itertools
 import re
@@ -64,18 +65,9 @@ def _numbers_in(value: Any, depth: int) -> Iterator[str]:
     elif numpy and (kind is numpy.ndarray or issubclass(kind, numpy.number)):
         if value.dtype.kind in "biufc" and value.nbytes <= MOST_ARRAY_BYTES:
             yield hashlib.sha256(numpy.ascontiguousarray(value).data).hexdigest()
-    elif depth:
-        for part in itertools.islice(_parts_of(value), MOST_ITEMS):
+    elif depth and issubclass(kind, (dict, list, tuple)):
+        for part in gc.get_referents(value)[:MOST_ITEMS]:
             yield from _numbers_in(part, depth - 1)
-
-
-def _parts_of(value: Any) -> Iterator[Any]:
-    if issubclass(type(value), dict):
-        return iter(dict.values(value))
-    for sequence in (list, tuple):
-        if issubclass(type(value), sequence):
-            return sequence.__iter__(value)
-    return iter(())
 
 
 def _digest(numbers: list[str]) -> str:

@@ -1,34 +1,36 @@
 """True values go to disk in their own dtype, and come back to be compared piece by piece."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 
-from inplace_magic.verify import record, store
+from inplace_magic.verify import record, values
 from inplace_magic.verify.runs import RunResult
-from inplace_magic.verify.store import Items
+from inplace_magic.verify.values import Items
 
 
-def play(side, result, gradients, faults=()):
-    for gradient in gradients:
-        result.backwards += 1
-        items = Items()
-        items.add(f"backward {result.backwards}", gradient, is_gradient=True)
-        side.backward(items, {result.backwards}.intersection(faults))
-    side.close()
+def play(side, folder, gradients, faults=()):
+    result = RunResult()
+    with contextlib.ExitStack() as undo:
+        played = side(folder, result, undo)
+        for gradient in gradients:
+            result.backwards += 1
+            items = Items(faults={result.backwards}.intersection(faults))
+            items.add(f"backward {result.backwards}", gradient, is_gradient=True)
+            played.add(items)
+    return result
 
 
 def differences(folder, true, other, faults=()):
-    kept, compared = RunResult(), RunResult()
-    play(record.Keeper(folder, kept), kept, true, faults)
-    play(record.Comparer(folder, compared), compared, other)
-    return compared.differences
+    play(record.Keeper, folder, true, faults)
+    return play(record.Comparer, folder, other).differences
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.int8])
 def test_one_wrong_element_in_the_last_piece_is_found(tmp_path, dtype):
-    true = torch.ones(store.PIECE + 1, 3, dtype=dtype).T
+    true = torch.ones(values.PIECE + 1, 3, dtype=dtype).T
     wrong = true.clone()
     wrong[-1, -1] = 3
     (found,) = differences(tmp_path, [true, true], [true.contiguous(), wrong])

@@ -127,7 +127,7 @@ class CellRerunner(Rerunner):
         enter_thread = self._start.for_another_thread()
         try:
             if order.scratch and landlock.is_available():
-                call_sealed(run_through, code, order.scratch, self._control)
+                call_sealed(run_through, order.scratch, self._control)
             else:
                 run_through()
         finally:

@@ -22,74 +22,61 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_TO_BREAK_OFF = 3  # a thread hears of it only when compiled code or a wait returns
 
 
-def call_sealed(
-    work: Callable[[], None], cell: CodeType, scratch: Scratch, control: RunControl
-) -> None:
-    """Raises what `work` does, or the reason why its run of `cell` was broken off."""
-    thread = _SealedThread(work, cell, scratch)
-    reason: BaseException | None = None
-    while not thread.has_ended.is_set():
+def call_sealed(work: Callable[[], None], scratch: Scratch, control: RunControl) -> None:
+    """Raises what `work` does, or the reason why its run of the cell was broken off."""
+    has_ended = threading.Event()
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            landlock.restrict(scratch.folder)
+            work()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            has_ended.set()
+
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=[run], name="autograd-check", daemon=True)
+    while not has_ended.is_set():
         try:
             if thread.ident is None:
                 thread.start()
-            reason = reason or _wait(thread, scratch, control)
-            if reason and not thread.break_off():
+            if not errors:
+                _wait(has_ended, scratch, control)
+            if not _break_off(thread, has_ended, control):
                 break  # the user's kernel must not hang with it
-        except KeyboardInterrupt as interrupt:
-            reason = interrupt
-    if error := reason or thread.error:
-        thread.error = reason = None  # its frames hold the copies
-        raise error
+        except (KeyboardInterrupt, Cancelled, Unverifiable) as reason:
+            errors.insert(0, reason)
+    if errors:
+        del errors[1:]  # their frames hold the copies
+        raise errors.pop()
 
 
-def _wait(thread: _SealedThread, scratch: Scratch, control: RunControl) -> BaseException | None:
-    """Gives the reason to wait no longer, unless the thread has ended."""
+def _wait(has_ended: threading.Event, scratch: Scratch, control: RunControl) -> None:
+    """Raises the reason to wait no longer."""
     deadline = None
-    while not thread.has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-        if control.is_cancelled:
-            return Cancelled()
+    while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+        control.raise_if_cancelled()
         if effect := scratch.effect():
             deadline = deadline or time.monotonic() + SECONDS_TO_END
             if time.monotonic() > deadline:
-                return Unverifiable.at_effect(effect)
-    return None
+                raise Unverifiable.at_effect(effect)
 
 
-class _SealedThread(threading.Thread):
-    def __init__(self, work: Callable[[], None], cell: CodeType, scratch: Scratch) -> None:
-        super().__init__(name="autograd-check", daemon=True)
-        self._work, self._cell, self._scratch = work, cell, scratch
-        self._variables = contextvars.copy_context()
-        self.has_ended = threading.Event()
-        self.error: BaseException | None = None
-
-    def run(self) -> None:
-        try:
-            landlock.restrict(self._scratch.folder)
-            self._variables.run(self._work)
-        except BaseException as error:
-            self.error = error
-        finally:
-            self.has_ended.set()
-
-    def break_off(self) -> bool:
-        """Whether it has ended. Only the cell's own code is broken off, and not our cleaning up."""
-        deadline = None
-        while not self.has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-            if not self._is_in_cell():
-                continue
-            if deadline is None:
-                deadline = time.monotonic() + _SECONDS_TO_BREAK_OFF
-                thread, error = ctypes.c_ulong(self.ident or 0), ctypes.py_object(Cancelled)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
-            elif time.monotonic() > deadline:
-                return False
-        return True
-
-    def _is_in_cell(self) -> bool:
-        innermost = sys._current_frames().get(self.ident or 0)
-        frames = traceback.walk_stack(innermost) if innermost else ()
-        return any(frame.f_code is self._cell for frame, _ in frames)
+def _break_off(thread: threading.Thread, has_ended: threading.Event, control: RunControl) -> bool:
+    """Whether it has ended. Only the cell's own code is broken off, and not our cleaning up."""
+    deadline, ident = None, thread.ident or 0
+    while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+        if not control.is_in_cell(sys._current_frames().get(ident)):
+            continue
+        if deadline is None:
+            deadline = time.monotonic() + _SECONDS_TO_BREAK_OFF
+            error = ctypes.py_object(Cancelled)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), error)
+        elif time.monotonic() > deadline:
+            return False
+    return True
 
 
 class Cancelled(BaseException):
@@ -140,7 +127,11 @@ class RunControl:
             # The cell may have caught it, and a run that ended early must not get a verdict.
             self.raise_if_cancelled()
 
+    def is_in_cell(self, innermost: FrameType | None) -> bool:
+        frames = traceback.walk_stack(innermost) if innermost else ()
+        return any(frame.f_code is self._cell for frame, _ in frames)
+
     def _on_interrupt(self, _number: int, frame: FrameType | None) -> None:
         self.is_cancelled = True
-        if any(each.f_code is self._cell for each, _ in traceback.walk_stack(frame)):
+        if self.is_in_cell(frame):
             raise Cancelled

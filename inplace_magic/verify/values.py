@@ -1,32 +1,22 @@
-"""The true values of a run: its losses, gradients and variables, kept in files piece by piece."""
+"""The values of a run: its losses, gradients and variables, and how far two of them are apart."""
 
 from __future__ import annotations
 
 import functools
-import io
 import math
-import pickle
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from inplace_magic.capture import (
-    EndedBackward,
-    dtypes_behind,
-    leaves_behind,
-    named_tensors,
-    plain_values,
-)
+from inplace_magic import capture
+from inplace_magic.capture import EndedBackward
 
 PIECE = 1 << 17  # elements
 LOOKS_AT_DTYPES = 4  # backwards
-
-Moment = Literal["backward", "end"]
 
 
 class Item(NamedTuple):
@@ -37,28 +27,35 @@ class Item(NamedTuple):
     is_gradient: bool
     leaf: Tensor | None = None  # whose gradient it is, where only that tells it from the others
 
+    @property
+    def form(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return tuple(self.tensor.shape), self.tensor.dtype
+
+    @property
+    def key(self) -> object:
+        """An edit can change the order in which the graph meets its leaves, and so their names."""
+        return self.name if self.leaf is None else self.form
+
 
 @dataclass
 class Items:
     """What one moment of a run has to show."""
 
+    are_variables: bool = False  # with which it ends, as opposed to the results of a backward
     found: list[Item] = field(default_factory=list)
     dtypes: set[torch.dtype] = field(default_factory=set)  # that went into them, if looked at
+    faults: set[int] = field(default_factory=set)  # the numbers of the spoiled tensors that it met
     unread: bool = False  # there was a gradient whose values cannot be read
-
-    @property
-    def has_all_gradients(self) -> bool:
-        return not self.unread and any(item.is_gradient for item in self.found)
 
     def add(self, name: str, tensor: object, is_gradient: bool, leaf: Tensor | None = None) -> None:
         if not isinstance(tensor, Tensor):
             return
-        values = plain_values(tensor)
+        values = capture.plain_values(tensor)
         if values is None:
             self.unread |= is_gradient
             return
         if leaf is not None:
-            leaf = plain_values(leaf)
+            leaf = capture.plain_values(leaf)
         self.found.append(Item(name, values, is_gradient, leaf))
 
 
@@ -69,7 +66,7 @@ def receivers_of(ended: EndedBackward) -> list[Tensor]:
         return []
     if request.inputs:
         return [given for given in request.inputs if isinstance(given, Tensor)]
-    return leaves_behind(request.outputs)
+    return capture.leaves_behind(request.outputs)
 
 
 def of_backward(ended: EndedBackward, number: int, nested: list[Tensor]) -> Items:
@@ -79,7 +76,7 @@ def of_backward(ended: EndedBackward, number: int, nested: list[Tensor]) -> Item
         return items
     outputs = ended.request.outputs
     if number <= LOOKS_AT_DTYPES:
-        items.dtypes = dtypes_behind(outputs)
+        items.dtypes = capture.dtypes_behind(outputs)
     for index, loss in enumerate(outputs, 1):
         name = "the loss" if len(outputs) == 1 else f"loss {index}"
         items.add(f"{name} of backward {number}", loss, False)
@@ -93,94 +90,15 @@ def of_backward(ended: EndedBackward, number: int, nested: list[Tensor]) -> Item
 
 def of_variables(variables: Mapping[str, Any]) -> Items:
     """A name can be private, or dotted, as that of another module's global is."""
-    items, names = Items(), list(variables)
+    items, names = Items(are_variables=True), list(variables)
     # The search starts only from public identifiers.
     numbered = {f"v{index}": variables[name] for index, name in enumerate(names)}
-    for path, tensor in named_tensors(numbered):
+    for path, tensor in capture.named_tensors(numbered):
         name = re.sub(r"^v(\d+)", lambda match: names[int(match[1])], path)
         items.add(f"`{name}`", tensor, False)
         if tensor.is_leaf:
             items.add(f"the gradient of `{name}`", tensor.grad, True)
     return items
-
-
-class Entry(NamedTuple):
-    """One true tensor."""
-
-    name: str
-    is_gradient: bool
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    summary: Summary
-    leaf: Summary | None  # of the tensor whose gradient it is
-    offset: int | None  # of its bytes. None if only the summary is kept
-
-
-class StoreWriter:
-    """Writes the backwards of a run in their order, and then its variables."""
-
-    def __init__(self, folder: Path) -> None:
-        self._index = (folder / "entries").open("wb", buffering=0)  # a fork must flush nothing
-        self._bytes = (folder / "tensors").open("wb", buffering=0)
-
-    def entry_for(self, item: Item, *, whole: bool) -> Entry:
-        tensor, offset, leaf = item.tensor, None, None
-        if whole:
-            offset = self._bytes.tell()
-            for piece in pieces(tensor):
-                buffer, view = _buffer_like(piece)
-                view.copy_(piece)
-                _write_all(self._bytes, buffer)
-        if item.leaf is not None:
-            leaf = summary_of(item.leaf)
-        shape, summary = tuple(tensor.shape), summary_of(tensor)
-        return Entry(item.name, item.is_gradient, shape, tensor.dtype, summary, leaf, offset)
-
-    def add(self, moment: Moment, entries: list[Entry]) -> None:
-        _write_all(self._index, pickle.dumps((moment, entries)))
-
-    def close(self) -> None:
-        self._index.close()
-        self._bytes.close()
-
-
-class StoreReader:
-    """Reads them back in the same order."""
-
-    def __init__(self, folder: Path) -> None:
-        self._index = (folder / "entries").open("rb")
-        self._bytes = (folder / "tensors").open("rb")
-
-    def next_entries(self, moment: Moment) -> list[Entry] | None:
-        """None if the true run had ended, or came to another kind of moment next."""
-        if not self._index.peek(1):
-            return None
-        kept, entries = pickle.load(self._index)
-        return entries if kept == moment else None
-
-    def pieces_at(self, offset: int, like: Tensor) -> Iterator[Tensor]:
-        """A kept tensor, cut as this one of the same shape and dtype is."""
-        self._bytes.seek(offset)
-        for piece in pieces(like):
-            buffer, view = _buffer_like(piece)
-            self._bytes.readinto(buffer)
-            yield view
-
-    def close(self) -> None:
-        self._index.close()
-        self._bytes.close()
-
-
-def _buffer_like(piece: Tensor) -> tuple[bytearray, Tensor]:
-    buffer = bytearray(piece.nbytes)
-    return buffer, torch.frombuffer(buffer, dtype=piece.dtype)
-
-
-def _write_all(file: io.FileIO, content: bytes | bytearray) -> None:
-    """A full disk takes a part without complaint, and raises at the next try."""
-    rest = memoryview(content)
-    while rest:
-        rest = rest[file.write(rest) :]
 
 
 class Summary(NamedTuple):
@@ -229,16 +147,13 @@ def summary_of(tensor: Tensor) -> Summary:
     return Summary(largest, math.sqrt(squares), signed_sum, int(not_finite))
 
 
-def largest_gap(true_pieces: Iterable[Tensor], other: Tensor) -> float:
+def largest_gap(true: Tensor, piece: Tensor) -> float:
     """The largest absolute difference between two elements. A NaN equals a NaN."""
-    largest = 0.0
-    for true, piece in zip(true_pieces, pieces(other), strict=True):
-        one, two = _real(true).double(), _real(piece.cpu()).double()
-        if not torch.equal(one, two):
-            same = (one == two) | (one.isnan() & two.isnan())
-            gaps = (one - two).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-            largest = max(largest, float(gaps.max()))
-    return largest
+    one, two = _real(true).double(), _real(piece).double()
+    if torch.equal(one, two):
+        return 0.0
+    same = (one == two) | (one.isnan() & two.isnan())
+    return float((one - two).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0).max())
 
 
 def rounding_of(dtype: torch.dtype, size: float, gradient_scale: float) -> float:
