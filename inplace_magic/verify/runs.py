@@ -106,8 +106,15 @@ class RunResult:
         return not (self.stopped or self.failure)
 
     @property
-    def runs_clean(self) -> str:
-        """Words for a run that met no fault."""
+    def ending(self) -> str:
+        """Words that can follow "the program"."""
+        if self.report.errors:
+            return f"still has a fault: {self.report.errors[0].message}"
+        if self.failure:
+            return f"has no in-place fault until it raises {self.failure}"
+        words = "runs clean"
         if self.stopped:
-            return f"runs clean for {counted(self.backwards, 'backward')}"
-        return "runs clean"
+            words += f" for {counted(self.backwards, 'backward')}"
+        if self.effect:
+            words += f", until it is stopped {self.effect}"
+        return words

@@ -74,7 +74,7 @@ class FlowJudge:
         against = f"the {subject} as written under --keep-going"
         if stopped:
             against = f"what the {subject} as written did until it stopped"
-        reason = f"the edited {subject} {result.runs_clean}, {_KEPT}, compared with {against}"
+        reason = f"the edited {subject} {result.ending}, {_KEPT}, compared with {against}"
         if sources := learning.losses_of_steps(result.report):
             reason += f". Now {sources}"
         return Verdict("verified", reason, clean_run=result)

@@ -218,23 +218,13 @@ class FixJudge:
             return Verdict("failed", f"with this edit the {subject} raises {failure}")
         clean_run = None if errors or failure else result
         if why_no_values:
-            reason = f"{why_no_values}. With this edit the {subject} {_ending(result)}"
+            reason = f"{why_no_values}. With this edit the {subject} {result.ending}"
             return Verdict("not-run", reason, clean_run=clean_run)
         if not clean_run or result.effect:
-            raise Unverifiable(f"with this edit the {subject} {_ending(result)}")
+            raise Unverifiable(f"with this edit the {subject} {result.ending}")
         self._rerunner.require_reached(edits, result)
-        reason = f"the edited {subject} {result.runs_clean}, and the write spoils nothing"
+        reason = f"the edited {subject} {result.ending}, and the write spoils nothing"
         return Verdict("verified", reason, clean_run=result)
-
-
-def _ending(result: RunResult) -> str:
-    if result.report.errors:
-        return f"has a further fault: {result.report.errors[0].message}"
-    if result.failure:
-        return f"raises {result.failure}"
-    if result.effect:
-        return f"runs clean until it is stopped, {result.effect}"
-    return result.runs_clean
 
 
 def _best_first(found: list[Fix]) -> tuple[Fix, ...]:

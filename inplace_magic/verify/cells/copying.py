@@ -6,6 +6,7 @@ import contextlib
 import copy
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
 from types import BuiltinMethodType, FunctionType
 from typing import Any
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from inplace_magic.verify.cells import stand_ins
-from inplace_magic.verify.cells.reachable import MISSING, Reachable
+from inplace_magic.verify.cells.reachable import MISSING, Reachable, Values
 from inplace_magic.verify.cells.stand_ins import CacheTwin
 from inplace_magic.verify.sandbox.confining import confined_in_kernel
 from inplace_magic.verify.sandbox.workspace import Workspace
 
+PLAIN = (Tensor, nn.Parameter)  # a subclass is left to its own way of being copied
 _COPY_HOOKS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
@@ -30,7 +32,6 @@ class Copier:
     ) -> None:
         """Both are by ids: what to put in some objects' places, and the values of empty tensors."""
         self._reachable, self._loaded = reachable, loaded
-        self.tensors: list[Tensor] = []  # the copies of plain tensors
         self._memo: dict[int, Any] = {id(each): each for each in (MISSING, *reachable.shared)}
         self._memo.update(replacements)
 
@@ -44,16 +45,15 @@ class Copier:
         kinds = {kind for kind in kinds if type(getattr(kind, "__del__", None)) is FunctionType}
         return [twin for twin in twins if type(twin) in kinds]
 
-    def copies(self, values: list[Any]) -> list[Any]:
-        """Call this once, with the values from which `reachable` was found."""
+    def copies(self) -> Values:
+        """Of the variables from which `reachable` was found. Call this once."""
         reachable, memo = self._reachable, self._memo
-        plain = [tensor for tensor in reachable.tensors if type(tensor) in (Tensor, nn.Parameter)]
+        plain = [tensor for tensor in reachable.tensors if type(tensor) in PLAIN]
         tensors, threads_own = self._new(plain), self._new(reachable.thread_locals)
         twins = [(each, CacheTwin(each)) for each in self._new(reachable.cached)]
         # First the empty twins, since what they hold can lead back to any of them.
         for tensor in tensors:
             memo[id(tensor)] = self._bare(tensor)
-            self.tensors.append(memo[id(tensor)])
         for local in threads_own:
             memo[id(local)] = threading.local.__new__(type(local))
         for cached, twin in twins:
@@ -64,7 +64,7 @@ class Copier:
             vars(memo[id(each)]).update(self._copy(dict(vars(each))))
         for tensor in tensors:
             self._copy_gradient(tensor)
-        copied = [self._copy(value) for value in values]
+        copied = {variable: self._copy(value) for variable, value in reachable.variables.items()}
         for cached, twin in twins:  # last, since a key must be whole to be hashed
             twin.fill(self._copy(stand_ins.entries_of(cached)))
         return copied
@@ -152,12 +152,8 @@ def _memo_asked_for_methods() -> Iterator[None]:
         internals["_deepcopy_dispatch"].pop(BuiltinMethodType, None)
 
 
-def objects_in_copy_at(error: BaseException) -> list[object]:
+def objects_in_copy_at(error: BaseException) -> Iterator[object]:
     """What `deepcopy` was in the middle of when it raised, outermost first."""
-    found, entry = [], error.__traceback__
-    while entry is not None:
-        code = entry.tb_frame.f_code
-        if code is copy.deepcopy.__code__:
-            found.append(entry.tb_frame.f_locals[code.co_varnames[0]])
-        entry = entry.tb_next
-    return found
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is copy.deepcopy.__code__:
+            yield frame.f_locals[frame.f_code.co_varnames[0]]

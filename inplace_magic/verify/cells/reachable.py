@@ -47,9 +47,11 @@ class SharedVariable:
     owner: Any
     name: str
 
-    @property
-    def key(self) -> tuple[int, str]:
-        return id(self.owner), self.name
+    def __hash__(self) -> int:
+        return hash((id(self.owner), self.name))
+
+    def __eq__(self, other: Any) -> bool:
+        return self.owner is other.owner and self.name == other.name
 
     @property
     def written(self) -> str | None:
@@ -62,11 +64,6 @@ class SharedVariable:
         if module == "__main__":
             return self.name
         return f"{module}.{self.name}"
-
-    def __str__(self) -> str:
-        if self.written is None:
-            return "a variable of a closure"
-        return f"`{self.written}`"
 
     def get(self) -> Any:
         if isinstance(self.owner, dict):
@@ -91,11 +88,14 @@ class SharedVariable:
             setattr(self.owner, self.name, value)
 
 
+Values = dict[SharedVariable, Any]
+
+
 @dataclass
 class Reachable:
-    """The variables and objects that can be reached from some roots."""
+    """The variables and objects that can be reached from some variables."""
 
-    variables: dict[tuple[int, str], SharedVariable] = field(default_factory=dict)
+    variables: Values
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[Any] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
@@ -107,22 +107,22 @@ class Reachable:
     bound_methods: list[Any] = field(default_factory=list)  # such as a stored `log.append`
     kept_workers: list[Any] = field(default_factory=list)  # the iterators that DataLoaders keep
     # By its id, each object with the variable through which it was first reached.
-    objects: dict[int, tuple[Any, SharedVariable | None]] = field(default_factory=dict)
+    objects: dict[int, tuple[Any, SharedVariable]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, roots: Iterable[Any], *, through_variables: bool = True) -> Reachable:
+    def of(cls, roots: Values, *, through_variables: bool = True) -> Reachable:
         """Without `through_variables`, it is what `deepcopy` would reach."""
-        reachable = cls()
-        waiting: list[tuple[Any, SharedVariable | None]] = [(root, None) for root in roots]
+        reachable = cls(dict(roots))
+        waiting = list(roots.items())
         while waiting:
-            value, through = waiting.pop()
+            through, value = waiting.pop()
             if type(value) is SharedVariable:
-                if through_variables and value.key not in reachable.variables:
-                    reachable.variables[value.key] = value
-                    waiting.append((value.get(), value))
+                if through_variables and value not in reachable.variables:
+                    reachable.variables[value] = value.get()
+                    waiting.append((value, value.get()))
             elif type(value) not in _SCALARS and id(value) not in reachable.objects:
                 reachable.objects[id(value)] = value, through
-                waiting += ((part, through) for part in reachable._open(value))
+                waiting += ((through, part) for part in reachable._open(value))
             if len(reachable.objects) > MAX_OBJECTS:
                 raise Unverifiable("the cell can reach too many objects to copy them")
         return reachable

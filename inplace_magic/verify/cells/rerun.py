@@ -32,7 +32,7 @@ from inplace_magic.verify.origins import Edits
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox import landlock
-from inplace_magic.verify.sandbox.confining import confined_in_kernel
+from inplace_magic.verify.sandbox.confining import Gates, confined_in_kernel
 from inplace_magic.verify.sandbox.workspace import Workspace
 
 FILENAME = "<inplace-magic verification>"
@@ -83,28 +83,24 @@ class CellRerunner(Rerunner):
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             self._start.move_to_disk(self._workspace.folder / "start")
             order = replace(order, scratch=self._workspace.for_next_run())
-            confine_names = None
+            gates = {}
             if order.scratch:  # around the copies too, whose finalizers run when they are dropped
-                confine_names = undo.enter_context(confined_in_kernel(order.scratch))
+                gates = undo.enter_context(confined_in_kernel(order.scratch))
             else:
                 undo.callback(gc.collect)  # or these copies would last into the next run
-            doubts = undo.enter_context(self._start.staged())
-            if confine_names:
-                confine_names(self._start.namespace)
-            result = self._observed(order, code, f"run {self._workspace.runs}, {edits}")
-        if doubts or result.doubt:
-            raise Unverifiable(doubts[0] if doubts else result.doubt)
+            result = self._observed(order, code, f"run {self._workspace.runs}, {edits}", gates)
+        if doubts := self._start.doubts:
+            raise Unverifiable(doubts[0])
+        if result.doubt:
+            raise Unverifiable(result.doubt)
         result.side_values |= side_values.printed(output.stdout)
         return result
 
-    def _observed(self, order: Order, code: CodeType, doing: str) -> RunResult:
+    def _observed(self, order: Order, code: CodeType, doing: str, gates: Gates) -> RunResult:
         namespace = self._start.namespace
 
-        def add_variables() -> None:
-            run.add_variables(self._start.present_values())
-
         def stop() -> None:
-            add_variables()
+            run.add_variables(self._start.present_values())
             raise _Stopped
 
         def run_through() -> None:
@@ -119,19 +115,21 @@ class CellRerunner(Rerunner):
                     pass
                 except (Exception, SystemExit) as error:
                     failure = Failure.of(error)
-                add_variables()
+                run.add_variables(self._start.present_values())
             finally:
                 run.finish(failure)
 
         run = ObservedRun(order, _execute.__code__, namespace, stop)
-        enter_thread = self._start.for_another_thread()
-        try:
-            if order.scratch and landlock.is_available():
-                call_sealed(run_through, order.scratch, self._control)
-            else:
-                run_through()
-        finally:
-            run.abandon()
+        with self._start.staged() as enter_thread:
+            for name, value in namespace.items():  # such as `remove`, from `os`
+                namespace[name] = gates.get(id(value), value)
+            try:
+                if order.scratch and landlock.is_available():
+                    call_sealed(run_through, order.scratch, self._control)
+                else:
+                    run_through()
+            finally:
+                run.abandon()
         return run.result
 
     def _edited(self, edits: Edits, undo: contextlib.ExitStack) -> str:

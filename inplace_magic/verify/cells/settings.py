@@ -37,8 +37,8 @@ def of_process() -> Callable[[], None]:
     return functools.partial(_apply, setters)
 
 
-def of_thread() -> Callable[[], None]:
-    """Gives a function that sets another thread's switches as this one's are."""
+def of_thread(thread_locals: list[Any]) -> Callable[[], None]:
+    """Gives a function that sets another thread's switches, and these objects, as this one's."""
     setters: Setters = [(torch.set_grad_enabled, torch.is_grad_enabled())]
     for device in (torch.cuda, torch.xpu):
         if device.is_initialized():
@@ -50,7 +50,13 @@ def of_thread() -> Callable[[], None]:
             setters.append((functools.partial(torch.set_autocast_enabled, kind), True))
             dtype = torch.get_autocast_dtype(kind)
             setters.append((functools.partial(torch.set_autocast_dtype, kind), dtype))
+    for local in thread_locals:
+        setters.append((functools.partial(_fill, local), dict(vars(local))))
     return functools.partial(_apply, setters)
+
+
+def _fill(local: object, attributes: dict[str, Any]) -> None:
+    vars(local).update(attributes)
 
 
 def _use_by_default(device: torch.device) -> None:

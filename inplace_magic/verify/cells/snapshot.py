@@ -14,24 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from inplace_magic.capture import memory_of
-from inplace_magic.verify.cells import settings
-from inplace_magic.verify.cells.copying import (
-    Copier,
-    confined_if_needed,
-    disarm,
-    objects_in_copy_at,
-)
+from inplace_magic.verify.cells import copying, settings
+from inplace_magic.verify.cells.copying import Copier, disarm
 from inplace_magic.verify.cells.reachable import (
     MISSING,
     Reachable,
     SharedVariable,
+    Values,
     attributes_of,
     globals_in,
 )
-from inplace_magic.verify.cells.settings import figures_set_aside
 from inplace_magic.verify.cells.stand_ins import StandIn
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.confining import reset
@@ -48,37 +43,30 @@ class StartingState:
 
     def __init__(self, namespace: dict[str, Any], typed: str) -> None:
         self.namespace = namespace
-        self.names = list(dict.fromkeys(re.findall(r"[^\W\d]\w*", typed)))
+        self.doubts: list[str] = []  # why the latest staged copy was not good enough
+        self._named = globals_in(namespace, re.findall(r"[^\W\d]\w*", typed))
         self._apply_settings = settings.of_process()
-        self._variables: list[SharedVariable] = []
-        self._values: list[Any] = []
+        self._values: Values = {}
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
-        self._doubts: list[str] = []
         self._tensors: list[Tensor] = []  # the copies that `Copier` made itself
         self._spilled: SpilledTensors | None = None
         self._finalized: list[object] = []  # the copies that have a `__del__`
-        self._staged_locals: list[Any] = []  # the `threading.local`s of the copy that is in place
-        reachable = Reachable.of(globals_in(namespace, self.names))
+        reachable = self._reachable_now()
         self.functions, self._classes = reachable.functions, reachable.classes
-        self._keep(list(reachable.variables.values()), reachable)
+        self._keep(reachable.variables)
 
     def add_what_the_cell_made(self) -> None:
         """Cover its functions, the modules that it imported and the attributes that it added."""
-        known = {variable.key for variable in self._variables}
         for kind in self._classes:
             for variable in attributes_of(kind):
-                if variable.key not in known:
-                    known.add(variable.key)
-                    self._variables.append(variable)
-                    self._values.append(MISSING)
-        reachable = Reachable.of(globals_in(self.namespace, self.names))
-        fresh = []
-        for variable in reachable.variables.values():
-            if variable.key not in known and self._is_in_other_module(variable):
-                fresh.append(variable)
-        self._keep(fresh, reachable)
-        self._classes = list({id(x): x for x in (*self._classes, *reachable.classes)}.values())
+                self._values.setdefault(variable, MISSING)
+        reachable, fresh = self._reachable_now(), {}
+        for variable, value in reachable.variables.items():
+            if variable not in self._values and self._is_in_other_module(variable):
+                fresh[variable] = value
+        self._keep(fresh)
+        self._classes += reachable.classes
         self.functions = reachable.functions + self.functions
 
     def move_to_disk(self, path: Path) -> None:
@@ -93,54 +81,43 @@ class StartingState:
     def close(self) -> None:
         disarm(self._finalized)
 
-    def for_another_thread(self) -> Callable[[], None]:
-        """Gives a function that lets its thread see the staged state as this thread does."""
-        apply_settings = settings.of_thread()
-        own = [(local, dict(vars(local))) for local in self._staged_locals]
-
-        def enter() -> None:
-            apply_settings()
-            for local, attributes in own:
-                vars(local).update(attributes)
-
-        return enter
-
     def present_values(self) -> dict[str, Any]:
         """What the cell names or can reach, as it is now, by the name that the user would write."""
         found = {}
-        for variable in (*globals_in(self.namespace, self.names), *self._variables):
+        for variable in (*self._named, *self._values):
             if variable.written and variable.get() is not MISSING:
                 found[variable.written] = variable.get()
         return found
 
     @contextlib.contextmanager
-    def staged(self) -> Iterator[list[str]]:
+    def staged(self) -> Iterator[Callable[[], None]]:
         """Put a copy of the starting state in place of the present one.
 
-        Afterwards, the list that this gives has the reasons why the copy was not good enough.
+        It gives a function that lets another thread see that state as this one does.
         """
-        self._doubts.clear()
+        self.doubts.clear()
         with contextlib.ExitStack() as undo:
-            undo.enter_context(figures_set_aside())
+            undo.enter_context(settings.figures_set_aside())
             reachable = Reachable.of(self._values, through_variables=False)
             copier = Copier(reachable, {}, self._spilled.loaded() if self._spilled else {})
             undo.callback(lambda: disarm(copier.finalized()))
-            values = copier.copies(self._values)
-            self._staged_locals[:] = map(copier.twin_of, reachable.thread_locals)
-            undo.callback(self._staged_locals.clear)
+            values = copier.copies()
             for tensor in self._cut:
-                _EarlierGraph.attach(copier.twin_of(tensor), self._doubts)
+                _EarlierGraph.attach(copier.twin_of(tensor), self.doubts)
             undo.callback(settings.of_process())
             undo.callback(reset, self.namespace, dict(self.namespace))
             for kind in self._classes:
                 undo.callback(_drop_new_attributes, kind, set(vars(kind)))
-            for variable, value in zip(self._variables, values, strict=True):
+            for variable, value in values.items():
                 undo.callback(variable.set, variable.get())
                 variable.set(value)
             self._apply_settings()
-            yield self._doubts
+            yield settings.of_thread(list(map(copier.twin_of, reachable.thread_locals)))
         if not all(_equal(each, copier.twin_of(each)) for each in self._entangled):
-            self._doubts.append("the cell writes to memory that a NumPy array shared before it")
+            self.doubts.append("the cell writes to memory that a NumPy array shared before it")
+
+    def _reachable_now(self) -> Reachable:
+        return Reachable.of({variable: variable.get() for variable in self._named})
 
     def _is_in_other_module(self, variable: SharedVariable) -> bool:
         """What the cell itself defines, it defines again in each run."""
@@ -149,52 +126,45 @@ class StartingState:
             return owner is not self.namespace
         return getattr(owner, "__module__", "__main__") != "__main__"
 
-    def _keep(self, variables: list[SharedVariable], whole: Reachable) -> None:
-        values = [variable.get() for variable in variables]
+    def _keep(self, values: Values) -> None:
         reachable = Reachable.of(values, through_variables=False)
         # The copy of an open figure would open too.
-        with figures_set_aside(), confined_if_needed(reachable):
-            copier, copied = self._copy(values, reachable, whole)
-        self._variables += variables
-        self._values += copied
+        with settings.figures_set_aside(), copying.confined_if_needed(reachable):
+            copier, copied = self._copy(reachable)
+        self._values |= copied
         kept = Reachable.of(copied, through_variables=False).objects
         twins = ((each, copier.twin_of(each)) for each in (*reachable.tensors, *reachable.arrays))
         pairs = [(x, twin) for x, twin in twins if id(twin) in kept and type(twin) is not StandIn]
         self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]
         self._entangled += _entangled(pairs)
-        self._tensors += [twin for twin in copier.tensors if id(twin) in kept]
+        self._tensors += [twin for each, twin in pairs if type(each) in copying.PLAIN]
 
-    def _copy(
-        self, values: list[Any], reachable: Reachable, whole: Reachable
-    ) -> tuple[Copier, list[Any]]:
-        """`whole` knows the variables that lead to the objects, and so their names."""
+    def _copy(self, reachable: Reachable) -> tuple[Copier, Values]:
         # A copy of a loader starts workers of its own.
         stand_ins: dict[int, object] = dict.fromkeys(map(id, reachable.kept_workers))
-        for method in reachable.bound_methods:
-            stand_ins[id(method)] = self._stand_in(method, whole)  # it would act on the original
+        for method in reachable.bound_methods:  # it would act on the original
+            stand_ins[id(method)] = self._stand_in(*reachable.objects[id(method)])
         while True:
             copier = Copier(reachable, stand_ins, {})  # a failed one has half-built objects
             try:
-                copied = copier.copies(values)
+                copied = copier.copies()
                 self._finalized += copier.finalized()
                 return copier, copied
             except (Exception, Stopped) as error:
                 disarm(copier.finalized())
-                open_now = [x for x in objects_in_copy_at(error) if id(x) in reachable.objects]
-                if not open_now:
+                open_now = map(id, copying.objects_in_copy_at(error))
+                suspects = [key for key in open_now if key in reachable.objects]
+                if not suspects:
                     raise Unverifiable(f"the starting state cannot be copied: {error}") from None
-                culprit = open_now[-1 if len(stand_ins) < MOST_SINGLE_STAND_INS else 0]
-                stand_ins[id(culprit)] = self._stand_in(culprit, whole)
+                culprit = suspects[-1 if len(stand_ins) < MOST_SINGLE_STAND_INS else 0]
+                stand_ins[culprit] = self._stand_in(*reachable.objects[culprit])
 
-    def _stand_in(self, original: object, whole: Reachable) -> StandIn:
-        _, variable = whole.objects.get(id(original), (None, None))
-        name = f"a `{type(original).__name__}`"
-        if variable is not None and variable.get() is original:
-            name = str(variable)
-        elif variable is not None:
-            name += f" in {variable}"
+    def _stand_in(self, original: object, variable: SharedVariable) -> StandIn:
+        name = f"`{variable.written}`" if variable.written else "a variable of a closure"
+        if variable.get() is not original:
+            name = f"a `{type(original).__name__}` in {name}"
         reason = f"the cell needs {name}, which cannot be copied. Make it in the checked cell"
-        return StandIn(type(original), reason, self._doubts)
+        return StandIn(type(original), reason, self.doubts)
 
 
 class _EarlierGraph(torch.autograd.Function):
@@ -288,6 +258,6 @@ def spillable(wanted: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+    if type(tensor) not in copying.PLAIN or tensor.layout is not torch.strided:
         return False
     return not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)

@@ -152,8 +152,12 @@ class Rounds:
             terminal.say(f"{self._contents()}. They were not run together: {reason}")
             return self._overlay
         together = self._together(last)
-        ending = _ending(last, self._last_error)
+        ending = last.ending
         if not (last.report.errors or last.failure):
+            # As when it resumes from what an earlier run has saved.
+            if not last.stopped and last.backwards < self._last_error:
+                ran = counted(last.backwards, "backward")
+                ending = f"ends after {ran}, and it took {self._last_error:,} to meet the fault"
             ending = learning.with_caveats(ending, last.report)
         terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
         return self._overlay
@@ -227,18 +231,3 @@ def _faults_in(report: Report) -> set[tuple[str, str]]:
             lines = split_lines(report.sources[label.source].text)
             found.add((finding.kind, lines[label.line - 1].strip()))
     return found
-
-
-def _ending(last: RunResult, last_error: int) -> str:
-    """`last_error` is the backward by which an earlier run had met its faults."""
-    if last.report.errors:
-        return f"still has {counted(len(last.report.errors), 'error')}"
-    if last.failure:
-        return f"has no in-place fault until it raises {last.failure}"
-    if last.effect:
-        return f"{last.runs_clean}, and was stopped {last.effect}"
-    # As when it resumes from what an earlier run has saved.
-    if not last.stopped and last.backwards < last_error:
-        ran = counted(last.backwards, "backward")
-        return f"ends after {ran}, and it took {last_error:,} to meet the fault"
-    return last.runs_clean

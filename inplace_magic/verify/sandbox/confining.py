@@ -20,6 +20,8 @@ from inplace_magic.verify.sandbox.workspace import Scratch
 # Python's imports go through these, and should not be slowed.
 _BUILT_IN = ("posix", "nt", "_io")
 
+Gates = dict[int, Function]  # what stands in for each function, by that one's id
+
 _until_exit = contextlib.ExitStack()
 
 
@@ -31,11 +33,8 @@ def confine_process(scratch: Scratch) -> None:
 
 
 @contextlib.contextmanager
-def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """This thread, and those that it starts. The kernel's other threads go on as before.
-
-    It gives a function for a namespace that is filled later, and has names such as `remove`.
-    """
+def confined_in_kernel(scratch: Scratch) -> Iterator[Gates]:
+    """This thread, and those that it starts. The kernel's other threads go on as before."""
     run = Confinement(scratch, FileView(scratch), is_in_kernel=True)
     with contextlib.ExitStack() as undo:
         undo.callback(reset, os.environ, dict(os.environ))
@@ -51,18 +50,12 @@ def confined_in_kernel(scratch: Scratch) -> Iterator[Callable[[dict[str, Any]], 
         gc.freeze()
         gates = _confine(run, inherited.substitutes(), undo)
         undo.callback(gc.collect)  # the run's garbage must not be able to
-
-        def confine_names(namespace: dict[str, Any]) -> None:
-            for name, value in namespace.items():
-                namespace[name] = gates.get(id(value), value)
-
-        yield confine_names
+        yield gates
 
 
 def _confine(
     run: Confinement, further: dict[Attribute, Substitute], undo: contextlib.ExitStack
-) -> dict[int, Function]:
-    """Gives what stands in for each function, by that one's id."""
+) -> Gates:
     substitutes = file_calls.substitutes() | effects.substitutes(confine_process) | further
     substitutes[Attribute("threading", "start", "Thread")] = members.start_as_member
     wraps, gates = {}, {}
@@ -96,7 +89,7 @@ def _method_gate(target: Attribute, substitute: Substitute) -> Callable[[Functio
     return gate
 
 
-def _names_for(functions: dict[int, Function]) -> Iterator[Attribute]:
+def _names_for(functions: Gates) -> Iterator[Attribute]:
     """In every module, since many have a name of their own for `open` and its like."""
     for module_name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType) and module_name not in _BUILT_IN:
