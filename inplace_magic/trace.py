@@ -430,6 +430,11 @@ class Overwritten(BaseFault):
     log_overflowed: bool = False  # more lines wrote to it than the log keeps
     older_graph: OlderGraph | None = None
     true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
+    suspects: tuple[TorchCall, ...] = ()  # ran while another thread may have written
+    expected: int | None = None  # its version when it was saved, if that has moved
+    found: int | None = None
+    unseen_writes: bool = False  # the version moved more often than `writes` explain
+    intact: bool | None = None  # whether the saved values are unchanged, where that is known
 
     @property
     def write_calls(self) -> tuple[TorchCall, ...]:
@@ -448,10 +453,6 @@ class SavedMutated(Overwritten):
     """The version of a saved tensor has moved, so PyTorch raises when backward needs it."""
 
     kind: ClassVar[Kind] = "saved-mutated"
-    expected: int | None = None  # its version when it was saved
-    found: int | None = None
-    unseen_writes: bool = False  # the version moved more often than `writes` explain
-    intact: bool | None = None  # whether the saved values are unchanged, where that is known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -460,7 +461,6 @@ class SilentWrite(Overwritten):
 
     kind: ClassVar[Kind] = "silent"
     route: Route
-    suspects: tuple[TorchCall, ...] = ()  # ran while another thread may have written
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,6 +74,10 @@ class Target:
                 break
         return False
 
+    @property
+    def assigns_a_slice(self) -> bool:
+        return isinstance(self.node, ast.Subscript) and isinstance(self.statement, ast.Assign)
+
     def is_assignable(self, context: WriteContext) -> bool:
         """Whether the variable can be given another tensor, unlike an item of a tuple."""
         own = self.root and _holder(self.root, context)

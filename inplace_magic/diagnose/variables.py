@@ -15,7 +15,7 @@ from inplace_magic.diagnose.target import written_expression
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import Overwritten, Saving, TensorFacts, TorchCall, UnsavedWrite, Write
+from inplace_magic.trace import Saving, TensorFacts, TorchCall, UnsavedWrite, Write
 
 MAX_NAME = 48
 
@@ -27,43 +27,34 @@ class Variables:
     """The names of one fault's tensor."""
 
     name: str | None  # the one to lead with
-    saved: str | None = None
     written: str | None = None
-    links: tuple[Link, ...] = ()  # how the two came to share memory
+    links: tuple[Link, ...] = ()  # how that came to share memory with the saved name
     known: tuple[AccessPath, ...] = ()  # all that gave its memory when the fault was met
-    held: tuple[str, ...] = ()  # and all that did at the write
-
-    @property
-    def both_were_seen(self) -> bool:
-        """Whether the run showed the memory under both the saved name and the written one."""
-        return {self.saved, self.written} <= {*self.known, *self.held}
+    notes: tuple[str, ...] = ()  # on that sharing
 
 
-def of_overwritten(fault: Overwritten) -> Variables:
-    """Leads with the name under which the tensor was saved."""
-    known = _known(fault.tensor)
-    written = _written(fault.writes, known)
-    saved = _saved(fault.saving, (*known, written or ""))
-    member = _member(fault.tensor)
-    if member and (saved is None or _is_selfs(saved)):
-        saved, written = member, _from_outside(written, member)
-    elif fault.saving.call is None and fault.tensor and fault.tensor.names:
-        saved = fault.tensor.names[0]
-        if written in fault.tensor.names:
-            saved = written
-    links = _links(fault.writes, written, saved, fault.saving.call, known)
-    name = _lead(saved or written, known, fault.writes)
-    return Variables(name, saved, written, links, known, _held(fault.writes))
-
-
-def of_refused(writes: Sequence[Write], tensor: TensorFacts | None) -> Variables:
-    """Leads with the name that was written to."""
-    known = _known(tensor)
-    written, member = _written(writes, known), _member(tensor)
-    if member:
-        written = _from_outside(written, member)
-    links = _links(writes, written, member, None, known)
-    return Variables(_lead(written, known, writes), member, written, links, known, _held(writes))
+def variables_of(
+    writes: Sequence[Write], tensor: TensorFacts | None, saving: Saving | None = None
+) -> Variables:
+    """Leads with the name under which the tensor was saved, if it was."""
+    known, member = _known(tensor), _member(tensor)
+    written = _written(writes, known)
+    saved = _saved(saving, (*known, written or "")) if saving else None
+    if member and (saved is None or saved.startswith("self.")):
+        saved = member
+        if written and written.startswith("self."):
+            written = member
+    elif saving and saving.call is None and tensor and tensor.names:
+        saved = written if written in tensor.names else tensor.names[0]
+    links = _links(writes, written, saved, saving.call if saving else None, known)
+    notes = []
+    if links:
+        chain = "; ".join(link.text for link in links)
+        notes.append(f"{chain[0].upper()}{chain[1:]}.")
+    elif saved != written and {saved, written} <= set(known).union(*map(held_at, writes)):
+        notes.append(f"`{written}` and `{saved}` share the same memory.")
+    name = _lead((saved or written) if saving else written, known, writes)
+    return Variables(name, written, links, known, tuple(notes))
 
 
 def of_unsaved(fault: UnsavedWrite) -> Variables:
@@ -102,10 +93,6 @@ def _given_to(call: TorchCall) -> str | None:
     return None
 
 
-def _held(writes: Sequence[Write]) -> tuple[str, ...]:
-    return tuple(name for write in writes for name in held_at(write))
-
-
 def _known(tensor: TensorFacts | None) -> tuple[AccessPath, ...]:
     if tensor is None:
         return ()
@@ -117,16 +104,6 @@ def _member(tensor: TensorFacts | None) -> str | None:
     if tensor is None or not tensor.owner:
         return None
     return next((name for name in _known(tensor) if name.has_attribute), None)
-
-
-def _is_selfs(spelled: str) -> bool:
-    return spelled.startswith("self.")
-
-
-def _from_outside(written: str | None, member: str) -> str | None:
-    if written and _is_selfs(written):
-        return member
-    return written
 
 
 def _lead(preferred: str | None, known: tuple[str, ...], writes: Sequence[Write]) -> str | None:

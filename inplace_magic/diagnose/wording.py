@@ -8,12 +8,19 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from inplace_magic.diagnose.variables import Variables
 from inplace_magic.errors import OWN_FAULT
 from inplace_magic.quantities import counted, format_bytes, listed
 from inplace_magic.report import BackwardLine, LineFlows, StepLine
 from inplace_magic.source.lookup import Document, Place
-from inplace_magic.trace import Flows, SavedMutated, Saving, TensorFacts, TorchCall, Trace
+from inplace_magic.trace import (
+    Flows,
+    Overwritten,
+    SavedMutated,
+    Saving,
+    TensorFacts,
+    TorchCall,
+    Trace,
+)
 
 _SPOKEN = {
     "__getitem__": "indexing",
@@ -78,12 +85,6 @@ _BY_SLOT = {
     ),
 }
 
-_UNSEEN_ROUTES = (
-    "code that ran outside the check, such as an unchecked cell; a thread that was started "
-    "before it; TorchScript, compiled code or a C++ extension; `set_`; or backward adding to a "
-    "`.grad`"
-)
-
 SourceLine = tuple[str, int]  # a document's key, and a line in it
 
 MAX_MODULES = 3
@@ -123,7 +124,7 @@ def overwritten_here(write: TorchCall) -> str:
     return f"overwritten here ({op_name(write)})"
 
 
-def on_versions(fault: SavedMutated) -> Iterator[str]:
+def on_versions(fault: Overwritten) -> Iterator[str]:
     """What ties the finding to PyTorch's own message."""
     if fault.severity != "error" or fault.unseen_writes or not fault.writes:
         return
@@ -185,14 +186,6 @@ def _departure(trace: Trace) -> Iterator[str]:
             return
 
 
-def on_aliasing(variables: Variables) -> Iterator[str]:
-    if variables.links:
-        chain = "; ".join(link.text for link in variables.links)
-        yield f"{chain[0].upper()}{chain[1:]}."
-    elif variables.saved != variables.written and variables.both_were_seen:
-        yield f"`{variables.written}` and `{variables.saved}` share the same memory."
-
-
 def on_saving(
     save: TorchCall | None, culprits: Sequence[TorchCall], verb: str, needed: TorchCall | None
 ) -> Iterator[str]:
@@ -211,25 +204,14 @@ def on_saving(
         )
 
 
-def missing_source(culprits: Sequence[TorchCall]) -> Iterator[str]:
-    for call in culprits:
-        if call.place is None and call.edited_place is None:
-            yield f"The write (`{call.op}`) was made by code whose source is not available."
-
-
 def hidden_code(culprits: Sequence[TorchCall], trace: Trace, *, unseen: bool) -> Iterator[str]:
     """`unseen` is whether some write is missing from `culprits`."""
     may_be_compiled = unseen or any(call.runs_inside("compiler") for call in culprits)
     if may_be_compiled and trace.compiled and not trace.options.eager:
         yield "Writes inside `torch.compile` cannot be seen. Add --eager to get their lines."
-    yield from missing_source(culprits)
-
-
-def unseen_writes(culprits: Sequence[TorchCall], *, further: bool) -> Iterator[str]:
-    if not culprits:
-        yield f"The write was not seen, so no line is blamed. It can be from {_UNSEEN_ROUTES}."
-    elif further:
-        yield f"There were further writes that were not seen. They can be from {_UNSEEN_ROUTES}."
+    for call in culprits:
+        if call.place is None and call.edited_place is None:
+            yield f"The write (`{call.op}`) was made by code whose source is not available."
 
 
 def edited_files(calls: Sequence[TorchCall]) -> Iterator[str]:

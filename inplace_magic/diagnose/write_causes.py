@@ -1,7 +1,7 @@
 """The well-known stories behind a write, as frozen data.
 
-Each cause stands beside the function that recognises it. The sentence in the report, the advice
-and the fixes all follow from the same object, so they cannot disagree about what happened.
+The sentence in the report, the advice and the fixes all follow from the same object, so they
+cannot disagree about what happened.
 """
 
 from __future__ import annotations
@@ -38,68 +38,64 @@ class TypedCause:
 
 
 @dataclass(frozen=True)
-class InplaceFlag(TypedCause):
+class Story(TypedCause):
+    """A cause whose words are settled when it is recognised."""
+
+    name: str
+    text: str  # empty where the finding says as much already
+    remedy: str | None
+
+    def reported(self) -> Cause | None:
+        return Cause(self.name, self.text) if self.text else None
+
+    def advice(self) -> str | None:
+        return self.remedy
+
+
+@dataclass(frozen=True)
+class InplaceFlag(Story):
     """A module or a function writes because it was given `inplace=True`."""
 
     write: Write
     module: CalledModule | None  # None for a function
     is_first_write: bool
 
-    def reported(self) -> Cause:
-        module = self.module
-        if module is None:
-            text = f"`inplace=True` makes {self.write.call.op} overwrite its input."
-        else:
-            where = "" if module.path == module.kind else f" at `{module.path}`"
-            text = f"The {module.kind}{where} has `inplace=True`, so it overwrites its input."
-        return Cause("inplace-flag", text)
-
-    def advice(self) -> str:
-        return "Set `inplace=False` there."
-
 
 def inplace_flag(writes: Sequence[Write]) -> InplaceFlag | None:
     for write in writes:
-        if write.call.in_inplace_module:
-            return InplaceFlag(write, write.call.module, write is writes[0])
-        if syntax.keyword_of(write.call.node, "inplace"):
-            return InplaceFlag(write, None, write is writes[0])
+        module = write.call.module
+        if module and module.inplace:
+            where = "" if module.path == module.kind else f" at `{module.path}`"
+            text = f"The {module.kind}{where} has `inplace=True`, so it overwrites its input."
+        elif syntax.keyword_of(write.call.node, "inplace"):
+            module = None
+            text = f"`inplace=True` makes {write.call.op} overwrite its input."
+        else:
+            continue
+        remedy = "Set `inplace=False` there."
+        return InplaceFlag("inplace-flag", text, remedy, write, module, write is writes[0])
     return None
 
 
-@dataclass(frozen=True)
-class BufferRefresh(TypedCause):
+def buffer_refresh(fault: Overwritten, buffer: str | None) -> Story | None:
     """A later forward writes to a module's buffer, which an earlier forward had saved."""
-
-    buffer: str | None
-    by_broadcast: bool  # DistributedDataParallel does it, and not the module
-
-    def reported(self) -> Cause:
-        name = quoted(self.buffer, "a buffer")
-        text = f"A later forward refreshes the buffer {name}, which an earlier one had saved."
-        if self.by_broadcast:
+    save = fault.saving.call
+    if not (save and fault.tensor and fault.tensor.owner == "buffer"):
+        return None
+    name = quoted(buffer, "a buffer")
+    remedy = (
+        "Call backward before the next forward, or let each forward use its own copy of the buffer."
+    )
+    for write in fault.write_calls:
+        if write.runs_inside("distributed-data-parallel"):
             text = (
                 f"DistributedDataParallel copies rank 0's buffers over {name} at the start of each "
                 "forward (`broadcast_buffers=True`), and the previous forward had saved it."
             )
-        return Cause("buffer-refresh", text)
-
-    def advice(self) -> str:
-        return (
-            "Call backward before the next forward, or let each forward use its own copy of the "
-            "buffer."
-        )
-
-
-def buffer_refresh(fault: Overwritten, name: str | None) -> BufferRefresh | None:
-    save = fault.saving.call
-    if not (save and fault.tensor and fault.tensor.owner == "buffer"):
-        return None
-    for write in fault.writes:
-        if write.call.runs_inside("distributed-data-parallel"):
-            return BufferRefresh(name, by_broadcast=True)
-        if _in_another_forward(save, write.call):
-            return BufferRefresh(name, by_broadcast=False)
+            return Story("buffer-refresh", text, remedy)
+        if _in_another_forward(save, write):
+            text = f"A later forward refreshes the buffer {name}, which an earlier one had saved."
+            return Story("buffer-refresh", text, remedy)
     return None
 
 
@@ -118,24 +114,10 @@ def _in_another_forward(save: TorchCall, write: TorchCall) -> bool:
 
 
 @dataclass(frozen=True)
-class SliceLoop(TypedCause):
+class SliceLoop(Story):
     """A loop fills a tensor slice by slice, and reads from it as it goes."""
 
-    filled: str | None
-    piece: ast.expr | None  # `v` in `x[i] = v`, where the fault's target is such an assignment
-
-    def reported(self) -> Cause:
-        text = (
-            f"The loop fills {quoted(self.filled, 'one tensor')} slice by slice while it "
-            "reads from it. All of its slices count their writes together."
-        )
-        return Cause("slice-loop", text)
-
-    def advice(self) -> str:
-        return (
-            "Collect the pieces in a list and `torch.stack` them after the loop, or `.clone()` "
-            "what the loop reads."
-        )
+    write: Write
 
 
 def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) -> SliceLoop | None:
@@ -146,11 +128,15 @@ def slice_loop(fault: Overwritten, filled: str | None, target: Target | None) ->
         is_an_item = target is not None and target.write is write and target.is_whole
         if is_an_item or _is_new_in_each_iteration(write.call, filled):
             continue
-        if target and target.write is write and isinstance(target.node, ast.Subscript):
-            statement = target.statement
-            if isinstance(statement, ast.Assign):
-                return SliceLoop(filled, statement.value)
-        return SliceLoop(filled, None)
+        text = (
+            f"The loop fills {quoted(filled, 'one tensor')} slice by slice while it "
+            "reads from it. All of its slices count their writes together."
+        )
+        remedy = (
+            "Collect the pieces in a list and `torch.stack` them after the loop, or `.clone()` "
+            "what the loop reads."
+        )
+        return SliceLoop("slice-loop", text, remedy, write)
     return None
 
 
@@ -179,112 +165,76 @@ def _is_new_in_each_iteration(write: TorchCall, name: str | None) -> bool:
     return index.is_inside(binding, loop)
 
 
-class OtherSlice(TypedCause):
-    """The write went to another part of the storage than the one that was saved."""
-
-    def reported(self) -> Cause:
+def harmless_write(fault: Overwritten) -> Story | None:
+    """The write moved the version counter, and changed none of the saved values."""
+    calls = fault.write_calls
+    if not (calls and isinstance(fault, SavedMutated)):
+        return None
+    if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
         text = (
             "The saved values are intact: the write went to another slice of the same storage. "
             "PyTorch counts writes for the whole storage, and cannot tell."
         )
-        return Cause("other-slice", text)
-
-
-@dataclass(frozen=True)
-class SameValues(TypedCause):
-    """The write moved the version counter and changed no value."""
-
-    reshaped_by: str | None = None  # the op, where only the shape changed
-
-    def reported(self) -> Cause:
+        return Story("other-slice", text, None)
+    if all(call.op in syntax.RESHAPING for call in calls):
+        text = f"`{calls[0].op}` changes only the shape, but PyTorch counts it as a write."
+    elif fault.intact:
         text = (
             "The saved values are intact, but PyTorch counts writes, and does not compare values."
         )
-        if self.reshaped_by:
-            text = f"`{self.reshaped_by}` changes only the shape, but PyTorch counts it as a write."
-        return Cause("same-values", text)
-
-
-def harmless_write(fault: SavedMutated) -> OtherSlice | SameValues | None:
-    calls = fault.write_calls
-    if not calls:
+    else:
         return None
-    if fault.intact and fault.tensor and fault.tensor.is_part and all(map(writes_a_slice, calls)):
-        return OtherSlice()
-    if all(call.op in syntax.RESHAPING for call in calls):
-        return SameValues(calls[0].op)
-    if fault.intact:
-        return SameValues()
-    return None
+    return Story("same-values", text, None)
 
 
 @dataclass(frozen=True)
-class EarlyStep(TypedCause):
+class EarlyStep(Story):
     """Training updated the weights while a backward still needed the old ones."""
 
     call: TorchCall  # the first update
     by_optimizer: bool  # and not only by hand, by `load_state_dict` or by weight averaging
-    variables: Variables
-    intact: bool  # the values are known to be unchanged
-
-    def reported(self) -> Cause | None:
-        if not self.by_optimizer:
-            return None
-        name = quoted(self.variables.name, "the weight")
-        effect = f"so {name} no longer has the values that the forward used"
-        if self.intact:  # as at a learning rate of 0, where a warm-up starts
-            effect = f"which counts as a write to {name}"
-        text = f"An optimizer stepped between this forward and its backward, {effect}."
-        return Cause("optimizer-step", text)
-
-    def advice(self) -> str:
-        if not self.by_optimizer:
-            name = quoted(self.variables.written or self.variables.name, "the weight")
-            return (
-                f"Run the forward again after {name} changes, or take this forward's gradient "
-                "before it does."
-            )
-        return (
-            "Run the forward again after the step, or step only after every backward that uses it, "
-            "with `inputs=` to keep each loss to its own parameters."
-        )
 
 
-class ChangedWeight(TypedCause):
-    """A leaf is changed outside of any forward, which usually means too early."""
-
-
-class OldGraph(TypedCause):
-    """Training has moved on from a graph that is still alive, and that no backward has entered."""
-
-    def reported(self) -> Cause:
-        text = (
-            "The model has been updated since this graph was built. That does no harm unless "
-            "backward is called on it."
-        )
-        return Cause("old-graph", text)
-
-
-def old_graph(fault: Overwritten) -> OldGraph | None:
-    if fault.severity != "latent" or fault.needed:
-        return None
-    is_update = any(_is_update(write, fault) for write in fault.writes)
-    if is_update or changed_weight(fault) or _updates_a_buffer(fault):
-        return OldGraph()
-    return None
-
-
-def early_step(fault: Overwritten, variables: Variables, *, intact: bool) -> EarlyStep | None:
+def early_step(fault: Overwritten, variables: Variables) -> EarlyStep | None:
     updates = [write.call for write in fault.writes if _is_update(write, fault)]
     if not updates:
         return None
-    return EarlyStep(updates[0], any(map(_is_optimizer_step, updates)), variables, intact)
+    if not any(map(_is_optimizer_step, updates)):
+        name = quoted(variables.written or variables.name, "the weight")
+        remedy = (
+            f"Run the forward again after {name} changes, or take this forward's gradient "
+            "before it does."
+        )
+        return EarlyStep("update", "", remedy, updates[0], by_optimizer=False)
+    name = quoted(variables.name, "the weight")
+    effect = f"so {name} no longer has the values that the forward used"
+    if fault.intact:  # as at a learning rate of 0, where a warm-up starts
+        effect = f"which counts as a write to {name}"
+    text = f"An optimizer stepped between this forward and its backward, {effect}."
+    remedy = (
+        "Run the forward again after the step, or step only after every backward that uses it, "
+        "with `inputs=` to keep each loss to its own parameters."
+    )
+    return EarlyStep("optimizer-step", text, remedy, updates[0], by_optimizer=True)
 
 
-def changed_weight(fault: Overwritten) -> ChangedWeight | None:
-    if fault.writes and not fault.writes[0].call.modules and _is_leaf(fault):
-        return ChangedWeight()
-    return None
+def old_graph(fault: Overwritten) -> Story | None:
+    """Training has moved on from a graph that is still alive, and that no backward has entered."""
+    if fault.severity != "latent" or fault.needed:
+        return None
+    is_update = any(_is_update(write, fault) for write in fault.writes)
+    if not (is_update or changes_a_weight(fault) or _updates_a_buffer(fault)):
+        return None
+    text = (
+        "The model has been updated since this graph was built. That does no harm unless "
+        "backward is called on it."
+    )
+    return Story("old-graph", text, None)
+
+
+def changes_a_weight(fault: Overwritten) -> bool:
+    """Whether a leaf is changed outside of any forward, which usually means too early."""
+    return bool(fault.writes) and not fault.writes[0].call.modules and _is_leaf(fault)
 
 
 def _is_update(write: Write, fault: Overwritten) -> bool:
@@ -318,21 +268,15 @@ def _updates_a_buffer(fault: Overwritten) -> bool:
     return not any(write.call.modules for write in fault.writes)
 
 
-class OtherThread(TypedCause):
-    """The order of the lines in the source then says nothing of the order in which they run."""
-
-    def reported(self) -> Cause:
-        return Cause("other-thread", "Another thread wrote to it between the forward and backward.")
-
-    def advice(self) -> str:
-        return (
-            "Let that thread write only after this backward. If the threads train one model, have "
-            "each hold the same lock from its forward until after its step."
-        )
+# The order of the lines in the source then says nothing of the order in which they run.
+OTHER_THREAD = Story(
+    "other-thread",
+    "Another thread wrote to it between the forward and backward.",
+    "Let that thread write only after this backward. If the threads train one model, have each "
+    "hold the same lock from its forward until after its step.",
+)
 
 
-def other_thread(fault: Overwritten) -> OtherThread | None:
+def is_by_another_thread(fault: Overwritten) -> bool:
     own = {call.thread for call in (fault.saving.call, fault.needed) if call is not None}
-    if own and any(write.call.thread not in own for write in fault.writes):
-        return OtherThread()
-    return None
+    return bool(own) and any(write.call.thread not in own for write in fault.writes)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Final, Generic, TypeVar
 
+from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.readers import SharedWrite
@@ -17,7 +18,6 @@ from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.diagnose.write_causes import InplaceFlag, TypedCause
 from inplace_magic.edits.repair import Attempts, Proposal, Repair, as_choice
 from inplace_magic.edits.writes import inplace_flag, new_tensor, unshare
-from inplace_magic.options import Options
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Place
 from inplace_magic.trace import (
@@ -36,6 +36,11 @@ CauseT = TypeVar("CauseT", bound=TypedCause)
 
 WRITE_NOT_SEEN = "changed by something that was not seen"
 
+_UNSEEN_ROUTES = (
+    "code that ran outside the check, such as an unchecked cell; a thread that was started "
+    "before it; TorchScript, compiled code or a C++ extension; `set_`; or backward adding to a "
+    "`.grad`"
+)
 _IGNORE = re.compile(r"#.*\bautograd-check:\s*ignore\b")
 
 
@@ -52,6 +57,8 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     true_gradient = False
     needs_restructuring = False  # the author has to decide what was meant, so no repair will do
     must_be_whole = False  # an edit must repair every fault of the finding
+    _parameters: Sequence[str] = ()  # those that it concerns. One that has no name is ""
+    _unseen_routes = _UNSEEN_ROUTES
 
     def __init__(self, fault: FaultT, trace: Trace) -> None:
         self.fault: Final = fault
@@ -113,7 +120,12 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
 
     def is_accepted(self) -> bool:
         """What PyTorch raises for cannot be accepted: the run stops there regardless."""
-        return False
+        if self.fault.severity == "error" and self.fault.traits.raises:
+            return False
+        paths = tuple(f"{name}." for name in self.trace.options.ignore)
+        if self._parameters and all(f"{name}.".startswith(paths) for name in self._parameters):
+            return True
+        return self._is_deliberate()
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         """If it needs restructuring. `writes` are those of all faults in its backward."""
@@ -134,13 +146,33 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
             return []
         return sorted(filter(None, self.candidates()), key=lambda x: (x.in_library, x.rank))
 
-    def _are_deliberate(self, calls: Sequence[TorchCall]) -> bool:
+    def _is_deliberate(self) -> bool:
         """False where no call was seen, since nobody can have vouched for it."""
-        return bool(calls) and all(_is_deliberate(call, self.trace.options) for call in calls)
+        return bool(self.culprits) and all(map(self._is_vouched_for, self.culprits))
 
-    def _are_ignored(self, parameters: Sequence[str]) -> bool:
-        paths = tuple(f"{name}." for name in self.trace.options.ignore)
-        return bool(parameters) and all(f"{name}.".startswith(paths) for name in parameters)
+    def _is_vouched_for(self, call: TorchCall | None) -> bool:
+        if call is None:
+            return False
+        if _has_comment(call.place) or _has_comment(call.user_place):
+            return True
+        return any(_is_within(call, name) for name in self.trace.options.ignore)
+
+    def _name_parameters(self, names: Sequence[str], others: Sequence[str]) -> str:
+        """For a fault that concerns parameters. Gives them in words, if any has a name."""
+        self._parameters = names
+        modules = wording.modules_of(list(filter(None, names)), others)
+        self.variables = Variables(modules[0] if len(modules) == 1 else None)
+        return wording.in_words(modules, unnamed=names.count("")) if modules else ""
+
+    def _on_unseen_writes(self, *, further: bool) -> Iterator[str]:
+        """`further` is whether there were more than the culprits."""
+        routes = self._unseen_routes
+        if not self.culprits:
+            yield f"The write was not seen, so no line is blamed. It can be from {routes}."
+        elif further:
+            yield f"There were further writes that were not seen. They can be from {routes}."
+        unseen = further or not self.culprits
+        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
 
     def _links(self) -> Iterator[Event]:
         for link in self.variables.links:
@@ -185,12 +217,6 @@ def write_moments(writes: Sequence[Write], found: int | None = None) -> Iterator
         yield Event("write", write.call, f"overwritten by {op_name(write.call)}", write.after)
     if not writes:
         yield Event("write", None, WRITE_NOT_SEEN, found)
-
-
-def _is_deliberate(call: TorchCall, options: Options) -> bool:
-    if _has_comment(call.place) or _has_comment(call.user_place):
-        return True
-    return any(_is_within(call, name) for name in options.ignore)
 
 
 def _has_comment(place: Place | None) -> bool:

@@ -9,15 +9,18 @@ from typing import assert_never
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import quoted
-from inplace_magic.diagnose.write_causes import TypedCause
+from inplace_magic.diagnose.write_causes import Story
 from inplace_magic.edits import cuts
 from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.quantities import counted
-from inplace_magic.report import Cause
 from inplace_magic.trace import Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Way
+
+# An edit has made the error go away, and a gradient with it.
+LOST_GRADIENT = Story(
+    "lost-gradient", "A backward of the run that failed reached these parameters.", None
+)
 
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
@@ -70,13 +73,10 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
 
     def _decide(self) -> None:
         fault = self.fault
-        modules = wording.modules_of(fault.names.values(), fault.others)
-        self.variables = Variables(modules[0] if len(modules) == 1 else None)
-        self.causes = (LostGradient(),) if fault.symptom == "lost" else ()
+        names = [fault.names.get(parameter, "") for parameter in fault.parameters]
+        self._who = self._name_parameters(names, fault.others)
+        self.causes = (LOST_GRADIENT,) if fault.symptom == "lost" else ()
         self.culprits = tuple(cut.call for cut in fault.cuts if cut.call)
-        self._who = ""  # the parameters that go without, by module, if any has a name
-        if fault.names:
-            self._who = wording.in_words(modules, len(fault.parameters) - len(fault.names))
         unstepped = set(fault.unstepped)
         others = {*fault.others, *fault.names.values()} - unstepped
         self._unstepped = wording.in_words(wording.modules_of(unstepped, others))
@@ -248,20 +248,15 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.symptom in ("starved", "lost", "constant") and self.culprits:
             yield "If this is deliberate, end the line with `# autograd-check: ignore`."
 
-    def is_accepted(self) -> bool:
+    def _is_deliberate(self) -> bool:
+        """One deliberate cut is enough for the gradient not to be expected."""
         fault = self.fault
-        if fault.severity == "error":
-            return False
-        names = [fault.names.get(parameter, "") for parameter in fault.parameters]
-        if self._are_ignored(names):
-            return True
-        # One deliberate cut is enough for the gradient not to be expected.
-        calls = (*self.culprits, *(suspect.call for suspect in fault.suspects if not self.culprits))
-        calls += (
-            fault.step if fault.idle else None,
-            fault.needed if fault.symptom == "intermediate" else None,
-        )
-        return any(call and self._are_deliberate([call]) for call in calls)
+        calls: list[TorchCall | None] = [*self.culprits] or [cut.call for cut in fault.suspects]
+        if fault.idle:
+            calls.append(fault.step)
+        if fault.symptom == "intermediate":
+            calls.append(fault.needed)
+        return any(map(self._is_vouched_for, calls))
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self._may_hold_the_wrong_model and self.fault.cuts:
@@ -269,12 +264,3 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
             return []
         edit = self.attempt(cuts.edit_for, self.fault)
         return [edit] if edit else []
-
-
-class LostGradient(TypedCause):
-    """An edit has made the error go away, and a gradient with it."""
-
-    name = "lost-gradient"
-
-    def reported(self) -> Cause:
-        return Cause(self.name, "A backward of the run that failed reached these parameters.")

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Variables
-from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.trace import BadValues, NonFinite, TorchCall
+from inplace_magic.trace import BadValues, NonFinite
 
 # For each op that is not finite everywhere, an operand at which its value and its slope are.
 # Its pole is at 0 where that is 1, and at 1 or -1 where that is 0.
@@ -49,15 +46,15 @@ _MASKED_LOGITS = (
 class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
     """PyTorch raises nothing for it."""
 
-    needs_restructuring = True
-
     def _decide(self) -> None:
         fault = self.fault
-        modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
-        self.variables = Variables(modules[0] if len(modules) == 1 else None)
-        self.culprits = (fault.source,) if fault.source else ()
-        self._who = wording.in_words(modules)
-        self._op = fault.source.op.strip("_") if fault.source else ""
+        self._who = self._name_parameters(fault.names, fault.others)
+        if fault.source:
+            self.culprits, self._op = (fault.source,), fault.source.op.strip("_")
+            self.attempt.decline("only you know what those elements should be")
+        else:
+            self.culprits, self._op = (), ""
+            self.attempt.decline("the line that made it is not known")
 
     def headline(self) -> str:
         fault, who = self.fault, self._who or "some parameters"
@@ -157,23 +154,15 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
 
     def notes(self) -> Iterator[str]:
         source, values, needed = self.fault.source, self.fault.values, self.fault.needed
-        around = {iteration.loop for iteration in needed.iterations} if needed else set()
+        around = needed.loops if needed else set()
         numbers = [x.number for x in source.iterations if x.loop in around] if source else []
         if numbers:
             yield f"It was made in iteration {numbers[-1]:,}, counting from 1."
         if values and values.in_gradient:
             yield "Its value is fine, and only its gradient goes wrong."
 
-    def is_accepted(self) -> bool:
-        lines = self.culprits or tuple(filter(None, [self.fault.step or self.fault.needed]))
-        return self._are_ignored(self.fault.names) or self._are_deliberate(lines)
-
-    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
-        if self.fault.source:
-            self.attempt.decline("only you know what those elements should be")
-        else:
-            self.attempt.decline("the line that made it is not known")
-        return []
+    def _is_deliberate(self) -> bool:
+        return self._is_vouched_for(self.fault.source or self.fault.step or self.fault.needed)
 
 
 def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:

@@ -9,8 +9,8 @@ from inplace_magic.diagnose import graph_causes, readers, wording, write_causes
 from inplace_magic.diagnose.graph_causes import OlderGraphCause
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
-from inplace_magic.diagnose.variables import of_overwritten
-from inplace_magic.diagnose.write_causes import ChangedWeight, EarlyStep, SliceLoop, TypedCause
+from inplace_magic.diagnose.variables import variables_of
+from inplace_magic.diagnose.write_causes import EarlyStep, SliceLoop
 from inplace_magic.edits.loops import plans, reorder, rerun
 from inplace_magic.edits.repair import Proposal
 from inplace_magic.edits.writes import list_and_stack
@@ -19,29 +19,40 @@ from inplace_magic.trace import Overwritten, TorchCall
 
 OverwrittenT = TypeVar("OverwrittenT", bound=Overwritten, covariant=True)
 
+SAVING = "saved it for backward"
+
 
 class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     """A saved tensor, the writes that spoiled it, and the backward that needed it."""
 
-    def _decide_for(self, *, intact: bool = False, last_cause: TypedCause | None = None) -> None:
-        """The keywords are what only one of the two kinds can know."""
+    _keeping = SAVING
+    _at_the_backward = "needed here"
+
+    def _decide(self) -> None:
         fault = self.fault
         self.tensor, self.saved_by = fault.tensor, fault.saving.call
         self._saver = wording.saver(fault.saving)
         self.culprits = fault.write_calls
         self.true_gradient = fault.true_gradient
-        self.variables = variables = of_overwritten(fault)
+        self.variables = variables = variables_of(fault.writes, self.tensor, fault.saving)
         self.target = target = target_of(fault.writes, self.tensor, saved_by=self.saved_by)
-        early_step = write_causes.early_step(fault, variables, intact=intact)
+        early_step = write_causes.early_step(fault, variables)
         older_cause = None
         # A write that is no update would have done its harm in a fresh graph too.
         if fault.older_graph is not None or early_step is not None:
             older_cause = graph_causes.older_graph_cause(fault, self.graph)
+        self._carrier = older_cause.carrier if older_cause else None
+        if write_causes.is_by_another_thread(fault):
+            self.causes = (write_causes.OTHER_THREAD,)
+            return
+        # A clone would silence these, and train on weights or a graph that are out of date.
+        self.needs_restructuring = bool(older_cause or early_step)
+        harmless = write_causes.harmless_write(fault)
         if early_step and early_step.by_optimizer:
-            last_cause = None  # a step that has changed nothing yet will do so after its warm-up
+            harmless = None  # a step that has changed nothing yet will do so after its warm-up
         shared = None
-        changes_nothing = intact and not (fault.tensor and fault.tensor.is_part)
-        if fault.writes and not (changes_nothing or older_cause or early_step):
+        changes_nothing = fault.intact and not (fault.tensor and fault.tensor.is_part)
+        if fault.writes and not (changes_nothing or self.needs_restructuring):
             shared = readers.shared_write(
                 fault.writes[0], target, fault.tensor, is_activation=fault.is_activation
             )
@@ -51,17 +62,18 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
             write_causes.inplace_flag(fault.writes),
             write_causes.buffer_refresh(fault, variables.name),
             write_causes.slice_loop(fault, variables.written, target),
-            write_causes.changed_weight(fault),
-            last_cause,
+            harmless,
             shared,
             write_causes.old_graph(fault),
         ]
-        if other_thread := write_causes.other_thread(fault):
-            causes = [other_thread]
         self.causes = tuple(filter(None, causes))
-        self._carrier = older_cause.carrier if older_cause else None
-        # A clone would silence these, and train on weights or a graph that are out of date.
-        self.needs_restructuring = bool(older_cause or early_step) and not other_thread
+
+    def headline(self) -> str:
+        name = wording.quoted(self.variables.name)
+        text = f"{name} was overwritten after {self._saver} {self._keeping}"
+        if self.fault.severity == "latent":
+            return f"{text}; no backward has needed it yet"
+        return text
 
     def reason(self) -> str:
         return wording.why_saved(self.fault.saving, self.tensor)
@@ -70,54 +82,39 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         what = "its result" if self.fault.saving.is_result else "it"
         return Event("saved", self.saved_by, f"saved here: {self._saver} keeps {what} for backward")
 
-    def _overwritten_after(self, keeping: str = "saved it for backward") -> str:
-        name = wording.quoted(self.variables.name)
-        text = f"{name} was overwritten after {self._saver} {keeping}"
-        if self.fault.severity == "latent":
-            return f"{text}; no backward has needed it yet"
-        return text
-
     def _advice_for_cause(self) -> str | None:
         return next(filter(None, (cause.advice() for cause in self.causes)), None)
 
-    def _labels(self, needed: str, suspects: Sequence[TorchCall] = ()) -> Iterator[Event]:
+    def labels(self) -> Iterator[Event]:
         yield from self._links()
         for call in self.culprits:
             yield Event("write", call, wording.overwritten_here(call))
-        for call in suspects:
+        for call in self.fault.suspects:
             text = "the values changed while this ran, perhaps in another thread"
             yield Event("suspect", call, text)
         yield from self._reads()
         if older := self.fault.older_graph:
             yield joining_label(older, self._carrier or graph_causes.carrier_of(self.fault))
         if self.fault.severity == "error":
-            yield Event("needed", self.fault.needed, needed)
+            yield Event("needed", self.fault.needed, self._at_the_backward)
 
-    def _versions(self, expected: int | None, found: int | None) -> Iterator[Event]:
+    def timeline(self) -> Iterator[Event]:
         fault = self.fault
-        yield Event("saved", self.saved_by, f"saved by {self._saver}", expected)
-        yield from write_moments(fault.writes, found)
+        yield Event("saved", self.saved_by, f"saved by {self._saver}", fault.expected)
+        yield from write_moments(fault.writes, fault.found)
         if fault.severity == "error":
             text = "needed by backward"
-            if expected is not None:
-                text = f"backward expects version {expected}"
-            yield Event("needed", fault.needed, text, found)
+            if fault.expected is not None:
+                text = f"backward expects version {fault.expected}"
+            yield Event("needed", fault.needed, text, fault.found)
 
-    def _notes_on_what_was_seen(self, *, further: bool, outside: bool) -> Iterator[str]:
-        """`further` is whether more writes went unseen, and `outside` whether torch made none."""
-        yield from wording.on_saving(self.saved_by, self.culprits, "overwritten", self.fault.needed)
-        if outside and not self.culprits:
-            yield (
-                "The write was not seen. It can have come through NumPy, a raw pointer or a C++ "
-                "extension, from a backward that added to a `.grad`, or from a thread or other "
-                "code that ran outside the check."
-            )
-        else:
-            yield from wording.unseen_writes(self.culprits, further=further)
-        if self.fault.log_overflowed:
+    def notes(self) -> Iterator[str]:
+        fault = self.fault
+        yield from wording.on_saving(self.saved_by, self.culprits, "overwritten", fault.needed)
+        yield from self._on_unseen_writes(further=fault.unseen_writes)
+        if fault.log_overflowed:
             yield "More lines wrote to this memory than the log keeps, so some may be missing."
-        unseen = further or not self.culprits
-        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
+        yield from wording.on_versions(fault)
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         deepest, save, needed = self.causes[0], self.saved_by, self.fault.needed
@@ -137,9 +134,9 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def with_advice(self, edits: list[Proposal]) -> list[Proposal]:
         if choice := self._choice_of_sharing(edits):
             return choice
-        is_weight, loop = self.cause(ChangedWeight) is not None, self.cause(SliceLoop)
+        is_weight, loop = write_causes.changes_a_weight(self.fault), self.cause(SliceLoop)
         advice = []
-        if loop and loop.piece and self.target:
+        if loop and self.target and self.target.write is loop.write and self.target.assigns_a_slice:
             advice = [list_and_stack.proposal(self.target, self.attempt)]
         elif self.culprits and (is_weight or not edits) and reorder.can_wait(self.fault):
             if is_weight and self.graph:

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from inplace_magic.diagnose import variables, wording, write_causes
+from inplace_magic.diagnose import write_causes
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.target import target_of
+from inplace_magic.diagnose.variables import variables_of
 from inplace_magic.diagnose.wording import op_name, quoted
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.trace import LeafWrite, Refusal, ViewWrite, Write
@@ -131,7 +132,7 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
 
     def _decide_for(self, writes: Sequence[Write]) -> None:
         self.tensor = self.fault.tensor
-        self.variables = variables.of_refused(writes, self.tensor)
+        self.variables = variables_of(writes, self.tensor)
         self.causes = tuple(filter(None, [write_causes.inplace_flag(writes)]))
         self.culprits = tuple(write.call for write in writes)
         self.target = target_of(writes, self.tensor, refusal=self.fault.refusal)
@@ -158,7 +159,4 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         yield Event("needed", self.fault.needed, "the write happens during this backward")
 
     def notes(self) -> Iterator[str]:
-        yield from wording.on_aliasing(self.variables)
-        yield from wording.unseen_writes(self.culprits, further=self._has_further_writes)
-        unseen = self._has_further_writes or not self.culprits
-        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
+        return self._on_unseen_writes(further=self._has_further_writes)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from inplace_magic.diagnose import wording, write_causes
-from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits.repair import Repair
 from inplace_magic.edits.writes import saves
@@ -16,13 +14,6 @@ from inplace_magic.trace import SavedMutated
 
 class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
     """The diagnosis of "modified by an inplace operation"."""
-
-    def _decide(self) -> None:
-        harmless = write_causes.harmless_write(self.fault)
-        self._decide_for(intact=bool(self.fault.intact), last_cause=harmless)
-
-    def headline(self) -> str:
-        return self._overwritten_after()
 
     def advice(self) -> str:
         if advice := self._advice_for_cause():
@@ -39,21 +30,6 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
             return f"Change {name} only after the backward, or run the forward again afterwards."
         return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
-
-    def labels(self) -> Iterator[Event]:
-        return self._labels("needed here")
-
-    def timeline(self) -> Iterator[Event]:
-        return self._versions(self.fault.expected, self.fault.found)
-
-    def notes(self) -> Iterator[str]:
-        yield from wording.on_aliasing(self.variables)
-        yield from self._notes_on_what_was_seen(further=self.fault.unseen_writes, outside=False)
-        yield from wording.on_versions(self.fault)
-
-    def is_accepted(self) -> bool:
-        """Only while it is latent, since PyTorch raises for it regardless."""
-        return self.fault.severity == "latent" and self._are_deliberate(self.culprits)
 
     def candidates(self) -> Iterator[Repair | None]:
         """Send the write to a new tensor, or let backward keep a clone."""

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off
 from inplace_magic.edits import repair
@@ -22,9 +21,14 @@ class _RouteText(NamedTuple):
 
     why: str
     advice: str
+    keeping: str = overwritten.SAVING  # what the op did with an input
 
 
 _BEFORE_OR_AFTER = "Make the write after the backward, or to a copy"
+_FROM_OUTSIDE = (
+    "NumPy, a raw pointer or a C++ extension; backward adding to a `.grad`; or a thread or other "
+    "code that ran outside the check"
+)
 
 _ROUTES: dict[Route, _RouteText] = {
     "data": _RouteText(
@@ -56,10 +60,12 @@ _ROUTES: dict[Route, _RouteText] = {
         "PyTorch does not check what a checkpoint reads or recomputes",
         "Leave what the checkpointed code uses unchanged until backward: make a new tensor, and "
         "pass it in as an argument if it comes from outside",
+        "used it in a checkpoint",
     ),
     "attribute": _RouteText(
         "PyTorch checks what is passed to `ctx.save_for_backward`, and not attributes of `ctx`",
         "Keep it with `ctx.save_for_backward`, and make a new tensor instead of writing in place",
+        "kept it on `ctx`",
     ),
 }
 
@@ -70,19 +76,19 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
     must_be_whole = True  # half a repair would run, and still give a wrong gradient
 
     def _decide(self) -> None:
-        self._decide_for()
+        super()._decide()
+        if self.fault.route == "outside":
+            self._unseen_routes = _FROM_OUTSIDE
+        if not self.fault.saving.is_result:
+            self._keeping = _ROUTES[self.fault.route].keeping
+        if not self.true_gradient:
+            self._at_the_backward = "used here, with the wrong values"
         self.collective = self._collective_in_the_graph()
         if self.collective:  # no copy repairs that
             self.needs_restructuring = True
 
     def headline(self) -> str:
-        fault = self.fault
-        if fault.route == "attribute" and not fault.saving.is_result:
-            text = self._overwritten_after("kept it on `ctx`")
-        elif fault.route == "checkpoint" and not fault.saving.is_result:
-            text = self._overwritten_after("used it in a checkpoint")
-        else:
-            text = self._overwritten_after()
+        fault, text = self.fault, super().headline()
         if fault.severity == "latent":
             return text
         return f"{text}: PyTorch raised nothing, and {self._harm()}"
@@ -133,23 +139,11 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             return Event("saved", saving.call, text)
         return super().saved_label()
 
-    def labels(self) -> Iterator[Event]:
-        needed = "needed here" if self.true_gradient else "used here, with the wrong values"
-        return self._labels(needed, self.fault.suspects)
-
-    def timeline(self) -> Iterator[Event]:
-        return self._versions(expected=None, found=None)
-
     def notes(self) -> Iterator[str]:
-        yield from wording.on_aliasing(self.variables)
         yield f"{_ROUTES[self.fault.route].why}."
         if self._hides_an_op:
             yield "Autograd does not see this op, so the gradient passes as if it were not there."
-        outside = self.fault.route == "outside"
-        yield from self._notes_on_what_was_seen(further=False, outside=outside)
-
-    def is_accepted(self) -> bool:
-        return self._are_deliberate(self.culprits)
+        yield from super().notes()
 
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if self.collective is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inplace_magic.diagnose import variables, wording
+from inplace_magic.diagnose import variables
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off, op_name, quoted
 from inplace_magic.edits.repair import Proposal, Repair
@@ -156,12 +156,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         yield Event("needed", fault.needed, self._filled(sentences.at_backward))
 
     def notes(self) -> Iterator[str]:
-        return wording.missing_source(self.culprits)
-
-    def is_accepted(self) -> bool:
-        if self.fault.traits.raises:
-            return False
-        return self._are_deliberate(self.culprits)
+        return self._on_unseen_writes(further=False)
 
     def _filled(self, sentence: str) -> str:
         fault = self.fault

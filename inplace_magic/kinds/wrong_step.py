@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.variables import Variables
-from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.source import syntax
-from inplace_magic.trace import TorchCall, WrongStep
+from inplace_magic.trace import WrongStep
 
 
 class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
     """PyTorch raises nothing for either."""
 
-    needs_restructuring = True
-
     def _decide(self) -> None:
         fault = self.fault
-        modules = wording.modules_of(list(filter(None, fault.names)), fault.others)
-        self.variables = Variables(modules[0] if len(modules) == 1 else None)
         self.culprits = (fault.layer or fault.step,)
-        self._who = wording.in_words(modules) or "some parameters"
+        self._who = self._name_parameters(fault.names, fault.others) or "some parameters"
+        if fault.layer:
+            self.attempt.decline("the run does not show where the layer should be registered")
+        else:
+            self.attempt.decline("the run does not show which backwards are meant to add up")
 
     def headline(self) -> str:
         who = self._who
@@ -76,13 +73,3 @@ class WrongStepDiagnosis(FaultDiagnosis[WrongStep]):
 
     def notes(self) -> Iterator[str]:
         yield "If this is deliberate, end the line with `# autograd-check: ignore`."
-
-    def is_accepted(self) -> bool:
-        return self._are_ignored(self.fault.names) or self._are_deliberate(self.culprits)
-
-    def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
-        if self.fault.layer:
-            self.attempt.decline("the run does not show where the layer should be registered")
-        else:
-            self.attempt.decline("the run does not show which backwards are meant to add up")
-        return []

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inplace_magic.diagnose import wording
-from inplace_magic.kinds.no_gradient import LostGradient
+from inplace_magic.kinds.no_gradient import LOST_GRADIENT
 from inplace_magic.quantities import in_backticks
 from inplace_magic.render import learning
 from inplace_magic.report import Finding, Report, Source
@@ -121,7 +121,7 @@ def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Find
 
 
 def _is_lost(finding: Finding) -> bool:
-    return any(cause.name == LostGradient.name for cause in finding.causes)
+    return any(cause.name == LOST_GRADIENT.name for cause in finding.causes)
 
 
 def _by_module(some: Collection[str], every: Collection[str]) -> str:

@@ -95,7 +95,12 @@ def _finding(group: Group, trace: Trace) -> Finding:
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
-        notes=(*wording.edited_files(lead.calls), *lead.notes(), *_outcome(group, trace.options)),
+        notes=(
+            *wording.edited_files(lead.calls),
+            *lead.variables.notes,
+            *lead.notes(),
+            *_outcome(group, trace.options),
+        ),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for member in needed for box in member.fault.boxes)),
         true_gradient=all(diagnosis.true_gradient for diagnosis in met),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inplace_magic.diagnose.write_causes import EarlyStep, OtherThread
+from inplace_magic.diagnose.write_causes import OTHER_THREAD, EarlyStep
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change
 from inplace_magic.edits.repair import Proposal, Rank, Repair
@@ -33,7 +33,7 @@ def _proposals(diagnosis: Diagnosis, to_verify: bool) -> list[Proposal]:
     if any(place.edited for fault in faults for call in fault.calls for place in call.stack):
         diagnosis.lead.attempt.decline("a file has changed since it was imported")
         return []
-    if any(fault.cause(OtherThread) for fault in faults):
+    if any(OTHER_THREAD in fault.causes for fault in faults):
         diagnosis.lead.attempt.decline("the source does not show in which order the threads run")
         return []
     if diagnosis.lead.fault.needed:

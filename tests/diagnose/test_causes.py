@@ -16,18 +16,12 @@ from inplace_magic.diagnose.graph_causes import (
 )
 from inplace_magic.diagnose.readers import SharedWrite
 from inplace_magic.diagnose.write_causes import (
-    BufferRefresh,
-    ChangedWeight,
     EarlyStep,
     InplaceFlag,
-    OldGraph,
-    OtherSlice,
-    OtherThread,
-    SameValues,
     SliceLoop,
+    Story,
     TypedCause,
 )
-from inplace_magic.kinds.no_gradient import LostGradient
 from inplace_magic.trace import CalledModule, FreedGraph, OlderGraph, SavedMutated, Saving
 from tests.diagnose.traces import Program, causes_of, finding_of, path, tensor, write
 
@@ -209,14 +203,14 @@ STORIES = {
     ),
     "a clipped weight": (
         partial(changed_weight, "clamp_", "w.clamp_(0, 1)"),
-        ChangedWeight,
+        None,
         "Change `w` only after the backward",
         "take this forward's gradient before `w.clamp_(0, 1)` runs",
     ),
     "an in-place layer": (inplace_layer, InplaceFlag, "`inplace=False`", "`inplace=False`"),
     "a buffer": (
         refreshed_buffer,
-        BufferRefresh,
+        "buffer-refresh",
         "its own copy of the buffer",
         "save a clone of `self.peak`",
     ),
@@ -228,11 +222,11 @@ STORIES = {
     ),
     "another slice": (
         partial(filled_slices, iteration=None, intact=True),
-        OtherSlice,
+        "other-slice",
         "`.clone()`",
         "clone",
     ),
-    "only the shape": (reshaped, SameValues, "Make a new tensor", "make a new tensor"),
+    "only the shape": (reshaped, "same-values", "Make a new tensor", "make a new tensor"),
 }
 
 
@@ -241,7 +235,7 @@ def test_the_advice_and_the_first_fix_follow_from_the_same_cause(name):
     build, cause, advice, title = STORIES[name]
     fault = build()
     finding = finding_of(fault)
-    assert causes_of(fault)[0] is cause
+    assert next(iter(causes_of(fault)), None) == cause
     assert advice in finding.advice
     assert title in finding.fixes[0].title
 
@@ -255,18 +249,16 @@ def test_every_cause_has_a_story():
         StoredGraphs,
     }
     told = {story[1] for story in STORIES.values()}
-    told.add(OldGraph)  # it has no advice of its own, and is tested below
-    told.add(LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
     told.add(SharedWrite)  # `tests/fixes/test_choices.py`
-    told.add(OtherThread)  # `tests/capture/test_threads.py`
-    assert told | from_a_graph == set(TypedCause.__subclasses__())
+    types = {*TypedCause.__subclasses__(), *Story.__subclasses__()} - {Story}
+    assert types <= told | from_a_graph
 
 
 def test_a_graph_is_old_only_while_no_backward_meets_it():
     fault = changed_weight("add_", "opt.step()", IN_STEP)
     doomed = dataclasses.replace(fault, severity="latent")
-    assert OldGraph not in causes_of(fault) + causes_of(doomed)
-    assert OldGraph in causes_of(dataclasses.replace(doomed, needed=None))
+    assert "old-graph" not in causes_of(fault) + causes_of(doomed)
+    assert "old-graph" in causes_of(dataclasses.replace(doomed, needed=None))
 
 
 def test_state_with_no_loop_is_told_of_no_loop():

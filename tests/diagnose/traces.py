@@ -6,6 +6,7 @@ import itertools
 import textwrap
 
 from inplace_magic import kinds
+from inplace_magic.diagnose.write_causes import Story
 from inplace_magic.report import Source, TensorInfo
 from inplace_magic.reporting import report_from
 from inplace_magic.source import syntax
@@ -85,7 +86,9 @@ def path(dotted):
 
 
 def causes_of(fault):
-    return [type(cause) for cause in kinds.examine(fault, Trace()).causes]
+    """The type of each, or its name if it has no type of its own."""
+    causes = kinds.examine(fault, Trace()).causes
+    return [cause.name if type(cause) is Story else type(cause) for cause in causes]
 
 
 def finding_of(fault):
