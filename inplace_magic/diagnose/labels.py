@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.frames import shown_place
+from inplace_magic.diagnose.wording import cite
 from inplace_magic.report import CULPRIT_ROLES, Label, Moment, StackEntry
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
-from inplace_magic.trace import TorchCall
+from inplace_magic.trace import TorchCall, Trace
 
 # The roles whose callers get a label too, with what happens inside that call.
 _INSIDE_CALLER = {
@@ -35,12 +36,23 @@ class Event:
     within: Place | None = None  # the call of the forward pass that it is a part of
     code: tuple[Document, ast.expr | ast.stmt] | None = None  # where only the source shows it
 
+    @property
+    def place(self) -> Place | None:
+        """The line that it has in a timeline."""
+        if self.call is None:
+            return None
+        return self.within or shown_place(self.call)
+
+    @property
+    def time(self) -> int:
+        return self.call.time if self.call else 0
+
 
 class Labeller:
-    """Finds events in the source, and adds each document that it cites to `documents`."""
+    """Finds events in the source, and adds each document that it cites to the trace's."""
 
-    def __init__(self, documents: dict[str, Document]) -> None:
-        self._documents = documents
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
 
     def labels(self, events: Iterable[Event]) -> tuple[Label, ...]:
         found: list[Label] = []
@@ -60,44 +72,33 @@ class Labeller:
         return tuple(distinct.values())
 
     def moment(self, event: Event) -> Moment:
-        place = shown_place(event.call) if event.call else None
-        if place is None:
-            return Moment(event.role, event.text, event.version)
-        return Moment(event.role, event.text, event.version, self._cite(place), place.line)
+        source, line = cite(event.place, self._trace.documents) or (None, None)
+        return Moment(event.role, event.text, event.version, source, line)
 
     def _labels_of(self, event: Event) -> Iterator[Label]:
         call, role = event.call, event.role
         if event.code:
             document, code = event.code
             yield self._span(role, document, code.lineno, code, event.text)
-        if call and call.edited_place and role in _INSIDE_CALLER:
-            yield from self._calling(call.user_place, role)
-        place = shown_place(call) if call else None
-        if call is None or place is None or place.document is None:
+        if call is None:
             return
-        node, statement = place.node, place.statement
-        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
-        if role == "write" and is_assigned and statement and syntax.is_simple(statement):
-            node = statement
-        label = self._span(role, place.document, place.line, node, event.text)
-        yield dataclasses.replace(label, box=call.box, stack=tuple(map(self._entry, call.stack)))
-        if role in _INSIDE_CALLER:
-            caller = _caller(call, place, always=role in CULPRIT_ROLES)
-            yield from self._calling(caller, "needed" if call.op == "backward" else role)
-        within = event.within
-        if within and within.document and within is not place:
-            text = "it was saved in this forward pass"
-            yield self._span("caller", within.document, within.line, within.node, text)
-
-    def _calling(self, caller: Place | None, role: str) -> Iterator[Label]:
-        if caller and caller.document:
-            text = f"the {_INSIDE_CALLER[role]} happens inside this call"
-            yield self._span("caller", caller.document, caller.line, caller.node, text)
+        place = shown_place(call)
+        if place and place.document:
+            node, statement = place.node, place.statement
+            is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+            if role == "write" and is_assigned and statement and syntax.is_simple(statement):
+                node = statement
+            label = self._span(role, place.document, place.line, node, event.text)
+            box = call.box if self._trace.graph else None
+            yield dataclasses.replace(label, box=box, stack=tuple(map(self._entry, call.stack)))
+        for caller, text in _callers(event, call, place):
+            if caller and caller.document:
+                yield self._span("caller", caller.document, caller.line, caller.node, text)
 
     def _span(
         self, role: str, document: Document, line: int, node: ast.expr | ast.stmt | None, text: str
     ) -> Label:
-        self._documents[document.key] = document
+        self._trace.documents[document.key] = document
         if node is None or node.end_lineno is None or hasattr(node, "orelse"):
             return Label(role, document.key, line, message=text)
         (first, column), (last, end_column) = document.start_of(node), document.end_of(node)
@@ -107,20 +108,24 @@ class Labeller:
 
     def _entry(self, place: Place) -> StackEntry:
         library = place.origin != "user"
-        return StackEntry(
-            place.label, place.line, place.function, place.code, library, self._cite(place)
-        )
-
-    def _cite(self, place: Place) -> str | None:
-        if place.document is None:
-            return None
-        self._documents[place.document.key] = place.document
-        return place.document.key
+        source, _ = cite(place, self._trace.documents) or (None, None)
+        return StackEntry(place.label, place.line, place.function, place.code, library, source)
 
 
-def _caller(call: TorchCall, place: Place, *, always: bool) -> Place | None:
+def _callers(
+    event: Event, call: TorchCall, place: Place | None
+) -> Iterator[tuple[Place | None, str]]:
+    if event.role in _INSIDE_CALLER:
+        what = "backward" if call.op == "backward" else _INSIDE_CALLER[event.role]
+        caller = _caller(call, place, always=event.role in CULPRIT_ROLES)
+        yield caller, f"the {what} happens inside this call"
+    if place and event.within is not place:
+        yield event.within, "it was saved in this forward pass"
+
+
+def _caller(call: TorchCall, place: Place | None, *, always: bool) -> Place | None:
     """The user's own line behind a library's, or the cell's line behind an imported file's."""
-    if place.origin == "library":
+    if place is None or place.origin == "library":  # it has none once its file is edited
         return call.user_place
     if not (always and place.document and place.document.source.path):
         return None

@@ -128,14 +128,10 @@ def written_expression(call: TorchCall) -> ast.expr | None:
         return node.targets[0]
     if isinstance(node, ast.Subscript | ast.Attribute):
         return node
-    if isinstance(node, ast.AugAssign):
-        return node.target
-    if not isinstance(node, ast.Call):
-        return None
-    if _says_that_it_writes(node) and not calls_inplace_module(call):
-        return next(iter(syntax.written_by(node)), None)
-    if calls_inplace_module(call):
+    if isinstance(node, ast.Call) and calls_inplace_module(call):
         return next(iter(node.args), None)
+    if isinstance(node, ast.Call | ast.AugAssign):
+        return next(iter(syntax.written_by(node)), None)
     return None
 
 
@@ -155,11 +151,6 @@ def _node_of(call: TorchCall) -> ast.expr | ast.stmt | None:
     return node
 
 
-def _says_that_it_writes(node: ast.AST) -> bool:
-    flag = syntax.keyword_of(node, "out") or syntax.keyword_of(node, "inplace")
-    return flag is not None or syntax.is_in_place(node)
-
-
 def _line_itself_writes(call: TorchCall) -> bool:
     """False where it calls something else that writes, or where only its statement is known."""
     node = _node_of(call)
@@ -167,7 +158,7 @@ def _line_itself_writes(call: TorchCall) -> bool:
         return not isinstance(node, ast.Assign)
     if syntax.keyword_of(node, "out") or calls_inplace_module(call):
         return True
-    return syntax.called(node) == call.op and _says_that_it_writes(node)
+    return syntax.called(node) == call.op and bool(syntax.written_by(node))
 
 
 def _holder(part: ast.expr, context: WriteContext) -> Holder | None:

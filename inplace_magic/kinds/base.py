@@ -10,6 +10,7 @@ from typing import Final, Generic, TypeVar
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.backward_graph import BackwardGraph
+from inplace_magic.diagnose.frames import shown_place
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.readers import SharedWrite
 from inplace_magic.diagnose.target import Target
@@ -82,6 +83,15 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     def calls(self) -> list[TorchCall]:
         """Those that saved, wrote and needed the tensor, as far as they were seen."""
         return list(filter(None, (self.saved_by, *self.culprits, self.fault.needed)))
+
+    @functools.cached_property
+    def lines_to_change(self) -> set[wording.SourceLine]:
+        lines = set()
+        for call in self.culprits or [self.saved_by]:
+            place = shown_place(call) if call else None
+            if place and place.document:
+                lines.add((place.document.key, place.line))
+        return lines
 
     def cause(self, kind: type[CauseT]) -> CauseT | None:
         """The cause of this type, if the fault has one."""

@@ -208,7 +208,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         blamed = {str(call.place) for call in self.culprits}
         if fault.forced_at and str(fault.forced_at.place) not in blamed:
             events.append(Event("also", fault.forced_at, "this only silences PyTorch's error"))
-        yield from sorted(events, key=lambda event: event.call.time if event.call else 0)
+        yield from sorted(events, key=lambda event: event.time)
         if fault.symptom == "idle":
             yield from self._around_an_idle_step()
         elif not self._blames_the_read:

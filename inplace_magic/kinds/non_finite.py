@@ -8,18 +8,14 @@ from inplace_magic.diagnose.labels import Event
 from inplace_magic.kinds.base import FaultDiagnosis
 from inplace_magic.trace import BadValues, NonFinite
 
-# For each op that is not finite everywhere, an operand at which its value and its slope are.
-# Its pole is at 0 where that is 1, and at 1 or -1 where that is 0.
-_HARMLESS = {
-    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow", "reciprocal"), "1.0"),
-    **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh", "exp", "log1p"), "0.0"),
-}
-# Where an op and its slope are finite, if that is not for `x > 0`.
+# For each op that is not finite everywhere, the test for where its value and its slope are, and an
+# operand that passes. Its pole is at 0 where that operand is 1, and at 1 or -1 where it is 0.
 _DOMAINS = {
-    **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh"), "x.abs() < 1"),
-    "reciprocal": "x != 0",
-    "log1p": "x > -1",
-    "exp": "x.exp().isfinite()",
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow"), ("x > 0", 1.0)),
+    **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh"), ("x.abs() < 1", 0.0)),
+    "reciprocal": ("x != 0", 1.0),
+    "log1p": ("x > -1", 0.0),
+    "exp": ("x.exp().isfinite()", 0.0),
 }
 _DIVISIONS = ("div", "truediv", "true_divide", "rdiv", "rtruediv")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
@@ -218,9 +214,10 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
 def _is_at_a_pole(op: str, values: BadValues) -> bool:
     if op in _DIVISIONS:
         return values.operands[1:2] == (0,)
-    if op not in _HARMLESS or op == "exp" or not values.operands:
+    if op not in _DOMAINS or op == "exp" or not values.operands:
         return False
-    return abs(values.operands[0]) == 1 - float(_HARMLESS[op])
+    _, harmless = _DOMAINS[op]
+    return abs(values.operands[0]) == 1 - harmless
 
 
 def _guard_for(op: str, values: BadValues) -> tuple[str, str] | None:
@@ -231,8 +228,9 @@ def _guard_for(op: str, values: BadValues) -> tuple[str, str] | None:
         return "divisor = torch.where(kept, divisor, 1.0)", "divisor != 0"
     if op == "pow" and values.operands[1:] and values.operands[1].is_integer():
         return "x = torch.where(kept, x, 1.0)", "x != 0"
-    if op in _HARMLESS:
-        return f"x = torch.where(kept, x, {_HARMLESS[op]})", _DOMAINS.get(op, "x > 0")
+    if op in _DOMAINS:
+        domain, harmless = _DOMAINS[op]
+        return f"x = torch.where(kept, x, {harmless})", domain
     if op == "mul" and values.was_given:
         return (
             "infinite_factor = torch.where(kept, infinite_factor, 0.0)",

@@ -40,10 +40,10 @@ def report_to_verify(trace: Trace) -> tuple[Report, UnprovenFixes]:
     diagnoses = _diagnoses(trace)
     report = findings.assemble(trace, diagnoses)
     by_finding = {}
-    listed = [x for x in diagnoses if not x.accepted and x.finding.severity != "warning"]
-    for index, diagnosis in enumerate(listed):
-        if diagnosis.finding.severity != "error":
+    for diagnosis in diagnoses:
+        if diagnosis.finding not in report.errors:
             continue
+        index = report.findings.index(diagnosis.finding)
         offered = {fix.edits for fix in diagnosis.finding.fixes}
         with _own_fault_as_note(trace):
             every = fixes.suggest(diagnosis, trace, to_verify=True)
@@ -66,19 +66,15 @@ def _diagnoses(trace: Trace) -> list[findings.Diagnosis]:
     for fault in trace.faults:
         with _own_fault_as_note(trace):
             examined.append(kinds.examine(fault, trace))
-    diagnoses = []
+    by_patch: dict[object, findings.Diagnosis] = {}
     for group in findings.grouped(examined):
         with _own_fault_as_note(trace):
-            diagnoses.append(findings.explain(group, examined, trace))
-    by_patch: dict[object, findings.Diagnosis] = {}
-    for diagnosis in (_with_fixes(diagnosis, trace) for diagnosis in diagnoses):
-        patch = _patch_of(diagnosis)
-        if patch not in by_patch:
+            diagnosis = _with_fixes(findings.explain(group, examined, trace), trace)
+            patch = _patch_of(diagnosis)
+            if patch in by_patch:
+                joined = [*by_patch[patch].faults, *group]
+                diagnosis = _with_fixes(findings.explain(joined, examined, trace), trace)
             by_patch[patch] = diagnosis
-            continue
-        with _own_fault_as_note(trace):
-            joined = findings.explain([*by_patch[patch].faults, *diagnosis.faults], examined, trace)
-            by_patch[patch] = _with_fixes(joined, trace)
     return list(by_patch.values())
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import wording
-from inplace_magic.diagnose.frames import pass_place, shown_place
+from inplace_magic.diagnose.frames import pass_place
 from inplace_magic.diagnose.labels import Event, Labeller
-from inplace_magic.diagnose.wording import SourceLine, quoted
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
@@ -37,21 +37,12 @@ class Diagnosis:
         return self.faults[0]
 
 
-def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
-    """Any document that the finding cites joins `trace.documents`."""
-    others = tuple(diagnosis for diagnosis in examined if diagnosis not in group)
-    accepted = group[0].is_accepted()
-    return Diagnosis(_finding(group, trace), tuple(group), others, accepted)
-
-
 def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
     options = trace.options
     flags = {"deep": options.deep, "keep-going": options.keep_going, "eager": options.eager}
     findings, warnings, accepted = [], [], []
     for diagnosis in diagnoses:
         finding = diagnosis.finding
-        if trace.graph is None:
-            finding = _without_boxes(finding)
         if diagnosis.accepted:
             accepted.append(finding)
         elif finding.severity == "warning":
@@ -78,13 +69,14 @@ def assemble(trace: Trace, diagnoses: Sequence[Diagnosis]) -> Report:
     )
 
 
-def _finding(group: Group, trace: Trace) -> Finding:
+def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
+    """Any document that the finding cites joins `trace.documents`."""
     lead = group[0]
     met = [member for member in group if member.fault.severity == lead.fault.severity]
     # A step also spoils the graphs of other losses, which this backward never reaches.
     needed = [member for member in group if member.fault.needed] or group
-    labeller = Labeller(trace.documents)
-    return Finding(
+    labeller = Labeller(trace)
+    finding = Finding(
         lead.fault.kind,
         lead.fault.severity,
         lead.headline(),
@@ -95,18 +87,15 @@ def _finding(group: Group, trace: Trace) -> Finding:
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
-        notes=(
-            *wording.edited_files(lead.calls),
-            *lead.variables.notes,
-            *lead.notes(),
-            *_outcome(group, trace.options),
-        ),
+        notes=tuple(_notes(group, trace.options)),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(dict.fromkeys(box for member in needed for box in member.fault.boxes)),
         true_gradient=all(diagnosis.true_gradient for diagnosis in met),
-        loop=loop.order_of(group),
+        loop=tuple(map(labeller.moment, loop.order_of(group))),
         gradient_error=lead.fault.error_size,
     )
+    others = tuple(diagnosis for diagnosis in examined if diagnosis not in group)
+    return Diagnosis(finding, tuple(group), others, lead.is_accepted())
 
 
 def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
@@ -132,12 +121,11 @@ def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
 def _with_other_steps(group: Group) -> list[Event]:
     """The lead's labels, and one for each further line that updated a weight in its graph."""
     events = list(group[0].labels())
-    labelled = lines_to_change(group[0])
+    labelled = set(group[0].lines_to_change)
     for member in group[1:]:
-        lines = lines_to_change(member)
-        if lines <= labelled:
+        if member.lines_to_change <= labelled:
             continue
-        labelled |= lines
+        labelled |= member.lines_to_change
         for call in member.culprits:
             text = f"overwrites {quoted(member.variables.name, 'a weight')} too"
             event = Event("write" if member.fault.severity == "error" else "also", call, text)
@@ -147,7 +135,7 @@ def _with_other_steps(group: Group) -> list[Event]:
 
 def _position_of(time: int, events: Sequence[Event]) -> int:
     for position, event in enumerate(events):
-        if event.call and event.call.time > time:
+        if event.time > time:
             return position
     return len(events)
 
@@ -166,97 +154,76 @@ def _saves(met: Group) -> list[Event]:
     return list(by_line.values())[:MAX_SAVED_LABELS]
 
 
-def _outcome(group: Group, options: Options) -> Iterator[str]:
-    fault = group[0].fault
+def _notes(group: Group, options: Options) -> Iterator[str]:
+    lead, fault = group[0], group[0].fault
+    yield from wording.edited_files(lead.calls)
+    yield from lead.variables.notes
+    yield from lead.notes()
     if fault.severity == "latent" and fault.needed:
         yield "The backward that failed stopped before it got here, and would have failed here too."
     others = sum(member.fault.count for member in group if member.fault.severity != fault.severity)
     if others and fault.traits.culprit == "write":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
-    if options.keep_going and fault.severity == "error" and not group[0].true_gradient:
+    if options.keep_going and fault.severity == "error" and not lead.true_gradient:
         yield "--keep-going has no copy that could help here."
 
 
-def _without_boxes(finding: Finding) -> Finding:
-    labels = tuple(dataclasses.replace(label, box=None) for label in finding.labels)
-    return dataclasses.replace(finding, labels=labels, damaged=())
-
-
 def grouped(examined: Group) -> list[Group]:
-    """One group for each set of lines to change: a `step()` spoils a tensor in every layer.
-
-    The steps that spoil one backward's graph are one group too, since one repair serves them all.
-    """
-    groups: list[tuple[set[SourceLine], list[AnyDiagnosis]]] = []
-    for each in sorted(_without_lesser_warnings(_without_echoes(examined)), key=_claim_to_lead):
-        lines = lines_to_change(each)
-        if each.fault.traits.culprit != "write":  # each has parameters of its own
-            groups.append((set(), [each]))
+    """One group for each set of lines to change: a `step()` spoils a tensor in every layer."""
+    groups: list[list[AnyDiagnosis]] = []
+    for diagnosis in sorted(examined, key=_claim_to_lead):
+        if any(_is_an_echo(diagnosis, other) for other in examined):
             continue
-        for known, group in groups:
-            alike = type(group[0]) is type(each) and bool(group[0].culprits) == bool(each.culprits)
-            if alike and (lines == known or (lines and lines <= known)):
-                group.append(each)
+        for group in groups:
+            if _belongs_to(group, diagnosis):
+                group.append(diagnosis)
                 break
         else:
-            groups.append((lines, [each]))
-    return _steps_folded(sorted((group for _, group in groups), key=_order))
+            groups.append([diagnosis])
+    return sorted(groups, key=_order)
 
 
-def _without_echoes(examined: Group) -> Group:
-    """One op can save memory twice, as cuDNN's RNN does its weights and their flat buffer.
-
-    The buffer has a version counter of its own, but the write is one that PyTorch notices.
-    """
-    noticed = {_story(each) for each in examined if isinstance(each.fault, SavedMutated)}
-    kept = []
-    for diagnosis in examined:
-        by_alias = isinstance(diagnosis.fault, SilentWrite) and diagnosis.fault.route == "data"
-        if not (by_alias and diagnosis.saved_by and _story(diagnosis) in noticed):
-            kept.append(diagnosis)
-    return kept
-
-
-def _without_lesser_warnings(examined: Group) -> Group:
-    """A collective that has also spoiled a saved tensor is an error, with the same fixes."""
-    errors = [
-        lines_to_change(diagnosis)
-        for diagnosis in examined
-        if diagnosis.collective and diagnosis.fault.severity == "error"
-    ]
-    warnings = [each for each in examined if each.fault.severity == "warning" and each.culprits]
-    lesser = [warning for warning in warnings if lines_to_change(warning) in errors]
-    return [diagnosis for diagnosis in examined if diagnosis not in lesser]
+def _belongs_to(group: Group, diagnosis: AnyDiagnosis) -> bool:
+    lead, lines = group[0], diagnosis.lines_to_change
+    if lead.fault.traits.culprit != "write":  # each has parameters of its own
+        return False
+    if type(lead) is not type(diagnosis) or bool(lead.culprits) != bool(diagnosis.culprits):
+        return False
+    # One repair serves all the steps that spoil one backward's graph.
+    backward = _spoiled_backward(lead)
+    is_met = backward is not None and lead.fault.severity == "error"
+    if is_met and backward == _spoiled_backward(diagnosis):
+        return True
+    if not lines:
+        return not lead.lines_to_change
+    return any(lines <= member.lines_to_change for member in group)
 
 
-def _story(diagnosis: AnyDiagnosis) -> tuple[object, ...]:
-    saved_at = diagnosis.saved_by.time if diagnosis.saved_by else None
-    return saved_at, frozenset(lines_to_change(diagnosis))
+def _is_an_echo(diagnosis: AnyDiagnosis, other: AnyDiagnosis) -> bool:
+    """Whether the other fault is the same write, and has more to say of it."""
+    fault, save = diagnosis.fault, diagnosis.saved_by
+    if diagnosis.lines_to_change != other.lines_to_change:
+        return False
+    if fault.severity == "warning" and diagnosis.culprits:
+        # A collective that has also spoiled a saved tensor is an error, with the same fixes.
+        return other.collective is not None and other.fault.severity == "error"
+    # One op can save memory twice, as cuDNN's RNN does its weights and their flat buffer. The
+    # buffer has a version counter of its own, but the write is one that PyTorch notices.
+    if isinstance(fault, SilentWrite) and fault.route == "data" and save and other.saved_by:
+        return isinstance(other.fault, SavedMutated) and other.saved_by.time == save.time
+    return False
 
 
-def _claim_to_lead(diagnosis: AnyDiagnosis) -> tuple[bool, int, float]:
+def _claim_to_lead(diagnosis: AnyDiagnosis) -> tuple[float, ...]:
     fault = diagnosis.fault
-    return fault.severity != "error", -len(diagnosis.culprits), -(fault.error_size or 0)
-
-
-def _steps_folded(groups: Sequence[Group]) -> list[Group]:
-    """Errors come first in `groups`, so each is met before the latent faults that join it."""
-    folded: list[list[AnyDiagnosis]] = []
-    by_backward: dict[int | None, list[AnyDiagnosis]] = {}
-    for group in groups:
-        backwards = [time for time in map(_spoiled_backward, group) if time is not None]
-        is_error = group[0].fault.severity == "error"
-        if is_error:
-            backwards = [time for time in backwards if time == _spoiled_backward(group[0])]
-        host = next((by_backward[time] for time in backwards if time in by_backward), None)
-        if host is not None:
-            host.extend(group)
-            continue
-        folded.append(list(group))
-        if is_error and backwards:
-            by_backward[backwards[0]] = folded[-1]
-    return list(folded)
+    return (
+        fault.severity != "error",
+        -len(diagnosis.lines_to_change),
+        _spoiled_backward(diagnosis) is None,  # else it brings its step's other faults along
+        -len(diagnosis.culprits),
+        -(fault.error_size or 0),
+    )
 
 
 def _spoiled_backward(diagnosis: AnyDiagnosis) -> int | None:
@@ -275,12 +242,3 @@ def _order(group: Group) -> tuple[bool, int]:
     lead = group[0]
     first = next(iter(lead.culprits), lead.fault.needed)
     return lead.fault.severity != "error", first.time if first else 0
-
-
-def lines_to_change(diagnosis: AnyDiagnosis) -> set[SourceLine]:
-    lines = set()
-    for call in diagnosis.culprits or [diagnosis.saved_by]:
-        place = shown_place(call) if call else None
-        if place and place.document:
-            lines.add((place.document.key, place.line))
-    return lines

@@ -44,8 +44,7 @@ def _proposals(diagnosis: Diagnosis, to_verify: bool) -> list[Proposal]:
     following = []
     if diagnosis.lead.fault.severity == "error":
         following = [each for each in diagnosis.others if each.fault.needed]
-    edits = _local_fixes(faults, following, to_verify)
-    return faults[0].with_advice([Proposal(fix) for fix in edits])
+    return faults[0].with_advice(_local_fixes(faults, following, to_verify))
 
 
 def _writes_before(backward: TorchCall | None, diagnosis: Diagnosis) -> list[TorchCall]:
@@ -67,7 +66,7 @@ def why_no_edit(diagnosis: Diagnosis) -> str:
     return f"{reason[0].upper()}{reason[1:]}."
 
 
-def _local_fixes(faults: Group, following: Group, to_verify: bool) -> list[Fix]:
+def _local_fixes(faults: Group, following: Group, to_verify: bool) -> list[Proposal]:
     """`following` are the faults of other findings that a backward needs."""
     leading, *rest = (_offered(fault.repairs, to_verify) for fault in faults)
     must_be_whole = faults[0].must_be_whole
@@ -76,7 +75,7 @@ def _local_fixes(faults: Group, following: Group, to_verify: bool) -> list[Fix]:
     if leading and must_be_whole and not all(rest):
         faults[0].attempt.decline("it would leave another tensor spoiled, and the gradient wrong")
         return []
-    fixes: dict[object, tuple[bool, Fix]] = {}  # each with whether it needs hooks
+    fixes: dict[object, tuple[bool, Proposal]] = {}  # each with whether it needs hooks
     for first in leading:
         chosen = [first]
         joined = [_join(chosen, _same_way(first, repairs)) for repairs in rest if repairs]
@@ -90,9 +89,9 @@ def _local_fixes(faults: Group, following: Group, to_verify: bool) -> list[Fix]:
                 _join(chosen, best)
         further = len(chosen) - own
         chosen = _without_redundant_clones(chosen)
-        fix = _fix(chosen, further, faults[0].trace)
-        fixes.setdefault(fix.edits, (any(map(_copies_all, chosen)), fix))
-    return [fix for _, fix in sorted(fixes.values(), key=lambda pair: pair[0])]
+        proposal = _proposal(chosen, further)
+        fixes.setdefault(proposal.fix.edits, (any(map(_copies_all, chosen)), proposal))
+    return [proposal for _, proposal in sorted(fixes.values(), key=lambda pair: pair[0])]
 
 
 def _copies_all(repair: Repair) -> bool:
@@ -155,10 +154,8 @@ def _belongs(chosen: list[Repair], diagnosis: AnyDiagnosis, repair: Repair) -> b
     return bool(changes.lines_of(_changes_of(chosen)) & changes.lines_of(repair.changes))
 
 
-def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
+def _proposal(chosen: list[Repair], further: int) -> Proposal:
     every = _changes_of(chosen)
-    for change in every:
-        trace.documents.setdefault(change.key, change.document)
     explanation = chosen[0].explanation
     if further:
         faults = counted(further, "more fault")
@@ -168,7 +165,7 @@ def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
     assumed = dict.fromkeys(repair.assumes for repair in chosen if repair.assumes)
     assumption = f"It assumes {', and '.join(assumed)}." if assumed else ""
     sizes = [repair.extra_bytes for repair in chosen]
-    return Fix(
+    fix = Fix(
         chosen[0].title,
         "local",
         edits=changes.to_edits(every),
@@ -177,3 +174,4 @@ def _fix(chosen: list[Repair], further: int, trace: Trace) -> Fix:
         assumption=assumption,
         removes_write=chosen[0].way in _REMOVALS,
     )
+    return Proposal(fix, tuple(change.document for change in every))

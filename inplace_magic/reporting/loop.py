@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.backward_graph import BackwardGraph
 from inplace_magic.diagnose.frames import is_same, loss_of, pass_place, shown_place
+from inplace_magic.diagnose.labels import Event
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import listed
-from inplace_magic.report import Moment
-from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.lookup import Place
 from inplace_magic.trace import FreedGraph, Overwritten, TorchCall
 
 MAX_ROWS = 8
@@ -22,22 +22,12 @@ LONGEST_LOSS = 32  # characters
 LONG_HISTORY = 11  # a snapshot with this many backwards and steps may have dropped older ones
 
 
-@dataclass(frozen=True)
-class _Row:
-    """One forward, backward or step."""
-
-    role: str
-    place: Place
-    text: str
-    time: int
-
-
-def order_of(group: Sequence[AnyDiagnosis]) -> tuple[Moment, ...]:
+def order_of(group: Sequence[AnyDiagnosis]) -> list[Event]:
     """Nothing unless the lead is an error that comes of the order of backwards and steps."""
     lead = group[0]
     if lead.fault.severity != "error" or lead.graph is None or not lead.graph.snapshot.earlier:
-        return ()
-    return _Order(group, lead.graph).moments(lead.trace.documents)
+        return []
+    return _Order(group, lead.graph).rows()
 
 
 class _Order:
@@ -48,41 +38,39 @@ class _Order:
         time = graph.backward.time
         self._met = [each for each in group if each.fault.needed and each.fault.needed.time == time]
 
-    def moments(self, documents: dict[str, Document]) -> tuple[Moment, ...]:
+    def rows(self) -> list[Event]:
         forwards = self._forwards()
         end = shown_place(self._needed)
         if not forwards or end is None:
-            return ()
-        start = forwards[0].time
-        events = list(self._backwards_and_steps(start))
+            return []
+        start, earlier = forwards[0].time, self._snapshot.earlier
+        events = [self._event_of(call) for call in earlier if call.time >= start]
         events += self._other_writes(events)
+        events = [event for event in events if event.place]
         if not events:
-            return ()
-        first_event = min(row.time for row in events)
-        joins = [row for row in self._joins() if row.time > first_event]
-        rows = sorted([*forwards, *events, *joins], key=lambda row: row.time)
-        stale = "the older graph" if joins else _lines([row.place for row in forwards], end)
-        rows = [*_collapsed(rows), self._failing(end, stale)]
-        moments = [_moment(row, documents) for row in rows]
-        earlier = self._snapshot.earlier
+            return []
+        joins = self._joins(after=min(event.time for event in events))
+        rows = _collapsed(sorted([*forwards, *events, *joins], key=lambda row: row.time))
+        passes = [row.within for row in forwards if row.within]
+        rows.append(self._failing("the older graph" if joins else _lines(passes, end)))
         is_cut = len(earlier) >= LONG_HISTORY and earlier[0].time > start
-        if is_cut or len(moments) > MAX_ROWS:
-            gap = Moment("gap", "only the latest backwards and steps are listed")
-            moments = [moments[0], gap, *moments[1:][2 - MAX_ROWS :]]
-        return tuple(moments)
+        if is_cut or len(rows) > MAX_ROWS:
+            gap = Event("gap", None, "only the latest backwards and steps are listed")
+            return [rows[0], gap, *rows[1:][2 - MAX_ROWS :]]
+        return rows
 
-    def _forwards(self) -> list[_Row]:
+    def _forwards(self) -> list[Event]:
         """The oldest lines whose passes saved something that the backward cannot have."""
         saves = [diagnosis.saved_by for diagnosis in self._met if diagnosis.saved_by]
         by_line: dict[str, list[TorchCall]] = {}
         for save in sorted(saves, key=lambda call: call.time):
-            by_line.setdefault(str(self._pass_of(save)), []).append(save)
-        rows = []
-        for calls in list(by_line.values())[:MAX_FORWARDS]:
-            place = self._pass_of(calls[0])
-            if place is not None:
-                rows.append(_Row("forward", place, self._used_by(calls), calls[0].time))
-        return rows
+            if place := self._pass_of(save):
+                by_line.setdefault(str(place), []).append(save)
+        oldest = list(by_line.values())[:MAX_FORWARDS]
+        return [self._forward(calls[0], self._used_by(calls)) for calls in oldest]
+
+    def _forward(self, call: TorchCall, text: str) -> Event:
+        return Event("forward", call, text, within=self._pass_of(call))
 
     def _pass_of(self, call: TorchCall) -> Place | None:
         return pass_place(call, self._needed) or call.place
@@ -101,39 +89,35 @@ class _Order:
             return "saves tensors for backward"
         return f"uses {wording.by_module(self._snapshot.flows, used)}"
 
-    def _joins(self) -> Iterator[_Row]:
+    def _joins(self, after: int) -> list[Event]:
         fault = self._met[0].fault
         if not isinstance(fault, Overwritten | FreedGraph) or fault.older_graph is None:
-            return
+            return []
         call = fault.older_graph.joined_at
-        if call and (place := self._pass_of(call)):
-            yield _Row("forward", place, "builds on the older graph", call.time)
+        if call and call.time > after and self._pass_of(call):
+            return [self._forward(call, "builds on the older graph")]
+        return []
 
-    def _backwards_and_steps(self, start: int) -> Iterator[_Row]:
-        for call in self._snapshot.earlier:
-            place = shown_place(call)
-            if call.time < start or place is None:
-                continue
-            if call.op == "step":
-                yield _Row("step", place, self._step_text(call, place), call.time)
-            else:
-                yield _Row("backward", place, self._backward_text(call, place), call.time)
+    def _event_of(self, call: TorchCall) -> Event:
+        if call.op == "step":
+            return Event("step", call, self._step_text(call))
+        return Event("backward", call, f"{_loss(call)} {self._backward_text(call)}")
 
-    def _backward_text(self, call: TorchCall, place: Place) -> str:
+    def _backward_text(self, call: TorchCall) -> str:
         flow = self._snapshot.flows.of_backward(call.site)
         if _is_grad(call):
-            return f"{_loss(place)} is differentiated, and no `.grad` changes"
+            return "is differentiated, and no `.grad` changes"
         if flow is None or not flow.reaches:
-            return f"{_loss(place)} is differentiated"
-        return f"{_loss(place)} reaches {wording.by_module(self._snapshot.flows, flow.reaches)}"
+            return "is differentiated"
+        return f"reaches {wording.by_module(self._snapshot.flows, flow.reaches)}"
 
-    def _step_text(self, call: TorchCall, place: Place) -> str:
-        flow = self._snapshot.flows.of_step(call.site)
+    def _step_text(self, call: TorchCall) -> str:
+        flow, place = self._snapshot.flows.of_step(call.site), shown_place(call)
         if flow is None or not flow.updates:
             return "an optimizer steps"
         text = f"updates {wording.by_module(self._snapshot.flows, flow.updates)}"
         sources = [each for each in map(self._place_of_backward, flow.uses) if each]
-        if sources:
+        if sources and place:
             text += f", from {_lines(sources, place)}"
         return text
 
@@ -144,7 +128,7 @@ class _Order:
         flow = self._snapshot.flows.of_backward(site)
         return flow.place if flow else None
 
-    def _other_writes(self, known: list[_Row]) -> list[_Row]:
+    def _other_writes(self, known: list[Event]) -> list[Event]:
         """The culprits that no listed step or backward accounts for, such as a step by hand."""
         lines = {str(row.place) for row in known}
         rows = []
@@ -155,22 +139,22 @@ class _Order:
                     continue
                 lines.add(str(place))
                 if call.op == "backward":
-                    rows.append(_Row("backward", place, "frees the graph", call.time))
+                    rows.append(Event("backward", call, "frees the graph"))
                     continue
                 role = "step" if call.runs_inside("optimizer") else "write"
                 name = wording.quoted(each.variables.name, "a saved tensor")
-                rows.append(_Row(role, place, f"changes {name}", call.time))
+                rows.append(Event(role, call, f"changes {name}"))
         return rows
 
-    def _failing(self, place: Place, stale: str) -> _Row:
-        text = f"{_loss(place)} needs {stale}"
+    def _failing(self, stale: str) -> Event:
+        text = f"{_loss(self._needed)} needs {stale}"
         reached = {number for op in self._snapshot.ops for number in op.parameters}
         if reached and not _is_grad(self._needed):
             text += f", and leads to {wording.by_module(self._snapshot.flows, reached)}"
-        return _Row("needed", place, text, self._needed.time)
+        return Event("needed", self._needed, text)
 
 
-def _collapsed(rows: list[_Row]) -> list[_Row]:
+def _collapsed(rows: list[Event]) -> list[Event]:
     """A row that an inner loop repeats stands once, where it first ran."""
     counts = Counter((str(row.place), row.text) for row in rows)
     kept = []
@@ -183,17 +167,13 @@ def _collapsed(rows: list[_Row]) -> list[_Row]:
     return kept
 
 
-def _moment(row: _Row, documents: dict[str, Document]) -> Moment:
-    source, line = wording.cite(row.place, documents) or (None, None)
-    return Moment(row.role, row.text, source=source, line=line)
-
-
 def _is_grad(call: TorchCall) -> bool:
     return any(place.origin == "torch" and place.function == "grad" for place in call.stack[-3:])
 
 
-def _loss(place: Place) -> str:
-    loss = loss_of(place)
+def _loss(backward: TorchCall) -> str:
+    place = shown_place(backward)
+    loss = loss_of(place) if place else None
     if loss is None or len(ast.unparse(loss)) > LONGEST_LOSS:
         return "its loss"
     return f"`{ast.unparse(loss)}`"
