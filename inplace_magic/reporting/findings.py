@@ -75,6 +75,7 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
     met = [member for member in group if member.fault.severity == lead.fault.severity]
     # A step also spoils the graphs of other losses, which this backward never reaches.
     needed = [member for member in group if member.fault.needed] or group
+    damaged = dict.fromkeys(box for member in needed for box in member.fault.boxes)
     labeller = Labeller(trace)
     finding = Finding(
         lead.fault.kind,
@@ -89,7 +90,7 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
         notes=tuple(_notes(group, trace.options)),
         timeline=tuple(map(labeller.moment, lead.timeline())),
-        damaged=tuple(dict.fromkeys(box for member in needed for box in member.fault.boxes)),
+        damaged=tuple(damaged) if trace.graph else (),
         true_gradient=all(diagnosis.true_gradient for diagnosis in met),
         loop=tuple(map(labeller.moment, loop.order_of(group))),
         gradient_error=lead.fault.error_size,

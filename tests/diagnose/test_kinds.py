@@ -47,6 +47,14 @@ def test_a_saved_tensor_is_overwritten():
     assert finding.fixes[0].edits[0].text.strip() == "gate = gate * 2"
 
 
+def test_a_report_without_a_graph_refers_to_no_box():
+    fault = gate_fault(boxes=(0,))
+    finding = finding_of(
+        dataclasses.replace(fault, needed=dataclasses.replace(fault.needed, box=1))
+    )
+    assert finding.damaged == () and all(label.box is None for label in finding.labels)
+
+
 def test_a_write_that_was_not_seen_blames_no_line():
     finding = finding_of(dataclasses.replace(gate_fault(), writes=()))
     assert [label.role for label in finding.labels] == ["saved", "needed"]
