@@ -6,13 +6,12 @@ gives digests, by words that can stand in a sentence.
 
 from __future__ import annotations
 
-import gc
 import hashlib
 import itertools
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MOST_PRINTED = 1_000_000  # characters
@@ -66,8 +65,16 @@ def _numbers_in(value: Any, depth: int) -> Iterator[str]:
         if value.dtype.kind in "biufc" and value.nbytes <= MOST_ARRAY_BYTES:
             yield hashlib.sha256(numpy.ascontiguousarray(value).data).hexdigest()
     elif depth and issubclass(kind, (dict, list, tuple)):
-        for part in gc.get_referents(value)[:MOST_ITEMS]:
+        for part in itertools.islice(_parts_of(value), MOST_ITEMS):
             yield from _numbers_in(part, depth - 1)
+
+
+def _parts_of(container: Any) -> Iterable[Any]:
+    """By the built-in's own method, since a subclass's would be the user's code."""
+    if issubclass(type(container), dict):
+        return dict.values(container)
+    sequence: Any = list if issubclass(type(container), list) else tuple
+    return sequence.__iter__(container)  # type: ignore[no-any-return]
 
 
 def _digest(numbers: list[str]) -> str:

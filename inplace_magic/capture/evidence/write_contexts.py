@@ -49,6 +49,7 @@ from inplace_magic.trace import (
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
 MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stays
+MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
 _CAPTURE = "inplace_magic.capture."
 _dtype_of = operator.attrgetter("dtype")
@@ -89,23 +90,26 @@ class WriteContexts:
     ) -> None:
         """For every write, since an edit also changes the passes that did no harm."""
         line = self._lines.get((id(caller.f_code), caller.f_lasti)) or self._line_behind(caller, op)
-        line.passes += 1
-        line.operands.add(describe(target, args, arguments))
+        if line is not None:
+            line.passes += 1
+            line.operands.add(describe(target, args, arguments))
 
-    def _line_behind(self, caller: FrameType, op: str) -> _Line:
+    def _line_behind(self, caller: FrameType, op: str) -> _Line | None:
         for frame in outward_from(caller):
             code = frame.f_code
             if lookup.origin_of(code.co_filename) != "torch" and not passes_call_on(code):
                 break
         instruction = id(code), frame.f_lasti
-        if instruction not in self._lines:
+        if instruction not in self._lines and len(self._lines) < MAX_LINES:
             self._lines[instruction] = _Line(op, code)
-        return self._lines[instruction]
+        return self._lines.get(instruction)
 
     def look(self, write: LoggedWrite, running: RunningWrite) -> None:
         """Describe the running write, which has done harm or was refused."""
         site = write.call.site
         line = self._line_behind(calling_frame(), site.op)
+        if line is None:
+            return
         line.harmful_passes += 1
         write.contexts = line.looks
         signature = _signature(site, running.target)
