@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import frames
-from inplace_magic.quantities import listed
+from inplace_magic.diagnose import frames, wording
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Place
+from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import (
     GeneratorValue,
     Iteration,
-    OwnerValue,
     Parameters,
     Snapshot,
     TensorValue,
@@ -24,8 +22,6 @@ from inplace_magic.trace import (
 )
 
 Ops = Set[int]  # indices into the snapshot's ops
-
-MOST_NAMES = 3
 
 # The ops that fit a learned first state to a batch.
 _COPYING = {
@@ -69,6 +65,12 @@ class BackwardGraph:
         sites = {call.site for call in calls}
         return {index for index, op in enumerate(self.ops) if op.call and op.call.site in sites}
 
+    def made_in(self, statements: Iterable[ast.stmt], depth: int) -> set[int]:
+        """The ops that these statements made, in the frame at `depth` or below it."""
+        inside = {node for statement in statements for node in ast.walk(statement)}
+        makers = (frames.statement_at(op.call, depth) for op in self.ops)
+        return {index for index, maker in enumerate(makers) if maker in inside}
+
     def older_than(self, time: int) -> frozenset[int]:
         """An op without a call, as `create_graph=True` makes, is as old as the one before it."""
         found = set()
@@ -99,6 +101,11 @@ class BackwardGraph:
             for index in part
             if index in self.roots or any(user not in part for user in self.consumers[index])
         }
+
+    def joins(self, part: Ops) -> list[tuple[int, int]]:
+        """Each op of this part, with each op outside it that took its result."""
+        pairs = ((index, user) for index in sorted(part) for user in self.consumers[index])
+        return [(index, user) for index, user in pairs if user not in part]
 
     @functools.cached_property
     def reached(self) -> Parameters:
@@ -135,49 +142,39 @@ class BackwardGraph:
         If this one would then train nothing, it is all of its own: no loss is meant for nothing.
         """
         still_reached = self.parameters_behind(self.roots, without=part)
-        wanted = self._stepped_from_it() or self.trained
+        wanted = (self.reached & self.stepped_from(self.backward)) or self.trained
         if still_reached.isdisjoint(wanted):
             return self.reached & wanted
         return (self.reached & self.trained) - still_reached - self.fed_by_others()
 
-    def _stepped_from_it(self) -> Parameters:
-        """Those that a step has updated from an earlier run of this backward."""
-        steps = (step for step in self.snapshot.flows.steps if self.backward.site in step.uses)
-        return self.reached & frozenset().union(*(step.updates for step in steps))
+    def stepped_from(self, backward: TorchCall) -> Parameters:
+        """Those that a step has updated after a run of this backward, with its gradients."""
+        steps = (step for step in self.snapshot.flows.steps if backward.site in step.uses)
+        return frozenset().union(*(step.updates for step in steps))
 
     def describe(self, parameters: Parameters) -> str:
-        """In a sentence, by the modules that have them."""
-        names = []
-        left = set(parameters)
-        for name, value in self._modules():
-            if value.parameters <= parameters and not left.isdisjoint(value.parameters):
-                names.append(f"`{name}`")
-                left -= value.parameters
-        known = self.snapshot.flows.names
-        names += sorted({f"`{known[each]}`" for each in left if each in known})
-        if not names:
-            return "the parameters behind it"
-        if len(names) > MOST_NAMES or not left <= known.keys():
-            names = [*names[:MOST_NAMES], "other parameters"]
-        return listed(names)
-
-    def _modules(self) -> list[tuple[str, OwnerValue]]:
-        """The largest first, and under the innermost frame's name."""
-        found = []
-        for values in reversed(self.snapshot.values):
-            for name, value in values.items():
-                if isinstance(value, OwnerValue) and value.kind == "module":
-                    found.append((name, value))
-        return sorted(found, key=lambda each: (-len(each[1].parameters), each[0] == "self"))
+        """For a sentence. Empty if there are none."""
+        return wording.by_module(self.snapshot.flows, parameters)
 
     def _reads_gradients(self) -> bool:
         """Whether the code around the backward may update by hand, or look at a `.grad`."""
-        for place in self.backward.source_frames:
-            if place.origin != "user" or place.document is None or place.node is None:
-                continue
-            if flow.reads_a_gradient(place.document.index.function_of(place.node)):
+        for _, document, statement in own_statements(self.backward):
+            if flow.reads_a_gradient(document.index.function_of(statement)):
                 return True
         return False
+
+
+def own_statements(call: TorchCall, start: int = 0) -> list[tuple[int, Document, ast.stmt]]:
+    """What each of the user's frames was running, with its depth, from the one at `start` on."""
+    found = []
+    for depth, place in enumerate(call.source_frames[start:], start):
+        if place.origin == "user" and place.document and place.statement:
+            found.append((depth, place.document, place.statement))
+    return found
+
+
+def tensors_in(values: Values) -> dict[AccessPath, TensorValue]:
+    return {name: value for name, value in values.items() if isinstance(value, TensorValue)}
 
 
 def _reachable(
@@ -214,6 +211,11 @@ class Reuse:
     def values(self) -> Values:
         return self.graph.snapshot.values[self.depth]
 
+    def ops_held_by(self, variables: Collection[str]) -> set[int | None]:
+        """Those whose results these variables hold, themselves or in a part."""
+        tensors = tensors_in(self.values)
+        return {value.op for name, value in tensors.items() if flow.any_within([name], variables)}
+
     def takers(self) -> set[int]:
         """The newer ops that were computed from the older graph."""
         return self.graph.downstream(self.entries) - self.older
@@ -236,9 +238,7 @@ class Reuse:
             if other.time > self.ended and frames.is_same_line(other, call):
                 return True
         for values in self.graph.snapshot.values:
-            for value in values.values():
-                if not isinstance(value, TensorValue):
-                    continue
+            for value in tensors_in(values).values():
                 if value.site == call.site and value.time > self.ended:
                     return True
         return False
@@ -267,7 +267,7 @@ class Reuse:
         """Whether the loop runs the very call that made the older graph, on the same names."""
         if self.loop is None:
             return False
-        changed = set().union(*map(flow.changes, (self.loop, *flow.statements_in(self.loop))))
+        changed = flow.changes(self.loop)
         texts: dict[bool, set[str]] = {True: set(), False: set()}
         for index, op in enumerate(self.graph.ops):
             if op.call and op.parameters and len(op.call.source_frames) > self.depth:
@@ -314,24 +314,15 @@ class Reuse:
         if not isinstance(self.loop, ast.For):
             return False
         counters = flow.binds(self.loop.target)
-        sources = set(counters)
-        for node in ast.walk(self.loop):
-            if isinstance(node, ast.Subscript) and flow.reads(node.slice) & counters:
-                sources.update(filter(None, [flow.owner_of(node.value)]))
-        held = set()
-        for name, value in self.values.items():
-            if isinstance(value, TensorValue) and flow.any_within([name], sources):
-                held.add(value.op)
-        return self.entries <= held and not self._is_also_read_whole(sources - counters)
-
-    def _is_also_read_whole(self, indexed: set[AccessPath]) -> bool:
-        assert self.loop is not None
-        owners = {id(node.value) for node in ast.walk(self.loop) if isinstance(node, ast.Subscript)}
+        items = syntax.nodes_in(self.loop, ast.Subscript)
+        shares = (item for item in items if flow.reads(item.slice) & counters)
+        indexed = set(filter(None, (flow.owner_of(item.value) for item in shares))) - counters
+        owners = {item.value for item in items}
         for statement in self.loop.body:
-            for node in filter(syntax.is_variable, ast.walk(statement)):
-                if flow.dotted(node) in indexed and id(node) not in owners:
-                    return True
-        return False
+            for node in set(ast.walk(statement)) - owners:
+                if flow.dotted(node) in indexed:
+                    return False  # it is also read whole
+        return self.entries <= self.ops_held_by(counters | indexed)
 
 
 def reuse_in(graph: BackwardGraph) -> Reuse | None:

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse
+from inplace_magic.diagnose.backward_graph import (
+    BackwardGraph,
+    Ops,
+    Reuse,
+    own_statements,
+    tensors_in,
+)
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
@@ -31,8 +38,8 @@ class StateVariable:
 def holding(values: Values, is_wanted: Callable[[TensorValue], bool]) -> list[StateVariable]:
     """For a tensor in a tuple, list or dict of tensors, the variable is the whole."""
     found: dict[str, StateVariable] = {}
-    for name, value in values.items():
-        if not (isinstance(value, TensorValue) and is_wanted(value)):
+    for name, value in tensors_in(values).items():
+        if not is_wanted(value):
             continue
         variable = StateVariable(name, "tensor", value.time, value.assignable)
         whole = name.owner if name.owner and name.is_item else name
@@ -77,16 +84,13 @@ def _pile_up(
         if items:
             containers.append(items[-1].container)
             times.add(variable.time)
-    if len(set(containers)) < len(containers) and made and min(times) <= made.time < max(times):
+    if made is None or not containers:
+        return False
+    if len(set(containers)) < len(containers) and min(times) <= made.time < max(times):
         return True
-    endings = {container.last_name for container in containers}
-    documents = {document, *(place.document for place in (made.source_frames if made else ()))}
-    for each in filter(None, documents):
-        for growing in each.index.calls_of("append"):
-            owner = flow.receiver_of(growing)
-            if owner and owner.last_name in endings:
-                return True
-    return False
+    documents = filter(None, {document, *(place.document for place in made.source_frames)})
+    growing = _appended_to([each.tree for each in documents if each.tree])
+    return not _last_names(containers).isdisjoint(_last_names(growing))
 
 
 def _holding_its_line(graph: BackwardGraph, entry: int, values: Values) -> list[StateVariable]:
@@ -131,87 +135,72 @@ def _only_grows(document: Document, use: ast.expr) -> bool:
     return isinstance(parent, ast.Attribute) and parent.attr in syntax.APPENDING
 
 
-@dataclass(frozen=True)
-class GrowingLists:
-    """Lists that a loss reads whole, and that nothing empties."""
+def growing_lists(reuse: Reuse) -> list[AccessPath | None]:
+    """The lists that a loss reads whole, and that nothing empties. Those with a graph come first.
 
-    names: tuple[AccessPath, ...]  # as the loop's frame spells them, first those with a graph
-    is_complete: bool  # False if one that grows along with them has no name in that frame
-
-
-def growing_lists(reuse: Reuse) -> GrowingLists | None:
+    They are spelled as in the loop's frame. `None` stands for one that has no name there.
+    """
+    graph, takers = reuse.graph, reuse.takers()
     if reuse.loop is None:
-        return None
-    graph = reuse.graph
-    takers = reuse.takers()
+        return []
     if any(graph.ops[each].parameters or graph.name_of(each) in _MIXING for each in takers):
-        return None
-    calls = [graph.backward, *graph.calls]
-    code: list[ast.AST] = [reuse.loop, *frames.functions_below(calls, reuse.depth)]
-    names = _lists_holding(reuse, code)
-    if not names or not all(_list_only_grows(name.last_name, code) for name in names):
-        return None
+        return []
+    code = [reuse.loop, *frames.functions_below([graph.backward, *graph.calls], reuse.depth)]
+    names, limited = _lists_holding(reuse, code), _replaced_or_cut(code)
+    if not names or not limited.isdisjoint(_last_names(names)):
+        return []
+    found: dict[str, AccessPath | None] = {}
     in_the_loss = _feeding([graph.backward, *graph.calls_of(takers)], code)
-    is_complete = True
-    for document, growing, owner in _filled_alongside(reuse):
-        last = owner.last_name
-        if last in _last_names(names) or last not in in_the_loss:
-            continue
-        if _list_only_grows(last, code) and not _is_made_by_a_call(document, last):
-            name = _in_the_loops_frame(reuse, document, growing, owner, names[0])
-            is_complete &= name is not None
-            names += filter(None, [name])
-    return GrowingLists(tuple(names), is_complete)
+    others = in_the_loss - limited - _last_names(names)
+    for document, statement in _beside_the_makers(reuse):
+        for owner in _appended_to([statement]):
+            if owner.last_name in others and not _is_made_by_a_call(document, owner.last_name):
+                name = _in_the_loops_frame(reuse, document, statement, owner, names[0])
+                found.setdefault(owner.last_name, name)
+    return [*names, *found.values()]
 
 
-def _lists_holding(reuse: Reuse, code: list[ast.AST]) -> list[AccessPath]:
+def _lists_holding(reuse: Reuse, code: Sequence[ast.AST]) -> list[AccessPath]:
     """The lists whose items lead into the older graph. Empty if something else does too."""
-    ops: dict[AccessPath, set[int | None]] = {}
-    newest: dict[AccessPath, int] = {}
-    for name, value in reuse.values.items():
+    lists: dict[AccessPath, list[TensorValue]] = {}
+    for name, value in tensors_in(reuse.values).items():
         item = next((part for part in reversed(name.lineage) if part.is_item), None)
-        if item and item.step.isdigit() and isinstance(value, TensorValue):
-            ops.setdefault(item.container, set()).add(value.op)
-            newest[item.container] = max(value.time, newest.get(item.container, 0))
+        if item and item.step.isdigit():
+            lists.setdefault(item.container, []).append(value)
+    growing = _last_names(_appended_to(code))
     found = []
-    for name, held in ops.items():
+    for name, items in lists.items():
         # One that is filled after the backward is there for the next iteration.
-        if held & reuse.entries and newest[name] > reuse.ended and _grows(name.last_name, code):
+        is_current = any(value.time > reuse.ended for value in items)
+        if is_current and name.last_name in growing and reuse.entries & reuse.ops_held_by([name]):
             found.append(name)
     # A long list is only looked into at its start, so an entry counts by its line.
-    listed = reuse.graph.calls_of(op for name in found for op in ops[name] if op is not None)
+    listed = reuse.graph.calls_of(op for op in reuse.ops_held_by(found) if op is not None)
     return found if reuse.entries <= reuse.graph.made_like(listed) else []
 
 
-def _grows(last: str, code: list[ast.AST]) -> bool:
+def _appended_to(code: Sequence[ast.AST]) -> list[AccessPath]:
     calls = (call for tree in code for call in flow.calls_in(tree))
     growing = (call for call in calls if syntax.called(call) in syntax.APPENDING)
-    return any(_is_variable_called(syntax.receiver(call), last) for call in growing)
+    return list(filter(None, map(flow.receiver_of, growing)))
 
 
-def _last_names(variables: Iterable[AccessPath]) -> set[str]:
-    return {variable.last_name for variable in variables}
+def _last_names(variables: Iterable[AccessPath | None]) -> set[str]:
+    return {variable.last_name for variable in variables if variable}
 
 
-def _is_variable_called(node: ast.AST | None, last: str) -> bool:
-    variable = None if node is None else flow.dotted(node)
-    return variable is not None and variable.last_name == last
-
-
-def _list_only_grows(last: str, code: list[ast.AST]) -> bool:
-    """Nothing replaces it, takes from it, or reads only its end."""
+def _replaced_or_cut(code: Sequence[ast.AST]) -> set[str]:
+    """The last names of the lists that it replaces, takes from, or reads only the end of."""
+    found = []
     for node in (node for tree in code for node in ast.walk(tree)):
-        changed: ast.AST | None = None
         if isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            changed = node
+            found.append(flow.dotted(node))
         elif isinstance(node, ast.Subscript):
             if not isinstance(node.ctx, ast.Load) or _counts_from_the_end(node.slice):
-                changed = node.value
+                found.append(flow.dotted(node.value))
         elif syntax.called(node) in syntax.SHRINKING:
-            changed = syntax.receiver(node)
-        if _is_variable_called(changed, last):
-            return False
-    return True
+            found.append(flow.receiver_of(node))
+    return _last_names(found)
 
 
 def _counts_from_the_end(index: ast.expr) -> bool:
@@ -220,7 +209,7 @@ def _counts_from_the_end(index: ast.expr) -> bool:
     return isinstance(index, ast.UnaryOp)
 
 
-def _feeding(users: Iterable[TorchCall], code: list[ast.AST]) -> set[str]:
+def _feeding(users: Iterable[TorchCall], code: Sequence[ast.AST]) -> set[str]:
     """The last parts of the variables that the lines of these calls may depend on."""
     found: set[str] = set()
     for call in users:
@@ -240,34 +229,31 @@ def _parts_read(node: ast.AST) -> set[str]:
     return _last_names(part for variable in flow.reads(node) for part in variable.lineage)
 
 
-def _filled_alongside(reuse: Reuse) -> Iterator[tuple[Document, ast.Call, AccessPath]]:
-    """Each `owner.append(…)`, with its owner, in a block in which the items are made."""
-    blocks = {}
+def _beside_the_makers(reuse: Reuse) -> Iterator[tuple[Document, ast.stmt]]:
+    """The simple statements of each block in which the items are made."""
+    makers = {}
     for call in reuse.graph.calls_of(sorted(reuse.entries)):
-        for place in call.source_frames[reuse.depth :]:
-            if place.origin == "user" and place.document and place.statement:
-                blocks[place.statement] = place.document
-    for statement, document in blocks.items():
-        for each in filter(syntax.is_simple, flow.block_of(document, statement)):
-            for growing in flow.calls_in(each):
-                owner = flow.receiver_of(growing)
-                if owner and syntax.called(growing) in syntax.APPENDING:
-                    yield document, growing, owner
+        for _, document, statement in own_statements(call, reuse.depth):
+            makers[statement] = document
+    for maker, document in makers.items():
+        for statement in filter(syntax.is_simple, flow.block_of(document, maker)):
+            yield document, statement
 
 
 def _is_made_by_a_call(document: Document, last: str) -> bool:
     """As by `deque(maxlen=100)`, which is meant to keep its items."""
     assert document.tree is not None
-    for node in ast.walk(document.tree):
-        if not isinstance(node, ast.Assign) or syntax.called(node.value) in ("", "list"):
-            continue
-        if any(_is_variable_called(target, last) for target in node.targets):
-            return True
+    for node in syntax.nodes_in(document.tree, ast.Assign):
+        values = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+        for target, value in zip(syntax.targets_of(node), itertools.cycle(values)):
+            is_it = last in _last_names([flow.dotted(target)])
+            if is_it and syntax.called(value) not in ("", "list"):
+                return True
     return False
 
 
 def _in_the_loops_frame(
-    reuse: Reuse, document: Document, growing: ast.Call, owner: AccessPath, with_graph: AccessPath
+    reuse: Reuse, document: Document, growing: ast.stmt, owner: AccessPath, with_graph: AccessPath
 ) -> AccessPath | None:
     if reuse.loop and document.index.is_inside(growing, reuse.loop):
         return owner

@@ -1,161 +1,137 @@
-"""Why a backward went into a graph that an earlier backward had been through.
-
-A cause's `carrier` is the variable that held the older result, if one is known to have.
-"""
+"""Why a backward went into a graph that an earlier backward had been through."""
 
 from __future__ import annotations
 
 import ast
-import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 from inplace_magic.diagnose import backward_graph, carriers, frames, loss_targets
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse
-from inplace_magic.diagnose.carriers import GrowingLists, StateVariable
+from inplace_magic.diagnose.carriers import StateVariable
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import TypedCause
 from inplace_magic.report import Cause
 from inplace_magic.source import syntax
-from inplace_magic.trace import FreedGraph, OlderGraph, Overwritten, TensorValue, TorchCall
+from inplace_magic.source.names import AccessPath
+from inplace_magic.trace import FreedGraph, OlderGraph, Overwritten, TorchCall
 
 
 @dataclass(frozen=True)
-class CarriedState(TypedCause):
+class ReusedGraph(TypedCause):
+    """One way into the graph of an earlier iteration. In its words, `{}` is the carrier."""
+
+    name: ClassVar[str]
+    story: ClassVar[str]
+    remedy: ClassVar[str]
+    carrier: str | None  # the variable that held the older result, if one is known to have
+
+    def reported(self) -> Cause:
+        return Cause(self.name, self.story.format(quoted(self.carrier, "A result")))
+
+    def advice(self) -> str:
+        return self.remedy.format(quoted(self.carrier, "the result"))
+
+
+@dataclass(frozen=True)
+class CarriedState(ReusedGraph):
     """A value is made anew for each backward, from the one before, and keeps its history."""
 
-    carrier: str | None
-    backward: TorchCall
     retained: bool  # the earlier backward had `retain_graph=True`
     reuse: Reuse | None = None
     variables: tuple[StateVariable, ...] = ()  # all that carry it, in the frame of the loop
-    starved: str | None = None  # what would stop learning if it were merely detached
+    starved: str = ""  # what would stop learning if it were merely detached
 
     @property
     def is_store(self) -> bool:
         return self.reuse is not None and self.reuse.is_a_store()
 
     def reported(self) -> Cause:
+        name = quoted(self.carrier, "A tensor")
         text = (
-            f"{quoted(self.carrier, 'A tensor')} carries an earlier iteration's graph into "
-            "this one, so backward goes back there."
+            f"{name} carries an earlier iteration's graph into this one, so backward goes back "
+            "there."
         )
         if self.is_store:
             text = (
-                f"{quoted(self.carrier, 'A tensor')} collects results as a replay buffer does, and "
-                "keeps their graphs, so backward goes into an earlier iteration."
+                f"{name} collects results as a replay buffer does, and keeps their graphs, so "
+                "backward goes into an earlier iteration."
             )
         if self.retained:
             text += " `retain_graph=True` hides the error that would have said so."
         return Cause("carried-graph", text)
 
     def advice(self) -> str:
+        name = quoted(self.carrier, "the state")
         if self.starved:
             return (
-                f"Compute {quoted(self.carrier, 'the state')} after the step, or call "
-                "backward once, on the sum of the losses. Only detaching it would leave "
-                f"{self.starved} without a gradient from then on."
+                f"Compute {name} after the step, or call backward once, on the sum of the losses. "
+                f"Only detaching it would leave {self.starved} without a gradient from then on."
             )
         return (
-            f"Detach {quoted(self.carrier, 'the state')} where it passes from one iteration "
-            "to the next, or call backward once, on the sum of the losses."
+            f"Detach {name} where it passes from one iteration to the next, or call backward "
+            "once, on the sum of the losses."
         )
 
 
 @dataclass(frozen=True)
-class NeverEmptied(TypedCause):
+class NeverEmptied(ReusedGraph):
     """A list collects the terms of each loss, and still has those of the earlier ones."""
 
-    carrier: str | None
+    name = "never-emptied"
+    story = "{} is never emptied, so this loss takes in items that an earlier backward has used."
+    remedy = "Empty {} after each step."
     reuse: Reuse
-    lists: GrowingLists
-
-    def reported(self) -> Cause:
-        text = (
-            f"{quoted(self.carrier, 'A list')} is never emptied, so this loss takes in items "
-            "that an earlier backward has used."
-        )
-        return Cause("never-emptied", text)
-
-    def advice(self) -> str:
-        return f"Empty {quoted(self.carrier, 'the list')} after each step."
+    lists: list[AccessPath | None]  # as `carriers.growing_lists` gives them
 
 
 @dataclass(frozen=True)
-class ComputedOnce(TypedCause):
+class ComputedOnce(ReusedGraph):
     """A result from before a loop is used by each iteration's backward. It is no state."""
 
-    carrier: str | None
-    retained: bool
+    name = "computed-once"
+    story = "{} is computed once, and several backwards use it."
+    remedy = "Compute {} again for each backward."
     reuse: Reuse | None = None
 
-    def reported(self) -> Cause:
-        name = quoted(self.carrier, "A part of the graph")
-        return Cause("computed-once", f"{name} is computed once, and several backwards use it.")
-
-    def advice(self) -> str:
-        name = quoted(self.carrier, "the shared part")
-        if self.retained:
-            return f"Compute {name} again for each step, inside the loop."
-        return f"Compute {name} again for each backward."
-
 
 @dataclass(frozen=True)
-class KeptResult(TypedCause):
+class KeptResult(ReusedGraph):
     """An earlier iteration made a result, and this one used it in place of making its own."""
 
-    carrier: str | None
-    graph: BackwardGraph
+    name = "kept-result"
+    story = (
+        "{} is kept from an earlier iteration, as in a cache, and the line that made it has not "
+        "run again."
+    )
+    remedy = "Compute {} again for each backward."
+    reuse: Reuse
     made_at: TorchCall
-    starved: str | None  # what would stop learning if it were detached
-
-    def reported(self) -> Cause:
-        text = (
-            f"{quoted(self.carrier, 'A result')} is kept from an earlier iteration, as in a "
-            "cache, and the line that made it has not run again."
-        )
-        return Cause("kept-result", text)
-
-    def advice(self) -> str:
-        return f"Compute {quoted(self.carrier, 'the kept result')} again for each backward."
 
 
 @dataclass(frozen=True)
-class StoredGraphs(TypedCause):
+class StoredGraphs(ReusedGraph):
     """Results were stored with their graphs, and a loop now runs a backward for each of them."""
 
-    carrier: str | None
+    name = "stored-graphs"
+    story = "{} comes from forwards that all ran before the loop."
+    remedy = "Add up the gradients or the losses in the loop, and step once after it."
     reuse: Reuse
-
-    def reported(self) -> Cause:
-        text = (
-            f"Each iteration takes its {quoted(self.carrier, 'result')} from forwards that "
-            "all ran before the loop."
-        )
-        return Cause("stored-graphs", text)
-
-    def advice(self) -> str:
-        return "Add up the gradients or the losses in the loop, and step once after it."
 
 
 @dataclass(frozen=True)
-class ConstantTarget(TypedCause):
+class ConstantTarget(ReusedGraph):
     """A loss takes a target or an advantage with its graph, though only its values matter."""
 
-    carrier: str | None
+    name = "target-with-graph"
+    story = (
+        "{} serves as a target or an advantage in this loss, and still has the graph that made it."
+    )
+    remedy = "Detach {} where this loss uses it."
     graph: BackwardGraph
     part: frozenset[int]  # the ops that work it out
-    makers: str | None  # the trained parameters behind it, which learn from another loss
+    makers: str  # the trained parameters behind it, which learn from another loss
     reuse: Reuse | None
-
-    def reported(self) -> Cause:
-        text = (
-            f"{quoted(self.carrier, 'A tensor')} serves as a target or an advantage in this "
-            "loss, and still has the graph that made it."
-        )
-        return Cause("target-with-graph", text)
-
-    def advice(self) -> str:
-        return f"Detach {quoted(self.carrier, 'the target')} where this loss uses it."
 
 
 @dataclass(frozen=True)
@@ -226,28 +202,29 @@ def _is_plain_backward(call: TorchCall) -> bool:
     return not node.args and syntax.keyword_of(node, "gradient") is None
 
 
-def _repeated_backward(
-    fault: FreedGraph | Overwritten, earlier: TorchCall, carrier: str | None
+def _by_the_lines(
+    fault: FreedGraph | Overwritten, graph: BackwardGraph | None, carrier: str | None
 ) -> CarriedState | ComputedOnce | None:
-    """What led one line's backward into the graph that the same code went through before."""
-    older, needed = fault.older_graph, fault.needed
-    if not (needed and older and older.joined_at and _read_alike(earlier, needed)):
+    """What the lines alone tell, as where one backward is written out twice."""
+    older, needed = fault.older_graph or OlderGraph(), fault.needed
+    earlier = fault.freed_by if isinstance(fault, FreedGraph) else older.retained_by
+    if not (earlier and needed and older.joined_at and _read_alike(earlier, needed)):
         return None
-    made, retained = older.made_at, older.retained_by is not None
-    fork = frames.parting(earlier, needed)
+    made, fork = older.made_at, frames.parting(earlier, needed)
+    depth = fork or 0
     if needed.loops and (fork is None or earlier.differing_iterations(needed)):
         if made is not None and not made.loops & needed.loops:
-            return ComputedOnce(carrier, retained)
-        return CarriedState(carrier, needed, retained)
-    # No loop says that the value is made anew. Detaching one that is not would starve its maker.
-    depth = fork or 0
-    if (
+            return ComputedOnce(carrier)
+    elif not (
         _made_in_earlier_call(made, earlier, depth)
         or _rebound_between(earlier, needed, depth, carrier)
         or _rebound_by_callee(older, depth, carrier)
     ):
-        return CarriedState(carrier, needed, retained)
-    return None
+        return None  # to detach a value that is not made anew would starve its maker
+    starved = ""
+    if graph is not None:
+        starved = graph.describe(graph.starved_without(graph.older_than(earlier.time)))
+    return CarriedState(carrier, older.retained_by is not None, starved=starved)
 
 
 def _read_alike(first: TorchCall, second: TorchCall) -> bool:
@@ -296,20 +273,13 @@ def older_graph_cause(
     fault: FreedGraph | Overwritten, graph: BackwardGraph | None
 ) -> OlderGraphCause | None:
     carrier = carrier_of(fault)
-    # The earlier backward is the one that freed or retained the graph, if one is known to have.
-    retained_by = fault.older_graph.retained_by if fault.older_graph else None
-    earlier = fault.freed_by if isinstance(fault, FreedGraph) else retained_by
-    repeated = backward_graph.reuse_in(graph) if graph else None
-    if repeated is not None:
-        return _of_repeated(repeated, carrier, retained=retained_by is not None)
-    # The lines alone still tell something, where the backward is written out twice.
-    cause = _repeated_backward(fault, earlier, carrier) if earlier else None
     if graph is None:
-        return cause
-    if isinstance(cause, CarriedState) and earlier is not None:
-        starved = graph.starved_without(graph.older_than(earlier.time))
-        return dataclasses.replace(cause, starved=_described(graph, starved))
-    return cause or _target(graph, None, carrier)
+        return _by_the_lines(fault, None, carrier)
+    repeated = backward_graph.reuse_in(graph)
+    if repeated is None:
+        return _by_the_lines(fault, graph, carrier) or _target(graph, None, carrier)
+    retained_by = fault.older_graph.retained_by if fault.older_graph else None
+    return _of_repeated(repeated, carrier, retained=retained_by is not None)
 
 
 def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
@@ -321,20 +291,19 @@ def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderG
     made_at = graph.ops[max(harmful)].call
     carrier = _named(graph, harmful, repeated.depth) or carrier
     if from_the_loop and made_at:
-        makers = graph.starved_without(repeated.older)
-        return KeptResult(carrier, graph, made_at, _described(graph, makers))
+        return KeptResult(carrier, repeated, made_at)
     target = _target(graph, repeated, carrier)
     if target is not None:
         return target
     if repeated.is_taken_piece_by_piece() and not repeated.steps_another_optimizer_each_time():
         return StoredGraphs(carrier, repeated)
-    return ComputedOnce(carrier, retained, repeated)
+    return ComputedOnce(carrier, repeated)
 
 
 def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
     growing = carriers.growing_lists(repeated)
-    if growing is not None:
-        return NeverEmptied(str(growing.names[0]), repeated, growing)
+    if growing:
+        return NeverEmptied(str(growing[0]), repeated, growing)
     graph = repeated.graph
     entries = set(filter(repeated.is_from_the_loop, repeated.entries))
     variables = carriers.of_carried(graph, entries, repeated.depth, repeated.loop, repeated.values)
@@ -342,8 +311,8 @@ def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraph
         carrier = str(variables[0].name)
     elif target := _target(graph, None, carrier):
         return target  # as from a replay buffer, which no line of the loop could detach
-    starved = _described(graph, repeated.starved_by_detaching())
-    return CarriedState(carrier, graph.backward, retained, repeated, variables, starved)
+    starved = graph.describe(repeated.starved_by_detaching())
+    return CarriedState(carrier, retained, repeated, variables, starved)
 
 
 def _target(
@@ -355,11 +324,7 @@ def _target(
     depth = repeated.depth if repeated else frames.innermost_own(graph.backward)
     carrier = _named(graph, part, depth) or carrier
     makers = graph.parameters_behind(part) & graph.trained
-    return ConstantTarget(carrier, graph, part, _described(graph, makers), repeated)
-
-
-def _described(graph: BackwardGraph, parameters: frozenset[int]) -> str | None:
-    return graph.describe(parameters) if parameters else None
+    return ConstantTarget(carrier, graph, part, graph.describe(makers), repeated)
 
 
 def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> str | None:
@@ -367,7 +332,7 @@ def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> str | None:
     if depth is None:
         return None
     times = {}
-    for name, value in graph.snapshot.values[depth].items():
-        if isinstance(value, TensorValue) and value.op in ops:
+    for name, value in backward_graph.tensors_in(graph.snapshot.values[depth]).items():
+        if value.op in ops:
             times[str(name)] = value.time
     return max(times, key=times.__getitem__, default=None)

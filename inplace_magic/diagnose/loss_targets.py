@@ -35,23 +35,21 @@ def constant_part(graph: BackwardGraph, older: Ops) -> frozenset[int]:
             part.add(index)
     if not part.isdisjoint(graph.roots) or graph.starved_without(part):
         return frozenset()
-    for entry in graph.entries(part):
-        for join in set(graph.consumers[entry]) - part:
-            is_constant = (
-                _compares(graph, join)
-                or _weighs_a_log_probability(graph, join, entry, part)
-                or (entry in older and _divides_probabilities(graph, join, entry))
-                or (entry in older and _meets_its_own_repeat(graph, join, entry))
-            )
-            if not is_constant:
-                return frozenset()
+    for entry, join in graph.joins(part):
+        is_constant = (
+            _compares(graph, join)
+            or _weighs_a_log_probability(graph, join, entry, part)
+            or (entry in older and _divides_probabilities(graph, join, entry))
+            or (entry in older and _meets_its_own_repeat(graph, join, entry))
+        )
+        if not is_constant:
+            return frozenset()
     return frozenset(part)
 
 
 def is_only_compared(graph: BackwardGraph, part: Ops) -> bool:
     """Then it could as well follow the weights. An advantage or an old probability could not."""
-    joins = {user for entry in graph.entries(part) for user in graph.consumers[entry]}
-    return all(_compares(graph, join) for join in joins.difference(part))
+    return all(_compares(graph, join) for _, join in graph.joins(part))
 
 
 def _compares(graph: BackwardGraph, join: int) -> bool:

@@ -9,7 +9,7 @@ from inplace_magic.diagnose.graph_causes import SharedGraph
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
 from inplace_magic.diagnose.wording import op_name, saver
-from inplace_magic.edits.loops import once, plans, rerun
+from inplace_magic.edits.loops import plans
 from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
 from inplace_magic.trace import FreedGraph, TorchCall
@@ -74,10 +74,4 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
     def proposals(self, writes: Sequence[TorchCall]) -> list[Proposal]:
         if not isinstance(self.reuse, SharedGraph):
             return plans.for_older_graph(self.reuse, self.attempt, was_freed=True)
-        if self.reuse.same_loss and self.graph and self.fault.freed_by:
-            words = Proposal.in_words("call backward once", once.ONE_BACKWARD)
-            return [self.attempt(once.backward, self.graph, self.fault.freed_by) or words]
-        edits = []
-        if self.graph and self.fault.freed_by:
-            edits = plans.for_shared_graph(self.graph, self.fault.freed_by, self.attempt)
-        return edits or [rerun.in_words(plans.EACH_BACKWARD, self.reuse.carrier)]
+        return plans.for_shared_graph(self.reuse, self.graph, self.fault.freed_by, self.attempt)

@@ -11,6 +11,7 @@ from inplace_magic.diagnose.graph_causes import (
     ConstantTarget,
     KeptResult,
     NeverEmptied,
+    ReusedGraph,
     SharedGraph,
     StoredGraphs,
 )
@@ -192,8 +193,7 @@ STORIES = {
     "one result behind retain_graph": (
         partial(in_a_loop, carried=False, retained=True),
         ComputedOnce,
-        "again for each step, inside the loop",
-        "again in each iteration of the loop",
+        *AGAIN,
     ),
     "an optimizer's step": (
         partial(changed_weight, "add_", "opt.step()", IN_STEP),
@@ -259,7 +259,8 @@ def test_every_cause_has_a_story():
     told.add(LostGradient)  # it needs two runs: `tests/no_gradient/test_own_fix.py`
     told.add(SharedWrite)  # `tests/fixes/test_choices.py`
     told.add(OtherThread)  # `tests/capture/test_threads.py`
-    assert told | from_a_graph == set(TypedCause.__subclasses__())
+    every = {*TypedCause.__subclasses__(), *ReusedGraph.__subclasses__()} - {ReusedGraph}
+    assert told | from_a_graph == every
 
 
 def test_a_graph_is_old_only_while_no_backward_meets_it():

@@ -130,6 +130,21 @@ EDITS = {
         +     cell.memory = cell.memory.detach()
         """,
     ),
+    "state that a branch hands on after the step": Case(
+        "carried-graph",
+        "detach `previous` between iterations",
+        """
+          previous = torch.zeros(3, 3)
+          for index, x in enumerate(data):
+              h = first(x + previous)
+              opt1.zero_grad()
+              h.sum().backward()
+              opt1.step()
+              if index % 2 == 0:
+        -         previous = h
+        +         previous = h.detach()
+        """,
+    ),
     "state in a dict": Case(
         "carried-graph",
         "between iterations",
@@ -320,6 +335,22 @@ EDITS = {
               returns = torch.tensor(rewards)
               opt1.zero_grad()
               (torch.stack(log_probs) * returns).mean().backward()
+              opt1.step()
+        """,
+    ),
+    "a window that is filled along with the lists keeps its items": Case(
+        "never-emptied",
+        "empty `log_probs` after each step",
+        """
+          from collections import deque
+          log_probs, recent = [], deque(maxlen=5)
+          for episode in data:
+        +     log_probs = []
+              for state in episode:
+                  log_probs.append(first(state).log_softmax(0)[0])
+                  recent.append(float(state.sum()))
+              opt1.zero_grad()
+              (torch.stack(log_probs) * sum(recent)).mean().backward()
               opt1.step()
         """,
     ),

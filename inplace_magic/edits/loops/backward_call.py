@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse, own_statements, tensors_in
 from inplace_magic.diagnose.frames import BACKWARDS
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
@@ -17,7 +17,7 @@ from inplace_magic.edits.repair import Attempts, Declined, Unfit, known, source_
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import OwnerValue, Parameters, TensorValue, TorchCall, Values
+from inplace_magic.trace import OwnerValue, Parameters, TorchCall, Values
 
 MOST_INPUTS = 4
 
@@ -30,6 +30,8 @@ class BackwardCall:
     node: ast.Call
     statement: ast.stmt
     depth: int
+    before: list[ast.stmt]  # in its block
+    after: list[ast.stmt]
 
     @classmethod
     def of(cls, call: TorchCall) -> BackwardCall:
@@ -40,7 +42,9 @@ class BackwardCall:
             raise Unfit("the backward is not a statement of its own in your code")
         if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
             raise Declined("the arguments of the backward are not spelled out")
-        return cls(document, node, statement, known(frames.innermost_own(call)))
+        depth, block = known(frames.innermost_own(call)), flow.block_of(document, statement)
+        position = block.index(statement)
+        return cls(document, node, statement, depth, block[:position], block[position + 1 :])
 
     @property
     def loss(self) -> ast.expr:
@@ -74,18 +78,18 @@ class BackwardCall:
         """A list, in names that this line can use."""
         left = set(wanted)
         modules: list[str] = []
-        for name, value in sorted(values.items(), key=lambda pair: _looseness(pair[1], wanted)):
-            if not (isinstance(value, OwnerValue) and value.kind == "module") or value.has_frozen:
+        owners = {name: value for name, value in values.items() if isinstance(value, OwnerValue)}
+        for name, value in sorted(owners.items(), key=lambda pair: _looseness(pair[1], wanted)):
+            if value.kind != "module" or value.has_frozen or left.isdisjoint(value.parameters):
                 continue
-            is_useful = not left.isdisjoint(value.parameters)
-            if is_useful and barred.isdisjoint(value.parameters) and self._is_steady(name):
+            if barred.isdisjoint(value.parameters) and self._is_steady(name):
                 modules.append(name)
                 left -= value.parameters
         leaves = []
-        for name, value in values.items():
-            if isinstance(value, TensorValue) and value.parameter in left and self._is_steady(name):
+        for name, tensor in tensors_in(values).items():
+            if tensor.parameter in left and self._is_steady(name):
                 leaves.append(name)
-                left.remove(value.parameter)
+                left.remove(tensor.parameter)
         if left or not 0 < len(modules) + len(leaves) <= MOST_INPUTS:
             raise Declined(
                 "no few variables at the backward hold just the parameters that it is to train"
@@ -110,13 +114,10 @@ def drop_retain(reuse: Reuse) -> Changes:
     others_ran = any(
         event.op == "backward" and event.time > previous.time for event in graph.snapshot.earlier
     )
-    for depth in range(backward.depth + 1):
-        place = graph.backward.source_frames[depth]
-        if place.origin != "user" or place.document is None or place.statement is None:
-            continue
-        later = flow.statements_after(place.document, place.statement)
+    for depth, document, statement in own_statements(graph.backward):
+        later = flow.statements_after(document, statement)
         may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
-        in_sight = any(schedule.may_run_a_backward(place.document, each) for each in later)
+        in_sight = any(schedule.may_run_a_backward(document, each) for each in later)
         if not (may_be_hidden or in_sight):
             continue
         is_direct = not in_sight or any(map(schedule.has_backward, later))
@@ -129,19 +130,14 @@ def drop_retain(reuse: Reuse) -> Changes:
 
 def _uses_the_graph(statements: list[ast.stmt], values: Values) -> bool:
     """Whether they read any tensor that has a graph by now. It may share a part with this one."""
-    with_graph = [
-        name
-        for name, value in values.items()
-        if isinstance(value, TensorValue) and (value.op is not None or value.site is not None)
-    ]
+    tensors = tensors_in(values).items()
+    with_graph = [name for name, value in tensors if value.op is not None or value.site is not None]
     read = flow.read_before_bound(statements)
     return flow.any_within(read, with_graph) or flow.any_within(with_graph, read)
 
 
-def _looseness(value: object, wanted: Parameters) -> tuple[int, int]:
+def _looseness(value: OwnerValue, wanted: Parameters) -> tuple[int, int]:
     """Modules with nothing unwanted come first, and of those the largest."""
-    if not isinstance(value, OwnerValue):
-        return 0, 0
     return len(value.parameters - wanted), -len(value.parameters)
 
 
@@ -155,8 +151,6 @@ def trained_by(graph: BackwardGraph) -> Parameters:
     cleared: set[int] = set()
     has_stepped = False
     for action in _actions(graph):
-        if action.is_unclear:
-            raise Declined("a later line steps or clears an optimizer that is not known")
         wanted |= live & action.steps
         cleared |= (live - wanted) & action.clears
         live -= action.clears
@@ -175,23 +169,20 @@ def _stepped_from_others(graph: BackwardGraph) -> Parameters:
     """Those that an optimizer has updated, from other backwards alone."""
     steps = graph.snapshot.flows.steps
     from_others = [step for step in steps if step.uses and graph.backward.site not in step.uses]
-    from_this = [step for step in steps if graph.backward.site in step.uses]
-    found = frozenset().union(*(each.updates for each in from_others))
-    return found.difference(*(each.updates for each in from_this))
+    updated = frozenset().union(*(step.updates for step in from_others))
+    return updated - graph.stepped_from(graph.backward)
 
 
 def _actions(graph: BackwardGraph) -> Iterator[Action]:
     """From the backward's own frame outward, up to the first loop."""
-    places = graph.backward.source_frames
-    for place, values in reversed(list(zip(places, graph.snapshot.values, strict=False))):
-        if place.origin != "user" or place.document is None or place.statement is None:
-            continue
-        loops = flow.loops_around(place.document, place.statement)
-        for statement in schedule.following(place.document, place.statement):
+    for depth, document, running in reversed(own_statements(graph.backward)):
+        loops = flow.loops_around(document, running)
+        for statement in schedule.following(document, running):
+            action = schedule.action_of(statement, graph.snapshot.values[depth])
             # Another iteration would step another optimizer than the one that the name has now.
-            if _steps_one_of(statement, flow.counters_of(loops)):
-                yield Action(is_unclear=True)
-            yield schedule.action_of(statement, values)
+            if action.is_unclear or _steps_one_of(statement, flow.counters_of(loops)):
+                raise Declined("a later line steps or clears an optimizer that is not known")
+            yield action
         if loops:
             return
 

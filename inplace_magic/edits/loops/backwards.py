@@ -1,4 +1,4 @@
-"""Edits of the backwards alone: `inputs=`, one backward for two losses, and `create_graph=True`."""
+"""Edits of the backwards alone: `inputs=`, one backward in place of two, and `create_graph`."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from inplace_magic.trace import Parameters, TorchCall
 
 _CUTTING = {"data", "detach", "item", "numpy", "sign", "tolist"}
 
+ONE_BACKWARD = "The loss then counts once. One backward gives every parameter its whole gradient."
+
 
 def limit_this_one(graph: BackwardGraph) -> Proposal:
     """The failing backward needs the broken ops only for parameters that it need not train."""
     wanted = backward_call.trained_by(graph)
-    if not wanted.isdisjoint(graph.parameters_behind(graph.broken)):
+    if wanted == graph.reached or not wanted.isdisjoint(graph.parameters_behind(graph.broken)):
         raise Unfit("this backward needs the older part of the graph for what it trains")
     effect = (
         f"It then trains {graph.describe(wanted)} alone, with the gradient of the forward as it "
@@ -63,8 +65,7 @@ def limit_to_its_step(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     Its gradient for the maker of that result is still there, and works against the failing one's.
     """
     first, flows = _beside(graph, earlier), graph.snapshot.flows
-    steps = (step for step in flows.steps if earlier.site in step.uses)
-    judge = frozenset().union(*(step.updates for step in steps))
+    judge = graph.stepped_from(earlier)
     behind = graph.parameters_behind(graph.broken)
     if judge.isdisjoint(graph.reached) or not judge.isdisjoint(behind):
         raise Unfit("the earlier backward does not train a judge of the shared result")
@@ -86,21 +87,16 @@ def summed(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     """For two losses that share a forward, with no step between them: one backward on their sum."""
     first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
     document = second.document
-    block = flow.block_of(document, second.statement)
-    if frames.fork(earlier, graph.backward) != second.depth or first.statement not in block:
+    if frames.fork(earlier, graph.backward) != second.depth or first.statement not in second.before:
         raise Declined("the two backwards are not in one block")
-    between = block[block.index(first.statement) + 1 : block.index(second.statement)]
     if earlier.differing_iterations(graph.backward) or not syntax.is_variable(first.loss):
         raise Declined("the first loss has no variable, or is from another iteration")
     if any(event.time > earlier.time for event in graph.snapshot.earlier):
         raise Unfit("a step or a backward comes between the two backwards")
-    for statement in between:
+    for statement in set(first.after) & set(second.before):
         if schedule.trains(statement) or not _leaves_alone(document, statement, first.loss):
             raise Declined("a line between the two backwards may depend on the first")
-    term = document.text_of(second.loss)
-    if isinstance(second.loss, ast.IfExp | ast.BoolOp | ast.NamedExpr):
-        term = f"({term})"
-    total = f"({document.text_of(first.loss)} + {term})"
+    total = f"({document.text_of(first.loss)} + {changes.as_operand(document, second.loss)})"
     arguments = ", ".join(map(document.text_of, second.node.keywords))
     rewrite = Rewrite([changes.replace(document, second.node, f"{total}.backward({arguments})")])
     rewrite.delete(document, first.statement)
@@ -119,6 +115,42 @@ def _leaves_alone(document: Document, statement: ast.stmt, loss: ast.expr) -> bo
         if clips or flow.reads_a_gradient(code):
             return False
     return not flow.reads_any(loss, flow.binds(statement))
+
+
+def only_once(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
+    """Both start from one loss. The second goes, unless the first one's gradient is not kept."""
+    depth = known(frames.fork(earlier, graph.backward))
+    was_cleared = known(graph.snapshot.flows.of_backward(earlier.site)).discarded
+    is_own = graph.backward.place is graph.backward.user_place
+    if is_own and not was_cleared:
+        document, statement = _alone(graph.backward, depth)
+    else:
+        document, statement = _alone(earlier, max(depth, known(frames.innermost_own(earlier))))
+        later = schedule.following(document, statement)
+        if any(map(flow.reads_a_gradient, later)):
+            raise Declined("a later line may use the gradient of the first backward")
+    code = repair.shortened(ast.unparse(statement))
+    parent = document.parents[statement]
+    if isinstance(parent, ast.With) and parent.body == [statement]:
+        statement = parent
+    rewrite = Rewrite()
+    rewrite.delete(document, statement)
+    return rewrite.finish(f"call backward once: delete `{code}`", ONE_BACKWARD)
+
+
+def _alone(call: TorchCall, depth: int) -> tuple[Document, ast.stmt]:
+    """The statement at this depth, if it does nothing but the backward, through any wrappers."""
+    for place in call.source_frames[depth:]:
+        if place.origin != "user":
+            break
+        document, statement = source_of(place)
+        function = document.index.function_of(statement)
+        is_wrapper = place is not call.source_frames[depth]
+        if not (isinstance(statement, ast.Expr) and statement.value is place.node):
+            raise Declined("the backward is not a statement of its own")
+        if is_wrapper and syntax.without_docstring(function) != [statement]:
+            raise Declined("the helper that runs the backward does more than that")
+    return source_of(call.source_frames[depth])
 
 
 def differentiable_grad(earlier: TorchCall, attempt: Attempts) -> Proposal:

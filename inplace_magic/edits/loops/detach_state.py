@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from inplace_magic.diagnose import carriers, frames
-from inplace_magic.diagnose.backward_graph import Reuse
+from inplace_magic.diagnose.backward_graph import Reuse, own_statements
 from inplace_magic.diagnose.carriers import StateVariable
 from inplace_magic.diagnose.graph_causes import CarriedState, NeverEmptied
 from inplace_magic.diagnose.wording import quoted
@@ -19,7 +19,7 @@ from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import TensorValue, TorchCall
+from inplace_magic.trace import TensorValue
 
 _EMPTIED = (
     "Each step then learns from the items that were added since the last, and no older ones. If "
@@ -44,11 +44,7 @@ def after_the_step(state: CarriedState) -> Proposal:
     rewrite = Rewrite(() if from_before else backward_call.drop_retain(reuse))
     if state.starved:
         return _update_later(state, reuse, document, last, rewrite)
-    anchor = _after_aliases(reuse, variables, document, last)
-    if anchor is not None and _may_be_reset(reuse, variables, anchor):
-        anchor = backward if _is_the_last_use(document, backward, variables) else None
-    if anchor is None or _may_be_reset(reuse, variables, anchor):
-        raise Declined("the state can be `None`, or be handed on again, where it would be detached")
+    anchor = _where_to_detach(reuse, variables, document, backward)
     lines = [_cut(variable, reuse, schedule.following(document, anchor)) for variable in variables]
     rewrite.insert_after(document, anchor, lines)
     names = _names(variables)
@@ -71,8 +67,8 @@ def before_return(state: CarriedState) -> Proposal:
         raise Unfit("the loop is not a library's")
     graph = reuse.graph
     made = [known(graph.ops[entry].call) for entry in reuse.entries]
-    inner = (place for place in made[0].source_frames[reuse.depth :] if place.origin == "user")
-    document, statement = source_of(next(inner, None))
+    inner = iter(own_statements(made[0], reuse.depth))
+    depth, document, statement = known(next(inner, None))
     method = document.index.function_of(statement)
     returns = [each for each in flow.statements_in(method) if isinstance(each, ast.Return)]
     if not isinstance(method, ast.FunctionDef) or returns != method.body[-1:]:
@@ -80,19 +76,14 @@ def before_return(state: CarriedState) -> Proposal:
     siblings = getattr(document.parents[method], "body", [])
     code = [each for each in frames.functions_below(made, reuse.depth) if each in siblings]
     own = _as_attributes(reuse, method, code)
-    ending = [op.call for op in graph.ops if op.call and _runs_in(op.call, returns[0])]
-    depth = min((known(frames.fork(call, graph.backward)) for call in ending), default=0)
-    after = [returns[0], *(x for x in frames.functions_below(ending, depth) if x is not method)]
+    ending = graph.calls_of(graph.made_in(returns, depth))
+    after = [returns[0], *frames.functions_below(ending, depth)]
     if any(x.name.last_name in flow.attributes_read(tree) for x in own for tree in after):
         raise Declined("the method's last line goes on to use the state")
     rewrite = Rewrite()
     rewrite.insert_before(document, returns[0], [detaching(variable) for variable in own])
     effect = _effect_of_cut(_names(own), reuse)
     return rewrite.finish(f"detach {_names(own)} at the end of `{method.name}`", effect)
-
-
-def _runs_in(call: TorchCall, statement: ast.stmt) -> bool:
-    return any(place.statement is statement for place in call.source_frames)
 
 
 def _as_attributes(
@@ -157,20 +148,6 @@ def _needs_gradient(name: AccessPath, code: ast.AST) -> bool:
     return False
 
 
-def _is_the_last_use(
-    document: Document, backward: ast.stmt, variables: Sequence[StateVariable]
-) -> bool:
-    """Whether the rest of the iteration has no backward, and at most resets the state."""
-    for statement in schedule.following(document, backward):
-        if schedule.may_run_a_backward(document, statement):
-            return False
-        for variable in variables:
-            is_changed = flow.changes_any(statement, [variable.name])
-            if is_changed and not _only_resets(statement, variable):
-                return False
-    return True
-
-
 def or_reset(cut: Proposal) -> Proposal:
     """Where no edit shows the other reading."""
     effect = f"{cut.fix.explanation} If the values are not meant to carry over, reset them instead."
@@ -205,39 +182,52 @@ def end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
     return [backward, *filter(schedule.trains, later)][-1]
 
 
-def _after_aliases(
-    reuse: Reuse, variables: Sequence[StateVariable], document: Document, last: ast.stmt
-) -> ast.stmt | None:
-    """A `previous = state` further down would hand on the history after all."""
-    block = flow.block_of(document, last)
-    anchor = last
-    is_updated = False
-    for statement in schedule.following(document, last):
-        for variable in variables:
-            if not flow.changes_any(statement, [variable.name]):
-                continue
-            if variable.time > reuse.ended or _only_resets(statement, variable):
-                is_updated = True
-            elif statement in block and not is_updated:
-                anchor = statement
-            else:
-                return None
-    if anchor is not last and is_updated:
-        return None
-    return anchor
+def _where_to_detach(
+    reuse: Reuse, variables: Sequence[StateVariable], document: Document, backward: ast.stmt
+) -> ast.stmt:
+    """The statement after which to do so: the step, or the backward if a reset comes between."""
+    refusal = Declined("the state can be `None`, or be handed on again, where it would be detached")
+    names = {variable.name for variable in variables}
+    outdated = {variable.name for variable in variables if variable.time <= reuse.ended}
+    last = anchor = end_of_training(document, backward)
+    # A `previous = state` further down would hand on the history after all.
+    if handing_on := _updates_after(reuse, last, outdated):
+        anchor = handing_on[-1]
+        is_beside = anchor in flow.block_of(document, last)
+        if not is_beside or _updates_after(reuse, last, names - outdated):
+            raise refusal
+    if not _may_be_reset(reuse, names, anchor):
+        return anchor
+    if schedule.a_backward_follows(document, backward) or _updates_after(reuse, backward, names):
+        raise refusal
+    if _may_be_reset(reuse, names, backward):
+        raise refusal
+    return backward
 
 
-def _only_resets(statement: ast.stmt, variable: StateVariable) -> bool:
-    return isinstance(statement, ast.If) and not flow.reads_any(statement, [variable.name])
+def _updates_after(reuse: Reuse, first: ast.stmt, names: set[AccessPath]) -> list[ast.stmt]:
+    """The later statements of the iteration that change one of these, and do not just reset it."""
+    found = []
+    for statement in schedule.following(known(reuse.place.document), first):
+        changed = [name for name in names if flow.changes_any(statement, [name])]
+        if changed and not _only_resets(reuse, statement, changed):
+            found.append(statement)
+    return found
 
 
-def _may_be_reset(reuse: Reuse, variables: Sequence[StateVariable], anchor: ast.stmt) -> bool:
+def _only_resets(reuse: Reuse, statement: ast.stmt, names: list[AccessPath]) -> bool:
+    """As `if done: state = None` does, unlike `if keep: previous = state`."""
+    if not isinstance(statement, ast.If) or flow.reads_any(statement, names):
+        return False
+    return reuse.ops_held_by(flow.read_before_bound(flow.statements_in(statement))) <= {None}
+
+
+def _may_be_reset(reuse: Reuse, names: set[AccessPath], anchor: ast.stmt) -> bool:
     """Whether a `state = None` can come between the forward and the new line."""
     if reuse.loop is None:
         return False
     made = (frames.statement_at(reuse.graph.ops[each].call, reuse.depth) for each in reuse.entries)
     since = min((syntax.start(each) for each in made if each), default=(0, 0))
-    names = [variable.name for variable in variables]
     for statement in flow.statements_in(reuse.loop):
         is_between = since < syntax.start(statement) <= syntax.end(anchor)
         if is_between and isinstance(statement, ast.Assign):
@@ -254,17 +244,15 @@ def _update_later(
     """For state that is updated after the loss, whose maker learns only from the next one."""
     graph, depth = reuse.graph, reuse.depth
     refusal = Declined(f"detaching the state would leave {state.starved} without a gradient")
-    by_statement: dict[ast.stmt | None, set[int]] = {}
-    for index, op in enumerate(graph.ops):
-        by_statement.setdefault(frames.statement_at(op.call, depth), set()).add(index)
-    updates = {each for each, ops in by_statement.items() if ops & reuse.entries}
+    updates = {frames.statement_at(graph.ops[entry].call, depth) for entry in reuse.entries}
     block = flow.block_of(document, last)
     update = updates.pop()
     if updates or update is None or update not in block[: block.index(last)]:
         raise refusal
-    if not by_statement[update] <= reuse.older or not syntax.is_simple(update):
+    made = graph.made_in([update], depth)
+    if not made <= reuse.older or not syntax.is_simple(update):
         raise refusal  # this iteration's loss uses it
-    if graph.starved_without(reuse.older - by_statement[update]):
+    if graph.starved_without(reuse.older - made):
         raise refusal
     touched = flow.changes(update) | {variable.name for variable in state.variables}
     for statement in block[block.index(update) + 1 : block.index(last) + 1]:
@@ -286,19 +274,16 @@ def where_handed_on(state: CarriedState) -> Proposal:
     if reuse is None or state.starved:
         raise Unfit("the result cannot be detached where it is handed on")
     document, backward = source_of(reuse.place)
-    later = schedule.following(document, backward)
-    if any(schedule.may_run_a_backward(document, each) for each in later):
+    if schedule.a_backward_follows(document, backward):
         raise Unfit("a later backward of the iteration may need the graph")
-    statements = _after_the_forward(reuse, backward)
-    for op in reuse.graph.ops:
-        if op.parameters and frames.statement_at(op.call, reuse.depth) in statements:
-            raise Unfit("what is kept would get a graph of its own")
-    handed: dict[ast.Name, None] = {}
-    for entry in sorted(reuse.entries):
-        arguments = _arguments_for(reuse, entry, document, statements)
-        if not arguments:
-            raise Unfit("the result is not handed on by name after the forward")
-        handed.update(dict.fromkeys(arguments))
+    graph, statements = reuse.graph, _after_the_forward(reuse, backward)
+    if any(graph.ops[index].parameters for index in graph.made_in(statements, reuse.depth)):
+        raise Unfit("what is kept would get a graph of its own")
+    joins = graph.joins(reuse.older)
+    found = [_arguments_for(reuse, entry, taker, document, statements) for entry, taker in joins]
+    if not all(found) or not reuse.older.isdisjoint(graph.roots):
+        raise Unfit("the result is not handed on by name after the forward")
+    handed = dict.fromkeys(argument for arguments in found for argument in arguments)
     rewrite = Rewrite(backward_call.drop_retain(reuse))
     for argument in handed:
         rewrite.change(changes.with_method(document, argument, "detach"))
@@ -315,34 +300,28 @@ def _after_the_forward(reuse: Reuse, backward: ast.stmt) -> list[ast.stmt]:
     if reuse.loop is None:
         return []
     end = (0, 0)
-    for op in reuse.graph.ops:
-        statement = frames.statement_at(op.call, reuse.depth)
-        if op.call and statement and not op.call.differing_iterations(reuse.graph.backward):
+    for call in reuse.graph.calls:
+        statement = frames.statement_at(call, reuse.depth)
+        if statement and not call.differing_iterations(reuse.graph.backward):
             end = max(end, syntax.end(statement))
     simple = filter(syntax.is_simple, flow.statements_in(reuse.loop))
     return [each for each in simple if syntax.start(each) >= end and each is not backward]
 
 
 def _arguments_for(
-    reuse: Reuse, entry: int, document: Document, statements: list[ast.stmt]
+    reuse: Reuse, entry: int, taker: int, document: Document, statements: list[ast.stmt]
 ) -> list[ast.Name]:
-    """Those that hand this line's result to whatever took it. Empty if some taker has none."""
-    graph = reuse.graph
-    made = graph.ops[entry].call
+    """Those that hand the result of the op `entry` to the op `taker`."""
+    made = reuse.graph.ops[entry].call
+    taking = frames.statement_at(reuse.graph.ops[taker].call, reuse.depth)
+    if made is None or taking is None:
+        return []
     found = []
-    for consumer in set(graph.consumers[entry]) - reuse.older:
-        taker = frames.statement_at(graph.ops[consumer].call, reuse.depth)
-        if made is None or taker is None:
-            return []
-        arguments = []
-        for argument in _handed_to(taker, statements):
-            value = reuse.values.get(AccessPath(argument.id))
-            is_same = isinstance(value, TensorValue) and value.site == made.site
-            if is_same and _is_as_it_was(document, argument, statements):
-                arguments.append(argument)
-        if not arguments:
-            return []
-        found += arguments
+    for argument in _handed_to(taking, statements):
+        value = schedule.value_of(argument, reuse.values)
+        is_same = isinstance(value, TensorValue) and value.site == made.site
+        if is_same and _is_as_it_was(document, argument, statements):
+            found.append(argument)
     return found
 
 
@@ -369,15 +348,14 @@ def _is_as_it_was(document: Document, argument: ast.Name, statements: list[ast.s
 
 def empty_lists(cause: NeverEmptied, attempt: Attempts) -> Proposal:
     """Empties the lists that a loss was made from, once its step is done."""
-    title = f"empty {in_backticks(cause.lists.names)} after each step"
+    title = f"empty {in_backticks(filter(None, cause.lists))} after each step"
     words = f"{_EMPTIED} Do the same for any other list that is filled along with them."
     return attempt(_emptying, cause, title) or Proposal.in_words(title, words)
 
 
 def _emptying(cause: NeverEmptied, title: str) -> Proposal:
-    reuse, names = cause.reuse, cause.lists.names
-    if not cause.lists.is_complete:
-        raise Declined("a list that is filled along with it has no name in the loop")
+    unnamed = "a list that is filled along with it has no name in the loop"
+    reuse, names = cause.reuse, [known(name, unnamed) for name in cause.lists]
     document, backward = source_of(reuse.place)
     below = flow.statements_after(document, known(reuse.loop))
     if any(flow.reads_any(statement, names) for statement in below):

@@ -22,11 +22,7 @@ _NO_OPTIMIZER = "Training is the same, since no optimizer has the parameters tha
 
 
 def repair(target: ConstantTarget) -> Proposal:
-    rewrite = Rewrite()
-    if target.reuse is not None:
-        names = _before_the_loop(target.reuse, rewrite)
-    else:
-        names = _in_the_loss(target, rewrite)
+    rewrite, names = _before_the_loop(target.reuse) if target.reuse else _in_the_loss(target)
     return rewrite.finish(f"detach {names}, which this loss should not train", _effect(target))
 
 
@@ -39,43 +35,42 @@ def untrained(reuse: Reuse) -> Proposal:
     """For a result from before the loop whose makers no step updates, such as fixed features."""
     if not reuse.graph.trained.isdisjoint(reuse.graph.parameters_behind(reuse.older)):
         raise Unfit("the result comes from parameters that are trained")
-    return _detached(reuse, "detach {} before the loop", _NO_OPTIMIZER)
+    rewrite, names = _detached(reuse)
+    return rewrite.finish(f"detach {names} before the loop", _NO_OPTIMIZER)
 
 
 def snapshot(reuse: Reuse) -> Proposal:
     """For a result from before the loop whose makers also learn in another way."""
-    effect = "{} stays as it was before the loop, and no gradient goes back through it."
-    return _detached(reuse, "keep {} as a snapshot", effect)
+    rewrite, names = _detached(reuse)
+    effect = f"{names} stays as it was before the loop, and no gradient goes back through it."
+    return rewrite.finish(f"keep {names} as a snapshot", effect)
 
 
-def _detached(reuse: Reuse, title: str, effect: str) -> Proposal:
-    rewrite = Rewrite()
+def _detached(reuse: Reuse) -> tuple[Rewrite, str]:
+    """The edit, and the names that it detaches."""
     try:
-        names = _before_the_loop(reuse, rewrite)
+        return _before_the_loop(reuse)
     except Declined as refusal:
-        names = _where_made(reuse, rewrite, refusal)
-    return rewrite.finish(title.format(names), effect.format(names))
+        return known(_where_made(reuse), str(refusal))
 
 
-def _where_made(reuse: Reuse, rewrite: Rewrite, refusal: Declined) -> str:
+def _where_made(reuse: Reuse) -> tuple[Rewrite, str] | None:
     """For a loop that has no variable for the result, as when a `DataLoader` hands it out."""
     graph = reuse.graph
-    calls = [graph.ops[entry].call for entry in reuse.entries]
-    made = calls[0]
-    if len(calls) > 1 or made is None or graph.starved_without(reuse.older):
-        raise refusal
-    depth = frames.fork(made, graph.backward)
-    place = made.source_frames[depth] if depth is not None else None
+    made = graph.ops[min(reuse.entries)].call
+    if len(reuse.entries) > 1 or made is None or graph.starved_without(reuse.older):
+        return None
+    depth = known(frames.fork(made, graph.backward))
+    place = made.source_frames[depth]
     document, statement = source_of(place)
-    if not (place and isinstance(statement, ast.Assign) and statement.value is place.node):
-        raise refusal
-    held = graph.snapshot.values[known(depth)]
-    value = schedule.value_of(statement.targets[0], held)
+    if not (isinstance(statement, ast.Assign) and statement.value is place.node):
+        return None
+    value = schedule.value_of(statement.targets[0], graph.snapshot.values[depth])
     if not (isinstance(value, TensorValue) and value.op in reuse.entries):
-        raise refusal
-    rewrite.change(changes.with_method(document, statement.value, "detach"))
-    rewrite.change(backward_call.drop_retain(reuse))
-    return in_backticks(syntax.target_names(statement))
+        return None
+    found = changes.with_method(document, statement.value, "detach")
+    rewrite = Rewrite(found + backward_call.drop_retain(reuse))
+    return rewrite, in_backticks(syntax.target_names(statement))
 
 
 def keep_the_parameter(reuse: Reuse) -> Proposal | None:
@@ -104,7 +99,7 @@ def if_constant(name: str | None) -> Proposal:
 
 
 def _effect(target: ConstantTarget) -> str:
-    if target.makers is None:
+    if not target.makers:
         return _NO_OPTIMIZER
     return (
         "The target stays as it was computed, and no gradient goes back through it. Every other "
@@ -112,9 +107,7 @@ def _effect(target: ConstantTarget) -> str:
     )
 
 
-def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
-    """Gives the names that it detaches."""
-    graph, values = reuse.graph, reuse.values
+def _before_the_loop(reuse: Reuse) -> tuple[Rewrite, str]:
     document, backward = source_of(reuse.place)
     repeated: ast.AST
     if reuse.loop is None:
@@ -125,29 +118,23 @@ def _before_the_loop(reuse: Reuse, rewrite: Rewrite) -> str:
     statements = list(flow.statements_in(repeated))
     read = flow.reads(repeated)
     changed = set().union(flow.changes(repeated), *map(flow.changes, statements))
-    variables = [
-        each
-        for each in carriers.holding(values, lambda value: value.op in reuse.entries)
-        if each.name.has_attribute or flow.any_within(read, [each.name.root])
-    ]
     # A loop's own variable takes its value from one of the others.
     counters = flow.counters_of([anchor, *statements])
-    variables = [variable for variable in variables if variable.name not in counters]
+    variables = []
+    for variable in carriers.holding(reuse.values, lambda value: value.op in reuse.entries):
+        is_read = variable.name.has_attribute or flow.any_within(read, [variable.name.root])
+        if is_read and variable.name not in counters:
+            variables.append(variable)
     names = [variable.name for variable in variables]
-    held = {
-        value.op
-        for name, value in values.items()
-        if isinstance(value, TensorValue) and flow.any_within([name], names)
-    }
-    if graph.starved_without(reuse.older):
+    if reuse.graph.starved_without(reuse.older):
         raise Declined("detaching the result would leave a trained parameter without a gradient")
-    if not reuse.entries <= held or not all(variable.assignable for variable in variables):
+    if reuse.entries - reuse.ops_held_by(names) or not all(each.assignable for each in variables):
         raise Declined("no variable that can be assigned to holds the whole result")
     if flow.any_within(names, changed):
         raise Declined("the loop changes the variable that holds the result")
+    rewrite = Rewrite(backward_call.drop_retain(reuse))
     rewrite.insert_before(document, anchor, [detaching(variable) for variable in variables])
-    rewrite.change(backward_call.drop_retain(reuse))
-    return in_backticks(names)
+    return rewrite, in_backticks(names)
 
 
 def _outermost_loop(reuse: Reuse, document: Document, loop: ast.stmt) -> ast.stmt:
@@ -183,11 +170,10 @@ def _op_of(node: ast.AST, target: ConstantTarget, values: Values, depth: int) ->
     return None
 
 
-def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> str:
+def _in_the_loss(target: ConstantTarget) -> tuple[Rewrite, str]:
     """At each place where the statement that joins the two sides reads the target's side."""
-    graph = target.graph
-    joins = {user for entry in graph.entries(target.part) for user in graph.consumers[entry]}
-    calls = [known(graph.ops[each].call) for each in joins - target.part]
+    graph, rewrite = target.graph, Rewrite()
+    calls = [known(graph.ops[join].call) for _, join in graph.joins(target.part)]
     forks = {frames.fork(call, graph.backward) for call in calls}
     depth = known(forks.pop())
     document, _ = source_of(graph.backward.source_frames[depth])
@@ -202,4 +188,4 @@ def _in_the_loss(target: ConstantTarget, rewrite: Rewrite) -> str:
             cut[ast.unparse(node)] = op
     if not graph.upstream(graph.roots, without=set(cut.values())).isdisjoint(graph.broken):
         raise Declined("no variable in the loss holds the whole target")
-    return in_backticks(cut)
+    return rewrite, in_backticks(cut)

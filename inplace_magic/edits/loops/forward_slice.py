@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import ast
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, tensors_in
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
-from inplace_magic.edits.loops.repeating import Behaviour
-from inplace_magic.edits.repair import Declined, known
+from inplace_magic.edits.loops.repeating import Part
+from inplace_magic.edits.repair import Declined, Unfit, known
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import TensorValue, TorchCall
+from inplace_magic.trace import TorchCall
 
 MOST_STATEMENTS = 25
 
@@ -25,6 +24,8 @@ class RerunPlace:
     """`stale` are the ops to make anew, after the call `culprit`."""
 
     def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
+        if not stale:
+            raise Unfit("no part of the forward is older than the write")
         self.graph = graph
         self.stale = stale
         self.culprit = culprit
@@ -82,10 +83,6 @@ class RerunPlace:
                 end = syntax.end(loop)
         return [each for each in later if syntax.start(each) < end]
 
-    def reads_of_users(self) -> list[set[AccessPath]]:
-        """What each statement reads that stays where it is, and takes a stale result."""
-        return [flow.reads(flow.header_of(each)) for each in {self.last, *self.users}]
-
     def _fresh_users(self) -> list[ast.stmt]:
         """The statement of each op that took a stale result and will stay where it is."""
         users = []
@@ -113,23 +110,6 @@ class RerunPlace:
         raise Declined("the forward's result is used in another block than the backward's")
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One statement to run again."""
-
-    statement: ast.stmt
-    contexts: tuple[ast.With, ...]  # that it ran in, and the new place lacks. Outermost first
-    behaviour: Behaviour
-
-    @functools.cached_property
-    def reads(self) -> set[AccessPath]:
-        return flow.reads(self.statement)
-
-    @functools.cached_property
-    def changes(self) -> set[AccessPath]:
-        return flow.changes(self.statement)
-
-
 class ForwardSlice:
     """Those that made the stale ops, and those without which they would get other inputs."""
 
@@ -152,6 +132,17 @@ class ForwardSlice:
         loops = flow.loops_around(self.place.document, self.place.before)
         return self.place.changes_scope or not all(syntax.contains(loop, first) for loop in loops)
 
+    @property
+    def renewed(self) -> set[AccessPath]:
+        """The variables that the parts change."""
+        return set().union(*(part.changes for part in self.parts))
+
+    def wanted(self, besides: Part | None = None) -> set[AccessPath]:
+        """What the parts read, and the statements that stay where they are and take a result."""
+        users = map(flow.header_of, (self.place.last, *self.place.users))
+        parts = (part for part in self.parts if part is not besides)
+        return set().union(*map(flow.reads, users), *(part.reads for part in parts))
+
     def spare_lines(self, part: Part) -> set[int]:
         """Those of an `if` that assign what the loss does not need, such as another forward."""
         place, whole = self.place, part.statement
@@ -159,8 +150,7 @@ class ForwardSlice:
         if not isinstance(whole, ast.If) or any(isinstance(each, flow.Loop) for each in inner):
             return set()
         making = set(map(place.statement_of, place.calls.values()))
-        others = (other.reads for other in self.parts if other is not part)
-        needed = set().union(*others, *place.reads_of_users())
+        needed = self.wanted(besides=part)
         needed.update(*(flow.changes(statement) for statement in inner if statement in making))
         spare: set[ast.stmt] = set()
         for statement in reversed(inner):
@@ -201,13 +191,10 @@ class ForwardSlice:
         if place.origin.index.scope_of(statement) is not place.scope:
             raise Declined("the forward is spread over several functions")
         statement, contexts = self._with_its_blocks(statement)
-        inside = set(ast.walk(statement))
-        recorded = (op.call for op in place.graph.ops if op.call)
-        calls = [call for call in recorded if place.statement_of(call) in inside]
-        behaviour = repeating.behaviour_of(
-            place.graph, place.origin, statement, calls, place.origin_depth, place.values
+        part = repeating.part_of(
+            place.graph, place.origin, statement, place.origin_depth, place.values
         )
-        self._parts[statement] = Part(statement, contexts, behaviour)
+        self._parts[statement] = replace(part, contexts=contexts)
         if len(self._parts) > MOST_STATEMENTS:
             raise Declined(f"more than {MOST_STATEMENTS} statements would have to run again")
 
@@ -220,7 +207,7 @@ class ForwardSlice:
             if isinstance(each, ast.stmt):
                 around.append(each)
         branching = [each for each in around if not isinstance(each, ast.With)]
-        if branching and not self._trains(branching[-1]):
+        if branching and not schedule.may_train(self.place.origin, branching[-1]):
             statement = branching[-1]
             around = around[around.index(statement) + 1 :]
         elif not all(self._gets_the_same_inputs(statement, loop) for loop in branching):
@@ -229,9 +216,6 @@ class ForwardSlice:
         if any(item.optional_vars for context in contexts for item in context.items):
             raise Declined("the forward runs in a `with … as` block")
         return statement, tuple(contexts)
-
-    def _trains(self, block: ast.stmt) -> bool:
-        return schedule.trains(block) or schedule.may_run_a_backward(self.place.origin, block)
 
     def _gets_the_same_inputs(self, statement: ast.stmt, around: ast.stmt) -> bool:
         """Whether it can run after a loop around it, as it did in the last iteration."""
@@ -254,11 +238,10 @@ class ForwardSlice:
         for part in self.parts:
             for variable in sorted(part.reads):
                 yield from self._missing_for(part, variable)
-        wanted = set().union(*(part.reads for part in self.parts), *self.place.reads_of_users())
-        renewed = set().union(*(part.changes for part in self.parts))
-        stored = set().union(*(part.behaviour.stores for part in self.parts))
-        for name, value in self.place.values.items():
-            if not (isinstance(value, TensorValue) and value.op in self.place.stale):
+        wanted, renewed = self.wanted(), self.renewed
+        stored = set().union(*(part.stores for part in self.parts))
+        for name, value in tensors_in(self.place.values).items():
+            if value.op not in self.place.stale:
                 continue
             root = name.root  # another name for a stale result, or a tuple of them
             is_covered = flow.any_within([name], renewed) or name.last_name in stored
@@ -293,8 +276,9 @@ class ForwardSlice:
 
     def _is_changed_since(self, part: Part, variable: AccessPath) -> bool:
         changers = self.place.changers(variable, part.statement)
-        if not syntax.is_simple(part.statement) and _is_set_first(part.statement, variable):
-            return False
+        inner = [part.statement, *flow.statements_in(part.statement)]
+        if variable not in flow.read_before_bound(inner):
+            return False  # a block has no use for the value from before it
         if schedule.parameters_named({variable}, self.place.values):  # an update is what was wanted
             return any(_rebinds(changer, variable) for changer in changers)
         return bool(changers)
@@ -313,14 +297,3 @@ def _rebinds(statement: ast.stmt, variable: AccessPath) -> bool:
         return False
     bound = {path for path in flow.binds(flow.header_of(statement)) if path != f"{variable}.data"}
     return flow.any_within([variable], bound)
-
-
-def _is_set_first(compound: ast.stmt, variable: AccessPath) -> bool:
-    """Whether the block has no use for the value that the variable had before it."""
-    for statement in (compound, *flow.statements_in(compound)):
-        header = flow.header_of(statement)
-        if flow.reads_any(header, [variable.root]):
-            return False
-        if flow.any_within([variable], flow.binds(header)):
-            return True
-    return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, own_statements, tensors_in
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, Unfit, known, source_of
@@ -13,22 +13,18 @@ from inplace_magic.edits.rewrite import Rewrite, one_level
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath, path_of
-from inplace_magic.trace import TensorValue, TorchCall
+from inplace_magic.trace import TorchCall
 
 
 def repair(graph: BackwardGraph, stale: Ops) -> Proposal:
     calls = [graph.ops[index].call for index in stale]
     if not any(calls):
         return _built_unchecked(graph, stale)
-    depths = {_constructor_depth(call) for call in calls}
-    if len(depths) != 1 or (depth := depths.pop()) is None:
-        raise Unfit("the result is not made in one constructor")
-    made = [known(call) for call in calls]
-    lines = {source_of(call.source_frames[depth]) for call in made}
-    document, statement = lines.pop()
+    lines = set(map(_constructor_line, calls))
+    depth, document, statement = lines.pop()
     if lines or not isinstance(statement, ast.Assign):
         raise Declined("the constructor makes the result in several statements")
-    repeating.behaviour_of(graph, document, statement, made, depth, {}).check_is_pure()
+    repeating.part_of(graph, document, statement, depth, {}).check_is_pure()
     return _as_property(graph, stale, document, statement)
 
 
@@ -54,7 +50,7 @@ def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Proposal:
     caller, _ = source_of(graph.backward.user_place)
     depth = known(frames.innermost_own(graph.backward))
     values, entries = graph.snapshot.values[depth], graph.entries(stale)
-    held = {name: value.op for name, value in values.items() if isinstance(value, TensorValue)}
+    held = {name: value.op for name, value in tensors_in(values).items()}
     names = [name for name, op in held.items() if op in entries and name.has_attribute]
     setters = _setters(graph, caller, names[0].step) if names else []
     is_one = len(setters) == 1 and len({name.step for name in names}) == 1
@@ -65,7 +61,7 @@ def _built_unchecked(graph: BackwardGraph, stale: Ops) -> Proposal:
     for name, value in values.items():
         if owner in name.lineage[1:]:
             inside[name.under(owner, AccessPath("self"))] = value
-    repeating.behaviour_of(graph, document, statement, [], depth, inside).check_is_pure()
+    repeating.part_of(graph, document, statement, depth, inside).check_is_pure()
     read = schedule.parameters_named(flow.reads(statement), inside)
     if read.isdisjoint(graph.parameters_behind(stale)):
         raise Declined("the line that sets the attribute does not name the parameters behind it")
@@ -76,7 +72,7 @@ def _setters(
     graph: BackwardGraph, caller: Document, attribute: str
 ) -> list[tuple[Document, ast.Assign]]:
     """The assignments to `self.attribute`, in the cells and in the files that the graph is from."""
-    places = filter(None, (op.call.user_place for op in graph.ops if op.call))
+    places = filter(None, (call.user_place for call in graph.calls))
     found = []
     for document in lookup.documents_near(list(places), caller):
         for node in document.parents:
@@ -113,13 +109,11 @@ def _as_property(
     )
 
 
-def _constructor_depth(call: TorchCall | None) -> int | None:
-    if call is None:
-        return None
-    for depth, place in reversed(list(enumerate(call.source_frames))):
-        if place.origin == "user" and place.function.endswith(".__init__"):
-            return depth
-    return None
+def _constructor_line(call: TorchCall | None) -> tuple[int, Document, ast.stmt]:
+    for depth, document, statement in reversed(own_statements(call) if call else []):
+        if getattr(document.index.function_of(statement), "name", "") == "__init__":
+            return depth, document, statement
+    raise Unfit("the result is not made in one constructor")
 
 
 def _sets_once(document: Document, statement: ast.Assign) -> bool:

@@ -18,6 +18,7 @@ from inplace_magic.diagnose.graph_causes import (
     KeptResult,
     NeverEmptied,
     OlderGraphCause,
+    SharedGraph,
     StoredGraphs,
 )
 from inplace_magic.diagnose.wording import quoted
@@ -26,18 +27,17 @@ from inplace_magic.edits.loops import (
     detach_state,
     detach_target,
     make_property,
-    once,
     reorder,
     rerun,
     reset_state,
     step_once,
 )
+from inplace_magic.edits.loops.rerun import EACH_BACKWARD
 from inplace_magic.edits.repair import Attempts, Proposal, as_choice
 from inplace_magic.trace import TorchCall
 
 MOST_PROPOSALS = 2
 
-EACH_BACKWARD = "for each backward"
 AFTER_STEP = "after the step"
 
 
@@ -53,7 +53,7 @@ def for_older_graph(
             return _for_computed_once(cause, attempt)
         case StoredGraphs():
             summed = attempt(step_once.for_stored, cause.reuse, shares_a_graph=was_freed)
-            again = attempt(rerun.each_time, cause.reuse, EACH_BACKWARD)
+            again = attempt(rerun.each_time, cause.reuse)
             fixed = attempt(detach_target.untrained, cause.reuse)
             if cause.reuse.is_one_forward():  # running that again keeps every update
                 return _best(fixed, again, summed) or [step_once.in_words()]
@@ -61,7 +61,7 @@ def for_older_graph(
         case ConstantTarget():
             return _for_target(cause, attempt)
         case KeptResult():
-            uncached = attempt(make_property.uncached, cause.graph, cause.made_at)
+            uncached = attempt(make_property.uncached, cause.reuse.graph, cause.made_at)
             return [uncached or attempt(reset_state.empty_cache, cause) or _renew(cause)]
         case _:
             assert_never(cause)
@@ -100,8 +100,7 @@ def _for_target(target: ConstantTarget, attempt: Attempts) -> list[Proposal]:
 
 
 def _for_computed_once(cause: ComputedOnce, attempt: Attempts) -> list[Proposal]:
-    when = "in each iteration of the loop" if cause.retained else EACH_BACKWARD
-    reuse, words = cause.reuse, [rerun.in_words(when, cause.carrier)]
+    reuse, words = cause.reuse, [rerun.in_words(EACH_BACKWARD, cause.carrier)]
     if reuse is None:
         return words
     if lost := detach_target.keep_the_parameter(reuse):
@@ -116,7 +115,7 @@ def _for_computed_once(cause: ComputedOnce, attempt: Attempts) -> list[Proposal]
         if snapshot and following:
             return as_choice(following, snapshot)
         words.append(detach_target.if_constant(cause.carrier))
-    again = attempt(rerun.each_time, reuse, when)
+    again = attempt(rerun.each_time, reuse)
     again = again or attempt(make_property.repair, reuse.graph, reuse.older)
     return _best(fixed, again) or words
 
@@ -131,7 +130,7 @@ def for_early_step(
     later = attempt(reorder.after_backward, graph, writes)
     later = later or attempt(reorder.swap_calls, graph, writes)
     limited = attempt(backwards.limit_this_one, graph)
-    if single := attempt(once.step, graph, writes):
+    if single := attempt(reorder.only_the_later_step, graph, writes):
         return _best(single, limited, again)
     if reorder.is_swapped(graph, writes) or (again and again.draws_anew):
         return _best(limited, later, again)
@@ -146,7 +145,16 @@ def for_changed_weight(
     return _best(later, attempt(rerun.after, graph, last, "after the change"))
 
 
-def for_shared_graph(graph: BackwardGraph, earlier: TorchCall, attempt: Attempts) -> list[Proposal]:
+def for_shared_graph(
+    cause: SharedGraph, graph: BackwardGraph | None, earlier: TorchCall | None, attempt: Attempts
+) -> list[Proposal]:
+    """`earlier` is the backward that has freed it."""
+    words = [rerun.in_words(EACH_BACKWARD, cause.carrier)]
+    if graph is None or earlier is None:
+        return words
+    if cause.same_loss:
+        single = attempt(backwards.only_once, graph, earlier)
+        return [single or Proposal.in_words("call backward once", backwards.ONE_BACKWARD)]
     again = attempt(rerun.after, graph, earlier, EACH_BACKWARD)  # its reason tells most
     harmless = _best(
         attempt(backwards.differentiable_grad, earlier, attempt),
@@ -154,13 +162,13 @@ def for_shared_graph(graph: BackwardGraph, earlier: TorchCall, attempt: Attempts
         attempt(backwards.limit_this_one, graph),
     )
     if not harmless and (apart := attempt(backwards.limit_to_its_step, graph, earlier)):
-        return as_choice(apart, rerun.with_both_losses(again, graph)) if again else [apart]
-    return _best(
-        *harmless,
-        attempt(backwards.summed, graph, earlier),
-        again,
-        attempt(make_property.repair, graph, graph.upstream(graph.broken)),
-    )
+        shared = graph.describe(graph.parameters_behind(graph.broken))
+        meaning = f"Both losses train {shared}, and can cancel each other there."
+        both = attempt(rerun.after, graph, earlier, EACH_BACKWARD, meaning)
+        return as_choice(apart, both) if both else [apart]
+    summed = attempt(backwards.summed, graph, earlier)
+    renewed = attempt(make_property.repair, graph, graph.upstream(graph.broken))
+    return _best(*harmless, summed, again, renewed) or words
 
 
 def _best(*proposals: Proposal | None) -> list[Proposal]:
@@ -169,7 +177,8 @@ def _best(*proposals: Proposal | None) -> list[Proposal]:
 
 def _renew(kept: KeptResult) -> Proposal:
     effect = "Empty the cache after each backward, or keep it for one forward only."
-    if kept.starved:
-        effect += f" Detaching the result would leave {kept.starved} without a gradient."
+    graph = kept.reuse.graph
+    if starved := graph.describe(graph.starved_without(kept.reuse.older)):
+        effect += f" Detaching the result would leave {starved} without a gradient."
     name = quoted(kept.carrier, "the kept result")
     return Proposal.in_words(f"compute {name} again {EACH_BACKWARD}", effect)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph
@@ -20,17 +20,14 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
     """With `inputs=` where the step would otherwise take in this backward's gradient too."""
     backward = BackwardCall.of(graph.backward)
     document, values = backward.document, graph.snapshot.values[backward.depth]
-    block = flow.block_of(document, backward.statement)
-    ahead = block[: block.index(backward.statement)]
-    moved = _statements_of(writes, graph, backward, ahead)
+    moved = _statements_of(writes, graph, backward)
     actions = [schedule.action_of(statement, values) for statement in moved]
     written = frozenset().union(*(action.touches for action in actions))
     stepped = frozenset().union(*(action.steps for action in actions))
-    passed = [each for each in ahead[ahead.index(moved[0]) :] if each not in moved]
     is_its_own = is_swapped(graph, writes)
     if not written or any(action.has_backward or action.is_unclear for action in actions):
         raise Declined("it is not clear which parameters the line that writes changes")
-    if not _can_pass(graph, backward.depth, moved, passed, clears_are_wanted=is_its_own):
+    if not _can_pass(graph, backward, moved, clears_are_wanted=is_its_own):
         raise Declined("a line before the backward may depend on the write coming first")
 
     rewrite = Rewrite()
@@ -54,6 +51,33 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
     return rewrite.finish(title, effect)
 
 
+def only_the_later_step(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
+    """For an optimizer that steps before the backward, and after it as well."""
+    backward = BackwardCall.of(graph.backward)
+    values = graph.snapshot.values[backward.depth]
+    steps = {frames.statement_at(write, backward.depth) for write in writes}
+    early, late = steps.pop(), next(filter(schedule.trains, backward.after), None)
+    only_steps = isinstance(early, ast.Expr) and syntax.called(early.value) == "step"
+    if steps or early is None or early not in backward.before or not only_steps:
+        raise Unfit("the step is not one line of the backward's own block")
+    if late is None or ast.unparse(late) != ast.unparse(early):
+        raise Unfit("the same optimizer does not step again after the backward")
+    if any(write.differing_iterations(graph.backward) for write in writes):
+        raise Unfit("the step is of another iteration")
+    stepped = schedule.action_of(early, values).steps
+    for statement in backward.before[backward.before.index(early) + 1 :]:
+        action = schedule.action_of(statement, values)
+        if schedule.trains(statement) or not stepped.isdisjoint(action.touches):
+            raise Unfit("a line between the step and the backward relies on that step")
+    rewrite = Rewrite()
+    rewrite.delete(backward.document, early)
+    return rewrite.finish(
+        "step once, after both backwards",
+        "The gradients of the two losses add up, and the one step that is left learns from both. "
+        "As written, nothing clears the first gradient, so the second step would use it again.",
+    )
+
+
 def swap_calls(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     """For one helper that takes a backward and a step, and is called for two losses in a row."""
     depth = known(frames.fork(writes[0], graph.backward))
@@ -70,11 +94,8 @@ def swap_calls(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     trainers = [each for each in helpers[0].body if schedule.trains(each)]
     if not any(syntax.called(call) == "zero_grad" for call in flow.calls_in(trainers[0])):
         raise Declined("the other step would then take in this backward's gradient too")
-    flows, values = graph.snapshot.flows, graph.snapshot.values[depth]
-    earlier = [x for x in graph.snapshot.earlier if frames.statement_at(x, depth) is first]
-    reached = [found.reaches for x in earlier if (found := flows.of_backward(x.site))]
-    stepped = schedule.parameters_named(flow.reads(second), values)
-    if not (reached and stepped) or any(stepped & parameters for parameters in reached):
+    stepped = schedule.parameters_named(flow.reads(second), graph.snapshot.values[depth])
+    if not stepped or not _stays_out_of(graph, depth, first, stepped):
         raise Declined("each of the two steps changes a weight that the other loss needs")
     rewrite = Rewrite()
     rewrite.insert_after(document, second, rewrite.take(document, first))
@@ -93,39 +114,36 @@ def is_swapped(graph: BackwardGraph, writes: Sequence[TorchCall]) -> bool:
 
 
 def _statements_of(
-    writes: Sequence[TorchCall], graph: BackwardGraph, backward: BackwardCall, block: list[ast.stmt]
+    writes: Sequence[TorchCall], graph: BackwardGraph, backward: BackwardCall
 ) -> list[ast.stmt]:
-    """The block's statements that hold these writes."""
+    """The statements of the backward's block that hold these writes."""
     found = set()
     for write in writes:
         statement = frames.statement_at(write, backward.depth)
         if statement is None or frames.fork(write, graph.backward) != backward.depth:
             raise Declined("the write and the backward are not in one function")
-        whole = schedule.sibling(backward.document, statement, block)
+        whole = schedule.sibling(backward.document, statement, backward.before)
         is_direct = frames.innermost_own(write) == backward.depth
         if whole is None or not is_direct or write.differing_iterations(graph.backward):
             raise Declined("the write is not a line of the backward's own block and iteration")
         found.add(whole)
-    for op in graph.ops:
-        made_in = frames.statement_at(op.call, backward.depth)
-        if made_in and schedule.sibling(backward.document, made_in, list(found)):
-            raise Declined("the statement that writes is a part of the forward too")
+    if graph.made_in(found, backward.depth):
+        raise Declined("the statement that writes is a part of the forward too")
     return sorted(found, key=syntax.start)
 
 
 def _can_pass(
-    graph: BackwardGraph,
-    depth: int,
-    moved: list[ast.stmt],
-    passed: list[ast.stmt],
-    *,
-    clears_are_wanted: bool,
+    graph: BackwardGraph, backward: BackwardCall, moved: list[ast.stmt], *, clears_are_wanted: bool
 ) -> bool:
     """Whether nothing in between sees the new weights, or changes the gradients of the step."""
-    values = graph.snapshot.values[depth]
-    made_ops = _calls_straight_into_torch(graph, depth)
-    for statement in passed:
-        earlier = [each for each in moved if syntax.start(each) < syntax.start(statement)]
+    depth, values = backward.depth, graph.snapshot.values[backward.depth]
+    # Such as `criterion(…)`: they made an op, with no code of the user's inside.
+    made_ops = {call.node for call in graph.calls if len(call.source_frames) == depth + 1}
+    earlier = []
+    for statement in backward.before[backward.before.index(moved[0]) :]:
+        if statement in moved:
+            earlier.append(statement)
+            continue
         touched = frozenset().union(*(schedule.action_of(each, values).touches for each in earlier))
         action = schedule.action_of(statement, values)
         if clears_are_wanted and action.clears and not (action.steps or action.has_backward):
@@ -147,21 +165,14 @@ def _can_pass(
 def _stays_out_of(
     graph: BackwardGraph, depth: int, statement: ast.stmt, touched: Parameters
 ) -> bool:
-    """Whether this backward statement was seen to reach none of these parameters."""
-    runs = [
-        event for event in graph.snapshot.earlier if frames.statement_at(event, depth) is statement
-    ]
-    flows = [graph.snapshot.flows.of_backward(run.site) for run in runs]
-    return bool(flows) and all(each and touched.isdisjoint(each.reaches) for each in flows)
+    """Whether the backwards of this statement were seen to reach none of these parameters."""
+    flows, earlier = graph.snapshot.flows, graph.snapshot.earlier
+    sites = {event.site for event in earlier if frames.statement_at(event, depth) is statement}
+    runs = [flows.of_backward(site) for site in sites if flows.of_step(site) is None]
+    return bool(runs) and all(run and touched.isdisjoint(run.reaches) for run in runs)
 
 
-def _calls_straight_into_torch(graph: BackwardGraph, depth: int) -> set[ast.AST | None]:
-    """Such as `criterion(…)`: those that made an op, with no code of the user's inside."""
-    calls = [op.call for op in graph.ops if op.call]
-    return {call.node for call in calls if len(call.source_frames) == depth + 1}
-
-
-def _only_computes(statement: ast.stmt, made_ops: set[ast.AST | None]) -> bool:
+def _only_computes(statement: ast.stmt, made_ops: Set[ast.AST | None]) -> bool:
     """A scheduler's step or a call of the user's may depend on the order."""
     for call in flow.calls_in(statement):
         if isinstance(call.func, ast.Name) and call.func.id != "print" and call not in made_ops:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
@@ -15,41 +15,44 @@ from inplace_magic.source import flow, syntax
 from inplace_magic.source.handling import DRAWING
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath, path_of
-from inplace_magic.trace import GroupValue, OwnerValue, TensorValue, TorchCall, Values
+from inplace_magic.trace import GroupValue, OwnerValue, TensorValue, Values
 
 _PURE = {
     *("abs", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map", "max"),
     *("min", "range", "reversed", "round", "sorted", "sum", "tuple", "zip"),
     *("items", "keys", "values", "parameters", "named_parameters"),
 }
+_NOT_PURE = "the code that would run again draws random numbers, or keeps state"
 
 
-@dataclass(frozen=True)
-class Behaviour:
-    """What a statement does besides what its own text binds and reads."""
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One statement to run again, and what it does besides what its own text binds and reads."""
 
+    statement: ast.stmt
     draws: int  # calls that draw random numbers
     updates_statistics: bool  # BatchNorm's, once more for each run
     stores: frozenset[str]  # attributes that its callees set, by their last names
+    contexts: tuple[ast.With, ...] = ()  # that it ran in, and the new place lacks. Outermost first
 
-    @property
-    def is_random(self) -> bool:
-        return self.draws > 0
+    @functools.cached_property
+    def reads(self) -> set[AccessPath]:
+        return flow.reads(self.statement)
+
+    @functools.cached_property
+    def changes(self) -> set[AccessPath]:
+        return flow.changes(self.statement)
 
     def check_is_pure(self) -> None:
-        if self.is_random or self.stores:
-            raise Declined("the code that would run again draws random numbers, or keeps state")
+        if self.draws or self.stores:
+            raise Declined(_NOT_PURE)
 
 
-def behaviour_of(
-    graph: BackwardGraph,
-    document: Document,
-    statement: ast.stmt,
-    calls: Sequence[TorchCall],
-    depth: int,
-    values: Values,
-) -> Behaviour:
-    """`calls` are those that it made for the graph. Declines if it may keep state."""
+def part_of(
+    graph: BackwardGraph, document: Document, statement: ast.stmt, depth: int, values: Values
+) -> Part:
+    """For a statement of the frame at `depth`. Declines if it may keep state."""
+    calls = graph.calls_of(sorted(graph.made_in([statement], depth)))
     line = f"line {statement.lineno} would have to run again"
     if schedule.trains(statement) or _jumps(statement):
         raise Declined(f"{line}, and it trains or jumps")
@@ -70,11 +73,9 @@ def behaviour_of(
     if not (calls or draws):  # it may have run outside the check, where no draw is recorded
         every = (call for code in (statement, *functions) for call in flow.calls_in(code))
         draws = sum(map(_is_a_drawing_op, every))
-    return Behaviour(
-        draws,
-        updates_statistics=any(call.op == "batch_norm" for call in calls),
-        stores=frozenset().union(*map(_stored_by, functions)),
-    )
+    updates_statistics = any(call.op == "batch_norm" for call in calls)
+    stores = frozenset().union(*map(_stored_by, functions))
+    return Part(statement, draws, updates_statistics, stores)
 
 
 def draws_in(graph: BackwardGraph, document: Document, code: ast.AST) -> list[ast.Call]:
@@ -107,8 +108,8 @@ def check_can_be_called_again(
     for code in schedule.with_helpers(document, [function]):
         if makes_parameters(code):
             raise Declined(f"`{code.name}` would run again, and it makes new parameters")
-        draws = len(draws_in(graph, document, code))
-        Behaviour(draws, False, _stored_by(code)).check_is_pure()
+        if _stored_by(code) or draws_in(graph, document, code):
+            raise Declined(_NOT_PURE)
 
 
 def makes_parameters(statement: ast.stmt) -> bool:

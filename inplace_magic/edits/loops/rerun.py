@@ -6,6 +6,7 @@ Every backward then reaches the parameters that it reached before, so each step 
 from __future__ import annotations
 
 import ast
+import itertools
 from dataclasses import replace
 
 from inplace_magic.diagnose import frames
@@ -14,7 +15,8 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
-from inplace_magic.edits.loops.forward_slice import ForwardSlice, Part, RerunPlace
+from inplace_magic.edits.loops.forward_slice import ForwardSlice, RerunPlace
+from inplace_magic.edits.loops.repeating import Part
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
 from inplace_magic.source import flow, syntax
@@ -22,12 +24,17 @@ from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
 from inplace_magic.trace import TorchCall
 
+EACH_BACKWARD = "for each backward"
+
 _NEWEST_WEIGHTS = "The loss is computed from the newest weights. It trains what it did before."
 
 
-def after(graph: BackwardGraph, culprit: TorchCall, when: str) -> Proposal:
+def after(
+    graph: BackwardGraph, culprit: TorchCall, when: str, meaning: str = _NEWEST_WEIGHTS
+) -> Proposal:
     """Once, after the last step or backward that made the graph unusable."""
-    return _rerun(graph, stale_after(graph, culprit), culprit, when, ())
+    place = RerunPlace(graph, stale_after(graph, culprit), culprit)
+    return _rerun(place, Rewrite(), f"run the forward again {when}", meaning)
 
 
 def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
@@ -45,27 +52,22 @@ def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
     return graph.downstream(outdated) & graph.older_than(culprit.time)
 
 
-def each_time(reuse: Reuse, when: str) -> Proposal:
+def each_time(
+    reuse: Reuse,
+    title: str = f"run the forward again {EACH_BACKWARD}",
+    meaning: str = _NEWEST_WEIGHTS,
+) -> Proposal:
     """Inside the loop or the closure that repeats the backward."""
-    retain = backward_call.drop_retain(reuse)
-    return _rerun(reuse.graph, reuse.older, reuse.previous, when, retain)
+    place = RerunPlace(reuse.graph, reuse.older, reuse.previous)
+    return _rerun(place, Rewrite(backward_call.drop_retain(reuse)), title, meaning)
 
 
 def following_the_weights(reuse: Reuse, result: str | None) -> Proposal:
     """The same edit, in the words of a choice against a snapshot."""
-    again, name = each_time(reuse, ""), quoted(result, "the result")
-    effect = f"{name} follows the weights as they change, and the loss trains through it."
-    effect = effect[0].upper() + effect[1:] + again.fix.explanation.removeprefix(_NEWEST_WEIGHTS)
-    fix = replace(again.fix, title=f"compute {name} again in each iteration", explanation=effect)
-    return replace(again, fix=fix)
-
-
-def with_both_losses(again: Proposal, graph: BackwardGraph) -> Proposal:
-    """An edit of `after`, in the words of a choice against limiting the earlier backward."""
-    shared = graph.describe(graph.parameters_behind(graph.broken))
-    effect = f"Both losses train {shared}, and can cancel each other there."
-    effect += again.fix.explanation.removeprefix(_NEWEST_WEIGHTS)
-    return replace(again, fix=replace(again.fix, explanation=effect))
+    title = f"compute {quoted(result, 'the result')} again in each iteration"
+    name = quoted(result, "The result")
+    meaning = f"{name} follows the weights as they change, and the loss trains through it."
+    return each_time(reuse, title, meaning)
 
 
 def in_words(when: str, result: str | None = None) -> Proposal:
@@ -85,15 +87,9 @@ def if_needed() -> Proposal:
     )
 
 
-def _rerun(
-    graph: BackwardGraph, stale: Ops, culprit: TorchCall, when: str, retain: Changes
-) -> Proposal:
-    if not stale:
-        raise Unfit("no part of the forward is older than the write")
-    place = RerunPlace(graph, stale, culprit)
+def _rerun(place: RerunPlace, rewrite: Rewrite, title: str, meaning: str) -> Proposal:
     found = ForwardSlice(place)
     rerun_checks.check(found)
-    rewrite = Rewrite(retain)
     moved = rerun_checks.movable(found)
     texts: dict[Part, list[str]] = {}
     for part in found.parts:
@@ -104,15 +100,15 @@ def _rerun(
             numbered = enumerate(lines, part.statement.lineno)
             texts[part] = [line for number, line in numbered if number not in spare]
         else:
-            rest = replace(part, behaviour=replace(part.behaviour, draws=part.behaviour.draws - 1))
+            rest = replace(part, draws=part.draws - 1)
             texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
     rewrite.insert_before(place.document, place.before, _lines(place.origin, texts))
     for statement in moved:
         rewrite.delete(place.origin, statement)
     copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
-    proposal = rewrite.finish(f"run the forward again {when}", effect(repeated))
-    return replace(proposal, draws_anew=any(part.behaviour.is_random for part in copied))
+    proposal = rewrite.finish(title, meaning + _costs(repeated))
+    return replace(proposal, draws_anew=any(part.draws for part in copied))
 
 
 def _renamed(found: ForwardSlice, part: Part) -> Changes:
@@ -126,27 +122,23 @@ def _renamed(found: ForwardSlice, part: Part) -> Changes:
 
 def _lines(document: Document, texts: dict[Part, list[str]]) -> list[str]:
     lines = []
-    open_contexts: tuple[ast.With, ...] = ()
-    for part, text in texts.items():
-        if part.contexts[: len(open_contexts)] != open_contexts:
-            open_contexts = ()
+    for contexts, parts in itertools.groupby(texts, key=lambda part: part.contexts):
         indent = ""
-        for context in part.contexts:
-            if context not in open_contexts:
-                lines.append(f"{indent}with {', '.join(map(ast.unparse, context.items))}:")
-            indent += one_level(document, context)
-        open_contexts = part.contexts
-        lines += [indent + line for line in text]
+        if contexts:
+            items = (ast.unparse(item) for context in contexts for item in context.items)
+            lines.append(f"with {', '.join(items)}:")
+            indent = one_level(document, contexts[0])
+        lines += [indent + line for part in parts for line in texts[part]]
     return lines
 
 
-def effect(repeated: list[Part]) -> str:
-    text = _NEWEST_WEIGHTS
-    if repeated:
-        text += " It costs another forward."
-    if any(part.behaviour.is_random for part in repeated):
+def _costs(repeated: list[Part]) -> str:
+    if not repeated:
+        return ""
+    text = " It costs another forward."
+    if any(part.draws for part in repeated):
         text += " Its random numbers are drawn anew."
-    if any(part.behaviour.updates_statistics for part in repeated):
+    if any(part.updates_statistics for part in repeated):
         text += " BatchNorm in training updates its running statistics once more."
     return text
 
@@ -158,12 +150,10 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     if len(draws) != 1 or not path_of(draws[0].func) or statement.lineno != statement.end_lineno:
         return None
     (draw,) = draws
-    renewed = set().union(*(each.changes for each in found.parts))
-    if not isinstance(statement, ast.Assign) or flow.reads_any(draw, renewed):
+    if not isinstance(statement, ast.Assign) or flow.reads_any(draw, found.renewed):
         return None
-    for op in place.graph.ops:
-        if op.call and any(place.node is draw for place in op.call.source_frames):
-            return None
+    if any(frame.node is draw for call in place.graph.calls for frame in call.source_frames):
+        return None
     index = place.origin.index
     return draw if index.scope_of(draw) is index.scope_of(statement) else None
 
@@ -200,7 +190,7 @@ def before_return(graph: BackwardGraph, step: TorchCall) -> Proposal:
     rewrite = Rewrite()
     lines = [line for part in parts for line in rewrite.lines_of(document, part.statement)]
     rewrite.insert_before(document, function.body[-1], lines)
-    words = f"{effect(parts)} `{function.name}` returns the new value."
+    words = f"{_NEWEST_WEIGHTS}{_costs(parts)} `{function.name}` returns the new value."
     return rewrite.finish("run the forward again after the step", words)
 
 
@@ -212,23 +202,19 @@ def _parts(
     depth: int,
 ) -> list[Part]:
     """Declines unless each is a plain assignment, whose inputs are as they were at the end."""
-    by_statement: dict[ast.stmt | None, list[TorchCall]] = {}
-    for call in calls:
-        by_statement.setdefault(frames.statement_at(call, depth), []).append(call)
     parts = []
-    for statement, made in by_statement.items():
+    for statement in dict.fromkeys(frames.statement_at(call, depth) for call in calls):
         if not isinstance(statement, ast.Assign) or statement not in body:
             raise Declined("the forward is not made of plain assignments")
-        behaviour = repeating.behaviour_of(graph, document, statement, made, depth, {})
-        behaviour.check_is_pure()
-        part = Part(statement, (), behaviour)
-        if flow.any_within(part.reads, part.changes):
-            raise Declined("a line of the forward changes its own input")
-        for later in body[body.index(statement) + 1 :]:
-            if flow.any_within(part.reads | part.changes, flow.changes(later)):
-                raise Declined("a variable of the forward has changed by the end of the function")
+        part = repeating.part_of(graph, document, statement, depth, {})
+        part.check_is_pure()
+        later = set().union(*map(flow.changes, body[body.index(statement) + 1 :]))
+        if flow.any_within(part.reads, part.changes | later) or flow.any_within(
+            part.changes, later
+        ):
+            raise Declined("a variable of the forward has changed by the end of the function")
         parts.append(part)
-    return sorted(parts, key=lambda part: syntax.start(part.statement))
+    return parts
 
 
 def _leaves_only_by_return(function: ast.FunctionDef, parts: list[Part]) -> bool:

@@ -6,7 +6,8 @@ import ast
 
 from inplace_magic.diagnose import frames
 from inplace_magic.edits.loops import schedule
-from inplace_magic.edits.loops.forward_slice import ForwardSlice, Part
+from inplace_magic.edits.loops.forward_slice import ForwardSlice
+from inplace_magic.edits.loops.repeating import Part
 from inplace_magic.edits.repair import Declined, known
 from inplace_magic.source import flow, lookup
 from inplace_magic.source.names import AccessPath
@@ -77,7 +78,7 @@ def _check_taker(
         return
     if flow.reads_any(flow.header_of(statement), renewed):
         return
-    attributes = maker.behaviour.stores | {path.last_name for path in renewed if path.owner}
+    attributes = maker.stores | {path.last_name for path in renewed if path.owner}
     trees = [statement, *frames.functions_below([taker], depth)]
     if not any(attributes & flow.attributes_read(tree) for tree in trees):
         raise Declined("no variable would hand a new result on to the loss")
@@ -95,7 +96,7 @@ def _check_nothing_is_overwritten(found: ForwardSlice) -> None:
 def _check_draws_stay_paired(found: ForwardSlice) -> None:
     """A new sample must not meet what came of the old one, as an action meets its reward."""
     place = found.place
-    random = [part for part in found.parts if part.behaviour.is_random]
+    random = [part for part in found.parts if part.draws]
     if not random:
         return
     drawn = set().union(*(part.changes for part in random))
@@ -108,9 +109,8 @@ def _check_draws_stay_paired(found: ForwardSlice) -> None:
             drawn |= flow.changes(header)
         elif statement not in place.users and not schedule.has_backward(header):
             of_the_old_draw |= flow.changes(header)
-    for reads in [*(part.reads for part in found.parts), *place.reads_of_users()]:
-        if flow.any_within(reads, of_the_old_draw):
-            raise Declined("a new random sample would meet what came of the old one")
+    if flow.any_within(found.wanted(), of_the_old_draw):
+        raise Declined("a new random sample would meet what came of the old one")
 
 
 def movable(found: ForwardSlice) -> set[ast.stmt]:
@@ -131,7 +131,7 @@ def movable(found: ForwardSlice) -> set[ast.stmt]:
 def _stands_alone(found: ForwardSlice, part: Part) -> bool:
     """Whether it only sets plain names, and stands outside any block that would miss it."""
     place = found.place
-    if part.contexts or part.behaviour.stores or any(path.owner for path in part.changes):
+    if part.contexts or part.stores or any(path.owner for path in part.changes):
         return False
     parent = place.origin.parents[part.statement]
     return parent is place.scope or place.holds_the_place(parent)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 
-from inplace_magic.diagnose import backward_graph
-from inplace_magic.diagnose.backward_graph import Reuse
+from inplace_magic.diagnose.backward_graph import Reuse, own_statements, tensors_in
 from inplace_magic.diagnose.graph_causes import CarriedState, KeptResult
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import backward_call, detach_state, repeating, schedule
@@ -16,7 +15,6 @@ from inplace_magic.quantities import in_backticks
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import TensorValue
 
 _WHOLE_SEQUENCES = {"gru", "lstm", "rnn_relu", "rnn_tanh"}  # ops that run all steps of one
 
@@ -52,11 +50,9 @@ def _is_unrolled(reuse: Reuse) -> bool:
     graph = reuse.graph
     if any(graph.name_of(taker) in _WHOLE_SEQUENCES for taker in reuse.takers()):
         return True
-    sites = {call.site for entry in reuse.entries if (call := graph.ops[entry].call)}
-    newer = (graph.ops[taker].call for taker in reuse.takers())
-    runs = Counter(call.site for call in newer if call and call.site in sites)
-    made = (graph.ops[entry].call for entry in reuse.entries)
-    is_in_a_loop = any(call and call.loops - graph.backward.loops for call in made)
+    made = graph.calls_of(reuse.entries)
+    runs = Counter(call.site for call in graph.calls_of(reuse.takers() & graph.made_like(made)))
+    is_in_a_loop = any(call.loops - graph.backward.loops for call in made)
     return is_in_a_loop or max(runs.values(), default=0) > 1
 
 
@@ -79,16 +75,14 @@ def _setter(document: Document, loop: ast.stmt, name: str) -> ast.stmt | None:
 
 def _as_its_class_does(reuse: Reuse, name: AccessPath) -> str:
     """A call of the method that resets this attribute, or else its constructor's own line."""
-    made = (reuse.graph.ops[entry].call for entry in reuse.entries)
-    changed = set().union(*map(flow.binds, flow.statements_in(known(reuse.loop))))
-    if name.owner is None or name.is_item or name.root in changed:
+    if name.owner is None or name.is_item or name.root in flow.binds(known(reuse.loop)):
         raise Unfit(f"no line is known to give `{name}` its first value")
     attribute = f"self.{name.step}"
     classes = set()
-    for place in (place for call in made if call for place in call.source_frames):
-        if place.document and place.statement and attribute in flow.binds(place.statement):
-            function = place.document.index.function_of(place.statement)
-            classes.add(place.document.parents.get(function))
+    for call in reuse.graph.calls_of(reuse.entries):
+        for _, document, statement in own_statements(call):
+            if attribute in flow.binds(statement):
+                classes.add(document.parents.get(document.index.function_of(statement)))
     members = (member for owner in classes for member in getattr(owner, "body", ()))
     methods = [member for member in members if isinstance(member, ast.FunctionDef)]
     for method in sorted(methods, key=lambda method: method.name == "__init__"):
@@ -125,9 +119,8 @@ def write_to_a_copy(state: CarriedState) -> Proposal:
     """For a forward that takes a part of a stored tensor, and adds to it in place."""
     reuse = known(state.reuse)
     stored = {variable.name.last_name for variable in state.variables}
-    for index in sorted(reuse.older):
-        call = reuse.graph.ops[index].call
-        if call is None or call.place is None or call.place.origin != "user":
+    for call in reuse.graph.calls_of(sorted(reuse.older)):
+        if call.place is None or call.place.origin != "user":
             continue
         document, statement = source_of(call.place)
         for name in syntax.written_names(statement) - stored:
@@ -151,13 +144,12 @@ def write_to_a_copy(state: CarriedState) -> Proposal:
 
 def empty_cache(kept: KeptResult) -> Proposal:
     """For a result that is made under `if self.cache is None`."""
-    reuse = known(backward_graph.reuse_in(kept.graph))
-    ops = {name: value.op for name, value in reuse.values.items() if isinstance(value, TensorValue)}
+    reuse = kept.reuse
+    ops = {name: value.op for name, value in tensors_in(reuse.values).items()}
     guarded = set(filter(None, map(_guarded_attribute, kept.made_at.source_frames)))
     names = [name for name, op in ops.items() if op in reuse.entries and name.step in guarded]
     names = [name for name in names if not name.is_item]
-    held = {ops[name] for name in names}
-    if reuse.loop is None or not names or not reuse.entries <= held:
+    if reuse.loop is None or not names or not reuse.entries <= reuse.ops_held_by(names):
         raise Unfit("the result is not in an attribute that is filled whenever it is `None`")
     document, backward = source_of(reuse.place)
     rewrite = Rewrite(backward_call.drop_retain(reuse))

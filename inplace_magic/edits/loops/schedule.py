@@ -48,10 +48,10 @@ def action_of(statement: ast.stmt, values: Values) -> Action:
         # A scheduler or an environment has a `step` too, and is no optimizer.
         is_unclear |= not known and (name == "zero_grad" or any(owners))
     touches = parameters_named(flow.reads(statement) | flow.changes(statement), values)
-    for variable in flow.changes(statement):
-        if variable.step == "grad" and _only_clears(statement):
-            clears |= parameters_named({variable}, values)
-    if flow.reads_a_gradient(statement) and not _only_clears(statement):
+    if _only_clears(statement):
+        gradients = {variable for variable in flow.changes(statement) if variable.step == "grad"}
+        clears |= parameters_named(gradients, values)
+    elif flow.reads_a_gradient(statement):
         steps |= touches
     if isinstance(statement, ast.If | ast.While | ast.Try):
         clears = set()
@@ -94,6 +94,11 @@ def following(document: Document, statement: ast.stmt) -> list[ast.stmt]:
             block = flow.block_of(document, around)
             found += block[block.index(around) + 1 :]
     return found
+
+
+def a_backward_follows(document: Document, statement: ast.stmt) -> bool:
+    """In the rest of its iteration."""
+    return any(may_run_a_backward(document, later) for later in following(document, statement))
 
 
 def sibling(document: Document, node: ast.AST, block: list[ast.stmt]) -> ast.stmt | None:
@@ -141,6 +146,10 @@ def with_helpers(document: Document, functions: list[syntax.Function]) -> list[s
 def may_run_a_backward(document: Document, statement: ast.stmt) -> bool:
     """Itself or through a helper, also in a branch that has not run yet."""
     return any(map(has_backward, [statement, *called_by(document, statement)]))
+
+
+def may_train(document: Document, statement: ast.stmt) -> bool:
+    return trains(statement) or may_run_a_backward(document, statement)
 
 
 def called_by(document: Document, statement: ast.stmt) -> list[syntax.Function]:

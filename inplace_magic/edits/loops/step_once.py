@@ -69,9 +69,7 @@ def _body_of(reuse: Reuse) -> _Body:
     if loop is None or loop.orelse or backward.statement not in loop.body:
         raise Declined("the backward is not a line of a plain loop's own body")
     values = reuse.graph.snapshot.values[backward.depth]
-    position = loop.body.index(backward.statement)
-    earlier, later = loop.body[:position], loop.body[position + 1 :]
-    before = list(filter(schedule.trains, earlier))
+    before, later = list(filter(schedule.trains, backward.before)), backward.after
     action_of = {statement: schedule.action_of(statement, values) for statement in loop.body}
     trained = [each for each in later if action_of[each].steps or action_of[each].clears]
     after = later[: later.index(trained[-1]) + 1] if trained else []
@@ -82,9 +80,8 @@ def _body_of(reuse: Reuse) -> _Body:
         raise Declined("the loop has another backward, or steps an optimizer that is not known")
     if any(action.steps or not action.clears for action in actions[: len(before)]):
         raise Declined("a step comes before the backward in the loop")
-    for statement in staying:
-        if schedule.trains(statement) or schedule.may_run_a_backward(backward.document, statement):
-            raise Declined("other lines of the loop train too")
+    if any(schedule.may_train(backward.document, statement) for statement in staying):
+        raise Declined("other lines of the loop train too")
     if syntax.has_node(loop, ast.Return):
         raise Declined("the function can return from inside the loop")
     varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
@@ -113,7 +110,7 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
     """Or the next run of the loop would go back into this one's graph."""
     document = body.backward.document
     outer = flow.loops_around(document, body.loop)[1:]
-    if not outer and len(state.backward.loops) == 1:
+    if not outer and len(known(state.reuse).graph.backward.loops) == 1:
         return True
     for variable in state.variables:
         born = flow.birth(document, body.loop, variable.name)
