@@ -11,6 +11,7 @@ from inplace_magic.diagnose.graph_causes import (
     ConstantTarget,
     KeptResult,
     NeverEmptied,
+    ReusedGraph,
     SharedGraph,
     StoredGraphs,
 )
@@ -186,8 +187,7 @@ STORIES = {
     "one result behind retain_graph": (
         partial(in_a_loop, carried=False, retained=True),
         ComputedOnce,
-        "again for each step, inside the loop",
-        "again in each iteration of the loop",
+        *AGAIN,
     ),
     "an optimizer's step": (
         partial(changed_weight, "add_", "opt.step()", IN_STEP),
@@ -250,7 +250,8 @@ def test_every_cause_has_a_story():
     }
     told = {story[1] for story in STORIES.values()}
     told.add(SharedWrite)  # `tests/fixes/test_choices.py`
-    types = {*TypedCause.__subclasses__(), *Story.__subclasses__()} - {Story}
+    bases = {TypedCause, Story, ReusedGraph}
+    types = {kind for base in bases for kind in base.__subclasses__()} - bases
     assert types <= told | from_a_graph
 
 
