@@ -51,8 +51,8 @@ class MissingGradient(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._table = services.table
-        self._follower = follower = services.table.follower
-        self._forced = ForcedLosses(follower)
+        self._follower = services.table.follower
+        self._forced = ForcedLosses(self._follower)
         self._steps = Steps(services.table)
         self._constants: dict[Instruction, Shortfall] = {}  # by their backward
         self._reads: dict[Instruction, Shortfall] = {}  # of the `.grad` of a result
@@ -61,7 +61,6 @@ class MissingGradient(Detector):
         self._lost: dict[FaultLog, LostParameters] = {}
         self._loss: Loss | None = None
         self._distributed_forwards = 0
-        follower.before_close = self._before_window_closes
 
     def at_check_start(self, log: FaultLog) -> None:
         follower = self._follower
@@ -182,14 +181,13 @@ class MissingGradient(Detector):
             if self._distributed_forwards == 1:
                 follower.window.hold(self)
             elif follower.ledger.backwards and self._distributed_forwards >= DISTRIBUTED_FORWARDS:
-                follower.window.holders.discard(self)
+                follower.window.release(self)
             follower.settle()
 
     def at_check_end(self, log: FaultLog) -> None:
         lost = self._lost.pop(log, None)
         found = [*self._forced.shortfalls(), *self._steps.shortfalls()]
         if lost is not None:
-            lost.before_window_closes()
             found += lost.shortfalls()
             log.trace.not_found = frozenset(lost.not_found)
         found += (*self._constants.values(), *self._reads.values())
@@ -201,12 +199,6 @@ class MissingGradient(Detector):
                 verdict.parameters &= ~told
                 told |= verdict.parameters
                 log.add([self._incident(shortfall)], ())
-
-    def _before_window_closes(self) -> None:
-        self._steps.before_window_closes()
-        self._table.read_window()
-        for lost in self._lost.values():
-            lost.before_window_closes()
 
     def _report(self, found: list[Shortfall]) -> None:
         for shortfall in found:

@@ -156,8 +156,8 @@ class Stepper:
 
     @property
     def unfed(self) -> list[Account]:
-        """Those for which no step has had a new gradient."""
-        return [account for account in self.held if account not in self.fed]
+        """Those that require grad, and for which no step has had a new gradient."""
+        return [x for x in self.held if x.requires_grad and x not in self.fed]
 
     def count(self, call: Call, backwards: int) -> bool:
         """False for a step around the one just counted, as of a subclass that calls its base's."""

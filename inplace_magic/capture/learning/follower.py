@@ -103,7 +103,7 @@ class Follower:
 
     def close(self) -> None:
         """Drop every weak reference, since `swap_tensors` refuses a tensor that has one."""
-        self.replacements.clear()
+        self.replacements.of.clear()
         self.parameters.forget_all()
         self.window.is_open = False
         self._begin_window()
@@ -111,8 +111,9 @@ class Follower:
     def forget(self, *given: Tensor) -> None:
         self.marks.forget(*given)
         self.makers.marks.forget(*given)
-        self.replacements.forget(*given)
         self.parameters.forget(*given)
+        for tensor in given:
+            self.replacements.of.pop(tensor, None)
 
     def name(self, leaves: Iterable[Tensor]) -> None:
         """Name these, and all that have been met, while the function that has them is running."""

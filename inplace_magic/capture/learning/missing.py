@@ -124,7 +124,7 @@ class LostParameters:
         self._backwards = 0
         self._latest: Call | None = None
         self._verdicts: list[Explanation] = []
-        follower.window.hold(self)
+        follower.window.hold(self, self._explain)
 
     def before_backward(self, call: Call) -> None:
         """The names are looked up now, since they may be a function's."""
@@ -143,13 +143,10 @@ class LostParameters:
         self._unreached &= ~reached
         self._backwards += 1
         if not (self.not_found or self._unreached) or self._backwards >= LOST_BACKWARDS:
-            self.before_window_closes()
+            self._follower.window.release(self)
 
-    def before_window_closes(self) -> None:
+    def _explain(self) -> None:
         follower = self._follower
-        if self not in follower.window.holders:
-            return
-        follower.window.holders.discard(self)
         blame = Blame(follower, [loss for loss in follower.losses if loss.accumulates])
         self._verdicts = blame.of_parameters(self._unreached, certain=True)
         if self._unreached:
@@ -157,6 +154,7 @@ class LostParameters:
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled. Where there are steps, only what they hold can be lost."""
+        self._follower.window.release(self)
         if self._follower.ledger.steppers:
             lost = bits_of(x.number for x in self._accounts if x.is_held and not x.stepped)
         else:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_among
-from inplace_magic.capture.learning.accounts import Account, Stepper, gradient_of
+from inplace_magic.capture.learning.accounts import Account, Stepper, Wipe
 from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation
 from inplace_magic.capture.learning.follower import Loss
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
-from inplace_magic.capture.learning.window import Replacement
 from inplace_magic.trace import IdleOptimizer
 
 STEPS = 3  # without a gradient, before anything is said. All but the first are followed
@@ -26,14 +26,10 @@ class _Watch:
     stepper: Stepper
     latest: int  # the time of its latest step
     replacements: int = 0  # how many there had been, when its parameters were last looked up
-    # The times between which the backwards of its second and its third step ran.
-    stretches: list[tuple[int, int]] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)  # those of its second and its third step
     cuts: list[Explanation] = field(default_factory=list)  # which nobody makes on purpose
     any_cut: Explanation | None = None  # if it has had no gradient at all
-    wiped: Account | None = None  # got a gradient from such a backward, which was cleared
-
-    def owns(self, call: Call) -> bool:
-        return any(start < call.time < end for start, end in self.stretches)
+    wipe: Wipe | None = None  # of a gradient that one of those losses gave
 
 
 class Steps:
@@ -44,7 +40,7 @@ class Steps:
         self._follower = table.follower
         self._ledger = table.follower.ledger
         self._watches: dict[Stepper, _Watch] = {}
-        self._replaced: dict[Account, tuple[Stepper, Replacement, int]] = {}
+        self._replaced: dict[Account, tuple[Stepper, Call, list[Account]]] = {}  # and by which
         self._orphans: list[Account] | None = None
         self._latest_step = (0, 0)  # of any optimizer: the backwards before it, and its time
 
@@ -54,17 +50,11 @@ class Steps:
             watch = self._watches[stepper] = _Watch(stepper, call.time)
         if watch.replacements != self._follower.replacements.count:
             self._look_for_replaced(watch)
-        for _, replacement, _ in self._replaced.values():
-            replacement.look_for_gradients()
         if self._follower.marks:  # where their first values came from no longer matters
             self._follower.marks.forget(*stepper.leaves)
         if stepper.steps <= STEPS:
             self._after_early_step(watch, call)
         self._latest_step = stepper.backwards, call.time
-
-    def before_window_closes(self) -> None:
-        for watch in self._watches.values():
-            self._judge(watch)
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled."""
@@ -76,9 +66,7 @@ class Steps:
                 yield from self._idle(watch)
                 continue
             # An average of other weights is meant to have no gradient.
-            unfed = [
-                x for x in stepper.unfed if x.requires_grad and not (x.is_written or x.stepped)
-            ]
+            unfed = [x for x in stepper.unfed if not (x.is_written or x.stepped)]
             for verdict in watch.cuts:
                 verdict.parameters &= _bits(unfed)
                 if verdict.parameters and verdict.loss:
@@ -93,27 +81,27 @@ class Steps:
         if stepper.backwards > self._latest_step[0]:
             since = self._latest_step[1]
         watch.latest = call.time
-        unfed = [account for account in stepper.unfed if account.requires_grad]
+        follower, unfed = self._follower, stepper.unfed
         if stepper.steps > 1:
-            watch.stretches.append((since, call.time))
-            wiped = (x for x in unfed if x.wipe and watch.owns(x.wipe.backward))
-            watch.wiped = next(wiped, None)
+            watch.losses += (loss for loss in follower.losses if loss.call.time > since)
+            wipes = (x.wipe for x in unfed if x.wipe and x.wipe.backward.time > since)
+            watch.wipe = next(wipes, watch.wipe)
         if stepper.steps == 1 and unfed and stepper.backwards:
-            self._follower.window.hold(watch)
+            follower.window.hold(watch, functools.partial(self._judge, watch))
         elif stepper.steps == STEPS or not unfed:
-            self._judge(watch)
+            follower.window.release(watch)
         if stepper.steps == STEPS and not stepper.fed:
-            self._follower.name(stepper.leaves)
+            follower.name(stepper.leaves)
         if stepper.steps == STEPS and self._orphans is None:
             self._orphans = self._find_orphans()
 
     def _judge(self, watch: _Watch) -> None:
         follower, stepper = self._follower, watch.stepper
-        if watch not in follower.window.holders:
-            return
-        follower.window.holders.discard(watch)
-        unfed = _bits([account for account in stepper.unfed if account.requires_grad])
-        blame = Blame(follower, self._own_losses(watch))
+        losses = watch.losses
+        if stepper.steps == 1 and len(self._watches) == 1:  # the window ends before its second
+            losses = follower.losses
+        blame = Blame(follower, [loss for loss in losses if loss.accumulates])
+        unfed = _bits(stepper.unfed)
         for verdict in blame.of_parameters(unfed, certain=True):
             self._allow_for_other_losses(verdict)
             self._table.note_starved(verdict)
@@ -131,12 +119,6 @@ class Steps:
         if len(sites) > 1 and len(self._watches) > 1:
             verdict.culprits, verdict.suspects = [], verdict.culprits + verdict.suspects
 
-    def _own_losses(self, watch: _Watch) -> list[Loss]:
-        losses = [loss for loss in self._follower.losses if loss.accumulates]
-        if not watch.stretches:  # the window ends before its second step
-            return losses if len(self._watches) == 1 else []
-        return [loss for loss in losses if watch.owns(loss.call)]
-
     def _idle(self, watch: _Watch) -> Iterator[Shortfall]:
         stepper, ledger = watch.stepper, self._ledger
         # It needs no gradients, or clears them itself. Or the steps only drive a scheduler.
@@ -149,8 +131,8 @@ class Steps:
             return
         verdict = watch.any_cut or Explanation(0)
         backward = verdict.loss.call if verdict.loss else None
-        if watch.wiped and watch.wiped.wipe:
-            backward, clearing = watch.wiped.wipe
+        if watch.wipe:
+            backward, clearing = watch.wipe
             verdict = Explanation(0, [Culprit("cleared", clearing)] if clearing else [])
         verdict.parameters = _bits(stepper.held)
         unstepped = [
@@ -158,7 +140,7 @@ class Steps:
         ]
         idle = IdleOptimizer(
             had_backward=bool(ledger.backwards),
-            was_cleared=watch.wiped is not None,
+            was_cleared=watch.wipe is not None,
             is_frozen=not any(account.requires_grad for account in stepper.held),
             holds_parameters=any(account.is_parameter for account in stepper.held),
             unstepped=frozenset(account.number for account in unstepped),
@@ -166,36 +148,29 @@ class Steps:
         yield Shortfall("idle", verdict, backward, stepper.first, stepper.steps, idle=idle)
 
     def _look_for_replaced(self, watch: _Watch) -> None:
-        replacements, stepper = self._follower.replacements, watch.stepper
-        watch.replacements = replacements.count
-        held = stepper.leaves
-        for leaf in held:
-            replacement = replacements.of(leaf)
-            account = self._ledger.account_of(leaf)
-            if replacement is None or not leaf.requires_grad or account in self._replaced:
+        follower, ledger, stepper = self._follower, self._ledger, watch.stepper
+        watch.replacements = follower.replacements.count
+        for leaf in stepper.leaves:
+            replacement, old = follower.replacements.of.get(leaf), ledger.account_of(leaf)
+            if replacement is None or not leaf.requires_grad or old in self._replaced:
                 continue
-            # A `.grad` may be left over from before. Then the next step has to tell.
-            due = stepper.steps + (gradient_of(leaf) is not None)
-            self._replaced[account] = stepper, replacement, due
-            account.has_changed(leaf)
-            stepper.waiting.add(account)
-            self._follower.name(held)
-        for _, replacement, _ in self._replaced.values():
-            replacement.note_stepped(held)
+            newcomers = list(map(ledger.account_of, replacement.occupants()))
+            self._replaced[old] = stepper, replacement.call, newcomers
+            follower.name(())
+            ledger.renew()  # to see where the gradients go from now on
 
     def _replacements(self) -> Iterator[Shortfall]:
-        found: dict[Replacement, Shortfall] = {}
-        held = [leaf for stepper in self._watches for leaf in stepper.leaves]
-        for account, (stepper, replacement, due) in self._replaced.items():
-            if account.stepped and account.stepped.time > replacement.call.time:
+        found: dict[Call, Shortfall] = {}
+        for old, (stepper, call, newcomers) in self._replaced.items():
+            if old.stepped and old.stepped.time > call.time:
                 continue
-            if replacement not in found:
-                replacement.note_stepped(held)
-            if stepper.steps < due or not replacement.leaves_one_out:
+            # A target network that is renewed gets no gradients.
+            fed = [new for new in newcomers if 0 < new.first_fed < stepper.latest_time]
+            if all(new.is_held or new.stepped for new in fed):
                 continue
-            verdict = Explanation(0, [Culprit("replaced", replacement.call)])
+            verdict = Explanation(0, [Culprit("replaced", call)])
             shortfall = Shortfall("replaced", verdict, None, stepper.first, stepper.steps)
-            found.setdefault(replacement, shortfall).verdict.parameters |= 1 << account.number
+            found.setdefault(call, shortfall).verdict.parameters |= 1 << old.number
         yield from found.values()
 
     def _find_orphans(self) -> list[Account]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -35,6 +36,8 @@ class Table:
         self._unused: set[int] = set()
         self._frozen: dict[int, Call] = {}
         self._places: dict[object, Place | None] = {}
+        self._own_place = functools.cache(lines.own_place)  # most parameters share their step
+        follower.before_close = self.read_window
 
     def note_starved(self, verdict: Explanation) -> None:
         """The gradient of another loss may reach these, and be cleared."""
@@ -141,25 +144,25 @@ class Table:
         if account.stepped and account.stepped.time > since:
             if not account.is_nonzero:
                 return "zero", None
-            return "learns", lines.own_place(account.stepped.site)
+            return "learns", self._own_place(account.stepped.site)
         is_evaluated = self.forwards.uses.get(account, _NO_USES).is_only_evaluated
         if account.number in self._starved and not is_evaluated:
             return "cut", self._place_of(self._starved[account.number])
         if account.fed is None or account.fed.time < since:
             return None
         if is_updated:
-            return "not-stepped", lines.own_place(account.fed.site)
+            return "not-stepped", self._own_place(account.fed.site)
         leaf = account.leaf()
         gradient = None if leaf is None else gradient_of(leaf)
         if gradient is not None and account.is_pending and values.is_all_zero(gradient):
             return "zero", None
-        return "learns", lines.own_place(account.fed.site)
+        return "learns", self._own_place(account.fed.site)
 
     def _by_forward(self, account: Account) -> tuple[State, Place | None]:
         uses, number = self.forwards.uses.get(account, _NO_USES), account.number
         if not account.requires_grad or (uses.frozen and not uses.recorded):
             freezing = self._frozen.get(number)
-            return "frozen", lines.own_place(freezing.site) if freezing else None
+            return "frozen", self._own_place(freezing.site) if freezing else None
         if uses.unrecorded and uses.is_only_evaluated:
             call = lines.locate(uses.unrecorded)
             if uses.is_inference:

@@ -68,7 +68,8 @@ class Window:
         self.is_open = False
         self.began = 0  # the time at which the marks and the cuts were last dropped
         self.always = False  # one window follows another, as under --deep
-        self.holders: set[object] = set()  # it stays open for these, and every result is followed
+        # It stays open for these, and every result is followed. Each has its way to read it.
+        self.holders: dict[object, Callable[[], None]] = {}
         self._on_close = on_close
         self._backwards_left = 0
         self._calls = 0
@@ -86,10 +87,15 @@ class Window:
             self.is_open = True
             self._backwards_left = BACKWARDS
 
-    def hold(self, holder: object) -> None:
+    def hold(self, holder: object, read: Callable[[], None] = lambda: None) -> None:
+        """`read` is called when the holder lets go, or before the window has to close."""
         if self._calls_in_all < MAX_CALLS_IN_ALL:
             self.is_open = True
-            self.holders.add(holder)
+            self.holders[holder] = read
+
+    def release(self, holder: object) -> None:
+        if holder in self.holders:
+            self.holders.pop(holder)()
 
     def count_calls(self, count: int, *, evaluates: bool = False) -> None:
         self._calls += count * EVALUATION_WEIGHT if evaluates else count
@@ -109,9 +115,10 @@ class Window:
             self.close()
 
     def close(self) -> None:
+        for holder in list(self.holders):
+            self.release(holder)
         self._on_close()
         self.began = tick()
-        self.holders.clear()
         self._calls = 0
         self._backwards_left = BACKWARDS
         self.is_open = self.always
@@ -356,71 +363,38 @@ def node_behind(tensor: Tensor) -> Node | None:
     return nodes.node_or_anchor(tensor) or nodes.anchor(tensor)
 
 
-@dataclass(eq=False)
-class Replacement:
+class Replacement(NamedTuple):
     """One assignment to an attribute of a module."""
 
     call: Call
-    newcomers: list[weakref.ref[Tensor]]  # those that no optimizer is known to step
     module: weakref.ref[nn.Module]
     name: str
-    gets_gradients: bool = False  # unlike a target network that is renewed
 
-    def look_for_gradients(self) -> None:
-        module = None if self.gets_gradients else self.module()
-        if module is not None:
-            occupants = _parameters_of(_member(module, self.name)).values()
-            self.gets_gradients = any(x.is_leaf and x.grad is not None for x in occupants)
-
-    @property
-    def leaves_one_out(self) -> bool:
-        """One that has died was replaced in turn."""
-        alive = (reference() for reference in self.newcomers)
-        return self.gets_gradients and any(each is None or each.requires_grad for each in alive)
-
-    def note_stepped(self, parameters: Iterable[Tensor]) -> None:
-        stepped = set(map(id, parameters))
-        self.newcomers = [newcomer for newcomer in self.newcomers if id(newcomer()) not in stepped]
+    def occupants(self) -> list[Tensor]:
+        """The parameters that are in that attribute now."""
+        module = self.module()
+        return [] if module is None else _parameters_of(_member(module, self.name))
 
 
 class Replacements:
-    """By the parameter that was taken out. It holds every tensor weakly."""
+    """The assignments that have taken a parameter out of a module."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._of: MutableMapping[Tensor, Replacement] = WeakIdKeyDictionary()
+        self.of: MutableMapping[Tensor, Replacement] = WeakIdKeyDictionary()
 
     def before_registration(
         self, module: nn.Module, name: str, new: Any, place: Callable[[str], Call]
     ) -> None:
-        old = _member(module, name)
-        if old is None or len(self._of) >= MAX_PARAMETERS:
-            return
-        before, after = _parameters_of(old), _parameters_of(new)
-        gone = before.keys() - after.keys()
-        newcomers = [weakref.ref(after[key]) for key in after.keys() - before.keys()]
-        if not (gone and newcomers):
+        old = _parameters_of(_member(module, name))
+        if not old or len(self.of) >= MAX_PARAMETERS:
             return
         self.count += 1
-        for parameter in after.values():
-            self._of.pop(parameter, None)  # it has been put back
-        replacement = Replacement(place("replace"), newcomers, weakref.ref(module), name)
-        for key in gone:
-            self._of[before[key]] = replacement
-
-    def of(self, parameter: Tensor) -> Replacement | None:
-        return self._of.get(parameter)
-
-    def forget(self, *tensors: Tensor) -> None:
-        """Drop every weak reference to these tensors."""
-        for tensor in tensors:
-            self._of.pop(tensor, None)
-        for replacement in list(self._of.values()):
-            kept = [ref for ref in replacement.newcomers if all(ref() is not x for x in tensors)]
-            replacement.newcomers = kept
-
-    def clear(self) -> None:
-        self._of.clear()
+        replacement = Replacement(place("replace"), weakref.ref(module), name)
+        for parameter in old:
+            self.of[parameter] = replacement
+        for parameter in _parameters_of(new):
+            self.of.pop(parameter, None)  # it stays, or has been put back
 
 
 def _member(module: nn.Module, name: str) -> Any:
@@ -428,9 +402,7 @@ def _member(module: nn.Module, name: str) -> Any:
     return members.modules.get(name, members.parameters.get(name))
 
 
-def _parameters_of(member: Any) -> dict[int, Tensor]:
-    if isinstance(member, Tensor):
-        return {id(member): member}
-    if not isinstance(member, nn.Module):
-        return {}
-    return {id(each): each for _, each in parameters_in([(AccessPath(), member)])}
+def _parameters_of(member: Any) -> list[Tensor]:
+    if isinstance(member, nn.Module):
+        return [parameter for _, parameter in parameters_in([(AccessPath(), member)])]
+    return [member] if isinstance(member, Tensor) else []
