@@ -14,15 +14,17 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector, Failed
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import is_tensor
+from inplace_magic.capture.evidence.outline import numbers_in
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning import missing, refusals
 from inplace_magic.capture.learning.accounts import Stepper
-from inplace_magic.capture.learning.follower import Loss
 from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters
-from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.shortfall import Drawing, Shortfall, locate
 from inplace_magic.capture.learning.steps import Steps
+from inplace_magic.capture.learning.window import Loss
 from inplace_magic.capture.torch_api import cuts, messages
-from inplace_magic.trace import NoGradient
+from inplace_magic.report import Severity
+from inplace_magic.trace import RAISING, NoGradient
 
 MAX_READS = 200  # lines that get a warning for the `.grad` of a result
 DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
@@ -42,7 +44,31 @@ class MissingIncident(Incident):
         return calls or list(filter(None, [self.shortfall.backward]))
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
-        return self.shortfall.to_fault(evidence, self.names, self.paths)
+        found, verdict, names = self.shortfall, self.shortfall.verdict, self.names
+        drawing = Drawing(evidence, names)
+        blamed = tuple(drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits)
+        needed = found.raised_at
+        if found.backward is not None:
+            needed = drawing.needed(found.backward, verdict.loss)
+        return NoGradient(
+            severity=self.severity,
+            needed=needed,
+            symptom=found.symptom,
+            cuts=blamed,
+            suspects=tuple(locate(suspect, evidence.names) for suspect in verdict.suspects),
+            parameters=frozenset(numbers_in(verdict.parameters)),
+            names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
+            others=tuple(path for path, x in self.paths.items() if not verdict.parameters >> x & 1),
+            step=evidence.mention(found.step),
+            steps=found.steps,
+            forced_at=evidence.mention(found.forced_at),
+            was_followed=found.was_followed,
+            is_frozen=found.is_frozen,
+            idle=found.idle,
+            unstepped=tuple(
+                filter(None, map(names.get, found.idle.unstepped if found.idle else ()))
+            ),
+        )
 
 
 class MissingGradient(Detector):
@@ -212,9 +238,8 @@ class MissingGradient(Detector):
         titles = {number: x.title for number, x in ledger.accounts.items() if x.title}
         names = titles | ledger.parameters.names
         paths = self._follower.paths
-        return MissingIncident(
-            severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths
-        )
+        severity: Severity = "error" if shortfall.symptom in RAISING else "warning"
+        return MissingIncident(severity=severity, shortfall=shortfall, names=names, paths=paths)
 
 
 def _tensors(given: Sequence[object]) -> list[Tensor]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sysconfig
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from types import CodeType
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
 from inplace_magic.capture.evidence import lines
@@ -20,10 +18,9 @@ from inplace_magic.capture.evidence.outline import (
     nearest_first,
     numbers_in,
 )
-from inplace_magic.capture.learning.follower import Follower, Loss
-from inplace_magic.capture.learning.window import Origin, Origins
+from inplace_magic.capture.learning.follower import Follower
+from inplace_magic.capture.learning.window import Culprit, Loss, Origin, Origins, blamed_frame
 from inplace_magic.capture.torch_api import cuts
-from inplace_magic.capture.torch_api.frames import passes_call_on
 from inplace_magic.source import lookup
 from inplace_magic.source.lookup import Place
 from inplace_magic.source.value_flow import ValueFlow
@@ -45,27 +42,6 @@ _MOST_LINES = 4
 
 
 @dataclass
-class Culprit:
-    """One line's part in a gradient that did not arrive."""
-
-    way: Way
-    call: Call
-    origin: Origin | None = None
-    strands: Sequence[Strand] = ()  # what lies behind it
-    later: list[Culprit] = field(default_factory=list)
-    relied_on: bool = False
-    rival: Call | None = None  # another backward, which goes through the graph behind it
-    loss: Loss | None = None  # on the way to which it lies
-    module: int | None = None  # it is the call of this one of the site's modules, and not the op
-
-    @property
-    def key(self) -> Hashable:
-        if self.origin is not None:
-            return _line_of(self.origin)
-        return self.call.site.instruction
-
-
-@dataclass
 class Explanation:
     """Some parameters, and why they go without."""
 
@@ -81,7 +57,7 @@ class Blame:
     def __init__(self, follower: Follower, losses: Sequence[Loss]) -> None:
         self._follower = follower
         self._origins = follower.origins
-        self._routes = list(map(Routes(follower.origins).to, losses))
+        self._routes = [Route(loss, follower.origins) for loss in losses]
 
     def of_loss(self) -> Explanation:
         """For a loss that reaches nothing: the last cuts that took a graph away.
@@ -90,7 +66,7 @@ class Blame:
         """
         route = self._routes[0]
         firsts = [cut for cut in route.cuts if cut.parameters]
-        if len(set(map(_line_of, firsts))) > 1:
+        if len({cut.line for cut in firsts}) > 1:
             trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
             firsts = [cut for cut in firsts if cut.parameters & trained] or firsts
         lasts = [cut for cut in firsts if not any(later.parameters for later in route.past(cut))]
@@ -115,7 +91,7 @@ class Blame:
             if key not in known:
                 known[key] = self._verdict(candidates, ends, parameters, certain)
             verdict = known[key]
-            lines = frozenset(culprit.key for culprit in verdict.culprits)
+            lines = frozenset(culprit.line for culprit in verdict.culprits)
             found.setdefault(lines, verdict).parameters |= bit
         return list(found.values())
 
@@ -217,9 +193,9 @@ class Blame:
         seen: set[Hashable] = set()
         candidates = sorted(candidates, key=lambda each: self._rank(*each))
         for route, origin in candidates:
-            if _line_of(origin) in seen or len(seen) >= _MOST_LINES:
+            if origin.line in seen or len(seen) >= _MOST_LINES:
                 continue
-            seen.add(_line_of(origin))
+            seen.add(origin.line)
             culprit = self._culprit(route, origin, wanted)
             if self._rank(route, origin) == self._rank(*candidates[0]):
                 verdict.culprits.append(culprit)
@@ -229,12 +205,12 @@ class Blame:
         return verdict
 
     def _culprit(self, route: Route, origin: Origin, wanted: int | None) -> Culprit:
-        culprit = Culprit(way_of(origin), origin.call, origin, origin.strands, loss=route.loss)
-        later: dict[Hashable, Origin] = {}
-        for same in route.on_line_of(culprit):
+        later: dict[Instruction, Origin] = {}
+        for same in route.on_line_of(origin):
             for cut in route.past(same):
-                later.setdefault(_line_of(cut), cut)
-        culprit.later = [Culprit(way_of(cut), cut.call, cut) for cut in later.values()]
+                later.setdefault(cut.line, cut)
+        culprit = replace(origin, way=way_of(origin), loss=route.loss)
+        culprit.later = [replace(cut, way=way_of(cut)) for cut in later.values()]
         culprit.relied_on = self._is_relied_on(culprit, route, wanted)
         culprit.rival = self._rival(culprit, route)
         return culprit
@@ -249,23 +225,22 @@ class Blame:
                 return loss.call
         return None
 
-    def _is_relied_on(self, culprit: Culprit, route: Route, wanted: int | None) -> bool:
+    def _is_relied_on(self, culprit: Origin, route: Route, wanted: int | None) -> bool:
         """Whether anything in the run speaks against taking the cut away."""
-        assert culprit.origin is not None
-        first, on_the_way = culprit.origin, route.on_line_of(culprit)
-        if first.switch is not None:  # the function that switched has a part in the forward
+        on_the_way = route.on_line_of(culprit)
+        if culprit.switch is not None:  # the function that switched has a part in the forward
             codes = [code for each in on_the_way for code, _ in each.call.site.frames]
-            return any(code is first.switch.code for code in codes)
-        runs = [each for each in self._origins.every if _line_of(each) == culprit.key]
+            return any(code is culprit.switch.code for code in codes)
+        runs = [each for each in self._origins.every if each.line == culprit.line]
         bits = sum(run.bit for run in runs)
         on_route = {each.call.site for each in on_the_way}
         for run in runs:
             if run.call.site not in on_route or self._is_target(run):
                 return True
-            if run.parameters and (run.items, _shape(run)) != (first.items, _shape(first)):
+            if run.parameters and (run.items, _shape(run)) != (culprit.items, _shape(culprit)):
                 return True
         latest = self._follower.latest_backward
-        if latest is not None and first.call.time < latest.time < route.loss.call.time:
+        if latest is not None and culprit.call.time < latest.time < route.loss.call.time:
             return True  # another backward has come in between, and may have used its value
         if bits & self._origins.written:
             return True
@@ -289,8 +264,8 @@ class Blame:
     def _dropped(self, ends: Sequence[Strand]) -> Explanation:
         by_line: dict[Instruction, Culprit] = {}
         for end in ends:
-            if end.call and end.call.site.instruction not in by_line:
-                by_line[end.call.site.instruction] = Culprit("dropped", end.call, strands=[end])
+            if end.call:
+                by_line.setdefault(end.call.site.instruction, Culprit("dropped", end.call, [end]))
         if not by_line or not self._routes:
             return Explanation(0)
         # A result that is logged has some use.
@@ -300,7 +275,6 @@ class Blame:
 
 def way_of(origin: Origin) -> Way:
     """What the user did, where torch's own code has made the cut for them."""
-    assert origin.way is not None
     if any(code.co_name == "__deepcopy__" for code, _ in origin.call.site.frames):
         return "copy"
     switch = origin.switch
@@ -316,50 +290,37 @@ def _shape(origin: Origin) -> tuple[int, ...] | None:
     return origin.given.shape
 
 
-def _line_of(origin: Origin) -> Hashable:
-    if origin.switch is not None:
-        return id(origin.switch.code), origin.switch.offset
-    code, offset = _blamed_frame(origin.call.site)
-    return id(code), offset
-
-
-def _blamed_frame(site: Site) -> tuple[CodeType | None, int]:
-    for code, offset in reversed(site.frames):
-        is_torch = passes_call_on(code) or lookup.origin_of(code.co_filename) == "torch"
-        if not (is_torch or is_pythons_own(code.co_filename)):
-            return code, offset
-    return None, 0
-
-
-def is_pythons_own(filename: str) -> bool:
-    """As `copy.py` is, which only passes the user's call on."""
-    return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
-
-
 def _is_in_library(origin: Origin) -> bool:
     switch = origin.switch
     if switch is None or (switch.callee is not None and cuts.is_decorator(switch.callee)):
-        code, _ = _blamed_frame(origin.call.site)
+        code, _ = blamed_frame(origin.call.site)
     else:
         code = switch.code
     return code is None or lookup.origin_of(code.co_filename) != "user"
 
 
-@dataclass
 class Route:
     """All the cuts whose values one loss is computed from."""
 
-    loss: Loss
-    cuts: list[Origin]  # oldest first
-    parameters: int  # those that they cut off
-    behind: dict[Origin, int]  # for each cut, the earlier ones whose values it was given
+    def __init__(self, loss: Loss, origins: Origins) -> None:
+        self.loss = loss
+        self._origins = origins
+        self._escapes = [origin for origin in origins.every if origin.leaves_torch]
+        # A loss from `FloatTensor([x])` goes through no op before its backward.
+        mark = self._with_escapes(loss.mark, None if loss.strands else loss.call)
+        self.cuts = [origin for origin in origins.among(mark.origins) if not origin.is_entry]
+        self.parameters = mark.parameters  # those that they cut off
+        self.behind: dict[Origin, int] = {}  # the earlier cuts whose values each was given
+        for cut in self.cuts:
+            last = cut.call if cut.way in ("forced", "leaf", "tensor") else None
+            self.behind[cut] = self._with_escapes(cut.before, last).origins
 
     def after(self, cut: Origin) -> list[Origin]:
         return [each for each in self.cuts if each is not cut and self.behind[each] & cut.bit]
 
     def past(self, cut: Origin) -> list[Origin]:
         """The cuts of other lines that its value goes through."""
-        return [later for later in self.after(cut) if _line_of(later) != _line_of(cut)]
+        return [later for later in self.after(cut) if later.line != cut.line]
 
     def is_cut_again(self, cut: Origin) -> bool:
         """Whether its value goes into a `no_grad` that would keep the same parameters back."""
@@ -367,60 +328,44 @@ class Route:
         return any(later.parameters & cut.parameters for later in unrecorded)
 
     def on_line_of(self, culprit: Culprit) -> list[Origin]:
-        return [cut for cut in self.cuts if _line_of(cut) == culprit.key]
+        return [cut for cut in self.cuts if cut.line == culprit.line]
+
+    def _with_escapes(self, mark: Mark, last: Call | None) -> Mark:
+        """A number or an array carries no mark, so the source has to show where it comes back."""
+        for escape in reversed(self._escapes):
+            entries = [origin for origin in self._origins.among(mark.origins) if origin.is_entry]
+            calls = [entry.call for entry in entries]
+            if last is not None:
+                calls.append(last)
+            if _comes_back(escape, calls) or _comes_back_as_array(escape, entries):
+                mark = mark.joined(escape.before).joined(Mark(escape.bit, escape.parameters))
+        return mark
 
 
 Candidate = tuple[Route, Origin]  # a cut, with the route on which it lies
 
 
-class Routes:
-    """A number or an array carries no mark, so the source has to show where it comes back."""
+def _comes_back(escape: Origin, calls: list[Call]) -> bool:
+    later = (call.site for call in calls if call.time > escape.call.time)
+    return any(_flow_from(escape.call.site).reaches(_stack(site)) for site in later)
 
-    def __init__(self, origins: Origins) -> None:
-        self._origins = origins
-        self._flows: dict[Site, ValueFlow] = {}
-        self._escapes = [each for each in origins.every if each.leaves_torch]
 
-    def to(self, loss: Loss) -> Route:
-        # A loss from `FloatTensor([x])` goes through no op before its backward.
-        mark = self._with_escapes(loss.mark, None if loss.strands else loss.call)
-        cuts = [origin for origin in self._origins.among(mark.origins) if origin.way is not None]
-        behind = {}
-        for cut in cuts:
-            last = cut.call if cut.way in ("forced", "leaf", "tensor") else None
-            behind[cut] = self._with_escapes(cut.before, last).origins
-        return Route(loss, cuts, mark.parameters, behind)
-
-    def _with_escapes(self, mark: Mark, last: Call | None) -> Mark:
-        for escape in reversed(self._escapes):
-            entries = [origin for origin in self._origins.among(mark.origins) if origin.way is None]
-            calls = [entry.call for entry in entries]
-            if last is not None:
-                calls.append(last)
-            if self._comes_back(escape, calls) or self._comes_back_as_array(escape, entries):
-                mark = mark.joined(escape.before).joined(Mark(escape.bit, escape.parameters))
-        return mark
-
-    def _comes_back(self, escape: Origin, calls: list[Call]) -> bool:
-        later = [call for call in calls if call.time > escape.call.time]
-        if not later:
-            return False
-        site = escape.call.site
-        if site not in self._flows:
-            self._flows[site] = ValueFlow(_stack(escape.call))
-        return any(self._flows[site].reaches(_stack(call)) for call in later)
-
-    def _comes_back_as_array(self, escape: Origin, entries: list[Origin]) -> bool:
-        """The very next call that was recorded after it takes an array, in the same module."""
-        if escape.way != "numpy" or not escape.call.site.modules:
-            return False
-        module = escape.call.site.modules[-1].reference
-        for entry in entries:
-            modules = [module.reference for module in entry.call.site.modules]
-            if entry.took_array and entry.bit == escape.bit << 1 and module in modules:
-                return True
+def _comes_back_as_array(escape: Origin, entries: list[Origin]) -> bool:
+    """The very next call that was recorded after it takes an array, in the same module."""
+    if escape.way != "numpy" or not escape.call.site.modules:
         return False
+    module = escape.call.site.modules[-1].reference
+    for entry in entries:
+        modules = [module.reference for module in entry.call.site.modules]
+        if entry.took_array and entry.bit == escape.bit << 1 and module in modules:
+            return True
+    return False
 
 
-def _stack(call: Call) -> list[Place]:
-    return list(lines.places_of(call.site).values())
+@lru_cache(maxsize=256)
+def _flow_from(site: Site) -> ValueFlow:
+    return ValueFlow(_stack(site))
+
+
+def _stack(site: Site) -> list[Place]:
+    return list(lines.places_of(site).values())

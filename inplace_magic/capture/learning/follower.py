@@ -7,7 +7,6 @@ call, for as long as a marked value lives.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -23,6 +22,7 @@ from inplace_magic.capture.learning.window import (
     MAX_RUNS,
     MAX_STRANDS,
     GradMode,
+    Loss,
     Makers,
     Marks,
     Origin,
@@ -39,18 +39,6 @@ from inplace_magic.trace import Items, Way
 
 _ESCAPE_LASTS = 2  # backwards, for which a number that was given out may come back
 _SPENT = "inplace_magic_spent"  # in the metadata of a node that a backward has started from
-
-
-@dataclass
-class Loss:
-    """What one backward started from."""
-
-    call: Call
-    previous: int  # the time of the same site's backward before it
-    mark: Mark = UNMARKED
-    strands: list[Strand] = field(default_factory=list)
-    parameters: int = 0  # those that it reaches
-    accumulates: bool = True
 
 
 class Follower:
@@ -78,9 +66,10 @@ class Follower:
 
     def _begin_window(self) -> None:
         self.marks.clear()
-        self.makers.clear()
+        self.makers.marks.clear()
+        self.makers.every.clear()
         self.origins = Origins()
-        self.strands = Strands(self._calls, self.parameters, self.marks)
+        self.strands = Strands(self._calls, self.parameters, self.marks, self.window)
         self.losses: list[Loss] = []
         self.results: list[tuple[Strand, int]] = []  # each with the count of losses before it
         self._latest_backwards: dict[Site, int] = {}
@@ -89,7 +78,6 @@ class Follower:
         self._escape_lasts = 0
         # The very floats that `item` gave, by id. One that is kept in an attribute is known again.
         self._numbers: dict[int, tuple[float, Mark]] = {}
-        self._counted = 0
 
     def _end_window(self) -> None:
         self.before_close()
@@ -125,8 +113,6 @@ class Follower:
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
         window = self.window
-        window.count_calls(self.strands.made - self._counted)
-        self._counted = self.strands.made
         if window.is_spent or self.origins.is_full:
             window.close()
         follows = bool(self.marks or self._escape_lasts or window.holders)
@@ -353,7 +339,7 @@ class Follower:
         has_number = any(isinstance(each, float | int) for each in (*args, *kwargs.values()))
         if not (strangers or has_number or way == "tensor"):
             return UNMARKED
-        entry = self.origins.at(self.place(name), None)
+        entry = self.origins.at(self.place(name), "tensor", is_entry=True)
         entry.took_array |= any(type(argument).__name__ == "ndarray" for argument in args)
         entry.took_array |= any(map(_lies_in_array, strangers))
         mark = Mark(entry.bit)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, is_grad_enabled, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.evidence.names import own_namespaces, parameters_in
 from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.follower import Follower
-from inplace_magic.capture.learning.window import Switch
+from inplace_magic.capture.learning.window import Culprit
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.torch_api import cuts, modes
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument
 from inplace_magic.source.names import AccessPath
 
-MAX_MODELS = 1000  # a program can make a layer in every forward
 LOOSE_CALLS = 8  # outside any module, until which a module may yet use what is only being logged
 _NO_FORWARD = {"detach", "detach_", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
 _QUESTIONS = ("_has_", "is_")  # which read no value
@@ -40,9 +40,8 @@ class Uses:
     calls: int = 0  # that were heard
     recorded: Call | None = None
     recorded_at: int = 0  # the time of the latest that was heard
-    unrecorded: Call | None = None  # with grad mode off
-    switch: Switch | None = None  # for that one
-    is_inference: bool = False
+    unrecorded: Culprit | None = None  # with grad mode off
+    is_unused: bool = False  # a window has shown that its result reached no loss
     frozen: bool = False  # some call was, while it did not require grad
     stray: Stray | None = None
 
@@ -60,11 +59,11 @@ class Forwards:
         self.members: set[Account] = set()  # of the modules that have been called
         self.has_idle_members = False  # so calls that make no node are heard after the window too
         self._frozen: set[int] = set()  # the ids of those that have only run frozen
-        self._owners: dict[int, weakref.ref[nn.Module] | None] = {}  # by the called model's id
+        self._owners: dict[int, weakref.ref[nn.Module]] = {}  # by the called model's id
         self._follower = follower
         self._ledger = follower.ledger
         self._heard: dict[int, bool] = {}  # the grad mode, by the parameter's id
-        self._models: dict[int, tuple[weakref.ref[nn.Module], frozenset[Account]]] = {}
+        self._models: MutableMapping[nn.Module, frozenset[Account]] = WeakIdKeyDictionary()
 
     def hear(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         """Most calls have no parameter that is new, so this does without the cost of `guarded`."""
@@ -72,7 +71,8 @@ class Forwards:
             kind = type(argument)
             if kind is nn.Parameter:
                 if self._heard.get(id(argument)) is not is_grad_enabled():
-                    self._note(op, args, kwargs, argument)
+                    self._note_call(op, args, kwargs)
+                    return
             elif kind is list and argument and type(argument[0]) is nn.Parameter:
                 self.hear(op, argument, {})
 
@@ -87,7 +87,6 @@ class Forwards:
         """A parameter can be used in another way in the next pass, or die and leave its id."""
         self._heard.clear()
         self._owners.clear()
-        self._models = {key: x for key, x in self._models.items() if x[0]() is not None}
         self.has_idle_members = not self.members <= self.uses.keys()
 
     def renew(self) -> None:
@@ -96,24 +95,29 @@ class Forwards:
         self._models.clear()
 
     @guarded
-    def _note(self, op: Op, args: Args, kwargs: Kwargs, leaf: Tensor) -> None:
+    def _note_call(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         follower = self._follower
         if op.role != "compute" or op.name in _NO_FORWARD or op.name.startswith(_QUESTIONS):
-            return
-        if not any(given is leaf for given in cuts.inputs_of(op.name, args, kwargs)):
-            return
-        if op.targets is first_argument and leaf is first_argument(args, kwargs):
             return
         if follower.grad_mode.is_for_a_step and not is_grad_enabled():
             return
         if modes.is_compiling() or modes.is_jit_tracing():
             return
+        target = first_argument(args, kwargs) if op.targets is first_argument else None
+        inputs = cuts.inputs_of(op.name, args, kwargs)
+        leaves = [leaf for leaf in inputs if type(leaf) is nn.Parameter and leaf is not target]
+        if not leaves:
+            return
         call = follower.place(op.name)
         modules: list[Any] = [callee.reference() for callee in call.site.modules]
         # A custom Function's forward has grad mode off, and is recorded as a whole.
         is_recorded = is_grad_enabled() or follower.hidden is not None
-        if not (modules or (is_recorded and leaf.requires_grad)):
-            return  # as when weights are copied, averaged or logged
+        for leaf in leaves:
+            # Outside a module, weights are also copied, averaged or logged.
+            if modules or (is_recorded and leaf.requires_grad):
+                self._note_use(leaf, call, modules, is_recorded)
+
+    def _note_use(self, leaf: Tensor, call: Call, modules: list[Any], is_recorded: bool) -> None:
         account = self._ledger.account_of(leaf)
         account.met_at = call.time
         account.describe(leaf)
@@ -132,51 +136,43 @@ class Forwards:
                 uses.recorded = call
             uses.recorded_at = call.time
         elif uses.unrecorded is None:
-            uses.unrecorded, uses.switch = call, follower.grad_mode.switch
-            uses.is_inference = torch.is_inference_mode_enabled()
+            uses.unrecorded = self._follower.grad_mode.culprit_at(call)
         if not modules:
             return
         owner = self._owner_of(modules)
-        held = self._held_by(modules[0] if owner is None else owner)
-        if owner is not None:
-            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
-        if account not in held:
+        if account not in self._held_by(owner):
             uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
+        if owner is not modules[0]:
+            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
 
-    def _owner_of(self, modules: list[nn.Module]) -> nn.Module | None:
-        """The module whose method makes the outermost call, as a `training_step` does."""
+    def _owner_of(self, modules: list[nn.Module]) -> nn.Module:
+        """The outermost, or one whose method calls that, as a `training_step` does."""
         key = id(modules[0])
         if key not in self._owners:
             owners = (names.get("self") for names in own_namespaces(self._follower.boundary))
             owner = next((x for x in owners if issubclass(type(x), nn.Module)), None)
-            is_outside = owner is not None and not any(owner is module for module in modules)
-            self._owners[key] = weakref.ref(owner) if owner is not None and is_outside else None
-        reference = self._owners[key]
-        return None if reference is None else reference()
+            if owner is None or any(owner is module for module in modules):
+                owner = modules[0]
+            self._owners[key] = weakref.ref(owner)
+        owner = self._owners[key]()
+        return modules[0] if owner is None else owner
 
-    def _as_stray(self, account: Account, call: Call, callers: list[Any]) -> Stray | None:
-        """`callers` are the owner, or None, and the modules that are being called."""
+    def _as_stray(self, account: Account, call: Call, callers: list[nn.Module]) -> Stray | None:
+        """`callers` are the owner, and the modules that are being called."""
         if account not in self._held_by(callers[-1]):
             return None  # the module was only handed it
         for depth, host in reversed(list(enumerate(callers[:-1]))):
-            if host is None:
-                break
             if account not in self._held_by(host):
-                del self._models[id(host)]  # it may have got the layer since
+                del self._models[host]  # it may have got the layer since
             if account not in self._held_by(host):
                 return Stray(call, depth, self._held_by(host))
         return None
 
     def _held_by(self, model: nn.Module) -> frozenset[Account]:
-        known = self._models.get(id(model))
-        if known is None or known[0]() is not model:
-            if len(self._models) >= MAX_MODELS:
-                self._models.clear()
-            known = self._models[id(model)] = weakref.ref(model), self._read(model)
-        return known[1]
-
-    def _read(self, model: nn.Module) -> frozenset[Account]:
         """Under `functional_call`, a module has other tensors in place of its parameters."""
+        known = self._models.get(model)
+        if known is not None:
+            return known
         held, now = set(), tick()
         for path, leaf in parameters_in([(AccessPath(type(model).__name__), model)]):
             if isinstance(leaf, nn.Parameter) and leaf.is_leaf:
@@ -184,4 +180,4 @@ class Forwards:
                 account.title, account.met_at = account.title or str(path), now
                 held.add(account)
         self.members |= held
-        return frozenset(held)
+        return self._models.setdefault(model, frozenset(held))

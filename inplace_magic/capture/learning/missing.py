@@ -13,8 +13,9 @@ from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand, bits_of, leaves_named
 from inplace_magic.capture.learning.accounts import Account
 from inplace_magic.capture.learning.blame import Blame, Explanation
-from inplace_magic.capture.learning.follower import Follower, Loss
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.window import Loss
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
 
@@ -60,7 +61,7 @@ class ForcedLosses:
     def _examine(self, outputs: Sequence[Tensor], leaves: list[Tensor], loss: Loss) -> None:
         follower, site = self._follower, loss.call.site
         origins = follower.origins.among(follower.marks.of(leaves).origins)
-        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor", None)]
+        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor")]
         if not forcing:
             return
         verdict = Blame(follower, [loss]).of_loss()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,11 +21,11 @@ from inplace_magic.capture.evidence.outline import (
     optimizers,
     parameters_of,
 )
-from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation, way_of
-from inplace_magic.capture.learning.follower import Follower, Loss
+from inplace_magic.capture.learning.blame import Blame, Explanation, way_of
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
-from inplace_magic.capture.learning.window import node_behind
+from inplace_magic.capture.learning.window import Culprit, Loss, node_behind
 from inplace_magic.source import syntax
 from inplace_magic.trace import Way
 
@@ -42,9 +43,8 @@ def without_graph(table: Table, outputs: Sequence[Tensor], call: Call) -> Shortf
     if verdict.culprits:
         return found
     if not torch.is_grad_enabled():
-        found.grad_mode_is_off = True
-        found.is_inference = torch.is_inference_mode_enabled()
-        found.switch = follower.grad_mode.switch
+        # What relies on the mode in which a backward itself was called is not known.
+        verdict.culprits = [replace(follower.grad_mode.culprit_at(call), relied_on=True)]
     elif follower.window.is_open:
         _without_a_cut(table, loose, found)
     return found
@@ -53,11 +53,10 @@ def without_graph(table: Table, outputs: Sequence[Tensor], call: Call) -> Shortf
 def _cuts_before(follower: Follower, loss: Loss) -> Explanation:
     verdict = Blame(follower, [loss]).of_loss()
     for culprit in verdict.culprits:
-        origin = culprit.origin
-        if culprit.way != "grad-mode" or origin is None or origin.strands:
+        if culprit.way != "grad-mode" or culprit.strands:
             continue
         # The result has taken the place of the very leaves that it was computed from.
-        if all(follower.parameters.get(number) is None for number in numbers_in(origin.parameters)):
+        if all(follower.parameters.get(x) is None for x in numbers_in(culprit.parameters)):
             culprit.way, culprit.later = "rebound", []
     return verdict
 
@@ -69,8 +68,8 @@ def _without_a_cut(table: Table, outputs: list[Tensor], found: Shortfall) -> Non
     latest = follower.latest_backward.time if follower.latest_backward else follower.window.began
     ran = {account: x.recorded for account, x in uses.items() if x.recorded_at > latest}
     has_model = any(x.recorded or x.unrecorded for x in uses.values())
-    if has_model and makers and all(maker.is_constant for maker in makers):
-        verdict.culprits = [Culprit("constant", maker.call) for maker in makers[:MAX_CULPRITS]]
+    if has_model and makers and all(maker.way == "constant" for maker in makers):
+        verdict.culprits = list(makers[:MAX_CULPRITS])
     elif ran:
         parameters = bits_of(account.number for account in ran)
         models = {call and call.site.call_of_module(0): call for call in ran.values()}
@@ -146,8 +145,8 @@ def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Ex
 def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
     """For "Inference tensors cannot be saved for backward"."""
     makers = follower.makers.of(tensor for tensor in arguments if tensor.is_inference())
-    culprits = [Culprit("inference-tensor", x.call) for x in makers if x.is_inference][-1:]
-    return Shortfall("inference", Explanation(0, culprits), call)
+    culprits: list[Culprit] = [maker for maker in makers if maker.way == "inference-tensor"]
+    return Shortfall("inference", Explanation(0, culprits[-1:]), call)
 
 
 def of_numpy(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
@@ -209,5 +208,5 @@ def _making(follower: Follower, parameters: int, inputs: Sequence[Tensor]) -> li
     leaves = [given for given in inputs if node_behind(given) is None]
     unused = [leaf for leaf in leaves if follower.strands.bit(leaf) & parameters]
     origins = follower.origins.among(follower.marks.of(unused).origins)
-    made = [each for each in origins if each.way is not None and way_of(each) in ("forced", "leaf")]
-    return [Culprit("unconnected", each.call, each, each.strands) for each in made[-1:]]
+    made = [each for each in origins if way_of(each) in ("forced", "leaf")]
+    return [replace(each, way="unconnected") for each in made[-1:]]

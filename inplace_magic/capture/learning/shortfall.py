@@ -13,14 +13,12 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.evidence.outline import Strand, nearest_first, numbers_in
-from inplace_magic.capture.learning.blame import Culprit, Explanation, is_pythons_own
-from inplace_magic.capture.learning.follower import Loss
-from inplace_magic.capture.learning.window import Switch
+from inplace_magic.capture.learning.blame import Explanation
+from inplace_magic.capture.learning.window import Culprit, Loss, Origin, Switch, is_pythons_own
 from inplace_magic.capture.torch_api import cuts
-from inplace_magic.report import Severity
 from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Place
-from inplace_magic.trace import RAISING, Cut, IdleOptimizer, NoGradient, Symptom, TorchCall, Way
+from inplace_magic.trace import Cut, IdleOptimizer, Symptom, TorchCall, Way
 
 _FINAL = ("number", "numpy", "integer")
 _SWITCHES = ("no_grad", "set_grad_enabled")
@@ -49,95 +47,50 @@ class Shortfall:
     step: Call | None = None
     steps: int = 0
     forced_at: Call | None = None
-    grad_mode_is_off: bool = False  # at a backward whose forward was not followed
-    switch: Switch | None = None
-    is_inference: bool = False  # that is why it is off
     was_followed: bool = True
     is_frozen: bool = False  # every parameter that ran is
     idle: IdleOptimizer | None = None
     raised_at: TorchCall | None = None  # for an error outside any torch call
 
-    @property
-    def severity(self) -> Severity:
-        return "error" if self.symptom in RAISING else "warning"
-
-    def to_fault(
-        self, evidence: Evidence, names: dict[int, str], paths: dict[str, int]
-    ) -> NoGradient:
-        verdict, drawing = self.verdict, Drawing(evidence, names)
-        cuts = [drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits]
-        needed = self.raised_at
-        if self.backward is not None:
-            needed = lines.locate(self.backward, evidence.names)
-            # What relies on the mode in which a backward itself was called is not known.
-            if self.is_inference:
-                cuts.append(Cut("inference", at_inference_mode(needed), relied_on=True))
-            elif self.grad_mode_is_off:
-                switch = at_switch(needed, self.switch) or _at_block(needed, _SWITCHES)
-                cuts.append(Cut("grad-mode", switch, relied_on=True))
-            if self.backward.site.op == "backward":
-                needed = drawing.backward(self.backward, needed, verdict.loss)
-        return NoGradient(
-            severity=self.severity,
-            needed=needed,
-            symptom=self.symptom,
-            cuts=tuple(cuts),
-            suspects=tuple(locate(suspect, evidence.names) for suspect in verdict.suspects),
-            parameters=frozenset(numbers_in(verdict.parameters)),
-            names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
-            others=tuple(path for path in paths if not verdict.parameters >> paths[path] & 1),
-            step=evidence.mention(self.step),
-            steps=self.steps,
-            forced_at=evidence.mention(self.forced_at),
-            was_followed=self.was_followed,
-            is_frozen=self.is_frozen,
-            idle=self.idle,
-            unstepped=tuple(filter(None, map(names.get, self.idle.unstepped if self.idle else ()))),
-        )
-
 
 def locate(culprit: Culprit, names: Names | None) -> Cut:
     """From a culprit to the trace's `Cut`, which stands on the line that the user would change."""
-    origin = culprit.origin
     call = _without_pythons_own(lines.locate(culprit.call, names))
-    if culprit.module is not None:
-        call = lines.locate_module(culprit.call, culprit.module, names)
-    elif culprit.way == "refused" and call.user_place:  # the library only does as it is told
-        stack = call.stack[: call.stack.index(call.user_place) + 1]
-        call = dataclasses.replace(call, stack=stack, iterations=(), parts=())
-    elif culprit.way == "inference-tensor":
-        call = at_inference_mode(call) or call
     later = tuple(locate(each, names) for each in culprit.later)
-    if origin is None:
-        return Cut(culprit.way, call, later=later)
     for each in later:
         # In `x.detach().numpy()`, to take the `detach` away would not help.
         is_beside = each.call is not None and str(each.call.place) == str(call.place)
         if is_beside and culprit.way in ("detach", "data") and each.way in _FINAL:
             rest = tuple(other for other in later if other is not each)
             return dataclasses.replace(each, later=rest, relied_on=True)
-    shown: TorchCall | None = call
-    if culprit.way == "grad-mode":
-        shown = at_switch(call, origin.switch)
-    elif culprit.way == "inference":
-        shown = at_inference_mode(call) or call
+    shown = _line_to_change(culprit, call, names)
     rival = lines.locate(culprit.rival, names) if culprit.rival else None
-    return Cut(culprit.way, shown, origin.given, origin.items, later, culprit.relied_on, rival)
+    return Cut(culprit.way, shown, culprit.given, culprit.items, later, culprit.relied_on, rival)
 
 
-def at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:
+def _line_to_change(culprit: Culprit, call: TorchCall, names: Names | None) -> TorchCall | None:
+    """None for a mode that was switched where the check could not see it."""
+    if culprit.module is not None:
+        return lines.locate_module(culprit.call, culprit.module, names)
+    if culprit.way == "refused" and call.user_place:  # the library only does as it is told
+        return _ending_at(call, call.stack[: call.stack.index(call.user_place) + 1])
+    if culprit.way == "grad-mode":
+        return _at_switch(call, culprit.switch)
+    if culprit.way in ("inference", "inference-tensor"):
+        # No mode sees it begin, so it is looked for around the lines of the stack.
+        block = _at_block(call, ("inference_mode",))
+        return block if block or call.op == "backward" else call
+    return call
+
+
+def _at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:
     """The line that switched grad mode off, with the callers that it shares with this call."""
     if switch is None:
-        return None
+        return _at_block(call, _SWITCHES)
     place = lookup.locate(switch.code, switch.offset)
     if switch.callee is not None and cuts.is_decorator(switch.callee):
         return _at_block(call, _SWITCHES) or _moved(call, place)
     return _moved(call, place)
-
-
-def at_inference_mode(call: TorchCall) -> TorchCall | None:
-    """No mode sees it begin, so it is looked for around the lines of the stack."""
-    return _at_block(call, ("inference_mode",))
 
 
 def _at_block(call: TorchCall, names: Sequence[str]) -> TorchCall | None:
@@ -165,14 +118,17 @@ def _moved(call: TorchCall, place: Place) -> TorchCall:
     for depth, each in enumerate(call.stack):
         if (each.filename, each.function) == (place.filename, place.function):
             callers = call.stack[:depth]
-    return dataclasses.replace(call, stack=(*callers, place), iterations=(), parts=())
+    return _ending_at(call, (*callers, place))
 
 
 def _without_pythons_own(call: TorchCall) -> TorchCall:
     while call.place is not None and is_pythons_own(call.place.filename):
-        stack = call.stack[: call.stack.index(call.place)]
-        call = dataclasses.replace(call, stack=stack, iterations=(), parts=())
+        call = _ending_at(call, call.stack[: call.stack.index(call.place)])
     return call
+
+
+def _ending_at(call: TorchCall, stack: tuple[Place, ...]) -> TorchCall:
+    return dataclasses.replace(call, stack=stack, iterations=(), parts=())
 
 
 class Drawing:
@@ -187,7 +143,7 @@ class Drawing:
     def cut(self, culprit: Culprit, parameters: int) -> Cut:
         """The culprit's cut, with its box."""
         cut, inputs = locate(culprit, self._names), self._strands(culprit.strands)
-        if culprit.origin is None and inputs:
+        if inputs and not isinstance(culprit, Origin):
             box = inputs[0]  # it is an op of the graph itself
         else:
             box = self._builder.add_call(culprit.call, "write", self._names)
@@ -196,8 +152,8 @@ class Drawing:
                 self._builder.amend(box, parameters=self._named(parameters))
         if cut.way in _TITLES:
             self._builder.amend(box, op=_TITLES[cut.way], variable=None)
-        if culprit.origin is not None:
-            self._cut_boxes[culprit.origin.bit] = box
+        if isinstance(culprit, Origin):
+            self._cut_boxes[culprit.bit] = box
         if cut.call is None:
             return cut
         place = cut.call.place
@@ -206,12 +162,14 @@ class Drawing:
             self._builder.amend(box, source=place.document.key, line=place.line)
         return dataclasses.replace(cut, call=dataclasses.replace(cut.call, box=box))
 
-    def backward(self, call: Call, located: TorchCall, loss: Loss | None) -> TorchCall:
-        """A cut whose value enters no graph on the way leads straight to the backward."""
+    def needed(self, call: Call, loss: Loss | None) -> TorchCall:
+        """A backward gets a box, to which the cuts lead whose values enter no graph on the way."""
+        if call.site.op != "backward":
+            return lines.locate(call, self._names)
         inputs = self._strands(loss.strands if loss else ())
         box = self._builder.add_call(call, "backward", self._names)
         self._builder.amend(box, inputs=(*inputs, *self._cut_boxes.values()))
-        return dataclasses.replace(located, box=box)
+        return lines.locate(call, self._names, box)
 
     def _strands(self, roots: Sequence[Strand]) -> tuple[int, ...]:
         builder = self._builder

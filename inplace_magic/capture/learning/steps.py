@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_among
 from inplace_magic.capture.learning.accounts import Account, Stepper, Wipe
-from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation
-from inplace_magic.capture.learning.follower import Loss
+from inplace_magic.capture.learning.blame import Blame, Explanation
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
+from inplace_magic.capture.learning.window import Culprit, Loss
 from inplace_magic.trace import IdleOptimizer
 
 STEPS = 3  # without a gradient, before anything is said. All but the first are followed
@@ -193,7 +193,7 @@ class Steps:
             culprits = [Culprit("converted", call)] if call and call.site.op in _CONVERSIONS else []
             verdict = Explanation(0, culprits)
             shortfall = Shortfall("orphan", verdict, account.fed, first.first, first.steps)
-            line = culprits[0].key if culprits else None
+            line = culprits[0].line if culprits else None
             found.setdefault(line, shortfall).verdict.parameters |= 1 << account.number
         yield from found.values()
 

@@ -13,9 +13,10 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.outline import bits_of, numbers_in
 from inplace_magic.capture.learning import shortfall
 from inplace_magic.capture.learning.accounts import Account, gradient_of
-from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation
+from inplace_magic.capture.learning.blame import Blame, Explanation
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.forwards import Forwards, Uses
+from inplace_magic.capture.learning.window import Culprit
 from inplace_magic.capture.saved import values
 from inplace_magic.report import State
 from inplace_magic.source.lookup import Place
@@ -33,7 +34,6 @@ class Table:
         self._ledger = follower.ledger
         self._cuts: dict[int, Culprit] = {}  # by the parameter's number
         self._starved: dict[int, Culprit] = {}  # cut off the loss of its own step
-        self._unused: set[int] = set()
         self._frozen: dict[int, Call] = {}
         self._places: dict[object, Place | None] = {}
         self._own_place = functools.cache(lines.own_place)  # most parameters share their step
@@ -61,7 +61,7 @@ class Table:
             is_followed = uses.recorded_at > follower.window.began
             is_early = uses.recorded and uses.recorded.time < latest
             if is_followed and is_early and not through_numpy >> account.number & 1:
-                self._unused.add(account.number)
+                uses.is_unused = True
 
     def _explain(self, cut_off: int) -> None:
         idle = []
@@ -164,10 +164,7 @@ class Table:
             freezing = self._frozen.get(number)
             return "frozen", self._own_place(freezing.site) if freezing else None
         if uses.unrecorded and uses.is_only_evaluated:
-            call = lines.locate(uses.unrecorded)
-            if uses.is_inference:
-                return "no-grad", (shortfall.at_inference_mode(call) or call).place
-            return "no-grad", (shortfall.at_switch(call, uses.switch) or call).place
+            return "no-grad", self._place_of(uses.unrecorded)
         if number in self._cuts:
             culprit = self._cuts[number]
             is_evaluated = culprit.way in ("grad-mode", "inference") and not uses.recorded
@@ -175,15 +172,16 @@ class Table:
         if uses.recorded is None:
             return "not-called", None
         recent = self._ledger.recent
-        if number in self._unused or not recent or recent[-1].time < uses.recorded.time:
+        if uses.is_unused or not recent or recent[-1].time < uses.recorded.time:
             return "unused", lines.locate(uses.recorded).place
         return "unknown", None
 
     def _place_of(self, culprit: Culprit) -> Place | None:
-        if culprit.key not in self._places:
-            call = shortfall.locate(culprit, None).call
-            self._places[culprit.key] = call.place if call else None
-        return self._places[culprit.key]
+        key = culprit.way, culprit.line
+        if key not in self._places:
+            call = shortfall.locate(culprit, None).call or lines.locate(culprit.call)
+            self._places[key] = call.place
+        return self._places[key]
 
 
 def _can_be_heard(account: Account) -> bool:

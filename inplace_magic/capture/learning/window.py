@@ -5,9 +5,11 @@ That is too dear for every step, so it is done around a line's first runs, withi
 
 from __future__ import annotations
 
+import functools
 import graphlib
+import sysconfig
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -158,25 +160,75 @@ class GradMode:
         if frame.f_code.co_name != "__enter__":
             self.switch, self.is_for_a_step = None, False
 
+    def culprit_at(self, call: Call) -> Culprit:
+        """For the running call, if grad mode is off."""
+        if torch.is_inference_mode_enabled():
+            return Culprit("inference", call)
+        return Culprit("grad-mode", call, switch=self.switch)
+
+
+@dataclass
+class Loss:
+    """What one backward started from."""
+
+    call: Call
+    previous: int  # the time of the same site's backward before it
+    mark: Mark = UNMARKED
+    strands: list[Strand] = field(default_factory=list)
+    parameters: int = 0  # those that it reaches
+    accumulates: bool = True
+
 
 @dataclass(eq=False)
-class Origin:
-    """The runs of one site between two backwards, at which values left the graph.
+class Culprit:
+    """One call's part in a gradient that does not arrive."""
 
-    One with no `way` is an entry: an op that took a number or an array, which an earlier cut may
-    have given out.
-    """
-
-    bit: int
+    way: Way
     call: Call
-    way: Way | None
+    strands: list[Strand] = field(default_factory=list)  # what lies behind it
     parameters: int = 0  # behind the inputs that had a graph. None for a value that was cut already
-    before: Mark = UNMARKED  # of its inputs
-    strands: list[Strand] = field(default_factory=list)
+    module: int | None = None  # it is the call of this one of the site's modules, and not the op
+    switch: Switch | None = None
     given: TensorInfo | None = None
     items: Items = ""
-    switch: Switch | None = None
+
+    # Filled in on a copy, when it is blamed.
+    loss: Loss | None = None  # on the way to which it lies
+    later: Sequence[Culprit] = ()
+    relied_on: bool = False
+    rival: Call | None = None  # another backward, which goes through the graph behind it
+
+    @property
+    def line(self) -> Instruction:
+        """Equal for those that one change of the source would take away."""
+        if self.switch is not None:
+            return id(self.switch.code), self.switch.offset
+        code, offset = blamed_frame(self.call.site)
+        return id(code), offset
+
+
+@functools.lru_cache(maxsize=MAX_ORIGINS)
+def blamed_frame(site: Site) -> tuple[CodeType | None, int]:
+    for code, offset in reversed(site.frames):
+        is_torch = passes_call_on(code) or lookup.origin_of(code.co_filename) == "torch"
+        if not (is_torch or is_pythons_own(code.co_filename)):
+            return code, offset
+    return None, 0
+
+
+def is_pythons_own(filename: str) -> bool:
+    """As `copy.py` is, which only passes the user's call on."""
+    return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+
+
+@dataclass(eq=False)
+class Origin(Culprit):
+    """The runs of one site between two backwards, whose values carry its bit in their marks."""
+
+    bit: int = 0
+    before: Mark = UNMARKED  # of its inputs
     runs: int = 0
+    is_entry: bool = False  # no cut, but an op that took a number or an array which a cut may give
     took_array: bool = False  # for an entry
 
     @property
@@ -194,12 +246,12 @@ class Origins:
         self.subtracted = 0  # their values met a tensor with a graph, in a difference
         self.multiplied = 0  # or in a product
         self.written = 0  # their values were written to in place
-        self._current: dict[tuple[Site, Way | None], Origin] = {}
+        self._current: dict[tuple[Site, Way, bool], Origin] = {}
 
-    def at(self, call: Call, way: Way | None) -> Origin:
-        key = call.site, way
+    def at(self, call: Call, way: Way, *, is_entry: bool = False) -> Origin:
+        key = call.site, way, is_entry
         if key not in self._current:
-            self._current[key] = Origin(1 << len(self.every), call, way)
+            self._current[key] = Origin(way, call, bit=1 << len(self.every), is_entry=is_entry)
             self.every.append(self._current[key])
         return self._current[key]
 
@@ -253,64 +305,58 @@ class Marks:
         self._by_id.clear()
 
 
-class Maker(NamedTuple):
-    """A line that makes a tensor from no other, or in inference mode."""
-
-    call: Call
-    is_constant: bool  # a single number
-    is_inference: bool
-
-
 class Makers:
-    """Follows the tensors that never had a graph. That needs only the calls that make no node."""
+    """Follows the tensors that never had a graph, from the lines that made them from no other.
+
+    That needs only the calls that make no node, so their marks are kept apart from those of cuts.
+    """
 
     def __init__(self, place: Callable[[str], Call]) -> None:
         self.met: set[Instruction] = set()  # in any window
         self.marks = Marks()
+        self.every: dict[Instruction, Origin] = {}
         self._place = place
-        self._every: list[Maker] = []
-        self._numbers: dict[Instruction, int] = {}
 
     def after_call(self, name: str, inputs: list[Tensor], result: Any) -> None:
         if type(result) is not Tensor or result.requires_grad:
             return
         mark = self.marks.of(inputs)
-        is_inference = torch.is_inference_mode_enabled()
-        if is_inference or (not inputs and (result.is_floating_point() or name in cuts.CONSTANTS)):
-            is_constant = not inputs and name in cuts.CONSTANTS and result.numel() == 1
-            mark = mark.joined(self._own_mark(name, is_constant, is_inference))
+        if torch.is_inference_mode_enabled():
+            mark = mark.joined(self._own_mark(name, "inference-tensor"))
+        elif not inputs and name in cuts.CONSTANTS and result.numel() == 1:
+            mark = self._own_mark(name, "constant")
+        elif not inputs and (result.is_floating_point() or name in cuts.CONSTANTS):
+            mark = self._own_mark(name, "unflagged")
         if mark.origins:
             self.marks.add(result, mark)
 
-    def of(self, tensors: Iterable[Tensor]) -> list[Maker]:
+    def of(self, tensors: Iterable[Tensor]) -> list[Origin]:
         """Oldest first."""
-        return [self._every[number] for number in numbers_in(self.marks.of(tensors).origins)]
+        bits = self.marks.of(tensors).origins
+        return [maker for maker in self.every.values() if maker.bit & bits]
 
-    def clear(self) -> None:
-        self.marks.clear()
-        self._every, self._numbers = [], {}
-
-    def _own_mark(self, name: str, is_constant: bool, is_inference: bool) -> Mark:
+    def _own_mark(self, name: str, way: Way) -> Mark:
         frame = calling_frame()
         instruction = id(frame.f_code), frame.f_lasti
-        if instruction not in self._numbers:
-            if len(self._every) >= MAX_ORIGINS:
+        if instruction not in self.every:
+            if len(self.every) >= MAX_ORIGINS:
                 return UNMARKED
             self.met.add(instruction)
-            self._numbers[instruction] = len(self._every)
-            self._every.append(Maker(self._place(name), is_constant, is_inference))
-        return Mark(1 << self._numbers[instruction])
+            self.every[instruction] = Origin(way, self._place(name), bit=1 << len(self.every))
+        return Mark(self.every[instruction].bit)
 
 
 class Strands:
     """Makes each node's strand once, so that many cuts of one graph cost one walk."""
 
-    def __init__(self, calls: CallRecorder, parameters: ParameterIndex, marks: Marks) -> None:
-        self.made = 0
+    def __init__(
+        self, calls: CallRecorder, parameters: ParameterIndex, marks: Marks, window: Window
+    ) -> None:
         self._calls = calls
         self._parameters = parameters
         self._marks = marks
-        self._window = object()  # marks mean nothing in another window
+        self._window = window
+        self._token = object()  # marks mean nothing in another window
 
     def bit(self, leaf: Tensor) -> int:
         return 1 << self._parameters.number(leaf)
@@ -333,10 +379,10 @@ class Strands:
             return strand
         behind = self._calls.walk([root], enter=lambda node, _: self._known(node) is None)
         made = outline.copy_of(behind, self._parameters, self._known)
+        self._window.count_calls(len(made))
         for node, strand in made.items():
-            node.metadata[_KEY] = self._window, strand
-            self.made += 1
-            if self.made % graph.BRAKE_EVERY == 0:
+            node.metadata[_KEY] = self._token, strand
+            if strand.number % graph.BRAKE_EVERY == 0:
                 nodes.add_brake(node)
         new = {strand: strand.inputs for strand in made.values()}
         # By their numbers, the nodes of two threads would be out of order.
@@ -346,8 +392,8 @@ class Strands:
         return made[root]
 
     def _known(self, node: Node) -> Strand | None:
-        window, strand = node.metadata.get(_KEY, (None, None))
-        return strand if window is self._window else None
+        token, strand = node.metadata.get(_KEY, (None, None))
+        return strand if token is self._token else None
 
     def _take_in_inputs(self, strand: Strand) -> None:
         strand.parameters = bits_of(strand.leaves)
