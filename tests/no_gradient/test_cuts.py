@@ -194,6 +194,42 @@ def test_names_the_line_that_replaced_a_stepped_layer(check, steps_before):
     assert "`net[1]`" in warning.message
 
 
+REPLACED_LATE = """
+    net = nn.Sequential(body, head)
+    for step in range(20):
+        if step == 12:
+            {}
+        opt.zero_grad()
+        F.mse_loss(net(x), y).backward()
+        opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "head.weight = nn.Parameter(torch.ones(2, 4))",
+        "net[1] = nn.Linear(4, 2); net[1] = nn.Linear(4, 2)",
+    ],
+)
+def test_a_replacement_in_a_familiar_loop_is_named(check, line):
+    report = check(REPLACED_LATE.format(line))
+    assert lines_of(report, *report.warnings) == [line]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "net[1] = nn.Linear(4, 2); net[1] = head",
+        "net[1] = nn.Sequential(head, nn.Tanh())",
+        "net[1] = nn.Linear(4, 2).requires_grad_(False)",
+        "net[1] = nn.Linear(4, 2); opt.add_param_group({'params': net[1].parameters()})",
+    ],
+)
+def test_a_replacement_that_leaves_no_gradient_unused_gets_no_warning(check, line):
+    assert not check(REPLACED_LATE.format(line)).warnings
+
+
 def test_an_update_that_makes_a_plain_tensor_is_named_in_the_next_iteration(check):
     cell = """
         w = torch.ones(3, requires_grad=True)

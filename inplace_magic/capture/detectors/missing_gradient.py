@@ -18,10 +18,10 @@ from inplace_magic.capture.evidence.outline import numbers_in
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning import missing, refusals
 from inplace_magic.capture.learning.accounts import Stepper
+from inplace_magic.capture.learning.culprits import Loss
 from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters
 from inplace_magic.capture.learning.shortfall import Drawing, Shortfall, locate
 from inplace_magic.capture.learning.steps import Steps
-from inplace_magic.capture.learning.window import Loss
 from inplace_magic.capture.torch_api import cuts, messages
 from inplace_magic.report import Severity
 from inplace_magic.trace import RAISING, NoGradient
@@ -59,8 +59,8 @@ class MissingIncident(Incident):
             parameters=frozenset(numbers_in(verdict.parameters)),
             names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
             others=tuple(path for path, x in self.paths.items() if not verdict.parameters >> x & 1),
-            step=evidence.mention(found.step),
-            steps=found.steps,
+            step=evidence.mention(found.stepper.first) if found.stepper else None,
+            steps=found.stepper.steps if found.stepper else 0,
             forced_at=evidence.mention(found.forced_at),
             was_followed=found.was_followed,
             is_frozen=found.is_frozen,
@@ -200,7 +200,7 @@ class MissingGradient(Detector):
         follower = self._follower
         if error is not None and messages.symptom_in(error) == "unreduced":
             parameters = cuts.unreduced_parameters(error, model)
-            follower.name(model.parameters())
+            follower.parameters.numbers(model.parameters())  # so that they get names
             self._report(refusals.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
             self._distributed_forwards += 1
@@ -219,7 +219,8 @@ class MissingGradient(Detector):
         found += (*self._constants.values(), *self._reads.values())
         told = 0
         for shortfall in found:
-            verdict, call = shortfall.verdict, shortfall.step or shortfall.backward
+            verdict = shortfall.verdict
+            call = shortfall.stepper.first if shortfall.stepper else shortfall.backward
             is_told = verdict.parameters and not verdict.parameters & ~told
             if not is_told and call is not None and call.time > log.began:
                 verdict.parameters &= ~told
@@ -233,7 +234,7 @@ class MissingGradient(Detector):
                 log.add([incident], ())
 
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
-        self._follower.name(())
+        self._follower.name()
         ledger = self._follower.ledger
         titles = {number: x.title for number, x in ledger.accounts.items() if x.title}
         names = titles | ledger.parameters.names

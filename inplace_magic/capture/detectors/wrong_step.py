@@ -13,6 +13,7 @@ from inplace_magic.capture.evidence.outline import held_by_any
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning.accounts import Account, Stepper
 from inplace_magic.capture.learning.forwards import Stray
+from inplace_magic.capture.learning.table import Table
 from inplace_magic.report import Severity
 from inplace_magic.trace import WrongStep
 
@@ -25,23 +26,25 @@ class StepIncident(Incident):
     step: Call
     by_hand: bool = False
     stray: Stray | None = None
-    numbers: set[int]
-    names: dict[int, str]  # of every parameter
+    accounts: set[Account]
+    table: Table
 
     @property
     def culprits(self) -> Sequence[Call]:
         return [self.stray.call if self.stray else self.step]
 
     def to_fault(self, evidence: Evidence) -> WrongStep:
-        stray = self.stray
+        stray, name_of = self.stray, self.table.follower.ledger.name_of
+        own = sorted(self.accounts, key=lambda account: account.number)
+        others = [x for x in self.table.accounts(since=0) if x not in self.accounts]
         return WrongStep(
             severity="warning",
             needed=evidence.mention(self.backward),
             step=lines.locate(self.step, evidence.names),
             by_hand=self.by_hand,
             layer=stray and lines.locate_module(stray.call, stray.depth, evidence.names),
-            names=tuple(name for number, name in self.names.items() if number in self.numbers),
-            others=tuple(name for number, name in self.names.items() if number not in self.numbers),
+            names=tuple(map(name_of, own)),
+            others=tuple(map(name_of, others)),
         )
 
 
@@ -65,8 +68,8 @@ class WrongSteps(Detector):
         for incident in (*self._reused(), *self._left_out()):
             if incident.step.time > log.began:
                 log.add([incident], ())
-        for account in self._table.accounts(since=log.began):
-            if account.paused and not account.stepped:
+        for account in self._ledger.every_account():
+            if account.paused and account.paused.time > log.began and not account.stepped:
                 log.note(
                     f"The step at {lines.own_place(account.paused.site)} had a learning rate of 0 "
                     "each time for the parameters that are not stepped. A warm-up starts at 0, and "
@@ -75,20 +78,13 @@ class WrongSteps(Detector):
                 break
 
     def _reused(self) -> Iterator[StepIncident]:
-        by_line: dict[Hashable, StepIncident] = {}
-        for update, backward, numbers in self._ledger.reuses.values():
+        for (step, _, by_hand), backward, accounts in self._ledger.reuses.values():
             # Beside an optimizer, a write may be an average or a projection, and no step.
-            if update.by_hand and self._ledger.steppers:
+            if by_hand and self._ledger.steppers:
                 continue
-            incident = StepIncident(
-                step=update.call,
-                by_hand=update.by_hand,
-                backward=backward,
-                numbers=set(),
-                names=self._names(),
+            yield StepIncident(
+                step=step, by_hand=by_hand, backward=backward, accounts=accounts, table=self._table
             )
-            by_line.setdefault(update.call.site.instruction, incident).numbers |= numbers
-        yield from by_line.values()
 
     def _left_out(self) -> Iterator[StepIncident]:
         by_line: dict[Hashable, StepIncident] = {}
@@ -101,12 +97,6 @@ class WrongSteps(Detector):
             if step is None:  # the module has only been handed a model, as a loss function can be
                 continue
             line = stray.call.site.call_of_module(stray.depth)
-            if line not in by_line:
-                names = self._names()
-                by_line[line] = StepIncident(step=step, stray=stray, numbers=set(), names=names)
-            by_line[line].numbers.add(account.number)
-            by_line[line].names.setdefault(account.number, self._ledger.name_of(account))
+            incident = StepIncident(step=step, stray=stray, accounts=set(), table=self._table)
+            by_line.setdefault(line, incident).accounts.add(account)
         yield from by_line.values()
-
-    def _names(self) -> dict[int, str]:
-        return {x.number: self._ledger.name_of(x) for x in self._table.accounts(since=0)}

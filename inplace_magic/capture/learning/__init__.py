@@ -8,6 +8,7 @@ snapshot.py      a training loop, as a backward in it went wrong
 
 follower.py      follows values that have no graph, from the call that cut them off
 window.py        when that is done, and what it keeps
+culprits.py      what is known of one cut, and of one loss
 blame.py         which of the cuts on the way to a loss is to blame
 
 refusals.py      explains the errors about a missing gradient

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence.outline import ParameterIndex, parameters_of
+from inplace_magic.capture.learning.culprits import Explanation, Loss
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.tensors import version_or_none
 
@@ -70,14 +71,6 @@ class Account:
     is_nonzero: bool = False
     looks: int = 0
     probe: Tensor | None = None  # the same, on a device that must not be waited for yet
-    doubtful: Call | None = None  # a step whose gradient may only have been zeroed again
-
-    @classmethod
-    def of(cls, leaf: Tensor, number: int, index: ParameterIndex) -> Account:
-        account = cls(number, index, issubclass(type(leaf), nn.Parameter))
-        account.stamp = stamp_of(leaf)
-        account.describe(leaf)
-        return account
 
     def leaf(self) -> Tensor | None:
         return self.index.get(self.number)
@@ -120,8 +113,6 @@ class Account:
         if self.probe is not None:
             self.is_nonzero |= not values.is_all_zero(self.probe)
             self.probe = None
-        if self.is_nonzero and self.doubtful:
-            self.stepped, self.doubtful = self.doubtful, None
 
 
 def gradient_of(leaf: Tensor) -> Tensor | None:
@@ -146,8 +137,16 @@ class Stepper:
     held: list[Account] = field(default_factory=list)
     waiting: set[Account] = field(default_factory=set)  # for a gradient that is not all zero
     fed: set[Account] = field(default_factory=set)  # one of its steps has had a new gradient
-    doubtful: set[Account] = field(default_factory=set)  # or has, unless that was all zero
+    doubtful: dict[Account, Call] = field(default_factory=dict)  # unless it was only zeroed again
     paused: set[int] = field(default_factory=set)  # the ids of leaves whose learning rate is 0
+    replacements: int = 0  # how many there had been, when its parameters were last looked up
+
+    # What has been seen around its first steps.
+    previous_time: int = 0  # of the step before the latest
+    losses: list[Loss] = field(default_factory=list)  # those of its second and its third step
+    cuts: list[Explanation] = field(default_factory=list)  # which nobody makes on purpose
+    any_cut: Explanation | None = None  # if it has had no gradient at all
+    wipe: Wipe | None = None  # of a gradient that one of those losses gave
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -163,5 +162,6 @@ class Stepper:
         """False for a step around the one just counted, as of a subclass that calls its base's."""
         is_another = backwards > self.backwards or call.site is self.first.site
         self.steps += is_another
+        self.previous_time = self.latest_time
         self.backwards, self.latest_time = backwards, call.time
         return is_another

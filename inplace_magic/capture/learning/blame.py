@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
@@ -18,8 +18,9 @@ from inplace_magic.capture.evidence.outline import (
     nearest_first,
     numbers_in,
 )
+from inplace_magic.capture.learning.culprits import Culprit, Explanation, Loss, Origin, blamed_frame
 from inplace_magic.capture.learning.follower import Follower
-from inplace_magic.capture.learning.window import Culprit, Loss, Origin, Origins, blamed_frame
+from inplace_magic.capture.learning.window import Origins
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.source import lookup
 from inplace_magic.source.lookup import Place
@@ -39,16 +40,6 @@ _RANKS = {way: rank for rank, ways in enumerate(_LIKELIEST_FIRST) for way in way
 _AS_NUMBERS = ("number", "numpy", "tensor")
 _UNRECORDED = ("grad-mode", "inference")
 _MOST_LINES = 4
-
-
-@dataclass
-class Explanation:
-    """Some parameters, and why they go without."""
-
-    parameters: int
-    culprits: list[Culprit] = field(default_factory=list)
-    suspects: list[Culprit] = field(default_factory=list)  # these cut too, and may be meant to
-    loss: Loss | None = None
 
 
 class Blame:

@@ -17,15 +17,14 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence.names import describe
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
+from inplace_magic.capture.learning.culprits import Loss, Origin
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.learning.window import (
     MAX_RUNS,
     MAX_STRANDS,
     GradMode,
-    Loss,
     Makers,
     Marks,
-    Origin,
     Origins,
     Replacements,
     Strands,
@@ -103,9 +102,8 @@ class Follower:
         for tensor in given:
             self.replacements.of.pop(tensor, None)
 
-    def name(self, leaves: Iterable[Tensor]) -> None:
-        """Name these, and all that have been met, while the function that has them is running."""
-        self.parameters.numbers(leaves)
+    def name(self) -> None:
+        """Name all parameters that have been met, while the function that has them is running."""
         if self._named != self.parameters.count:
             self.paths.update(self.parameters.every_path(self.ledger.namespaces()))
             self._named = self.parameters.count
@@ -143,7 +141,7 @@ class Follower:
         if self.hidden is not None:
             for given in inputs:
                 if given.requires_grad and node_behind(given) is None:
-                    self.hidden |= self.strands.behind(given)[1]
+                    self.hidden |= self.strands.behind([given])[1]
             return
         self.makers.after_call(name, inputs, result)
         way = way or cuts.WAYS.get(name)
@@ -246,15 +244,10 @@ class Follower:
 
     def loss_of(self, outputs: Sequence[Tensor], call: Call) -> Loss:
         loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
-        for output in outputs:
-            if not output.requires_grad:
-                continue
-            strand, parameters = self.strands.behind(output)
-            loss.parameters |= parameters
-            if strand is not None:
-                strand.is_used = True
-                loss.strands.append(strand)
-                loss.mark = loss.mark.joined(strand.mark)
+        loss.strands, loss.parameters = self.strands.behind(outputs)
+        for strand in loss.strands:
+            strand.is_used = True
+            loss.mark = loss.mark.joined(strand.mark)
         return loss
 
     def after_backward(self, call: Call, loss: Loss | None, spent: Sequence[Node]) -> None:
@@ -374,26 +367,16 @@ class Follower:
         was_inside = any(each is code for each, _ in origin.call.site.frames)
         return was_inside and not any(x.f_code is code for x in outward_from(calling_frame()))
 
-    def _is_of_an_earlier_iteration(self, tensor: Tensor) -> bool:
-        """To copy the outline of a carried state's graph would cost more than the iteration."""
-        node = node_behind(tensor)
-        if node is None or self.latest_backward is None or self.window.holders:
-            return False
-        return nodes.node_number(node) < self.latest_backward.first_node
-
     def _through(self, origin: Origin, live: Sequence[Tensor], mark: Mark) -> Mark:
-        behind = 0
-        for each in live:
-            if self._is_of_an_earlier_iteration(each):
-                behind |= self.strands.leaves_behind(each)
-                continue
-            strand, parameters = self.strands.behind(each)
-            behind |= parameters
-            if strand is not None:
-                strand.is_cut = True
-                mark = mark.joined(strand.mark)
-                if len(origin.strands) < MAX_STRANDS:
-                    origin.strands.append(strand)
+        first_node = 0
+        # To copy the outline of a carried state's graph would cost more than the iteration.
+        if self.latest_backward is not None and not self.window.holders:
+            first_node = self.latest_backward.first_node
+        strands, behind = self.strands.behind(live, first_node)
+        for strand in strands:
+            strand.is_cut = True
+            mark = mark.joined(strand.mark)
+        origin.strands += strands[: MAX_STRANDS - len(origin.strands)]
         origin.parameters |= behind
         origin.before = origin.before.joined(mark)
         return mark.joined(Mark(origin.bit, behind))

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from inplace_magic.capture.calls.sites import Call, tick
 from inplace_magic.capture.evidence.names import own_namespaces, parameters_in
 from inplace_magic.capture.learning.accounts import Account
+from inplace_magic.capture.learning.culprits import Culprit
 from inplace_magic.capture.learning.follower import Follower
-from inplace_magic.capture.learning.window import Culprit
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.torch_api import cuts, modes
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, first_argument

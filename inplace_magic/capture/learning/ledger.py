@@ -18,7 +18,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import Call, Site, tick
+from inplace_magic.capture.calls.sites import Call, Instruction, Site, tick
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import Namespace, is_tensor, variable_for
 from inplace_magic.capture.evidence.outline import (
@@ -27,7 +27,7 @@ from inplace_magic.capture.evidence.outline import (
     held_at_rate_zero,
     parameters_of,
 )
-from inplace_magic.capture.learning.accounts import Account, Stepper, Update, gradient_of
+from inplace_magic.capture.learning.accounts import Account, Stepper, Update, gradient_of, stamp_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import storage_of, version_or_none
@@ -58,7 +58,7 @@ class Reuse(NamedTuple):
 
     update: Update
     backward: Call | None  # has added to them in between
-    parameters: set[int]
+    accounts: set[Account]
 
 
 class Ledger:
@@ -70,7 +70,7 @@ class Ledger:
         self.recent: deque[Call] = deque(maxlen=RECENT)  # the latest backwards and steps
         self.accounts: dict[int, Account] = {}  # by number
         self.steppers: list[Stepper] = []
-        self.reuses: dict[Site, Reuse] = {}
+        self.reuses: dict[Instruction, Reuse] = {}
         self.backwards = 0  # that have added to `.grad`s
         self.steps = 0
         self.is_listening = True  # for who reads and who sets a `.grad`
@@ -97,7 +97,10 @@ class Ledger:
     def account_of(self, leaf: Tensor) -> Account:
         number = self.parameters.number(leaf)
         if number not in self.accounts:
-            self.accounts[number] = Account.of(leaf, number, self.parameters)
+            is_parameter = issubclass(type(leaf), torch.nn.Parameter)
+            account = Account(number, self.parameters, is_parameter, stamp=stamp_of(leaf))
+            account.describe(leaf)
+            self.accounts[number] = account
         return self.accounts[number]
 
     def name_of(self, account: Account) -> str:
@@ -232,7 +235,10 @@ class Ledger:
         for account in self.every_account():
             account.settle()
         for stepper in self.steppers:
-            stepper.fed.update(account for account in stepper.doubtful if account.is_nonzero)
+            for account, call in stepper.doubtful.items():
+                if account.is_nonzero:
+                    stepper.fed.add(account)
+                    account.stepped = call
         self.name_new()
 
     def flows(self, since: int) -> Flows:
@@ -401,20 +407,18 @@ class Ledger:
     def _take_awaited(self, stepper: Stepper, call: Call) -> None:
         for account in list(stepper.waiting):
             leaf = account.leaf()
-            gradient = leaf.grad if leaf is not None and leaf.is_leaf else None
+            gradient = None if leaf is None else gradient_of(leaf)
             if leaf is None or gradient is None:
                 continue
             is_first = account.stamp is None
             if not account.has_changed(leaf):
                 continue
-            if is_first or id(leaf) in stepper.paused:
-                self._take(stepper, account, gradient, call)
-                continue
-            account.doubtful = call
-            stepper.doubtful.add(account)
-            account.weigh(gradient, may_wait=False)
-            if account.is_nonzero:
-                self._take(stepper, account, gradient, call)
+            if not is_first and id(leaf) not in stepper.paused:
+                stepper.doubtful[account] = call
+                account.weigh(gradient, may_wait=False)
+                if not account.is_nonzero:
+                    continue
+            self._take(stepper, account, gradient, call)
 
     def _take(self, stepper: Stepper, account: Account, gradient: Tensor, call: Call) -> None:
         """A step has had a new gradient for it."""
@@ -424,6 +428,7 @@ class Ledger:
             account.paused = call
             return
         account.stepped = call
+        stepper.doubtful.pop(account, None)
         account.weigh(gradient, may_wait=self.steps < SYNCED_STEPS)
         if account.is_nonzero:
             stepper.waiting.discard(account)
@@ -435,8 +440,8 @@ class Ledger:
         # Code that perturbs a weight by its gradient, before the step, has not used that up.
         if earlier and earlier.by_hand == update.by_hand and earlier.backwards < update.backwards:
             backward = account.fed if account.is_pending else None
-            reuse = self.reuses.setdefault(update.call.site, Reuse(update, backward, set()))
-            reuse.parameters.add(account.number)
+            line = update.call.site.instruction
+            self.reuses.setdefault(line, Reuse(update, backward, set())).accounts.add(account)
         account.spent, account.is_pending = update, False
 
     def _listen_for_updates(self, alive: list[tuple[Account, Tensor]]) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand, bits_of, leaves_named
 from inplace_magic.capture.learning.accounts import Account
-from inplace_magic.capture.learning.blame import Blame, Explanation
+from inplace_magic.capture.learning.blame import Blame
+from inplace_magic.capture.learning.culprits import Explanation, Loss
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
-from inplace_magic.capture.learning.window import Loss
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
 
@@ -151,7 +151,7 @@ class LostParameters:
         blame = Blame(follower, [loss for loss in follower.losses if loss.accumulates])
         self._verdicts = blame.of_parameters(self._unreached, certain=True)
         if self._unreached:
-            follower.name(())
+            follower.name()
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled. Where there are steps, only what they hold can be lost."""

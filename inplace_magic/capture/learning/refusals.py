@@ -21,11 +21,12 @@ from inplace_magic.capture.evidence.outline import (
     optimizers,
     parameters_of,
 )
-from inplace_magic.capture.learning.blame import Blame, Explanation, way_of
+from inplace_magic.capture.learning.blame import Blame, way_of
+from inplace_magic.capture.learning.culprits import Culprit, Explanation, Loss
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
-from inplace_magic.capture.learning.window import Culprit, Loss, node_behind
+from inplace_magic.capture.learning.window import node_behind
 from inplace_magic.source import syntax
 from inplace_magic.trace import Way
 
@@ -151,10 +152,7 @@ def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call)
 
 def of_numpy(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
     """For "Can't call numpy() on Tensor that requires grad"."""
-    parameters = 0
-    for tensor in arguments:
-        if tensor.requires_grad:
-            parameters |= follower.strands.behind(tensor)[1]
+    _, parameters = follower.strands.behind(arguments)
     return Shortfall("numpy", Explanation(parameters, [Culprit("refused", call)]))
 
 

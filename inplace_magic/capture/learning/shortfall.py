@@ -13,8 +13,15 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.evidence.outline import Strand, nearest_first, numbers_in
-from inplace_magic.capture.learning.blame import Explanation
-from inplace_magic.capture.learning.window import Culprit, Loss, Origin, Switch, is_pythons_own
+from inplace_magic.capture.learning.accounts import Stepper
+from inplace_magic.capture.learning.culprits import (
+    Culprit,
+    Explanation,
+    Loss,
+    Origin,
+    Switch,
+    is_pythons_own,
+)
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Place
@@ -44,8 +51,7 @@ class Shortfall:
     symptom: Symptom
     verdict: Explanation
     backward: Call | None = None
-    step: Call | None = None
-    steps: int = 0
+    stepper: Stepper | None = None
     forced_at: Call | None = None
     was_followed: bool = True
     is_frozen: bool = False  # every parameter that ran is

@@ -83,7 +83,7 @@ def take(
             return TensorValue(op=op_of.get(node))
         return TensorValue(op=op_of.get(node), site=id(call.site), time=call.time)
 
-    values = _frame_values(backward, calls, index, describe)
+    values = tuple(values_in(frame, index, describe) for frame in _variables(backward, calls))
     trained = values_in(_trained_objects(calls), index, describe)
     ledger.name_new()
     flows = ledger.flows(since)
@@ -132,23 +132,13 @@ def _trained_objects(calls: CallRecorder) -> Namespace:
     return {type(owner).__name__: owner for owner in owners if names.is_users(owner)}
 
 
-def _frame_values(
-    backward: Call,
-    calls: CallRecorder,
-    index: ParameterIndex,
-    describe: Callable[[Tensor], TensorValue],
-) -> tuple[Values, ...]:
+def _variables(backward: Call, calls: CallRecorder) -> Iterator[Namespace]:
+    """Those of each frame around it that has a source. A library's are left out."""
     places = [each for each in lines.places_of(backward.site).values() if each.origin != "torch"]
     frames = reversed(lines.frames_outside_torch(calls.boundary))
-    found: list[Values] = []
     for place, frame in zip(places, frames, strict=False):
-        if place.document is None:
-            continue
-        if place.origin == "user":
-            found.append(values_in(names.visible_in(frame), index, describe))
-        else:
-            found.append({})
-    return tuple(found)
+        if place.document is not None:
+            yield names.visible_in(frame) if place.origin == "user" else {}
 
 
 def values_in(

@@ -4,32 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_among
-from inplace_magic.capture.learning.accounts import Account, Stepper, Wipe
-from inplace_magic.capture.learning.blame import Blame, Explanation
+from inplace_magic.capture.learning.accounts import Account, Stepper
+from inplace_magic.capture.learning.blame import Blame
+from inplace_magic.capture.learning.culprits import Culprit, Explanation
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
-from inplace_magic.capture.learning.window import Culprit, Loss
 from inplace_magic.trace import IdleOptimizer
 
 STEPS = 3  # without a gradient, before anything is said. All but the first are followed
 _CONVERSIONS = {"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "type_as"}
-
-
-@dataclass(eq=False)
-class _Watch:
-    """What has been seen around one optimizer's first steps."""
-
-    stepper: Stepper
-    latest: int  # the time of its latest step
-    replacements: int = 0  # how many there had been, when its parameters were last looked up
-    losses: list[Loss] = field(default_factory=list)  # those of its second and its third step
-    cuts: list[Explanation] = field(default_factory=list)  # which nobody makes on purpose
-    any_cut: Explanation | None = None  # if it has had no gradient at all
-    wipe: Wipe | None = None  # of a gradient that one of those losses gave
 
 
 class Steps:
@@ -39,88 +25,83 @@ class Steps:
         self._table = table
         self._follower = table.follower
         self._ledger = table.follower.ledger
-        self._watches: dict[Stepper, _Watch] = {}
-        self._replaced: dict[Account, tuple[Stepper, Call, list[Account]]] = {}  # and by which
+        # For each old parameter its optimizer, the assignment, and those that are in its place.
+        self._replaced: dict[Account, tuple[Stepper, Call, list[Account]]] = {}
         self._orphans: list[Account] | None = None
         self._latest_step = (0, 0)  # of any optimizer: the backwards before it, and its time
 
     def after_step(self, call: Call, stepper: Stepper) -> None:
-        watch = self._watches.get(stepper)
-        if watch is None:
-            watch = self._watches[stepper] = _Watch(stepper, call.time)
-        if watch.replacements != self._follower.replacements.count:
-            self._look_for_replaced(watch)
+        if stepper.replacements != self._follower.replacements.count:
+            self._look_for_replaced(stepper)
         if self._follower.marks:  # where their first values came from no longer matters
             self._follower.marks.forget(*stepper.leaves)
         if stepper.steps <= STEPS:
-            self._after_early_step(watch, call)
+            self._after_early_step(stepper)
         self._latest_step = stepper.backwards, call.time
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled."""
         yield from self._replacements()
-        for stepper, watch in self._watches.items():
+        for stepper in self._ledger.steppers:
             if stepper.steps < STEPS:
                 continue
             if not stepper.fed:
-                yield from self._idle(watch)
+                yield from self._idle(stepper)
                 continue
             # An average of other weights is meant to have no gradient.
             unfed = [x for x in stepper.unfed if not (x.is_written or x.stepped)]
-            for verdict in watch.cuts:
+            for verdict in stepper.cuts:
                 verdict.parameters &= _bits(unfed)
                 if verdict.parameters and verdict.loss:
-                    backward = verdict.loss.call
-                    yield Shortfall("starved", verdict, backward, stepper.first, stepper.steps)
+                    yield Shortfall("starved", verdict, verdict.loss.call, stepper)
         yield from self._without_a_module()
 
-    def _after_early_step(self, watch: _Watch, call: Call) -> None:
-        stepper = watch.stepper
+    def _after_early_step(self, stepper: Stepper) -> None:
         # Its own backwards are those since another optimizer's step, if there are any.
-        since = watch.latest
+        since = stepper.previous_time
         if stepper.backwards > self._latest_step[0]:
             since = self._latest_step[1]
-        watch.latest = call.time
         follower, unfed = self._follower, stepper.unfed
+        if stepper in follower.window.holders:
+            stepper.losses += (loss for loss in follower.losses if loss.call.time > since)
         if stepper.steps > 1:
-            watch.losses += (loss for loss in follower.losses if loss.call.time > since)
             wipes = (x.wipe for x in unfed if x.wipe and x.wipe.backward.time > since)
-            watch.wipe = next(wipes, watch.wipe)
+            stepper.wipe = next(wipes, stepper.wipe)
         if stepper.steps == 1 and unfed and stepper.backwards:
-            follower.window.hold(watch, functools.partial(self._judge, watch))
+            follower.window.hold(stepper, functools.partial(self._judge, stepper))
         elif stepper.steps == STEPS or not unfed:
-            follower.window.release(watch)
+            follower.window.release(stepper)
         if stepper.steps == STEPS and not stepper.fed:
-            follower.name(stepper.leaves)
+            follower.name()
         if stepper.steps == STEPS and self._orphans is None:
             self._orphans = self._find_orphans()
 
-    def _judge(self, watch: _Watch) -> None:
-        follower, stepper = self._follower, watch.stepper
-        losses = watch.losses
-        if stepper.steps == 1 and len(self._watches) == 1:  # the window ends before its second
-            losses = follower.losses
+    def _judge(self, stepper: Stepper) -> None:
+        follower = self._follower
+        losses, stepper.losses = stepper.losses, []
+        if stepper.steps == 1 and len(self._ledger.steppers) == 1:
+            losses = follower.losses  # the window ends before its second step
         blame = Blame(follower, [loss for loss in losses if loss.accumulates])
         unfed = _bits(stepper.unfed)
         for verdict in blame.of_parameters(unfed, certain=True):
             self._allow_for_other_losses(verdict)
             self._table.note_starved(verdict)
-            if watch.any_cut is None and (verdict.culprits or verdict.suspects):
-                watch.any_cut = verdict
-        watch.cuts = [x for x in blame.of_parameters(unfed, certain=False) if x.culprits]
-        for verdict in watch.cuts:
+            if stepper.any_cut is None and (verdict.culprits or verdict.suspects):
+                stepper.any_cut = verdict
+        stepper.cuts = [x for x in blame.of_parameters(unfed, certain=False) if x.culprits]
+        for verdict in stepper.cuts:
             self._allow_for_other_losses(verdict)
-        if watch.cuts:
-            follower.name(stepper.leaves)
+        if stepper.cuts:
+            follower.name()
 
     def _allow_for_other_losses(self, verdict: Explanation) -> None:
         """A cut is right on the way to another optimizer's loss, and whose is which is unknown."""
         sites = {culprit.loss.call.site for culprit in verdict.culprits if culprit.loss}
-        if len(sites) > 1 and len(self._watches) > 1:
+        if len(sites) > 1 and len(self._ledger.steppers) > 1:
             verdict.culprits, verdict.suspects = [], verdict.culprits + verdict.suspects
 
-    def _idle(self, watch: _Watch) -> Iterator[Shortfall]:
-        stepper, ledger = watch.stepper, self._ledger
+    def _idle(self, stepper: Stepper) -> Iterator[Shortfall]:
+        ledger = self._ledger
         # It needs no gradients, or clears them itself. Or the steps only drive a scheduler.
         if any(
             account.is_written and (account.stepped or not ledger.backwards)
@@ -129,10 +110,10 @@ class Steps:
             return
         if not ledger.backwards and self._table.forwards.uses.keys().isdisjoint(stepper.held):
             return
-        verdict = watch.any_cut or Explanation(0)
+        verdict = stepper.any_cut or Explanation(0)
         backward = verdict.loss.call if verdict.loss else None
-        if watch.wipe:
-            backward, clearing = watch.wipe
+        if stepper.wipe:
+            backward, clearing = stepper.wipe
             verdict = Explanation(0, [Culprit("cleared", clearing)] if clearing else [])
         verdict.parameters = _bits(stepper.held)
         unstepped = [
@@ -140,23 +121,23 @@ class Steps:
         ]
         idle = IdleOptimizer(
             had_backward=bool(ledger.backwards),
-            was_cleared=watch.wipe is not None,
+            was_cleared=stepper.wipe is not None,
             is_frozen=not any(account.requires_grad for account in stepper.held),
             holds_parameters=any(account.is_parameter for account in stepper.held),
             unstepped=frozenset(account.number for account in unstepped),
         )
-        yield Shortfall("idle", verdict, backward, stepper.first, stepper.steps, idle=idle)
+        yield Shortfall("idle", verdict, backward, stepper, idle=idle)
 
-    def _look_for_replaced(self, watch: _Watch) -> None:
-        follower, ledger, stepper = self._follower, self._ledger, watch.stepper
-        watch.replacements = follower.replacements.count
+    def _look_for_replaced(self, stepper: Stepper) -> None:
+        follower, ledger = self._follower, self._ledger
+        stepper.replacements = follower.replacements.count
         for leaf in stepper.leaves:
             replacement, old = follower.replacements.of.get(leaf), ledger.account_of(leaf)
             if replacement is None or not leaf.requires_grad or old in self._replaced:
                 continue
             newcomers = list(map(ledger.account_of, replacement.occupants()))
             self._replaced[old] = stepper, replacement.call, newcomers
-            follower.name(())
+            follower.name()
             ledger.renew()  # to see where the gradients go from now on
 
     def _replacements(self) -> Iterator[Shortfall]:
@@ -169,7 +150,7 @@ class Steps:
             if all(new.is_held or new.stepped for new in fed):
                 continue
             verdict = Explanation(0, [Culprit("replaced", call)])
-            shortfall = Shortfall("replaced", verdict, None, stepper.first, stepper.steps)
+            shortfall = Shortfall("replaced", verdict, None, stepper)
             found.setdefault(call, shortfall).verdict.parameters |= 1 << old.number
         yield from found.values()
 
@@ -185,14 +166,12 @@ class Steps:
 
     def _without_a_module(self) -> Iterator[Shortfall]:
         found: dict[object, Shortfall] = {}
-        first = next(iter(self._watches), None)
         for account in filter(_is_forgotten, self._orphans or ()):
-            assert first is not None
             uses = self._table.forwards.uses.get(account)
             call = uses and uses.recorded
             culprits = [Culprit("converted", call)] if call and call.site.op in _CONVERSIONS else []
             verdict = Explanation(0, culprits)
-            shortfall = Shortfall("orphan", verdict, account.fed, first.first, first.steps)
+            shortfall = Shortfall("orphan", verdict, account.fed, self._ledger.steppers[0])
             line = culprits[0].line if culprits else None
             found.setdefault(line, shortfall).verdict.parameters |= 1 << account.number
         yield from found.values()

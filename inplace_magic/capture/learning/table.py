@@ -13,10 +13,10 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.outline import bits_of, numbers_in
 from inplace_magic.capture.learning import shortfall
 from inplace_magic.capture.learning.accounts import Account, gradient_of
-from inplace_magic.capture.learning.blame import Blame, Explanation
+from inplace_magic.capture.learning.blame import Blame
+from inplace_magic.capture.learning.culprits import Culprit, Explanation
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.forwards import Forwards, Uses
-from inplace_magic.capture.learning.window import Culprit
 from inplace_magic.capture.saved import values
 from inplace_magic.report import State
 from inplace_magic.source.lookup import Place

@@ -5,13 +5,10 @@ That is too dear for every step, so it is done around a line's first runs, withi
 
 from __future__ import annotations
 
-import functools
 import graphlib
-import sysconfig
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable, MutableMapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,15 +35,15 @@ from inplace_magic.capture.evidence.outline import (
     bits_of,
     numbers_in,
 )
+from inplace_magic.capture.learning.culprits import Culprit, Origin, Switch
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of, part_of, passes_call_on
 from inplace_magic.capture.torch_api.modes import has_override
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import base_of
-from inplace_magic.report import TensorInfo
 from inplace_magic.source import lookup
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import Items, Way
+from inplace_magic.trace import Way
 
 BACKWARDS = 2  # after the newest call stack was first seen
 MAX_CALLS = 50_000  # in one window
@@ -126,14 +123,6 @@ class Window:
         self.is_open = self.always
 
 
-class Switch(NamedTuple):
-    """The instruction outside torch that switched it off."""
-
-    code: CodeType
-    offset: int
-    callee: CodeType | None  # the function of torch's that it called
-
-
 class GradMode:
     """The switch that is in force."""
 
@@ -165,75 +154,6 @@ class GradMode:
         if torch.is_inference_mode_enabled():
             return Culprit("inference", call)
         return Culprit("grad-mode", call, switch=self.switch)
-
-
-@dataclass
-class Loss:
-    """What one backward started from."""
-
-    call: Call
-    previous: int  # the time of the same site's backward before it
-    mark: Mark = UNMARKED
-    strands: list[Strand] = field(default_factory=list)
-    parameters: int = 0  # those that it reaches
-    accumulates: bool = True
-
-
-@dataclass(eq=False)
-class Culprit:
-    """One call's part in a gradient that does not arrive."""
-
-    way: Way
-    call: Call
-    strands: list[Strand] = field(default_factory=list)  # what lies behind it
-    parameters: int = 0  # behind the inputs that had a graph. None for a value that was cut already
-    module: int | None = None  # it is the call of this one of the site's modules, and not the op
-    switch: Switch | None = None
-    given: TensorInfo | None = None
-    items: Items = ""
-
-    # Filled in on a copy, when it is blamed.
-    loss: Loss | None = None  # on the way to which it lies
-    later: Sequence[Culprit] = ()
-    relied_on: bool = False
-    rival: Call | None = None  # another backward, which goes through the graph behind it
-
-    @property
-    def line(self) -> Instruction:
-        """Equal for those that one change of the source would take away."""
-        if self.switch is not None:
-            return id(self.switch.code), self.switch.offset
-        code, offset = blamed_frame(self.call.site)
-        return id(code), offset
-
-
-@functools.lru_cache(maxsize=MAX_ORIGINS)
-def blamed_frame(site: Site) -> tuple[CodeType | None, int]:
-    for code, offset in reversed(site.frames):
-        is_torch = passes_call_on(code) or lookup.origin_of(code.co_filename) == "torch"
-        if not (is_torch or is_pythons_own(code.co_filename)):
-            return code, offset
-    return None, 0
-
-
-def is_pythons_own(filename: str) -> bool:
-    """As `copy.py` is, which only passes the user's call on."""
-    return filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
-
-
-@dataclass(eq=False)
-class Origin(Culprit):
-    """The runs of one site between two backwards, whose values carry its bit in their marks."""
-
-    bit: int = 0
-    before: Mark = UNMARKED  # of its inputs
-    runs: int = 0
-    is_entry: bool = False  # no cut, but an op that took a number or an array which a cut may give
-    took_array: bool = False  # for an entry
-
-    @property
-    def leaves_torch(self) -> bool:
-        return self.way in ("number", "numpy")
 
 
 class Origins:
@@ -361,18 +281,25 @@ class Strands:
     def bit(self, leaf: Tensor) -> int:
         return 1 << self._parameters.number(leaf)
 
-    def behind(self, tensor: Tensor) -> tuple[Strand | None, int]:
-        """The strand of a tensor that requires grad, and the parameters behind it."""
-        node = node_behind(tensor)
-        if node is not None:
-            strand = self.of(node)
-            return strand, strand.parameters
-        base = base_of(tensor)  # a view that was taken with grad mode off has no node
-        return None, self.bit(base if base is not None and base.requires_grad else tensor)
+    def behind(self, tensors: Iterable[Tensor], first_node: int = 0) -> tuple[list[Strand], int]:
+        """Their strands, and the parameters behind them.
 
-    def leaves_behind(self, tensor: Tensor) -> int:
-        """The parameters alone, which is much quicker."""
-        return bits_of(map(self._parameters.number, graph.leaves_behind([node_behind(tensor)])))
+        A node from before `first_node` gives only its parameters, which is much quicker.
+        """
+        strands, parameters = [], 0
+        for tensor in tensors:
+            if not tensor.requires_grad:
+                continue
+            node = node_behind(tensor)
+            if node is None:
+                base = base_of(tensor)  # a view that was taken with grad mode off has no node
+                parameters |= self.bit(base if base is not None and base.requires_grad else tensor)
+            elif nodes.node_number(node) < first_node:
+                parameters |= bits_of(map(self._parameters.number, graph.leaves_behind([node])))
+            else:
+                strands.append(self.of(node))
+                parameters |= strands[-1].parameters
+        return strands, parameters
 
     def of(self, root: Node) -> Strand:
         if strand := self._known(root):
