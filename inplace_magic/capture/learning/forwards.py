@@ -112,18 +112,25 @@ class Forwards:
         modules: list[Any] = [callee.reference() for callee in call.site.modules]
         # A custom Function's forward has grad mode off, and is recorded as a whole.
         is_recorded = is_grad_enabled() or follower.hidden is not None
-        for leaf in leaves:
-            # Outside a module, weights are also copied, averaged or logged.
-            if modules or (is_recorded and leaf.requires_grad):
-                self._note_use(leaf, call, modules, is_recorded)
+        if not modules:  # where weights are also copied, averaged or logged
+            leaves = [leaf for leaf in leaves if is_recorded and leaf.requires_grad]
+        accounts = [self._note_use(leaf, call, is_recorded) for leaf in leaves]
+        if not modules:
+            return
+        owner = self._owner_of(modules)
+        for account in set(accounts) - self._held_by(owner):
+            uses = self.uses[account]
+            uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
+        if owner is not modules[0]:
+            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
 
-    def _note_use(self, leaf: Tensor, call: Call, modules: list[Any], is_recorded: bool) -> None:
+    def _note_use(self, leaf: Tensor, call: Call, is_recorded: bool) -> Account:
         account = self._ledger.account_of(leaf)
         account.met_at = call.time
         account.describe(leaf)
         uses = self.uses.setdefault(account, Uses())
         uses.calls += 1
-        if modules or uses.calls > LOOSE_CALLS:
+        if call.site.modules or uses.calls > LOOSE_CALLS:
             self._heard[id(leaf)] = is_grad_enabled()
         if not leaf.requires_grad:
             uses.frozen = True
@@ -132,18 +139,12 @@ class Forwards:
         elif is_recorded:
             if uses.recorded is None and not self._ledger.is_listening:
                 self._ledger.renew()  # familiar backwards are about to reach a new parameter
-            if uses.recorded is None or (modules and not uses.recorded.site.modules):
+            if uses.recorded is None or (call.site.modules and not uses.recorded.site.modules):
                 uses.recorded = call
             uses.recorded_at = call.time
         elif uses.unrecorded is None:
             uses.unrecorded = self._follower.grad_mode.culprit_at(call)
-        if not modules:
-            return
-        owner = self._owner_of(modules)
-        if account not in self._held_by(owner):
-            uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
-        if owner is not modules[0]:
-            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
+        return account
 
     def _owner_of(self, modules: list[nn.Module]) -> nn.Module:
         """The outermost, or one whose method calls that, as a `training_step` does."""

@@ -138,7 +138,8 @@ class Steps:
             newcomers = list(map(ledger.account_of, replacement.occupants()))
             self._replaced[old] = stepper, replacement.call, newcomers
             follower.name()
-            ledger.renew()  # to see where the gradients go from now on
+            if stepper.steps > 1:
+                ledger.renew()  # familiar lines are about to send their gradients elsewhere
 
     def _replacements(self) -> Iterator[Shortfall]:
         found: dict[Call, Shortfall] = {}
