@@ -14,15 +14,17 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector, Failed
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import is_tensor
+from inplace_magic.capture.evidence.outline import numbers_in
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning import missing, refusals
 from inplace_magic.capture.learning.accounts import Stepper
-from inplace_magic.capture.learning.follower import Loss
+from inplace_magic.capture.learning.culprits import Loss
 from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters
-from inplace_magic.capture.learning.shortfall import Shortfall
+from inplace_magic.capture.learning.shortfall import Drawing, Shortfall, locate
 from inplace_magic.capture.learning.steps import Steps
 from inplace_magic.capture.torch_api import cuts, messages
-from inplace_magic.trace import NoGradient
+from inplace_magic.report import Severity
+from inplace_magic.trace import RAISING, NoGradient
 
 MAX_READS = 200  # lines that get a warning for the `.grad` of a result
 DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
@@ -42,7 +44,31 @@ class MissingIncident(Incident):
         return calls or list(filter(None, [self.shortfall.backward]))
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
-        return self.shortfall.to_fault(evidence, self.names, self.paths)
+        found, verdict, names = self.shortfall, self.shortfall.verdict, self.names
+        drawing = Drawing(evidence, names)
+        blamed = tuple(drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits)
+        needed = found.raised_at
+        if found.backward is not None:
+            needed = drawing.needed(found.backward, verdict.loss)
+        return NoGradient(
+            severity=self.severity,
+            needed=needed,
+            symptom=found.symptom,
+            cuts=blamed,
+            suspects=tuple(locate(suspect, evidence.names) for suspect in verdict.suspects),
+            parameters=frozenset(numbers_in(verdict.parameters)),
+            names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
+            others=tuple(path for path, x in self.paths.items() if not verdict.parameters >> x & 1),
+            step=evidence.mention(found.stepper.first) if found.stepper else None,
+            steps=found.stepper.steps if found.stepper else 0,
+            forced_at=evidence.mention(found.forced_at),
+            was_followed=found.was_followed,
+            is_frozen=found.is_frozen,
+            idle=found.idle,
+            unstepped=tuple(
+                filter(None, map(names.get, found.idle.unstepped if found.idle else ()))
+            ),
+        )
 
 
 class MissingGradient(Detector):
@@ -51,8 +77,8 @@ class MissingGradient(Detector):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._table = services.table
-        self._follower = follower = services.table.follower
-        self._forced = ForcedLosses(follower)
+        self._follower = services.table.follower
+        self._forced = ForcedLosses(self._follower)
         self._steps = Steps(services.table)
         self._constants: dict[Instruction, Shortfall] = {}  # by their backward
         self._reads: dict[Instruction, Shortfall] = {}  # of the `.grad` of a result
@@ -61,7 +87,6 @@ class MissingGradient(Detector):
         self._lost: dict[FaultLog, LostParameters] = {}
         self._loss: Loss | None = None
         self._distributed_forwards = 0
-        follower.before_close = self._before_window_closes
 
     def at_check_start(self, log: FaultLog) -> None:
         follower = self._follower
@@ -175,38 +200,32 @@ class MissingGradient(Detector):
         follower = self._follower
         if error is not None and messages.symptom_in(error) == "unreduced":
             parameters = cuts.unreduced_parameters(error, model)
-            follower.name(model.parameters())
+            follower.parameters.numbers(model.parameters())  # so that they get names
             self._report(refusals.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
             self._distributed_forwards += 1
             if self._distributed_forwards == 1:
                 follower.window.hold(self)
             elif follower.ledger.backwards and self._distributed_forwards >= DISTRIBUTED_FORWARDS:
-                follower.window.holders.discard(self)
+                follower.window.release(self)
             follower.settle()
 
     def at_check_end(self, log: FaultLog) -> None:
         lost = self._lost.pop(log, None)
         found = [*self._forced.shortfalls(), *self._steps.shortfalls()]
         if lost is not None:
-            lost.before_window_closes()
             found += lost.shortfalls()
             log.trace.not_found = frozenset(lost.not_found)
         found += (*self._constants.values(), *self._reads.values())
         told = 0
         for shortfall in found:
-            verdict, call = shortfall.verdict, shortfall.step or shortfall.backward
+            verdict = shortfall.verdict
+            call = shortfall.stepper.first if shortfall.stepper else shortfall.backward
             is_told = verdict.parameters and not verdict.parameters & ~told
             if not is_told and call is not None and call.time > log.began:
                 verdict.parameters &= ~told
                 told |= verdict.parameters
                 log.add([self._incident(shortfall)], ())
-
-    def _before_window_closes(self) -> None:
-        self._steps.before_window_closes()
-        self._table.read_window()
-        for lost in self._lost.values():
-            lost.before_window_closes()
 
     def _report(self, found: list[Shortfall]) -> None:
         for shortfall in found:
@@ -215,14 +234,13 @@ class MissingGradient(Detector):
                 log.add([incident], ())
 
     def _incident(self, shortfall: Shortfall) -> MissingIncident:
-        self._follower.name(())
+        self._follower.name()
         ledger = self._follower.ledger
         titles = {number: x.title for number, x in ledger.accounts.items() if x.title}
         names = titles | ledger.parameters.names
         paths = self._follower.paths
-        return MissingIncident(
-            severity=shortfall.severity, shortfall=shortfall, names=names, paths=paths
-        )
+        severity: Severity = "error" if shortfall.symptom in RAISING else "warning"
+        return MissingIncident(severity=severity, shortfall=shortfall, names=names, paths=paths)
 
 
 def _tensors(given: Sequence[object]) -> list[Tensor]:

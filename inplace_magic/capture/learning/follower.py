@@ -7,7 +7,6 @@ call, for as long as a marked value lives.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -18,6 +17,7 @@ from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence.names import describe
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand
+from inplace_magic.capture.learning.culprits import Loss, Origin
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.learning.window import (
     MAX_RUNS,
@@ -25,7 +25,6 @@ from inplace_magic.capture.learning.window import (
     GradMode,
     Makers,
     Marks,
-    Origin,
     Origins,
     Replacements,
     Strands,
@@ -39,18 +38,6 @@ from inplace_magic.trace import Items, Way
 
 _ESCAPE_LASTS = 2  # backwards, for which a number that was given out may come back
 _SPENT = "inplace_magic_spent"  # in the metadata of a node that a backward has started from
-
-
-@dataclass
-class Loss:
-    """What one backward started from."""
-
-    call: Call
-    previous: int  # the time of the same site's backward before it
-    mark: Mark = UNMARKED
-    strands: list[Strand] = field(default_factory=list)
-    parameters: int = 0  # those that it reaches
-    accumulates: bool = True
 
 
 class Follower:
@@ -78,9 +65,10 @@ class Follower:
 
     def _begin_window(self) -> None:
         self.marks.clear()
-        self.makers.clear()
+        self.makers.marks.clear()
+        self.makers.every.clear()
         self.origins = Origins()
-        self.strands = Strands(self._calls, self.parameters, self.marks)
+        self.strands = Strands(self._calls, self.parameters, self.marks, self.window)
         self.losses: list[Loss] = []
         self.results: list[tuple[Strand, int]] = []  # each with the count of losses before it
         self._latest_backwards: dict[Site, int] = {}
@@ -89,7 +77,6 @@ class Follower:
         self._escape_lasts = 0
         # The very floats that `item` gave, by id. One that is kept in an attribute is known again.
         self._numbers: dict[int, tuple[float, Mark]] = {}
-        self._counted = 0
 
     def _end_window(self) -> None:
         self.before_close()
@@ -103,7 +90,7 @@ class Follower:
 
     def close(self) -> None:
         """Drop every weak reference, since `swap_tensors` refuses a tensor that has one."""
-        self.replacements.clear()
+        self.replacements.of.clear()
         self.parameters.forget_all()
         self.window.is_open = False
         self._begin_window()
@@ -111,12 +98,12 @@ class Follower:
     def forget(self, *given: Tensor) -> None:
         self.marks.forget(*given)
         self.makers.marks.forget(*given)
-        self.replacements.forget(*given)
         self.parameters.forget(*given)
+        for tensor in given:
+            self.replacements.of.pop(tensor, None)
 
-    def name(self, leaves: Iterable[Tensor]) -> None:
-        """Name these, and all that have been met, while the function that has them is running."""
-        self.parameters.numbers(leaves)
+    def name(self) -> None:
+        """Name all parameters that have been met, while the function that has them is running."""
         if self._named != self.parameters.count:
             self.paths.update(self.parameters.every_path(self.ledger.namespaces()))
             self._named = self.parameters.count
@@ -124,8 +111,6 @@ class Follower:
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
         window = self.window
-        window.count_calls(self.strands.made - self._counted)
-        self._counted = self.strands.made
         if window.is_spent or self.origins.is_full:
             window.close()
         follows = bool(self.marks or self._escape_lasts or window.holders)
@@ -156,7 +141,7 @@ class Follower:
         if self.hidden is not None:
             for given in inputs:
                 if given.requires_grad and node_behind(given) is None:
-                    self.hidden |= self.strands.behind(given)[1]
+                    self.hidden |= self.strands.behind([given])[1]
             return
         self.makers.after_call(name, inputs, result)
         way = way or cuts.WAYS.get(name)
@@ -259,15 +244,10 @@ class Follower:
 
     def loss_of(self, outputs: Sequence[Tensor], call: Call) -> Loss:
         loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
-        for output in outputs:
-            if not output.requires_grad:
-                continue
-            strand, parameters = self.strands.behind(output)
-            loss.parameters |= parameters
-            if strand is not None:
-                strand.is_used = True
-                loss.strands.append(strand)
-                loss.mark = loss.mark.joined(strand.mark)
+        loss.strands, loss.parameters = self.strands.behind(outputs)
+        for strand in loss.strands:
+            strand.is_used = True
+            loss.mark = loss.mark.joined(strand.mark)
         return loss
 
     def after_backward(self, call: Call, loss: Loss | None, spent: Sequence[Node]) -> None:
@@ -352,7 +332,7 @@ class Follower:
         has_number = any(isinstance(each, float | int) for each in (*args, *kwargs.values()))
         if not (strangers or has_number or way == "tensor"):
             return UNMARKED
-        entry = self.origins.at(self.place(name), None)
+        entry = self.origins.at(self.place(name), "tensor", is_entry=True)
         entry.took_array |= any(type(argument).__name__ == "ndarray" for argument in args)
         entry.took_array |= any(map(_lies_in_array, strangers))
         mark = Mark(entry.bit)
@@ -387,26 +367,16 @@ class Follower:
         was_inside = any(each is code for each, _ in origin.call.site.frames)
         return was_inside and not any(x.f_code is code for x in outward_from(calling_frame()))
 
-    def _is_of_an_earlier_iteration(self, tensor: Tensor) -> bool:
-        """To copy the outline of a carried state's graph would cost more than the iteration."""
-        node = node_behind(tensor)
-        if node is None or self.latest_backward is None or self.window.holders:
-            return False
-        return nodes.node_number(node) < self.latest_backward.first_node
-
     def _through(self, origin: Origin, live: Sequence[Tensor], mark: Mark) -> Mark:
-        behind = 0
-        for each in live:
-            if self._is_of_an_earlier_iteration(each):
-                behind |= self.strands.leaves_behind(each)
-                continue
-            strand, parameters = self.strands.behind(each)
-            behind |= parameters
-            if strand is not None:
-                strand.is_cut = True
-                mark = mark.joined(strand.mark)
-                if len(origin.strands) < MAX_STRANDS:
-                    origin.strands.append(strand)
+        first_node = 0
+        # To copy the outline of a carried state's graph would cost more than the iteration.
+        if self.latest_backward is not None and not self.window.holders:
+            first_node = self.latest_backward.first_node
+        strands, behind = self.strands.behind(live, first_node)
+        for strand in strands:
+            strand.is_cut = True
+            mark = mark.joined(strand.mark)
+        origin.strands += strands[: MAX_STRANDS - len(origin.strands)]
         origin.parameters |= behind
         origin.before = origin.before.joined(mark)
         return mark.joined(Mark(origin.bit, behind))

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls.sites import Call, Site
 from inplace_magic.capture.evidence.outline import UNMARKED, Mark, Strand, bits_of, leaves_named
 from inplace_magic.capture.learning.accounts import Account
-from inplace_magic.capture.learning.blame import Blame, Explanation
-from inplace_magic.capture.learning.follower import Follower, Loss
+from inplace_magic.capture.learning.blame import Blame
+from inplace_magic.capture.learning.culprits import Explanation, Loss
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
@@ -60,7 +61,7 @@ class ForcedLosses:
     def _examine(self, outputs: Sequence[Tensor], leaves: list[Tensor], loss: Loss) -> None:
         follower, site = self._follower, loss.call.site
         origins = follower.origins.among(follower.marks.of(leaves).origins)
-        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor", None)]
+        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor")]
         if not forcing:
             return
         verdict = Blame(follower, [loss]).of_loss()
@@ -124,7 +125,7 @@ class LostParameters:
         self._backwards = 0
         self._latest: Call | None = None
         self._verdicts: list[Explanation] = []
-        follower.window.hold(self)
+        follower.window.hold(self, self._explain)
 
     def before_backward(self, call: Call) -> None:
         """The names are looked up now, since they may be a function's."""
@@ -143,20 +144,18 @@ class LostParameters:
         self._unreached &= ~reached
         self._backwards += 1
         if not (self.not_found or self._unreached) or self._backwards >= LOST_BACKWARDS:
-            self.before_window_closes()
+            self._follower.window.release(self)
 
-    def before_window_closes(self) -> None:
+    def _explain(self) -> None:
         follower = self._follower
-        if self not in follower.window.holders:
-            return
-        follower.window.holders.discard(self)
         blame = Blame(follower, [loss for loss in follower.losses if loss.accumulates])
         self._verdicts = blame.of_parameters(self._unreached, certain=True)
         if self._unreached:
-            follower.name(())
+            follower.name()
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled. Where there are steps, only what they hold can be lost."""
+        self._follower.window.release(self)
         if self._follower.ledger.steppers:
             lost = bits_of(x.number for x in self._accounts if x.is_held and not x.stepped)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,7 +13,8 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.outline import bits_of, numbers_in
 from inplace_magic.capture.learning import shortfall
 from inplace_magic.capture.learning.accounts import Account, gradient_of
-from inplace_magic.capture.learning.blame import Blame, Culprit, Explanation
+from inplace_magic.capture.learning.blame import Blame
+from inplace_magic.capture.learning.culprits import Culprit, Explanation
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.forwards import Forwards, Uses
 from inplace_magic.capture.saved import values
@@ -32,9 +34,10 @@ class Table:
         self._ledger = follower.ledger
         self._cuts: dict[int, Culprit] = {}  # by the parameter's number
         self._starved: dict[int, Culprit] = {}  # cut off the loss of its own step
-        self._unused: set[int] = set()
         self._frozen: dict[int, Call] = {}
         self._places: dict[object, Place | None] = {}
+        self._own_place = functools.cache(lines.own_place)  # most parameters share their step
+        follower.before_close = self.read_window
 
     def note_starved(self, verdict: Explanation) -> None:
         """The gradient of another loss may reach these, and be cleared."""
@@ -58,7 +61,7 @@ class Table:
             is_followed = uses.recorded_at > follower.window.began
             is_early = uses.recorded and uses.recorded.time < latest
             if is_followed and is_early and not through_numpy >> account.number & 1:
-                self._unused.add(account.number)
+                uses.is_unused = True
 
     def _explain(self, cut_off: int) -> None:
         idle = []
@@ -141,30 +144,27 @@ class Table:
         if account.stepped and account.stepped.time > since:
             if not account.is_nonzero:
                 return "zero", None
-            return "learns", lines.own_place(account.stepped.site)
+            return "learns", self._own_place(account.stepped.site)
         is_evaluated = self.forwards.uses.get(account, _NO_USES).is_only_evaluated
         if account.number in self._starved and not is_evaluated:
             return "cut", self._place_of(self._starved[account.number])
         if account.fed is None or account.fed.time < since:
             return None
         if is_updated:
-            return "not-stepped", lines.own_place(account.fed.site)
+            return "not-stepped", self._own_place(account.fed.site)
         leaf = account.leaf()
         gradient = None if leaf is None else gradient_of(leaf)
         if gradient is not None and account.is_pending and values.is_all_zero(gradient):
             return "zero", None
-        return "learns", lines.own_place(account.fed.site)
+        return "learns", self._own_place(account.fed.site)
 
     def _by_forward(self, account: Account) -> tuple[State, Place | None]:
         uses, number = self.forwards.uses.get(account, _NO_USES), account.number
         if not account.requires_grad or (uses.frozen and not uses.recorded):
             freezing = self._frozen.get(number)
-            return "frozen", lines.own_place(freezing.site) if freezing else None
+            return "frozen", self._own_place(freezing.site) if freezing else None
         if uses.unrecorded and uses.is_only_evaluated:
-            call = lines.locate(uses.unrecorded)
-            if uses.is_inference:
-                return "no-grad", (shortfall.at_inference_mode(call) or call).place
-            return "no-grad", (shortfall.at_switch(call, uses.switch) or call).place
+            return "no-grad", self._place_of(uses.unrecorded)
         if number in self._cuts:
             culprit = self._cuts[number]
             is_evaluated = culprit.way in ("grad-mode", "inference") and not uses.recorded
@@ -172,15 +172,16 @@ class Table:
         if uses.recorded is None:
             return "not-called", None
         recent = self._ledger.recent
-        if number in self._unused or not recent or recent[-1].time < uses.recorded.time:
+        if uses.is_unused or not recent or recent[-1].time < uses.recorded.time:
             return "unused", lines.locate(uses.recorded).place
         return "unknown", None
 
     def _place_of(self, culprit: Culprit) -> Place | None:
-        if culprit.key not in self._places:
-            call = shortfall.locate(culprit, None).call
-            self._places[culprit.key] = call.place if call else None
-        return self._places[culprit.key]
+        key = culprit.way, culprit.line
+        if key not in self._places:
+            call = shortfall.locate(culprit, None).call or lines.locate(culprit.call)
+            self._places[key] = call.place
+        return self._places[key]
 
 
 def _can_be_heard(account: Account) -> bool:

@@ -8,8 +8,7 @@ from __future__ import annotations
 import graphlib
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
-from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,15 +35,15 @@ from inplace_magic.capture.evidence.outline import (
     bits_of,
     numbers_in,
 )
+from inplace_magic.capture.learning.culprits import Culprit, Origin, Switch
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of, part_of, passes_call_on
 from inplace_magic.capture.torch_api.modes import has_override
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.tensors import base_of
-from inplace_magic.report import TensorInfo
 from inplace_magic.source import lookup
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import Items, Way
+from inplace_magic.trace import Way
 
 BACKWARDS = 2  # after the newest call stack was first seen
 MAX_CALLS = 50_000  # in one window
@@ -68,7 +67,8 @@ class Window:
         self.is_open = False
         self.began = 0  # the time at which the marks and the cuts were last dropped
         self.always = False  # one window follows another, as under --deep
-        self.holders: set[object] = set()  # it stays open for these, and every result is followed
+        # It stays open for these, and every result is followed. Each has its way to read it.
+        self.holders: dict[object, Callable[[], None]] = {}
         self._on_close = on_close
         self._backwards_left = 0
         self._calls = 0
@@ -86,10 +86,15 @@ class Window:
             self.is_open = True
             self._backwards_left = BACKWARDS
 
-    def hold(self, holder: object) -> None:
+    def hold(self, holder: object, read: Callable[[], None] = lambda: None) -> None:
+        """`read` is called when the holder lets go, or before the window has to close."""
         if self._calls_in_all < MAX_CALLS_IN_ALL:
             self.is_open = True
-            self.holders.add(holder)
+            self.holders[holder] = read
+
+    def release(self, holder: object) -> None:
+        if holder in self.holders:
+            self.holders.pop(holder)()
 
     def count_calls(self, count: int, *, evaluates: bool = False) -> None:
         self._calls += count * EVALUATION_WEIGHT if evaluates else count
@@ -109,20 +114,13 @@ class Window:
             self.close()
 
     def close(self) -> None:
+        for holder in list(self.holders):
+            self.release(holder)
         self._on_close()
         self.began = tick()
-        self.holders.clear()
         self._calls = 0
         self._backwards_left = BACKWARDS
         self.is_open = self.always
-
-
-class Switch(NamedTuple):
-    """The instruction outside torch that switched it off."""
-
-    code: CodeType
-    offset: int
-    callee: CodeType | None  # the function of torch's that it called
 
 
 class GradMode:
@@ -151,30 +149,11 @@ class GradMode:
         if frame.f_code.co_name != "__enter__":
             self.switch, self.is_for_a_step = None, False
 
-
-@dataclass(eq=False)
-class Origin:
-    """The runs of one site between two backwards, at which values left the graph.
-
-    One with no `way` is an entry: an op that took a number or an array, which an earlier cut may
-    have given out.
-    """
-
-    bit: int
-    call: Call
-    way: Way | None
-    parameters: int = 0  # behind the inputs that had a graph. None for a value that was cut already
-    before: Mark = UNMARKED  # of its inputs
-    strands: list[Strand] = field(default_factory=list)
-    given: TensorInfo | None = None
-    items: Items = ""
-    switch: Switch | None = None
-    runs: int = 0
-    took_array: bool = False  # for an entry
-
-    @property
-    def leaves_torch(self) -> bool:
-        return self.way in ("number", "numpy")
+    def culprit_at(self, call: Call) -> Culprit:
+        """For the running call, if grad mode is off."""
+        if torch.is_inference_mode_enabled():
+            return Culprit("inference", call)
+        return Culprit("grad-mode", call, switch=self.switch)
 
 
 class Origins:
@@ -187,12 +166,12 @@ class Origins:
         self.subtracted = 0  # their values met a tensor with a graph, in a difference
         self.multiplied = 0  # or in a product
         self.written = 0  # their values were written to in place
-        self._current: dict[tuple[Site, Way | None], Origin] = {}
+        self._current: dict[tuple[Site, Way, bool], Origin] = {}
 
-    def at(self, call: Call, way: Way | None) -> Origin:
-        key = call.site, way
+    def at(self, call: Call, way: Way, *, is_entry: bool = False) -> Origin:
+        key = call.site, way, is_entry
         if key not in self._current:
-            self._current[key] = Origin(1 << len(self.every), call, way)
+            self._current[key] = Origin(way, call, bit=1 << len(self.every), is_entry=is_entry)
             self.every.append(self._current[key])
         return self._current[key]
 
@@ -246,90 +225,91 @@ class Marks:
         self._by_id.clear()
 
 
-class Maker(NamedTuple):
-    """A line that makes a tensor from no other, or in inference mode."""
-
-    call: Call
-    is_constant: bool  # a single number
-    is_inference: bool
-
-
 class Makers:
-    """Follows the tensors that never had a graph. That needs only the calls that make no node."""
+    """Follows the tensors that never had a graph, from the lines that made them from no other.
+
+    That needs only the calls that make no node, so their marks are kept apart from those of cuts.
+    """
 
     def __init__(self, place: Callable[[str], Call]) -> None:
         self.met: set[Instruction] = set()  # in any window
         self.marks = Marks()
+        self.every: dict[Instruction, Origin] = {}
         self._place = place
-        self._every: list[Maker] = []
-        self._numbers: dict[Instruction, int] = {}
 
     def after_call(self, name: str, inputs: list[Tensor], result: Any) -> None:
         if type(result) is not Tensor or result.requires_grad:
             return
         mark = self.marks.of(inputs)
-        is_inference = torch.is_inference_mode_enabled()
-        if is_inference or (not inputs and (result.is_floating_point() or name in cuts.CONSTANTS)):
-            is_constant = not inputs and name in cuts.CONSTANTS and result.numel() == 1
-            mark = mark.joined(self._own_mark(name, is_constant, is_inference))
+        if torch.is_inference_mode_enabled():
+            mark = mark.joined(self._own_mark(name, "inference-tensor"))
+        elif not inputs and name in cuts.CONSTANTS and result.numel() == 1:
+            mark = self._own_mark(name, "constant")
+        elif not inputs and (result.is_floating_point() or name in cuts.CONSTANTS):
+            mark = self._own_mark(name, "unflagged")
         if mark.origins:
             self.marks.add(result, mark)
 
-    def of(self, tensors: Iterable[Tensor]) -> list[Maker]:
+    def of(self, tensors: Iterable[Tensor]) -> list[Origin]:
         """Oldest first."""
-        return [self._every[number] for number in numbers_in(self.marks.of(tensors).origins)]
+        bits = self.marks.of(tensors).origins
+        return [maker for maker in self.every.values() if maker.bit & bits]
 
-    def clear(self) -> None:
-        self.marks.clear()
-        self._every, self._numbers = [], {}
-
-    def _own_mark(self, name: str, is_constant: bool, is_inference: bool) -> Mark:
+    def _own_mark(self, name: str, way: Way) -> Mark:
         frame = calling_frame()
         instruction = id(frame.f_code), frame.f_lasti
-        if instruction not in self._numbers:
-            if len(self._every) >= MAX_ORIGINS:
+        if instruction not in self.every:
+            if len(self.every) >= MAX_ORIGINS:
                 return UNMARKED
             self.met.add(instruction)
-            self._numbers[instruction] = len(self._every)
-            self._every.append(Maker(self._place(name), is_constant, is_inference))
-        return Mark(1 << self._numbers[instruction])
+            self.every[instruction] = Origin(way, self._place(name), bit=1 << len(self.every))
+        return Mark(self.every[instruction].bit)
 
 
 class Strands:
     """Makes each node's strand once, so that many cuts of one graph cost one walk."""
 
-    def __init__(self, calls: CallRecorder, parameters: ParameterIndex, marks: Marks) -> None:
-        self.made = 0
+    def __init__(
+        self, calls: CallRecorder, parameters: ParameterIndex, marks: Marks, window: Window
+    ) -> None:
         self._calls = calls
         self._parameters = parameters
         self._marks = marks
-        self._window = object()  # marks mean nothing in another window
+        self._window = window
+        self._token = object()  # marks mean nothing in another window
 
     def bit(self, leaf: Tensor) -> int:
         return 1 << self._parameters.number(leaf)
 
-    def behind(self, tensor: Tensor) -> tuple[Strand | None, int]:
-        """The strand of a tensor that requires grad, and the parameters behind it."""
-        node = node_behind(tensor)
-        if node is not None:
-            strand = self.of(node)
-            return strand, strand.parameters
-        base = base_of(tensor)  # a view that was taken with grad mode off has no node
-        return None, self.bit(base if base is not None and base.requires_grad else tensor)
+    def behind(self, tensors: Iterable[Tensor], first_node: int = 0) -> tuple[list[Strand], int]:
+        """Their strands, and the parameters behind them.
 
-    def leaves_behind(self, tensor: Tensor) -> int:
-        """The parameters alone, which is much quicker."""
-        return bits_of(map(self._parameters.number, graph.leaves_behind([node_behind(tensor)])))
+        A node from before `first_node` gives only its parameters, which is much quicker.
+        """
+        strands, parameters = [], 0
+        for tensor in tensors:
+            if not tensor.requires_grad:
+                continue
+            node = node_behind(tensor)
+            if node is None:
+                base = base_of(tensor)  # a view that was taken with grad mode off has no node
+                parameters |= self.bit(base if base is not None and base.requires_grad else tensor)
+            elif nodes.node_number(node) < first_node:
+                parameters |= bits_of(map(self._parameters.number, graph.leaves_behind([node])))
+            else:
+                strands.append(self.of(node))
+                parameters |= strands[-1].parameters
+        return strands, parameters
 
     def of(self, root: Node) -> Strand:
         if strand := self._known(root):
             return strand
         behind = self._calls.walk([root], enter=lambda node, _: self._known(node) is None)
         made = outline.copy_of(behind, self._parameters, self._known)
+        self._window.count_calls(len(made))
         for node, strand in made.items():
-            node.metadata[_KEY] = self._window, strand
-            self.made += 1
-            if self.made % graph.BRAKE_EVERY == 0:
+            node.metadata[_KEY] = self._token, strand
+            if strand.number % graph.BRAKE_EVERY == 0:
                 nodes.add_brake(node)
         new = {strand: strand.inputs for strand in made.values()}
         # By their numbers, the nodes of two threads would be out of order.
@@ -339,8 +319,8 @@ class Strands:
         return made[root]
 
     def _known(self, node: Node) -> Strand | None:
-        window, strand = node.metadata.get(_KEY, (None, None))
-        return strand if window is self._window else None
+        token, strand = node.metadata.get(_KEY, (None, None))
+        return strand if token is self._token else None
 
     def _take_in_inputs(self, strand: Strand) -> None:
         strand.parameters = bits_of(strand.leaves)
@@ -356,71 +336,38 @@ def node_behind(tensor: Tensor) -> Node | None:
     return nodes.node_or_anchor(tensor) or nodes.anchor(tensor)
 
 
-@dataclass(eq=False)
-class Replacement:
+class Replacement(NamedTuple):
     """One assignment to an attribute of a module."""
 
     call: Call
-    newcomers: list[weakref.ref[Tensor]]  # those that no optimizer is known to step
     module: weakref.ref[nn.Module]
     name: str
-    gets_gradients: bool = False  # unlike a target network that is renewed
 
-    def look_for_gradients(self) -> None:
-        module = None if self.gets_gradients else self.module()
-        if module is not None:
-            occupants = _parameters_of(_member(module, self.name)).values()
-            self.gets_gradients = any(x.is_leaf and x.grad is not None for x in occupants)
-
-    @property
-    def leaves_one_out(self) -> bool:
-        """One that has died was replaced in turn."""
-        alive = (reference() for reference in self.newcomers)
-        return self.gets_gradients and any(each is None or each.requires_grad for each in alive)
-
-    def note_stepped(self, parameters: Iterable[Tensor]) -> None:
-        stepped = set(map(id, parameters))
-        self.newcomers = [newcomer for newcomer in self.newcomers if id(newcomer()) not in stepped]
+    def occupants(self) -> list[Tensor]:
+        """The parameters that are in that attribute now."""
+        module = self.module()
+        return [] if module is None else _parameters_of(_member(module, self.name))
 
 
 class Replacements:
-    """By the parameter that was taken out. It holds every tensor weakly."""
+    """The assignments that have taken a parameter out of a module."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._of: MutableMapping[Tensor, Replacement] = WeakIdKeyDictionary()
+        self.of: MutableMapping[Tensor, Replacement] = WeakIdKeyDictionary()
 
     def before_registration(
         self, module: nn.Module, name: str, new: Any, place: Callable[[str], Call]
     ) -> None:
-        old = _member(module, name)
-        if old is None or len(self._of) >= MAX_PARAMETERS:
-            return
-        before, after = _parameters_of(old), _parameters_of(new)
-        gone = before.keys() - after.keys()
-        newcomers = [weakref.ref(after[key]) for key in after.keys() - before.keys()]
-        if not (gone and newcomers):
+        old = _parameters_of(_member(module, name))
+        if not old or len(self.of) >= MAX_PARAMETERS:
             return
         self.count += 1
-        for parameter in after.values():
-            self._of.pop(parameter, None)  # it has been put back
-        replacement = Replacement(place("replace"), newcomers, weakref.ref(module), name)
-        for key in gone:
-            self._of[before[key]] = replacement
-
-    def of(self, parameter: Tensor) -> Replacement | None:
-        return self._of.get(parameter)
-
-    def forget(self, *tensors: Tensor) -> None:
-        """Drop every weak reference to these tensors."""
-        for tensor in tensors:
-            self._of.pop(tensor, None)
-        for replacement in list(self._of.values()):
-            kept = [ref for ref in replacement.newcomers if all(ref() is not x for x in tensors)]
-            replacement.newcomers = kept
-
-    def clear(self) -> None:
-        self._of.clear()
+        replacement = Replacement(place("replace"), weakref.ref(module), name)
+        for parameter in old:
+            self.of[parameter] = replacement
+        for parameter in _parameters_of(new):
+            self.of.pop(parameter, None)  # it stays, or has been put back
 
 
 def _member(module: nn.Module, name: str) -> Any:
@@ -428,9 +375,7 @@ def _member(module: nn.Module, name: str) -> Any:
     return members.modules.get(name, members.parameters.get(name))
 
 
-def _parameters_of(member: Any) -> dict[int, Tensor]:
-    if isinstance(member, Tensor):
-        return {id(member): member}
-    if not isinstance(member, nn.Module):
-        return {}
-    return {id(each): each for _, each in parameters_in([(AccessPath(), member)])}
+def _parameters_of(member: Any) -> list[Tensor]:
+    if isinstance(member, nn.Module):
+        return [parameter for _, parameter in parameters_in([(AccessPath(), member)])]
+    return [member] if isinstance(member, Tensor) else []
