@@ -65,8 +65,7 @@ class Check:
         if monitor.mode is None:
             this_thread.monitor = monitor
             monitor.mode = Mode(monitor)
-            monitor.step_hook = listening.listen(monitor)
-            monitor.registration_hooks = listening.hear_of_replacements(monitor)
+            monitor.hooks = listening.global_hooks(monitor)
             modes.push_mode(monitor.mode)
         self._first_look()
 
@@ -145,9 +144,7 @@ def _shut_down(monitor: Monitor) -> None:
     if monitor.follower.grad_mode.is_for_a_step:  # an interrupt has cut the step's `finally` short
         monitor.follower.grad_mode.is_for_a_step = False
         modes.set_grad_mode(True)
-    if monitor.step_hook is not None:
-        monitor.step_hook.remove()
-    for hook in monitor.registration_hooks:
+    for hook in monitor.hooks:
         hook.remove()
     sites.remove_bookmarks()
     # Weak references would make `swap_tensors` refuse their tensors.

@@ -88,7 +88,7 @@ class Monitor:
         # The ids of parameters that a step has found in no graph, since anything was last thawed.
         self.proven: set[int] = set() if parent is None else parent.proven
         self.ledger = Ledger(self.calls, self._namespaces)
-        self.follower = Follower(self.calls, self.ledger, self.choose_path)
+        self.follower = Follower(self.calls, self.ledger)
         self.table = Table(self.follower)
         self._services = Services(
             self.calls,
@@ -104,8 +104,7 @@ class Monitor:
         self.listeners: dict[object, list[Detector]] = {event: [] for event in _FREQUENT}
 
         self.mode: object = None  # the function mode, while it is in place
-        self.step_hook: RemovableHandle | None = None
-        self.registration_hooks: list[RemovableHandle] = []
+        self.hooks: list[RemovableHandle] = []  # on every optimizer and every module
         self.quick = False  # an op that can spoil nothing may take the quick path
         self.hooking = parent is not None  # ops run under our saved-tensor hooks
         self.adopted_below: int | None = None  # nodes numbered below this have been offered hooks

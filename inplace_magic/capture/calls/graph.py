@@ -22,6 +22,7 @@ from inplace_magic.capture.torch_api.nodes import (
 )
 from inplace_magic.capture.torch_api.ops import tensors_in
 from inplace_magic.capture.torch_api.tensors import base_of, layers_of
+from inplace_magic.search import reachable
 
 NodeCalls = dict[Node, Call | None]  # each node with the call that made it, if that is known
 
@@ -155,14 +156,7 @@ def leading_to(graph: Iterable[Node], targets: set[Node]) -> set[Node]:
     for node in graph:
         for child in children(node):
             parents.setdefault(child, []).append(node)
-    found = set(targets)
-    stack = list(targets)
-    while stack:
-        for parent in parents.get(stack.pop(), ()):
-            if parent not in found:
-                found.add(parent)
-                stack.append(parent)
-    return found
+    return set(reachable(targets, lambda node: parents.get(node, ())))
 
 
 class Journal:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
+
+from inplace_magic.search import reachable
 
 _BACKWARD_JUMPS = frozenset(code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name)
 
@@ -174,29 +176,15 @@ class ControlFlow:
 
     def after(self, start: int, avoiding: Collection[int] = ()) -> Iterator[int]:
         """`start`, and all that can run after it without passing one of `avoiding`."""
-        return _search([start], self._next, avoiding)
+        return reachable([start], self._next, avoiding)
 
     def after_without_errors(self, start: int) -> Iterator[int]:
-        return _search([start], self._usual.__getitem__, ())
+        return reachable([start], self._usual.__getitem__)
 
     def before(self, ends: Iterable[int], avoiding: Collection[int]) -> Iterator[int]:
-        return _search(ends, self._earlier.__getitem__, avoiding)
+        return reachable(ends, self._earlier.__getitem__, avoiding)
 
     def _next(self, offset: int) -> list[int]:
         if offset in self._handler:
             return [*self._usual[offset], self._handler[offset]]
         return self._usual[offset]
-
-
-def _search(
-    starts: Iterable[int], neighbours: Callable[[int], list[int]], avoiding: Collection[int]
-) -> Iterator[int]:
-    """Nearest first, so that a caller who looks for one instruction can stop early."""
-    queue = list(starts)
-    seen = {*queue, *avoiding}
-    for offset in queue:
-        yield offset
-        for neighbour in neighbours(offset):
-            if neighbour not in seen:
-                seen.add(neighbour)
-                queue.append(neighbour)

@@ -7,6 +7,7 @@ leaves is an integer with one bit for each.
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -32,6 +33,7 @@ from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.report import SavedTensor, TensorInfo
+from inplace_magic.search import reachable
 
 
 class Mark(NamedTuple):
@@ -133,14 +135,7 @@ def by_call(strands: Iterable[Strand]) -> list[Piece]:
 
 def nearest_first(roots: Iterable[Strand]) -> Iterator[Strand]:
     """These strands, and all behind them."""
-    waiting = list(dict.fromkeys(roots))
-    seen = set(waiting)
-    for strand in waiting:
-        yield strand
-        for earlier in strand.inputs:
-            if earlier not in seen:
-                seen.add(earlier)
-                waiting.append(earlier)
+    return reachable(roots, lambda strand: strand.inputs)
 
 
 class ParameterIndex:
@@ -221,8 +216,9 @@ class ParameterIndex:
         """Look for each leaf once. Its path in a module comes before a loop's variable."""
         wanted = {id(self.get(number)): number for number in self._unsearched}
         self._unsearched = []
-        modules = {name for name, _ in modules_in(namespaces)}
-        for variable in _in_sight(namespaces):
+        roots = modules_in(namespaces)
+        modules = {name for name, _ in roots}
+        for variable in itertools.chain(registered_below(roots), search(namespaces)):
             number = wanted.get(id(variable.value))
             if issubclass(type(variable.value), nn.Module):
                 modules.add(variable.name)
@@ -248,14 +244,10 @@ def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dic
     return found
 
 
-def _in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
-    """Most models are in a variable, so their parameters come first."""
-    yield from registered_below(modules_in(namespaces))
-    yield from search(namespaces)
-
-
 def _tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
-    return (variable for variable in _in_sight(namespaces) if is_tensor(variable.value))
+    """Most models are in a variable, so their parameters come first."""
+    in_sight = itertools.chain(registered_below(modules_in(namespaces)), search(namespaces))
+    return (variable for variable in in_sight if is_tensor(variable.value))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -282,9 +274,7 @@ def count_held(optimizer: torch.optim.Optimizer) -> int:
 
 def optimizers() -> list[torch.optim.Optimizer]:
     """Also those that have not stepped yet, and that no variable in sight holds."""
-    kinds: list[type] = [torch.optim.Optimizer]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
+    kinds = reachable([torch.optim.Optimizer], type.__subclasses__)
     referrers = gc.get_referrers(*kinds)  # an object refers to its class
     return [found for found in referrers if issubclass(type(found), torch.optim.Optimizer)]
 

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.sites import Call, calling_frame
 from inplace_magic.capture.detectors.base import Detector, FailedCall
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames, note_own_fault
 from inplace_magic.capture.torch_api import cuts, messages, modes
@@ -32,7 +33,7 @@ MAX_INSTRUCTIONS = 10_000
 def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
     if op.draws and not (op.plain and args and result is args[0]):  # as dropout in eval mode
         monitor.calls.glimpse(op.name)  # its site records the draw, though it may make no node
-    if not _is_heard(monitor):
+    if not monitor.follower.window.is_open:
         return
     written: list[Tensor] = []
     if op.name != "detach_" and (op.targets or kwargs):
@@ -40,8 +41,7 @@ def after_call(monitor: Monitor, op: Op, args: Args, kwargs: Kwargs, result: Any
     if written and result is not None:  # BatchNorm's statistics are no result of its call
         written = [x for x in written if any(x is tensor for tensor in tensors_in(result))]
     way: Way | None = "assigned" if op.role == "rebind" else None
-    monitor.follower.after_call(op.name, args, kwargs, result, written, way)
-    monitor.follower.settle()
+    _tell(monitor, Follower.after_call, op.name, args, kwargs, result, written, way)
 
 
 def between_windows(
@@ -78,9 +78,7 @@ def after_grad_access(monitor: Monitor, args: Args, result: Any) -> None:
 
 @guarded
 def before_detach(monitor: Monitor, tensor: Tensor) -> None:
-    if _is_heard(monitor):
-        monitor.follower.before_detach(tensor)
-        monitor.follower.settle()
+    _tell(monitor, Follower.before_detach, tensor)
 
 
 def run_switch(
@@ -119,31 +117,32 @@ def _before_flag(
     if requires_grad is not False:
         monitor.proven.clear()
         monitor.table.forwards.before_thaw(tensor)
-    if _is_heard(monitor) and type(requires_grad) is bool:
-        monitor.follower.before_flag(tensor, requires_grad)
-        monitor.follower.settle()
+    if type(requires_grad) is bool:
+        _tell(monitor, Follower.before_flag, tensor, requires_grad)
 
 
 @guarded
 def after_function(monitor: Monitor, function: type, args: Args, result: Any, read: int) -> None:
-    if _is_heard(monitor):
-        monitor.follower.after_function(function, args, result, read)
-        monitor.follower.settle()
+    _tell(monitor, Follower.after_function, function, args, result, read)
 
 
 @guarded
 def after_derivative(monitor: Monitor, request: EngineRequest, gradients: Any, call: Call) -> None:
     if not modes.in_transform():
         monitor.ledger.after_derivative(call, request.inputs, gradients)
-    if _is_heard(monitor) and not request.makes_graph:
-        monitor.follower.after_derivative(list(tensors_in(request.outputs)), gradients, call)
-        monitor.follower.settle()
+    if not request.makes_graph:
+        outputs = list(tensors_in(request.outputs))
+        _tell(monitor, Follower.after_derivative, outputs, gradients, call)
 
 
-def _is_heard(monitor: Monitor) -> bool:
-    if not monitor.follower.window.is_open or monitor.backwards.running is not None:
-        return False
-    return not (modes.in_transform() or modes.is_jit_tracing() or modes.is_compiling())
+def _tell(monitor: Monitor, event: Callable[..., None], *facts: Any) -> None:
+    """`event` is a method of the follower, which hears only of real calls in an open window."""
+    follower = monitor.follower
+    if not follower.window.is_open or monitor.backwards.running is not None:
+        return
+    if not (modes.in_transform() or modes.is_jit_tracing() or modes.is_compiling()):
+        event(follower, *facts)
+        follower.settle()
 
 
 def making_a_leaf(name: str, make: Function) -> Function:
@@ -167,9 +166,8 @@ def making_a_leaf(name: str, make: Function) -> Function:
 @guarded
 def _after_leaf(name: str, args: Args, kwargs: Kwargs, leaf: Any) -> None:
     monitor = current_monitor()
-    if monitor is not None and _is_heard(monitor):
-        monitor.follower.after_call(name, args, kwargs, leaf)
-        monitor.follower.settle()
+    if monitor is not None:
+        _tell(monitor, Follower.after_call, name, args, kwargs, leaf)
 
 
 def before_distributed_forward(prepare: Function) -> Function:
@@ -200,13 +198,19 @@ def _tell_of_distributed_forward(model: nn.Module, error: str | None) -> None:
             detector.on_distributed_forward(model, error)
 
 
-def hear_of_replacements(monitor: Monitor) -> list[RemovableHandle]:
+def global_hooks(monitor: Monitor) -> list[RemovableHandle]:
     def before_registration(module: nn.Module, name: str, new: Any) -> None:
         if not torch.compiler.is_compiling():
             _before_registration(monitor, module, name, new)
 
+    # After the step, because one with a closure runs its backwards itself.
+    def after_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            _after_step(monitor, optimizer)
+
     modes.never_compile(before_registration)
-    return cuts.hook_registrations(before_registration)
+    step_hook = register_optimizer_step_post_hook(after_step)
+    return [*cuts.hook_registrations(before_registration), step_hook]
 
 
 @guarded
@@ -231,18 +235,8 @@ def explain_call(
         monitor.checks.note_unexplained(failed.message)
 
 
-def listen(monitor: Monitor) -> RemovableHandle:
-    """After the step, because one with a closure runs its backwards itself."""
-
-    def after_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
-        if not torch.compiler.is_compiling():
-            _record(monitor, optimizer)
-
-    return register_optimizer_step_post_hook(after_step)
-
-
 @guarded
-def _record(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
+def _after_step(monitor: Monitor, optimizer: torch.optim.Optimizer) -> None:
     if current_monitor() is not monitor:
         return
     call = Call(next_node_number())

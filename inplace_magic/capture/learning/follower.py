@@ -43,7 +43,7 @@ _SPENT = "inplace_magic_spent"  # in the metadata of a node that a backward has 
 class Follower:
     """The cuts, the results and the losses of the window that is open."""
 
-    def __init__(self, calls: CallRecorder, ledger: Ledger, on_change: Callable[[], None]) -> None:
+    def __init__(self, calls: CallRecorder, ledger: Ledger) -> None:
         self.ledger = ledger
         self.replacements = Replacements()
         self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
@@ -58,7 +58,6 @@ class Follower:
         self.hidden: int | None = None  # inside a custom Function: the parameters that it has read
         self.boundary = calls.boundary
         self._calls = calls
-        self._on_change = on_change
         self._begin_window()
         calls.on_several = self._after_several
         calls.tracker.on_new_site = self._at_new_site
@@ -113,10 +112,7 @@ class Follower:
         window = self.window
         if window.is_spent or self.origins.is_full:
             window.close()
-        follows = bool(self.marks or self._escape_lasts or window.holders)
-        if follows != self.follows:
-            self.follows = follows
-            self._on_change()
+        self.follows = bool(self.marks or self._escape_lasts or window.holders)
 
     def may_concern(self, args: Args, kwargs: Kwargs) -> bool:
         """For a call that has made nodes. Marks that are in the graph already need no help."""
