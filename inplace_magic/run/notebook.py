@@ -98,7 +98,7 @@ class Notebook:
 
     def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
         self.cells[f"In[{self._shell.execution_count}]"] = index
-        cells.register(self._shell).remember(cell.text, cell.cell_id)
+        cells.register(self._shell).announce(cell.text, cell.cell_id)
         result = self._shell.run_cell(cell.text, store_history=True, cell_id=cell.cell_id)
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()

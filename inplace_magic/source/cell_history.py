@@ -6,13 +6,15 @@ import ast
 import difflib
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from inplace_magic.report import Source
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.cells import MAGIC, REMEMBERED_CELLS
+from inplace_magic.source.cells import MAGIC, Cell
 from inplace_magic.source.flow import Definition
-from inplace_magic.source.lookup import Document
+from inplace_magic.source.reach import reachable
+
+MOST_RUNS = 1000
 
 _ONLY_SHOW = ("print", "display")
 # What these read is looked up at each pass, so it is no part of an instance.
@@ -25,6 +27,7 @@ _ALIKE = 0.7  # the share of equal lines from which a text counts as an earlier 
 class Step:
     """One top-level statement. It is read from the text, so a branch counts as taken."""
 
+    run: Run
     statement: ast.stmt
     binds: frozenset[str]
     reads: frozenset[str]  # before it binds them itself
@@ -36,20 +39,7 @@ class Step:
         return isinstance(self.statement, Definition)
 
 
-@functools.lru_cache(2 * REMEMBERED_CELLS)
-def _steps_in(document: Document) -> list[Step]:
-    """An import gives the same module each time it runs, so it is no step."""
-    steps = []
-    statements = document.tree.body if document.tree else []
-    for statement in statements:
-        if isinstance(statement, Definition):
-            steps.append(_definition(statement))
-        elif not isinstance(statement, ast.Import | ast.ImportFrom):
-            steps.append(_plain(statement))
-    return steps
-
-
-def _definition(statement: Definition) -> Step:
+def _definition(run: Run, statement: Definition) -> Step:
     members = statement.body if isinstance(statement, ast.ClassDef) else [statement]
     now = [*statement.decorator_list, *getattr(statement, "bases", ())]
     later: set[str] = set()
@@ -63,15 +53,15 @@ def _definition(statement: Definition) -> Step:
             own = {*syntax.every_parameter(member), *flow.binds(body)}
             later |= {path.root for path in flow.reads(body) | flow.binds(body)} - own
     reads = frozenset(path.root for node in now for path in flow.reads(node))
-    return Step(statement, frozenset({statement.name}), reads, frozenset(later))
+    return Step(run, statement, frozenset({statement.name}), reads, frozenset(later))
 
 
-def _plain(statement: ast.stmt) -> Step:
+def _plain(run: Run, statement: ast.stmt) -> Step:
     binds = frozenset(path for path in flow.binds(statement) if path.owner is None)
     taken = flow.read_before_bound([statement, *flow.statements_in(statement)])
     reads = frozenset(path.root for path in taken)
     changes = any(map(_has_an_effect, ast.walk(statement)))
-    return Step(statement, binds, reads, changes_what_it_reads=changes)
+    return Step(run, statement, binds, reads, changes_what_it_reads=changes)
 
 
 def _has_an_effect(node: ast.AST) -> bool:
@@ -82,37 +72,48 @@ def _has_an_effect(node: ast.AST) -> bool:
     return False
 
 
-@dataclass(eq=False)
 class Run:
     """One run of a cell."""
 
-    document: Document
-    steps: list[Step] = field(default_factory=list)
+    def __init__(self, cell: Cell) -> None:
+        self._cell, self.document = cell, cell.document
+        self.source, self.number = cell.document.source, cell.document.number
 
-    @property
-    def source(self) -> Source:
-        return self.document.source
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        """An import gives the same module each time it runs, so it is no step."""
+        steps = []
+        for document in (self.document, *(part.document for part in self._cell.fragments)):
+            statements = document.tree.body if document.tree else []
+            for statement in statements:
+                if isinstance(statement, Definition):
+                    steps.append(_definition(self, statement))
+                elif not isinstance(statement, ast.Import | ast.ImportFrom):
+                    steps.append(_plain(self, statement))
+        return steps
 
-    @property
-    def number(self) -> int:
-        return self.document.number
+    @functools.cached_property
+    def body(self) -> tuple[str, ...]:
+        lines = (line.strip() for line in self.document.lines)
+        return tuple(line for line in lines if line and not line.startswith(f"%%{MAGIC}"))
+
+
+_run_of_cell = functools.lru_cache(MOST_RUNS)(Run)
 
 
 class History:
-    """The runs of a shell's cells, which end with the checked one."""
+    """The latest runs of a shell's cells, which end with the checked one.
 
-    def __init__(self, runs: Sequence[Sequence[Document]]) -> None:
-        """Each run is its cell, followed by the parts of it that magics such as `%%time` ran."""
-        self.runs = [Run(documents[0]) for documents in runs]
+    They are parsed only for a question that needs it, and a fault within one cell raises none.
+    """
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.runs = list(map(_run_of_cell, cells[-MOST_RUNS:]))
         self.checked = self.runs[-1]
-        self.latest_binding: dict[str, Step] = {}
-        self._run_of: dict[Step, Run] = {}
-        self._inputs: dict[Step, dict[str, Step]] = {}
-        for run, documents in zip(self.runs, runs, strict=True):
-            for document in documents:
-                for step in _steps_in(document):
-                    self._add(step, run)
-        self._latest = self._latest_runs()
+
+    @functools.cached_property
+    def latest_binding(self) -> dict[str, Step]:
+        return {name: step for run in self.runs for step in run.steps for name in step.binds}
 
     def run_for(self, source: Source | None) -> Run | None:
         if source is None or source.path is not None:
@@ -120,7 +121,7 @@ class History:
         return next((run for run in self.runs if run.source.label == source.label), None)
 
     def run_of(self, step: Step) -> Run:
-        return self._run_of[step]
+        return step.run
 
     def latest(self, run: Run) -> Run:
         """The last run of the same cell."""
@@ -134,9 +135,9 @@ class History:
     def maker(self, name: str, reader: Run) -> Run | None:
         """The other cell that made the value which a run found in this variable."""
         step = self._inputs_of(reader).get(name)
-        while step is not None and self.latest(self.run_of(step)) is self.latest(reader):
+        while step is not None and self.latest(step.run) is self.latest(reader):
             step = self._inputs[step].get(name)
-        return self._run_of.get(step) if step else None
+        return step.run if step else None
 
     def variables_from(self, steps: Iterable[Step]) -> list[str]:
         """Those that the checked cell takes from other cells, and that derive from these steps."""
@@ -156,7 +157,7 @@ class History:
             # A cell that runs again makes all of its variables anew, and not only the stale one.
             remade = {step for run in chosen for step in self.steps_of_cell(run)}
             stale = self._derived_from(outdated | remade)
-            more = chosen | {self.run_of(step) for step in self._needed(stale) - outdated}
+            more = chosen | {step.run for step in self._needed(stale) - outdated}
             # A cell that has run again since, on fresh values, is up to date.
             more = {run for run in more if run in chosen or stale & set(self.latest(run).steps)}
             more = {run for run in more if self.latest(run) is not self.checked}
@@ -166,22 +167,25 @@ class History:
         ordered = [self.latest(run) for run in sorted(chosen, key=self._place_in_order)]
         return [*(run for run in dict.fromkeys(ordered) if run is not self.checked), self.checked]
 
-    def _add(self, step: Step, run: Run) -> None:
-        inputs: dict[str, Step] = {}
-        waiting = list(step.reads)
-        while waiting:
-            name = waiting.pop()
-            if name not in inputs and name in self.latest_binding:
-                inputs[name] = self.latest_binding[name]
-                waiting += inputs[name].reads_when_called
-        run.steps.append(step)
-        self._run_of[step], self._inputs[step] = run, inputs
-        self.latest_binding.update(dict.fromkeys(step.binds, step))
+    @functools.cached_property
+    def _inputs(self) -> dict[Step, dict[str, Step]]:
+        """For each step, the one that last bound each variable that it or its callees read."""
+        inputs, bound = {}, dict[str, Step]()
+
+        def read_by_callee(name: str) -> Iterable[str]:
+            return bound[name].reads_when_called if name in bound else ()
+
+        for run in self.runs:
+            for step in run.steps:
+                names = reachable(step.reads, read_by_callee)
+                inputs[step] = {name: bound[name] for name in names if name in bound}
+                bound.update(dict.fromkeys(step.binds, step))
+        return inputs
 
     def _inputs_of(self, run: Run) -> dict[str, Step]:
         """What it takes from earlier runs."""
         pairs = (pair for step in run.steps for pair in self._inputs[step].items())
-        return {name: step for name, step in pairs if self.run_of(step) is not run}
+        return {name: step for name, step in pairs if step.run is not run}
 
     def _derived_from(self, steps: Iterable[Step]) -> set[Step]:
         derived = set(steps)
@@ -192,51 +196,37 @@ class History:
 
     def _needed(self, stale: set[Step]) -> set[Step]:
         """The stale steps that made what the checked cell uses, or that changed it afterwards."""
-        needed: set[Step] = set()
-        waiting = list(self._inputs_of(self.checked).values())
-        while waiting:
-            step = waiting.pop()
-            if step in needed or step not in stale:
-                continue
-            needed.add(step)
-            waiting += self._inputs[step].values()
+
+        def needed_with(step: Step) -> set[Step]:
+            steps = stale.intersection(self._inputs[step].values())
             if not step.is_definition:
-                readers = (each for each in stale if step in self._inputs[each].values())
-                waiting += (reader for reader in readers if reader.changes_what_it_reads)
-        return needed
+                readers = (other for other in stale if step in self._inputs[other].values())
+                steps.update(reader for reader in readers if reader.changes_what_it_reads)
+            return steps
+
+        return reachable(stale.intersection(self._inputs_of(self.checked).values()), needed_with)
 
     def _place_in_order(self, run: Run) -> tuple[int, int]:
         """A cell goes after those that it reads from, also if they have run again since."""
-        return len(self._cells_behind(run)), run.number
 
-    def _cells_behind(self, run: Run) -> set[Run]:
-        seen, waiting = {self.latest(run)}, [run]
-        while waiting:
-            for step in self._inputs_of(waiting.pop()).values():
-                latest = self.latest(self.run_of(step))
-                if latest not in seen:
-                    seen.add(latest)
-                    waiting.append(latest)
-        return seen
+        def read_by(reader: Run) -> set[Run]:
+            makers = {self.latest(step.run) for step in self._inputs_of(reader).values()}
+            return makers - {self.latest(run)}
 
-    def _latest_runs(self) -> dict[Run, Run]:
+        return len(reachable([run], read_by)), run.number
+
+    @functools.cached_property
+    def _latest(self) -> dict[Run, Run]:
         """Where the front end sent no id, a cell is known by its text."""
         by_id = {run.source.cell_id: run for run in self.runs if run.source.cell_id}
-        bodies = {run: _body(run.document) for run in self.runs}
-        by_text = {body: run for run, body in bodies.items()}
+        by_text = {run.body: run for run in self.runs}
         latest = {}
-        for run, body in bodies.items():
-            twin = by_text[body]
+        for run in self.runs:
+            twin = by_text[run.body]
             latest[run] = by_id.get(run.source.cell_id or twin.source.cell_id or "", twin)
-            if not latest[run].source.cell_id and _are_alike(body, bodies[self.checked]):
+            if not latest[run].source.cell_id and _are_alike(run.body, self.checked.body):
                 latest[run] = self.checked
         return latest
-
-
-@functools.lru_cache(2 * REMEMBERED_CELLS)
-def _body(document: Document) -> tuple[str, ...]:
-    lines = (line.strip() for line in document.lines)
-    return tuple(line for line in lines if line and not line.startswith(f"%%{MAGIC}"))
 
 
 def _are_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import ast
-import collections
 import contextlib
 import functools
 import hashlib
-import heapq
 import itertools
 import linecache
-import operator
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 from inplace_magic.report import Source
 from inplace_magic.source import lookup, syntax
@@ -26,8 +22,6 @@ from inplace_magic.source.lookup import Document, codes_in, split_lines
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
-
-REMEMBERED_CELLS = 1000  # older ones are still found in IPython's history, without their ids
 
 _CELL_FILE = re.compile(r"^<ipython-input-(\d+)-|[\\/]ipykernel_\d+[\\/]|ipython-input-")
 
@@ -40,7 +34,6 @@ Transform = Callable[[str], str]
 
 _CALL = re.compile(r"get_ipython\(\)\.run_(?:cell|line)_magic(\(.*\))\s*$")
 _RETURNS_REPORT = re.compile(r"(^|\s)(-q?oq?|--output)(\s|$)")
-_number_of = operator.attrgetter("number")
 
 FILENAMES = {
     "time": ("<timed exec>", "<timed eval>"),
@@ -52,23 +45,12 @@ _FRAGMENT_FILES = {name for names in FILENAMES.values() for name in names}
 _TIMEIT_OPTIONS = re.compile(r"^(\s*-[nrp]\s*\d+|\s*-[tcqo]+\b)*\s*")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
-    """One run of a cell, with its execution count."""
+    """One run of a cell: all its Python, and the parts of it that magics such as `%%time` ran."""
 
-    typed: str
-    number: int
-    cell_id: str | None = None
-    compiled: str = ""  # known at first only for a cell from the history
-
-    def document(self, part: Fragment | None = None) -> Document:
-        """Of all its Python, or of a part that a magic ran."""
-        digest = hashlib.sha256(self.typed.rstrip().encode(errors="replace")).hexdigest()[:8]
-        key = f"cell-{self.number}-{digest}"
-        text = Source(f"In[{self.number}]", self.typed, cell_id=self.cell_id)
-        if part is None:
-            return Document(key, text, self.compiled, line_map(self.typed, self.compiled))
-        return Document(key, text, part.compiled, part.typed_lines)
+    document: Document
+    fragments: tuple[Fragment, ...]
 
 
 class CellIndex:
@@ -76,59 +58,76 @@ class CellIndex:
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell: Any = shell
-        self._seen: collections.deque[Cell] = collections.deque(maxlen=REMEMBERED_CELLS)
-        self._documents: dict[object, Document | None] = {}
-        # The places of earlier checks hold these, and syntax trees are compared by identity.
-        self._in_use: WeakValueDictionary[object, Document] = WeakValueDictionary()
+        self._announced: dict[tuple[int, str], tuple[str, str | None]] = {}
+        self._stored: dict[int, Cell] = {}  # by their number in the history
         self._history_length = 0
-        self._transform = functools.lru_cache(REMEMBERED_CELLS)(self._to_python)
-        self._run_of = functools.lru_cache(REMEMBERED_CELLS)(self._read_run)
+        self._newest: dict[str, Cell] = {}  # of each text, the latest last
+        self._found: dict[tuple[str, CodeType | None], Document | None] = {}
+        # The places of earlier checks hold the documents, whose trees are compared by identity.
+        self._cell = functools.cache(self._read_cell)
 
-    def remember(self, typed: str, cell_id: str | None = None, number: int | None = None) -> None:
-        """Note a cell that is about to run. The history lacks ids, and cells that ask it to."""
-        cell = Cell(typed, number or len(self._history("raw")), cell_id)
-        if not self._seen or self._seen[-1] != cell:
-            self._seen.append(cell)
-            self._documents.clear()
+    def announce(self, typed: str, cell_id: str | None, number: int | None = None) -> None:
+        """Note what the history will lack of a cell: its id, and its last blank lines."""
+        number = number or len(self._shell.history_manager.input_hist_raw)
+        self._announced[number, typed.rstrip()] = typed, cell_id
+        self._read_history()
 
-    def is_captured(self, typed: str) -> bool:
-        """Whether this is the body of the `%%capture` in the latest cell."""
-        if not self._seen:
-            return False
-        head = self._seen[-1].typed.rstrip()
-        return head.endswith(typed.rstrip()) and "%%capture" in head.removesuffix(typed.rstrip())
+    def remember(self, typed: str, cell_id: str | None = None) -> None:
+        """Note a cell that the history will not get. The body of a `%%capture` is no cell."""
+        self._read_history()
+        latest = next(reversed(self._newest), "")
+        if latest.endswith(typed.strip()) and "%%capture" in latest.removesuffix(typed.strip()):
+            return
+        self._add(self._cell(typed, self._shell.execution_count, cell_id, self._to_python(typed)))
 
     def __call__(self, code: CodeType) -> Document | None:
-        # A kernel gives a cell that is run again its old file name, and a new number.
-        if self._history_length != len(self._history("raw")):
-            self._history_length = len(self._history("raw"))
-            self._documents.clear()
+        self._read_history()
         name = code.co_filename
         if name in _FRAGMENT_FILES:
-            if (name, code) not in self._documents:
-                self._documents[name, code] = self._fragment(code)
-            return self._documents[name, code]
-        if name not in self._documents:
-            found = self._whole_cell(name)
-            self._documents[name] = found and self._in_use.setdefault((name, found.source), found)
-        return self._documents[name]
+            if (name, code) not in self._found:
+                self._found[name, code] = self._fragment(code)
+            return self._found[name, code]
+        if (name, None) not in self._found:
+            self._found[name, None] = self._whole_cell(name)
+        return self._found[name, None]
 
     def documents(self) -> list[Document]:
         """Each distinct cell once, newest first."""
-        newest: dict[str, Cell] = {}
-        for cell in self._cells():
-            newest.setdefault(cell.typed.strip(), cell)
-        return [cell.document() for cell in newest.values() if cell.compiled.strip()]
+        return [cell.document for cell in self._cells()]
 
-    def runs(self) -> list[list[Document]]:
-        """The latest runs in the history, oldest first: the cell, and the parts that magics ran."""
-        ids = {cell.number: cell.cell_id for cell in self._seen}
-        typed, compiled = self._history("raw"), self._history("parsed")
-        numbers = range(1, min(len(typed), len(compiled)))[-REMEMBERED_CELLS:]
-        return [self._run_of(Cell(typed[at], at, ids.get(at), compiled[at])) for at in numbers]
+    def runs(self) -> list[Cell]:
+        """Those in the history, oldest first."""
+        self._read_history()
+        return [self._stored[number] for number in range(1, self._history_length)]
 
-    def _read_run(self, cell: Cell) -> list[Document]:
-        return [cell.document(), *map(cell.document, self._parts(cell))]
+    def _cells(self) -> list[Cell]:
+        self._read_history()
+        return list(self._newest.values())[::-1]
+
+    def _read_history(self) -> None:
+        """Only the new entries, so that a long session costs a cell no more than a short one."""
+        history = self._shell.history_manager
+        raw, compiled = history.input_hist_raw, history.input_hist_parsed
+        length = min(len(raw), len(compiled))
+        for number in range(self._history_length, length):
+            text = raw[number]
+            typed, cell_id = self._announced.get((number, text.rstrip()), (text, None))
+            self._stored[number] = self._cell(typed, number, cell_id, compiled[number])
+            self._add(self._stored[number])
+        self._history_length = length
+
+    def _add(self, cell: Cell) -> None:
+        text = cell.document.source.text.strip()
+        if cell.document.compiled:
+            self._newest.pop(text, None)
+            self._newest[text] = cell
+        self._found = {}  # a kernel gives a cell that is run again its old file name
+
+    def _read_cell(self, typed: str, number: int, cell_id: str | None, compiled: str) -> Cell:
+        digest = hashlib.sha256(typed.rstrip().encode(errors="replace")).hexdigest()[:8]
+        source = Source(f"In[{number}]", typed, cell_id=cell_id)
+        document = Document(f"cell-{number}-{digest}", source, compiled, line_map(typed, compiled))
+        return Cell(document, tuple(_fragments(document, self._to_python)))
 
     def _whole_cell(self, filename: str) -> Document | None:
         named = _CELL_FILE.search(filename)
@@ -140,38 +139,22 @@ class CellIndex:
             return None
         if named and named[1]:
             number = int(named[1])
-        wanted = cached.rstrip().splitlines()
         for cell in self._cells():
-            if cell.compiled.rstrip().splitlines() == wanted:
-                return replace(cell, number=number or cell.number).document()
-            for part in self._parts(cell):
-                if part.magic == "capture" and part.compiled.rstrip().splitlines() == wanted:
-                    return cell.document(part)
-        return Cell(cached, number or 0, None, cached).document()
+            whole = cell.document
+            if _has_the_python(whole, cached):
+                source, number = whole.source, number or whole.number
+                return self._cell(source.text, number, source.cell_id, whole.compiled).document
+            for part in cell.fragments:
+                if part.magic == "capture" and _has_the_python(part.document, cached):
+                    return part.document
+        return self._cell(cached, number or 0, None, cached).document
 
     def _fragment(self, code: CodeType) -> Document | None:
         for cell in self._cells():
-            for part in self._parts(cell):
+            for part in cell.fragments:
                 if part.made(code, self._shell.compile.flags):
-                    return cell.document(part)
+                    return part.document
         return None
-
-    def _parts(self, cell: Cell) -> Iterable[Fragment]:
-        if "get_ipython()" not in cell.compiled:
-            return ()
-        return fragments(cell.compiled, line_map(cell.typed, cell.compiled), self._transform)
-
-    def _cells(self) -> Iterator[Cell]:
-        """Every known cell with its Python, newest first."""
-        typed, compiled = self._history("raw"), self._history("parsed")
-        numbers = reversed(range(min(len(typed), len(compiled))))
-        stored = (Cell(typed[number], number, None, compiled[number]) for number in numbers)
-        seen = sorted(self._seen, key=_number_of)[::-1]
-        for cell in heapq.merge(seen, stored, key=_number_of, reverse=True):
-            yield cell if cell.compiled else replace(cell, compiled=self._transform(cell.typed))
-
-    def _history(self, form: str) -> list[str]:
-        return getattr(self._shell.history_manager, f"input_hist_{form}", [])
 
     def _to_python(self, typed: str) -> str:
         # Only the static transformations: the others can print, or depend on the variables.
@@ -179,7 +162,11 @@ class CellIndex:
             python = self._shell.input_transformer_manager.transform_cell(typed)
         except (SyntaxError, RuntimeError):
             return ""
-        return unwrap(python, self._transform)
+        return unwrap(python, self._to_python)
+
+
+def _has_the_python(document: Document, python: str) -> bool:
+    return (document.compiled or "").rstrip().splitlines() == python.rstrip().splitlines()
 
 
 def register(shell: InteractiveShell) -> CellIndex:
@@ -198,12 +185,11 @@ def unregister() -> None:
 
 
 def remember_cell(shell: InteractiveShell, info: ExecutionInfo, number: int | None = None) -> None:
-    index, typed = register(shell), info.raw_cell or ""
-    if info.store_history or not index.is_captured(typed):
-        cell_id = getattr(info, "cell_id", None)
-        if cell_id is None and info.store_history:  # a nested cell is not the notebook's
-            cell_id = running_cell_id(shell)
-        index.remember(typed, cell_id, number)
+    typed, cell_id = info.raw_cell or "", getattr(info, "cell_id", None)
+    if info.store_history:
+        register(shell).announce(typed, cell_id or running_cell_id(shell), number)
+    else:  # a nested cell does not have the id of the notebook's
+        register(shell).remember(typed, cell_id)
 
 
 def running_cell_id(shell: Any) -> str | None:
@@ -297,25 +283,22 @@ class Fragment:
     """
 
     magic: str
-    compiled: str
-    typed_lines: tuple[int, ...]
+    document: Document
 
     def made(self, code: CodeType, flags: int) -> bool:
         if code.co_filename not in FILENAMES.get(self.magic, ()):
             return False
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(self.compiled)
+            tree = ast.parse(self.document.compiled or "")
             if self.magic == "timeit" and code.co_qualname == "inner":
                 return _is_pasted_into(tree, code)
             return any(code in codes_in(whole) for whole in _compilations(tree, flags))
         return False
 
 
-def fragments(
-    compiled: str, typed_lines: tuple[int, ...], transform: Transform
-) -> Iterator[Fragment]:
+def _fragments(document: Document, transform: Transform) -> Iterator[Fragment]:
     """The parts of a compiled cell that are handed to magics as text."""
-    for text, line in zip(split_lines(compiled), typed_lines, strict=True):
+    for text, line in zip(split_lines(document.compiled or ""), document.typed_lines, strict=True):
         call = magic_call(text)
         if not call or call[0] not in FILENAMES:
             continue
@@ -324,13 +307,15 @@ def fragments(
             statement = _TIMEIT_OPTIONS.sub("", statement)
         if len(call) == 2:
             python = transform(statement)
-            yield Fragment(magic, python, (line,) * len(split_lines(python)))
+            lines = (line,) * len(split_lines(python))
+            yield Fragment(magic, replace(document, compiled=python, typed_lines=lines))
         # The set-up statement of `%%timeit` and its body both count their lines from 1.
         elif magic != "timeit" or not statement:
             python = transform(call[2])
             lines = tuple(line + number for number in line_map(call[2], python))
-            yield Fragment(magic, python, lines)
-            yield from fragments(python, lines, transform)
+            body = replace(document, compiled=python, typed_lines=lines)
+            yield Fragment(magic, body)
+            yield from _fragments(body, transform)
 
 
 def _compilations(tree: ast.Module, flags: int) -> Iterator[CodeType]:
