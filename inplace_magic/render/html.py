@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import base64
-from typing import NamedTuple
 
 from inplace_magic.render import assets
-from inplace_magic.render.graph.layout import LayoutError, lay_out, layout_dot
-from inplace_magic.render.graph.svg import draw, width_of
+from inplace_magic.render.graph.layout import LayoutError, lay_out
+from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
-from inplace_magic.render.payload import builder
-from inplace_magic.render.payload.builder import PayloadBuilder, pack
+from inplace_magic.render.payload.builder import PayloadBuilder, pack, page_scenes
 from inplace_magic.render.payload.findings import Places, editor_link
 from inplace_magic.render.payload.learning import LearningView
 from inplace_magic.render.text import render_text
@@ -19,13 +17,6 @@ from inplace_magic.report import STEP_ROLES, Report
 _STATIC_BOXES = 16  # an image cannot be panned, so it has fewer than the widget
 _STATIC_COLUMNS = 72  # which fit beside JupyterLab's side bar at 900 px, in type of 10 px
 _LEGIBLE_ZOOM = 0.84  # at which the picture's smallest type is 9 px high
-
-
-class _Picture(NamedTuple):
-    """The graph as an image, and the width below which it is scrolled and not shrunk."""
-
-    base64: str
-    least_width: int
 
 
 def mime_bundle(report: Report) -> dict[str, str]:
@@ -41,12 +32,12 @@ def static_bundle(
     `problem` says why the caller already got no picture.
     """
     picture, note = None, ""
-    if payloads.viewer and not problem:
+    if payloads.has_graph and not problem:
         try:
             picture = _picture(payloads.viewer)
         except LayoutError as error:
-            problem = f"The graph is not drawn: {error}."
-    if payloads.viewer and problem:
+            problem = str(error)
+    if payloads.has_graph and problem:
         note = f"\n\nnote: {problem}"
     html = assets.template("static.html").render(
         name=name,
@@ -72,7 +63,7 @@ def learning_bundle(report: Report) -> dict[str, str] | None:
 def render_page(report: Report) -> str:
     """One self-contained file, which needs neither a kernel nor the network."""
     payloads = PayloadBuilder(report)
-    scenes = builder.scenes(payloads)
+    scenes = page_scenes(payloads)
     data = {
         "summary": payloads.summary(),
         "scene": scenes[0],
@@ -88,16 +79,17 @@ def render_page(report: Report) -> str:
 
 
 def _text(payloads: PayloadBuilder, width: int = 88) -> str:
-    if payloads.viewer and not payloads.findings:
+    if payloads.has_graph and not payloads.findings:
         return payloads.headline()
     return render_text(payloads.report, width=width)
 
 
-def _picture(viewer: Viewer) -> _Picture:
+def _picture(viewer: Viewer) -> dict[str, object]:
+    """The graph as an image, and the width below which it is scrolled and not shrunk."""
     view = viewer.view(Request(budget=_STATIC_BOXES, is_static=True))
-    (layout,) = lay_out([layout_dot(view)])
-    svg = draw(view, layout, standalone=True)
-    return _Picture(base64.b64encode(svg.encode()).decode(), round(width_of(svg) * _LEGIBLE_ZOOM))
+    (layout,) = lay_out([view])
+    image = base64.b64encode(draw(view, layout, standalone=True).encode()).decode()
+    return {"base64": image, "least_width": round(layout.width * _LEGIBLE_ZOOM)}
 
 
 def _links(payloads: PayloadBuilder) -> list[tuple[str, str]]:

@@ -16,8 +16,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from inplace_magic.render.graph import layout
-from inplace_magic.render.graph.layout import export_dot, layout_dot
-from inplace_magic.render.graph.svg import Rectangle, draw, overwrite_curve
+from inplace_magic.render.graph.folding import Arrow
+from inplace_magic.render.graph.layout import export_dot
+from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.html import mime_bundle, render_page
 from inplace_magic.render.payload.details import highlighted
@@ -72,15 +73,27 @@ def random_view(seed):
     return Viewer(Graph(tuple(boxes)), []).view(Request())
 
 
+def points_on(spline):
+    for first in range(0, len(spline) - 1, 3):
+        a, b, c, d = (complex(*point) for point in spline[first : first + 4])
+        for t in (step / 40 for step in range(41)):
+            point = a * (1 - t) ** 3 + 3 * t * (1 - t) * (b * (1 - t) + c * t) + d * t**3
+            yield point.real, point.imag
+
+
 @pytest.mark.slow
-def test_the_arrow_keeps_off_every_box_between_any_two_of_them():
-    views = list(map(random_view, range(3)))
-    for view, places in zip(views, layout.lay_out(list(map(layout_dot, views))), strict=True):
-        boxes = [Rectangle(*places.centres[i], *node.size) for i, node in enumerate(view.nodes)]
-        for write, saved in itertools.permutations(boxes, 2):
-            curve = overwrite_curve(write, saved, boxes)
-            assert not any(box.holds(point) for point in curve.samples() for box in boxes)
-            assert not any(box.meets(Rectangle(*curve.label, 60, 10)) for box in boxes)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_arrow_keeps_off_every_box_between_any_two_of_them(seed):
+    plain = random_view(seed)
+    pairs = list(itertools.permutations(range(len(plain.nodes)), 2))
+    views = [dataclasses.replace(plain, arrows=(Arrow(*pair, "", False),)) for pair in pairs]
+    for pair, places in zip(pairs, layout.lay_out(views), strict=True):
+        spline, label = places.arrows[pair]
+        for index, node in enumerate(plain.nodes):
+            (x, y), (width, height) = places.centres[index], node.size
+            for across, down in points_on(spline):
+                assert abs(across - x) > width / 2 - 1 or abs(down - y) > height / 2 - 1
+            assert abs(label[0] - x) > (width + 60) / 2 or abs(label[1] - y) > (height + 10) / 2
 
 
 def test_the_static_copy_has_the_diagnosis_and_a_picture_that_needs_no_page():
@@ -116,7 +129,7 @@ def broken_pygraphviz(tmp_path, monkeypatch):
 def test_without_any_graphviz_the_diagnosis_comes_with_the_reason(broken_pygraphviz):
     bundle = mime_bundle(two_faults())
     assert picture(bundle) is None
-    for expected in ("h += skip", "no wheel for this platform", "no `dot` on the path"):
+    for expected in ("h += skip", "no wheel for this platform", "`dot` on the path"):
         assert expected in bundle["text/plain"]
         assert expected in bundle["text/html"]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from inplace_magic.render.graph.outline import Outline, Span
 from inplace_magic.report import CULPRIT_ROLES, STEP_ROLES, Finding, numbered
+from inplace_magic.source.reach import reachable
 
 MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
@@ -105,30 +106,21 @@ def path_to_damage(findings: Sequence[Finding], outline: Outline) -> list[int]:
     ends = {outline.position[box] for f in findings for box in boxes_of(f, "needed")}
     faults = {at for finding in findings for at in story(finding, outline)} - ends
     faults |= {outline.position[box] for finding in findings for box in finding.damaged}
-    before, to_backward = _reach(faults, outline.inputs), _reach(ends, outline.inputs)
+    inputs_of, users_of = outline.inputs.__getitem__, outline.users.__getitem__
+    to_backward = reachable(ends, inputs_of)
     if not faults:
         return sorted(to_backward) or list(range(len(outline.boxes)))
-    return sorted(before | ends | (_reach(faults, outline.users) & to_backward))
+    return sorted(reachable(faults, inputs_of) | ends | (reachable(faults, users_of) & to_backward))
 
 
-def cut_off(finding: Finding, outline: Outline) -> set[int]:
+def _cut_off(finding: Finding, outline: Outline) -> set[int]:
     """The boxes from which every way to the finding's backward leads through one of its cuts."""
     cuts = {outline.position[box] for box in boxes_of(finding, "cut")}
     if not cuts:
         return set()
     ends = {outline.position[box] for box in boxes_of(finding, "needed")}
-    uncut = [() if at in cuts else inputs for at, inputs in enumerate(outline.inputs)]
-    return _reach(cuts, outline.inputs) - _reach(ends, uncut) - cuts
-
-
-def _reach(start: set[int], edges: Sequence[Sequence[int]]) -> set[int]:
-    seen, stack = set(start), list(start)
-    while stack:
-        for near in edges[stack.pop()]:
-            if near not in seen:
-                seen.add(near)
-                stack.append(near)
-    return seen
+    reached = reachable(ends, lambda at: () if at in cuts else outline.inputs[at])
+    return reachable(cuts, outline.inputs.__getitem__) - reached - cuts
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +137,7 @@ class Highlight:
 
 @dataclass(frozen=True, slots=True)
 class Arrow:
-    """From a write to the box whose saved tensor it spoiled."""
+    """From a write to the box whose saved tensor it spoiled, by their indices in a view."""
 
     write: int
     saved: int
@@ -153,26 +145,32 @@ class Arrow:
     latent: bool
 
 
-def boxes_of(finding: Finding, *roles: str) -> list[int]:
-    return [label.box for label in finding.labels if label.box is not None and label.role in roles]
+def boxes_of(finding: Finding, role: str) -> list[int]:
+    return [label.box for label in finding.labels if label.box is not None and label.role == role]
 
 
 def marks_by_position(
-    findings: Sequence[Finding], shown: int, position: Mapping[int, int]
+    findings: Sequence[Finding], shown: int, outline: Outline
 ) -> dict[int, list[Highlight]]:
     """At most one mark for each role of a box. The finding that is shown has the first say."""
     marks: dict[int, dict[str, Highlight]] = defaultdict(dict)
     for index in sorted(range(len(findings)), key=lambda index: index != shown):
         for box, mark in _marks(findings[index], index, index == shown):
-            marks[position[box]].setdefault(mark.role, mark)
+            marks[outline.position[box]].setdefault(mark.role, mark)
+    if findings:
+        for at in _cut_off(findings[shown], outline):
+            text = "✕ cut off" if outline.boxes[at].parameters else ""
+            marks[at]["cut-off"] = Highlight(shown, "cut-off", text)
     return {at: list(by_role.values()) for at, by_role in marks.items()}
 
 
-def arrows(finding: Finding, position: Mapping[int, int]) -> list[Arrow]:
+def arrows(finding: Finding, drawn: Mapping[int, int]) -> Iterator[Arrow]:
+    """`drawn` has the index in the view of each box that is in no fold, by its id."""
     text, latent = finding.traits.words.arrow, finding.severity == "latent"
-    spoiled = (boxes_of(finding, "saved") or finding.damaged)[:1]
-    pairs = [(w, s) for w in boxes_of(finding, "write") for s in spoiled if w != s]
-    return [Arrow(position[w], position[s], text, latent) for w, s in pairs[:_MOST_ARROWS]]
+    for saved in (boxes_of(finding, "saved") or finding.damaged)[:1]:
+        for write in boxes_of(finding, "write")[:_MOST_ARROWS]:
+            if write != saved and write in drawn and saved in drawn:
+                yield Arrow(drawn[write], drawn[saved], text, latent)
 
 
 def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Highlight]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,54 +10,54 @@ from pathlib import Path
 
 import graphviz
 
-from inplace_magic.render.graph.view import ROW_GAP, Node, View
+from inplace_magic.render.graph.view import Node, View
 
 Point = tuple[float, float]
 
 TIME_LIMIT = 10.0  # seconds
 
 POINTS = 72  # to the inch, which is Graphviz's unit
+_MARGIN = 22  # pixels
 
+# -P keeps this folder off the child's path, where its modules would shadow others.
+_CHILD = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
+_ENGINES = {"pygraphviz": _CHILD, "a `dot` on the path": ["dot", "-Tplain"]}
+
+_ROOM_FOR_TEXT = '<<table fixedsize="true" width="76" height="12"><tr><td></td></tr></table>>'
 _FILLS = {"saved": "#fdeceb", "write": "#e5f1fd", "folded": "#f1f3f4"}
 
 
 class LayoutError(Exception):
     """There is no picture. The message tells the user why."""
 
+    def __str__(self) -> str:
+        return f"The graph is not drawn: {self.args[0]}."
+
 
 @dataclass(slots=True)
 class Layout:
-    """Where Graphviz put a view's nodes and edges, in pixels from the top left."""
+    """Where Graphviz put a view's nodes, edges and arrows, in pixels from the top left."""
 
     width: float
     height: float
     centres: dict[int, Point] = field(default_factory=dict)
-    splines: dict[tuple[int, int], list[Point]] = field(default_factory=dict)
+    edges: dict[tuple[int, int], list[Point]] = field(default_factory=dict)  # as cubic splines
+    # By the write and what it spoiled: the spline, and the centre of its text.
+    arrows: dict[tuple[int, int], tuple[list[Point], Point]] = field(default_factory=dict)
 
 
-def lay_out(sources: Sequence[str]) -> list[Layout]:
-    """Lay out several graphs in one process, since starting it costs more than most layouts."""
-    text = "\n\n".join(source.strip() for source in sources)
+def lay_out(views: Sequence[View]) -> list[Layout]:
+    """Lay out several views in one process, since starting it costs more than most layouts."""
+    text = "\n\n".join(_layout_dot(view).strip() for view in views)
     reasons = []
-    for name, command in _engines():
+    for name, command in _ENGINES.items():
         try:
-            return _parse(_run(command, text), len(sources))
+            return _parse(_run(command, text), len(views))
         except subprocess.TimeoutExpired:
             raise LayoutError(f"Graphviz took more than {TIME_LIMIT:g} seconds") from None
         except (OSError, ValueError, IndexError) as error:
-            reasons.append(f"{name} failed ({error})")
-    if len(reasons) == 1:
-        reasons.append("there is no `dot` on the path")
-    raise LayoutError(", and ".join(reasons))
-
-
-def _engines() -> list[tuple[str, list[str]]]:
-    # -P keeps this folder off the child's path, where its modules would shadow others.
-    child = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
-    engines = [("pygraphviz", child)]
-    if dot := shutil.which("dot"):
-        engines.append(("`dot`", [dot, "-Tplain"]))
-    return engines
+            reasons.append(f"{name} ({error})")
+    raise LayoutError(f"it needs {' or '.join(reasons)}")
 
 
 def _run(command: list[str], text: str) -> str:
@@ -75,12 +74,18 @@ def _parse(plain: str, expected: int) -> list[Layout]:
     layouts: list[Layout] = []
     for kind, *words in filter(None, map(str.split, plain.replace("\\\n", "").splitlines())):
         if kind == "graph":
-            layouts.append(Layout(float(words[1]) * POINTS, float(words[2]) * POINTS))
+            width, height = (float(length) * POINTS + 2 * _MARGIN for length in words[1:3])
+            layouts.append(Layout(width, height))
         elif kind == "node":
             (layouts[-1].centres[int(words[0])],) = _points(words[1:3], layouts[-1])
         elif kind == "edge":
-            spline = _points(words[3 : 3 + 2 * int(words[2])], layouts[-1])
-            layouts[-1].splines[int(words[0]), int(words[1])] = spline
+            tail, head, count = map(int, words[:3])
+            spline = _points(words[3 : 3 + 2 * count], layouts[-1])
+            if words[-2] == "dashed":
+                (label,) = _points(words[-4:-2], layouts[-1])
+                layouts[-1].arrows[head, tail] = spline[::-1], label
+            else:
+                layouts[-1].edges[tail, head] = spline
     if len(layouts) != expected:
         raise ValueError("it gave no layout")
     return layouts
@@ -88,10 +93,11 @@ def _parse(plain: str, expected: int) -> list[Layout]:
 
 def _points(numbers: Sequence[str], layout: Layout) -> list[Point]:
     pairs = zip(numbers[::2], numbers[1::2], strict=True)
-    return [(float(x) * POINTS, layout.height - float(y) * POINTS) for x, y in pairs]
+    bottom = layout.height - _MARGIN
+    return [(_MARGIN + float(x) * POINTS, bottom - float(y) * POINTS) for x, y in pairs]
 
 
-def layout_dot(view: View) -> str:
+def _layout_dot(view: View) -> str:
     """Only sizes and edges: the text is drawn later, so Graphviz needs no font and sees no code."""
     graph = _digraph()
     graph.attr("node", fixedsize="true", label="")
@@ -99,13 +105,13 @@ def layout_dot(view: View) -> str:
     for index, node in enumerate(view.nodes):
         width, height = (f"{length / POINTS:.3f}" for length in node.size)
         graph.node(str(index), width=width, height=height)
-    # A write is drawn close below what it spoiled, also when it has no edge of its own, as an
-    # optimizer step has none. These ties are laid out and then not drawn.
-    ties = {(arrow.saved, arrow.write) for arrow in view.arrows}
-    weights = dict.fromkeys(ties, 1) | dict.fromkeys(view.edges, 2)
-    weights |= dict.fromkeys(ties.intersection(view.edges), 3)
-    for (tail, head), weight in sorted(weights.items()):
-        graph.edge(str(tail), str(head), weight=str(weight))
+    for tail, head in view.edges:
+        graph.edge(str(tail), str(head), weight="2")
+    # An arrow is laid out backwards, so that a write is drawn close below what it spoiled, also
+    # when it has no edge of its own, as an optimizer step has none.
+    for saved, write in sorted({(arrow.saved, arrow.write) for arrow in view.arrows}):
+        side = ":w" if (saved, write) in view.edges else ""  # or it would lie along that edge
+        graph.edge(f"{saved}{side}", f"{write}{side}", _ROOM_FOR_TEXT, style="dashed")
     return str(graph.source)
 
 
@@ -123,7 +129,7 @@ def export_dot(view: View) -> str:
 
 
 def _digraph() -> graphviz.Digraph:
-    settings = {"newrank": "true", "ranksep": f"{ROW_GAP / POINTS:.2f}", "nodesep": "0.25"}
+    settings = {"newrank": "true", "ranksep": "0.25", "nodesep": "0.25"}
     return graphviz.Digraph(graph_attr=settings, node_attr={"shape": "box"})
 
 

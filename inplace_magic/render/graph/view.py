@@ -18,7 +18,6 @@ from inplace_magic.render.graph.folding import (
     Folding,
     Highlight,
     arrows,
-    cut_off,
     marks_by_position,
     neighbours,
     path_to_damage,
@@ -31,10 +30,10 @@ from inplace_magic.report import Box, Finding, Graph
 Scope = Literal["path", "all"]
 
 FIRST_VIEW = 30
-ROW_GAP = 19  # pixels
+_ROW_GAP = 20  # pixels
 _ALL_VIEW = 60
 _AT_A_GLANCE = 14  # a chain of more boxes than this is not legible without panning
-_LEGIBLE_HEIGHT = 690  # pixels, which fit the explorer's stage at its smallest legible zoom
+_LEGIBLE_HEIGHT = 680  # pixels, which fit the explorer's stage at its smallest legible zoom
 _CONTEXT = 3  # edges from the fault, within which boxes are shown while they fit at a glance
 _LONGEST_TEXT = 42
 _LONGEST_TITLE = 24  # of a box. One wide box pushes the others out of the first view
@@ -90,7 +89,7 @@ class View:
 
     nodes: tuple[Node, ...]
     edges: tuple[tuple[int, int], ...]  # indices into `nodes`
-    arrows: tuple[Arrow, ...]  # between indices into `nodes`
+    arrows: tuple[Arrow, ...]
 
 
 class Viewer:
@@ -107,28 +106,14 @@ class Viewer:
         self._contents = functools.cache(self._read)
 
     def view(self, request: Request) -> View:
-        folding, position = self.foldings[request.scope], self.outline.position
-        marks = self._marks(request.finding)
+        folding = self.foldings[request.scope]
+        marks = marks_by_position(self.findings, request.finding, self.outline)
         spans = folding.spans(folding.opened(self._first_cuts(request, marks), request.opened))
         nodes = tuple(self._node(request, span, marks) for span in spans)
-        alone = {node.span[0]: index for index, node in enumerate(nodes) if node.box}
+        alone = {node.box.id: index for index, node in enumerate(nodes) if node.box}
         shown_first = [*self.findings[request.finding :], *self.findings[: request.finding]]
-        drawn = (
-            Arrow(alone[arrow.write], alone[arrow.saved], arrow.text, arrow.latent)
-            for finding in shown_first
-            for arrow in arrows(finding, position)
-            if arrow.write in alone and arrow.saved in alone
-        )
+        drawn = (arrow for finding in shown_first for arrow in arrows(finding, alone))
         return View(nodes, _edges(nodes), tuple(dict.fromkeys(drawn)))
-
-    def _marks(self, shown: int) -> dict[int, list[Highlight]]:
-        outline = self.outline
-        marks = marks_by_position(self.findings, shown, outline.position)
-        if self.findings:
-            for at in cut_off(self.findings[shown], outline):
-                text = "✕ cut off" if outline.boxes[at].parameters else ""
-                marks.setdefault(at, []).append(Highlight(shown, "cut-off", text))
-        return marks
 
     def _first_cuts(self, request: Request, marks: Mapping[int, list[Highlight]]) -> set[int]:
         folding = self.foldings[request.scope]
@@ -246,9 +231,7 @@ def _edges(nodes: Sequence[Node]) -> tuple[tuple[int, int], ...]:
     edges = set()
     for head, node in enumerate(nodes):
         for source in node.contents.inputs:
-            tail = bisect_right(starts, source) - 1
-            if tail >= 0 and source < nodes[tail].span[1]:
-                edges.add((tail, head))
+            edges.add((bisect_right(starts, source) - 1, head))
     return tuple(sorted(edges))
 
 
@@ -260,7 +243,7 @@ def _height(nodes: Sequence[Node]) -> float:
     heights: dict[int, float] = {}
     for node, row in zip(nodes, rows, strict=True):
         heights[row] = max(heights.get(row, 0), node.size[1])
-    return sum(heights.values()) + ROW_GAP * (len(heights) - 1)
+    return sum(heights.values()) + _ROW_GAP * (len(heights) - 1)
 
 
 def _fit(text: str) -> str:

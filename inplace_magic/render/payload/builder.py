@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import functools
 import gzip
 import json
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from inplace_magic.quantities import counted, format_bytes
 from inplace_magic.render.excerpts import needed_lines
 from inplace_magic.render.graph.captions import SourceLine
-from inplace_magic.render.graph.layout import LayoutError, export_dot, lay_out, layout_dot
+from inplace_magic.render.graph.layout import LayoutError, export_dot, lay_out
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Node, Request, Scope, Viewer
@@ -21,7 +21,7 @@ from inplace_magic.render.payload.details import checksum, listed_lines, node_da
 from inplace_magic.render.payload.findings import Payload, Places, editor_link, finding_data
 from inplace_magic.render.payload.learning import LearningView
 from inplace_magic.render.text import clean_line
-from inplace_magic.report import Report, Source
+from inplace_magic.report import Graph, Report, Source
 
 MOST_FINDINGS = 40
 
@@ -41,25 +41,21 @@ class PayloadBuilder:
         # Warnings come last, so that a finding has the same index here as in the report.
         self.findings = (report.findings + report.warnings)[:MOST_FINDINGS]
         self.learning = LearningView(report, self.places)
-        graph = report.graph
-        self.viewer: Viewer | None = None
-        if graph and graph.boxes:
-            self.viewer = Viewer(graph, self.findings)
+        graph = report.graph or Graph(())
+        self.has_graph = bool(graph.boxes)
+        # A report can have lost its graph, and kept its findings' ids of boxes.
+        self.viewer = Viewer(graph, self.findings if self.has_graph else ())
 
     def summary(self) -> Payload:
         """All that is shown outside the picture and the source pane."""
         report = self.report
-        boxes, memory = 0, ""
-        if self.viewer:
-            boxes, kept = len(self.viewer.outline.boxes), format_bytes(self.viewer.memory.total)
-            why = _freed(self.viewer) or " Shared storage counts once, and parameters not at all."
-            if any(finding.traits.culprit == "cut" for finding in self.findings):
-                why += " What the ops around a missing gradient saved was not recorded."
-            memory = f"{kept} kept for backward.{why}"
+        why = _freed(self.viewer) or " Shared storage counts once, and parameters not at all."
+        if any(finding.traits.culprit == "cut" for finding in self.findings):
+            why += " What the ops around a missing gradient saved was not recorded."
         return {
             "headline": self.headline(),
-            "boxes": boxes,
-            "memory": memory,
+            "boxes": len(self.viewer.outline.boxes),
+            "memory": f"{format_bytes(self.viewer.memory.total)} kept for backward.{why}",
             "findings": [finding_data(finding, self.places) for finding in self.findings],
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
@@ -71,7 +67,7 @@ class PayloadBuilder:
 
     def headline(self) -> str:
         """For a report without findings."""
-        if not self.viewer:
+        if not self.has_graph:
             clean = clean_line(self.report)
             return f"{clean[0].upper()}{clean[1:]}. To draw a graph, call `explore(loss)`."
         boxes, kept = self.viewer.outline.boxes, format_bytes(self.viewer.memory.total)
@@ -80,14 +76,14 @@ class PayloadBuilder:
 
     def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
-        if not self.viewer:
+        if not self.has_graph:
             problem = None if self.report.learning else "No graph was recorded."
             return [_scene(request, problem=problem) for request in requests]
         views = [self.viewer.view(request) for request in requests]
         try:
-            layouts = lay_out([layout_dot(view) for view in views])
+            layouts = lay_out(views)
         except LayoutError as error:
-            return [_scene(x, problem=f"The graph is not drawn: {error}.") for x in requests]
+            return [_scene(request, problem=str(error)) for request in requests]
         outline = self.viewer.outline
 
         def data_of(node: Node) -> Payload:
@@ -126,8 +122,6 @@ class PayloadBuilder:
         }
 
     def index(self) -> list[Payload]:
-        if not self.viewer:
-            return []
         return search_index(self.viewer, self.places)
 
     @functools.cached_property
@@ -136,8 +130,6 @@ class PayloadBuilder:
 
     @functools.cached_property
     def _line_bytes(self) -> Counter[SourceLine]:
-        if not self.viewer:
-            return Counter()
         return self.viewer.memory.by_line()
 
 
@@ -183,7 +175,7 @@ def _notes(report: Report) -> list[str]:
     return notes
 
 
-def scenes(payloads: PayloadBuilder) -> list[Payload]:
+def page_scenes(payloads: PayloadBuilder) -> list[Payload]:
     """Each finding's first views, then a view for each fold, outermost first, up to the limit.
 
     Views for every combination of open folds would be too many, so a fold's view has only that
@@ -192,27 +184,22 @@ def scenes(payloads: PayloadBuilder) -> list[Payload]:
     findings = range(len(payloads.findings) or 1)
     scopes = _SCOPES if payloads.findings else _SCOPES[:1]
     made = payloads.scenes([Request(finding, scope) for scope in scopes for finding in findings])
-    return [*made, *_openings(payloads, made)]
-
-
-def _openings(payloads: PayloadBuilder, first: list[Payload]) -> Iterator[Payload]:
     seen: set[Request] = set()
-    queue = deque(request for scene in first for request in _folds(scene, seen))
-    viewer = payloads.viewer
-    budget = FOLD_BUDGET + (len(viewer.outline.boxes) if viewer else 0)
-    while viewer and queue and budget > 0:
+    queue = deque(request for scene in made for request in _folds(scene, seen))
+    budget = FOLD_BUDGET + len(payloads.viewer.outline.boxes)
+    while queue and budget > 0:
         batch: list[Request] = []
         while queue and budget > 0 and len(batch) < _BATCH:
             batch.append(queue.popleft())
-            view = viewer.view(batch[-1])
-            budget -= (
-                len(view.nodes) + sum(head - tail for tail, head in view.edges) // _LINKS_PER_BOX
-            )
+            view = payloads.viewer.view(batch[-1])
+            links = sum(head - tail for tail, head in view.edges)
+            budget -= len(view.nodes) + links // _LINKS_PER_BOX
         for scene in payloads.scenes(batch):
             if scene["problem"]:
-                return
+                return made
             queue += _folds(scene, seen)
-            yield scene
+            made.append(scene)
+    return made
 
 
 def _folds(scene: Payload, seen: set[Request]) -> Iterator[Request]:
@@ -220,4 +207,4 @@ def _folds(scene: Payload, seen: set[Request]) -> Iterator[Request]:
         key = Request(scene["finding"], scene["scope"], (span,))
         if key not in seen:
             seen.add(key)
-            yield dataclasses.replace(key, opened=(*scene["opened"], span))
+            yield replace(key, opened=(*scene["opened"], span))

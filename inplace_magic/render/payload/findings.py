@@ -70,7 +70,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
         "advice": finding.advice,
         "labels": [_label(label, number, places) for label, number in steps],
         "timeline": [_moment(moment, steps, places) for moment in finding.timeline],
-        "loop": [_loop_row(moment, places) for moment in finding.loop],
+        "loop": [_moment(moment, steps, places) for moment in finding.loop],
         "fixes": [_fix(fix, places) for fix in finding.fixes],
     }
 
@@ -113,18 +113,10 @@ def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Place
     key = (moment.role, moment.source, moment.line)
     return {
         "role": moment.role,
+        "word": loop_word(moment.role),
         "number": next((n for x, n in steps if (x.role, x.source, x.line) == key), None),
         "text": moment.text,
         "version": moment.version,
-        "place": places.place(moment.source, moment.line),
-    }
-
-
-def _loop_row(moment: Moment, places: Places) -> Payload:
-    return {
-        "role": moment.role,
-        "word": loop_word(moment.role),
-        "text": moment.text,
         "place": places.place(moment.source, moment.line),
     }
 

@@ -1,5 +1,5 @@
 /** @import { Store } from "./store.js" */
-/** @import { Finding, Frame, Label, LoopRow, Moment } from "./types.js" */
+/** @import { Finding, Frame, Label, Moment } from "./types.js" */
 import { attempt, button, fill, h, paragraphs, prose, section, soft, step } from "./dom.js";
 
 const SEVERITIES = { error: "✕ Error ", warning: "▲ Warning ", latent: "▲ Latent " };
@@ -51,7 +51,7 @@ export function loopPane(store) {
   return element;
 }
 
-/** @param {LoopRow} row @param {Store} store */
+/** @param {Moment} row @param {Store} store */
 function loopCells({ role, word, text, place }, store) {
   const link =
     place &&

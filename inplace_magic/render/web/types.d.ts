@@ -42,7 +42,7 @@ export interface Finding {
   advice: string;
   labels: Label[];
   timeline: Moment[];
-  loop: LoopRow[];
+  loop: Moment[];
   fixes: Fix[];
 }
 
@@ -64,19 +64,13 @@ export interface Frame {
   place: Place | null;
 }
 
+/** A version of a tensor, or a forward, a backward or a step on the way to the fault. */
 export interface Moment {
   role: string;
+  word: string;
   number: number | null;
   text: string;
   version: number | null;
-  place: Place | null;
-}
-
-/** A forward, a backward or a step on the way to the fault. */
-export interface LoopRow {
-  role: string;
-  word: string;
-  text: string;
   place: Place | null;
 }
 
