@@ -75,8 +75,8 @@ class CellIndex:
     def remember(self, typed: str, cell_id: str | None = None) -> None:
         """Note a cell that the history will not get. The body of a `%%capture` is no cell."""
         self._read_history()
-        latest = next(reversed(self._newest), "")
-        if latest.endswith(typed.strip()) and "%%capture" in latest.removesuffix(typed.strip()):
+        latest, text = next(reversed(self._newest), ""), typed.strip()
+        if latest == text or (latest.endswith(text) and "%%capture" in latest.removesuffix(text)):
             return
         self._add(self._cell(typed, self._shell.execution_count, cell_id, self._to_python(typed)))
 
@@ -300,7 +300,7 @@ def _fragments(document: Document, transform: Transform) -> Iterator[Fragment]:
     """The parts of a compiled cell that are handed to magics as text."""
     for text, line in zip(split_lines(document.compiled or ""), document.typed_lines, strict=True):
         call = magic_call(text)
-        if not call or call[0] not in FILENAMES:
+        if len(call) < 2 or call[0] not in FILENAMES:
             continue
         magic, statement = call[:2]
         if magic == "timeit":

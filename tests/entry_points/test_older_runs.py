@@ -136,3 +136,13 @@ def test_a_write_to_an_earlier_cells_result_needs_that_cell_again(notebook):
         train="%%autograd_check\ngate *= 2\ngate.sum().backward()",
     )
     assert notebook.after_an_edit(report)["train"] == ["forward", "train"]
+
+
+def test_a_fault_within_one_cell_has_no_other_cell_parsed(shell, run_cell):
+    run_cell("%autograd_check on")
+    run_cell("unrelated = 1")
+    run_cell("gate = torch.ones(3, requires_grad=True).exp()\ngate *= 2\ngate.sum().backward()")
+    assert inplace_magic.last_report().errors
+    unrelated = cells.register(shell).runs()[1].document
+    assert unrelated.source.text == "unrelated = 1"
+    assert "tree" not in vars(unrelated)

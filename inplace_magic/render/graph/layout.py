@@ -110,7 +110,7 @@ def _layout_dot(view: View) -> str:
     # An arrow is laid out backwards, so that a write is drawn close below what it spoiled, also
     # when it has no edge of its own, as an optimizer step has none.
     for saved, write in sorted({(arrow.saved, arrow.write) for arrow in view.arrows}):
-        side = ":w" if (saved, write) in view.edges else ""  # or it would lie along that edge
+        side = ":e" if (saved, write) in view.edges else ""  # or it would lie along that edge
         graph.edge(f"{saved}{side}", f"{write}{side}", _ROOM_FOR_TEXT, style="dashed")
     return str(graph.source)
 

@@ -30,7 +30,7 @@ def draw(view: View, layout: Layout, *, standalone: bool = False) -> str:
         if (arrow.write, arrow.saved) in layout.arrows  # Graphviz drops what it cannot route
     ]
     return assets.template("graph.svg").render(
-        frame=[0, 0, round(layout.width), round(layout.height)],
+        size=(round(layout.width), round(layout.height)),
         nodes=nodes,
         edges=edges,
         arrows=arrows,
