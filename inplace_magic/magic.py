@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -15,12 +16,12 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 from inplace_magic import magic_flags
 from inplace_magic.errors import UnsupportedTorch
 from inplace_magic.magic_flags import MagicFlags
-from inplace_magic.report import Report
+from inplace_magic.quantities import counted
+from inplace_magic.report import Finding, Report
 from inplace_magic.reporting.comparison import FailedCells
 from inplace_magic.reporting.older_runs import OlderRuns
 from inplace_magic.run import terminal
 from inplace_magic.run.program import run_body
-from inplace_magic.run.terminal import announce_silent_fault
 from inplace_magic.run.tracebacks import ShortTracebacks
 from inplace_magic.run.watcher import (
     VerifiableWatcher,
@@ -45,16 +46,18 @@ class CellCheck:
         cell: ExecutionInfo | None,
         typed: str,
         failed: FailedCells,
+        *,
+        is_automatic: bool = False,
         boundary: CodeType = InteractiveShell.run_code.__code__,
     ) -> None:
-        self.shell, self.flags, self.cell = shell, flags, cell
-        self._typed, self._pending = typed, None
-        self._history: History | None = None
+        """`typed` is empty for the rest of a cell, which cannot be run again by itself."""
+        self.shell, self.flags, self.cell, self.is_automatic = shell, flags, cell, is_automatic
+        self._typed, self._failed, self._pending = typed, failed, None
+        self._report_before = remembered_report()
         if flags.verify and typed:
             from inplace_magic.verify import cells as verify
 
             self._pending = verify.prepare(shell, typed, flags.options, flags.allow_effects)
-        self._failed = failed
         self._cell_id = getattr(cell, "cell_id", None) or cells.running_cell_id(shell)
         self.watcher = VerifiableWatcher(
             flags.options,
@@ -75,9 +78,7 @@ class CellCheck:
             return False
         return any(finding.traits.raises for finding in self.watcher.stop().errors)
 
-    def finish(
-        self, *, automatic: bool = False, show: bool = True, ran_through: bool = False
-    ) -> Report:
+    def finish(self, *, show: bool = True, ran_through: bool = False) -> Report:
         judged = self.watcher.compare(ran_through=ran_through, same_program=True)
         report = self.watcher.report
         self._failed.after_run(self._cell_id, self._typed, report, judged=judged)
@@ -88,7 +89,7 @@ class CellCheck:
                 )
                 remember(report)
         with terminal.never_fatal("look for older runs of the cells"):
-            if older_runs := self._older_runs(report, automatic):
+            if older_runs := self._older_runs(report):
                 report = remember(older_runs.explained())
         if report.findings and self._typed:
             from inplace_magic.verify import cells as verify
@@ -96,34 +97,39 @@ class CellCheck:
             options, allows_effects = self.flags.options, self.flags.allow_effects
             verify.offer(self.shell, self._typed, options, allows_effects, report, self.watcher)
         written: list[str] = []
-        # Or the next clean cell would replace the files.
-        if report.findings or report.warnings or not automatic:
+        has_news = report.findings or report.warnings
+        if has_news or not self.is_automatic:  # or the next clean cell would replace the files
             self.flags.files.write(report, tell=written.append)
         if show:
             with terminal.never_fatal("show the report"):
-                self._show_what_matters(report, automatic)
-        if report.findings or report.warnings or not self.flags.quiet:
+                self._show_what_matters(report)
+        if has_news or not self.flags.quiet:
             for line in written:
                 terminal.say(line, sys.stdout)
+        # VS Code runs code of its own between the cells, which is not kept in the history.
+        is_hidden = self.is_automatic and self.cell and not self.cell.store_history
+        if is_hidden and self._report_before and not (report.backwards or report.findings):
+            remember(self._report_before)
         return report
 
-    def _older_runs(self, report: Report, automatic: bool = False) -> OlderRuns | None:
+    @functools.cached_property
+    def _history(self) -> History:
+        return History(cells.register(self.shell).runs())
+
+    def _older_runs(self, report: Report) -> OlderRuns | None:
         """None unless the report is worth reading the history for, and the cell is in it."""
-        findings = report.errors if automatic else report.findings
+        findings = report.errors if self.is_automatic else report.findings
         if not (findings and self.cell and self.cell.store_history):
             return None
-        if self._history is None:
-            self._history = History(cells.register(self.shell).runs())
         return OlderRuns(report, self._history, self.shell.user_ns)
 
-    def _show_what_matters(self, report: Report, automatic: bool) -> None:
-        if automatic:
-            if report.errors or report.warnings:
-                self._show(terminal.errors_only(report))
-            return
-        report = terminal.without_old_graphs(report)
-        if report.findings or report.warnings or report.inconclusive or not self.flags.quiet:
-            self._show(report)
+    def _show_what_matters(self, report: Report) -> None:
+        if not self.is_automatic:
+            findings = tuple(finding for finding in report.findings if not _is_old_graph(finding))
+            if findings or report.warnings or report.inconclusive or not self.flags.quiet:
+                self._show(replace(report, findings=findings))
+        elif report.errors or report.warnings:
+            self._show(_errors_only(report))
 
     def _show(self, report: Report) -> None:
         if getattr(self.shell, "kernel", None) is None:
@@ -131,11 +137,21 @@ class CellCheck:
             return
         from inplace_magic import explorer
 
-        if report.findings or report.warnings:
-            explorer.show(report, static=self.flags.static, older_runs=self._older_runs(report))
-        else:
-            terminal.write(str(report), sys.stdout)
-            explorer.show_learning(report)
+        explorer.show(report, static=self.flags.static, older_runs=self._older_runs(report))
+
+
+def _is_old_graph(finding: Finding) -> bool:
+    """One that training has left behind, about which there is nothing to do."""
+    return any(cause.name == "old-graph" for cause in finding.causes)
+
+
+def _errors_only(report: Report) -> Report:
+    """For a cell that did not ask to be checked. Most healthy notebooks have latent findings."""
+    latent = len(report.findings) - len(report.errors)
+    if not latent:
+        return report
+    note = f"Not shown: {counted(latent, 'latent finding')}. See `inplace_magic.last_report()`."
+    return replace(report, findings=report.errors, notes=(*report.notes, note))
 
 
 @magics_class
@@ -148,7 +164,6 @@ class AutogradMagics(Magics):
         super().__init__(shell)
         self._checks: list[CellCheck] = []  # outermost first
         self._every_cell: MagicFlags | None = None
-        self._automatic: CellCheck | None = None
         self._report_before_cell = remembered_report()
         self._failed = FailedCells()
         self._ending: list[CellCheck] = []  # those that an interrupt could leave running
@@ -162,16 +177,15 @@ class AutogradMagics(Magics):
         elif cell != END:
             return self._run(line, cell)
         elif self._checks:  # as the cell's value, the report shows itself
-            return self._take_innermost().finish(show=False, ran_through=True)
+            return self._take(self._checks[-1]).finish(show=False, ran_through=True)
         return None
 
     autograd_check.__doc__ = magic_flags.help_text()
 
     def _begin(self, flags: MagicFlags) -> None:
         cell = self._running_cell()
-        if self._automatic and self._automatic.cell is cell:  # the cell's own flags win
-            self._automatic.watcher.stop()
-            self._automatic = None
+        for check in self._take_all(lambda check: check.is_automatic and check.cell is cell):
+            check.watcher.stop()  # the cell's own flags win
         # Under `%%timeit`, the line that begins the check runs again and again.
         if not any(check.cell is cell and check.flags == flags for check in self._checks):
             typed = cell.raw_cell if cell else ""
@@ -179,7 +193,7 @@ class AutogradMagics(Magics):
 
     def _run(self, line: str, body: str) -> object:
         flags, typed = magic_flags.parse(line), f"%%{MAGIC} {line}".rstrip() + f"\n{body}"
-        check = CellCheck(self.shell, flags, None, typed, self._failed, run_body.__code__)
+        check = CellCheck(self.shell, flags, None, typed, self._failed, boundary=run_body.__code__)
         ran_through = False
         try:
             value = run_body(self.shell, typed)
@@ -199,49 +213,28 @@ class AutogradMagics(Magics):
                 "use `%autograd_check on [flags]` or `%autograd_check off`, "
                 "or `%%autograd_check [flags]` as the first line of a cell"
             )
-        if word == "off":
-            self._finish_automatic()
-            self._every_cell = None
-            return
-        flags = magic_flags.parse(rest)
-        if flags.output:
+        flags = magic_flags.parse(rest) if word == "on" else None
+        if flags and flags.output:
             raise UsageError("-o is for one cell: use inplace_magic.last_report() instead")
-        self._finish_automatic()
+        for check in self._take_all(lambda check: check.is_automatic):
+            check.finish()
         cell = self._running_cell()
-        if cell and not self._checks:
-            # The rest of this cell is checked too, but cannot be run again by itself.
-            unverified = replace(flags, verify=False)
-            self._automatic = CellCheck(self.shell, unverified, cell, "", FailedCells())
+        if flags and cell and not self._checks:
+            rest_of_cell = CellCheck(self.shell, flags, cell, "", FailedCells(), is_automatic=True)
+            self._checks.append(rest_of_cell)
         self._every_cell = flags
 
     def _running_cell(self) -> ExecutionInfo | None:
         return getattr(self.shell.displayhook.exec_result, "info", None)
 
-    def _finish_automatic(self, *, ran_through: bool = False) -> None:
-        check = self._automatic
-        if check:
-            self._ending.append(check)
-            self._automatic = None
-            report = check.finish(automatic=True, ran_through=ran_through)
-            # VS Code runs code of its own between the cells, which is not kept in the history.
-            is_hidden = check.cell is not None and not check.cell.store_history
-            if is_hidden and self._report_before_cell and not (report.backwards or report.findings):
-                remember(self._report_before_cell)
+    def _take(self, check: CellCheck) -> CellCheck:
+        self._ending.append(check)
+        self._checks.remove(check)
+        return check
 
-    def _take_innermost(self) -> CellCheck:
-        self._ending.append(self._checks[-1])
-        return self._checks.pop()
-
-    def _finish(
-        self, has_ended: Callable[[ExecutionInfo | None], bool], *, ran_through: bool = False
-    ) -> bool:
-        """End the checks of the cells that have ended, and say whether any check was running."""
-        running = bool(self._checks or self._automatic)
-        while self._checks and has_ended(self._checks[-1].cell):
-            self._take_innermost().finish(ran_through=ran_through)
-        if self._automatic and has_ended(self._automatic.cell):
-            self._finish_automatic(ran_through=ran_through)
-        return running
+    def _take_all(self, is_wanted: Callable[[CellCheck], bool]) -> Iterator[CellCheck]:
+        """Innermost first."""
+        return map(self._take, filter(is_wanted, self._checks[::-1]))
 
     def transform(self, lines: list[str]) -> list[str]:
         python = "".join(lines)
@@ -255,16 +248,21 @@ class AutogradMagics(Magics):
         self._report_before_cell = remembered_report()
         typed = info.raw_cell or ""
         has_own_check = typed.lstrip().startswith(f"%%{MAGIC}")
-        if self._every_cell and not (self._automatic or self._checks or has_own_check):
-            self._automatic = CellCheck(self.shell, self._every_cell, info, typed, self._failed)
+        flags = self._every_cell
+        if flags and not (self._checks or has_own_check):
+            check = CellCheck(self.shell, flags, info, typed, self._failed, is_automatic=True)
+            self._checks.append(check)
 
     def post_execute(self) -> None:
         """A silent cell gets no `post_run_cell`."""
-        self._finish(lambda cell: cell is None or bool(cell.silent))
+        for check in self._take_all(lambda check: check.cell is None or bool(check.cell.silent)):
+            check.finish()
 
     def post_run_cell(self, result: ExecutionResult | None) -> None:
-        checked = self._finish(_ended_with(result), ran_through=bool(result and result.success))
-        if checked or result is None:
+        was_checked = bool(self._checks)
+        for check in self._take_all(_ended_with(result)):
+            check.finish(ran_through=bool(result and result.success))
+        if was_checked or result is None:
             return
         error = result.error_in_exec
         if error and is_autograd_error(error) and not self._was_diagnosed():
@@ -272,12 +270,8 @@ class AutogradMagics(Magics):
 
     def withdraw_leftovers(self, result: ExecutionResult | None) -> None:
         """IPython calls this after `post_run_cell`, also when an interrupt has cut that short."""
-        has_ended = _ended_with(result)
-        while self._checks and has_ended(self._checks[-1].cell):
-            self._take_innermost()
-        if self._automatic and has_ended(self._automatic.cell):
-            self._ending.append(self._automatic)
-            self._automatic = None
+        for check in filter(_ended_with(result), self._checks[::-1]):
+            self._take(check)
         while self._ending:
             self._ending.pop().watcher.withdraw()
 
@@ -285,10 +279,9 @@ class AutogradMagics(Magics):
         """For the error that has ended the running cell, just before IPython shows it."""
         cell, explained = self._running_cell(), False
         with terminal.never_fatal("shorten the traceback"):
-            for check in (*reversed(self._checks), self._automatic):
-                if check is None or check.cell is not cell:
-                    break
-                explained |= check.raised_for_a_finding(error)
+            for check in reversed(self._checks):
+                if check.cell is cell:
+                    explained |= check.raised_for_a_finding(error)
         return explained
 
     def _was_diagnosed(self) -> bool:
@@ -306,7 +299,8 @@ class AutogradMagics(Magics):
             self.shell.events.register(event, getattr(self, method))
 
     def detach(self) -> None:
-        self._finish(lambda cell: True)
+        while self._checks:
+            self._take(self._checks[-1]).finish()
         for event, method in _CALLBACKS:
             self.shell.events.unregister(event, getattr(self, method))
         self._tracebacks.remove()
@@ -326,17 +320,17 @@ _CALLBACKS = (
 )
 
 
-def _ended_with(result: ExecutionResult | None) -> Callable[[ExecutionInfo | None], bool]:
+def _ended_with(result: ExecutionResult | None) -> Callable[[CellCheck], bool]:
     """`post_run_cell` fires for nested and for empty cells too.
 
     After an interrupt in an `await`, there is no result, or one with a new `info`.
     """
     typed = result.info.raw_cell if result and result.info else None
-    return lambda cell: not cell or typed in (None, cell.raw_cell)
+    return lambda check: not check.cell or typed in (None, check.cell.raw_cell)
 
 
 def _announce(report: Report) -> None:
-    announce_silent_fault(report, sys.stdout)
+    terminal.announce_silent_fault(report, sys.stdout)
 
 
 def _loaded(shell: Any) -> AutogradMagics | None:

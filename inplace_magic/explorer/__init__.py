@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from inplace_magic.render.html import learning_bundle, mime_bundle
 from inplace_magic.report import Report, ReportError
+from inplace_magic.run import terminal
 from inplace_magic.run.files import read_report
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from inplace_magic.explorer.widget import Explorer
     from inplace_magic.reporting.older_runs import OlderRuns
 
-__all__ = ["explore", "show", "show_learning"]
+__all__ = ["explore", "show"]
 
 
 def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str]) -> Explorer:
@@ -47,35 +48,27 @@ def _drops_the_result(caller: FrameType) -> bool:
 
 
 def show(report: Report, *, static: bool = False, older_runs: OlderRuns | None = None) -> None:
-    """Display a report in a notebook. One without findings gets no widget."""
+    """Display a report in a notebook. A clean one gets no script, so it costs a notebook little."""
     from IPython.display import display
 
+    if not (report.findings or report.warnings):
+        terminal.write(str(report), sys.stdout)
+        if bundle := learning_bundle(report):
+            display(bundle, raw=True)
+        return
     from inplace_magic.explorer.widget import Explorer
 
-    def show_text() -> None:
-        display(mime_bundle(dataclasses.replace(report, graph=None)), raw=True)
-
-    if not (report.findings or report.warnings):
-        show_text()
-        return
     try:
         if static:
             display(mime_bundle(report), raw=True)
             return
         widget = Explorer(report, older_runs)
     except Exception:
-        show_text()  # a fault in the drawing must not cost the user the diagnosis
+        # A fault in the drawing must not cost the user the diagnosis.
+        display(mime_bundle(dataclasses.replace(report, graph=None)), raw=True)
         raise
     widget.replace_earlier_runs()
     display(widget)
-
-
-def show_learning(report: Report) -> None:
-    """Under the line of a clean cell. It has no script, so it costs a notebook little."""
-    from IPython.display import display
-
-    if bundle := learning_bundle(report):
-        display(bundle, raw=True)
 
 
 def _as_report(subject: object) -> Report:

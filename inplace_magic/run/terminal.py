@@ -12,14 +12,11 @@ from rich.console import Console
 from rich.text import Text
 
 from inplace_magic.errors import is_strict
-from inplace_magic.quantities import counted
 from inplace_magic.render.text import render_text
 from inplace_magic.render.text.style import visible
 from inplace_magic.report import Finding, Report
 
 WIDEST = 100
-
-_WHERE_TO_LOOK = "See `inplace_magic.last_report()`."
 
 
 def print_report(report: Report, stream: TextIO) -> None:
@@ -114,22 +111,3 @@ def _recap(finding: Finding) -> Finding:
     return Finding(
         finding.kind, finding.severity, finding.message, writes, (), finding.count, notes=notes
     )
-
-
-def errors_only(report: Report) -> Report:
-    """For a cell that did not ask to be checked. Most healthy notebooks have latent findings."""
-    latent = len(report.findings) - len(report.errors)
-    if not latent:
-        return report
-    note = f"Not shown: {counted(latent, 'latent finding')}. {_WHERE_TO_LOOK}"
-    return replace(report, findings=report.errors, notes=(*report.notes, note))
-
-
-def without_old_graphs(report: Report) -> Report:
-    """Less the graphs that training has left behind, about which there is nothing to do."""
-    others = tuple(finding for finding in report.findings if not _is_old_graph(finding))
-    return report if len(others) == len(report.findings) else replace(report, findings=others)
-
-
-def _is_old_graph(finding: Finding) -> bool:
-    return any(cause.name == "old-graph" for cause in finding.causes)

@@ -120,9 +120,13 @@ def test_a_notebook_gets_the_static_copy_and_then_the_widget(executed, cell):
     assert WIDGET in live
 
 
-@pytest.mark.parametrize("cell", [3, 4], ids=["clean report", "report as a value"])
-def test_no_widget_is_made_for(executed, cell):
-    (output,) = executed.cells[cell].outputs
+def test_a_clean_report_is_only_its_line(executed):
+    (output,) = executed.cells[3].outputs
+    assert output.text.startswith("autograd-check: nothing was tested")
+
+
+def test_no_widget_is_made_for_a_report_as_a_value(executed):
+    (output,) = executed.cells[4].outputs
     assert set(output.data) == {"text/plain", "text/html"}
 
 
