@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inplace_magic.errors import BadFile, Unpatchable, UnsupportedTorch
-from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
+from inplace_magic.options import Options, add_flags
 from inplace_magic.report import Report
 from inplace_magic.run import script, terminal, termination
 from inplace_magic.run.files import ReportFiles, add_file_flags, read_baseline
@@ -209,40 +209,29 @@ def _exit_status(outcome: object, found_error: bool) -> int:
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, Command]:
-    """Our flags, and the rest untouched, where argparse would drop a `--` or take a `--help`."""
-    parser, count = _parser(), 0
-    with_value = {
-        flag for action in parser._actions if action.nargs != 0 for flag in action.option_strings
-    }
-    while count < len(words) and words[count].startswith("-") and words[count] != "--":
-        word = words[count]
-        count += 1
-        if word in with_value:
-            count += 1
-        if word.startswith("-m"):
-            break
+    parser = _parser()
+    flags, ranks = parser.parse_known_args(words)
     # DeepSpeed and `torch.distributed.launch` put this in front of the program that it is for.
-    ranks = [word for word in words[:count] if re.fullmatch(r"--local[-_]rank=\d+", word)]
-    flags = parser.parse_args([word for word in words[:count] if word not in ranks])
-    target = words[count:]
-    if not flags.module and target[:1] == ["--"]:
-        del target[0]
-    if not (flags.module or target):
+    if unknown := [word for word in ranks if not re.fullmatch(r"--local[-_]rank=\d+", word)]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if flags.program[:1] == ["--"]:
+        del flags.program[0]
+    if not flags.program:
         parser.error("name a script, a notebook or -m MODULE to run")
+    name, *arguments = flags.program
+    if flags.is_module and not _is_importable(name):
+        parser.error(f"{name!r} is not a module's name, such as package.ema")
     if flags.structural and not (flags.diff or flags.fix):
         parser.error("--structural says what the patch includes, so it needs --diff or --fix")
     if flags.allow_effects and not flags.verify:
         parser.error("--allow-effects is about the extra runs of --verify, so it needs that")
     if flags.against is not None and flags.verify:
         parser.error("--against judges your own fix and --verify ours: use one at a time")
-    name = flags.module or target.pop(0)
-    return flags, Command(name, (*ranks, *target), is_module=bool(flags.module))
+    return flags, Command(name, (*ranks, *arguments), flags.is_module)
 
 
-def _importable(name: str) -> str:
-    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
-        raise argparse.ArgumentTypeError(f"{name!r} is not a module's name, such as package.ema")
-    return name
+def _is_importable(name: str) -> bool:
+    return not name.endswith(".py") and all(part.isidentifier() for part in name.split("."))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -254,17 +243,16 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("-m", dest="module", type=_importable, help="Run a module, as python -m.")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_switch = functools.partial(parser.add_argument, action="store_true")
+    add_switch("-m", dest="is_module", help="Run a module, as python -m.")
     add_flags(parser.add_argument)
     add_file_flags(parser)
-    add_switch = functools.partial(parser.add_argument, action="store_true")
     add_switch(
-        "--verify",
-        help="Run the program again with each fix, and compare its gradients with the true ones. "
-        "With --diff or --fix, go on to the next fault.",
+        "--diff",
+        help="Print the local fixes to standard output, as a patch for git apply. With --verify, "
+        "go on from fault to fault.",
     )
-    add_switch("--allow-effects", help=ALLOW_EFFECTS)
-    add_switch("--diff", help="Print the local fixes to standard output, as a patch for git apply.")
     add_switch("--fix", help="Make the edits that --diff would print, in the files.")
     add_switch(
         "--structural",

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import os
 import re
 import shlex
-from dataclasses import dataclass
 
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from inplace_magic.errors import BadFile
-from inplace_magic.options import ALLOW_EFFECTS, Options, add_flags
+from inplace_magic.options import Options, add_flags
 from inplace_magic.run.files import ReportFiles, add_file_flags
 
 DESCRIPTION = """\
@@ -30,8 +30,7 @@ silent write or cut, end its line with the comment `# autograd-check: ignore`.
 """
 
 
-@dataclass(frozen=True)
-class MagicFlags:
+class MagicFlags(argparse.Namespace):
     """What the magic's line asks for."""
 
     options: Options
@@ -47,16 +46,14 @@ def parse(line: str) -> MagicFlags:
     """Raises `UsageError`, which IPython shows as one line."""
     try:
         words = shlex.split(re.sub(r"(^|\s)#.*", "", line), posix=os.name != "nt")
-        flags = _parser().parse_args([word.strip('"') for word in words])
-        files = ReportFiles.checked(flags.html, flags.json)
+        flags = _parser().parse_args([word.strip('"') for word in words], MagicFlags())
+        flags.files = ReportFiles.checked(flags.html, flags.json)
     except BadFile as error:
         raise UsageError(str(error)) from None
     except (ValueError, UsageError) as error:
         raise UsageError(f"{error} (`%%autograd_check?` lists the flags)") from None
-    options = Options.from_flags(flags)
-    return MagicFlags(
-        options, files, flags.verify, flags.allow_effects, flags.static, flags.quiet, flags.output
-    )
+    flags.options = Options.from_flags(flags)
+    return flags
 
 
 def help_text() -> str:
@@ -70,11 +67,6 @@ def _parser() -> MagicArgumentParser:
     add_flags(parser.add_argument)
     add_file_flags(parser)
     add_switch = functools.partial(parser.add_argument, action="store_true")
-    add_switch(
-        "--verify",
-        help="Run the cell again with each fix, and compare its gradients with the true ones.",
-    )
-    add_switch("--allow-effects", help=ALLOW_EFFECTS)
     add_switch(
         "--static",
         help="Show the text and the picture with no widget, for a notebook that goes to GitHub.",

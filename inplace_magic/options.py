@@ -16,31 +16,29 @@ from typing import Any
 _FILE_PATH = re.compile(r"\.|[^.\[]*[/\\]")
 _DICT_KEY = re.compile(r"""\[(?:"([^"]*)"|(?!-?\d+\])([^\]'"]+))\]""")
 
-ALLOW_EFFECTS = (
-    "Let the extra runs of a verification write, connect and start programs. They can then "
-    "overwrite or delete your checkpoints."
-)
+_VERIFY_FLAGS = {
+    "verify": "Run the code again with each fix, and compare its gradients with the true ones.",
+    "allow-effects": "Let the extra runs of a verification write, connect and start programs. "
+    "They can then overwrite or delete your checkpoints.",
+}
+
+
+class NotAModuleName(ValueError, argparse.ArgumentTypeError):
+    """Of the errors of a flag's value, argparse shows the words only for the second kind."""
 
 
 def _switch(help_text: str) -> bool:
     return field(default=False, metadata={"action": "store_true", "help": help_text})
 
 
-def _name_in_flag(name: str) -> str:
-    try:
-        _check_is_a_name(name)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(error) from None
-    return name
-
-
-def _check_is_a_name(name: str) -> None:
+def _module_name(name: str) -> str:
     if not name.strip():
-        raise ValueError(f"{name!r} is blank, and not a module's name, such as package.ema")
+        raise NotAModuleName(f"{name!r} is blank, and not a module's name, such as package.ema")
     if name.endswith(".py") or _FILE_PATH.match(name):
-        raise ValueError(
+        raise NotAModuleName(
             f"{name!r} looks like a file, and not a module's name, such as package.ema"
         )
+    return name
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +60,7 @@ class Options:
         default=(),
         metadata={
             "action": "append",
-            "type": _name_in_flag,
+            "type": _module_name,
             "metavar": "MODULE",
             "help": "Accept a module's silent writes and cuts as deliberate. Name a Python module, "
             "or an nn.Module by its class or its path, such as model.layers.0. Repeatable.",
@@ -101,9 +99,11 @@ KEYWORDS = {option.name: option.default for option in fields(Options)}
 
 
 def add_flags(add_argument: Callable[..., object], prefix: str = "") -> None:
-    """Declare a flag for each option, through argparse's `add_argument` or pytest's `addoption`."""
+    """Declare the flags that every host has, through argparse's `add_argument` or pytest's."""
     for option in fields(Options):
         add_argument(f"--{prefix}{option.name.replace('_', '-')}", **option.metadata)
+    for name, help_text in _VERIFY_FLAGS.items():
+        add_argument(f"--{prefix}{name}", action="store_true", help=help_text)
 
 
 def _names(given: object) -> list[str]:
@@ -113,8 +113,7 @@ def _names(given: object) -> list[str]:
     for name in given:
         if not isinstance(name, str):
             raise TypeError("ignore takes the names of modules, such as 'mypackage.quantise'")
-        _check_is_a_name(name)
-        names.append(name)
+        names.append(_module_name(name))
         # A module's path is spelled `nets['g']`, and a shell or the magic makes that `nets[g]`.
         quoted = _DICT_KEY.sub(lambda key: f"[{key[1] or key[2]!r}]", name)
         if quoted != name:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from inplace_magic.errors import UnsupportedTorch
-from inplace_magic.options import ALLOW_EFFECTS, KEYWORDS, Options, add_flags
+from inplace_magic.options import KEYWORDS, Options, add_flags
 from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 from inplace_magic.run.pytest_item import RERUN_PLUGIN, boundary_of, namespace_of
@@ -32,13 +32,7 @@ _WATCHER = "_autograd_check_watcher"
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup(TITLE, "in-place writes that break a PyTorch backward pass")
     add_switch = functools.partial(group.addoption, action="store_true")
-    add_switch("--autograd-check", help="Check every test.")
-    add_switch(
-        "--autograd-check-verify",
-        help="Check every test. Run one that fails again with each fix, and compare its gradients "
-        "with the true ones.",
-    )
-    add_switch("--autograd-check-allow-effects", help=ALLOW_EFFECTS)
+    add_switch("--autograd-check", help="Check every test, as --autograd-check-verify does too.")
     add_switch(
         "--autograd-check-fail-on-warning",
         help="Check every test, and fail one that has a warning, such as a parameter that never "

@@ -21,7 +21,7 @@ def first(count: int, noun: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     if number != 1:
-        noun += "s"
+        noun += "es" if noun.endswith("ss") else "s"
     return f"{number:,} {noun}"
 
 

@@ -8,11 +8,12 @@ import codecs
 import importlib.machinery
 import importlib.util
 import os
+import runpy
 import sys
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from inplace_magic.errors import BadFile
 from inplace_magic.run.program import Failure, IsExplained, Program
@@ -93,30 +94,16 @@ class Module(_Main):
         self._name = name
 
     def _load(self) -> types.CodeType:
-        spec = _find(self._name)
-        if spec.submodule_search_locations is not None:
-            spec = _find(f"{self._name}.__main__")
-        get_code = getattr(spec.loader, "get_code", None)
-        code: types.CodeType | None = get_code and get_code(spec.name)
-        if code is None:
-            raise BadFile(f"cannot run the module {self._name}: it has no Python code")
+        # The search of `python -m`, which pdb and trace call too. No public name gives it.
+        search = runpy._get_module_details  # type: ignore[attr-defined]
+        try:
+            _, spec, code = search(self._name, BadFile)
+        except BadFile as reason:
+            raise BadFile(f"cannot run the module {self._name}: {reason}") from None
         sys.argv[0] = spec.origin or self._name
         self.namespace.update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
         self.namespace.update(__loader__=spec.loader, __package__=spec.parent)
-        return code
-
-
-def _find(name: str) -> importlib.machinery.ModuleSpec:
-    spec = None
-    try:
-        if not name.startswith("."):
-            spec = importlib.util.find_spec(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the package is there, and one of its own imports failed
-    if spec is None:
-        raise BadFile(f"cannot run the module {name}: there is no such module")
-    return spec
+        return cast(types.CodeType, code)
 
 
 def _check_text(name: str, content: bytes) -> None:

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from inplace_magic.options import Options
+from inplace_magic.quantities import counted
 from inplace_magic.report import Report
 from inplace_magic.run import termination
 from inplace_magic.run.files import ReportFiles, replace_file
@@ -29,6 +30,7 @@ from inplace_magic.run.tracebacks import drop_outer_frames
 from inplace_magic.run.watcher import Watcher, import_capture
 
 _STARTED, _REPORT = ".started", ".report"
+_CHILD = "spawned process"
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ class ChildReports:
         if ranks:
             doubts.append(f"an error was found in the spawned process of {', '.join(ranks)}")
         if self.missing:
-            doubts.append(f"{_processes(self.missing)} had left no report when the program ended")
+            doubts.append(
+                f"{counted(self.missing, _CHILD)} had left no report when the program ended"
+            )
         if self.reports:
-            notes.append(f"{_processes(len(self.reports))} reported separately, by rank.")
+            notes.append(f"{counted(len(self.reports), _CHILD)} reported separately, by rank.")
         return replace(
             parent, inconclusive=(*parent.inconclusive, *doubts), notes=(*parent.notes, *notes)
         )
@@ -192,9 +196,3 @@ def _private_folder() -> Path | None:
         return None  # torch cannot spawn without a temporary folder either
     finally:
         tempfile.tempdir = chosen  # the program may yet set TMPDIR
-
-
-def _processes(count: int) -> str:
-    if count == 1:
-        return "1 spawned process"
-    return f"{count:,} spawned processes"

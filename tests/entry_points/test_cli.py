@@ -204,7 +204,7 @@ def test_a_notebook_runs_with_its_magics_and_only_its_patch_changes_it(tmp_path)
     [
         (["gone.py"], None, "gone.py: there is no such file"),
         (["."], None, "it is a folder"),
-        (["-m", "no.such_module"], None, "no.such_module: there is no such module"),
+        (["-m", "no.such_module"], None, "No module named 'no'"),
         (["--json", "no/r.json", "a.py"], b"print('ran')", "no/r.json: its folder does not exist"),
         (["a.py"], "x = 1".encode("utf-16"), "a.py: Python does not read UTF-16"),
         (["a.py"], b"x = 1\n\ny = '\xe9'", "a.py: its text cannot be decoded"),

@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 import inplace_magic
 from inplace_magic import cli, magic_flags
 from inplace_magic.options import KEYWORDS, Options
+from inplace_magic.run.script import Command
 from tests.entry_points.helpers import read_report, run
 
 PROGRAM = """\
@@ -144,3 +145,10 @@ def test_check_has_a_keyword_for_each_option():
 def test_keywords_override_switches_and_add_names():
     options = Options(deep=True, ignore=("a",)).updated({"deep": 0, "eager": 1, "ignore": "b"})
     assert options == Options(eager=True, ignore=("a", "b"))
+
+
+@pytest.mark.parametrize("ours", [[], ["--deep", "--json", "r.json"], ["--deep", "--"], ["-m"]])
+@pytest.mark.parametrize("own", [["--", "--deep"], ["--help", "--"], ["-hidden", "-m", "--ver"]])
+def test_all_that_follows_the_program_is_its_own(ours, own):
+    _, command = cli._parse([*ours, "train", *own])
+    assert command == Command("train", tuple(own), is_module="-m" in ours)
