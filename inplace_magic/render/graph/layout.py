@@ -23,7 +23,7 @@ _MARGIN = 22  # pixels
 _CHILD = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
 _ENGINES = {"pygraphviz": _CHILD, "a `dot` on the path": ["dot", "-Tplain"]}
 
-_ROOM_FOR_TEXT = '<<table fixedsize="true" width="76" height="12"><tr><td></td></tr></table>>'
+_ROOM_FOR_TEXT = '<<table fixedsize="true" width="76" height="16"><tr><td></td></tr></table>>'
 _FILLS = {"saved": "#fdeceb", "write": "#e5f1fd", "folded": "#f1f3f4"}
 
 
@@ -110,8 +110,7 @@ def _layout_dot(view: View) -> str:
     # An arrow is laid out backwards, so that a write is drawn close below what it spoiled, also
     # when it has no edge of its own, as an optimizer step has none.
     for saved, write in sorted({(arrow.saved, arrow.write) for arrow in view.arrows}):
-        side = ":e" if (saved, write) in view.edges else ""  # or it would lie along that edge
-        graph.edge(f"{saved}{side}", f"{write}{side}", _ROOM_FOR_TEXT, style="dashed")
+        graph.edge(str(saved), str(write), _ROOM_FOR_TEXT, style="dashed")
     return str(graph.source)
 
 
