@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,7 @@ class Notebook:
     def run(self, is_explained: IsExplained) -> object:
         """In the notebook's folder, as Jupyter does, and up to the first cell that fails."""
         ShortTracebacks(self._shell, is_explained, "library frames are left out")
+        self._shell.loop_runner = _runner_with_one_context()
         os.chdir(self._path.parent)
         os.environ.setdefault("MPLBACKEND", "agg")  # or `plt.show()` would wait on a window
         sys.argv = [self._name, *self._arguments]
@@ -104,6 +106,12 @@ class Notebook:
             sys.stdout.flush()
         error: BaseException | None = result.error_before_exec or result.error_in_exec
         return error
+
+
+def _runner_with_one_context() -> Callable[[Coroutine[Any, Any, Any]], Any]:
+    """IPython's own gives each cell a new context, and so loses what `np.seterr` has set."""
+    loop, context = asyncio.new_event_loop(), contextvars.copy_context()
+    return lambda cell: loop.run_until_complete(loop.create_task(cell, context=context))
 
 
 def _is_runnable(cell: CodeCell) -> bool:

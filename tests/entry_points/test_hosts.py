@@ -60,6 +60,11 @@ def test_a_notebook_has_an_event_loop_and_the_kernels_magics(tmp_path):
     ]
 
 
+def test_what_numpy_keeps_in_a_context_variable_lasts_from_cell_to_cell(tmp_path):
+    cells = "import numpy\nnumpy.seterr(divide='raise');", "print(numpy.geterr()['divide'])"
+    assert check(tmp_path, notebook_json(*cells), name="a.ipynb").stdout == "raise\n"
+
+
 @pytest.mark.parametrize(
     ("first", "encoding", "flags"),
     [("\ufeff# é", "utf-8", []), ("# coding: latin-1\n# é", "latin-1", ["--verify"])],
