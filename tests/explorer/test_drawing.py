@@ -87,11 +87,13 @@ def test_the_arrow_keeps_off_every_box_between_any_two_of_them(seed):
     plain = random_view(seed)
     pairs = list(itertools.permutations(range(len(plain.nodes)), 2))
     views = [dataclasses.replace(plain, arrows=(Arrow(*pair, "", False),)) for pair in pairs]
-    for pair, places in zip(pairs, layout.lay_out(views), strict=True):
-        spline, label = places.arrows[pair]
+    text = len(plain.nodes)
+    for (write, saved), places in zip(pairs, layout.lay_out(views), strict=True):
+        points = [*points_on(places.edges[saved, text]), *points_on(places.edges[text, write])]
+        label = places.centres[text]
         for index, node in enumerate(plain.nodes):
             (x, y), (width, height) = places.centres[index], node.size
-            for across, down in points_on(spline):
+            for across, down in points:
                 assert abs(across - x) > width / 2 - 1 or abs(down - y) > height / 2 - 1
             assert abs(label[0] - x) > (width + 60) / 2 or abs(label[1] - y) > (height + 10) / 2
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import graphviz
 
-from inplace_magic.render.graph.view import Node, View
+from inplace_magic.render.graph.view import ROW_GAP, Node, View
 
 Point = tuple[float, float]
 
@@ -23,7 +23,7 @@ _MARGIN = 22  # pixels
 _CHILD = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
 _ENGINES = {"pygraphviz": _CHILD, "a `dot` on the path": ["dot", "-Tplain"]}
 
-_ROOM_FOR_TEXT = '<<table fixedsize="true" width="76" height="16"><tr><td></td></tr></table>>'
+_ARROW_TEXT = 72, 14  # its width and height, in pixels
 _FILLS = {"saved": "#fdeceb", "write": "#e5f1fd", "folded": "#f1f3f4"}
 
 
@@ -36,14 +36,16 @@ class LayoutError(Exception):
 
 @dataclass(slots=True)
 class Layout:
-    """Where Graphviz put a view's nodes, edges and arrows, in pixels from the top left."""
+    """Where Graphviz put a view's nodes and edges, in pixels from the top left.
+
+    The text of each arrow is one more node, with an edge from what was spoiled and one to the
+    write. As an edge's label it would double the rows, and make long edges far slower.
+    """
 
     width: float
     height: float
     centres: dict[int, Point] = field(default_factory=dict)
     edges: dict[tuple[int, int], list[Point]] = field(default_factory=dict)  # as cubic splines
-    # By the write and what it spoiled: the spline, and the centre of its text.
-    arrows: dict[tuple[int, int], tuple[list[Point], Point]] = field(default_factory=dict)
 
 
 def lay_out(views: Sequence[View]) -> list[Layout]:
@@ -80,12 +82,7 @@ def _parse(plain: str, expected: int) -> list[Layout]:
             (layouts[-1].centres[int(words[0])],) = _points(words[1:3], layouts[-1])
         elif kind == "edge":
             tail, head, count = map(int, words[:3])
-            spline = _points(words[3 : 3 + 2 * count], layouts[-1])
-            if words[-2] == "dashed":
-                (label,) = _points(words[-4:-2], layouts[-1])
-                layouts[-1].arrows[head, tail] = spline[::-1], label
-            else:
-                layouts[-1].edges[tail, head] = spline
+            layouts[-1].edges[tail, head] = _points(words[3 : 3 + 2 * count], layouts[-1])
     if len(layouts) != expected:
         raise ValueError("it gave no layout")
     return layouts
@@ -102,15 +99,16 @@ def _layout_dot(view: View) -> str:
     graph = _digraph()
     graph.attr("node", fixedsize="true", label="")
     graph.attr("edge", arrowhead="none")
-    for index, node in enumerate(view.nodes):
-        width, height = (f"{length / POINTS:.3f}" for length in node.size)
+    sizes = [node.size for node in view.nodes] + [_ARROW_TEXT] * len(view.arrows)
+    for index, size in enumerate(sizes):
+        width, height = (f"{length / POINTS:.3f}" for length in size)
         graph.node(str(index), width=width, height=height)
     for tail, head in view.edges:
         graph.edge(str(tail), str(head), weight="2")
     # An arrow is laid out backwards, so that a write is drawn close below what it spoiled, also
     # when it has no edge of its own, as an optimizer step has none.
-    for saved, write in sorted({(arrow.saved, arrow.write) for arrow in view.arrows}):
-        graph.edge(str(saved), str(write), _ROOM_FOR_TEXT, style="dashed")
+    for text, arrow in enumerate(view.arrows, len(view.nodes)):
+        graph.edges([(str(arrow.saved), str(text)), (str(text), str(arrow.write))])
     return str(graph.source)
 
 
@@ -128,7 +126,7 @@ def export_dot(view: View) -> str:
 
 
 def _digraph() -> graphviz.Digraph:
-    settings = {"newrank": "true", "ranksep": "0.25", "nodesep": "0.25"}
+    settings = {"newrank": "true", "ranksep": f"{ROW_GAP / POINTS:.2f}", "nodesep": "0.25"}
     return graphviz.Digraph(graph_attr=settings, node_attr={"shape": "box"})
 
 

@@ -20,15 +20,17 @@ def draw(view: View, layout: Layout, *, standalone: bool = False) -> str:
         (node, layout.centres[index], shade(node.contents.kept_bytes, largest))
         for index, node in enumerate(view.nodes)
     ]
+    # Graphviz drops an edge that it cannot route.
     edges = [
-        (Curve(spline), "cut-off" in view.nodes[tail].classes)
-        for (tail, _), spline in layout.edges.items()
+        (Curve(layout.edges[tail, head]), "cut-off" in view.nodes[tail].classes)
+        for tail, head in view.edges
+        if (tail, head) in layout.edges
     ]
-    arrows = [
-        (arrow, Curve(*layout.arrows[arrow.write, arrow.saved]))
-        for arrow in view.arrows
-        if (arrow.write, arrow.saved) in layout.arrows  # Graphviz drops what it cannot route
-    ]
+    arrows = []
+    for text, arrow in enumerate(view.arrows, len(view.nodes)):
+        halves = (text, arrow.write), (arrow.saved, text)
+        curves = [Curve(layout.edges[half][::-1]) for half in halves if half in layout.edges]
+        arrows.append((arrow, curves, layout.centres[text]))
     return assets.template("graph.svg").render(
         size=(round(layout.width), round(layout.height)),
         nodes=nodes,
@@ -41,10 +43,9 @@ def draw(view: View, layout: Layout, *, standalone: bool = False) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """An edge or an arrow in the picture."""
+    """An edge, or half of an arrow, in the picture."""
 
     points: Sequence[Point]  # a cubic spline
-    label: Point = (0, 0)  # the centre of its text
 
     @property
     def path(self) -> str:

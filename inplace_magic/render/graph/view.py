@@ -30,10 +30,10 @@ from inplace_magic.report import Box, Finding, Graph
 Scope = Literal["path", "all"]
 
 FIRST_VIEW = 30
-_ROW_GAP = 20  # pixels
+ROW_GAP = 18  # pixels
 _ALL_VIEW = 60
 _AT_A_GLANCE = 14  # a chain of more boxes than this is not legible without panning
-_LEGIBLE_HEIGHT = 680  # pixels, which fit the explorer's stage at its smallest legible zoom
+_LEGIBLE_HEIGHT = 660  # pixels, which with an arrow's text fit the stage at a legible zoom
 _CONTEXT = 3  # edges from the fault, within which boxes are shown while they fit at a glance
 _LONGEST_TEXT = 42
 _LONGEST_TITLE = 24  # of a box. One wide box pushes the others out of the first view
@@ -243,7 +243,7 @@ def _height(nodes: Sequence[Node]) -> float:
     heights: dict[int, float] = {}
     for node, row in zip(nodes, rows, strict=True):
         heights[row] = max(heights.get(row, 0), node.size[1])
-    return sum(heights.values()) + _ROW_GAP * (len(heights) - 1)
+    return sum(heights.values()) + ROW_GAP * (len(heights) - 1)
 
 
 def _fit(text: str) -> str:
