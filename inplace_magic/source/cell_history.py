@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.report import Source
+from inplace_magic.search import reachable
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.cells import MAGIC, Cell
 from inplace_magic.source.flow import Definition
-from inplace_magic.source.reach import reachable
 
 MOST_RUNS = 1000
 
@@ -177,7 +177,7 @@ class History:
 
         for run in self.runs:
             for step in run.steps:
-                names = reachable(step.reads, read_by_callee)
+                names = set(reachable(step.reads, read_by_callee))
                 inputs[step] = {name: bound[name] for name in names if name in bound}
                 bound.update(dict.fromkeys(step.binds, step))
         return inputs
@@ -204,7 +204,8 @@ class History:
                 steps.update(reader for reader in readers if reader.changes_what_it_reads)
             return steps
 
-        return reachable(stale.intersection(self._inputs_of(self.checked).values()), needed_with)
+        read = stale.intersection(self._inputs_of(self.checked).values())
+        return set(reachable(read, needed_with))
 
     def _place_in_order(self, run: Run) -> tuple[int, int]:
         """A cell goes after those that it reads from, also if they have run again since."""
@@ -213,7 +214,7 @@ class History:
             makers = {self.latest(step.run) for step in self._inputs_of(reader).values()}
             return makers - {self.latest(run)}
 
-        return len(reachable([run], read_by)), run.number
+        return len(set(reachable([run], read_by))), run.number
 
     @functools.cached_property
     def _latest(self) -> dict[Run, Run]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from inplace_magic.render.graph.outline import Outline, Span
 from inplace_magic.report import CULPRIT_ROLES, STEP_ROLES, Finding, numbered
-from inplace_magic.source.reach import reachable
+from inplace_magic.search import reachable
 
 MOST_BOXES = 300  # dot gets slow, and the picture useless, beyond this
 _SMALLEST_FOLD = 3
@@ -107,10 +107,11 @@ def path_to_damage(findings: Sequence[Finding], outline: Outline) -> list[int]:
     faults = {at for finding in findings for at in story(finding, outline)} - ends
     faults |= {outline.position[box] for finding in findings for box in finding.damaged}
     inputs_of, users_of = outline.inputs.__getitem__, outline.users.__getitem__
-    to_backward = reachable(ends, inputs_of)
+    to_backward = set(reachable(ends, inputs_of))
     if not faults:
         return sorted(to_backward) or list(range(len(outline.boxes)))
-    return sorted(reachable(faults, inputs_of) | ends | (reachable(faults, users_of) & to_backward))
+    onward = to_backward.intersection(reachable(faults, users_of))
+    return sorted(ends.union(reachable(faults, inputs_of), onward))
 
 
 def _cut_off(finding: Finding, outline: Outline) -> set[int]:
@@ -120,7 +121,7 @@ def _cut_off(finding: Finding, outline: Outline) -> set[int]:
         return set()
     ends = {outline.position[box] for box in boxes_of(finding, "needed")}
     reached = reachable(ends, lambda at: () if at in cuts else outline.inputs[at])
-    return reachable(cuts, outline.inputs.__getitem__) - reached - cuts
+    return set(reachable(cuts, outline.inputs.__getitem__)).difference(reached, cuts)
 
 
 @dataclass(frozen=True, slots=True)
