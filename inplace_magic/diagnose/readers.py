@@ -82,38 +82,27 @@ def reads_after(write: Write, target: Target | None) -> list[Read]:
     """One for each variable. Those in the function that writes come first."""
     found: dict[ast.expr, Read] = {}
     for context in write.contexts:
-        holders = target.others(context) if target else list(context.holders)
-        if target and target.root and not target.is_statement:
-            holders += (holder for holder in context.holders if holder not in holders)
+        holders = list(context.holders)
+        if target and target.is_statement:
+            holders = target.others(context)
         if target:
-            holders += _collecting(target, context)
+            holders += _collecting(target)
         for holder in holders:
             if read := _first_read(holder, context, write, target):
                 found.setdefault(read.node, read)
     return list(found.values())
 
 
-def _collecting(target: Target, context: WriteContext) -> Iterator[Holder]:
+def _collecting(target: Target) -> Iterator[Holder]:
     """Lists that a loop puts the tensor in. They were empty on the pass that was looked at."""
-    aliasing = context.aliasing[0] if context.aliasing else None
-    sharing = aliasing and target.root and aliasing.sharing(target.node, target.root)
-    if not sharing:
-        return
-    for name in sorted(sharing.names - {target.key}):
-        if _is_appended_to(target, name):
-            yield Holder(AccessPath(name).item("0"), 0, same=True)
-
-
-def _is_appended_to(target: Target, name: str) -> bool:
-    """Whether the innermost loop around the write appends the very variable that it writes to."""
-    loops = flow.loops_around(target.document, target.node)
-    bindings = target.document.index.bindings(target.scope, target.key)
-    if not loops or any(syntax.contains(loops[0], binding) for binding in bindings):
-        return False
-    for call in flow.calls_in(loops[0]):
-        if syntax.called(call) == "append" and flow.receiver_of(call) == name:
-            return list(map(syntax.base_name, call.args)) == [target.key]
-    return False
+    index, scope = target.document.index, target.scope
+    for loop in flow.loops_around(target.document, target.node)[:1]:
+        for call in flow.calls_in(loop):
+            name, items = flow.receiver_of(call), list(map(syntax.base_name, call.args))
+            if name and syntax.called(call) == "append" and items == [target.key]:
+                bindings = index.bindings(scope, target.key) + index.bindings(scope, name)
+                if not any(syntax.contains(loop, binding) for binding in bindings):
+                    yield Holder(name.item("0"), 0, same=True)
 
 
 def _first_read(
@@ -149,15 +138,14 @@ def _first_read(
 
 def _meets_the_written_part(target: Target, document: Document, use: ast.expr) -> bool:
     """Whether `use[…]` is the slice that the writer took, or a window that moves over it."""
-    born = flow.birth(target.document, target.node, target.key) if target.root else None
-    written = born and syntax.value_of(born, target.key)
+    written = syntax.value_of(target.birth, target.key)
     read = document.parents[use]
     if not (isinstance(written, ast.Subscript) and isinstance(read, ast.Subscript)):
         return False
     if not syntax.is_variable(written.value) or read.value is not use:
         return False
-    spellings = scoped_spellings(written.value, target.write.call.source_frames)
-    if _only_writes(document, use) or ast.unparse(use) not in {name for name, _ in spellings}:
+    spellings = scoped_spellings(written.value, target.write.call)
+    if flow.is_written_to(document, use) or ast.unparse(use) not in {name for name, _ in spellings}:
         return False
     ours, theirs = syntax.flatten(written.slice), syntax.flatten(read.slice)
     if len(ours) != len(theirs):
@@ -179,7 +167,7 @@ def _after(node: ast.AST) -> Callable[[ast.expr], tuple[bool, syntax.Point]]:
 
 def _reads_new_values(document: Document, write: ast.AST, use: ast.expr) -> bool:
     index = document.index
-    if index.scope_of(use) is not index.scope_of(write) or _only_writes(document, use):
+    if index.scope_of(use) is not index.scope_of(write) or flow.is_written_to(document, use):
         return False
     parent = document.parents[use]
     if isinstance(parent, ast.Attribute) and parent.attr in _NO_VALUES | syntax.GROWING:
@@ -199,11 +187,6 @@ def _consumer(document: Document, use: ast.expr) -> ast.AST:
         if not (hands_on or (isinstance(around, ast.expr) and use in syntax.chain(around))):
             return around
     return use
-
-
-def _only_writes(document: Document, use: ast.expr) -> bool:
-    statement = document.index.statement_of(use)
-    return any(use in syntax.chain(written) for written in syntax.written_in(statement))
 
 
 def goes_on(target: Target) -> bool:

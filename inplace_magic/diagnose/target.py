@@ -25,7 +25,6 @@ class Target:
     node: ast.expr | ast.stmt  # the call, the assigned subscript or the augmented assignment
     written: ast.expr  # `x[0]` in `x[0] += 1`
     root: ast.expr | None  # the variable that held the tensor: `x`. None for a temporary
-    sources: tuple[str, ...]  # the variables that `root` can be another name for, or a view of
     is_only_write: bool
     tensor: TensorFacts | None
     saved_by: TorchCall | None  # the op whose saved tensor it spoiled
@@ -54,6 +53,26 @@ class Target:
     def name(self) -> str:
         """The variable, spelled as the user did."""
         return self.document.text_of(self.root or self.written)
+
+    @property
+    def birth(self) -> ast.stmt | None:
+        """The binding that is sure to have given the variable a tensor before the write."""
+        return flow.birth(self.document, self.node, self.key)
+
+    @property
+    def later_reads(self) -> list[ast.expr]:
+        """Those of the variable, which can get the new values."""
+        return flow.later_reads(self.document, self.node, self.key)
+
+    @property
+    def operands(self) -> list[ast.expr]:
+        """What the new values are computed from, besides the tensor itself."""
+        given: list[ast.expr] = []
+        if isinstance(self.node, ast.Call):
+            given = [*self.node.args, *(keyword.value for keyword in self.node.keywords)]
+        elif isinstance(self.statement, ast.Assign | ast.AugAssign):
+            given = [self.statement.value]
+        return [operand for operand in given if operand is not self.written]
 
     @property
     def is_whole(self) -> bool:
@@ -105,20 +124,15 @@ def target_of(
     if not (place and place.document and node and written and _line_itself_writes(write.call)):
         return None
     parts = syntax.chain(written)
-    root, sources = None, tuple[str, ...]()
-    for part in parts:
-        if all(_holder(part, context) for context in write.contexts):
-            root, sources = part, _sources(place.document, node, ast.unparse(part))
-            break
+    held = (part for part in parts if all(_holder(part, context) for context in write.contexts))
+    root = next(held, None)
     if root is None and syntax.is_variable(parts[-1]):
         # `layers[i].weight` has another spelling in the run. No edit of a leaf rebinds it.
         if not (refusal in ("leaf", "leaf-view") and isinstance(parts[-1], ast.Attribute)):
             return None
         root = parts[-1]
     is_only = len(writes) == 1
-    return Target(
-        write, place.document, node, written, root, sources, is_only, tensor, saved_by, refusal
-    )
+    return Target(write, place.document, node, written, root, is_only, tensor, saved_by, refusal)
 
 
 def written_expression(call: TorchCall) -> ast.expr | None:
@@ -177,13 +191,3 @@ def _is_computed_index(index: ast.expr) -> bool:
         return False
     allowed = ast.Name | ast.Attribute | ast.Constant | ast.BinOp | ast.UnaryOp
     return all(isinstance(node, allowed) for node in ast.walk(index) if isinstance(node, ast.expr))
-
-
-def _sources(document: Document, node: ast.AST, name: str) -> tuple[str, ...]:
-    """The variables that this one can be another name for, or a view of, at `node`."""
-    found: list[str] = []
-    for binding in flow.live_bindings(document, node, name):
-        value = syntax.value_of(binding, name)
-        if value:
-            found += map(ast.unparse, syntax.origins(value))
-    return tuple(found)

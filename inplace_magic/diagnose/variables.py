@@ -1,8 +1,7 @@
 """What the user calls the tensor where it was saved and written to, and how those names are tied.
 
-`_links` follows the nearest assignments, since the run has shown that two names share memory
-and the source only has to say how. `scoped_spellings` follows only the bindings that are sure
-to have run.
+Links follow the nearest assignments, since the run has shown which names share memory and the
+source only has to say how.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.target import written_expression
-from inplace_magic.source import flow, syntax
+from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import Saving, TensorFacts, TorchCall, UnsavedWrite, Write
@@ -46,7 +45,9 @@ def variables_of(
             written = member
     elif saving and saving.call is None and tensor and tensor.names:
         saved = written if written in tensor.names else tensor.names[0]
-    links = _links(writes, written, saved, saving.call if saving else None, known)
+    way = _links(writes, written, saved, saving.call if saving else None, known)
+    # An argument that keeps its name needs no explaining.
+    links = tuple(x for x in way if x.name != x.origin or isinstance(x.node, ast.Assign))
     notes = []
     if links:
         chain = "; ".join(link.text for link in links)
@@ -81,7 +82,7 @@ def spelled_at(write: Write) -> list[str]:
     written = list(syntax.written_in(place.statement))
     if len(written) != 1:
         return []
-    return [name for name, _ in scoped_spellings(written[0], write.call.source_frames)]
+    return [name for name, _ in scoped_spellings(written[0], write.call)]
 
 
 def _given_to(call: TorchCall) -> str | None:
@@ -156,6 +157,7 @@ class Link:
     name: str
     origin: str
     text: str
+    frame: Place  # whose variable `origin` is
     document: Document
     node: ast.expr | ast.stmt
 
@@ -185,27 +187,13 @@ def _links(
     return ()
 
 
-def scoped_spellings(
-    node: ast.expr, frames: Sequence[Place], links: int = MAX_LINKS
-) -> Iterator[tuple[str, Place]]:
-    """The variables that this operand can share memory with, each with its frame."""
-    for part in syntax.chain(node):
-        if syntax.is_variable(part):
-            yield ast.unparse(part), frames[-1]
-    document = frames[-1].document
-    if document is None or links == 0:
-        return
+def scoped_spellings(node: ast.expr, call: TorchCall) -> Iterator[tuple[str, Place]]:
+    """The variables that this operand of the call can share memory with, each with its frame."""
+    for part in filter(syntax.is_variable, syntax.chain(node)):
+        yield ast.unparse(part), call.source_frames[-1]
     for origin in syntax.origins(node):
-        name = ast.unparse(origin)
-        born = flow.birth(document, node, name)
-        value = born and syntax.value_of(born, name)
-        if value:
-            for each in syntax.origins(value):
-                yield from scoped_spellings(each, frames, links - 1)
-        elif len(frames) > 1:
-            given = syntax.argument_for(document.index.scope_of(node), frames[-2].node, name)
-            if given:
-                yield from scoped_spellings(given, frames[:-1], links - 1)
+        for link in _links_from(ast.unparse(origin), call):
+            yield link.origin, link.frame
 
 
 def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
@@ -217,7 +205,7 @@ def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
             return
         binding = document.index.last_binding(at, name)
         if binding is not None:
-            link = _from_binding(name, binding, document)
+            link = _from_binding(name, binding, frames[-1])
         elif len(frames) > 1:
             frames.pop()
             link = _from_argument(name, document.index.function_of(at), frames[-1])
@@ -225,24 +213,23 @@ def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
             return
         if link is None:
             return
-        if link.origin != name or binding is not None:
-            yield link
+        yield link
         name, at = link.origin, link.node
 
 
-def _from_binding(name: str, binding: ast.Assign | ast.For, document: Document) -> Link | None:
+def _from_binding(name: str, binding: ast.Assign | ast.For, frame: Place) -> Link | None:
     value = syntax.value_of(binding, name)
     if isinstance(binding, ast.For):
         value = syntax.iterated(binding.target, binding.iter, name) or value
     origin = _viewed_variable(value)
-    if value is None or origin is None:
+    if not (value and origin and frame.document):
         return None
     if isinstance(binding, ast.For):
         text = f"the loop hands out `{name}` as a part of `{origin}`, without copying it"
-        return Link(name, origin, text, document, binding.iter)
+        return Link(name, origin, text, frame, frame.document, binding.iter)
     how = "is another name for" if syntax.viewed(value) is None else "shares its memory with"
     text = f"`{name} = {ast.unparse(value)}` makes no copy, so `{name}` {how} `{origin}`"
-    return Link(name, origin, text, document, binding)
+    return Link(name, origin, text, frame, frame.document, binding)
 
 
 def _from_argument(name: str, function: ast.AST, caller: Place) -> Link | None:
@@ -252,7 +239,7 @@ def _from_argument(name: str, function: ast.AST, caller: Place) -> Link | None:
         return None
     callee = syntax.called(call) or "it"
     text = f"`{origin}` is passed to `{callee}` as `{name}`, which makes no copy"
-    return Link(name, origin, text, caller.document, call)
+    return Link(name, origin, text, caller, caller.document, call)
 
 
 def _viewed_variable(node: ast.expr | None) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ParamSpec, TypeVar
 
+from inplace_magic.diagnose.frames import parting
 from inplace_magic.edits.changes import Changes, are_sound, in_library, to_edits
 from inplace_magic.report import Fix, Scope
 from inplace_magic.source import syntax
@@ -144,11 +145,8 @@ def beside(call: TorchCall | None, other: TorchCall | None) -> Place | None:
     """The call's line in the innermost function that it shares with the other call."""
     if call is None:
         return None
-    if other is not None:
-        for own, that in zip(call.source_frames, other.source_frames, strict=False):
-            if own.node is not that.node:
-                return own
-    return call.user_place
+    depth = parting(call, other) if other else None
+    return call.user_place if depth is None else call.source_frames[depth]
 
 
 def code_at(place: Place | None) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inplace_magic.source import flow, handling, syntax
@@ -37,8 +38,7 @@ class Sharing(NamedTuple):
 
     names: frozenset[str]  # variables of this scope, the one that was asked about too
     given: frozenset[str]  # the parameters, or a cell's globals, that it can have come in by
-    outer: frozenset[ast.expr]  # the reads of attributes and outer variables that can have given it
-    escaped: bool  # it can have been kept by something else
+    escaped: bool  # something else can have kept it, or it can be an attribute or an outer variable
 
 
 class Spread(NamedTuple):
@@ -56,15 +56,13 @@ def spread(document: Document, scope: Scope, reads: Collection[ast.expr]) -> Spr
     return Spread(reached.union(reads), token in walk.state[_ESCAPED])
 
 
+@dataclass(eq=False)
 class Aliasing:
     """The analysis of one scope. A call that is not in `handlings` is judged by its spelling."""
 
-    def __init__(
-        self, document: Document, scope: Scope, handlings: Mapping[ast.Call, Handling] | None = None
-    ) -> None:
-        self.document = document
-        self.scope = scope
-        self.handlings = handlings or {}
+    document: Document
+    scope: Scope
+    handlings: Mapping[ast.Call, Handling] = field(default_factory=dict)
 
     def sharing(self, at: ast.AST, value: ast.expr) -> Sharing | None:
         """For an operand of a call or an assignment, just as that runs. None if it is not here."""
@@ -74,12 +72,9 @@ class Aliasing:
         state, tokens = walk.states[at], walk.values[value]
         names = {name for name, held in state.items() if not held.isdisjoint(tokens)}
         origins = {token.origin for token in tokens}
-        return Sharing(
-            frozenset(names - {_ESCAPED}),
-            frozenset(origin for origin in origins if isinstance(origin, str)),
-            frozenset(origin for origin in origins if origin in walk.outer),  # type: ignore[misc]
-            _ESCAPED in names,
-        )
+        given = frozenset(origin for origin in origins if isinstance(origin, str))
+        escaped = _ESCAPED in names or not origins.isdisjoint(walk.outer)
+        return Sharing(frozenset(names - {_ESCAPED}), given, escaped)
 
     def lets_out(self, name: str) -> bool:
         """Whether what this variable holds ever comes from outside the scope, or is kept there."""
@@ -145,9 +140,11 @@ class _Walk:
     def _statement(self, node: ast.stmt) -> None:
         match node:
             case ast.Assign(targets=targets, value=value):
-                self._assignment(targets, value)
+                self._value(value)
+                for target, part in syntax.paired(targets, value):
+                    self._assign(target, self.values[part])
             case ast.AnnAssign(target=target, value=ast.expr() as value):
-                self._assignment([target], value)
+                self._assign(target, self._value(value))
             case ast.AugAssign():
                 self._update(node)
             case ast.Return(value=ast.expr() as value):
@@ -209,21 +206,6 @@ class _Walk:
             head = following
         self.state, self._jumps = head, outer_jumps
         self._branches([node.orelse, []])
-
-    def _assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
-        self._value(value)
-        for target in targets:
-            self._unpack(target, value)
-
-    def _unpack(self, target: ast.expr, value: ast.expr) -> None:
-        """In `a, b = x, y`, each name gets only its own part."""
-        names, parts = getattr(target, "elts", []), getattr(value, "elts", [])
-        has_star = any(isinstance(each, ast.Starred) for each in (*names, *parts))
-        if names and len(names) == len(parts) and not has_star and not isinstance(value, ast.Set):
-            for name, part in zip(names, parts, strict=True):
-                self._unpack(name, part)
-        else:
-            self._assign(target, self.values[value])
 
     def _update(self, node: ast.AugAssign) -> None:
         tokens, added = self._value(node.target), self._value(node.value)
@@ -321,12 +303,13 @@ class _Walk:
                     for side in (left, right)
                 )
                 return own | tokens if joins else own
-            case ast.UnaryOp(op=ast.USub() | ast.Invert() | ast.Not()) | ast.Compare():
+            case (
+                ast.UnaryOp(op=ast.USub() | ast.Invert() | ast.Not())
+                | ast.Compare()
+                | ast.JoinedStr()
+            ):
                 self._parts(node)
                 return own
-            case ast.JoinedStr():
-                self._parts(node)
-                return _NONE
             case ast.Lambda():
                 self._escape(self._parts(node.args))
                 return _NONE

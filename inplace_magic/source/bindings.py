@@ -9,12 +9,14 @@ import ast
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any, TypeVar
 
 from inplace_magic.source import syntax
 
 Scope = syntax.Function | ast.Lambda | ast.ClassDef | ast.Module
 
 _ITEM = "[]"
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
 class BindingIndex:
@@ -23,6 +25,13 @@ class BindingIndex:
     def __init__(self, parents: dict[ast.AST, ast.AST]) -> None:
         self._parents = parents
         self._uses: dict[str, dict[ast.AST, list[ast.expr]]] = {}  # by each node around them
+        self._nodes: dict[type, list[Any]] = {}
+
+    def nodes(self, kind: type[_Node]) -> list[_Node]:
+        """All of this kind, outermost first."""
+        if kind not in self._nodes:
+            self._nodes[kind] = [node for node in self._parents if isinstance(node, kind)]
+        return self._nodes[kind]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node itself, then each one around it."""
@@ -53,13 +62,13 @@ class BindingIndex:
         """Innermost first."""
         return [around for around in self.ancestors(node) if isinstance(around, ast.Call)]
 
-    def calls_of(self, name: str) -> list[ast.Call]:
-        """The calls whose callee ends in this name."""
-        return list(self._calls.get(name, ()))
+    def calls_of(self, *names: str) -> list[ast.Call]:
+        """The calls whose callee ends in one of these names."""
+        return [call for call in self.nodes(ast.Call) if syntax.called(call) in names]
 
     def calls_in(self, scope: ast.AST) -> list[ast.Call]:
         """Those of this very scope."""
-        return list(self._calls.get(scope, ()))
+        return [call for call in syntax.nodes_in(scope, ast.Call) if self.scope_of(call) is scope]
 
     def captured_in(self, scope: ast.AST) -> set[str]:
         """The names that a function within this scope takes from outside itself."""
@@ -115,9 +124,8 @@ class BindingIndex:
 
     def is_declared(self, scope: ast.AST, name: str) -> bool:
         """Whether a `global` or a `nonlocal` in this scope has the name."""
-        return any(
-            name in each.names and self.is_inside(each, scope) for each in self._declarations
-        )
+        declarations = self.nodes(ast.Global) + self.nodes(ast.Nonlocal)
+        return any(name in each.names and self.is_inside(each, scope) for each in declarations)
 
     def definitions(self, name: str) -> list[syntax.Function]:
         """The functions and methods of this name."""
@@ -152,17 +160,3 @@ class BindingIndex:
             if isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):
                 found[getattr(node, "id", None) or getattr(node, "attr", _ITEM)].append(node)
         return dict(found)
-
-    @functools.cached_property
-    def _calls(self) -> dict[str | ast.AST, list[ast.Call]]:
-        """Each under its name, and under its scope."""
-        found: dict[str | ast.AST, list[ast.Call]] = defaultdict(list)
-        for node in self._parents:
-            if isinstance(node, ast.Call):
-                found[syntax.called(node)].append(node)
-                found[self.scope_of(node)].append(node)
-        return dict(found)
-
-    @functools.cached_property
-    def _declarations(self) -> list[ast.Global | ast.Nonlocal]:
-        return [node for node in self._parents if isinstance(node, ast.Global | ast.Nonlocal)]

@@ -11,7 +11,7 @@ import ast
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import TypeVar
 
 from inplace_magic.source import syntax
 from inplace_magic.source.bindings import Scope
@@ -24,6 +24,7 @@ Definition = syntax.Function | ast.ClassDef
 Loop = ast.For | ast.AsyncFor | ast.While
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+_Node = TypeVar("_Node", bound=ast.AST)
 _NEVER: Point = (sys.maxsize, 0)
 
 METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
@@ -168,17 +169,6 @@ def reads_a_gradient(node: ast.AST) -> bool:
     return any(isinstance(each.ctx, ast.Load) and each not in callees for each in named)
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """A stretch of a document's text, both ends included."""
-
-    first: Point
-    last: Point
-
-    def __contains__(self, node: ast.AST) -> bool:
-        return self.first <= start(node) <= self.last
-
-
 def loops_around(document: Document, node: ast.AST) -> list[ast.AST]:
     """Innermost first, within its function."""
     found: list[ast.AST] = []
@@ -222,12 +212,12 @@ def birth(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
     for statement in earlier(document, node):
         if isinstance(statement, ast.For) and not contains(statement, node):
             continue  # it may not have run at all
-        if _renews(document, statement, name):
+        if renews(document, statement, name):
             return statement
     return None
 
 
-def _renews(document: Document, statement: ast.AST, name: str) -> bool:
+def renews(document: Document, statement: ast.AST, name: str) -> bool:
     """Whether it binds the variable to something that owes nothing to the former value."""
     value = syntax.value_of(statement, name) if syntax.binds(statement, name) else None
     return value is not None and not document.index.uses(value, name)
@@ -243,22 +233,22 @@ def earlier_binding(document: Document, node: ast.AST, name: str) -> ast.stmt | 
     return None
 
 
-def lifetime(document: Document, node: ast.AST, name: str) -> Stretch:
-    """The text that can run between the variable's birth and `node`."""
+def since_birth(document: Document, node: ast.AST, name: str, nodes: list[_Node]) -> list[_Node]:
+    """Those of the nodes that can run between the variable's birth and `node`."""
     born = birth(document, node, name)
     last: ast.AST = document.index.statement_of(node)
     for loop in loops_around(document, node):
         if born is None or not contains(loop, born):
             last = loop
-    return Stretch(start(born) if born else (0, 0), end(last))
+    first = start(born) if born else (0, 0)
+    # A `with` item or a comprehension's `for` has no position, so it always counts.
+    return [each for each in nodes if first <= start(each) <= end(last) or start(each) == (0, 0)]
 
 
 def live_bindings(document: Document, node: ast.AST, name: str) -> list[ast.AST]:
     """The bindings that can have given the variable what it holds at `node`."""
-    alive = lifetime(document, node, name)
     every = document.index.bindings(document.index.scope_of(node), name)
-    # A `with` item or a comprehension's `for` has no position, so it always counts.
-    return [each for each in every if each in alive or start(each) == (0, 0)]
+    return since_birth(document, node, name, every)
 
 
 def later_reads(document: Document, node: ast.AST, name: str) -> list[ast.expr]:
@@ -300,6 +290,12 @@ def reads_global(document: Document, name: str) -> bool:
     return False
 
 
+def is_written_to(document: Document, use: ast.expr) -> bool:
+    """Whether its statement visibly writes to this very expression, or to a view of it."""
+    statement = document.index.statement_of(use)
+    return any(use in syntax.chain(written) for written in syntax.written_in(statement))
+
+
 def _reads_values(document: Document, use: ast.expr) -> bool:
     parent = document.parents[use]
     is_metadata = isinstance(parent, ast.Attribute) and parent.attr in METADATA
@@ -332,7 +328,7 @@ def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
     for later in block[block.index(statement) + 1 :]:
         if not syntax.is_simple(later) or isinstance(later, ast.Break | ast.Continue):
             break
-        if _renews(document, later, name):
+        if renews(document, later, name):
             return end(later)
     return _NEVER
 

@@ -346,8 +346,9 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def _is_outdated(code: CodeType, identity: int, text: str) -> bool:
     """Whether the code is known not to come from this text. `identity` is as in `_positions`."""
     running = _facts(code)
-    for candidate in _functions_in(text).get((code.co_name, code.co_firstlineno), ()):
-        if running <= _facts(candidate):
+    for other in _functions_in(text):
+        is_its = other.co_firstlineno == code.co_firstlineno and other.co_name == code.co_name
+        if is_its and running <= _facts(other):
             return False
     return not _was_rewritten(code)
 
@@ -363,16 +364,12 @@ def _facts(code: CodeType) -> set[Hashable]:
 
 
 @functools.lru_cache(maxsize=64)
-def _functions_in(text: str) -> dict[tuple[str, int], list[CodeType]]:
+def _functions_in(text: str) -> list[CodeType]:
     try:
         with warnings.catch_warnings(action="ignore"):  # the user has seen them once already
-            module = compile(text, "<text>", "exec", dont_inherit=True)
+            return list(codes_in(compile(text, "<text>", "exec", dont_inherit=True)))
     except (SyntaxError, ValueError, RecursionError):
-        return {}
-    found: dict[tuple[str, int], list[CodeType]] = {}
-    for code in codes_in(module):
-        found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
-    return found
+        return []
 
 
 def _was_rewritten(code: CodeType) -> bool:

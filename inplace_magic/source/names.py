@@ -109,7 +109,7 @@ def mark(tree: ast.Module, *, is_cell: bool) -> None:
     waiting: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(tree, (tree,))]
     while waiting:
         node, scopes = waiting.pop()
-        for name, path in _bound_by(node):
+        for name, path in bound_by(node):
             if not path or name not in bound[scopes[0]]:  # a name that is also assigned to is none
                 bound[scopes[0]][name] = path
         if isinstance(node, ast.Name):
@@ -126,7 +126,7 @@ def mark(tree: ast.Module, *, is_cell: bool) -> None:
             setattr(node, _MARK, _path_of_object(shell[node.id]))
 
 
-def _bound_by(node: ast.AST) -> list[tuple[str, str]]:
+def bound_by(node: ast.AST) -> list[tuple[str, str]]:
     """Each name with its path, which is empty unless it is imported."""
     match node:
         case ast.Import(names=aliases):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from inplace_magic.source.names import path_of
@@ -201,12 +201,24 @@ def binds(statement: ast.AST, name: str) -> bool:
     return name in target_names(statement)
 
 
-def value_of(binding: ast.AST, name: str) -> ast.expr | None:
+def paired(targets: Iterable[ast.expr], value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target with what it gets. In `a, b = x, y`, each name gets only its own part."""
+    for target in targets:
+        names, parts = getattr(target, "elts", []), getattr(value, "elts", [])
+        has_star = any(isinstance(each, ast.Starred) for each in (*names, *parts))
+        if names and len(names) == len(parts) and not has_star and not isinstance(value, ast.Set):
+            for name, part in zip(names, parts, strict=True):
+                yield from paired([name], part)
+        else:
+            yield target, value
+
+
+def value_of(binding: ast.AST | None, name: str) -> ast.expr | None:
     """What the variable is bound to, or is bound to a part of."""
     if isinstance(binding, ast.Assign):
-        names, values = target_names(binding), flatten(binding.value)
-        if len(names) == len(values):
-            return values[names.index(name)]
+        for target, value in paired(binding.targets, binding.value):
+            if name in map(ast.unparse, flatten(target)):
+                return value
     return getattr(binding, "value", None) or getattr(binding, "iter", None)
 
 
@@ -235,21 +247,14 @@ def every_parameter(scope: ast.AST) -> list[str]:
     """With `*args` and `**kwargs`."""
     if not isinstance(scope, Function | ast.Lambda):
         return []
-    collecting = [each.arg for each in (scope.args.vararg, scope.args.kwarg) if each]
-    return parameters(scope) + collecting
+    return [each.arg for each in ast.iter_child_nodes(scope.args) if isinstance(each, ast.arg)]
 
 
-def optional_parameters(scope: ast.AST) -> list[str]:
+def optional_parameters(function: Function) -> list[str]:
     """Those that have a default."""
-    if not isinstance(scope, Function | ast.Lambda):
-        return []
-    given = scope.args
-    positional = [*given.posonlyargs, *given.args]
-    found = positional[len(positional) - len(given.defaults) :]
-    found += (
-        each for each, default in zip(given.kwonlyargs, given.kw_defaults, strict=True) if default
-    )
-    return [each.arg for each in found]
+    defaults = [*function.args.defaults, *function.args.kw_defaults]
+    pairs = zip(reversed(parameters(function)), reversed(defaults), strict=False)
+    return [name for name, default in pairs if default]
 
 
 def iterated(names: ast.expr, values: ast.expr, name: str) -> ast.expr | None:

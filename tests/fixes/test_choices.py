@@ -208,14 +208,23 @@ def test_nobody_is_asked_where_one_reading_fits(bench, name):
     assert_same(run_plain(applied(cells, report, fix)), true, cells)
 
 
-def test_a_write_through_data_is_offered_in_its_differentiable_form(bench):
-    cells, _ = cells_of("h = w.sigmoid()\nh.data.mul_(3)\nh.square().sum().backward()")
+@pytest.mark.parametrize(
+    "write", ["h.data.mul_(3)", "h.data += h.data + h.data", "h.data[:] = 3 * h.data"]
+)
+def test_a_write_through_data_is_offered_in_its_differentiable_form(bench, write):
+    cells, _ = cells_of(f"h = w.sigmoid()\n{write}\nh.square().sum().backward()")
     report = bench.check(cells)
     (error,) = report.errors
     assert "Autograd does not see this op" in " ".join(error.notes)
     skipping, seen = (run_plain(applied(cells, report, fix)) for fix in error.fixes)
     assert_same(skipping, run_plain(cells, cloning=True), cells)
     assert_same(seen, run_plain(["(3 * w.sigmoid()).square().sum().backward()"]), cells)
+
+
+def test_data_is_not_left_out_of_an_out_argument_which_autograd_would_refuse(bench):
+    cells, _ = cells_of("h = w.sigmoid()\ntorch.mul(x, 3, out=h.data)\n(h * v).sum().backward()")
+    (error,) = bench.check(cells).errors
+    assert {fix.scope for fix in error.fixes} == {"local"}
 
 
 def test_one_bug_in_two_lines_is_one_finding(bench):

@@ -47,7 +47,7 @@ def at_the_write(body):
 def test_the_variables_that_can_share_it(body, names):
     sharing = at_the_write(body)
     assert sharing.names == names
-    assert not (sharing.escaped or sharing.given or sharing.outer)
+    assert not (sharing.escaped or sharing.given)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_it_escapes_to_what_outlives_the_function(middle):
 
 def test_it_can_be_the_callers_or_an_attribute():
     assert at_the_write("h = same(given) if flag else new()\nh += 1").given == {"given"}
-    assert list(map(ast.unparse, at_the_write("h = given.state\nh += 1").outer)) == ["given.state"]
+    assert at_the_write("h = given.state\nh += 1").escaped
 
 
 @pytest.mark.parametrize(

@@ -98,3 +98,18 @@ def test_a_tensor_spreads_to_the_names_that_get_the_same_memory(code, reaches_y,
 )
 def test_what_a_statement_visibly_writes_to(code, written):
     assert syntax.written_names(ast.parse(code)) == written
+
+
+@pytest.mark.parametrize(
+    ("code", "value"),
+    [
+        ("a, x, b = [], f(), [g(), h()]", "f()"),
+        ("a, x = [f(), g()], []", "[]"),
+        ("x = [f()]", "[f()]"),
+        ("x = a = f(), g()", "(f(), g())"),
+        ("a, (b, x) = f(), (g(), h())", "h()"),
+        ("a, x = *f(), g()", "(*f(), g())"),
+    ],
+)
+def test_each_name_of_an_assignment_is_paired_with_its_own_value(code, value):
+    assert ast.unparse(syntax.value_of(ast.parse(code).body[0], "x")) == value

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +46,7 @@ class Callees:
         code, variables = frame.f_code, locals_of(frame)
         closure = {name: variables[name] for name in code.co_freevars if name in variables}
         owner = variables.get("self", _MISSING) if code.co_varnames[:1] == ("self",) else _MISSING
-        return self._analyse(code, _Body(frame.f_globals, closure, _like(owner, model)), model, 0)
+        return self._analyse(code, ChainMap(closure, frame.f_globals), owner, model, 0)
 
     def in_cells_naming(
         self, names: set[AccessPath], namespace: Mapping[str, Any]
@@ -53,7 +55,7 @@ class Callees:
         found = []
         for cell in lookup.known_cells():
             if any(name.root in cell.source.text for name in names) and cell.tree:
-                found.append(self._read(cell, cell.tree, _Body(namespace, {}, []), None, 0))
+                found.append(self._read(_Lookup(cell, cell.tree, namespace, []), None, 0))
         return found
 
     def gets_new_input(self, called: list[Any]) -> bool:
@@ -109,29 +111,35 @@ class Callees:
         code = function.__code__
         if lookup.origin_of(code.co_filename) == "torch":
             return UNKNOWN
-        body = _Body(function.__globals__, _closure_of(function), _like(owner, model))
-        found = self._analyse(code, body, model, depth + 1)
+        try:
+            outer = ChainMap(dict(inspect.getclosurevars(function).nonlocals), function.__globals__)
+        except ValueError:  # a variable of its closure is not yet bound
+            return UNKNOWN
+        found = self._analyse(code, outer, owner, model, depth + 1)
         if found is None:
             return UNKNOWN
         own = None if owner is _MISSING else next(iter(syntax.parameters(found.scope)), None)
         return found.as_callee(own)
 
-    def _analyse(self, code: CodeType, body: _Body, model: Any, depth: int) -> Aliasing | None:
-        key = (id(code), *map(id, body.owners), *map(id, body.closure.values()))
+    def _analyse(
+        self, code: CodeType, outer: ChainMap[str, Any], owner: Any, model: Any, depth: int
+    ) -> Aliasing | None:
+        """`outer` is the function's closure, and then its globals."""
+        owners = _like(owner, model)
+        key = (id(code), *map(id, owners), *map(id, outer.maps[0].values()))
         if key not in self._analyses:
             self._analyses[key] = code, None  # what a recursive call finds
             document = lookup.document_of(code)
             scope = document and document.scope_of_code(code)
             if document and scope:
-                self._analyses[key] = code, self._read(document, scope, body, model, depth)
+                names = _Lookup(document, scope, outer, owners)
+                self._analyses[key] = code, self._read(names, model, depth)
         return self._analyses[key][1]
 
-    def _read(
-        self, document: Document, scope: Scope, body: _Body, model: Any, depth: int
-    ) -> Aliasing:
-        names = _Lookup(document, scope, body)
-        calls = document.index.calls_in(scope)
-        return Aliasing(document, scope, {x: self._of_call(x, names, model, depth) for x in calls})
+    def _read(self, names: _Lookup, model: Any, depth: int) -> Aliasing:
+        calls = names.document.index.calls_in(names.scope)
+        handlings = {call: self._of_call(call, names, model, depth) for call in calls}
+        return Aliasing(names.document, names.scope, handlings)
 
     def _of_call(self, call: ast.Call, names: _Lookup, model: Any, depth: int) -> Handling:
         callees = names.objects(call.func)
@@ -156,22 +164,15 @@ class Callees:
         return handling.of_torch(call.func.attr, call, is_method=True)
 
 
-class _Body(NamedTuple):
-    """What a function's outer names stand for."""
-
-    globals: Mapping[str, Any]
-    closure: Mapping[str, Any]
-    owners: list[Any]  # all that a method's `self` can be
-
-
+@dataclass
 class _Lookup:
     """Evaluates the names, attributes and items in one scope, for all passes at once."""
 
-    def __init__(self, document: Document, scope: Scope, body: _Body) -> None:
-        self.document = document
-        self._scope = scope
-        self._body = body
-        self._open: set[str] = set()
+    document: Document
+    scope: Scope
+    outer: Mapping[str, Any]  # what the names stand for that it does not bind
+    owners: list[Any]  # all that a method's `self` can be
+    _open: set[str] = field(default_factory=set)
 
     def objects(self, node: ast.expr) -> Objects:
         match node:
@@ -192,15 +193,15 @@ class _Lookup:
         return None
 
     def _variable(self, name: str) -> Objects:
-        index, scope = self.document.index, self._scope
+        index, scope = self.document.index, self.scope
         bindings = index.bindings(scope, name)
         parameters = syntax.every_parameter(scope)
         if name in parameters:
-            is_self = name == parameters[0] and bool(self._body.owners) and not bindings
-            return self._body.owners if is_self else None
+            is_self = name == parameters[0] and bool(self.owners) and not bindings
+            return self.owners if is_self else None
         is_set_once = len(bindings) == 1 and index.runs_once(bindings[0])
         if not bindings or (isinstance(scope, ast.Module) and is_set_once):
-            for namespace in (self._body.closure, self._body.globals, vars(builtins)):
+            for namespace in (self.outer, vars(builtins)):
                 if name in namespace:
                     return [namespace[name]]
             return None
@@ -243,16 +244,6 @@ def _like(owner: Any, model: nn.Module | None) -> list[Any]:
         members += (module for module in members_of(member).modules.values() if module is not None)
     alike = [member for member in members if type(member) is type(owner)]
     return alike if any(each is owner for each in alike) else [owner]
-
-
-def _closure_of(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # not yet bound
-            found[name] = _MISSING
-    return found
 
 
 def _attribute(owner: Any, name: str) -> Any:

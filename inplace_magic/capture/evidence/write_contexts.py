@@ -51,7 +51,7 @@ from inplace_magic.trace import (
 MAX_LOOKS = 24  # for one line. Beyond it, the fix is a clone and the write stays
 MAX_LINES = 1000  # that write. Later ones are still blamed, but get no edit at the write
 ANALYSED_FRAMES = 3  # the function that writes, and its nearest callers
-_CAPTURE = "inplace_magic.capture."
+_KEEPING_NOTHING = ("inplace_magic.capture.", "torch.")  # where such function modes are defined
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -216,7 +216,7 @@ def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:
     if len(found) > MAX_NAMES:
         return (*found[:MAX_NAMES], UNNAMED)
     found += _in_torchs_frames(named, boundary)
-    if _is_held_by_a_mode(target) or not _are_all_known(target, named):
+    if _is_under_a_users_mode() or not _are_all_known(target, named):
         found.append(UNNAMED)
     return tuple(found)
 
@@ -262,12 +262,9 @@ def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Ho
     return list(found)
 
 
-def _is_held_by_a_mode(target: Tensor) -> bool:
-    """A user's function mode is handed every result, and no line of source shows that."""
-    theirs = [mode for mode in mode_stack() if not type(mode).__module__.startswith(_CAPTURE)]
-    kept = names.search([{"modes": theirs}], private=True)
-    memory = values.memory_of(target)
-    return any(values.lies_in(variable.value, memory) for variable in kept)
+def _is_under_a_users_mode() -> bool:
+    """A function mode is handed every result, and no line of source shows what it keeps."""
+    return any(not type(mode).__module__.startswith(_KEEPING_NOTHING) for mode in mode_stack())
 
 
 def _are_all_known(target: Tensor, named: list[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import Declined, Rank, Repair, known, source_of
-from inplace_magic.source import aliasing, lookup, syntax
+from inplace_magic.source import aliasing, flow, lookup, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
 
@@ -25,12 +25,9 @@ def method_of(call: TorchCall, name: str) -> Method | None:
     for document in lookup.documents_near(call.stack):
         if f"class {call.op}" not in document.source.text:
             continue
-        for node in document.parents:
-            if isinstance(node, ast.ClassDef) and node.name == call.op:
-                for member in node.body:
-                    if isinstance(member, ast.FunctionDef) and member.name == name:
-                        return Method(document, member)
-                return None
+        for node in document.index.nodes(ast.FunctionDef):
+            if node.name == name and document.index.class_around(node) == call.op:
+                return Method(document, node)
     return None
 
 
@@ -119,11 +116,11 @@ def clone_gradient(place: Place, name: str, size: int | None) -> Repair:
     function = document.index.scope_of(known(place.node))
     if not isinstance(function, ast.FunctionDef) or name not in syntax.parameters(function):
         raise Declined("the gradient is no parameter of a `def`")
-    # A hook that returns nothing relies on its write.
-    if not _always_returns_a_value(function) or _is_rebound_to_another(document, function, name):
-        raise Declined(
-            "the function relies on its write, or gives the gradient's name to another tensor"
-        )
+    if not _always_returns_a_value(function):
+        raise Declined("the function can return nothing, and so relies on its write")
+    # `dy = dy.contiguous()` still stands for the gradient, and `dy = other` does not.
+    if any(flow.renews(document, each, name) for each in document.index.bindings(function, name)):
+        raise Declined("the function gives the gradient's name to another tensor")
     body = syntax.without_docstring(function)
     copy = f"{name} = {name}.clone()"
     compared = (node.comparators[0] for node in syntax.nodes_in(function, ast.Compare))
@@ -145,12 +142,3 @@ def _always_returns_a_value(function: ast.FunctionDef) -> bool:
     if function.body[-1] not in returns:
         return False
     return all(node.value is not None and ast.unparse(node.value) != "None" for node in returns)
-
-
-def _is_rebound_to_another(document: Document, function: ast.FunctionDef, name: str) -> bool:
-    """`dy = dy.contiguous()` still stands for the gradient, and `dy = other` does not."""
-    for binding in document.index.bindings(function, name):
-        value = syntax.value_of(binding, name)
-        if value is None or not document.index.uses(value, name):
-            return True
-    return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import re
+import dataclasses
 
 from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
@@ -29,11 +29,18 @@ def without_data(target: Target) -> Proposal:
     is_local = document.index.is_local(target.scope, owner.id)
     if not (is_local and target.write.grad_enabled and readers.goes_on(target)):
         raise Declined(f"the code does not go on through `{owner.id}`, with grad mode on")
-    if statement.lineno != statement.end_lineno or readers.reads_after(target.write, target):
+    if readers.reads_after(target.write, target):
         raise Declined("other names would not see the new tensor")
-    code = re.sub(rf"(?<![\w.]){owner.id}\.data\b", owner.id, ast.unparse(statement))
-    plain = ast.parse(code).body[0]
-    return Rewrite([changes.replace(document, statement, _rebinding(plain, owner.id))]).finish(
+    if syntax.keyword_of(target.node, "out"):
+        raise Declined("autograd cannot record a call with `out=`")
+    data = f"{owner.id}.data"
+    uses = [x for x in syntax.nodes_in(statement, ast.Attribute) if ast.unparse(x) == data]
+    rewrite = Rewrite(changes.replace(document, use, owner.id) for use in uses)
+    if target.written in uses:
+        target = dataclasses.replace(target, written=owner)
+    if not syntax.binds(statement, data):  # which now binds the variable itself
+        rewrite.change(new_tensor.rewrite(target) or new_tensor.clone_first(target))
+    return rewrite.finish(
         "leave `.data` out, so that autograd sees this op",
         f"`{owner.id}` gets the same values, and the gradient goes through this op too.",
     )
@@ -43,16 +50,3 @@ def keeping(edit: Proposal) -> Proposal:
     """A local edit, as the other side of the choice."""
     effect = "The gradient still skips this op, as it does in a straight-through estimator."
     return as_written(edit, effect)
-
-
-def _rebinding(statement: ast.stmt, name: str) -> str:
-    match statement:
-        case ast.Assign(targets=[ast.Name()]):
-            return ast.unparse(statement)
-        case ast.AugAssign(target=ast.Name() as own, op=op, value=value):
-            return f"{name} = {ast.unparse(ast.BinOp(own, op, value))}"
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name()) as method) as call):
-            if method.attr.removesuffix("_") in new_tensor.METHODS:
-                method.attr = method.attr.removesuffix("_")
-                return f"{name} = {ast.unparse(call)}"
-    return f"{name} = {name}.clone(); {ast.unparse(statement)}"

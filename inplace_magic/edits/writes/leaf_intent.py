@@ -77,8 +77,7 @@ def _is_a_differentiated_step(target: Target) -> bool:
     root = target.root
     if not (isinstance(root, ast.Subscript) and isinstance(root.value, ast.Name)):
         return False
-    born = flow.birth(target.document, target.node, root.value.id)
-    made = born and syntax.value_of(born, root.value.id)
+    made = syntax.value_of(flow.birth(target.document, target.node, root.value.id), root.value.id)
     is_own = isinstance(made, ast.List | ast.ListComp | ast.Dict | ast.DictComp)
     if not (is_own or syntax.called(made) in ("list", "dict", "OrderedDict")):
         return False
@@ -98,10 +97,9 @@ def _sets_up_a_module(target: Target) -> bool:
 
 
 def _assigned_value(target: Target) -> ast.expr | None:
-    born = flow.birth(target.document, target.node, target.key)
-    if not isinstance(born, ast.Assign):
+    if not isinstance(target.birth, ast.Assign):
         return None
-    return syntax.value_of(born, target.key)
+    return syntax.value_of(target.birth, target.key)
 
 
 def _creation(target: Target) -> ast.Call | None:
@@ -110,10 +108,6 @@ def _creation(target: Target) -> ast.Call | None:
     if isinstance(value, ast.Call) and not syntax.origins(value):
         return value
     return None
-
-
-def _later_reads(target: Target) -> list[ast.expr]:
-    return flow.later_reads(target.document, target.node, target.key)
 
 
 def _is_trained(target: Target) -> bool:
@@ -160,8 +154,7 @@ def _is_listed(document: Document, use: ast.expr) -> bool:
     if isinstance(document.parents[use], ast.List | ast.Dict):
         return True
     name = ast.unparse(use)
-    binding = document.index.last_binding(use, name)
-    return binding is not None and isinstance(syntax.value_of(binding, name), ast.List)
+    return isinstance(syntax.value_of(document.index.last_binding(use, name), name), ast.List)
 
 
 def _is_update(target: Target, backwards: int) -> bool:
@@ -185,7 +178,7 @@ def _feeds_a_result(target: Target) -> bool:
     """A function that goes on to compute with the parameter is a forward, if not a module's."""
     if isinstance(target.scope, ast.Module) or _follows_backward(target):
         return False
-    for use in _later_reads(target):
+    for use in target.later_reads:
         statement = target.document.index.statement_of(use)
         if isinstance(statement, ast.Return | ast.Assign) and not syntax.written_names(statement):
             return True
@@ -200,11 +193,7 @@ def _only_shifts(target: Target) -> bool:
 
 def _value_reads(target: Target, name: str) -> bool:
     """Whether the value that is written depends on this variable."""
-    node = target.node
-    values: list[ast.AST] = [getattr(target.statement, "value", node)]
-    if isinstance(node, ast.Call):
-        values = [*node.args, *node.keywords]
-    return any(target.document.index.uses(value, name) for value in values)
+    return any(target.document.index.uses(operand, name) for operand in target.operands)
 
 
 def _differentiates_updates(target: Target) -> bool:
@@ -212,7 +201,7 @@ def _differentiates_updates(target: Target) -> bool:
         document = place.document
         if place.origin != "user" or document is None:
             continue
-        for call in (*document.index.calls_of("grad"), *document.index.calls_of("backward")):
+        for call in document.index.calls_of("grad", "backward"):
             keyword = syntax.keyword_of(call, "create_graph")
             if keyword and not syntax.is_false(keyword.value):
                 return True
@@ -237,7 +226,7 @@ def _is_optimised(target: Target) -> bool:
     document = target.document
     if flow.loops_around(document, target.node):
         return False
-    for use in _later_reads(target):
+    for use in target.later_reads:
         statement = document.index.statement_of(use)
         reads_gradient = document.index.uses(statement, f"{target.key}.grad")
         if reads_gradient and target.key in syntax.written_names(statement):
@@ -256,8 +245,7 @@ def _is_read_on(target: Target) -> bool:
     if value is not None:
         borrowed = bool(syntax.origins(value))
     else:
-        born = flow.birth(document, target.node, target.key)
-        borrowed = born is None and target.key in syntax.parameters(scope)
+        borrowed = target.birth is None and target.key in syntax.parameters(scope)
     return borrowed and proof.is_private(target) and not _is_trained(target)
 
 
@@ -290,16 +278,13 @@ def _splices_into_a_local(target: Target) -> bool:
     if isinstance(target.scope, ast.Module) or not has_a_graph:
         return False
     parents = target.document.parents
-    return not any(isinstance(parents[use], ast.Return | ast.Tuple) for use in _later_reads(target))
+    return not any(isinstance(parents[use], ast.Return | ast.Tuple) for use in target.later_reads)
 
 
 def _scales_an_operand(target: Target) -> bool:
     """`net(x.mul_(2))` cannot be meant to last: the next forward would scale `x` again."""
-    node = target.node
-    if not isinstance(node, ast.Call) or target.is_statement:
-        return False
-    is_constant = all(isinstance(argument, ast.Constant) for argument in node.args)
-    return is_constant and target.write.call.op in _SCALINGS
+    is_constant = all(isinstance(operand, ast.Constant) for operand in target.operands)
+    return is_constant and not target.is_statement and target.write.call.op in _SCALINGS
 
 
 def _origin_is_left_alone(target: Target) -> bool:
@@ -317,9 +302,8 @@ def _origin_is_left_alone(target: Target) -> bool:
 def _only_gradient_is_read(target: Target, place: Place, name: str) -> bool:
     if not (place.document and place.node):
         return False
-    born = flow.birth(target.document, target.node, target.key)
     for use in flow.later_reads(place.document, place.node, name):
-        if born and syntax.contains(born, use):
+        if target.birth and syntax.contains(target.birth, use):
             continue
         if _scales_an_operand(target) and syntax.contains(place.node, use):
             continue

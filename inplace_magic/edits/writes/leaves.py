@@ -112,14 +112,10 @@ def advice_for_no_grad(target: Target) -> Fix:
 
 def _is_alike(target: Target, statement: ast.stmt) -> bool:
     """The run stopped at the first refusal, so the same update of the next leaf was not seen."""
-    if isinstance(statement, ast.AugAssign):
-        name = syntax.base_name(statement.target)
-    elif isinstance(statement, ast.Expr) and syntax.is_in_place(statement.value):
-        name = syntax.base_name(statement.value)
-    elif isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript):
-        name = syntax.base_name(statement.targets[0])
-    else:
+    written = syntax.written_by(statement.value if isinstance(statement, ast.Expr) else statement)
+    if len(written) != 1 or len(syntax.targets_of(statement)) > 1:
         return False
+    name = syntax.base_name(written[0])
     if name == target.key or name.endswith(".grad"):
         return True
     if not all(name in context.leaves for context in target.contexts):

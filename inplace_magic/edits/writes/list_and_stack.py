@@ -41,7 +41,9 @@ def _rewritten(target: Target, title: str) -> Proposal:
         if not syntax.contains(loop, use) or syntax.contains(loop.iter, use):
             continue
         item = document.parents[use]
-        if not isinstance(item, ast.Subscript) or _is_another_write(target, item):
+        # Only the write that was seen is known to put in a value of the slice's own shape.
+        is_another_write = item is not target.node and flow.is_written_to(document, use)
+        if not isinstance(item, ast.Subscript) or is_another_write:
             raise Declined(f"the loop uses `{name}` whole, or writes to it twice")
         index = _index_of(item, dimension, flow.binds(loop.target))
         rewrite.change([changes.replace(document, item, f"{parts}[{document.text_of(index)}]")])
@@ -56,7 +58,7 @@ def _filling_loop(target: Target) -> ast.For:
     loop = next(iter(flow.loops_around(document, target.node)), None)
     if not (isinstance(loop, ast.For) and syntax.called(loop.iter) == "range") or loop.orelse:
         raise Declined("the loop is no plain `for` over a `range`")
-    is_made_before = flow.birth(document, target.node, name) in flow.block_of(document, loop)
+    is_made_before = target.birth in flow.block_of(document, loop)
     if not is_made_before or name in flow.binds(loop):
         raise Declined(f"`{name}` is not made once, just before the loop")
     if syntax.has_node(loop, ast.Return):
@@ -75,11 +77,3 @@ def _index_of(item: ast.Subscript, dimension: int, counters: set[AccessPath]) ->
         if all(isinstance(part, arithmetic) for part in parts) and flow.reads(index) <= counters:
             return index
     raise Declined(f"`{ast.unparse(item)}` is not one whole slice")
-
-
-def _is_another_write(target: Target, item: ast.Subscript) -> bool:
-    """Only the one that was seen is known to put in a value of the slice's own shape."""
-    if item is target.node:
-        return False
-    statement = target.document.index.statement_of(item)
-    return any(item in syntax.chain(written) for written in syntax.written_in(statement))

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits import changes, repair
-from inplace_magic.edits.changes import Change, Changes
+from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import NO_OTHER_READER, Attempts, Declined, Rank, Repair, Unfit
 from inplace_magic.edits.writes import proof, value_kinds
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import MODULE_HOOKS
 
 # Without its underscore, each of these gives the same values and dtype. `eq_` would not.
@@ -35,8 +34,7 @@ _MAKE_CONTIGUOUS |= {"index_add", "index_copy", "index_fill", "index_put", "tril
 def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
     found = attempt(proof.of_rebinding, target)
     if found is None:
-        # Somebody else needs the new tensor, and these two can hand it over.
-        yield attempt(_new_buffer, target)
+        # Somebody else needs the new tensor, and a forward hook can hand it over.
         yield attempt(_hook_result, target)
         return
     words = _explanation(target) + found.effect, NO_OTHER_READER
@@ -51,7 +49,7 @@ def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
         is_view = target.write.call.op.removesuffix("_") in VIEWS
         title, cost = "make a new tensor instead", 0 if is_view else size
         assumed = NO_OTHER_READER
-        if _has_variable_operands(target):
+        if any(map(flow.reads, target.operands)) and not target.assigns_a_slice:
             assumed += f", and that no operand ever has a wider dtype than `{target.name}`"
         yield attempt(Repair, "out-of-place", natural, title, rewritten, cost, words[0], assumed)
     else:
@@ -61,19 +59,12 @@ def repairs(target: Target, attempt: Attempts) -> Iterator[Repair | None]:
         yield attempt(clone_argument, target, max(natural, Rank.LAST_RESORT), size, *words)
 
 
-def _has_variable_operands(target: Target) -> bool:
-    node = target.node
-    if isinstance(node, ast.Call) and syntax.receiver(node):
-        return any(syntax.has_node(operand, ast.Name) for operand in (*node.args, *node.keywords))
-    return isinstance(node, ast.AugAssign) and syntax.has_node(node.value, ast.Name)
-
-
 def _clone_every_part(target: Target) -> Changes:
     """PyTorch stopped at the first part of a `chunk`, and would refuse the writes to the others."""
     if not (target.refusal and target.contexts[0].knows_torch):
         return ()
     others = proof.siblings(target) - {target.key}
-    born = flow.birth(target.document, target.node, target.key)
+    born = target.birth
     if not (isinstance(born, ast.Assign) and others & syntax.written_names(target.scope)):
         return ()
     return changes.wrap(target.document, born.value, "map(torch.Tensor.clone, ", ")")
@@ -85,41 +76,6 @@ def _explanation(target: Target) -> str:
             f"`{target.name}` gets the new values, and the tensor that it came from is untouched."
         )
     return "The same values go to a new tensor, and backward gets those that were saved."
-
-
-def _new_buffer(target: Target) -> Repair:
-    """A loop over one module's buffers can give the module a new tensor, by its name."""
-    loop = flow.birth(target.document, target.node, target.key)
-    module = _whose_buffers(loop.iter) if isinstance(loop, ast.For) else None
-    names = syntax.target_names(loop) if loop else []
-    if module is None or names[1:] != [target.key] or not target.is_statement:
-        raise Unfit("the write is not in a loop over one module's buffers")
-    if target.saved_by is None or target.saved_by.runs_inside("checkpoint"):
-        raise Declined("a checkpoint may look the buffer up again in backward")
-    for context in target.contexts:
-        held = target.others(context)
-        if context.requires_grad or len(held) != 1 or not held[0].name.has_attribute:
-            raise Declined("the module is not alone in holding the buffer")
-    found = changes.before(
-        target.document,
-        target.statement,
-        f"{target.key} = {target.key}.clone()",
-        f"setattr({module}, {names[0]}, {target.key})",
-    )
-    title = "give the module a new buffer to write to"
-    size = target.contexts[0].base_bytes
-    effect = "The buffer takes the same values, and backward gets those that were saved."
-    return Repair("new-buffer", Rank.CLUMSY, title, found, size, effect, NO_OTHER_READER)
-
-
-def _whose_buffers(values: ast.expr) -> AccessPath | None:
-    match values:
-        case ast.Call(func=ast.Name(id="list"), args=[inner]):
-            return _whose_buffers(inner)
-        case ast.Call(args=[], keywords=[ast.keyword("recurse", ast.Constant(False))]):
-            if syntax.called(values) == "named_buffers":
-                return flow.receiver_of(values)
-    return None
 
 
 def _hook_result(target: Target) -> Repair:
@@ -159,7 +115,7 @@ def rewrite(target: Target, *, others_keep_old: bool = False) -> Changes:
         return ()
     if operands.autocast and op not in _SAME_UNDER_AUTOCAST:
         return ()
-    if isinstance(node, ast.AugAssign) and node.target is target.root:
+    if isinstance(node, ast.AugAssign):
         return _operator(target, node)
     if not isinstance(node, ast.Call):
         return ()
@@ -220,7 +176,7 @@ def only_result_is_used(target: Target) -> bool:
     if target.root is None:
         return True
     is_name = isinstance(target.root, ast.Name) and not target.is_statement
-    return is_name and not flow.later_reads(target.document, target.node, target.key)
+    return is_name and not target.later_reads
 
 
 def _operator(target: Target, node: ast.AugAssign) -> Changes:
@@ -278,23 +234,19 @@ def _call(target: Target, node: ast.Call) -> Changes:
         return changes.without_keyword(target.document, node, "inplace")
     found = []
     for call in (node, *filter(syntax.is_in_place, syntax.chain(target.written))):
-        change = _without_underscore(target, call)
-        if change is None:
+        method = getattr(call, "func", None)
+        if not (isinstance(method, ast.Attribute) and _has_twin(target, method.attr)):
             return ()
-        found.append(change)
+        line, column = target.document.end_of(method)
+        found.append(changes.splice(target.document, (line, column - 1), (line, column), ""))
     return tuple(found)
 
 
-def _without_underscore(target: Target, call: ast.AST) -> Change | None:
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
-        return None
-    if not (syntax.is_in_place(call) and _has_twin(target, call.func.attr.removesuffix("_"))):
-        return None
-    line, column = target.document.end_of(call.func)
-    return changes.splice(target.document, (line, column - 1), (line, column), "")
-
-
-def _has_twin(target: Target, method: str) -> bool:
+def _has_twin(target: Target, in_place: str) -> bool:
+    """Whether the method does the same without its underscore."""
+    method = in_place.removesuffix("_")
+    if method == in_place:
+        return False
     if method in VIEWS:
         return target.is_only_write
     operands = target.write.passes.operands

@@ -68,7 +68,7 @@ def _in_own_function(target: Target, context: WriteContext, siblings: set[str]) 
 def _in_frame(target: Target, context: WriteContext, depth: int, sharing: Sharing) -> Rank:
     """For a tensor whose other names in this frame are not read again."""
     aliasing = context.aliasing[depth]
-    if aliasing is None or sharing.escaped or sharing.outer:
+    if aliasing is None or sharing.escaped:
         return Rank.UNPROVEN  # whoever has an attribute's owner can have kept it
     if isinstance(aliasing.scope, ast.Module):
         return _with_globals(context, aliasing.document, sharing)
@@ -133,25 +133,21 @@ def _are_all_callers_seen(target: Target, depth: int) -> bool:
         return False
     seen = {caller.node for caller in callers}
     names = set(map(syntax.called, seen))
+    callees = {call.func for call in seen if isinstance(call, ast.Call)}
     # Each instance of a module's class has callers of its own.
     owner, _, method = target.contexts[0].frames[depth - 1].function.rpartition(".")
     is_forward = method in ("forward", "__call__")
     instances = 0
     places = [place for context in target.contexts for place in context.frames]
     for document in lookup.documents_near(places):
-        for name in names if is_forward else {*names, method}:
-            if not seen.issuperset(document.index.calls_of(name)):
-                return False
-        if not is_forward and _is_handed_on(document, method):
+        index = document.index
+        if not seen.issuperset(index.calls_of(*names)):
             return False
-        instances += len(document.index.calls_of(owner.rpartition(".")[2])) if is_forward else 0
+        if is_forward:
+            instances += len(index.calls_of(owner.rpartition(".")[2]))
+        elif not callees.issuperset(index.reads_ending(method)):
+            return False  # another call, or one that cannot be seen, as in `map(function, rows)`
     return instances <= len(seen)
-
-
-def _is_handed_on(document: Document, function: str) -> bool:
-    """As in `map(function, rows)`, where the calls cannot be seen."""
-    reads = document.index.reads_ending(function)
-    return any(getattr(document.parents[read], "func", None) is not read for read in reads)
 
 
 def rank_of_others(target: Target, call: ast.Call) -> Rank:
@@ -170,7 +166,7 @@ def rank_of_others(target: Target, call: ast.Call) -> Rank:
         sharing = aliasing.sharing(other, other.args[0])
         if sharing:
             check_unread(document, other, sharing.names)
-        if sharing is None or sharing.escaped or sharing.outer or sharing.given:
+        if sharing is None or sharing.escaped or sharing.given:
             worst = Rank.UNPROVEN
     return worst
 
@@ -191,10 +187,9 @@ def _family(name: str, documents: list[Document]) -> set[str]:
     """The classes in which `self` can be an instance that this one's constructor has built."""
     bases: dict[str, set[str]] = {}
     for document in documents:
-        for node in document.parents:
-            if isinstance(node, ast.ClassDef):
-                names = {ast.unparse(base).rpartition(".")[2] for base in node.bases}
-                bases.setdefault(node.name, set()).update(names)
+        for node in document.index.nodes(ast.ClassDef):
+            names = {ast.unparse(base).rpartition(".")[2] for base in node.bases}
+            bases.setdefault(node.name, set()).update(names)
     family = [name]
     for member in family:
         parents = bases.get(member, set()) & bases.keys()

@@ -7,19 +7,21 @@ sight, for the other passes, and for the branches that did not run, `other_passe
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.repair import Declined, Rank
 from inplace_magic.edits.writes import other_passes
+from inplace_magic.quantities import in_backticks
 from inplace_magic.source import aliasing, flow, lookup, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.trace import MODULE_HOOKS, UNNAMED, Holder, TorchCall, WriteContext
 
 # No write to these ever reached their base, so no program can rely on one.
 _SHARED_BY_ACCIDENT = {"function-view", "expanded"}
+_FIRST_INPUTS = {"checkpoint": 1, "checkpoint_sequential": 2}  # among their arguments
 _SPLITTERS = {"chunk", "split", "tensor_split", "unbind"}
 
 
@@ -38,7 +40,7 @@ class Proof:
         if self.is_callers:
             text += " The tensor that the caller passes is no longer changed."
         if self.unread and self.rank > Rank.NATURAL:
-            names = ", ".join(f"`{name}`" for name in self.unread)
+            names = in_backticks(self.unread)
             text += (
                 f" The write no longer reaches {names}, which the code so far does not read again."
             )
@@ -70,12 +72,13 @@ def of_rebinding(target: Target) -> Proof:
 
 def is_private(target: Target) -> bool:
     """Whether the code goes on through this variable alone, once it has written to it."""
-    document, alive = target.document, flow.lifetime(target.document, target.node, target.key)
+    document = target.document
     for binding in flow.live_bindings(document, target.node, target.key):
         if isinstance(binding, ast.Assign) and len(binding.targets) > 1:
             return False
     uses = document.index.uses(target.scope, target.key)
-    earlier = [use for use in uses if use in alive and not syntax.contains(target.node, use)]
+    alive = flow.since_birth(document, target.node, target.key, uses)
+    earlier = [use for use in alive if not syntax.contains(target.node, use)]
     spread = aliasing.spread(document, target.scope, earlier)
     if spread.escaped or not _is_passed_on(target):
         return False
@@ -133,11 +136,10 @@ def _is_passed_on(target: Target) -> bool:
     """Whether the written tensor is used afterwards, as opposed to being changed for a caller."""
     if not target.is_statement:
         return True
-    reads = flow.later_reads(target.document, target.node, target.key)
-    return any(not _only_writes(target.document, use) for use in reads)
+    return not all(_leads_nowhere(target.document, use) for use in target.later_reads)
 
 
-def _only_writes(document: Document, use: ast.expr) -> bool:
+def _leads_nowhere(document: Document, use: ast.expr) -> bool:
     statement = document.index.statement_of(use)
     if isinstance(statement, ast.Expr):
         return syntax.called(statement.value) == "print" or use in syntax.chain(statement.value)
@@ -164,10 +166,11 @@ def check_can_rebind(target: Target, *, needs_graph: bool = True) -> None:
 
 
 def _in_custom_backward(target: Target) -> bool:
-    scope = target.scope
-    if not (isinstance(scope, syntax.Function) and scope.name == "backward" and target.sources):
-        return False
-    return all(name.endswith(".saved_tensors") for name in target.sources)
+    """Whether the variable is one of the `saved_tensors` in a Function's `backward`."""
+    bindings = flow.live_bindings(target.document, target.node, target.key)
+    values = filter(None, (syntax.value_of(binding, target.key) for binding in bindings))
+    sources = {syntax.base_name(value).rpartition(".")[2] for value in values}
+    return getattr(target.scope, "name", "") == "backward" and sources == {"saved_tensors"}
 
 
 def _unread_holders(target: Target, parts: Set[str]) -> list[Holder]:
@@ -236,19 +239,13 @@ def inputs_are_unread(write: TorchCall, target: Target | None = None) -> bool:
         position = parameters.index(target.key)
     found = False
     for document in lookup.documents_near(write.stack):
-        for call, first in _checkpoints_in(document):
+        for call in document.index.calls_of(*_FIRST_INPUTS):
             found = True
-            for argument in call.args[first + position : first + position + 1]:
+            inputs = call.args[_FIRST_INPUTS[syntax.called(call)] :]
+            for argument in inputs[position : position + 1]:
                 if isinstance(argument, ast.Starred):
                     return False
                 given = syntax.origins(argument)
                 if any(flow.later_reads(document, call, ast.unparse(each)) for each in given):
                     return False
     return found
-
-
-def _checkpoints_in(document: Document) -> Iterator[tuple[ast.Call, int]]:
-    """Each with the position of its first input."""
-    for name, first in (("checkpoint", 1), ("checkpoint_sequential", 2)):
-        for call in document.index.calls_of(name):
-            yield call, first

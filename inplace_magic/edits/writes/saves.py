@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import variables
-from inplace_magic.diagnose.variables import Variables, held_at, spelled_at
+from inplace_magic.diagnose.variables import Variables, spelled_at
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.repair import Declined, Rank, Repair, Unfit
@@ -15,6 +15,7 @@ from inplace_magic.edits.writes import custom_functions, value_kinds
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.handling import UNKNOWN, Handling
 from inplace_magic.source.lookup import Document, Place
+from inplace_magic.source.names import bound_by
 from inplace_magic.trace import Overwritten, SilentWrite, TorchCall
 
 # These write to an operand without saying so, and the write would go to the clone.
@@ -22,8 +23,8 @@ _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rr
 _EVERYONE_SEES = "Backward gets a copy, and every name for the tensor still sees the write."
 
 _LEFT_SLOTS, _RIGHT_SLOTS = {"self", "mat1"}, {"other", "mat2", "vec", "tensor"}
-_SLOTS = _LEFT_SLOTS | _RIGHT_SLOTS
 _READERS = {"abs", "float", "int", "len", "max", "min", "range", "sum"}  # among the builtins
+_GLOBAL = "<module>"  # the function whose variables the globals are
 _ALWAYS_A_TENSOR = "that what is cloned is a tensor on every pass"
 
 # What these save and did not get as it is, is a view of an operand.
@@ -60,22 +61,26 @@ class Save:
         return save
 
     @functools.cached_property
-    def memory_names(self) -> set[str]:
-        """All that gave the memory, at the write or when the fault was met."""
-        names: set[str] = set(self.variables.known)
-        for write in self.fault.writes[:1]:
-            names.update(held_at(write))
-        if isinstance(self.fault, SilentWrite) and self.fault.route == "outside":
+    def memory_names(self) -> dict[str, set[str]]:
+        """All that gave the memory, at the write or the fault, with the functions that had each."""
+        fault, names = self.fault, list[str](self.variables.known)
+        if isinstance(fault, SilentWrite) and fault.route == "outside":
             # Such a write has no context.
-            names.update(name for write in self.fault.writes for name in spelled_at(write))
-        return names
+            names += (name for write in fault.writes for name in spelled_at(write))
+        calls = filter(None, (*fault.write_calls, fault.needed))
+        running = {_GLOBAL, *(place.function for call in calls for place in call.stack)}
+        found = {name: set(running) for name in names}
+        contexts = [context for write in fault.writes[:1] for context in write.contexts]
+        for context in contexts:
+            for holder in context.holders:
+                frame = context.frame_of(holder)
+                found.setdefault(holder.name, set()).add(frame.function if frame else _GLOBAL)
+        return found
 
     def may_hold(self, operand: ast.expr) -> bool:
         """Whether this operand can be the spoiled tensor, or a view of it."""
-        for name, place in variables.scoped_spellings(operand, self.call.source_frames):
-            if name in self.memory_names and self._means_the_same(name, place):
-                return True
-        return False
+        spellings = variables.scoped_spellings(operand, self.call)
+        return any(self._gave_the_memory(name, place) for name, place in spellings)
 
     @property
     def is_recomputed(self) -> bool:
@@ -152,33 +157,16 @@ class Save:
         body = index.scope_of(self.node)
         return all(call.node and index.is_inside(call.node, body) for call in writes)
 
-    def _means_the_same(self, name: str, place: Place) -> bool:
-        """A local variable of a function that had returned by the write is not the writer's."""
+    def _gave_the_memory(self, name: str, place: Place) -> bool:
+        """One function's `x` is not another's, though a nested one sees those around it."""
+        functions = self.memory_names.get(name, set())
         if place.document is None or place.node is None or not name.isidentifier():
-            return True
-        if name not in self.variables.known and self._is_local_elsewhere(name, place):
-            return False
+            return bool(functions)
         scope = place.document.index.scope_of(place.node)
-        if isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name):
+        is_outer = isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name)
+        if is_outer and _GLOBAL in functions:
             return True
-        calls = filter(None, (*self.fault.write_calls, self.fault.needed))
-        running = {(each.filename, each.function) for call in calls for each in call.stack}
-        return (place.filename, place.function) in running
-
-    def _is_local_elsewhere(self, name: str, place: Place) -> bool:
-        """Whether only other functions had the memory under this name, as in a callee's `x`."""
-        contexts = [context for write in self.fault.writes[:1] for context in write.contexts]
-        functions = []
-        for context in contexts:
-            for holder in context.holders:
-                if holder.name != name:
-                    continue
-                frame = context.frame_of(holder)
-                if holder.depth is None or frame is None:  # a global, or nobody knows whose
-                    return False
-                functions.append(frame.function)
-        # A nested function sees the variables of those around it.
-        return bool(functions) and not any(map(place.function.startswith, functions))
+        return any(map(place.function.startswith, functions))
 
 
 def operands_by_name(save: Save) -> list[ast.expr]:
@@ -187,10 +175,9 @@ def operands_by_name(save: Save) -> list[ast.expr]:
         return []
     named = [each for each in _candidates(save) if save.may_hold(each)]
     # One name can mean two tensors in two functions, so autograd's own word comes first.
-    if isinstance(save.node, ast.BinOp) and save.fault.saving.slot in _SLOTS:
-        certain = operands_by_position(save)
-        if certain and named and not set(certain) & set(named):
-            return certain
+    certain = operands_by_position(save)
+    if certain and named and set(certain).isdisjoint(named):
+        return certain
     return named
 
 
@@ -360,7 +347,7 @@ def _builds_an_empty_layer(document: Document) -> bool:
         return True
     if any(not call.args for call in index.calls_of("Sequential")):
         return True
-    lambdas = (parent for parent in document.parents if isinstance(parent, ast.Lambda))
+    lambdas = index.nodes(ast.Lambda)
     return any(ast.unparse(each.body) in syntax.parameters(each) for each in lambdas)
 
 
@@ -397,6 +384,4 @@ def _knows_torch(document: Document) -> bool:
     """An import inside a function would hide a global `torch` from the lines above it."""
     if document.tree is None or document.index.uses(document.tree, "torch"):
         return True
-    imports = (node for node in document.tree.body if isinstance(node, ast.Import))
-    names = (alias for node in imports for alias in node.names if not alias.asname)
-    return any(alias.name.partition(".")[0] == "torch" for alias in names)
+    return any(("torch", "torch") in bound_by(statement) for statement in document.tree.body)

@@ -89,13 +89,11 @@ def _own_copy(target: Target) -> Titled:
 
 def _is_saved_since(target: Target, born: ast.stmt) -> bool:
     saved_at = target.saved_by.stack if target.saved_by else ()
-    alive = flow.Stretch(syntax.end(born), syntax.end(target.statement))
-    for loop in flow.loops_around(target.document, target.node):
-        if not syntax.contains(loop, born):
-            alive = flow.Stretch(alive.first, syntax.end(loop))
-    for place in saved_at:
-        if place.document is target.document and place.statement and place.statement in alive:
-            return bool(target.document.index.uses(place.statement, target.key))
+    document = target.document
+    saving = [x.statement for x in saved_at if x.document is document and x.statement]
+    for statement in flow.since_birth(document, target.node, target.key, saving):
+        if syntax.start(statement) >= syntax.end(born):
+            return bool(document.index.uses(statement, target.key))
     return False
 
 
@@ -112,11 +110,10 @@ def _new_tensor(target: Target) -> Titled:
 def _leaves_its_grad_mode(target: Target) -> bool:
     """Whether the variable can be read where grad mode is not as it is at the write."""
     document = target.document
-    reads = flow.later_reads(document, target.node, target.key)
     blocks = [x for x in document.ancestors(target.node) if isinstance(x, ast.With)]
     blocks = [block for block in blocks if document.index.scope_of(block) is target.scope]
     if blocks:
-        return not all(syntax.contains(blocks[0], read) for read in reads)
+        return not all(syntax.contains(blocks[0], read) for read in target.later_reads)
     # The mode is the whole function's, and only the tensor itself can leave that.
     returns = (x for x in flow.statements_in(target.scope) if isinstance(x, ast.Return))
     given = (origin for x in returns if x.value for origin in syntax.origins(x.value))

@@ -127,7 +127,9 @@ def _stored_as(document: Document, attribute: str) -> list[ast.expr]:
 
 
 def _is_given_a_tensor(frames: Sequence[Place], function: ast.AST, name: str, links: int) -> bool:
-    if len(frames) < 2 or name in syntax.optional_parameters(function):
+    if len(frames) < 2 or not isinstance(function, syntax.Function):
+        return False
+    if name in syntax.optional_parameters(function):
         return False
     seen = frames[-2].node
     given = syntax.argument_for(function, seen, name)

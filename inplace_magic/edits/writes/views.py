@@ -17,7 +17,7 @@ from inplace_magic.source import flow, syntax
 def ordinary_views(target: Target) -> Repair:
     """Iteration, `unbind`, `split` and `chunk` hand out guarded views. Indexing does not."""
     document = target.document
-    whole = _dealt_out(flow.birth(document, target.node, target.key), target.key)
+    whole = _dealt_out(target.birth, target.key)
     method = syntax.called(whole) if isinstance(whole, ast.Call) else "unbind"
     if whole is None or method not in _SPELLINGS or not _arguments(whole):
         raise Unfit("the line that hands out the views is not in this function")
@@ -101,14 +101,9 @@ def copy_into_out(target: Target) -> Repair:
 
 def clone_overlap(target: Target) -> Repair:
     """For a write from memory that it overlaps: read all of the values before writing any."""
-    node, statement = target.node, target.statement
-    values = []
-    if isinstance(node, ast.Call):
-        if syntax.receiver(node):
-            values = node.args
-    elif isinstance(statement, ast.Assign | ast.AugAssign):
-        values = [statement.value]
-    values = [value for value in values if syntax.origins(value)]
+    parents = target.document.parents
+    positional = [each for each in target.operands if not isinstance(parents[each], ast.keyword)]
+    values = list(filter(syntax.origins, positional))
     if len(values) != 1:
         raise Declined("several operands can overlap the tensor")
     found = changes.cloned(target.document, values[0])
