@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.target import written_expression
-from inplace_magic.source import syntax
+from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import Saving, TensorFacts, TorchCall, UnsavedWrite, Write
@@ -192,11 +192,12 @@ def scoped_spellings(node: ast.expr, call: TorchCall) -> Iterator[tuple[str, Pla
     for part in filter(syntax.is_variable, syntax.chain(node)):
         yield ast.unparse(part), call.source_frames[-1]
     for origin in syntax.origins(node):
-        for link in _links_from(ast.unparse(origin), call):
+        for link in _links_from(ast.unparse(origin), call, past_updates=True):
             yield link.origin, link.frame
 
 
-def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
+def _links_from(name: str, call: TorchCall, *, past_updates: bool = False) -> Iterator[Link]:
+    """With `past_updates`, it takes the likes of `x = x.cuda()` to have handed the tensor on."""
     frames = call.source_frames
     at = call.node
     for _ in range(MAX_LINKS):
@@ -204,6 +205,8 @@ def _links_from(name: str, call: TorchCall) -> Iterator[Link]:
         if at is None or document is None:
             return
         binding = document.index.last_binding(at, name)
+        while past_updates and binding and not flow.renews(document, binding, name):
+            binding = document.index.last_binding(binding, name)
         if binding is not None:
             link = _from_binding(name, binding, frames[-1])
         elif len(frames) > 1:

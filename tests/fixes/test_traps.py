@@ -267,6 +267,19 @@ def test_there_is_an_edit_and_none_runs_with_another_result(bench, name):
         assert_same(run_plain(each, later), true, each)
 
 
+def test_an_operand_is_known_after_a_conversion_that_made_no_copy(bench):
+    cells, _ = cells_of("""
+        def mix(a, b):
+            a = a.type_as(b)
+            return torch.mm(a, b)
+        y = mix(x, w)
+        x[0] = 1
+        y.sum().backward()
+        """)
+    edits = [edit.text for fix in bench.check(cells).errors[0].fixes for edit in fix.edits]
+    assert "    return torch.mm(a.clone(), b)" in edits
+
+
 def test_no_operand_is_cloned_for_a_tensor_that_a_function_has_computed_and_saved(bench):
     cells, _ = cells_of("""
         class Square(torch.autograd.Function):
