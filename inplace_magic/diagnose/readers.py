@@ -194,7 +194,7 @@ def goes_on(target: Target) -> bool:
     document = target.document
     if not target.is_statement:
         return not isinstance(target.statement, ast.Return) or _caller_takes_result(target)
-    waiting = flow.later_reads(document, target.node, target.key)
+    waiting = target.later_reads
     seen = set()
     for use in waiting:
         statement = document.index.statement_of(use)

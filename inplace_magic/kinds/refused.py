@@ -128,7 +128,6 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
     """A write that PyTorch stopped before it changed anything."""
 
     _maker = "one op"  # of the view
-    _has_further_writes = False  # which were not seen
 
     def _decide_for(self, writes: Sequence[Write]) -> None:
         self.tensor = self.fault.tensor
@@ -159,4 +158,5 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
         yield Event("needed", self.fault.needed, "the write happens during this backward")
 
     def notes(self) -> Iterator[str]:
-        return self._on_unseen_writes(further=self._has_further_writes)
+        further = isinstance(self.fault, ViewWrite) and self.fault.unseen_writes
+        return self._on_unseen_writes(further=further)

@@ -29,7 +29,6 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
     def _decide(self) -> None:
         fault = self.fault
         self._decide_for(fault.writes)
-        self._has_further_writes = fault.unseen_writes
         if fault.made:
             self._maker = f"`{op_name(fault.made)}`"
         if fault.refusal == "multi-view" and fault.writes and not fault.noticed_at_read:
