@@ -5,21 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Collection, Iterable, Sequence, Set
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames, wording
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
-from inplace_magic.trace import (
-    GeneratorValue,
-    Iteration,
-    Parameters,
-    Snapshot,
-    TensorValue,
-    TorchCall,
-    Values,
-)
+from inplace_magic.trace import GeneratorValue, Parameters, Snapshot, TensorValue, TorchCall, Values
 
 Ops = Set[int]  # indices into the snapshot's ops
 
@@ -47,6 +37,7 @@ class BackwardGraph:
             for given in op.inputs:
                 self.consumers[given].append(index)
         self.roots = frozenset(index for index, users in enumerate(self.consumers) if not users)
+        self.reached = self.parameters_behind(self.roots)
 
     def name_of(self, index: int) -> str:
         """The same for an op, its operator and its in-place form. Empty outside a check."""
@@ -96,20 +87,12 @@ class BackwardGraph:
 
     def entries(self, part: Ops) -> set[int]:
         """The ops through which backward enters this part."""
-        return {
-            index
-            for index in part
-            if index in self.roots or any(user not in part for user in self.consumers[index])
-        }
+        return {index for index, _ in self.joins(part)}.union(self.roots & part)
 
     def joins(self, part: Ops) -> list[tuple[int, int]]:
         """Each op of this part, with each op outside it that took its result."""
         pairs = ((index, user) for index in sorted(part) for user in self.consumers[index])
         return [(index, user) for index, user in pairs if user not in part]
-
-    @functools.cached_property
-    def reached(self) -> Parameters:
-        return self.parameters_behind(self.roots)
 
     @functools.cached_property
     def trained(self) -> Parameters:
@@ -152,25 +135,16 @@ class BackwardGraph:
         steps = (step for step in self.snapshot.flows.steps if backward.site in step.uses)
         return frozenset().union(*(step.updates for step in steps))
 
-    def describe(self, parameters: Parameters) -> str:
+    def describe(self, parameters: Collection[int]) -> str:
         """For a sentence. Empty if there are none."""
         return wording.by_module(self.snapshot.flows, parameters)
 
     def _reads_gradients(self) -> bool:
         """Whether the code around the backward may update by hand, or look at a `.grad`."""
-        for _, document, statement in own_statements(self.backward):
+        for _, document, statement in frames.own_statements(self.backward):
             if flow.reads_a_gradient(document.index.function_of(statement)):
                 return True
         return False
-
-
-def own_statements(call: TorchCall, start: int = 0) -> list[tuple[int, Document, ast.stmt]]:
-    """What each of the user's frames was running, with its depth, from the one at `start` on."""
-    found = []
-    for depth, place in enumerate(call.source_frames[start:], start):
-        if place.origin == "user" and place.document and place.statement:
-            found.append((depth, place.document, place.statement))
-    return found
 
 
 def tensors_in(values: Values) -> dict[AccessPath, TensorValue]:
@@ -189,36 +163,39 @@ def _reachable(
     return found
 
 
-@dataclass(frozen=True, eq=False)
 class Reuse:
-    """A backward that is run again and again, and reaches ops from before its last run."""
+    """A backward that is run again and again, and reaches ops from before its `previous` run."""
 
-    graph: BackwardGraph
-    previous: TorchCall  # its last run
-    iteration: Iteration | None  # of the loop that repeats it. None for torch's, as in L-BFGS
-    depth: int  # of the user's frame that has the loop, or else of the first inside it
-    loop: ast.For | ast.While | None  # the loop, if it is the user's
-    ended: int  # the time of the last backward or step of the previous iteration
-    older: frozenset[int]  # the ops from before then
-    entries: frozenset[int]  # those of them that this iteration took
-
-    @property
-    def place(self) -> Place:
-        """The line of the backward, in the frame at `depth`."""
-        return self.graph.backward.source_frames[self.depth]
-
-    @property
-    def values(self) -> Values:
-        return self.graph.snapshot.values[self.depth]
+    def __init__(self, graph: BackwardGraph, previous: TorchCall) -> None:
+        self.graph, self.previous = graph, previous
+        backward = graph.backward
+        # Of the loop that repeats it. None for torch's, as in L-BFGS.
+        self.iteration = frames.differing_loop(previous, backward)
+        self.loop: ast.For | ast.While | None = None  # if it is the user's
+        # Of the user's frame that has the loop, or else of the first inside it. A library's frame
+        # stands in where the user has none. That has no values, and gets no edit.
+        self.depth = frames.innermost_own(backward) or 0
+        self.ended = previous.time  # at the last backward or step of the previous iteration
+        if self.iteration is not None:
+            looping = frames.depth_of(backward, self.iteration)
+            inside = frames.own_statements(backward, looping)
+            self.depth = min((depth for depth, _, _ in inside), default=looping)
+            if self.depth == looping:
+                self.loop = frames.loop_statement(backward, self.iteration)
+            for event in graph.snapshot.earlier:
+                if frames.differing_loop(event, backward) == self.iteration:
+                    self.ended = max(self.ended, event.time)  # it is of an earlier iteration
+        self.since = [event for event in graph.snapshot.earlier if event.time > previous.time]
+        self.place = backward.source_frames[self.depth]
+        self.values = graph.snapshot.values[self.depth]
+        self.older = graph.older_than(self.ended)
+        self.entries = graph.entries(self.older)  # those that this iteration took
+        self.takers = graph.downstream(self.entries) - self.older  # the newer ops that need them
 
     def ops_held_by(self, variables: Collection[str]) -> set[int | None]:
         """Those whose results these variables hold, themselves or in a part."""
         tensors = tensors_in(self.values)
         return {value.op for name, value in tensors.items() if flow.any_within([name], variables)}
-
-    def takers(self) -> set[int]:
-        """The newer ops that were computed from the older graph."""
-        return self.graph.downstream(self.entries) - self.older
 
     def is_from_the_loop(self, index: int) -> bool:
         """Whether an earlier iteration made this op, as opposed to the code before the loop."""
@@ -245,7 +222,7 @@ class Reuse:
 
     def only_adds_up(self) -> bool:
         """Whether the older graph is a running total, to which this iteration has added."""
-        return self.graph.names_of(self.takers()) <= _SUMS
+        return self.graph.names_of(self.takers) <= _SUMS
 
     def is_recurrent(self) -> bool:
         """Whether the state is made from its own earlier value and from parameters."""
@@ -259,9 +236,8 @@ class Reuse:
 
     def _updates(self) -> set[int]:
         """This iteration's ops between the older state and the line that makes the next."""
-        takers = self.takers()
-        again = takers & self.graph.made_like(self.graph.calls_of(self.entries))
-        return self.graph.upstream(again) & takers
+        again = self.takers & self.graph.made_like(self.graph.calls_of(self.entries))
+        return self.graph.upstream(again) & self.takers
 
     def repeats_a_forward(self) -> bool:
         """Whether the loop runs the very call that made the older graph, on the same names."""
@@ -327,32 +303,10 @@ class Reuse:
 
 def reuse_in(graph: BackwardGraph) -> Reuse | None:
     """None unless a broken op is from before the previous run of the same backward."""
-    backward = graph.backward
-    earlier = graph.snapshot.earlier
-    runs = [event for event in earlier if frames.is_same_code(event, backward)]
-    if not runs or not backward.source_frames:
+    runs = [event for event in graph.snapshot.earlier if frames.is_same_code(event, graph.backward)]
+    if not runs or not graph.backward.source_frames:
         return None
-    previous = runs[-1]
-    iteration = frames.differing_loop(previous, backward)
-    ended = previous.time
-    for event in earlier:
-        if iteration is not None and frames.differing_loop(event, backward) == iteration:
-            ended = max(ended, event.time)  # it is of an earlier iteration
-    older = graph.older_than(ended)
-    if older.isdisjoint(graph.broken):
+    reuse = Reuse(graph, runs[-1])
+    if reuse.older.isdisjoint(graph.broken):
         return None
-    depth = _own_depth(backward, iteration)
-    loop = None
-    if iteration is not None and depth == frames.depth_of(backward, iteration):
-        loop = frames.loop_statement(backward, iteration)
-    entries = frozenset(graph.entries(older))
-    return Reuse(graph, previous, iteration, depth, loop, ended, older, entries)
-
-
-def _own_depth(backward: TorchCall, iteration: Iteration | None) -> int:
-    """A library's frame stands in where the user has none. It has no values, and gets no edit."""
-    own = [at for at, place in enumerate(backward.source_frames) if place.origin == "user"]
-    if iteration is None:
-        return max(own, default=0)
-    start = frames.depth_of(backward, iteration)
-    return next((depth for depth in own if depth >= start), start)
+    return reuse

@@ -9,13 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import (
-    BackwardGraph,
-    Ops,
-    Reuse,
-    own_statements,
-    tensors_in,
-)
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse, tensors_in
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
@@ -140,7 +134,7 @@ def growing_lists(reuse: Reuse) -> list[AccessPath | None]:
 
     They are spelled as in the loop's frame. `None` stands for one that has no name there.
     """
-    graph, takers = reuse.graph, reuse.takers()
+    graph, takers = reuse.graph, reuse.takers
     if reuse.loop is None:
         return []
     if any(graph.ops[each].parameters or graph.name_of(each) in _MIXING for each in takers):
@@ -233,7 +227,7 @@ def _beside_the_makers(reuse: Reuse) -> Iterator[tuple[Document, ast.stmt]]:
     """The simple statements of each block in which the items are made."""
     makers = {}
     for call in reuse.graph.calls_of(sorted(reuse.entries)):
-        for _, document, statement in own_statements(call, reuse.depth):
+        for _, document, statement in frames.own_statements(call, reuse.depth):
             makers[statement] = document
     for maker, document in makers.items():
         for statement in filter(syntax.is_simple, flow.block_of(document, maker)):

@@ -9,8 +9,7 @@ import ast
 from collections.abc import Iterable
 
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Place
-from inplace_magic.source.names import path_of
+from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import Iteration, TorchCall
 
 BACKWARDS = ("backward", "manual_backward")
@@ -42,20 +41,6 @@ def pass_place(forward: TorchCall, backward: TorchCall) -> Place | None:
 
 def is_same(one: Place, other: Place) -> bool:
     return (one.filename, one.line, one.node) == (other.filename, other.line, other.node)
-
-
-def loss_of(place: Place) -> ast.expr | None:
-    """What the backward at this place starts from, if its call shows that."""
-    call, name = place.node, syntax.called(place.node)
-    if not isinstance(call, ast.Call) or name not in (*BACKWARDS, "grad"):
-        return None
-    if not call.args:
-        is_method = isinstance(call.func, ast.Attribute) and name == "backward"
-        return getattr(call.func, "value", None) if is_method else None
-    # In `y.backward(x)`, either can be the loss: `y` may be an accelerator.
-    if name != "backward" or path_of(call.func) == "torch.autograd.backward":
-        return call.args[0]
-    return None
 
 
 def fork(first: TorchCall, second: TorchCall) -> int | None:
@@ -129,6 +114,15 @@ def loop_statement(call: TorchCall, loop: Iteration) -> ast.For | ast.While | No
     if len(statements) != len(running):
         return None
     return statements[running.index(loop)]
+
+
+def own_statements(call: TorchCall, start: int = 0) -> list[tuple[int, Document, ast.stmt]]:
+    """What each of the user's frames was running, with its depth, from the one at `start` on."""
+    found = []
+    for depth, place in enumerate(call.source_frames[start:], start):
+        if place.origin == "user" and place.document and place.statement:
+            found.append((depth, place.document, place.statement))
+    return found
 
 
 def innermost_own(call: TorchCall) -> int | None:

@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.frames import is_same, loss_of, pass_place, shown_place
+from inplace_magic.diagnose.frames import is_same, pass_place, shown_place
 from inplace_magic.diagnose.labels import Event
+from inplace_magic.diagnose.wording import quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import listed
+from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Place
+from inplace_magic.source.names import path_of
 from inplace_magic.trace import FreedGraph, Overwritten, TorchCall
 
 MAX_ROWS = 8
@@ -34,7 +36,7 @@ class _Order:
     """Words the events that led to one backward's faults."""
 
     def __init__(self, group: Sequence[AnyDiagnosis], graph: BackwardGraph) -> None:
-        self._needed, self._snapshot = graph.backward, graph.snapshot
+        self._graph, self._needed, self._snapshot = graph, graph.backward, graph.snapshot
         time = graph.backward.time
         self._met = [each for each in group if each.fault.needed and each.fault.needed.time == time]
 
@@ -87,7 +89,7 @@ class _Order:
         used |= {number for number, name in self._snapshot.flows.names.items() if name in spoiled}
         if not used:
             return "saves tensors for backward"
-        return f"uses {wording.by_module(self._snapshot.flows, used)}"
+        return f"uses {self._graph.describe(used)}"
 
     def _joins(self, after: int) -> list[Event]:
         fault = self._met[0].fault
@@ -101,32 +103,23 @@ class _Order:
     def _event_of(self, call: TorchCall) -> Event:
         if call.op == "step":
             return Event("step", call, self._step_text(call))
-        return Event("backward", call, f"{_loss(call)} {self._backward_text(call)}")
-
-    def _backward_text(self, call: TorchCall) -> str:
-        flow = self._snapshot.flows.of_backward(call.site)
+        flow, text = self._snapshot.flows.of_backward(call.site), "is differentiated"
         if _is_grad(call):
-            return "is differentiated, and no `.grad` changes"
-        if flow is None or not flow.reaches:
-            return "is differentiated"
-        return f"reaches {wording.by_module(self._snapshot.flows, flow.reaches)}"
+            text += ", and no `.grad` changes"
+        elif flow and flow.reaches:
+            text = f"reaches {self._graph.describe(flow.reaches)}"
+        return Event("backward", call, f"{_loss(call)} {text}")
 
     def _step_text(self, call: TorchCall) -> str:
         flow, place = self._snapshot.flows.of_step(call.site), shown_place(call)
         if flow is None or not flow.updates:
             return "an optimizer steps"
-        text = f"updates {wording.by_module(self._snapshot.flows, flow.updates)}"
-        sources = [each for each in map(self._place_of_backward, flow.uses) if each]
-        if sources and place:
-            text += f", from {_lines(sources, place)}"
+        text = f"updates {self._graph.describe(flow.updates)}"
+        backwards = {each.site: each for each in (*self._snapshot.earlier, self._needed)}
+        sources = [shown_place(backwards[site]) for site in flow.uses if site in backwards]
+        if place and 0 < len(sources) == len(flow.uses):
+            text += f", from {_lines(list(filter(None, sources)), place)}"
         return text
-
-    def _place_of_backward(self, site: int) -> Place | None:
-        for call in (*self._snapshot.earlier, self._needed):
-            if call.site == site:
-                return shown_place(call)
-        flow = self._snapshot.flows.of_backward(site)
-        return flow.place if flow else None
 
     def _other_writes(self, known: list[Event]) -> list[Event]:
         """The culprits that no listed step or backward accounts for, such as a step by hand."""
@@ -142,15 +135,14 @@ class _Order:
                     rows.append(Event("backward", call, "frees the graph"))
                     continue
                 role = "step" if call.runs_inside("optimizer") else "write"
-                name = wording.quoted(each.variables.name, "a saved tensor")
+                name = quoted(each.variables.name, "a saved tensor")
                 rows.append(Event(role, call, f"changes {name}"))
         return rows
 
     def _failing(self, stale: str) -> Event:
         text = f"{_loss(self._needed)} needs {stale}"
-        reached = {number for op in self._snapshot.ops for number in op.parameters}
-        if reached and not _is_grad(self._needed):
-            text += f", and leads to {wording.by_module(self._snapshot.flows, reached)}"
+        if self._graph.reached and not _is_grad(self._needed):
+            text += f", and leads to {self._graph.describe(self._graph.reached)}"
         return Event("needed", self._needed, text)
 
 
@@ -172,8 +164,16 @@ def _is_grad(call: TorchCall) -> bool:
 
 
 def _loss(backward: TorchCall) -> str:
-    place = shown_place(backward)
-    loss = loss_of(place) if place else None
+    """What it starts from, if its call shows that."""
+    place, loss = shown_place(backward), None
+    match place.node if place else None:
+        case ast.Call(func=ast.Attribute(value=owner, attr="backward"), args=[]):
+            loss = owner
+        # In `y.backward(x)`, either can be the loss: `y` may be an accelerator.
+        case ast.Call(func=function, args=[first, *_]) as call:
+            is_function = path_of(function) == "torch.autograd.backward"
+            if is_function or syntax.called(call) in ("manual_backward", "grad"):
+                loss = first
     if loss is None or len(ast.unparse(loss)) > LONGEST_LOSS:
         return "its loss"
     return f"`{ast.unparse(loss)}`"

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse, own_statements, tensors_in
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse, tensors_in
 from inplace_magic.diagnose.frames import BACKWARDS
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
@@ -15,26 +14,16 @@ from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.loops.schedule import Action
 from inplace_magic.edits.repair import Attempts, Declined, Unfit, known, source_of
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import OwnerValue, Parameters, TorchCall, Values
 
 MOST_INPUTS = 4
 
 
-@dataclass(frozen=True)
 class BackwardCall:
     """`loss.backward(…)`, or a wrapper that takes the loss and passes keywords on."""
 
-    document: Document
-    node: ast.Call
-    statement: ast.stmt
-    depth: int
-    before: list[ast.stmt]  # in its block
-    after: list[ast.stmt]
-
-    @classmethod
-    def of(cls, call: TorchCall) -> BackwardCall:
+    def __init__(self, call: TorchCall) -> None:
         document, statement = source_of(call.user_place)
         node = statement.value if isinstance(statement, ast.Expr) else None
         is_plain = node is known(call.user_place).node and syntax.called(node) in BACKWARDS
@@ -42,9 +31,12 @@ class BackwardCall:
             raise Unfit("the backward is not a statement of its own in your code")
         if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
             raise Declined("the arguments of the backward are not spelled out")
-        depth, block = known(frames.innermost_own(call)), flow.block_of(document, statement)
-        position = block.index(statement)
-        return cls(document, node, statement, depth, block[:position], block[position + 1 :])
+        self.document, self.statement, self.node = document, statement, node
+        self.depth = known(frames.innermost_own(call))
+        self.has_inputs = syntax.keyword_of(node, "inputs") is not None
+        block = flow.block_of(document, statement)
+        self.before = block[: block.index(statement)]
+        self.after = block[block.index(statement) + 1 :]
 
     @property
     def loss(self) -> ast.expr:
@@ -53,10 +45,6 @@ class BackwardCall:
         if not owner or self.node.args or any(x.arg != "retain_graph" for x in self.node.keywords):
             raise Declined("the backward takes arguments that a sum of losses could not keep")
         return owner
-
-    @property
-    def has_inputs(self) -> bool:
-        return syntax.keyword_of(self.node, "inputs") is not None
 
     def with_inputs(self, wanted: Parameters, barred: Parameters, values: Values) -> Changes:
         """Adds `inputs=`, with all of `wanted` and none of `barred`."""
@@ -107,14 +95,12 @@ class BackwardCall:
 
 def drop_retain(reuse: Reuse) -> Changes:
     """For a backward whose graph an edit makes new each time, unless a later backward needs it."""
-    graph, previous = reuse.graph, reuse.previous
-    backward = Attempts()(BackwardCall.of, graph.backward)
+    graph = reuse.graph
+    backward = Attempts()(BackwardCall, graph.backward)
     if backward is None:
         return ()
-    others_ran = any(
-        event.op == "backward" and event.time > previous.time for event in graph.snapshot.earlier
-    )
-    for depth, document, statement in own_statements(graph.backward):
+    others_ran = any(event.op == "backward" for event in reuse.since)
+    for depth, document, statement in frames.own_statements(graph.backward):
         later = flow.statements_after(document, statement)
         may_be_hidden = others_ran and depth >= reuse.depth  # in a helper that the loop calls
         in_sight = any(schedule.may_run_a_backward(document, each) for each in later)
@@ -175,7 +161,7 @@ def _stepped_from_others(graph: BackwardGraph) -> Parameters:
 
 def _actions(graph: BackwardGraph) -> Iterator[Action]:
     """From the backward's own frame outward, up to the first loop."""
-    for depth, document, running in reversed(own_statements(graph.backward)):
+    for depth, document, running in reversed(frames.own_statements(graph.backward)):
         loops = flow.loops_around(document, running)
         for statement in schedule.following(document, running):
             action = schedule.action_of(statement, graph.snapshot.values[depth])

@@ -29,12 +29,12 @@ def limit_this_one(graph: BackwardGraph) -> Proposal:
         f"It then trains {graph.describe(wanted)} alone, with the gradient of the forward as it "
         f"ran, and sends none to {graph.describe(graph.reached - wanted)}."
     )
-    return _limited(graph, BackwardCall.of(graph.backward), wanted, graph.reached - wanted, effect)
+    return _limited(graph, BackwardCall(graph.backward), wanted, graph.reached - wanted, effect)
 
 
 def _beside(graph: BackwardGraph, earlier: TorchCall) -> BackwardCall:
     """The earlier backward, if `inputs=` on it can leave the graph to the failing one."""
-    first, failing = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
+    first, failing = BackwardCall(earlier), BackwardCall(graph.backward)
     statement = known(frames.statement_at(graph.backward, first.depth))
     is_beside = statement in flow.statements_in(first.document.index.scope_of(first.statement))
     if not is_beside or frames.fork(earlier, graph.backward) != first.depth:
@@ -85,7 +85,7 @@ def _limited(
 
 def summed(graph: BackwardGraph, earlier: TorchCall) -> Proposal:
     """For two losses that share a forward, with no step between them: one backward on their sum."""
-    first, second = BackwardCall.of(earlier), BackwardCall.of(graph.backward)
+    first, second = BackwardCall(earlier), BackwardCall(graph.backward)
     document = second.document
     if frames.fork(earlier, graph.backward) != second.depth or first.statement not in second.before:
         raise Declined("the two backwards are not in one block")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from inplace_magic.diagnose import carriers, frames
-from inplace_magic.diagnose.backward_graph import Reuse, own_statements
+from inplace_magic.diagnose.backward_graph import Reuse
 from inplace_magic.diagnose.carriers import StateVariable
 from inplace_magic.diagnose.graph_causes import CarriedState, NeverEmptied
 from inplace_magic.diagnose.wording import quoted
@@ -67,7 +67,7 @@ def before_return(state: CarriedState) -> Proposal:
         raise Unfit("the loop is not a library's")
     graph = reuse.graph
     made = [known(graph.ops[entry].call) for entry in reuse.entries]
-    inner = iter(own_statements(made[0], reuse.depth))
+    inner = iter(frames.own_statements(made[0], reuse.depth))
     depth, document, statement = known(next(inner, None))
     method = document.index.function_of(statement)
     returns = [each for each in flow.statements_in(method) if isinstance(each, ast.Return)]

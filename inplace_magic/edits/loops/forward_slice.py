@@ -11,52 +11,43 @@ from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, tensors_in
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
 from inplace_magic.edits.loops.repeating import Part
-from inplace_magic.edits.repair import Declined, Unfit, known
+from inplace_magic.edits.repair import Declined, Unfit, known, source_of
 from inplace_magic.source import flow, syntax
-from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import TorchCall
 
 MOST_STATEMENTS = 25
 
 
-class RerunPlace:
-    """`stale` are the ops to make anew, after the call `culprit`."""
+class _PlaceOfRerun:
+    """Where to run a forward again. `stale` are the ops to make anew, after `culprit`."""
 
     def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
         if not stale:
             raise Unfit("no part of the forward is older than the write")
-        self.graph = graph
-        self.stale = stale
-        self.culprit = culprit
+        self.graph, self.culprit = graph, culprit
         backward, unseen = graph.backward, "a part of the forward ran outside the check"
         self.calls = {index: known(graph.ops[index].call, unseen) for index in sorted(stale)}
-        origins = {frames.fork(call, backward) for call in self.calls.values()}
-        depth = frames.fork(culprit, backward)
-        if depth is None:
-            depth = frames.innermost_own(backward)
         if any(call.differing_iterations(backward) for call in self.calls.values()):
             raise Declined("the forward ran in an earlier iteration, whose inputs may be gone")
-        self.origin_depth = known(origins.pop())
-        self.depth = known(depth)
-        self.values = graph.snapshot.values[self.depth]
+        origins = set()
+        for call in self.calls.values():
+            fork = known(frames.fork(call, backward))
+            origins.add((fork, known(call.source_frames[fork].document)))
+        if len(origins) > 1:
+            raise Declined("the forward is spread over several functions or cells")
+        self.origin_depth, self.origin = origins.pop()
+        self.makers = {index: known(self.statement_of(call)) for index, call in self.calls.items()}
+        self.scope = self.origin.index.scope_of(self.makers[min(stale)])
 
-        documents = {call.source_frames[self.origin_depth].document for call in self.calls.values()}
-        if origins or len(documents) != 1:
-            raise Declined(
-                "the forward that would run again is spread over several functions or cells"
-            )
-        self.origin: Document = known(documents.pop())
-        self.document: Document = known(backward.source_frames[self.depth].document)
-        self.users = self._fresh_users()
-        self.last = known(frames.statement_at(backward, self.depth))
+        depth = frames.fork(culprit, backward)
+        if depth is None:
+            depth = known(frames.innermost_own(backward))
+        self.depth, self.values = depth, graph.snapshot.values[depth]
+        self.document, self.last = source_of(backward.source_frames[depth])
+        self.users = self._fresh_users(stale)
         self.before = self._find_place()  # the statement in front of which they go
-        first = known(self.statement_of(self.calls[min(stale)]))
-        self.scope = self.origin.index.scope_of(first)
-
-    @property
-    def changes_scope(self) -> bool:
-        return self.document.index.scope_of(self.before) is not self.scope
+        self.changes_scope = self.document.index.scope_of(self.before) is not self.scope
 
     def statement_of(self, call: TorchCall | None) -> ast.stmt | None:
         """In the frame that ran the forward."""
@@ -83,10 +74,10 @@ class RerunPlace:
                 end = syntax.end(loop)
         return [each for each in later if syntax.start(each) < end]
 
-    def _fresh_users(self) -> list[ast.stmt]:
+    def _fresh_users(self, stale: Ops) -> list[ast.stmt]:
         """The statement of each op that took a stale result and will stay where it is."""
         users = []
-        for index in sorted(self.graph.downstream(self.stale) - set(self.stale)):
+        for index in sorted(self.graph.downstream(stale).difference(stale)):
             call = known(self.graph.ops[index].call)
             fork = frames.fork(call, self.graph.backward)
             if fork is not None and fork < self.depth:
@@ -110,14 +101,14 @@ class RerunPlace:
         raise Declined("the forward's result is used in another block than the backward's")
 
 
-class ForwardSlice:
+class ForwardSlice(_PlaceOfRerun):
     """Those that made the stale ops, and those without which they would get other inputs."""
 
-    def __init__(self, place: RerunPlace) -> None:
-        self.place = place
+    def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
+        super().__init__(graph, stale, culprit)
         self._parts: dict[ast.stmt, Part] = {}
-        for call in place.calls.values():
-            self._add(known(place.statement_of(call)))
+        for statement in self.makers.values():
+            self._add(statement)
         while missing := next(self._missing(), None):
             self._add(missing, must_be_new=True)
 
@@ -129,8 +120,8 @@ class ForwardSlice:
     def runs_more_often(self) -> bool:
         """Whether the new place is in a loop or a function that the statements were outside of."""
         first = self.parts[0].statement
-        loops = flow.loops_around(self.place.document, self.place.before)
-        return self.place.changes_scope or not all(syntax.contains(loop, first) for loop in loops)
+        loops = flow.loops_around(self.document, self.before)
+        return self.changes_scope or not all(syntax.contains(loop, first) for loop in loops)
 
     @property
     def renewed(self) -> set[AccessPath]:
@@ -139,25 +130,24 @@ class ForwardSlice:
 
     def wanted(self, besides: Part | None = None) -> set[AccessPath]:
         """What the parts read, and the statements that stay where they are and take a result."""
-        users = map(flow.header_of, (self.place.last, *self.place.users))
+        users = map(flow.header_of, (self.last, *self.users))
         parts = (part for part in self.parts if part is not besides)
         return set().union(*map(flow.reads, users), *(part.reads for part in parts))
 
     def spare_lines(self, part: Part) -> set[int]:
         """Those of an `if` that assign what the loss does not need, such as another forward."""
-        place, whole = self.place, part.statement
+        whole = part.statement
         inner = list(flow.statements_in(whole))
         if not isinstance(whole, ast.If) or any(isinstance(each, flow.Loop) for each in inner):
             return set()
-        making = set(map(place.statement_of, place.calls.values()))
         needed = self.wanted(besides=part)
-        needed.update(*(flow.changes(statement) for statement in inner if statement in making))
+        needed.update(*map(flow.changes, set(self.makers.values()).intersection(inner)))
         spare: set[ast.stmt] = set()
         for statement in reversed(inner):
             bound = flow.changes(statement)
             is_spare = isinstance(statement, ast.Assign) and not any(x.owner for x in bound)
-            is_last = set(flow.block_of(place.origin, statement)) - spare == {statement}
-            has_own_line = changes.indent_if_alone(place.origin, statement, statement) is not None
+            is_last = set(flow.block_of(self.origin, statement)) - spare == {statement}
+            has_own_line = changes.indent_if_alone(self.origin, statement, statement) is not None
             if is_spare and has_own_line and not (is_last or flow.any_within(needed, bound)):
                 spare.add(statement)
             else:
@@ -171,13 +161,13 @@ class ForwardSlice:
         others = set().union(*(other.reads for other in self.parts if other is not part))
         found = set()
         for name in flow.binds(part.statement.target):
-            is_reused = not all(map(self.part_with, self.place.changers(name, part.statement)))
+            is_reused = not all(map(self.part_with, self.changers(name, part.statement)))
             if is_reused and not name.owner and not flow.any_within(others, [name]):
                 found.add(str(name))
         return found
 
     def part_with(self, statement: ast.stmt) -> Part | None:
-        for around in self.place.origin.ancestors(statement):
+        for around in self.origin.ancestors(statement):
             if isinstance(around, ast.stmt) and around in self._parts:
                 return self._parts[around]
         return None
@@ -187,13 +177,10 @@ class ForwardSlice:
             if must_be_new:
                 raise Declined(f"line {statement.lineno} would not get the inputs that it had")
             return
-        place = self.place
-        if place.origin.index.scope_of(statement) is not place.scope:
+        if self.origin.index.scope_of(statement) is not self.scope:
             raise Declined("the forward is spread over several functions")
         statement, contexts = self._with_its_blocks(statement)
-        part = repeating.part_of(
-            place.graph, place.origin, statement, place.origin_depth, place.values
-        )
+        part = repeating.part_of(self.graph, self.origin, statement, self.origin_depth, self.values)
         self._parts[statement] = replace(part, contexts=contexts)
         if len(self._parts) > MOST_STATEMENTS:
             raise Declined(f"more than {MOST_STATEMENTS} statements would have to run again")
@@ -201,13 +188,13 @@ class ForwardSlice:
     def _with_its_blocks(self, statement: ast.stmt) -> tuple[ast.stmt, tuple[ast.With, ...]]:
         """What to copy for a statement in an `if`, a loop or a `with` that the new place lacks."""
         around = []
-        for each in list(self.place.origin.ancestors(statement))[1:]:
-            if each is self.place.scope or self.place.holds_the_place(each):
+        for each in list(self.origin.ancestors(statement))[1:]:
+            if each is self.scope or self.holds_the_place(each):
                 break
             if isinstance(each, ast.stmt):
                 around.append(each)
         branching = [each for each in around if not isinstance(each, ast.With)]
-        if branching and not schedule.may_train(self.place.origin, branching[-1]):
+        if branching and not schedule.may_train(self.origin, branching[-1]):
             statement = branching[-1]
             around = around[around.index(statement) + 1 :]
         elif not all(self._gets_the_same_inputs(statement, loop) for loop in branching):
@@ -226,8 +213,7 @@ class ForwardSlice:
             return True
         if syntax.has_node(around, ast.Break, ast.Continue) or statement not in around.body:
             return False
-        calls = self.place.calls.values()
-        made = [call for call in calls if self.place.statement_of(call) is statement]
+        made = [self.calls[index] for index, maker in self.makers.items() if maker is statement]
         if any(call.differing_iterations(made[0]) for call in made):
             return False
         rest = around.body[around.body.index(statement) :]
@@ -240,14 +226,14 @@ class ForwardSlice:
                 yield from self._missing_for(part, variable)
         wanted, renewed = self.wanted(), self.renewed
         stored = set().union(*(part.stores for part in self.parts))
-        for name, value in tensors_in(self.place.values).items():
-            if value.op not in self.place.stale:
+        for name, value in tensors_in(self.values).items():
+            if value.op not in self.makers:
                 continue
             root = name.root  # another name for a stale result, or a tuple of them
             is_covered = flow.any_within([name], renewed) or name.last_name in stored
             if not name.has_attribute and not is_covered and flow.any_within(wanted, [root]):
-                yield from self.place.changers(root, self.parts[0].statement)[-1:]
-        for statement in self.place.between(self.parts[0].statement):
+                yield from self.changers(root, self.parts[0].statement)[-1:]
+        for statement in self.between(self.parts[0].statement):
             if self._wraps(statement, renewed):
                 yield statement
 
@@ -255,8 +241,8 @@ class ForwardSlice:
         """Whether it puts a stale result into a distribution, which makes no op."""
         if not isinstance(statement, ast.Assign) or self.part_with(statement):
             return False
-        is_above = syntax.start(statement) < syntax.start(self.place.before)
-        is_earlier = is_above or self.place.changes_scope
+        is_above = syntax.start(statement) < syntax.start(self.before)
+        is_earlier = is_above or self.changes_scope
         takes_it = flow.reads_any(statement, renewed)
         return is_earlier and takes_it and repeating.is_a_distribution(statement.value)
 
@@ -268,23 +254,23 @@ class ForwardSlice:
             if syntax.start(each.statement) < start and flow.any_within([variable], each.changes)
         ]
         if providers:
-            for changer in self.place.changers(variable, providers[0].statement):
+            for changer in self.changers(variable, providers[0].statement):
                 if syntax.start(changer) < start and not self.part_with(changer):
                     yield changer
         elif self._is_changed_since(part, variable):
             yield self._definition(part.statement, variable)
 
     def _is_changed_since(self, part: Part, variable: AccessPath) -> bool:
-        changers = self.place.changers(variable, part.statement)
+        changers = self.changers(variable, part.statement)
         inner = [part.statement, *flow.statements_in(part.statement)]
         if variable not in flow.read_before_bound(inner):
             return False  # a block has no use for the value from before it
-        if schedule.parameters_named({variable}, self.place.values):  # an update is what was wanted
+        if schedule.parameters_named({variable}, self.values):  # an update is what was wanted
             return any(_rebinds(changer, variable) for changer in changers)
         return bool(changers)
 
     def _definition(self, statement: ast.stmt, variable: AccessPath) -> ast.stmt:
-        for earlier in flow.earlier(self.place.origin, statement):
+        for earlier in flow.earlier(self.origin, statement):
             if flow.changes_any(earlier, [variable]):
                 if syntax.contains(earlier, statement):
                     break  # it comes from the loop, or from an earlier iteration

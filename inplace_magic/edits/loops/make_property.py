@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from inplace_magic.diagnose import frames
-from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, own_statements, tensors_in
+from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, tensors_in
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import repeating, schedule
 from inplace_magic.edits.repair import UNEDITABLE, Declined, Proposal, Unfit, known, source_of
@@ -110,7 +110,7 @@ def _as_property(
 
 
 def _constructor_line(call: TorchCall | None) -> tuple[int, Document, ast.stmt]:
-    for depth, document, statement in reversed(own_statements(call) if call else []):
+    for depth, document, statement in reversed(frames.own_statements(call) if call else []):
         if getattr(document.index.function_of(statement), "name", "") == "__init__":
             return depth, document, statement
     raise Unfit("the result is not made in one constructor")

@@ -18,7 +18,7 @@ from inplace_magic.trace import Overwritten, Parameters, TorchCall
 
 def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     """With `inputs=` where the step would otherwise take in this backward's gradient too."""
-    backward = BackwardCall.of(graph.backward)
+    backward = BackwardCall(graph.backward)
     document, values = backward.document, graph.snapshot.values[backward.depth]
     moved = _statements_of(writes, graph, backward)
     actions = [schedule.action_of(statement, values) for statement in moved]
@@ -53,7 +53,7 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
 
 def only_the_later_step(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposal:
     """For an optimizer that steps before the backward, and after it as well."""
-    backward = BackwardCall.of(graph.backward)
+    backward = BackwardCall(graph.backward)
     values = graph.snapshot.values[backward.depth]
     steps = {frames.statement_at(write, backward.depth) for write in writes}
     early, late = steps.pop(), next(filter(schedule.trains, backward.after), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
@@ -27,21 +26,15 @@ _NOT_PURE = "the code that would run again draws random numbers, or keeps state"
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One statement to run again, and what it does besides what its own text binds and reads."""
+    """One statement to run again, what its own text reads and changes, and what else it does."""
 
     statement: ast.stmt
+    reads: set[AccessPath]
+    changes: set[AccessPath]
     draws: int  # calls that draw random numbers
     updates_statistics: bool  # BatchNorm's, once more for each run
     stores: frozenset[str]  # attributes that its callees set, by their last names
     contexts: tuple[ast.With, ...] = ()  # that it ran in, and the new place lacks. Outermost first
-
-    @functools.cached_property
-    def reads(self) -> set[AccessPath]:
-        return flow.reads(self.statement)
-
-    @functools.cached_property
-    def changes(self) -> set[AccessPath]:
-        return flow.changes(self.statement)
 
     def check_is_pure(self) -> None:
         if self.draws or self.stores:
@@ -75,7 +68,8 @@ def part_of(
         draws = sum(map(_is_a_drawing_op, every))
     updates_statistics = any(call.op == "batch_norm" for call in calls)
     stores = frozenset().union(*map(_stored_by, functions))
-    return Part(statement, draws, updates_statistics, stores)
+    reads, changes = flow.reads(statement), flow.changes(statement)
+    return Part(statement, reads, changes, draws, updates_statistics, stores)
 
 
 def draws_in(graph: BackwardGraph, document: Document, code: ast.AST) -> list[ast.Call]:

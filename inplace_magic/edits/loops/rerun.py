@@ -15,7 +15,7 @@ from inplace_magic.diagnose.wording import quoted
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
-from inplace_magic.edits.loops.forward_slice import ForwardSlice, RerunPlace
+from inplace_magic.edits.loops.forward_slice import ForwardSlice
 from inplace_magic.edits.loops.repeating import Part
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
@@ -33,8 +33,8 @@ def after(
     graph: BackwardGraph, culprit: TorchCall, when: str, meaning: str = _NEWEST_WEIGHTS
 ) -> Proposal:
     """Once, after the last step or backward that made the graph unusable."""
-    place = RerunPlace(graph, stale_after(graph, culprit), culprit)
-    return _rerun(place, Rewrite(), f"run the forward again {when}", meaning)
+    found = ForwardSlice(graph, stale_after(graph, culprit), culprit)
+    return _rerun(found, Rewrite(), f"run the forward again {when}", meaning)
 
 
 def stale_after(graph: BackwardGraph, culprit: TorchCall) -> Ops:
@@ -58,8 +58,8 @@ def each_time(
     meaning: str = _NEWEST_WEIGHTS,
 ) -> Proposal:
     """Inside the loop or the closure that repeats the backward."""
-    place = RerunPlace(reuse.graph, reuse.older, reuse.previous)
-    return _rerun(place, Rewrite(backward_call.drop_retain(reuse)), title, meaning)
+    found = ForwardSlice(reuse.graph, reuse.older, reuse.previous)
+    return _rerun(found, Rewrite(backward_call.drop_retain(reuse)), title, meaning)
 
 
 def following_the_weights(reuse: Reuse, result: str | None) -> Proposal:
@@ -87,24 +87,23 @@ def if_needed() -> Proposal:
     )
 
 
-def _rerun(place: RerunPlace, rewrite: Rewrite, title: str, meaning: str) -> Proposal:
-    found = ForwardSlice(place)
+def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> Proposal:
     rerun_checks.check(found)
     moved = rerun_checks.movable(found)
     texts: dict[Part, list[str]] = {}
     for part in found.parts:
         draw = draw_in(found, part)
         if draw is None:
-            lines = rewrite.lines_of(place.origin, part.statement, _renamed(found, part))
+            lines = rewrite.lines_of(found.origin, part.statement, _renamed(found, part))
             spare = set() if part.statement in moved else found.spare_lines(part)
             numbered = enumerate(lines, part.statement.lineno)
             texts[part] = [line for number, line in numbered if number not in spare]
         else:
             rest = replace(part, draws=part.draws - 1)
             texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
-    rewrite.insert_before(place.document, place.before, _lines(place.origin, texts))
+    rewrite.insert_before(found.document, found.before, _lines(found.origin, texts))
     for statement in moved:
-        rewrite.delete(place.origin, statement)
+        rewrite.delete(found.origin, statement)
     copied = [part for part in texts if part.statement not in moved]
     repeated = list(texts) if found.runs_more_often else copied
     proposal = rewrite.finish(title, meaning + _costs(repeated))
@@ -112,7 +111,7 @@ def _rerun(place: RerunPlace, rewrite: Rewrite, title: str, meaning: str) -> Pro
 
 
 def _renamed(found: ForwardSlice, part: Part) -> Changes:
-    document, clashes = found.place.origin, found.clashes(part)
+    document, clashes = found.origin, found.clashes(part)
     return tuple(
         changes.replace(document, node, unused_name(document, f"other_{node.id}", "other"))
         for node in syntax.nodes_in(part.statement, ast.Name)
@@ -145,16 +144,16 @@ def _costs(repeated: list[Part]) -> str:
 
 def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     """Its only random call, if that owes nothing to the results that are made anew."""
-    place, statement = found.place, part.statement
-    draws = repeating.draws_in(place.graph, place.origin, statement)
+    statement = part.statement
+    draws = repeating.draws_in(found.graph, found.origin, statement)
     if len(draws) != 1 or not path_of(draws[0].func) or statement.lineno != statement.end_lineno:
         return None
     (draw,) = draws
     if not isinstance(statement, ast.Assign) or flow.reads_any(draw, found.renewed):
         return None
-    if any(frame.node is draw for call in place.graph.calls for frame in call.source_frames):
+    if any(frame.node is draw for call in found.graph.calls for frame in call.source_frames):
         return None
-    index = place.origin.index
+    index = found.origin.index
     return draw if index.scope_of(draw) is index.scope_of(statement) else None
 
 
@@ -163,7 +162,7 @@ def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: boo
 
     Its numbers were drawn once, and the author may rely on that, as for a random projection.
     """
-    document = found.place.origin
+    document = found.origin
     statement = document.index.statement_of(draw)
     name = unused_name(document, "drawn", "also")
     while rewrite.mentions(name):

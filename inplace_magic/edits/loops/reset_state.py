@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections import Counter
 
-from inplace_magic.diagnose.backward_graph import Reuse, own_statements, tensors_in
+from inplace_magic.diagnose import frames
+from inplace_magic.diagnose.backward_graph import Reuse, tensors_in
 from inplace_magic.diagnose.graph_causes import CarriedState, KeptResult
 from inplace_magic.edits import changes
 from inplace_magic.edits.loops import backward_call, detach_state, repeating, schedule
@@ -48,10 +49,10 @@ def each_iteration(state: CarriedState) -> Proposal:
 def _is_unrolled(reuse: Reuse) -> bool:
     """Whether one iteration takes the state through a whole sequence."""
     graph = reuse.graph
-    if any(graph.name_of(taker) in _WHOLE_SEQUENCES for taker in reuse.takers()):
+    if any(graph.name_of(taker) in _WHOLE_SEQUENCES for taker in reuse.takers):
         return True
     made = graph.calls_of(reuse.entries)
-    runs = Counter(call.site for call in graph.calls_of(reuse.takers() & graph.made_like(made)))
+    runs = Counter(call.site for call in graph.calls_of(reuse.takers & graph.made_like(made)))
     is_in_a_loop = any(call.loops - graph.backward.loops for call in made)
     return is_in_a_loop or max(runs.values(), default=0) > 1
 
@@ -80,7 +81,7 @@ def _as_its_class_does(reuse: Reuse, name: AccessPath) -> str:
     attribute = f"self.{name.step}"
     classes = set()
     for call in reuse.graph.calls_of(reuse.entries):
-        for _, document, statement in own_statements(call):
+        for _, document, statement in frames.own_statements(call):
             if attribute in flow.binds(statement):
                 classes.add(document.parents.get(document.index.function_of(statement)))
     members = (member for owner in classes for member in getattr(owner, "body", ()))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from inplace_magic.diagnose.backward_graph import Reuse
 from inplace_magic.diagnose.graph_causes import CarriedState
@@ -18,33 +16,70 @@ from inplace_magic.source import flow, syntax
 _ONE_UPDATE = "The loop then makes one update, from the sum of its losses, in place of one for each"
 
 
-@dataclass(frozen=True)
 class _Body:
-    """The statements of a loop that train."""
+    """The statements of a loop that train, and the edit that takes them out of it."""
 
-    loop: ast.For | ast.While
-    backward: BackwardCall
-    before: list[ast.stmt]  # they clear the gradients
-    after: list[ast.stmt]  # from the backward to the step, and any that clear after it
+    def __init__(self, reuse: Reuse) -> None:
+        backward, loop = BackwardCall(reuse.graph.backward), reuse.loop
+        if loop is None or loop.orelse or backward.statement not in loop.body:
+            raise Declined("the backward is not a line of a plain loop's own body")
+        values = reuse.graph.snapshot.values[backward.depth]
+        before, later = list(filter(schedule.trains, backward.before)), backward.after
+        action_of = {statement: schedule.action_of(statement, values) for statement in loop.body}
+        trained = [each for each in later if action_of[each].steps or action_of[each].clears]
+        after = later[: later.index(trained[-1]) + 1] if trained else []
+        after = [each for each in after if action_of[each].touches]
+        staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
+        actions = [action_of[each] for each in (*before, *after)]
+        if any(action.has_backward or action.is_unclear for action in actions):
+            raise Declined("the loop has another backward, or steps an optimizer that is not known")
+        if any(action.steps or not action.clears for action in actions[: len(before)]):
+            raise Declined("a step comes before the backward in the loop")
+        if any(schedule.may_train(backward.document, statement) for statement in staying):
+            raise Declined("other lines of the loop train too")
+        if syntax.has_node(loop, ast.Return):
+            raise Declined("the function can return from inside the loop")
+        varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
+        for statement in (*before, *after):
+            if flow.reads_any(statement, varying):
+                raise Declined("the step depends on the iteration")
+            if any(flow.reads_any(each, flow.binds(statement)) for each in staying):
+                raise Declined("other lines of the loop depend on the step")
+        moved = {node for statement in after for node in ast.walk(statement)}
+        if any(each.source_frames[backward.depth].node not in moved for each in reuse.since):
+            raise Declined("a helper in the loop runs a backward or a step of its own")
+        self.loop, self.backward, self.document = loop, backward, backward.document
+        self.steps = bool(after)
+        self.rewrite = Rewrite()
+        self._before = before  # they clear the gradients
+        self._after = after  # from the backward to the step, and any that clear after it
+
+    def move_out(self, first: list[str], last: list[str]) -> Rewrite:
+        """`first` and `last` are new lines, to stand right before and after the loop."""
+        rewrite, document = self.rewrite, self.document
+        if ahead := rewrite.take(document, *self._before) + first:
+            rewrite.insert_before(document, self.loop, ahead)
+        rewrite.insert_after(document, self.loop, last + rewrite.take(document, *self._after))
+        return rewrite
 
 
 def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Proposal:
     """The forwards ran before the loop, and must not be older than an outer loop's iteration."""
-    body = _body_of(reuse)
+    body = _Body(reuse)
     if not _is_all_made_anew(reuse):
         raise Declined("an outer loop would use the stored graphs again")
     if shares_a_graph:
         return _summed(body, f"{_ONE_UPDATE} iteration.")
-    if not body.after:
+    if not body.steps:
         raise Declined("no step follows the backward in the loop's body")
-    return _moved_out(body, Rewrite(), []).finish(
+    return body.move_out([], []).finish(
         "step once, after the loop",
         f"{_ONE_UPDATE} iteration. Each gradient is that of the weights which its forward used.",
     )
 
 
 def for_state(state: CarriedState) -> Proposal:
-    body = _body_of(known(state.reuse))
+    body = _Body(known(state.reuse))
     if not state.variables or not _is_reset_first(state, body):
         raise Declined("the state is not made anew each time before the loop")
     if flow.dotted(body.backward.loss) in [variable.name for variable in state.variables]:
@@ -64,39 +99,6 @@ def in_words() -> Proposal:
     )
 
 
-def _body_of(reuse: Reuse) -> _Body:
-    backward, loop = BackwardCall.of(reuse.graph.backward), reuse.loop
-    if loop is None or loop.orelse or backward.statement not in loop.body:
-        raise Declined("the backward is not a line of a plain loop's own body")
-    values = reuse.graph.snapshot.values[backward.depth]
-    before, later = list(filter(schedule.trains, backward.before)), backward.after
-    action_of = {statement: schedule.action_of(statement, values) for statement in loop.body}
-    trained = [each for each in later if action_of[each].steps or action_of[each].clears]
-    after = later[: later.index(trained[-1]) + 1] if trained else []
-    after = [each for each in after if action_of[each].touches]
-    staying = [each for each in loop.body if each not in (*before, *after, backward.statement)]
-    actions = [action_of[each] for each in (*before, *after)]
-    if any(action.has_backward or action.is_unclear for action in actions):
-        raise Declined("the loop has another backward, or steps an optimizer that is not known")
-    if any(action.steps or not action.clears for action in actions[: len(before)]):
-        raise Declined("a step comes before the backward in the loop")
-    if any(schedule.may_train(backward.document, statement) for statement in staying):
-        raise Declined("other lines of the loop train too")
-    if syntax.has_node(loop, ast.Return):
-        raise Declined("the function can return from inside the loop")
-    varying = set().union(flow.binds(flow.header_of(loop)), *map(flow.changes, staying))
-    for statement in (*before, *after):
-        if flow.reads_any(statement, varying):
-            raise Declined("the step depends on the iteration")
-        if any(flow.reads_any(each, flow.binds(statement)) for each in staying):
-            raise Declined("other lines of the loop depend on the step")
-    others = [event for event in reuse.graph.snapshot.earlier if event.time > reuse.previous.time]
-    moved = {node for statement in after for node in ast.walk(statement)}
-    if any(each.source_frames[backward.depth].node not in moved for each in others):
-        raise Declined("a helper in the loop runs a backward or a step of its own")
-    return _Body(loop, backward, before, after)
-
-
 def _is_all_made_anew(reuse: Reuse) -> bool:
     backward = reuse.graph.backward
     outer = backward.loops - {reuse.iteration.loop} if reuse.iteration else set()
@@ -108,12 +110,11 @@ def _is_all_made_anew(reuse: Reuse) -> bool:
 
 def _is_reset_first(state: CarriedState, body: _Body) -> bool:
     """Or the next run of the loop would go back into this one's graph."""
-    document = body.backward.document
-    outer = flow.loops_around(document, body.loop)[1:]
+    outer = flow.loops_around(body.document, body.loop)[1:]
     if not outer and len(known(state.reuse).graph.backward.loops) == 1:
         return True
     for variable in state.variables:
-        born = flow.birth(document, body.loop, variable.name)
+        born = flow.birth(body.document, body.loop, variable.name)
         if born is None or (outer and not syntax.contains(outer[0], born)):
             return False
     return True
@@ -121,16 +122,14 @@ def _is_reset_first(state: CarriedState, body: _Body) -> bool:
 
 def _of_the_total(body: _Body) -> Proposal:
     """The loss is carried itself. If the loop only adds to it, its last value is the sum."""
-    backward = body.backward
-    total = ast.unparse(backward.loss)
+    total = ast.unparse(body.backward.loss)
     for statement in flow.statements_in(body.loop):
         if total in flow.changes(flow.header_of(statement)) and not _adds_to(statement, total):
             raise Declined("the loop does more to the loss than add to it")
-    rewrite = Rewrite()
-    rewrite.delete(backward.document, backward.statement)
-    _moved_out(body, rewrite, [f"{total}.backward()"])
+    body.rewrite.delete(body.document, body.backward.statement)
+    rewrite = body.move_out([], [f"{total}.backward()"])
     effect = f"Each iteration's term of `{total}` then counts once, in one backward."
-    if body.after:
+    if body.steps:
         effect += f" {_ONE_UPDATE} iteration."
     return rewrite.finish(f"call backward on `{total}` once, after the loop", effect)
 
@@ -145,21 +144,8 @@ def _adds_to(statement: ast.stmt, total: str) -> bool:
 
 
 def _summed(body: _Body, effect: str) -> Proposal:
-    backward = body.backward
-    document, loss = backward.document, backward.loss
-    total = unused_name(document, "total_loss", "summed")
-    adding = f"{total} = {total} + {changes.as_operand(document, loss)}"
-    rewrite = Rewrite([changes.replace(document, backward.statement, adding)])
-    _moved_out(body, rewrite, [f"{total}.backward()"], [f"{total} = 0"])
+    total = unused_name(body.document, "total_loss", "summed")
+    adding = f"{total} = {total} + {changes.as_operand(body.document, body.backward.loss)}"
+    body.rewrite.change([changes.replace(body.document, body.backward.statement, adding)])
+    rewrite = body.move_out([f"{total} = 0"], [f"{total}.backward()"])
     return rewrite.finish("add up the losses, and call backward once after the loop", effect)
-
-
-def _moved_out(
-    body: _Body, rewrite: Rewrite, after: list[str], before: Sequence[str] = ()
-) -> Rewrite:
-    document = body.backward.document
-    ahead = [*rewrite.take(document, *body.before), *before]
-    if ahead:
-        rewrite.insert_before(document, body.loop, ahead)
-    rewrite.insert_after(document, body.loop, after + rewrite.take(document, *body.after))
-    return rewrite
