@@ -37,14 +37,11 @@ class ReusedGraph(TypedCause):
 class CarriedState(ReusedGraph):
     """A value is made anew for each backward, from the one before, and keeps its history."""
 
-    retained: bool  # the earlier backward had `retain_graph=True`
+    older: OlderGraph
     reuse: Reuse | None = None
     variables: tuple[StateVariable, ...] = ()  # all that carry it, in the frame of the loop
     starved: str = ""  # what would stop learning if it were merely detached
-
-    @property
-    def is_store(self) -> bool:
-        return self.reuse is not None and self.reuse.is_a_store()
+    is_store: bool = False  # as `Reuse.is_a_store` tells
 
     def reported(self) -> Cause:
         name = quoted(self.carrier, "A tensor")
@@ -57,7 +54,7 @@ class CarriedState(ReusedGraph):
                 f"{name} collects results as a replay buffer does, and keeps their graphs, so "
                 "backward goes into an earlier iteration."
             )
-        if self.retained:
+        if self.older.retained_by:
             text += " `retain_graph=True` hides the error that would have said so."
         return Cause("carried-graph", text)
 
@@ -216,15 +213,14 @@ def _by_the_lines(
         if made is not None and not made.loops & needed.loops:
             return ComputedOnce(carrier)
     elif not (
-        _made_in_earlier_call(made, earlier, depth)
-        or _rebound_between(earlier, needed, depth, carrier)
-        or _rebound_by_callee(older, depth, carrier)
+        _rebound_between(earlier, needed, depth, carrier)
+        or _is_renewed_by_a_call(older, earlier, depth, carrier)
     ):
         return None  # to detach a value that is not made anew would starve its maker
     starved = ""
     if graph is not None:
         starved = graph.describe(graph.starved_without(graph.older_than(earlier.time)))
-    return CarriedState(carrier, older.retained_by is not None, starved=starved)
+    return CarriedState(carrier, older, starved=starved)
 
 
 def _read_alike(first: TorchCall, second: TorchCall) -> bool:
@@ -232,14 +228,6 @@ def _read_alike(first: TorchCall, second: TorchCall) -> bool:
     if one is None or other is None:
         return False
     return (one.code, one.function) == (other.code, other.function)
-
-
-def _made_in_earlier_call(made: TorchCall | None, earlier: TorchCall, depth: int) -> bool:
-    """As when `train(h)` computes the next `h` and calls backward, and is called twice."""
-    if made is None or len(made.source_frames) <= depth:
-        return False
-    fork = frames.parting(made, earlier)
-    return fork is not None and fork > depth
 
 
 def _rebound_between(
@@ -257,10 +245,14 @@ def _rebound_between(
     return any(since <= syntax.start(binding) <= syntax.start(second.node) for binding in bindings)
 
 
-def _rebound_by_callee(older: OlderGraph, depth: int, carrier: str | None) -> bool:
-    """As when a module keeps `self.h`: the function that assigned it runs again, and reads it."""
+def _is_renewed_by_a_call(
+    older: OlderGraph, earlier: TorchCall, depth: int, carrier: str | None
+) -> bool:
+    """As when `train(h)` is called twice, or the function that assigned `self.h` runs again."""
     if older.made_at is None or older.joined_at is None:
         return False
+    if (frames.parting(older.made_at, earlier) or 0) > depth:
+        return True  # the call that ran the earlier backward has made it
     running = {(place.filename, place.function) for place in older.joined_at.source_frames}
     for place in older.made_at.source_frames[depth + 1 :]:
         assigns = carrier in syntax.assigned_names(place.statement)
@@ -278,16 +270,10 @@ def older_graph_cause(
     repeated = backward_graph.reuse_in(graph)
     if repeated is None:
         return _by_the_lines(fault, graph, carrier) or _target(graph, None, carrier)
-    retained_by = fault.older_graph.retained_by if fault.older_graph else None
-    return _of_repeated(repeated, carrier, retained=retained_by is not None)
-
-
-def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
-    graph = repeated.graph
     harmful = repeated.entries & graph.downstream(graph.broken)
     from_the_loop = sorted(filter(repeated.is_from_the_loop, harmful))
     if any(map(repeated.is_made_anew, from_the_loop)):
-        return _carried(repeated, carrier, retained)
+        return _carried(repeated, fault.older_graph or OlderGraph(), carrier)
     made_at = graph.ops[max(harmful)].call
     carrier = _named(graph, harmful, repeated.depth) or carrier
     if from_the_loop and made_at:
@@ -300,7 +286,7 @@ def _of_repeated(repeated: Reuse, carrier: str | None, retained: bool) -> OlderG
     return ComputedOnce(carrier, repeated)
 
 
-def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraphCause:
+def _carried(repeated: Reuse, older: OlderGraph, carrier: str | None) -> OlderGraphCause:
     growing = carriers.growing_lists(repeated)
     if growing:
         return NeverEmptied(str(growing[0]), repeated, growing)
@@ -312,7 +298,7 @@ def _carried(repeated: Reuse, carrier: str | None, retained: bool) -> OlderGraph
     elif target := _target(graph, None, carrier):
         return target  # as from a replay buffer, which no line of the loop could detach
     starved = graph.describe(repeated.starved_by_detaching())
-    return CarriedState(carrier, retained, repeated, variables, starved)
+    return CarriedState(carrier, older, repeated, variables, starved, repeated.is_a_store())
 
 
 def _target(

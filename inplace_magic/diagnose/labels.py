@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -56,18 +57,12 @@ class Labeller:
 
     def labels(self, events: Iterable[Event]) -> tuple[Label, ...]:
         found: list[Label] = []
-        writers: list[Label] = []  # the callers of a series of writes follow the whole series
-        for event in events:
-            labels = list(self._labels_of(event))
-            if event.role == "write":
-                found += labels[:1]
-                writers += labels[1:]
-            else:
-                found += writers + labels
-                writers = []
+        for _, series in itertools.groupby(events, key=lambda event: event.role):
+            labels = [label for event in series for label in self._labels_of(event)]
+            found += sorted(labels, key=lambda label: label.role == "caller")  # they come last
         # `x[i] += y` is two writes to torch, and one to the reader.
         distinct: dict[object, Label] = {}
-        for label in found + writers:
+        for label in found:
             distinct.setdefault((label.role, label.source, label.line, label.column), label)
         return tuple(distinct.values())
 

@@ -226,26 +226,20 @@ def edited_files(calls: Sequence[TorchCall]) -> Iterator[str]:
 def by_line(flows: Flows, documents: dict[str, Document]) -> LineFlows:
     """A line that runs under several callers counts once. Its document joins `documents`."""
     reached: dict[SourceLine, set[int]] = {}
-    lines_of_sites: dict[int, SourceLine] = {}
+    positions: dict[int, int] = {}  # of each site's line, among those
     for backward in flows.backwards:
         if line := cite(backward.place, documents):
             reached.setdefault(line, set()).update(backward.reaches)
-            lines_of_sites[backward.site] = line
-    order = list(reached)
+            positions[backward.site] = list(reached).index(line)
     updated: dict[SourceLine, set[int]] = {}
     used: dict[SourceLine, set[int]] = {}
     for step in flows.steps:
         if line := cite(step.place, documents):
             updated.setdefault(line, set()).update(step.updates)
-            known = (site for site in step.uses if site in lines_of_sites)
-            used.setdefault(line, set()).update(order.index(lines_of_sites[site]) for site in known)
-    return LineFlows(
-        tuple(BackwardLine(*line, _names(flows, found)) for line, found in reached.items()),
-        tuple(
-            StepLine(*line, _names(flows, found), tuple(sorted(used[line])))
-            for line, found in updated.items()
-        ),
-    )
+            used.setdefault(line, set()).update(positions[x] for x in step.uses if x in positions)
+    backwards = [BackwardLine(*line, _names(flows, reached[line])) for line in reached]
+    steps = [StepLine(*at, _names(flows, updated[at]), tuple(sorted(used[at]))) for at in updated]
+    return LineFlows(tuple(backwards), tuple(steps))
 
 
 def modules_of(names: Collection[str], others: Iterable[str]) -> list[str]:

@@ -12,7 +12,7 @@ from inplace_magic.diagnose import wording
 from inplace_magic.kinds.no_gradient import LOST_GRADIENT
 from inplace_magic.quantities import in_backticks
 from inplace_magic.render import learning
-from inplace_magic.report import Finding, Report, Source
+from inplace_magic.report import Finding, Report
 from inplace_magic.source.lookup import split_lines
 
 SHARED_LINES = 0.5  # of the shorter of two texts, for one to count as an edit of the other
@@ -28,7 +28,7 @@ class Baseline:
 
     parameters: frozenset[str]  # that any backward reached
     backwards: tuple[tuple[str, frozenset[str]], ...]  # each line's code, and what it was to train
-    texts: tuple[str, ...]  # of the user's own cells and files
+    texts: tuple[set[str], ...]  # the telling lines of the user's own cells and files
 
     @classmethod
     def of(cls, report: Report) -> Baseline | None:
@@ -38,7 +38,7 @@ class Baseline:
             (learning.code_at(report, line.source, line.line), _trained_by(report, index))
             for index, line in enumerate(report.flows.backwards)
         )
-        return cls(reached, backwards, _own_texts(report.sources.values())) if reached else None
+        return cls(reached, backwards, _own_texts(report)) if reached else None
 
     def is_of_the_model(self, report: Report) -> bool:
         """Whether any of its parameters has a part in this run."""
@@ -49,12 +49,15 @@ class Baseline:
 
     def is_of_the_program(self, report: Report) -> bool:
         """The files may have been edited, renamed or copied, so their lines are compared."""
-        texts = _own_texts(report.sources.values())
-        return any(is_an_edit_of(old, new) for old in self.texts for new in texts)
+        return bool(self.lines_behind(report))
+
+    def lines_behind(self, report: Report) -> set[str]:
+        """The lines of those of its texts of which this run has an edit."""
+        pairs = itertools.product(self.texts, _own_texts(report))
+        return set().union(*(old for old, new in pairs if _is_an_edit_of(old, new)))
 
 
-def is_an_edit_of(one: str, other: str) -> bool:
-    first, second = _telling_lines(one), _telling_lines(other)
+def _is_an_edit_of(first: set[str], second: set[str]) -> bool:
     shared = len(first & second)
     return shared > 0 and shared >= SHARED_LINES * min(len(first), len(second))
 
@@ -83,8 +86,6 @@ def not_compared(report: Report) -> Report:
     """For a run that was cut short, or is of another program: a later backward may be missing."""
     warnings = tuple(warning for warning in report.warnings if not _is_lost(warning))
     accepted = tuple(each for each in report.accepted if not _is_lost(each))
-    if (warnings, accepted) == (report.warnings, report.accepted):
-        return report
     graph = report.graph if report.findings or warnings or accepted else None
     return replace(report, warnings=warnings, accepted=accepted, graph=graph)
 
@@ -108,12 +109,7 @@ def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Find
     """Where the line that used a parameter is gone, no line of this run can be blamed."""
     if not _is_lost(warning) or any(label.role == "cut" for label in warning.labels):
         return warning
-    texts = _own_texts(report.sources.values())
-    gone: set[str] = set()
-    for old, new in itertools.product(baseline.texts, texts):
-        if is_an_edit_of(old, new):
-            gone |= _telling_lines(old)
-    gone = gone.difference(*map(_telling_lines, texts))
+    gone = baseline.lines_behind(report).difference(*_own_texts(report))
     if not 0 < len(gone) <= MOST_QUOTED:
         return warning
     note = f"The run that failed had {in_backticks(sorted(gone))}."
@@ -143,8 +139,8 @@ def _trained_by(report: Report, index: int) -> frozenset[str]:
     return reached & {name for step in steps for name in step.parameters} if steps else reached
 
 
-def _own_texts(sources: Iterable[Source]) -> tuple[str, ...]:
-    return tuple(source.text for source in sources if not source.library)
+def _own_texts(report: Report) -> tuple[set[str], ...]:
+    return tuple(_telling_lines(each.text) for each in report.sources.values() if not each.library)
 
 
 def _telling_lines(text: str) -> set[str]:
@@ -157,7 +153,7 @@ class _Failure(NamedTuple):
     """One cell's latest run that failed after a backward had reached some parameter."""
 
     cell_id: str | None
-    typed: str
+    lines: set[str]
     baseline: Baseline
 
 
@@ -178,17 +174,17 @@ class FailedCells:
         if earlier and (baseline or (judged and not report.warnings)):
             self._failures.remove(earlier)
         if baseline:
-            self._failures.append(_Failure(cell_id, typed, baseline))
+            self._failures.append(_Failure(cell_id, _telling_lines(typed), baseline))
 
     def _find(self, cell_id: str | None, typed: str) -> _Failure | None:
         for failure in self._failures:
             if cell_id and cell_id == failure.cell_id:
                 return failure
+        lines = _telling_lines(typed)
         for failure in reversed(self._failures):
             is_another_cell = cell_id and failure.cell_id
-            gone = _telling_lines(failure.typed) - _telling_lines(typed)
-            if is_another_cell and len(gone) > MOST_QUOTED:
+            if is_another_cell and len(failure.lines - lines) > MOST_QUOTED:
                 continue
-            if is_an_edit_of(failure.typed, typed):
+            if _is_an_edit_of(failure.lines, lines):
                 return failure
         return None

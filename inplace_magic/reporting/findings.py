@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -130,15 +131,8 @@ def _with_other_steps(group: Group) -> list[Event]:
         for call in member.culprits:
             text = f"overwrites {quoted(member.variables.name, 'a weight')} too"
             event = Event("write" if member.fault.severity == "error" else "also", call, text)
-            events.insert(_position_of(call.time, events), event)
+            bisect.insort(events, event, key=lambda event: event.time)
     return events
-
-
-def _position_of(time: int, events: Sequence[Event]) -> int:
-    for position, event in enumerate(events):
-        if event.time > time:
-            return position
-    return len(events)
 
 
 def _saves(met: Group) -> list[Event]:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 
-from inplace_magic.quantities import listed
+from inplace_magic.diagnose.wording import in_words
 from inplace_magic.report import Cause, Finding, Fix, Report, Source
 from inplace_magic.source.cell_history import History, Run, Step
 from inplace_magic.source.lookup import document_of
 from inplace_magic.source.written_files import writer_of
-
-_MOST_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -35,15 +33,12 @@ class OlderRuns:
     def explained(self) -> Report:
         """The report, with advice in place of each fix for lines that are gone."""
         findings = tuple(map(self._with_writers, map(self._explained, self._report.findings)))
-        if findings == self._report.findings:
-            return self._report
         return dataclasses.replace(self._report, findings=findings)
 
     def after_an_edit(self, finding: Finding) -> dict[str, list[Source]]:
         """For each cell that the finding cites or edits, the cells to run once it is edited."""
-        keys = [key for key, _ in _places(finding)]
-        keys += [edit.source for fix in finding.fixes for edit in fix.edits]
-        edited = {key: self._run_for(key) for key in keys}
+        places = (*_places(finding), *_edited_by(*finding.fixes))
+        edited = {key: self._run_for(key) for key, _ in places}
         makers = self._makers(finding)
         return {
             key: [each.source for each in self._history.to_run_again([run, *makers])]
@@ -63,10 +58,9 @@ class OlderRuns:
         return dataclasses.replace(finding, notes=tuple(notes))
 
     def _explained(self, finding: Finding) -> Finding:
-        fixes = tuple(fix for fix in finding.fixes if not self._edits_lost_lines(fix))
-        edited = [(edit.source, edit.line) for fix in finding.fixes for edit in fix.edits]
-        ran = self._first_replaced(list(_places(finding)))
-        replaced = ran or self._first_replaced(edited)
+        fixes = tuple(fix for fix in finding.fixes if not self._first_replaced(_edited_by(fix)))
+        ran = self._first_replaced(_places(finding))
+        replaced = ran or self._first_replaced(_edited_by(*finding.fixes))
         if replaced is None:
             return dataclasses.replace(finding, fixes=fixes)
         outdated = self._outdated(replaced)
@@ -117,7 +111,7 @@ class OlderRuns:
             makers = [maker] if maker else []
         return [run for run in makers if self._history.latest(run).number == run.number]
 
-    def _first_replaced(self, places: list[tuple[str, int]]) -> _Replaced | None:
+    def _first_replaced(self, places: Iterable[tuple[str, int]]) -> _Replaced | None:
         return next(filter(None, (self._replaced(*place) for place in places)), None)
 
     def _replaced(self, key: str, line: int) -> _Replaced | None:
@@ -141,9 +135,6 @@ class OlderRuns:
             return None
         return _Replaced(step, older, history.run_of(current))
 
-    def _edits_lost_lines(self, fix: Fix) -> bool:
-        return any(self._replaced(edit.source, edit.line) for edit in fix.edits)
-
     def _run_for(self, key: str) -> Run | None:
         return self._history.run_for(self._report.sources.get(key))
 
@@ -155,6 +146,10 @@ def _places(finding: Finding) -> Iterator[tuple[str, int]]:
         for entry in label.stack:
             if entry.source:
                 yield entry.source, entry.line
+
+
+def _edited_by(*fixes: Fix) -> list[tuple[str, int]]:
+    return [(edit.source, edit.line) for fix in fixes for edit in fix.edits]
 
 
 def _holds(statement: ast.stmt, line: int) -> bool:
@@ -181,8 +176,5 @@ def _what_happened(replaced: _Replaced, names: list[str]) -> str:
         origin = f"the `{name}` of {older}, which {newer} has replaced"
     if not names:
         return f"This fault comes from {origin}."
-    quoted = [f"`{name}`" for name in names[:_MOST_NAMES]]
-    if len(names) > _MOST_NAMES:
-        quoted.append("others")
     verb = "comes" if len(names) == 1 else "come"
-    return f"{listed(quoted)} still {verb} from {origin}."
+    return f"{in_words(names)} still {verb} from {origin}."

@@ -29,9 +29,8 @@ _EMPTIED = (
 
 def after_the_step(state: CarriedState) -> Proposal:
     """After the step, where the state is known to be what the snapshot saw, and is not `None`."""
-    reuse, variables = state.reuse, _without_twins(state.variables)
-    if reuse is None:
-        raise Declined("the iterations are not those of a loop")
+    reuse = known(state.reuse, "the iterations are not those of a loop")
+    variables = _without_twins(state.variables)
     if not variables and reuse.place.origin != "user":
         raise Unfit("the loop is a library's")
     if not variables or not all(variable.assignable for variable in variables):

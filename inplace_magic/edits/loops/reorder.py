@@ -21,11 +21,9 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
     backward = BackwardCall(graph.backward)
     document, values = backward.document, graph.snapshot.values[backward.depth]
     moved = _statements_of(writes, graph, backward)
-    actions = [schedule.action_of(statement, values) for statement in moved]
-    written = frozenset().union(*(action.touches for action in actions))
-    stepped = frozenset().union(*(action.steps for action in actions))
+    action = schedule.action_of(ast.Module(moved, []), values)
     is_its_own = is_swapped(graph, writes)
-    if not written or any(action.has_backward or action.is_unclear for action in actions):
+    if not action.touches or action.has_backward or action.is_unclear:
         raise Declined("it is not clear which parameters the line that writes changes")
     if not _can_pass(graph, backward, moved, clears_are_wanted=is_its_own):
         raise Declined("a line before the backward may depend on the write coming first")
@@ -35,15 +33,15 @@ def after_backward(graph: BackwardGraph, writes: Sequence[TorchCall]) -> Proposa
     title = f"move {_spoken(moved)} after the backward"
     if is_its_own:
         effect += ", and the step uses this iteration's gradient in place of the last one's."
-    elif stepped & graph.reached:
+    elif action.steps & graph.reached:
         wanted = backward_call.trained_by(graph)
-        if not wanted.isdisjoint(stepped):
+        if not wanted.isdisjoint(action.steps):
             raise Declined("the step would then take in this backward's gradient too")
         rewrite.change(backward.with_inputs(wanted, graph.reached - wanted, values))
         title += ", and limit that with `inputs=`"
         effect += (
             f", and trains {graph.describe(wanted)} alone. `inputs=` keeps its loss out of the "
-            f"step of {graph.describe(stepped)}."
+            f"step of {graph.describe(action.steps)}."
         )
     else:
         effect += ", and the change takes effect from the next forward on."
@@ -139,12 +137,12 @@ def _can_pass(
     depth, values = backward.depth, graph.snapshot.values[backward.depth]
     # Such as `criterion(…)`: they made an op, with no code of the user's inside.
     made_ops = {call.node for call in graph.calls if len(call.source_frames) == depth + 1}
-    earlier = []
+    earlier = ast.Module([], [])  # those that would be moved past the statement
     for statement in backward.before[backward.before.index(moved[0]) :]:
         if statement in moved:
-            earlier.append(statement)
+            earlier = ast.Module([*earlier.body, statement], [])
             continue
-        touched = frozenset().union(*(schedule.action_of(each, values).touches for each in earlier))
+        touched = schedule.action_of(earlier, values).touches
         action = schedule.action_of(statement, values)
         if clears_are_wanted and action.clears and not (action.steps or action.has_backward):
             continue
@@ -154,11 +152,10 @@ def _can_pass(
             return False
         if not (action.clears or action.has_backward or _only_computes(statement, made_ops)):
             return False
-        for event in earlier:
-            if flow.reads_any(statement, flow.changes(event)):
-                return False
-            if flow.reads_any(event, flow.changes(statement)):
-                return False
+        if flow.reads_any(statement, flow.changes(earlier)):
+            return False
+        if flow.reads_any(earlier, flow.changes(statement)):
+            return False
     return True
 
 

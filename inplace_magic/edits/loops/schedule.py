@@ -30,7 +30,7 @@ class Action:
     is_unclear: bool = False  # it steps or clears something that is not known
 
 
-def action_of(statement: ast.stmt, values: Values) -> Action:
+def action_of(statement: ast.stmt | ast.Module, values: Values) -> Action:
     steps: set[int] = set()
     clears: set[int] = set()
     is_unclear = False
@@ -113,7 +113,7 @@ def value_of(node: ast.expr, values: Values) -> Value | None:
     return None if path is None else values.get(path)
 
 
-def _only_clears(statement: ast.stmt) -> bool:
+def _only_clears(statement: ast.AST) -> bool:
     """As `w.grad = None` and `w.grad.zero_()` do."""
     if isinstance(statement, ast.Assign):
         return isinstance(statement.value, ast.Constant) and statement.value.value is None
