@@ -317,8 +317,6 @@ def _named(graph: BackwardGraph, ops: Ops, depth: int | None) -> str | None:
     """The variable that holds the newest of these ops' results."""
     if depth is None:
         return None
-    times = {}
-    for name, value in backward_graph.tensors_in(graph.snapshot.values[depth]).items():
-        if value.op in ops:
-            times[str(name)] = value.time
-    return max(times, key=times.__getitem__, default=None)
+    holders = carriers.holding(graph.snapshot.values[depth], lambda value: value.op in ops)
+    newest = max(holders, key=lambda holder: holder.time, default=None)
+    return str(newest.name) if newest else None

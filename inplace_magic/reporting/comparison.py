@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from inplace_magic.diagnose import wording
 from inplace_magic.kinds.no_gradient import LOST_GRADIENT
@@ -149,42 +147,37 @@ def _telling_lines(text: str) -> set[str]:
     return {line for line in lines if line and not line.startswith(("import ", "from ", "#", "%"))}
 
 
-class _Failure(NamedTuple):
-    """One cell's latest run that failed after a backward had reached some parameter."""
-
-    cell_id: str | None
-    lines: set[str]
-    baseline: Baseline
-
-
 class FailedCells:
     """A cell is known again by the notebook's id, or else by its lines: people fix a copy."""
 
     def __init__(self) -> None:
-        self._failures: deque[_Failure] = deque(maxlen=MAX_CELLS)
+        # Of each cell's latest run that failed after a backward, by its id and its text.
+        self._baselines: dict[tuple[str | None, str], Baseline] = {}
 
     def baseline_for(self, cell_id: str | None, typed: str) -> Baseline | None:
-        failure = self._find(cell_id, typed)
-        return None if failure is None else failure.baseline
+        earlier = self._find(cell_id, typed)
+        return None if earlier is None else self._baselines[earlier]
 
     def after_run(self, cell_id: str | None, typed: str, report: Report, *, judged: bool) -> None:
         """An edit that has lost a gradient is not the last, so the next is compared too."""
         earlier = self._find(cell_id, typed)
         baseline = Baseline.of(report) if report.errors else None
         if earlier and (baseline or (judged and not report.warnings)):
-            self._failures.remove(earlier)
+            del self._baselines[earlier]
         if baseline:
-            self._failures.append(_Failure(cell_id, _telling_lines(typed), baseline))
+            self._baselines[cell_id, typed] = baseline
+        if len(self._baselines) > MAX_CELLS:
+            del self._baselines[next(iter(self._baselines))]
 
-    def _find(self, cell_id: str | None, typed: str) -> _Failure | None:
-        for failure in self._failures:
-            if cell_id and cell_id == failure.cell_id:
-                return failure
-        lines = _telling_lines(typed)
-        for failure in reversed(self._failures):
-            is_another_cell = cell_id and failure.cell_id
-            if is_another_cell and len(failure.lines - lines) > MOST_QUOTED:
+    def _find(self, cell_id: str | None, typed: str) -> tuple[str | None, str] | None:
+        for other_id, text in self._baselines:
+            if cell_id and cell_id == other_id:
+                return other_id, text
+        for other_id, text in reversed(self._baselines):
+            old, new = _telling_lines(text), _telling_lines(typed)
+            is_another_cell = cell_id and other_id
+            if is_another_cell and len(old - new) > MOST_QUOTED:
                 continue
-            if _is_an_edit_of(failure.lines, lines):
-                return failure
+            if _is_an_edit_of(old, new):
+                return other_id, text
         return None

@@ -35,15 +35,14 @@ def after_the_step(state: CarriedState) -> Proposal:
         raise Unfit("the loop is a library's")
     if not variables or not all(variable.assignable for variable in variables):
         raise Declined("no variable of the loop that carries the graph can be assigned to")
-    document, backward = source_of(reuse.place)
+    document, _ = source_of(reuse.place)
     from_before = {entry for entry in reuse.entries if not reuse.is_from_the_loop(entry)}
     if not from_before.isdisjoint(reuse.graph.downstream(reuse.graph.broken)):
         raise Declined("a result from before the loop is spoiled too")
-    last = end_of_training(document, backward)
     rewrite = Rewrite(() if from_before else backward_call.drop_retain(reuse))
     if state.starved:
-        return _update_later(state, reuse, document, last, rewrite)
-    anchor = _where_to_detach(reuse, variables, document, backward)
+        return _update_later(state, reuse, rewrite)
+    anchor = _where_to_detach(reuse, variables)
     lines = [_cut(variable, reuse, schedule.following(document, anchor)) for variable in variables]
     rewrite.insert_after(document, anchor, lines)
     names = _names(variables)
@@ -174,21 +173,21 @@ def _names(variables: Sequence[StateVariable]) -> str:
     return in_backticks(variable.name for variable in variables)
 
 
-def end_of_training(document: Document, backward: ast.stmt) -> ast.stmt:
+def end_of_training(reuse: Reuse) -> tuple[Document, ast.stmt]:
     """The last statement in the backward's block that runs a backward or steps."""
+    document, backward = source_of(reuse.place)
     block = flow.block_of(document, backward)
     later = block[block.index(backward) + 1 :]
-    return [backward, *filter(schedule.trains, later)][-1]
+    return document, [backward, *filter(schedule.trains, later)][-1]
 
 
-def _where_to_detach(
-    reuse: Reuse, variables: Sequence[StateVariable], document: Document, backward: ast.stmt
-) -> ast.stmt:
+def _where_to_detach(reuse: Reuse, variables: Sequence[StateVariable]) -> ast.stmt:
     """The statement after which to do so: the step, or the backward if a reset comes between."""
+    document, backward = source_of(reuse.place)
     refusal = Declined("the state can be `None`, or be handed on again, where it would be detached")
     names = {variable.name for variable in variables}
     outdated = {variable.name for variable in variables if variable.time <= reuse.ended}
-    last = anchor = end_of_training(document, backward)
+    last = anchor = end_of_training(reuse)[1]
     # A `previous = state` further down would hand on the history after all.
     if handing_on := _updates_after(reuse, last, outdated):
         anchor = handing_on[-1]
@@ -237,10 +236,9 @@ def _may_be_reset(reuse: Reuse, names: set[AccessPath], anchor: ast.stmt) -> boo
     return False
 
 
-def _update_later(
-    state: CarriedState, reuse: Reuse, document: Document, last: ast.stmt, rewrite: Rewrite
-) -> Proposal:
+def _update_later(state: CarriedState, reuse: Reuse, rewrite: Rewrite) -> Proposal:
     """For state that is updated after the loss, whose maker learns only from the next one."""
+    document, last = end_of_training(reuse)
     graph, depth = reuse.graph, reuse.depth
     refusal = Declined(f"detaching the state would leave {state.starved} without a gradient")
     updates = {frames.statement_at(graph.ops[entry].call, depth) for entry in reuse.entries}
@@ -355,17 +353,13 @@ def empty_lists(cause: NeverEmptied, attempt: Attempts) -> Proposal:
 def _emptying(cause: NeverEmptied, title: str) -> Proposal:
     unnamed = "a list that is filled along with it has no name in the loop"
     reuse, names = cause.reuse, [known(name, unnamed) for name in cause.lists]
-    document, backward = source_of(reuse.place)
+    document, last = end_of_training(reuse)
     below = flow.statements_after(document, known(reuse.loop))
     if any(flow.reads_any(statement, names) for statement in below):
         raise Declined("the list is read after the loop")  # then it is a log too
-    anchor = backward
-    for statement in schedule.following(document, backward):
-        is_beside = statement in flow.block_of(document, backward)
-        if flow.reads_any(statement, names) and not is_beside:
-            raise Declined("the list is read outside the block of the backward")
-        if is_beside and (schedule.trains(statement) or flow.reads_any(statement, names)):
-            anchor = statement
+    readers = [each for each in schedule.following(document, last) if flow.reads_any(each, names)]
+    if not set(readers) <= set(flow.block_of(document, last)):
+        raise Declined("the list is read outside the block of the backward")
     rewrite = Rewrite(backward_call.drop_retain(reuse))
-    rewrite.insert_after(document, anchor, [f"{name}.clear()" for name in names])
+    rewrite.insert_after(document, [last, *readers][-1], [f"{name}.clear()" for name in names])
     return rewrite.finish(title, _EMPTIED)

@@ -31,13 +31,14 @@ class _PlaceOfRerun:
         if any(call.differing_iterations(backward) for call in self.calls.values()):
             raise Declined("the forward ran in an earlier iteration, whose inputs may be gone")
         origins = set()
-        for call in self.calls.values():
+        self.makers: dict[int, ast.stmt] = {}  # of each stale op, in the frame that ran the forward
+        for index, call in self.calls.items():
             fork = known(frames.fork(call, backward))
-            origins.add((fork, known(call.source_frames[fork].document)))
+            document, self.makers[index] = source_of(call.source_frames[fork])
+            origins.add((fork, document))
         if len(origins) > 1:
             raise Declined("the forward is spread over several functions or cells")
         self.origin_depth, self.origin = origins.pop()
-        self.makers = {index: known(self.statement_of(call)) for index, call in self.calls.items()}
         self.scope = self.origin.index.scope_of(self.makers[min(stale)])
 
         depth = frames.fork(culprit, backward)
@@ -48,10 +49,6 @@ class _PlaceOfRerun:
         self.users = self._fresh_users(stale)
         self.before = self._find_place()  # the statement in front of which they go
         self.changes_scope = self.document.index.scope_of(self.before) is not self.scope
-
-    def statement_of(self, call: TorchCall | None) -> ast.stmt | None:
-        """In the frame that ran the forward."""
-        return frames.statement_at(call, self.origin_depth)
 
     def holds_the_place(self, node: ast.AST) -> bool:
         """Whether the new place lies inside this node."""
@@ -110,7 +107,9 @@ class ForwardSlice(_PlaceOfRerun):
         for statement in self.makers.values():
             self._add(statement)
         while missing := next(self._missing(), None):
-            self._add(missing, must_be_new=True)
+            if self.part_with(missing):
+                raise Declined(f"line {missing.lineno} would not get the inputs that it had")
+            self._add(missing)
 
     @property
     def parts(self) -> list[Part]:
@@ -172,10 +171,8 @@ class ForwardSlice(_PlaceOfRerun):
                 return self._parts[around]
         return None
 
-    def _add(self, statement: ast.stmt, *, must_be_new: bool = False) -> None:
+    def _add(self, statement: ast.stmt) -> None:
         if self.part_with(statement):
-            if must_be_new:
-                raise Declined(f"line {statement.lineno} would not get the inputs that it had")
             return
         if self.origin.index.scope_of(statement) is not self.scope:
             raise Declined("the forward is spread over several functions")

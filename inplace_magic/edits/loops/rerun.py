@@ -183,37 +183,26 @@ def before_return(graph: BackwardGraph, step: TorchCall) -> Proposal:
         raise Unfit("the forward and the step are not in a function of their own")
     document, statement = source_of(step.source_frames[depth])
     function = document.index.function_of(statement)
-    parts = _parts(graph, document, function.body, calls, depth)
+    makers = dict.fromkeys(known(frames.statement_at(call, depth)) for call in calls)
+    if not all(isinstance(maker, ast.Assign) and maker in function.body for maker in makers):
+        raise Declined("the forward is not made of plain assignments")
+    parts = [repeating.part_of(graph, document, maker, depth, {}) for maker in makers]
+    for part in parts:
+        _check_runs_alike_at_the_end(part, function.body)
     if not (isinstance(function, ast.FunctionDef) and _leaves_only_by_return(function, parts)):
         raise Declined("the old result can leave its function by another way than one `return`")
     rewrite = Rewrite()
-    lines = [line for part in parts for line in rewrite.lines_of(document, part.statement)]
+    lines = [line for maker in makers for line in rewrite.lines_of(document, maker)]
     rewrite.insert_before(document, function.body[-1], lines)
     words = f"{_NEWEST_WEIGHTS}{_costs(parts)} `{function.name}` returns the new value."
     return rewrite.finish("run the forward again after the step", words)
 
 
-def _parts(
-    graph: BackwardGraph,
-    document: Document,
-    body: list[ast.stmt],
-    calls: list[TorchCall],
-    depth: int,
-) -> list[Part]:
-    """Declines unless each is a plain assignment, whose inputs are as they were at the end."""
-    parts = []
-    for statement in dict.fromkeys(frames.statement_at(call, depth) for call in calls):
-        if not isinstance(statement, ast.Assign) or statement not in body:
-            raise Declined("the forward is not made of plain assignments")
-        part = repeating.part_of(graph, document, statement, depth, {})
-        part.check_is_pure()
-        later = set().union(*map(flow.changes, body[body.index(statement) + 1 :]))
-        if flow.any_within(part.reads, part.changes | later) or flow.any_within(
-            part.changes, later
-        ):
-            raise Declined("a variable of the forward has changed by the end of the function")
-        parts.append(part)
-    return parts
+def _check_runs_alike_at_the_end(part: Part, body: list[ast.stmt]) -> None:
+    part.check_is_pure()
+    later = set().union(*map(flow.changes, body[body.index(part.statement) + 1 :]))
+    if flow.any_within(part.reads, part.changes | later) or flow.any_within(part.changes, later):
+        raise Declined("a variable of the forward has changed by the end of the function")
 
 
 def _leaves_only_by_return(function: ast.FunctionDef, parts: list[Part]) -> bool:

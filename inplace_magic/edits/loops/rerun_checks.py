@@ -25,7 +25,7 @@ def check(found: ForwardSlice) -> None:
 
 def _check_culprit_stays_out(found: ForwardSlice) -> None:
     """A helper that spoils its own forward would do so again."""
-    statement = found.statement_of(found.culprit)
+    statement = frames.statement_at(found.culprit, found.origin_depth)
     if statement in found.origin.parents and found.part_with(known(statement)):
         raise Declined("the helper that runs the forward also spoils it")
 

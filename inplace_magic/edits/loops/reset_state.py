@@ -152,9 +152,8 @@ def empty_cache(kept: KeptResult) -> Proposal:
     names = [name for name in names if not name.is_item]
     if reuse.loop is None or not names or not reuse.entries <= reuse.ops_held_by(names):
         raise Unfit("the result is not in an attribute that is filled whenever it is `None`")
-    document, backward = source_of(reuse.place)
+    document, last = detach_state.end_of_training(reuse)
     rewrite = Rewrite(backward_call.drop_retain(reuse))
-    last = detach_state.end_of_training(document, backward)
     rewrite.insert_after(document, last, [f"{name} = None" for name in names])
     effect = "The next forward computes the result again, from the newest weights."
     return rewrite.finish(f"empty {in_backticks(names)} after each step", effect)
