@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -148,15 +147,12 @@ class _Order:
 
 def _collapsed(rows: list[Event]) -> list[Event]:
     """A row that an inner loop repeats stands once, where it first ran."""
-    counts = Counter((str(row.place), row.text) for row in rows)
-    kept = []
+    kept: dict[tuple[str, str], Event] = {}
     for row in rows:
-        count = counts.pop((str(row.place), row.text), 0)
-        if count == 1:
-            kept.append(row)
-        elif count:
-            kept.append(replace(row, text=f"{row.text} (more than once)"))
-    return kept
+        key = str(row.place), row.text
+        if kept.setdefault(key, row) is not row:
+            kept[key] = replace(kept[key], text=f"{row.text} (more than once)")
+    return list(kept.values())
 
 
 def _is_grad(call: TorchCall) -> bool:

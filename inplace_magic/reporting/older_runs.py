@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from types import FunctionType
 
 from inplace_magic.diagnose.wording import in_words
@@ -13,15 +12,6 @@ from inplace_magic.report import Cause, Finding, Fix, Report, Source
 from inplace_magic.source.cell_history import History, Run, Step
 from inplace_magic.source.lookup import document_of
 from inplace_magic.source.written_files import writer_of
-
-
-@dataclass(frozen=True)
-class _Replaced:
-    """A statement that a later run has taken the place of."""
-
-    step: Step
-    older: Run
-    newer: Run
 
 
 class OlderRuns:
@@ -68,7 +58,7 @@ class OlderRuns:
         if not (ran or names):
             return dataclasses.replace(finding, fixes=fixes)
         advice = self._advice(finding, replaced, outdated)
-        cause = Cause("older-run", f"{_what_happened(replaced, names)} {advice}")
+        cause = Cause("older-run", f"{self._what_happened(replaced, names)} {advice}")
         causes = (cause, *finding.causes)
         if len(fixes) < len(finding.fixes):  # the user has made a choice among them already
             fixes = ()
@@ -76,19 +66,32 @@ class OlderRuns:
             finding, causes=causes, advice=advice, fixes=fixes, why_no_edit=""
         )
 
-    def _advice(self, finding: Finding, replaced: _Replaced, outdated: set[Step]) -> str:
+    def _what_happened(self, replaced: Step, names: list[str]) -> str:
+        history, older = self._history, self._history.run_of(replaced)
+        label, newer = older.source.label, history.latest(older)
+        origin = f"{label}, an older run of the cell that is now {newer.source.label}"
+        if replaced.is_definition:
+            (name,) = replaced.binds
+            newer = history.run_of(history.latest_binding[name])
+            origin = f"the `{name}` of {label}, which {newer.source.label} has replaced"
+        if not names:
+            return f"This fault comes from {origin}."
+        verb = "comes" if len(names) == 1 else "come"
+        return f"{in_words(names)} still {verb} from {origin}."
+
+    def _advice(self, finding: Finding, replaced: Step, outdated: set[Step]) -> str:
         history = self._history
         *runs, _ = history.to_run_again(self._makers(finding), outdated)
         if not runs or any(outdated.intersection(run.steps) for run in runs):
-            old = replaced.older.source.label
+            old = history.run_of(replaced).source.label
             return f"Make anew whatever was made with {old}, and then run this cell."
         labels = ", ".join(run.source.label for run in runs)
         return f"Run again, in this order: {labels}, and then this cell."
 
-    def _outdated(self, replaced: _Replaced) -> set[Step]:
-        if not replaced.step.is_definition:
-            return set(replaced.older.steps)
-        (name,) = replaced.step.binds
+    def _outdated(self, replaced: Step) -> set[Step]:
+        if not replaced.is_definition:
+            return set(self._history.run_of(replaced).steps)
+        (name,) = replaced.binds
         current = ast.dump(self._history.latest_binding[name].statement)
         return {
             step
@@ -111,29 +114,27 @@ class OlderRuns:
             makers = [maker] if maker else []
         return [run for run in makers if self._history.latest(run).number == run.number]
 
-    def _first_replaced(self, places: Iterable[tuple[str, int]]) -> _Replaced | None:
-        return next(filter(None, (self._replaced(*place) for place in places)), None)
+    def _first_replaced(self, places: Iterable[tuple[str, int]]) -> Step | None:
+        """The first statement at these lines whose place a later run has taken."""
+        for key, line in places:
+            run = self._run_for(key)
+            if run is None or run is self._history.checked:
+                continue
+            step = next((step for step in run.steps if _holds(step.statement, line)), None)
+            if step and self._is_replaced(step, run):
+                return step
+        return None
 
-    def _replaced(self, key: str, line: int) -> _Replaced | None:
-        history, older = self._history, self._run_for(key)
-        if older is None or older is history.checked:
-            return None
-        step = next((step for step in older.steps if _holds(step.statement, line)), None)
-        if step is None:
-            return None
+    def _is_replaced(self, step: Step, run: Run) -> bool:
         text = ast.dump(step.statement)
         if not step.is_definition:
-            newer = history.latest(older)
-            if any(ast.dump(step.statement) == text for step in newer.steps):
-                return None
-            return _Replaced(step, older, newer)
+            return all(ast.dump(new.statement) != text for new in self._history.latest(run).steps)
         (name,) = step.binds
-        current = history.latest_binding[name]
+        current = self._history.latest_binding[name]
         if not current.is_definition or ast.dump(current.statement) == text:
-            return None
-        if _was_defined_by(self._namespace.get(name), older):  # the later cell failed before it
-            return None
-        return _Replaced(step, older, history.run_of(current))
+            return False
+        # The later cell may have failed before it.
+        return not _was_defined_by(self._namespace.get(name), run)
 
     def _run_for(self, key: str) -> Run | None:
         return self._history.run_for(self._report.sources.get(key))
@@ -166,15 +167,3 @@ def _was_defined_by(value: object, run: Run) -> bool:
             if document and document.has_the_text_of(run.document):
                 return True
     return False
-
-
-def _what_happened(replaced: _Replaced, names: list[str]) -> str:
-    older, newer = replaced.older.source.label, replaced.newer.source.label
-    origin = f"{older}, an older run of the cell that is now {newer}"
-    if replaced.step.is_definition:
-        (name,) = replaced.step.binds
-        origin = f"the `{name}` of {older}, which {newer} has replaced"
-    if not names:
-        return f"This fault comes from {origin}."
-    verb = "comes" if len(names) == 1 else "come"
-    return f"{in_words(names)} still {verb} from {origin}."

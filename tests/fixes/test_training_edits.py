@@ -888,6 +888,11 @@ def test_the_losses_of_different_optimizers_are_not_to_be_added(bench):
     assert not any("add up" in fix.title for fix in finding.fixes)
 
 
+def test_the_finding_names_a_list_of_results_as_its_edit_does(bench):
+    (finding,) = bench.check(EDITS["a closure's list of targets"].cells("+")).errors
+    assert finding.variable == "targets" and finding.advice.startswith("Detach `targets` ")
+
+
 def test_a_graph_that_has_had_its_backward_is_not_told_to_take_it(bench):
     program = """
         loss = first(x).square().mean()
