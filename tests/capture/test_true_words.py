@@ -118,7 +118,7 @@ def test_a_weight_that_many_steps_have_saved_is_copied_once(deep):
         for _ in range(50):
             state = weight @ state
         weight.data.mul_(2)
-        saved = records.records_on(weight)
+        saved = records.filed_storage(weight).records()
     assert len(saved) == 50
     assert len({id(each.original) for each in saved}) == 1
     assert torch.equal(saved[0].original, torch.eye(3))

@@ -32,16 +32,22 @@ _T = TypeVar("_T")
 FIRST_BACKWARDS = 8  # in which a harmless line is looked at. Later harm is not found
 
 
-class FinishedCall(NamedTuple):
-    """A call that has returned or raised."""
+@dataclass(slots=True)
+class WatchedCall:
+    """A call on the full path. Detectors are shown it once it has returned or raised."""
 
     op: Op
     call: Call  # placed, if there is a `checkpoint`
     args: Args
     kwargs: Kwargs
-    result: Any
     targets: list[Tensor]  # what it may have written to
     checkpoint: Reads | None  # the one in whose forward it ran
+    result: Any = None
+    made_nodes: bool = False
+
+    @property
+    def given(self) -> Args:
+        return *self.args, *self.kwargs.values()
 
 
 class FailedCall(NamedTuple):
@@ -125,20 +131,14 @@ class Detector:
     def on_copy(self, record: SavedRecord) -> None:
         """--deep or --keep-going has copied this saved tensor."""
 
-    def on_expose(self, tensor: Tensor) -> None:
-        """Its memory is about to go to NumPy, or to whoever asked for its address."""
-
-    def after_call(self, finished: FinishedCall) -> None:
-        """A call off the quick path has made nodes, written, or run in a checkpoint or replay."""
+    def after_call(self, finished: WatchedCall) -> None:
+        """It has made nodes, written, exposed memory, or run in a checkpoint or a replay."""
 
     def on_result(self, call: Call, arguments: Sequence[Any], results: list[Tensor]) -> None:
         """Under --deep, autograd has recorded a call. `results` include what it wrote to."""
 
     def on_unrecorded(self, op: str, arguments: Sequence[Any], results: list[Tensor]) -> None:
         """As `on_result`, for a call outside backward that has made no node."""
-
-    def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
-        """A collective has written to this tensor, or has begun to."""
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
         """The forward of a custom Function is about to run."""
@@ -265,7 +265,6 @@ class UnsavedIncident(Incident):
             origin=evidence.mention(self.origin),
             misled=evidence.mention(self.misled),
             needed=evidence.backward(self.backward),
-            error_size=self.error_size,
             receiver=self.receiver,
         )
 

@@ -16,15 +16,15 @@ from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, Instruction
 from inplace_magic.capture.detectors.base import (
     Detector,
-    FinishedCall,
     OverwrittenIncident,
     Services,
     Use,
+    WatchedCall,
 )
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import finite, reads, values
-from inplace_magic.capture.saved.reads import PackedRecord, Reads, Replay, Unpacked, inside
+from inplace_magic.capture.saved.reads import PackedRecord, Reads, Unpacked, inside
 from inplace_magic.capture.saved.records import (
     MAX_WRITES,
     SavedRecord,
@@ -35,7 +35,7 @@ from inplace_magic.capture.saved.values import Strides
 from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import nodes, slots, tensors
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.nodes import Node, next_node_number
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Op, tensor_arguments, tensors_in
 from inplace_magic.capture.torch_api.tensors import is_dense
 from inplace_magic.trace import Route, SilentWrite
@@ -75,12 +75,8 @@ class SilentIncident(OverwrittenIncident):
         )
 
     def to_fault(self, evidence: Evidence) -> SilentWrite:
-        return SilentWrite(
-            **self.facts(evidence),
-            route=self.route,
-            suspects=evidence.suspects(self.suspects),
-            error_size=self.error_size,
-        )
+        facts, suspects = self.facts(evidence), evidence.suspects(self.suspects)
+        return SilentWrite(**facts, route=self.route, suspects=suspects)
 
 
 class ChangedValues(Detector):
@@ -231,10 +227,10 @@ def _measured(
             copy = values.copy_of(use.tensor)
             saved[use.packed] = use.tensor if copy is None else copy
         try:
-            reads.substitutes.tensors = saved
+            inside.substitutes = saved
             return nodes.wanted_gradients(node, incoming)
         finally:
-            reads.substitutes.tensors = None
+            inside.substitutes = None
 
     true = gradients_with([])
     size = _error(true, gradients_with(changes))
@@ -276,7 +272,7 @@ class ChangedReads(Detector):
         # The changes that each op's gradient would depend on, if a backward came to that op.
         self._waiting: dict[Instruction, Changes] = {}
 
-    def after_call(self, finished: FinishedCall) -> None:
+    def after_call(self, finished: WatchedCall) -> None:
         if inside.replay is not None:
             self.services.wake(self)
             self._compare(finished, inside.replay)
@@ -284,23 +280,28 @@ class ChangedReads(Detector):
             self._note(finished, finished.checkpoint)
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
-        if inside.replay is not None and inside.replay.reads.is_checkpoint:
+        if inside.replay is not None and inside.replay.is_checkpoint:
             self.services.wake(self)
             dense = list(filter(is_dense, arguments))
             self._wait_for(call, _changes_in(dense, inside.replay) | self._behind(arguments))
 
     def before_backward(self, run: EngineRun) -> None:
         """A reentrant checkpoint runs a backward of its own, on what it has recomputed."""
-        self._report_those_in(run)
+        if not self._waiting:
+            return
+        changes: Changes = {}
+        for call in filter(None, run.graph.values()):
+            changes |= self._waiting.pop(call.site.instruction, {})
+        self._report(changes)
 
     def after_backward(self, ended: EngineRun) -> None:
-        self._report_those_in(ended)
+        self.before_backward(ended)  # any other has recomputed by now
 
     def at_backward_end(self) -> None:
         self._tainted.clear()
         self._waiting.clear()
 
-    def _note(self, finished: FinishedCall, reads: Reads) -> None:
+    def _note(self, finished: WatchedCall, reads: Reads) -> None:
         if finished.op.role != "unknown":
             for target in finished.targets:
                 reads.claim(target)
@@ -317,11 +318,11 @@ class ChangedReads(Detector):
             if tracked_storage(result) not in given:
                 reads.claim(result)
 
-    def _compare(self, finished: FinishedCall, replay: Replay) -> None:
+    def _compare(self, finished: WatchedCall, replay: Reads) -> None:
         for target in finished.targets:
-            replay.reads.claim(target)
+            replay.claim(target)
         changes = _changes_in(_read_by(finished), replay)
-        if not replay.reads.is_checkpoint:
+        if not replay.is_checkpoint:
             self._report(changes)
             return
         if not _takes_only_a_shape(finished.op):
@@ -331,7 +332,7 @@ class ChangedReads(Detector):
         made = [*tensors_in(finished.result), *finished.targets]
         for storage in map(tracked_storage, made):
             self._tainted[storage] = self._tainted.get(storage, {}) | changes
-        if next_node_number() != finished.call.first_node:
+        if finished.made_nodes:
             if finished.op.name not in _LINEAR:
                 self._wait_for(finished.call, changes)
         elif not made and not isinstance(finished.result, str):
@@ -348,23 +349,15 @@ class ChangedReads(Detector):
         if changes:
             self._waiting.setdefault(call.site.instruction, {}).update(changes)
 
-    def _report_those_in(self, run: EngineRun) -> None:
-        if not self._waiting:
-            return
-        changes: Changes = {}
-        for call in filter(None, run.graph.values()):
-            changes |= self._waiting.pop(call.site.instruction, {})
-        self._report(changes)
-
     def _report(self, changes: Changes) -> None:
         for incident in changes.values():
             self.services.checks.report(incident)
 
 
-def _changes_in(read: list[Tensor], replay: Replay) -> Changes:
+def _changes_in(read: list[Tensor], replay: Reads) -> Changes:
     changes: Changes = {}
     for tensor in read:
-        for record in replay.reads.records_on(tensor):
+        for record in replay.records_on(tensor):
             if _sees_change(record, tensor):
                 whole = tensor if record.tensor is None else record.tensor
                 changes[record] = SilentIncident.of_record(record, whole)
@@ -375,7 +368,7 @@ def _takes_only_a_shape(op: Op) -> bool:
     return op.name.endswith("_like") or op.name.startswith("new_")
 
 
-def _read_by(finished: FinishedCall) -> list[Tensor]:
+def _read_by(finished: WatchedCall) -> list[Tensor]:
     """The arguments on whose every value the result depends."""
     op, args, kwargs = finished.op, finished.args, finished.kwargs
     if _takes_only_a_shape(op):

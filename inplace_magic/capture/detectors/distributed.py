@@ -13,18 +13,18 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
     BackwardError,
     Detector,
-    FinishedCall,
     Marks,
     Services,
     UnsavedDetector,
     UnsavedIncident,
+    WatchedCall,
     users_since,
 )
 from inplace_magic.capture.evidence.at_fault import users_of
 from inplace_magic.capture.safety import guarded
-from inplace_magic.capture.torch_api import distributed, nodes, tensors
+from inplace_magic.capture.torch_api import distributed, messages, nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
-from inplace_magic.capture.torch_api.ops import Kwargs, Op
+from inplace_magic.capture.torch_api.ops import Op
 from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES
 
 
@@ -35,7 +35,6 @@ class _Written:
     write: Call
     result_number: int
     is_one_number: bool
-    first_later_node: int
 
 
 class Collectives(UnsavedDetector):
@@ -50,20 +49,15 @@ class Collectives(UnsavedDetector):
         super().__init__(services)
         self._written: Marks[_Written] = Marks("inplace_magic_collective")
 
-    def after_collective(self, op: Op, target: Tensor, kwargs: Kwargs) -> None:
-        # Under `no_grad`, in a custom Function or through `detach`, the author has chosen this.
-        if target.grad_fn is None or not torch.is_grad_enabled():
+    def after_call(self, finished: WatchedCall) -> None:
+        op = finished.op
+        if op.role != "collective" or op.name not in DIFFERENTIABLE_COLLECTIVES:
             return
-        if op.name not in DIFFERENTIABLE_COLLECTIVES or not distributed.has_peers(kwargs):
-            return
-        self.services.wake(self)
-        write = self.services.calls.glimpse(op.name)
-        if not self.admits(write.site):
-            return
-        self._mark(target, write)
-        base = tensors.base_of(target)
-        if base is not None and base.numel() == target.numel():  # as after `x.view(-1)`
-            self._mark(base, write)
+        for target in finished.targets:
+            # Under `no_grad`, in a custom Function or through `detach`, the author has chosen this.
+            is_in_the_graph = target.grad_fn is not None and torch.is_grad_enabled()
+            if is_in_the_graph and distributed.has_peers(finished.kwargs):
+                self._mark(target, self.services.calls.glimpse(op.name))
 
     def after_backward(self, ended: EngineRun) -> None:
         reported = set()
@@ -76,17 +70,20 @@ class Collectives(UnsavedDetector):
                 )
                 self.convict(write.site, incident)
 
-    def _mark(self, tensor: Tensor, write: Call) -> None:
-        node: Node | None = tensor.grad_fn
-        if node is not None:
-            later = nodes.next_node_number()
-            written = _Written(write, tensor.output_nr, tensor.numel() == 1, later)
-            self._written.put(node, written)
+    def _mark(self, target: Tensor, write: Call) -> None:
+        self.services.wake(self)
+        if not self.admits(write.site):
+            return
+        is_one_number = target.numel() == 1
+        self._written.put(target.grad_fn, _Written(write, target.output_nr, is_one_number))
+        base = tensors.base_of(target)  # as after `x.view(-1)`
+        if base is not None and base.numel() == target.numel() and base.grad_fn is not None:
+            self._written.put(base.grad_fn, _Written(write, base.output_nr, is_one_number))
 
 
 def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | None:
     """The nearest op after the collective that does more than pass its result on to backward."""
-    waiting = users_since(run, (node, written.result_number), written.first_later_node)
+    waiting = users_since(run, (node, written.result_number), written.write.first_node)
     seen = set(waiting)
     for user in waiting:
         # A factor with many elements can differ from rank to rank, as a mask does.
@@ -122,7 +119,7 @@ class DroppedHooks(Detector):
                 self.services.wake(self)
                 self._hooked[id(target)] = module
 
-    def after_call(self, finished: FinishedCall) -> None:
+    def after_call(self, finished: WatchedCall) -> None:
         if not self._hooked:
             return
         hooked, self._hooked = self._hooked, {}
@@ -133,7 +130,7 @@ class DroppedHooks(Detector):
                 node.register_prehook(hook)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        if error.explained or not distributed.is_freed_storage_error(error.message):
+        if error.explained or messages.FREED_STORAGE not in error.message:
             return False
         # Of several writes to one output, the first dropped the hook. Backward passes that last.
         for write, module in reversed(self._passed):

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from, tick
-from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.base import Detector, Services, WatchedCall
 from inplace_magic.capture.evidence.names import Names, is_tensor, variables_of, visible_namespaces
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
@@ -45,19 +45,24 @@ class OutsideWrites(Detector):
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        self._exposure = Exposure(services)
+        # Whether a storage has been handed out, or is shared by an array in the user's variables.
+        self._known: weakref.WeakKeyDictionary[TrackedStorage, bool] = weakref.WeakKeyDictionary()
+        self._arrays: list[range] = []
+        self._arrays_found_at = -1  # the count of backwards when those were looked for
         self._exposed: WeakList[SavedRecord] = WeakList()
         self._tracer = LineTracer(services.calls.boundary, self._compare)
 
     def on_copy(self, record: SavedRecord) -> None:
         tensor = record.current()
-        if tensor is not None and self._exposure.includes(tensor):
+        if tensor is not None and self._is_exposed(tensor):
             self._watch(record)
 
-    def on_expose(self, tensor: Tensor) -> None:
-        self._exposure.add(tensor)
-        for record in records.records_on(tensor):
-            self._watch(record)
+    def after_call(self, finished: WatchedCall) -> None:
+        if finished.op.role == "expose":  # to NumPy, or to whoever asked for its address
+            storage = records.filed_storage(finished.args[0])
+            self._known[storage] = True
+            for record in storage.records():
+                self._watch(record)
 
     def before_write(self, record: SavedRecord) -> None:
         """Settle what has changed so far, so that the torch call is not blamed for it."""
@@ -112,6 +117,32 @@ class OutsideWrites(Detector):
         call.time = tick()
         return call
 
+    def _is_exposed(self, tensor: Tensor) -> bool:
+        # A storage stops being resizable when NumPy or another owner gets hold of it.
+        storage = tensors.storage_of(tensor)
+        if storage is None or storage.resizable():
+            return False
+        # The owner of weights is usually a mapped file, and that of a batch a loader's worker.
+        if not (isinstance(tensors.base_or_self(tensor), nn.Parameter) or storage.is_shared()):
+            return True
+        tracked = tracked_storage(tensor)
+        if tracked not in self._known:
+            arrays = self._arrays_in_sight()
+            self._known[tracked] = any(values.lies_in(tensor, array) for array in arrays)
+        return self._known[tracked]
+
+    def _arrays_in_sight(self) -> list[range]:
+        services = self.services
+        if self._arrays_found_at != services.backwards.count:
+            namespaces = [log.namespace for log in services.checks.logs]
+            namespaces += visible_namespaces(services.calls.boundary, libraries=False)
+            self._arrays = []
+            for variable in Names(namespaces).variables:
+                if not is_tensor(variable.value) and (memory := values.memory_of(variable.value)):
+                    self._arrays.append(memory)
+            self._arrays_found_at = services.backwards.count
+        return self._arrays
+
 
 def _can_be_compared(record: SavedRecord) -> bool:
     return record.original is not None and not record.values_unused
@@ -134,45 +165,6 @@ def _statement_touches(frame: FrameType, offset: int, record: SavedRecord) -> bo
 def _assigned_in(statement: ast.stmt) -> list[ast.AST]:
     nodes = ast.walk(statement)
     return [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-
-
-class Exposure:
-    """The storages that have been handed out, or that an array in the user's variables shares."""
-
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._known: weakref.WeakKeyDictionary[TrackedStorage, bool] = weakref.WeakKeyDictionary()
-        self._arrays: list[range] = []
-        self._arrays_found_at = -1  # the count of backwards when those were looked for
-
-    def add(self, tensor: Tensor) -> None:
-        self._known[tracked_storage(tensor)] = True
-
-    def includes(self, tensor: Tensor) -> bool:
-        # A storage stops being resizable when NumPy or another owner gets hold of it.
-        storage = tensors.storage_of(tensor)
-        if storage is None or storage.resizable():
-            return False
-        # The owner of weights is usually a mapped file, and that of a batch a loader's worker.
-        if not (isinstance(tensors.base_or_self(tensor), nn.Parameter) or storage.is_shared()):
-            return True
-        tracked = tracked_storage(tensor)
-        if tracked not in self._known:
-            arrays = self._arrays_in_sight()
-            self._known[tracked] = any(values.lies_in(tensor, array) for array in arrays)
-        return self._known[tracked]
-
-    def _arrays_in_sight(self) -> list[range]:
-        services = self._services
-        if self._arrays_found_at != services.backwards.count:
-            namespaces = [log.namespace for log in services.checks.logs]
-            namespaces += visible_namespaces(services.calls.boundary, libraries=False)
-            self._arrays = []
-            for variable in Names(namespaces).variables:
-                if not is_tensor(variable.value) and (memory := values.memory_of(variable.value)):
-                    self._arrays.append(memory)
-            self._arrays_found_at = services.backwards.count
-        return self._arrays
 
 
 class LineTracer:

@@ -14,7 +14,7 @@ from inplace_magic.capture.evidence.names import accepted_node
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
 from inplace_magic.capture.saved.records import tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite, one_per_instruction
-from inplace_magic.capture.torch_api import messages, nodes, tensors
+from inplace_magic.capture.torch_api import messages, nodes, slots, tensors
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.trace import LeafWrite, Refusal, ViewWrite
 
@@ -60,7 +60,7 @@ class RefusedWrite(Detector):
         if refusal is None:
             return False
         call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
-        if messages.is_refused_read(failed.message):
+        if messages.REFUSED_READ in failed.message:
             self._report_read(failed, refusal, call)
         else:
             self._report_write(failed, refusal, call)
@@ -106,7 +106,7 @@ class RefusedWrite(Detector):
 
 def _lacks_a_batch_dimension(failed: FailedCall) -> bool:
     """Under `vmap`, the common operators blame the shapes."""
-    if not (failed.targets and messages.is_too_small_a_target(failed.message)):
+    if not (failed.targets and messages.TOO_SMALL_A_TARGET in failed.message):
         return False
     is_batched = tensors.is_batched
     return any(map(is_batched, failed.arguments)) and not any(map(is_batched, failed.targets))
@@ -145,8 +145,4 @@ def _version_at_birth(view: Tensor) -> int | None:
 
 def _is_refused(view: Tensor) -> bool:
     """PyTorch refuses a view when it is asked for its node."""
-    try:
-        view.grad_fn  # noqa: B018
-    except RuntimeError:
-        return True
-    return False
+    return slots.failure_of(lambda: view.grad_fn) is not None

@@ -11,10 +11,10 @@ from torch import Tensor
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, calling_frame, outward_from
 from inplace_magic.capture.detectors.base import (
-    FinishedCall,
     Services,
     UnsavedDetector,
     UnsavedIncident,
+    WatchedCall,
 )
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
 from inplace_magic.capture.evidence.names import locals_of, variables_of
@@ -34,7 +34,6 @@ class _Written:
 
     node: Node
     result_number: int  # of that node's op
-    storage: int  # its id
     layout: Strides
     receiver: tuple[Place, str] | None
     before: Tensor
@@ -47,25 +46,25 @@ class SharedGradients(UnsavedDetector):
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        self._written: list[_Written] = []
+        self._written: dict[int, _Written] = {}  # by the id of the storage
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:
         if self.services.backwards.running is None or op.role == "rebind":
             return
         self.services.wake(self)
         node = nodes.running_node()
-        if self._written and self._written[0].node is not node:
+        if any(written.node is not node for written in self._written.values()):
             self._report()
         for target in targets:
-            if node is not None and tensors.is_dense(target) and not self._entry_for(target):
+            if node is not None and tensors.is_dense(target):
                 self._begin(op, node, target)
 
-    def after_call(self, finished: FinishedCall) -> None:
-        if not self._written or self._written[0].node is not nodes.running_node():
+    def after_call(self, finished: WatchedCall) -> None:
+        if not self._written:
             return
         for target in finished.targets:
-            written = self._entry_for(target)
-            if written is not None:
+            written = self._written.get(id(tensors.storage_of(target)))
+            if written is not None and written.node is nodes.running_node():
                 written.incident = _judge(self.services.backwards.runs[-1], written, target)
 
     def at_backward_end(self) -> None:
@@ -73,14 +72,11 @@ class SharedGradients(UnsavedDetector):
         super().at_backward_end()
 
     def close(self) -> None:
-        self._written = []
-
-    def _entry_for(self, target: Tensor) -> _Written | None:
-        storage = id(tensors.storage_of(target))
-        return next((each for each in self._written if each.storage == storage), None)
+        self._written = {}
 
     def _begin(self, op: Op, node: Node, target: Tensor) -> None:
-        if not tensors.other_holders(target):
+        storage = id(tensors.storage_of(target))
+        if storage in self._written or not tensors.other_holders(target):
             return
         write = self.services.calls.glimpse(op.name)
         called = _frames_called_by_engine() if self.admits(write.site) else []
@@ -90,15 +86,14 @@ class SharedGradients(UnsavedDetector):
         number, gradient = found
         before = values.copy_of(gradient)
         if before is not None:
-            storage, layout = id(tensors.storage_of(target)), Strides.of(gradient)
-            receiver = _receiver(called, gradient)
-            self._written.append(_Written(node, number, storage, layout, receiver, before, write))
+            layout, receiver = Strides.of(gradient), _receiver(called, gradient)
+            self._written[storage] = _Written(node, number, layout, receiver, before, write)
 
     def _report(self) -> None:
-        written, self._written = self._written, []
-        for each in written:
-            if each.incident is not None:
-                self.convict(each.write.site, each.incident)
+        judged, self._written = self._written, {}
+        for written in judged.values():
+            if written.incident is not None:
+                self.convict(written.write.site, written.incident)
 
 
 def _judge(run: EngineRun, written: _Written, target: Tensor) -> UnsavedIncident | None:

@@ -16,10 +16,10 @@ from inplace_magic.capture.detectors.base import BackwardError, Detector, Overwr
 from inplace_magic.capture.evidence.at_fault import Evidence, backwards_adding_to
 from inplace_magic.capture.saved import records
 from inplace_magic.capture.saved.records import SavedRecord, Saver, tracked_storage
-from inplace_magic.capture.saved.write_log import LoggedWrite, one_per_instruction
+from inplace_magic.capture.saved.write_log import LoggedWrite, WriteLog, one_per_instruction
 from inplace_magic.capture.torch_api import frames, messages, modes, nodes, slots, tensors
 from inplace_magic.capture.torch_api.frames import TracedCall
-from inplace_magic.capture.torch_api.messages import Versions
+from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.slots import Slot
 from inplace_magic.trace import SavedMutated
 
@@ -39,23 +39,12 @@ class StaleIncident(OverwrittenIncident):
     running: Backward | None = None  # the one that met it
 
     @classmethod
-    def of_tensor(cls, tensor: Tensor, expected: int, saver: Saver) -> StaleIncident:
-        writes, unseen, crowded_out = tracked_storage(tensor).write_log.since(tensor, expected)
-        return cls(
-            saver=saver,
-            tensor=tensor,
-            writes=one_per_instruction(writes),
-            expected=expected,
-            found=tensors.version(tensor),
-            unseen=unseen,
-            log_overflowed=crowded_out,
-        )
-
-    @classmethod
     def of_record(cls, record: SavedRecord) -> StaleIncident:
         tensor, expected = record.tensor, record.version
-        assert tensor is not None and expected is not None
-        incident = cls.of_tensor(tensor, expected, record.saver)
+        assert tensor is not None
+        found = tensors.version(tensor)
+        incident = cls(saver=record.saver, tensor=tensor, expected=expected, found=found)
+        incident.blame_from(tracked_storage(tensor).write_log, tensor)
         # The log forgets the middle of a long series, and knows nothing of sparse tensors.
         if record.doomed and record.writes[0].before == expected != record.writes[0].after:
             if not incident.writes:
@@ -64,6 +53,12 @@ class StaleIncident(OverwrittenIncident):
         if record.was_read:
             incident.intact = not record.differs_from(tensor)
         return incident
+
+    def blame_from(self, log: WriteLog, counter: Tensor) -> None:
+        """Take the writes that have moved this version counter."""
+        assert self.expected is not None
+        writes, self.unseen, self.log_overflowed = log.since(counter, self.expected)
+        self.writes = one_per_instruction(writes)
 
     def to_fault(self, evidence: Evidence) -> SavedMutated:
         whole = self
@@ -104,44 +99,47 @@ class StaleVersion(Detector):
         return True
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        if error.explained or not messages.is_version_error(error.message):
+        if error.explained or messages.VERSION_ERROR not in error.message:
             return False
-        incident = _explain(ended, error)
-        incident.running = self.services.backwards.running
+        incident = StaleIncident(running=self.services.backwards.running)
+        if versions := messages.versions_in(error.message):
+            incident.found, incident.expected = versions
+            _search(incident, ended, error)
         self.services.checks.report(incident)
         return True
 
 
-def _explain(ended: EngineRun, error: BackwardError) -> StaleIncident:
-    versions = messages.versions_in(error.message)
-    if versions is None:
-        return StaleIncident()
+def _search(incident: StaleIncident, ended: EngineRun, error: BackwardError) -> None:
+    """Fill in the saver, the tensor and the writes, as far as they can be found."""
     calls, message = ended.graph, error.message
     newest_first = graph.newest_first(calls)
     for node in newest_first:
         for slot in slots.slots_of(node) or ():
-            if _holds_culprit(slot, message, versions.found):
-                saver = _saver(calls, slot)._replace(is_result=_holds_result(slot))
-                traced = _from_compilers_graph(slot, saver, versions, ended.calls)
-                return traced or StaleIncident.of_tensor(slot.content, versions.expected, saver)
+            if _holds_culprit(slot, message, incident.found):
+                incident.saver = _saver(calls, slot)._replace(is_result=_holds_result(slot))
+                incident.tensor = tensor = slot.content
+                if not _blame_traced_calls(incident, slot.node, ended.calls):
+                    incident.blame_from(tracked_storage(tensor).write_log, tensor)
+                return
             if not slots.SLOTS_ARE_OPEN and _raises(slot.unpack, message):
-                return _out_of_reach(_saver(calls, slot), slot.unpack, versions)
+                _out_of_reach(incident, _saver(calls, slot), slot.unpack)
+                return
     if error.retry is None:
         for node in list(filter(nodes.hides_what_it_saves, newest_first))[:MAX_RETRIED_NODES]:
             attempt = functools.partial(nodes.run_by_hand, node)
             if _raises(attempt, message):
                 saver = Saver(calls[node], node_number=nodes.node_number(node))
-                return _out_of_reach(saver, attempt, versions)
+                _out_of_reach(incident, saver, attempt)
+                return
     elif _raises(error.retry, message):
-        return _out_of_reach(Saver(), error.retry, versions)
-    return StaleIncident(expected=versions.expected, found=versions.found)
+        _out_of_reach(incident, Saver(), error.retry)
 
 
 def _saver(calls: graph.NodeCalls, slot: Slot) -> Saver:
     return Saver(calls[slot.node], slot.node.name(), nodes.node_number(slot.node), slot.name)
 
 
-def _holds_culprit(slot: Slot, message: str, found: int) -> bool:
+def _holds_culprit(slot: Slot, message: str, found: int | None) -> bool:
     tensor = slot.content
     if slot.hooked or not isinstance(tensor, Tensor) or tensors.version(tensor) != found:
         return False
@@ -151,71 +149,54 @@ def _holds_culprit(slot: Slot, message: str, found: int) -> bool:
 
 def _holds_result(slot: Slot) -> bool:
     """A node keeps its own result detached, and yet the error names the op that made it."""
-    return messages.names_an_ops_result(slot.failure() or "") and not slot.content.requires_grad
+    return messages.NAMES_AN_OP in (slot.failure() or "") and not slot.content.requires_grad
 
 
-def _out_of_reach(saver: Saver, attempt: Attempt, versions: Versions) -> StaleIncident:
+def _out_of_reach(incident: StaleIncident, saver: Saver, attempt: Attempt) -> None:
     """No slot shows the tensor, but the log may have its version counter."""
-    incident = StaleIncident(saver=saver, expected=versions.expected, found=versions.found)
-    for log, counter in records.counters_at(versions.found):
-        if _fails_for(counter, attempt):
-            writes, incident.unseen, _ = log.since(counter, versions.expected)
-            incident.writes = one_per_instruction(writes)
-            break
-    return incident
+    incident.saver = saver
+    for log in records.write_logs():
+        for counter in log.counters():
+            if tensors.version(counter) == incident.found and _fails_for(counter, attempt):
+                incident.blame_from(log, counter)
+                return
 
 
 def _fails_for(tensor: Tensor, attempt: Attempt) -> bool:
     """Whether the attempt's error changes when this tensor's version does."""
-    later = tensors.version(tensor) + 1
-    return tensors.at_version(tensor, later, lambda: _failure(attempt)) != _failure(attempt)
+    later, failure = tensors.version(tensor) + 1, functools.partial(slots.failure_of, attempt)
+    return tensors.at_version(tensor, later, failure) != failure()
 
 
 def _raises(attempt: Attempt, message: str) -> bool:
-    failure = _failure(attempt)
-    return failure is not None and failure in message
+    failure = slots.failure_of(attempt)
+    return failure is not None and messages.without_hint(failure) in message
 
 
-def _failure(attempt: Attempt) -> str | None:
-    try:
-        attempt()
-    except RuntimeError as error:
-        return messages.without_hint(str(error))
-    except (TypeError, slots.Peeked):  # the node takes other arguments, or the slot has our hooks
-        pass
-    return None
-
-
-def _from_compilers_graph(
-    slot: Slot, saver: Saver, versions: Versions, calls: CallRecorder
-) -> StaleIncident | None:
-    """None unless the slot that holds the tensor is from the compiler's trial run.
+def _blame_traced_calls(incident: StaleIncident, node: Node, calls: CallRecorder) -> bool:
+    """False unless the node that saved the tensor is from the compiler's trial run.
 
     While `torch.compile` traces backward, none of the user's code runs. So the calls are made up
     from the compiler's graph.
     """
-    traceback = frames.traceback_of(slot.node)
+    traceback = frames.traceback_of(node)
     if not traceback or not modes.is_compiling():
-        return None
+        return False
     traced = frames.traced_calls()
     for position, saving in enumerate(traced):
         if saving.traceback != traceback:
             continue
-        candidates = saving.results if saver.is_result else saving.arguments
-        writers = _writers_of_one(candidates, versions.found, traced[position + 1 :])
+        candidates = saving.results if incident.saver.is_result else saving.arguments
+        writers = _writers_of_one(candidates, incident.found, traced[position + 1 :])
         stacks = [frames.frames_of(each) for each in (saving, *writers)]
         if writers and all(stacks):
             ops = [each.op for each in (saving, *writers)]
             first, *rest = map(calls.imagine, ops, stacks)
-            return StaleIncident(
-                saver=saver._replace(call=first),
-                tensor=slot.content,
-                writes=one_per_instruction(map(_logged, rest, writers)),
-                unseen=0,
-                expected=versions.expected,
-                found=versions.found,
-            )
-    return None
+            incident.saver = incident.saver._replace(call=first)
+            incident.writes = one_per_instruction(map(_logged, rest, writers))
+            incident.unseen = 0
+            return True
+    return False
 
 
 def _logged(call: Call, writer: TracedCall) -> LoggedWrite:
@@ -223,7 +204,7 @@ def _logged(call: Call, writer: TracedCall) -> LoggedWrite:
 
 
 def _writers_of_one(
-    candidates: list[Tensor], version: int, later: list[TracedCall]
+    candidates: list[Tensor], version: int | None, later: list[TracedCall]
 ) -> list[TracedCall]:
     """The calls that write to the one candidate which ends at this version, if there is one."""
     found = []

@@ -34,7 +34,7 @@ class UnusedSpoiled(Detector):
         self._spoiled.add(record)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        if messages.is_version_error(error.message) or messages.is_freed_error(error.message):
+        if messages.VERSION_ERROR in error.message or messages.is_freed_error(error.message):
             self._failed_backward = ended.outermost
             self._its_calls = {call.time for call in ended.graph.values() if call is not None}
         return False

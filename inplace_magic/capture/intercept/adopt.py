@@ -22,7 +22,7 @@ from inplace_magic.capture.evidence.names import tensors_near
 from inplace_magic.capture.intercept import packing
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
-from inplace_magic.capture.saved.reads import Reads, Replay, inside
+from inplace_magic.capture.saved.reads import Reads, inside
 from inplace_magic.capture.saved.records import SavedRecord
 from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.modes import in_transform, is_compiling, never_compile
@@ -34,9 +34,7 @@ from inplace_magic.capture.torch_api.tensors import is_dense
 # Backwards from one try without hooks to the next. A try that fails costs one more adopt.
 RELAX_EVERY = 16
 
-# Keys in a node's metadata.
-_WATCHED = "inplace_magic_watched"
-_READS = "inplace_magic_reads"
+_READS = "inplace_magic_reads"  # in the metadata of each custom node that is watched
 
 
 def relax(monitor: Monitor) -> None:
@@ -89,9 +87,9 @@ def _adopt(monitor: Monitor, node: Node, call: Call | None) -> None:
 
 def watch(monitor: Monitor, node: Node, call: Call | None, reads: Reads | None = None) -> None:
     """`reads` is given for a checkpoint, whose body has run already."""
-    if node.metadata.get(_WATCHED):
+    if _READS in node.metadata:
         return
-    node.metadata[_WATCHED] = True
+    node.metadata[_READS] = None
     is_compiled = nodes.is_compiled_function(nodes.custom_function_of(node))
     records = []
     if slots.SLOTS_ARE_OPEN or packing.user_hooks() is None:
@@ -114,8 +112,7 @@ def _follow_slots(
         return []
     records = []
     for slot in intact:
-        record = SavedRecord()
-        record.stand_for(slot, call)
+        record = SavedRecord.of_slot(slot, call)
         # A compiled graph saves BatchNorm's running statistics too, and does not mark them.
         record.values_unused = is_compiled and _may_be_statistics(slot.content)
         record.follow(slot.content)
@@ -188,7 +185,7 @@ def replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
         outer = inside.replay
         try:
             if reads is not None:
-                inside.replay = Replay(reads)
+                inside.replay = reads
             returned = apply(node, *gradients)
             if is_watched:
                 _after_custom_node(node, returned, gradients)

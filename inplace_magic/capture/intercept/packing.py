@@ -18,7 +18,7 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved import reads, values
-from inplace_magic.capture.saved.reads import PackedRecord, Reads, Replay, inside
+from inplace_magic.capture.saved.reads import PackedRecord, Reads, inside
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage, unfiled
 from inplace_magic.capture.torch_api import slots
 from inplace_magic.capture.torch_api.messages import mark_explained
@@ -73,7 +73,7 @@ class Packer:
 
     def pop(self) -> list[PackedRecord]:
         """Take the hooks off, and give what they have packed."""
-        if _packer_of(top_hooks()) is self:  # an interrupt can come before the push
+        if top_hooks() == (self.pack, unpack):  # an interrupt can come before the push
             slots.pop_hooks()
         # Autograd keeps the hook with each tensor, so it must not keep the others alive.
         packed, self._packed = self._packed, []
@@ -108,10 +108,10 @@ def can_hook() -> bool:
 def user_hooks() -> Hooks | None:
     """The hooks that an op would run under without a check."""
     hooks = top_hooks()
-    if not _are_ours(hooks):
+    if hooks is None or not _are_ours(hooks):
         return hooks
-    packer = _packer_of(hooks)
-    return packer.user_hooks if packer else None
+    owner = getattr(hooks[0], "__self__", None)
+    return owner.user_hooks if isinstance(owner, Packer) else None
 
 
 def pop_own_hooks() -> None:
@@ -123,7 +123,7 @@ def pop_own_hooks() -> None:
 def hook_slots(slots: list[Slot], call: Call | None) -> list[PackedRecord]:
     """Put hooks on tensors that were saved without them, and whose versions are still right."""
     # All are read first: a node's list of tensors cannot be read once one of them is hooked.
-    records = [_record_of(slot, call) for slot in slots]
+    records = [PackedRecord.of_slot(slot, call) for slot in slots]
     for slot, record in zip(slots, records, strict=True):
         slot.put_hooks(record, unpack)
         unfiled.add(record)
@@ -149,22 +149,6 @@ def _are_ours(hooks: Hooks | None) -> bool:
     return hooks is not None and hooks[1] is unpack
 
 
-def _packer_of(hooks: Hooks | None) -> Packer | None:
-    if hooks is None:
-        return None
-    owner = getattr(hooks[0], "__self__", None)
-    return owner if isinstance(owner, Packer) else None
-
-
-def _record_of(slot: Slot, call: Call | None) -> PackedRecord:
-    record = PackedRecord()
-    record.stand_for(slot, call)
-    record.output_number = slot.result_number() or 0
-    if record.is_result:
-        record.producer = record.node
-    return record
-
-
 def _is_result(call: Call, tensor: Tensor, node: Node) -> bool:
     """Whether the call made this tensor, whose node is `node`."""
     if node_number(node) < call.first_node:
@@ -184,7 +168,7 @@ def _follow_under(hooks: Hooks, record: PackedRecord, call: Call, tensor: Tensor
     if slots.is_checkpoint(hooks):
         # The checkpoint drops this tensor. What counts is its twin in the recomputation.
         record.checkpoint = reads.of_checkpoint(hooks)
-        record.save_number = record.checkpoint.number_next_save()
+        record.save_number = next(record.checkpoint.save_numbers)
         return
     record.follow(tensor)
     if inside.recomputed is not None:
@@ -201,8 +185,8 @@ def unpack(record: PackedRecord) -> Tensor:
         with overrides_disabled():
             if version(tensor) == record.version:
                 return tensor
-    if reads.substitutes.tensors is not None:
-        return reads.substitutes.tensors[record]
+    if inside.substitutes is not None:
+        return inside.substitutes[record]
     try:
         if tensor is None:
             tensor = _unpack_for_user(record)
@@ -297,7 +281,7 @@ def _recompute(checkpoint: Reads, user_unpack: Callable[[], Tensor]) -> Tensor:
     outer = inside.replay, inside.recomputed
     recomputed: list[PackedRecord] = []
     try:
-        inside.replay, inside.recomputed = Replay(checkpoint), recomputed
+        inside.replay, inside.recomputed = checkpoint, recomputed
         tensor = user_unpack()
     except RuntimeError:
         monitor = current_monitor()

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -38,25 +38,15 @@ Show = Callable[[warnings.WarningMessage], None]
 _REGISTRY = "__warningregistry__"
 
 
-class _Submitting(threading.local):
-    """A pool's own threads outlive the check, so only its tasks are followed."""
-
-    on = False
-
-
-_submitting = _Submitting()
-
-
 def starting_checked(start: Function) -> Function:
     """Stands in for `Thread.start`."""
 
     @functools.wraps(start)
     def start_thread(thread: threading.Thread) -> None:
-        monitor = None if _submitting.on else _monitor_to_pass_on()
+        run = _followed(functools.partial(_run_once, thread, thread.run))
         try:
-            if monitor is not None and thread.ident is None and "run" not in vars(thread):
-                run = _followed(monitor, thread.run)
-                vars(thread)["run"] = functools.partial(_run_once, thread, run)
+            if run is not None and thread.ident is None and "run" not in vars(thread):
+                vars(thread)["run"] = run
             start(thread)
         except BaseException as error:
             hide_own_frames(error)
@@ -70,40 +60,31 @@ def submitting_checked(submit: Function) -> Function:
 
     @functools.wraps(submit)
     def submit_task(pool: Any, task: Function, /, *args: Any, **kwargs: Any) -> Any:
-        monitor = _monitor_to_pass_on()
-        if monitor is not None:
-            task = _followed(monitor, task)
+        monitor, followed = this_thread.monitor, _followed(task)
         try:
-            _submitting.on = True
-            return submit(pool, task, *args, **kwargs)
+            # A pool's own threads outlive the check, so only its tasks are followed.
+            this_thread.monitor = None
+            return submit(pool, followed or task, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
         finally:
-            _submitting.on = False
+            this_thread.monitor = monitor
 
     return submit_task
 
 
-def _monitor_to_pass_on() -> Monitor | None:
-    monitor = this_thread.monitor
-    if monitor is None or not monitor.checks.logs or torch.compiler.is_compiling():
+def _followed(function: Function) -> Function | None:
+    """The function under this thread's checks, for another to run. None if there are none."""
+    starter = this_thread.monitor
+    if starter is None or not starter.checks.logs or torch.compiler.is_compiling():
         return None
-    return monitor
-
-
-def _followed(starter: Monitor, function: Function) -> Function:
-    logs = starter.checks.concerned()
-    return functools.partial(_run_checked, starter, logs, function)
+    return functools.partial(_run_checked, starter, starter.checks.concerned(), function)
 
 
 def _run_once(thread: threading.Thread, run: Function) -> None:
-    try:
-        del vars(thread)["run"]
-        run()
-    except BaseException as error:
-        hide_own_frames(error)
-        raise
+    del vars(thread)["run"]
+    run()
 
 
 def _run_checked(
@@ -122,7 +103,7 @@ def _run_checked(
 
 @guarded
 def _begin(starter: Monitor, logs: list[FaultLog]) -> Monitor | None:
-    if this_thread.monitor is not None:  # a pool of the user's own, which runs the task at once
+    if this_thread.monitor or current_monitor():  # a pool of the user's own runs the task at once
         return None
     parent = starter.parent or starter
     worker = Monitor(_run_checked.__code__, parent)
@@ -151,7 +132,7 @@ def _end(worker: Monitor) -> None:
     this_thread.monitor = worker.mode = None
 
 
-@functools.cache
+@functools.cache  # which keeps each double alive
 def _ignoring_our_mode(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """The fast paths of `nn.Transformer` ask this, and give other bits when told of a mode."""
 
@@ -191,18 +172,18 @@ def _forgetting_contents(resize: Callable[..., Any]) -> Callable[..., Any]:
     return resize_
 
 
-def _through_the_mode(broadcast: Callable[..., None]) -> Callable[..., None]:
-    """DistributedDataParallel refreshes buffers in C++, where no mode would see the write."""
-    ops.known[broadcast] = ops.BUFFER_BROADCAST
+def _through_the_mode(op: ops.Op, write: Callable[..., None]) -> Callable[..., None]:
+    """For a write that asks no mode, as when DistributedDataParallel refreshes buffers in C++."""
+    ops.known[write] = op
 
-    def broadcast_buffers(*args: Any, **kwargs: Any) -> None:
+    def write_in_sight(*args: Any, **kwargs: Any) -> None:
         mode = own_mode_on_top()
         if mode is None:
-            broadcast(*args, **kwargs)
+            write(*args, **kwargs)
         else:
-            modes.without_mode(mode, mode.__torch_function__, broadcast, (), args, kwargs)
+            modes.without_mode(mode, mode.__torch_function__, write, (), args, kwargs)
 
-    return broadcast_buffers
+    return write_in_sight
 
 
 @functools.cache
@@ -210,18 +191,14 @@ def _assigning_through_the_mode(set_attribute: Callable[..., None]) -> Callable[
     """The setters of `real` and `imag` ask no mode. Dynamo keeps the properties in a table."""
     setters = {}
     for part, op in ops.PART_ASSIGNMENTS.items():
-        setters[part] = functools.partial(_assign, set_attribute, part)
-        ops.known[setters[part]] = op
+        setters[part] = _through_the_mode(op, functools.partial(_assign, set_attribute, part))
 
     def __setattr__(tensor: torch.Tensor, name: str, value: Any) -> None:
         try:
-            is_a_part = name in setters and not torch.compiler.is_compiling()
-            mode = own_mode_on_top() if is_a_part else None
-            if mode is None:
-                set_attribute(tensor, name, value)
+            if name in setters and not torch.compiler.is_compiling():
+                setters[name](tensor, value)
             else:
-                arguments = (tensor, value)
-                modes.without_mode(mode, mode.__torch_function__, setters[name], (), arguments)
+                set_attribute(tensor, name, value)
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -251,42 +228,33 @@ def _sharing_the_slot(register: Callable[..., None]) -> Callable[..., None]:
     return register_hooks
 
 
-class _Misplacement(NamedTuple):
-    """The frame that a warning names, and the one that it would name in a plain run."""
-
-    wrong: FrameType
-    right: FrameType
-
-
 def relocating(show: Show) -> Show:
+    """Makes a warning name the frame that it would name in a plain run."""
+
     def show_at_plain_place(warning: warnings.WarningMessage) -> None:
         stack = list(outward_from(sys._getframe().f_back))
-        was_relocated = bool(stack) and stack[0].f_code is show_at_plain_place.__code__
-        found = None if was_relocated else _misplacement(warning, stack)
-        if found is None:
+        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in stack]
+        place = warning.filename, warning.lineno
+        if place not in places or stack[0].f_code is show_at_plain_place.__code__:
+            show(warning)  # it names no running line, or has been relocated already
+            return
+        level, plain = places.index(place), _without_detours(stack)
+        named, right = stack[level], plain[min(level, len(plain) - 1)]
+        if named is right:
             show(warning)
             return
         # "Once for each place" must count the right place, and not ours.
-        found.wrong.f_globals.get(_REGISTRY, {}).clear()
+        named.f_globals.get(_REGISTRY, {}).clear()
         warnings.warn_explicit(
             warning.message,
             warning.category,
-            found.right.f_code.co_filename,
-            found.right.f_lineno,
-            found.right.f_globals.get("__name__", "<string>"),
-            found.right.f_globals.setdefault(_REGISTRY, {}),
+            right.f_code.co_filename,
+            right.f_lineno,
+            right.f_globals.get("__name__", "<string>"),
+            right.f_globals.setdefault(_REGISTRY, {}),
         )
 
     return show_at_plain_place
-
-
-def _misplacement(warning: warnings.WarningMessage, stack: list[FrameType]) -> _Misplacement | None:
-    for level, frame in enumerate(stack):
-        if (frame.f_code.co_filename, frame.f_lineno) == (warning.filename, warning.lineno):
-            plain = _without_detours(stack)
-            right = plain[min(level, len(plain) - 1)]
-            return None if right is frame else _Misplacement(frame, right)
-    return None
 
 
 def _without_detours(stack: list[FrameType]) -> list[FrameType]:
@@ -310,7 +278,7 @@ PATCHES = patches.Patches(
         patches.HAS_TORCH_FUNCTION: _ignoring_our_mode,
         patches.SWAP_TENSORS: _dropping_weak_references,
         patches.RESIZE_STORAGE: _forgetting_contents,
-        patches.BROADCAST_BUFFERS: _through_the_mode,
+        patches.BROADCAST_BUFFERS: functools.partial(_through_the_mode, ops.BUFFER_BROADCAST),
         patches.SET_ATTRIBUTE: _assigning_through_the_mode,
         patches.REGISTER_SLOT_HOOKS: _sharing_the_slot,
         **dict.fromkeys(patches.SCRIPT_CALLS, custom_functions.recorded),

@@ -9,10 +9,10 @@ would run the user's hook again, and a checkpoint refuses that.
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -38,11 +38,7 @@ class Reads:
         # A non-reentrant checkpoint drops what its ops save, and has them save it again in the
         # same order. These are the tensors of that recomputation that were spoiled within it.
         self.spoiled_saves: dict[int, SavedRecord] = {}
-        self._saves = 0
-
-    def number_next_save(self) -> int:
-        self._saves += 1
-        return self._saves - 1
+        self.save_numbers = itertools.count()
 
     def records_on(self, tensor: Tensor) -> list[SavedRecord]:
         return self._records.get(tracked_storage(tensor), [])
@@ -87,10 +83,6 @@ def of_checkpoint(hooks: Hooks) -> Reads:
 class PackedRecord(SavedRecord):
     """What our pack hook gives autograd to keep."""
 
-    # For the text of PyTorch's error.
-    output_number = 0
-    producer: str | None = None  # the name of the node that made a saved result
-
     # Under the user's own hooks, ours hold only what theirs packed.
     user_packed: Any = None
     user_unpack: Callable[[Any], Tensor] | None = None
@@ -100,34 +92,19 @@ class PackedRecord(SavedRecord):
     save_number = -1
 
 
-@dataclass(eq=False)
-class Replay:
-    """One recomputation of a checkpoint, or one run of a custom backward."""
-
-    reads: Reads
-
-
 class _Inside(threading.local):
     """On an accelerator, backward runs on other threads, each with its own of these."""
 
     first_run: Reads | None = None  # of the reentrant checkpoint whose forward is running
-    replay: Replay | None = None
+    replay: Reads | None = None  # of the checkpoint or the custom backward that is reading again
     recomputed: list[PackedRecord] | None = None  # what a checkpoint saves as it recomputes
+    substitutes: Unpacked | None = None  # what our unpack hook gives to a node that is run by hand
 
     def leave_all(self) -> None:
         self.first_run = self.replay = self.recomputed = None
 
 
 inside = _Inside()
-
-
-class _Substitutes(threading.local):
-    """What our unpack hook gives while a node is being run by hand."""
-
-    tensors: Unpacked | None = None
-
-
-substitutes = _Substitutes()
 
 
 def keep(packed: object, tensor: Tensor) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -52,6 +51,10 @@ class SavedRecord:
     slot: str | None = None
     is_result = False
 
+    # For the text of PyTorch's error.
+    output_number = 0
+    producer: str | None = None  # the name of the node that made a saved result
+
     tensor: Tensor | None = None  # held only where autograd or `ctx` would hold it too
     layout: Strides | None = None  # otherwise, where to find it in the storage
     storage: TrackedStorage | None = None  # None while no write to it is of interest
@@ -78,16 +81,21 @@ class SavedRecord:
     def saver(self) -> Saver:
         return Saver(self.call, self.node, self.node_number, self.slot, self.is_result)
 
-    def stand_for(self, slot: Slot, call: Call | None) -> None:
+    @classmethod
+    def of_slot(cls, slot: Slot, call: Call | None) -> Self:
         """Describe what an intact, unhooked slot holds."""
-        self.call = call
-        self.node = slot.node.name()
-        self.node_number = node_number(slot.node)
-        self.slot = slot.name
-        self.is_result = slot.result_number() is not None
-        self.tensor = slot.content
-        self.version = tensors.version(slot.content)
-        self.values_unused = slot.values_unused
+        record = cls()
+        record.call = call
+        record.node = slot.node.name()
+        record.node_number = node_number(slot.node)
+        record.slot = slot.name
+        record.tensor = slot.content
+        record.version = tensors.version(slot.content)
+        record.values_unused = slot.values_unused
+        number = slot.result_number()
+        if number is not None:
+            record.is_result, record.producer, record.output_number = True, record.node, number
+        return record
 
     def follow(self, tensor: Tensor) -> TrackedStorage:
         """Be told of writes to this tensor's storage."""
@@ -308,22 +316,15 @@ def tracked_storage(tensor: Tensor) -> TrackedStorage:
     return tracked
 
 
-def records_on(tensor: Tensor) -> list[SavedRecord]:
-    """The records that a write to this tensor's storage could spoil."""
+def filed_storage(tensor: Tensor) -> TrackedStorage:
+    """`tracked_storage`, for one who asks for its records."""
     _file_records()
-    return tracked_storage(tensor).records()
-
-
-def records_in_reach(target: Tensor, select: Select) -> list[SavedRecord]:
-    """The records that a write to that part of the target could spoil, and perhaps others."""
-    _file_records()
-    return tracked_storage(target).within_reach_of(target, select)
+    return tracked_storage(tensor)
 
 
 def all_records_on(tensor: Tensor) -> list[SavedRecord] | None:
     """Each that may hold a tensor on this one's storage. None if there are too many."""
-    _file_records()
-    tracked = tracked_storage(tensor)
+    tracked = filed_storage(tensor)
     if tensors.storage_of(tensor) is None or len(tracked.every_record) > MAX_COUNTED:
         return None
     alive = dict.fromkeys(tracked.every_record.alive())
@@ -357,12 +358,8 @@ def forget_contents(storage: torch.UntypedStorage) -> None:
             record.stop_following()
 
 
-def counters_at(version: int) -> Iterator[tuple[WriteLog, Tensor]]:
-    """Every logged version counter that stands at this version now, with its log."""
-    for tracked in list(_tracked.values()):
-        for counter in tracked.write_log.counters():
-            if tensors.version(counter) == version:
-                yield tracked.write_log, counter
+def write_logs() -> list[WriteLog]:
+    return [tracked.write_log for tracked in list(_tracked.values())]
 
 
 def _file_records() -> None:

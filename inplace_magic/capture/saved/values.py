@@ -139,12 +139,10 @@ def differ(copy: Tensor | None, tensor: Tensor | None) -> bool:
     copy, tensor = dense_part(copy), dense_part(tensor)
     if not is_readable(tensor) or not is_dense(copy):
         return False
-    if copy.shape != tensor.shape:
+    if (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
         return True
     if tensor.device != copy.device:
         tensor = tensor.detach().to(copy.device)
-    if copy.dtype != tensor.dtype:
-        return True
     if copy.is_complex():  # some ops are missing for ComplexHalf
         copy, tensor = _as_real(copy), _as_real(tensor)
     if torch.equal(copy, tensor):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Kwargs
-from inplace_magic.capture.torch_api.patches import Attribute, Patches
+from inplace_magic.capture.torch_api.patches import Attribute, patched
 
 # The gradient that these pass on does not depend on any input's values.
 _ADDITIVE = {
@@ -24,15 +23,16 @@ _ADDITIVE = {
 }
 _PRODUCTS = {"MulBackward0", "MulBackward1"}
 _QUOTIENTS = {"DivBackward0", "DivBackward1"}
-_FREED_STORAGE = "out of bounds for storage of size 0"
 
 # Runs in the child, in place of `function(index, *arguments)`, and is given all three.
 _Runner = Callable[..., object]
+_OnNumber = Callable[[int], object]
 
 # `spawn` and `start_processes` look both up at each call, so it does not matter how they were
 # imported. The first is each child's target, and the second is made once all have started.
 _MODULE = "torch.multiprocessing.spawn"
 _CHILD_MAIN = Attribute(_MODULE, "_wrap")
+_child_main: Any = getattr(_CHILD_MAIN.owner(), _CHILD_MAIN.name, None)
 _STARTED = Attribute(_MODULE, "__init__", "ProcessContext")
 _SET_DEFAULT_GROUP = Attribute("torch.distributed.distributed_c10d", "_update_default_pg")
 
@@ -75,13 +75,7 @@ def lacks_its_parameters(state: Any) -> bool:
     return any(group is not None and not group.is_unsharded for group in groups)
 
 
-def is_freed_storage_error(message: str) -> bool:
-    """What backward raises for a saved weight whose memory FSDP2 has freed."""
-    return _FREED_STORAGE in message
-
-
-@contextlib.contextmanager
-def spawned_through(runner: _Runner, on_start: Callable[[int], object]) -> Iterator[None]:
+def spawned_through(runner: _Runner, on_start: _OnNumber) -> AbstractContextManager[None]:
     """Have each child of `spawn` or `start_processes` call `runner`, which must be picklable.
 
     `on_start` is told in the parent how many children a call has started.
@@ -95,15 +89,19 @@ def spawned_through(runner: _Runner, on_start: Callable[[int], object]) -> Itera
 
         return __init__
 
-    wraps = {_CHILD_MAIN: lambda original: _ChildMain(runner, original), _STARTED: counting}
-    if isinstance(getattr(_CHILD_MAIN.owner(), _CHILD_MAIN.name, None), _ChildMain):
-        wraps = {}  # a forked child has inherited both
-    with _patched(Patches(wraps)):
-        yield
+    current = getattr(_CHILD_MAIN.owner(), _CHILD_MAIN.name, None)
+    if getattr(current, "func", None) is _run_child:
+        return patched({})  # a forked child has inherited both
+    child_main = functools.partial(_run_child, runner)
+    return patched({_CHILD_MAIN: lambda _: child_main, _STARTED: counting})
 
 
-@contextlib.contextmanager
-def rank_observed(on_rank: Callable[[int], object]) -> Iterator[None]:
+def _run_child(runner: _Runner, function: Any, *rest: Any) -> None:
+    """Stands in for the target of a child. Torch's own still hands errors to the parent."""
+    _child_main(functools.partial(runner, function), *rest)
+
+
+def rank_observed(on_rank: _OnNumber) -> AbstractContextManager[None]:
     """Tell of this process's rank when it joins a group. Torch forgets it with the group."""
 
     def telling(original: Any) -> Any:
@@ -114,30 +112,4 @@ def rank_observed(on_rank: Callable[[int], object]) -> Iterator[None]:
 
         return set_default_group
 
-    with _patched(Patches({_SET_DEFAULT_GROUP: telling})):
-        yield
-
-
-class _ChildMain:
-    """Stands in for the target of a child. Torch's own still hands errors to the parent."""
-
-    def __init__(self, runner: _Runner, original: Any = None) -> None:
-        self._runner = runner
-        self._original = original
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle would look for the original under its name, and find this object there.
-        return _ChildMain, (self._runner,)
-
-    def __call__(self, function: Any, *rest: Any) -> None:
-        original = self._original or importlib.import_module(_MODULE)._wrap
-        original(functools.partial(self._runner, function), *rest)
-
-
-@contextlib.contextmanager
-def _patched(patches: Patches) -> Iterator[None]:
-    patches.install(patches)
-    try:
-        yield
-    finally:
-        patches.uninstall(patches)
+    return patched({_SET_DEFAULT_GROUP: telling})

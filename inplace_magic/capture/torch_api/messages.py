@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from inplace_magic.trace import Refusal, Symptom
 
 VERSION_ERROR = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
+NAMES_AN_OP = "which is output"  # in a version error, if an op made the tensor
+# PyTorch refuses to read a view, because of an earlier write to its base.
+REFUSED_READ = "its base or another view of its base has been modified inplace"
+TOO_SMALL_A_TARGET = "doesn't match the broadcast shape"  # for the result of `x += y`
+FREED_STORAGE = "out of bounds for storage of size 0"  # of a saved weight that FSDP2 has freed
 _FREED_ERROR = "Trying to backward through the graph a second time"
-_REFUSED_READ = "its base or another view of its base has been modified inplace"
 _NON_LEAF_ERROR = "can't optimize a non-leaf Tensor"
 _MARK = "inplace_magic_seen"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -47,13 +50,6 @@ _REFUSALS: dict[Refusal, str] = {
 }
 
 
-class Versions(NamedTuple):
-    """The two numbers in a version error."""
-
-    found: int
-    expected: int
-
-
 def is_autograd_error(error: BaseException) -> bool:
     """Whether this is one of the errors that a check explains."""
     if is_explained(error) or is_non_leaf_error(error):
@@ -62,7 +58,7 @@ def is_autograd_error(error: BaseException) -> bool:
         return False
     message = str(error)
     is_in_a_table = bool(symptom_in(message) or refusal_in(message))
-    return is_in_a_table or is_version_error(message) or is_freed_error(message)
+    return is_in_a_table or VERSION_ERROR in message or is_freed_error(message)
 
 
 def mark_explained(error: BaseException) -> None:
@@ -82,18 +78,9 @@ def is_about_none(error: BaseException) -> bool:
     return type(error) in (AttributeError, TypeError) and "NoneType" in str(error)
 
 
-def is_too_small_a_target(message: str) -> bool:
-    """What `x += y` raises when the result would be larger than `x`."""
-    return "doesn't match the broadcast shape" in message
-
-
 def speaks_of_a_write(message: str) -> bool:
     """Whether an error may be about a write, in words that are not known here."""
     return _IN_PLACE.search(message) is not None
-
-
-def is_version_error(message: str) -> bool:
-    return VERSION_ERROR in message
 
 
 def is_freed_error(message: str) -> bool:
@@ -108,21 +95,12 @@ def refusal_in(message: str) -> Refusal | None:
     return next((refusal for refusal, words in _REFUSALS.items() if words in message), None)
 
 
-def is_refused_read(message: str) -> bool:
-    """Whether PyTorch refuses to read a view, because of an earlier write to its base."""
-    return _REFUSED_READ in message
-
-
-def versions_in(message: str) -> Versions | None:
+def versions_in(message: str) -> tuple[int, int] | None:
+    """The version that was found, and the one that was expected."""
     match = _VERSIONS.search(message)
     if match is None:
         return None
-    return Versions(int(match[1]), int(match[2]))
-
-
-def names_an_ops_result(message: str) -> bool:
-    """Whether a version error says which op made the tensor."""
-    return "which is output" in message
+    return int(match[1]), int(match[2])
 
 
 def without_hint(message: str) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401 (a target, which its package imports only on demand)
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ GATHERINGS = tuple(
 )
 ZERO_GRAD = Attribute("torch.optim.optimizer", "zero_grad", "Optimizer")
 
-_INHERITED = object()
+_INHERITED = object()  # stands for an original that a class had from a base
 
 
 def writes_to_gradients(keywords: Mapping[str, Any]) -> bool:
@@ -86,7 +87,7 @@ class BuiltinDouble:
 
     Dynamo and TorchScript know a builtin from tables that last as long as the process. Dynamo fills
     its own when it first compiles, which can be during a check, and looks up by equality.
-    TorchScript looks up by id, so a double must never be freed.
+    TorchScript looks up by id, so whoever makes a double must keep it for ever.
     """
 
     def __init__(self, builtin: Callable[[Any], Any], function: Callable[[Any], Any]) -> None:
@@ -95,7 +96,6 @@ class BuiltinDouble:
         operator = _find_builtin(builtin)
         if operator is not None:
             _register_builtin(self, operator)
-            _doubles.append(self)
 
     def __call__(self, argument: Any) -> Any:
         return self._function(argument)
@@ -109,24 +109,13 @@ class BuiltinDouble:
         return hash(self._builtin)
 
 
-_doubles: list[BuiltinDouble] = []
-
-
-class _Replaced(NamedTuple):
-    """One attribute that is ours for now."""
-
-    owner: Any
-    original: Any  # `_INHERITED` where a class had it from a base
-    ours: Any
-
-
 class Patches:
     """Replaces attributes for as long as anybody, on any thread, has asked for that."""
 
     def __init__(self, wraps: Mapping[Attribute, Wrap]) -> None:
         self.wraps = wraps
         self._users: set[object] = set()
-        self._replaced: dict[Attribute, _Replaced] = {}
+        self._replaced: dict[Attribute, tuple[Any, Any, Any]] = {}  # owner, original and ours
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._renew_lock)
@@ -155,7 +144,7 @@ class Patches:
             where = ".".join(filter(None, (target.module, target.holder)))
             raise UnsupportedTorch.lacking(torch.__version__, f"{where} has no {target.name}")
         ours = wrap(getattr(owner, target.name))
-        self._replaced[target] = _Replaced(owner, vars(owner).get(target.name, _INHERITED), ours)
+        self._replaced[target] = owner, vars(owner).get(target.name, _INHERITED), ours
         setattr(owner, target.name, ours)
 
     def _restore(self, target: Attribute) -> None:
@@ -171,3 +160,14 @@ class Patches:
     def _renew_lock(self) -> None:
         """A fork can come while another thread holds it."""
         self._lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def patched(wraps: Mapping[Attribute, Wrap]) -> Iterator[None]:
+    """Replace these attributes for the length of a block."""
+    patches = Patches(wraps)
+    try:
+        patches.install(patches)
+        yield
+    finally:
+        patches.uninstall(patches)

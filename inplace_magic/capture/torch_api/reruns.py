@@ -73,13 +73,11 @@ def backwards_observed(listener: Callable[[EndedBackward], None]) -> Iterator[No
         return run_backward
 
     modes.never_compile(tell)
-    replaced = patches.Patches({patches.ENGINE: observed})
     try:
-        replaced.install(listener)
-        yield
+        with patches.patched({patches.ENGINE: observed}):
+            yield
     finally:
         listeners.clear()  # ours stays in place if somebody has wrapped it in turn
-        replaced.uninstall(listener)
 
 
 def _dropout_(input: Tensor, p: float, train: bool) -> Tensor:

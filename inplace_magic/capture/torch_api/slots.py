@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.torch_api import messages, tensors
-from inplace_magic.capture.torch_api.messages import VERSION_ERROR
-from inplace_magic.capture.torch_api.modes import overrides_disabled, unobserved
-from inplace_magic.capture.torch_api.nodes import Node, is_custom_node
-from inplace_magic.capture.torch_api.tensors import version
+from inplace_magic.capture.torch_api.modes import overrides_disabled
+from inplace_magic.capture.torch_api.nodes import Node, apply_function, is_custom_node
+from inplace_magic.capture.torch_api.tensors import at_version, version
 
 _SavedTensor: Any = torch._C._autograd.SavedTensor
 _register_hooks = _SavedTensor.register_hooks
@@ -37,10 +36,6 @@ hooks_allowed: Callable[[], bool] = _autograd._saved_tensors_hooks_is_enabled
 top_hooks: Callable[[], Hooks | None] = functools.partial(
     _autograd._top_saved_tensors_default_hooks, False
 )
-
-_TRANSLATED = ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")
-_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
-_LAYOUTS = {torch.sparse_coo: "Sparse", **dict.fromkeys(_COMPRESSED, "SparseCsr")}
 
 
 class Peeked(Exception):
@@ -107,13 +102,7 @@ class Slot(NamedTuple):
 
     def failure(self) -> str | None:
         """What PyTorch would raise. Do not ask a hooked slot, which would run the user's code."""
-        try:
-            self.unpack()
-        except Peeked:
-            return None
-        except RuntimeError as error:
-            return str(error)
-        return None
+        return failure_of(self.unpack)
 
     def result_number(self) -> int | None:
         """Which of its node's differentiable results an intact slot holds, if it holds one."""
@@ -124,17 +113,24 @@ class Slot(NamedTuple):
 
     def put_hooks(self, packed: object, unpack: Callable[[Any], Tensor]) -> None:
         """Make the slot hold `packed`, and hand it to `unpack`. A slot takes hooks only once."""
-        _register_hooks(self.raw, functools.partial(_ignore_tensor, packed), unpack)
+        # What a late pack hook is given is detached, and would hide a later `.data =`.
+        _register_hooks(self.raw, lambda _detached: packed, unpack)
+
+
+def failure_of(attempt: Callable[[], object]) -> str | None:
+    """What PyTorch raises for this attempt to read a saved tensor or a node."""
+    try:
+        attempt()
+    except RuntimeError as error:
+        return str(error)
+    except (TypeError, Peeked):  # a node takes other arguments, or a slot has our hooks
+        pass
+    return None
 
 
 def packed_in(raw: Any) -> object:
     """What a hook has packed in a `_raw_saved_…` attribute. None where that cannot be seen."""
     return raw.data if SLOTS_ARE_OPEN and raw.unpack_hook is not None else None
-
-
-def _ignore_tensor(packed: object, _detached: Tensor) -> object:
-    """What a late pack hook is given is detached, and would hide a later `.data =`."""
-    return packed
 
 
 def slots_of(node: Node) -> list[Slot] | None:
@@ -191,55 +187,31 @@ def version_error(tensor: Tensor, expected: int, node: str | None, output: int) 
 
     PyTorch gives the number only of an op's own saved result. For a saved input it says 0.
     """
-    sample = _sample(torch.is_anomaly_enabled())
-    origin = ""
+    with ThreadPoolExecutor(1) as pool:  # a new thread has no hooks
+        message, sample = pool.submit(_provoke_errors, tensor, expected).result()
     if node is not None:
         # Newer releases name the forward op: `Exp` and `Sum1`, for `ExpBackward0`, `SumBackward1`.
         if "Backward" not in sample:
             node = re.sub(r"Backward(0$|(?=\d*$))", "", node)
-        origin = f", which is output {output} of {node},"
-    hint = sample.partition(" instead.")[2]
-    return RuntimeError(
-        f"{VERSION_ERROR}: [{_type_text(tensor)} {_size_text(tensor)}]{origin} "
-        f"is at version {version(tensor)}; expected version {expected} instead.{hint}"
-    )
+        message = message.replace(" is at ", f", which is output {output} of {node}, is at ", 1)
+    return RuntimeError(message)
 
 
-def _type_text(tensor: Tensor) -> str:
-    """C++'s name for the type, of which PyTorch translates only the oldest into Python's."""
-    scalar, device = _scalar_name(tensor.dtype), tensor.device.type
-    layout = _LAYOUTS.get(tensor.layout, "")
-    if scalar not in _TRANSLATED or device not in ("cpu", "cuda"):
-        backend = "Meta" if device == "meta" else device.upper()
-        return f"{layout}{backend}{scalar}Type"
-    module = "torch.cuda" if device == "cuda" else "torch"
-    if tensor.is_sparse:
-        return f"{module}.sparse.{scalar}Tensor"
-    return f"{layout}{module}.{scalar}Tensor"
+class _Saving(torch.autograd.Function):
+    """Saves tensors of any type and layout. They come in a list, since no input can be nested."""
+
+    @staticmethod
+    def forward(ctx: Any, differentiable: Tensor, saved: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*saved)
+        return differentiable.clone()
 
 
-@unobserved
-def _scalar_name(dtype: torch.dtype) -> str:
-    """From a view, since to make a tensor of some dtypes gives a warning."""
-    sample = torch.empty(16, dtype=torch.uint8, device="cpu").view(dtype)
-    return sample.type().removeprefix("torch.").removesuffix("Tensor")
-
-
-def _size_text(tensor: Tensor) -> str:
-    if tensor.is_nested and tensor.layout is torch.strided:
-        return str(tensor._nested_tensor_size().tolist())
-    return f"[{', '.join(map(str, tensor.shape))}]"
-
-
-@functools.cache
-def _sample(anomaly_mode: bool) -> str:
-    """The installed release's own words, from a new thread, which has no hooks."""
-
-    def provoke() -> str:
-        with overrides_disabled():  # a running check follows the thread
-            result = torch.ones(1, requires_grad=True).exp()
-            result.detach().zero_()
-            return Slot(result.grad_fn, "result", 0, None).failure() or ""
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(provoke).result()
+def _provoke_errors(tensor: Tensor, expected: int) -> tuple[str, str]:
+    """The installed release's own words: for this tensor without its node, and for a result."""
+    with overrides_disabled():  # a running check follows the thread
+        result = torch.ones(1, requires_grad=True).exp()
+        alias = tensor.data  # it has a version counter of its own
+        saver = at_version(alias, expected, lambda: apply_function(_Saving, (result, [alias]), {}))
+        message = at_version(alias, version(tensor), Slot(saver.grad_fn, "", 0, None).failure)
+        result.detach().zero_()
+        return message or "", Slot(result.grad_fn, "result", 0, None).failure() or ""

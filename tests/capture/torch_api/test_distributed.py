@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from inplace_magic.capture.torch_api import distributed
+from inplace_magic.capture.torch_api import distributed, messages
 
 
 class Keywords(torch.overrides.TorchFunctionMode):
@@ -51,7 +51,7 @@ def test_a_write_to_a_sharded_modules_view_drops_the_hook_and_backward_fails(one
     view += 1
     with pytest.raises(RuntimeError) as raised:
         view.sum().backward()
-    assert distributed.is_freed_storage_error(str(raised.value))
+    assert messages.FREED_STORAGE in str(raised.value)
     layer.unshard()
     assert not distributed.lacks_its_parameters(module)
 
@@ -73,7 +73,7 @@ def test_each_child_runs_through_the_runner_and_the_parent_hears_how_many(tmp_pa
 def test_the_target_of_a_child_can_be_pickled():
     with distributed.spawned_through(print, print):
         target = sys.modules["torch.multiprocessing.spawn"]._wrap
-        assert type(pickle.loads(pickle.dumps(target))) is type(target)
+        assert pickle.loads(pickle.dumps(target)).func is target.func
 
 
 def test_joining_a_group_tells_its_rank_and_leaving_it_does_not():

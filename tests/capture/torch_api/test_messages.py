@@ -63,8 +63,8 @@ def test_each_refusal_is_recognised(refusal):
     message = error_of(REFUSED[refusal])
     assert messages.refusal_in(message) == refusal
     assert messages.is_autograd_error(RuntimeError(message))
-    assert not messages.is_refused_read(message)
-    assert not messages.is_version_error(message)
+    assert messages.REFUSED_READ not in message
+    assert messages.VERSION_ERROR not in message
     assert not messages.is_freed_error(message)
 
 
@@ -73,7 +73,7 @@ def test_a_refused_read_is_told_from_a_refused_write():
     first, *_ = whole.unbind()
     whole.add_(1)
     message = error_of(first.sin)
-    assert messages.is_refused_read(message)
+    assert messages.REFUSED_READ in message
     assert messages.refusal_in(message) == "multi-view"
 
 
@@ -88,16 +88,13 @@ def spoiled_backward(operand):
 def test_a_version_error_gives_both_versions():
     message = spoiled_backward(torch.ones(3))
     assert message.startswith(messages.VERSION_ERROR)
-    assert messages.is_version_error(message)
     assert messages.is_autograd_error(RuntimeError(message))
-    versions = messages.versions_in(message)
-    assert isinstance(versions, messages.Versions)
-    assert (versions.found, versions.expected) == (3, 1)
+    assert messages.versions_in(message) == (3, 1)
 
 
 def test_a_version_error_names_an_op_only_for_a_tensor_that_one_made():
-    assert messages.names_an_ops_result(spoiled_backward(leaf() + 1))
-    assert not messages.names_an_ops_result(spoiled_backward(torch.ones(3)))
+    assert messages.NAMES_AN_OP in spoiled_backward(leaf() + 1)
+    assert messages.NAMES_AN_OP not in spoiled_backward(torch.ones(3))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -178,4 +175,11 @@ def test_an_error_is_explained_only_once_it_is_marked():
 
 
 def test_a_target_that_is_too_small():
-    assert messages.is_too_small_a_target(error_of(lambda: torch.zeros(2).add_(torch.ones(3, 2))))
+    assert messages.TOO_SMALL_A_TARGET in error_of(lambda: torch.zeros(2).add_(torch.ones(3, 2)))
+
+
+def test_a_tensor_whose_storage_was_freed():
+    operand = torch.ones(2, 2)
+    loss = (leaf(2, 2) @ operand).sum()
+    operand.untyped_storage().resize_(0)
+    assert messages.FREED_STORAGE in error_of(loss.backward)

@@ -118,7 +118,7 @@ def test_a_node_that_is_run_by_hand_checks_versions_and_frees_nothing():
     nodes.run_by_hand(whole.grad_fn)
     whole.sum().backward(retain_graph=True)
     operand.add_(1)
-    assert messages.is_version_error(error_of(lambda: nodes.run_by_hand(whole.grad_fn)))
+    assert messages.VERSION_ERROR in error_of(lambda: nodes.run_by_hand(whole.grad_fn))
 
 
 VIEWS = {

@@ -15,6 +15,7 @@ from tests.capture.torch_api.samples import Product, leaf
 from tests.versions import needs_torchscript
 
 OPTIMIZERS = [each for each in vars(torch.optim).values() if isinstance(each, type)]
+NEVER_FREED = []
 
 
 def calls_of(target, action):
@@ -28,13 +29,9 @@ def calls_of(target, action):
         return spy
 
     calls = []
-    installed = patches.Patches({target: spying})
     before = vars(target.owner()).get(target.name)
-    installed.install("test")
-    try:
+    with patches.patched({target: spying}):
         action()
-    finally:
-        installed.uninstall("test")
     assert vars(target.owner()).get(target.name) is before
     return calls
 
@@ -180,6 +177,7 @@ def test_a_double_passes_for_its_builtin_in_both_compilers_tables():
 
     builtin = torch.overrides.has_torch_function
     double = patches.BuiltinDouble(builtin, lambda _: "ours")
+    NEVER_FREED.append(double)
     assert double(()) == "ours"
     assert builtin in {double: None}
     assert double in TorchInGraphFunctionVariable._get_handlers()

@@ -24,6 +24,7 @@ def test_a_slot_shows_its_tensor_and_what_pytorch_would_raise():
     assert slot.result_number() == 0 and torch.equal(slot.content, result)
     result.detach().add_(1)
     assert messages.VERSION_ERROR in slot.failure()
+    assert slots.failure_of(slot.unpack) == slot.failure()
 
 
 def test_a_saved_result_is_detached_and_a_saved_input_is_itself():
@@ -185,14 +186,19 @@ MAKERS = {
     "bfloat16": lambda: torch.ones(3, dtype=torch.bfloat16),
     "complex": lambda: torch.ones(3, dtype=torch.complex64),
     "sparse": lambda: torch.ones(3).to_sparse(),
+    "compressed": lambda: torch.ones(2, 3).to_sparse_csr(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    "quantized": lambda: torch.quantize_per_tensor(torch.ones(3), 1, 0, torch.qint8),
+    "mkldnn": lambda: torch.ones(3).to_mkldnn(),
+    "expanded": lambda: torch.ones(1).expand(3),
     "meta": lambda: torch.ones(3, device="meta"),
 }
 
 
 class Saves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, weight, tensor):
-        ctx.save_for_backward(tensor)
+    def forward(ctx, weight, tensors):
+        ctx.save_for_backward(*tensors)
         return weight.clone()
 
 
@@ -202,7 +208,7 @@ class Saves(torch.autograd.Function):
 def test_the_text_is_pytorchs_own(name, anomaly_mode):
     tensor = MAKERS[name]()
     saved_at = tensor._version
-    result = Saves.apply(leaf(), tensor)
+    result = Saves.apply(leaf(), [tensor])
     torch.autograd.graph.increment_version(tensor)
     node = tensor.grad_fn and tensor.grad_fn.name()
     with torch.autograd.set_detect_anomaly(anomaly_mode):
