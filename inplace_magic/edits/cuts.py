@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from inplace_magic.source.value_flow import ValueFlow
 from inplace_magic.trace import Cut, NoGradient, TorchCall, Way
 
 # These have a method of the same name and meaning.
-_MATH = {"exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh"}
+_MATH = re.compile(r"math\.(exp|expm1|log|log1p|log2|log10|sqrt|sin|cos|tan|tanh)")
 # A tensor with a graph would raise here, be kept alive, be cut again or be printed otherwise.
 _WANT_NO_GRAPH = {
     *("numpy", "tolist", "deepcopy", "tensor", "Tensor", "FloatTensor", "full", "range", "round"),
@@ -39,18 +40,15 @@ class _Spot(NamedTuple):
     """A cut in the source."""
 
     cut: Cut
-    call: TorchCall
     document: Document
-    node: ast.AST
-    fault: NoGradient
+    node: ast.expr | ast.stmt
+    needed: TorchCall | None
 
 
 def edit_for(fault: NoGradient) -> Proposal:
     """Only where one line alone cuts, and nothing relies on that."""
-    if not fault.cuts:
-        raise Declined("the run does not show one line that would have to change")
     if len(fault.cuts) != 1:
-        raise Declined("no one line is known to be the only cut")
+        raise Declined("the run does not show one line that would have to change")
     (cut,) = fault.cuts
     if cut.way not in _EDITS:
         raise Declined("the repair depends on what you meant this line to do")
@@ -60,11 +58,9 @@ def edit_for(fault: NoGradient) -> Proposal:
         raise Declined("something else in the run relies on the cut, or may do so")
     call = known(cut.call)
     document, _ = source_of(call.place)
-    if document.source.library:
-        raise Declined("the line is in an installed package")
-    spot = _Spot(cut, call, document, known(call.node), fault)
+    spot = _Spot(cut, document, known(call.node), fault.needed)
     if cut.way not in ("checkpoint", "grad-mode", "sibling"):
-        _check_can_keep_its_graph(spot)
+        _check_can_keep_its_graph(call)
     title, found, effect = _EDITS[cut.way](spot)
     if not found:
         raise Declined(_OTHER_FORM)
@@ -122,12 +118,21 @@ def _without_suffix(document: Document, node: ast.Call | ast.Attribute) -> Chang
     return (changes.splice(document, start, end, kept),)
 
 
-def _check_can_keep_its_graph(spot: _Spot) -> None:
+def _unwrapped(spot: _Spot, inner: ast.expr, suffix: str = "") -> Changes:
+    """`x` and the suffix, for `f(x)`. Only the call's brackets may have let `x` span lines."""
+    document, node = spot.document, spot.node
+    text = changes.as_operand(document, inner)
+    is_whole = not suffix and isinstance(document.parents[node], ast.stmt)
+    if "\n" in text:
+        text = f"({document.text_of(inner)})"
+    elif is_whole and isinstance(inner, ast.BinOp):
+        text = document.text_of(inner)
+    return (changes.replace(document, node, text + suffix),)
+
+
+def _check_can_keep_its_graph(cutting: TorchCall) -> None:
     """The run may have stopped before the lines that use the value, so their source is read."""
-    needed = spot.fault.needed
-    if needed is not None and not _loops_around(needed) <= _loops_around(spot.call):
-        raise Declined("the value is made outside the loop, whose first backward would free it")
-    value = ValueFlow(spot.call.stack, ends=("item", "detach"))
+    value = ValueFlow(cutting.stack, ends=("item", "detach"))
     for call in sorted(value.calls(), key=syntax.span):
         name = syntax.called(call)
         writes = syntax.is_in_place(call) and name != "requires_grad_"
@@ -136,16 +141,6 @@ def _check_can_keep_its_graph(spot: _Spot) -> None:
     for statement, document in value.statements.items():
         if _keeps_or_writes(statement, document, value):
             raise Declined(f"line {statement.lineno} keeps the value, or writes to it")
-
-
-def _loops_around(call: TorchCall) -> set[ast.AST]:
-    """From the source, since a cut's call has no record of its iterations."""
-    found: set[ast.AST] = set()
-    for place in call.source_frames:
-        if place.document is not None and place.node is not None:
-            around = place.document.ancestors(place.node)
-            found.update(each for each in around if isinstance(each, ast.For | ast.While))
-    return found
 
 
 def _keeps_or_writes(statement: ast.stmt, document: Document, value: ValueFlow) -> bool:
@@ -168,12 +163,9 @@ def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
     if index.is_declared(index.function_of(statement), name):
         return True
     for loop in flow.loops_around(document, statement):
-        if loop is statement:
-            continue
-        for use in index.uses(loop, name):
-            binding = index.last_binding(use, name)
-            if binding is None or not index.is_inside(binding, loop):
-                return True
+        assert isinstance(loop, ast.stmt)  # no comprehension holds a statement
+        if flow.any_within(flow.read_before_bound([loop, *flow.statements_in(loop)]), [name]):
+            return True
     return False
 
 
@@ -187,25 +179,17 @@ def _suffix(spot: _Spot) -> Uncut:
 
 
 def _number(spot: _Spot) -> Uncut:
-    document, node, given = spot.document, spot.node, spot.cut.given
-    if not isinstance(node, ast.Call) or node.keywords:
-        raise Declined(_OTHER_FORM)
+    given, title = spot.cut.given, "keep the value as a tensor"
     if given is None or given.shape not in ((), (1,)):
         raise Declined("the tensor is not of one element on every pass")
     # With a dimension, it would change the shape of what it is added to.
     squeezed = ".squeeze()" if given.shape else ""
-    callee, owner = ast.unparse(node.func), syntax.receiver(node)
-    if syntax.called(node) == "item" and owner is not None:
-        text = changes.as_operand(document, owner) + squeezed
-    elif len(node.args) != 1:
-        raise Declined(_OTHER_FORM)
-    elif callee == "float":
-        text = changes.as_operand(document, node.args[0]) + squeezed
-    elif syntax.called(node) in _MATH and path_of(node.func).startswith("math."):
-        text = f"{changes.as_operand(document, node.args[0])}{squeezed}.{syntax.called(node)}()"
-    else:
-        raise Declined(_OTHER_FORM)
-    return Uncut("keep the value as a tensor", (changes.replace(document, node, text),))
+    match spot.node:
+        case ast.Call(ast.Attribute(tensor, "item"), []) | ast.Call(ast.Name("float"), [tensor]):
+            return Uncut(title, _unwrapped(spot, tensor, squeezed))
+        case ast.Call(callee, [tensor], []) if function := _MATH.fullmatch(path_of(callee)):
+            return Uncut(title, _unwrapped(spot, tensor, f"{squeezed}.{function[1]}()"))
+    raise Declined(_OTHER_FORM)
 
 
 def _tensor(spot: _Spot) -> Uncut:
@@ -219,8 +203,7 @@ def _tensor(spot: _Spot) -> Uncut:
     if not (is_plain and isinstance(node.func, ast.Attribute)):
         raise Declined(_OTHER_FORM)
     if items == "tensor":
-        text = f"{changes.as_operand(document, node.args[0])}.clone()"
-        return Uncut("copy it with `.clone()`", (changes.replace(document, node, text),))
+        return Uncut("copy it with `.clone()`", _unwrapped(spot, node.args[0], ".clone()"))
     torch, given = document.text_of(node.func.value), document.text_of(node.args[0])
     joiner = f"{torch}.{'cat' if items == 'singles' else 'stack'}"
     if items == "mixed":
@@ -235,17 +218,12 @@ def _leaf(spot: _Spot) -> Uncut:
     node = spot.node
     if not isinstance(node, ast.Call) or syntax.called(node) != "Variable" or len(node.args) != 1:
         raise Declined("the new leaf may be meant to be trained, or to belong to a module")
-    is_whole = isinstance(spot.document.parents[node], ast.stmt)
-    given = node.args[0]
-    text = spot.document.text_of(given) if is_whole else changes.as_operand(spot.document, given)
-    if "\n" in text and is_whole:
-        text = f"({text})"
-    return Uncut("drop the `Variable`", (changes.replace(spot.document, node, text),))
+    return Uncut("drop the `Variable`", _unwrapped(spot, node.args[0]))
 
 
 def _checkpoint(spot: _Spot) -> Uncut:
     node, title = spot.node, "checkpoint with `use_reentrant=False`"
-    if not isinstance(node, ast.Call) or not spot.call.runs_inside("checkpoint"):
+    if not isinstance(node, ast.Call) or not known(spot.cut.call).runs_inside("checkpoint"):
         raise Declined(_OTHER_FORM)
     keyword = syntax.keyword_of(node, "use_reentrant")
     if keyword is not None and syntax.is_true(keyword.value):
@@ -285,10 +263,10 @@ def _grad_mode(spot: _Spot) -> Uncut:
 
 def _sibling(spot: _Spot) -> Uncut:
     """Only if the copy serves for nothing but to ask for its gradient."""
-    document, node, needed = spot.document, spot.node, spot.fault.needed
-    if not isinstance(node, ast.Call) or syntax.called(node) != "clone" or needed is None:
+    document, node = spot.document, spot.node
+    if not isinstance(node, ast.Call) or syntax.called(node) != "clone":
         raise Declined(_OTHER_FORM)
-    asking, statement = known(needed.node), document.index.statement_of(node)
+    asking, statement = known(known(spot.needed).node), document.index.statement_of(node)
     uses: list[ast.AST] = [node]
     if isinstance(statement, ast.Assign) and statement.value is node:
         function, names = document.index.function_of(node), syntax.target_names(statement)

@@ -63,6 +63,14 @@ def test_a_line_that_would_only_assign_a_name_to_itself_is_deleted(check):
     assert "side = side" not in repaired and not check(repaired).findings
 
 
+@pytest.mark.parametrize("form", ["float({})", "({}).item()", "torch.tensor({})", "Variable({})"])
+def test_an_operand_that_spans_lines_keeps_its_brackets(check, shell, form):
+    side = form.format("\n    body(x)\n    .sum()\n")
+    report = check(f"side = {side}\n(torch.ones(()) * side).backward()")
+    assert not check(edited(report, *report.errors)).findings
+    assert shell.ev("body.weight.grad") is not None
+
+
 def test_a_scale_that_is_a_number_is_not_blamed_beside_the_detached_value(check):
     report = check("z = body(x)\ntop = z.max().item()\n(z.detach() / top).sum().backward()")
     assert "(z / top)" in edited(report, *report.errors)
@@ -126,6 +134,10 @@ ONLY_ADVICE = {
     "the value is computed once for many backwards": """
         hidden = body(x).tanh().detach()
         for step in range(3):
+            hidden.sum().backward()
+    """,
+    "the value is computed once in the loop's header": """
+        for hidden in [body(x).tanh().detach()] * 3:
             hidden.sum().backward()
     """,
     "the value is added to a running total": """

@@ -13,30 +13,28 @@ from inplace_magic.capture.calls.sites import Call, Instruction
 from inplace_magic.capture.detectors.base import BackwardError, Detector, FailedCall, Services
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.evidence.names import is_tensor
 from inplace_magic.capture.evidence.outline import numbers_in
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning import missing, refusals
 from inplace_magic.capture.learning.accounts import Stepper
 from inplace_magic.capture.learning.culprits import Loss
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.missing import ForcedLosses, LostParameters
 from inplace_magic.capture.learning.shortfall import Drawing, Shortfall, locate
 from inplace_magic.capture.learning.steps import Steps
 from inplace_magic.capture.torch_api import cuts, messages
-from inplace_magic.report import Severity
-from inplace_magic.trace import RAISING, NoGradient
+from inplace_magic.capture.torch_api.ops import tensors_in
+from inplace_magic.trace import NoGradient
 
 MAX_READS = 200  # lines that get a warning for the `.grad` of a result
-DISTRIBUTED_FORWARDS = 2  # that are followed. Most such errors come in the second
 
 
-@dataclass(kw_only=True)
+@dataclass
 class MissingIncident(Incident):
-    """A shortfall, with the names of the parameters that the check has met."""
+    """A shortfall. The follower has the names of the parameters that the check has met."""
 
     shortfall: Shortfall
-    names: dict[int, str]
-    paths: dict[str, int]
+    follower: Follower
 
     @property
     def culprits(self) -> Sequence[Call]:
@@ -44,30 +42,34 @@ class MissingIncident(Incident):
         return calls or list(filter(None, [self.shortfall.backward]))
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
-        found, verdict, names = self.shortfall, self.shortfall.verdict, self.names
+        found, verdict, follower = self.shortfall, self.shortfall.verdict, self.follower
+        follower.name()
+        titles = {number: x.title for number, x in follower.ledger.accounts.items() if x.title}
+        names = titles | follower.parameters.names
+        parameters = frozenset(numbers_in(verdict.parameters))
         drawing = Drawing(evidence, names)
         blamed = tuple(drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits)
         needed = found.raised_at
         if found.backward is not None:
             needed = drawing.needed(found.backward, verdict.loss)
+        unstepped = found.idle.unstepped if found.idle else ()
         return NoGradient(
             severity=self.severity,
             needed=needed,
             symptom=found.symptom,
             cuts=blamed,
             suspects=tuple(locate(suspect, evidence.names) for suspect in verdict.suspects),
-            parameters=frozenset(numbers_in(verdict.parameters)),
-            names={x: names[x] for x in numbers_in(verdict.parameters) if x in names},
-            others=tuple(path for path, x in self.paths.items() if not verdict.parameters >> x & 1),
+            parameters=parameters,
+            names={number: names[number] for number in sorted(parameters) if number in names},
+            others=tuple(path for path, x in follower.paths.items() if x not in parameters),
             step=evidence.mention(found.stepper.first) if found.stepper else None,
             steps=found.stepper.steps if found.stepper else 0,
             forced_at=evidence.mention(found.forced_at),
-            was_followed=found.was_followed,
+            # An error is reported at once, and a warning comes of a window.
+            was_followed=self.severity == "warning" or follower.window.is_open,
             is_frozen=found.is_frozen,
             idle=found.idle,
-            unstepped=tuple(
-                filter(None, map(names.get, found.idle.unstepped if found.idle else ()))
-            ),
+            unstepped=tuple(filter(None, map(names.get, unstepped))),
         )
 
 
@@ -86,7 +88,7 @@ class MissingGradient(Detector):
         self._refusal: tuple[str, Shortfall] | None = None  # of the latest call that raised
         self._lost: dict[FaultLog, LostParameters] = {}
         self._loss: Loss | None = None
-        self._distributed_forwards = 0
+        self._is_distributed = False
 
     def at_check_start(self, log: FaultLog) -> None:
         follower = self._follower
@@ -99,15 +101,14 @@ class MissingGradient(Detector):
         call, follower = run.backward.call, self._follower
         if call is not run.outermost:
             return
-        outputs = _tensors(run.outputs)
         self._loss = None
         if follower.window.holders or follower.origins.every:
-            self._loss = follower.loss_of(outputs, call)
+            self._loss = follower.loss_of(list(tensors_in(run.outputs)), call)
             self._loss.accumulates = run.backward.accumulates
         if run.backward.accumulates:
             if self._loss and (found := missing.constant_term(follower, self._loss)):
                 self._constants.setdefault(call.site.instruction, found)
-            self._forced.before_backward(call, outputs)
+            self._forced.before_backward(call, run.outputs)
             for lost in self._lost.values():
                 lost.before_backward(call)
 
@@ -129,23 +130,24 @@ class MissingGradient(Detector):
             follower.settle()
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        call, follower, outputs = ended.backward.call, self._follower, _tensors(ended.outputs)
+        call, follower = ended.backward.call, self._follower
         if error.explained or call is not ended.outermost:
             return False
-        found, symptom = [], messages.symptom_in(error.message)
+        outputs, inputs = list(tensors_in(ended.outputs)), list(tensors_in(ended.inputs))
+        symptom = messages.symptom_in(error.message)
         if symptom == "no-graph" and not all(output.requires_grad for output in outputs):
-            found = [refusals.without_graph(self._table, outputs, call)]
-        elif symptom == "unused":
+            return self._report(refusals.without_graph(self._table, outputs, call))
+        if symptom == "unused":
             follower.take_in_results(self.services.calls.journal.every_output())
-            found = refusals.unused_inputs(follower, outputs, _tensors(ended.inputs), call)
-        self._report(found)
-        return bool(found)
+            return self._report(*refusals.unused_inputs(follower, outputs, inputs, call))
+        return False
 
     def after_step(self, call: Call, stepper: Stepper) -> None:
         self._steps.after_step(call, stepper)
         if stepper.steps == 1 and not stepper.fed:
             self._forced.after_empty_step()
-        self._follower.settle()
+        if self._follower.window.is_open:
+            self._follower.settle()
 
     def on_empty_gradient(self, tensor: Tensor) -> None:
         read = self._follower.place("grad")
@@ -159,54 +161,43 @@ class MissingGradient(Detector):
     def on_call_error(self, failed: FailedCall) -> bool:
         symptom = messages.symptom_in(failed.message)
         if symptom in ("numpy", "inference"):
-            explain = refusals.of_numpy if symptom == "numpy" else refusals.of_inference_tensor
             call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
-            self._refusal = failed.message, explain(self._follower, failed.arguments, call)
+            found = refusals.of_call(self._follower, symptom, failed.arguments, call)
+            self._refusal = failed.message, found
         return False
 
     def on_uncaught(self, error: BaseException) -> bool:
-        found = None
-        if messages.is_non_leaf_error(error):
-            found = self._of_optimizer(error)
-        elif messages.is_about_none(error):
-            found = self._of_none(error)
-        elif self._refusal and type(error) is RuntimeError and str(error) == self._refusal[0]:
-            found = self._refusal[1]
-        if found:
-            self._report([found])
-        return found is not None
+        tensor = cuts.refused_by_optimizer(error) if messages.is_non_leaf_error(error) else None
+        if tensor is not None:
+            verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
+            return self._report(Shortfall("non-leaf", verdict, raised_at=lines.raising(error)))
+        if self._empty and messages.is_about_none(error) and lines.was_given(error, self._empty[0]):
+            return self._report_none(*self._empty)
+        if self._refusal and type(error) is RuntimeError and str(error) == self._refusal[0]:
+            return self._report(self._refusal[1])
+        return False
 
-    def _of_optimizer(self, error: BaseException) -> Shortfall | None:
-        tensor = cuts.refused_by_optimizer(error)
-        if tensor is None:
-            return None
-        verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
-        return Shortfall("non-leaf", verdict, raised_at=lines.raising(error))
-
-    def _of_none(self, error: BaseException) -> Shortfall | None:
-        """If the expression that raised holds the latest read of a `.grad` that was `None`."""
-        if self._empty is None or not lines.was_given(error, self._empty[0]):
-            return None
-        read, tensor = self._empty[0], self._follower.parameters.get(self._empty[1])
-        earlier = self._reads.pop(read.site.instruction, None)
-        if earlier is not None:
-            return Shortfall("none", earlier.verdict, read)
-        if tensor is None:
-            return None
-        verdict = refusals.of_leaf_without_gradient(self._follower, tensor, read)
-        return Shortfall("none", verdict, read)
+    def _report_none(self, read: Call, owner: int) -> bool:
+        """The expression that raised holds this read of a `.grad` that was `None`."""
+        if read.site.instruction in self._reads:
+            verdict = self._reads.pop(read.site.instruction).verdict
+        elif (leaf := self._follower.parameters.get(owner)) is not None:
+            verdict = refusals.of_leaf_without_gradient(self._follower, leaf, read)
+        else:
+            return False
+        return self._report(Shortfall("none", verdict, read))
 
     def on_distributed_forward(self, model: nn.Module, error: str | None) -> None:
         follower = self._follower
         if error is not None and messages.symptom_in(error) == "unreduced":
             parameters = cuts.unreduced_parameters(error, model)
             follower.parameters.numbers(model.parameters())  # so that they get names
-            self._report(refusals.unreduced(follower, parameters, follower.place("forward")))
+            self._report(*refusals.unreduced(follower, parameters, follower.place("forward")))
         elif error is None and torch.is_grad_enabled():
-            self._distributed_forwards += 1
-            if self._distributed_forwards == 1:
+            if not self._is_distributed:  # most such errors come in the second forward
+                self._is_distributed = True
                 follower.window.hold(self)
-            elif follower.ledger.backwards and self._distributed_forwards >= DISTRIBUTED_FORWARDS:
+            elif follower.ledger.backwards:
                 follower.window.release(self)
             follower.settle()
 
@@ -225,24 +216,11 @@ class MissingGradient(Detector):
             if not is_told and call is not None and call.time > log.began:
                 verdict.parameters &= ~told
                 told |= verdict.parameters
-                log.add([self._incident(shortfall)], ())
+                log.add([MissingIncident(shortfall, self._follower, severity="warning")], ())
 
-    def _report(self, found: list[Shortfall]) -> None:
-        for shortfall in found:
-            incident = self._incident(shortfall)
+    def _report(self, *errors: Shortfall) -> bool:
+        """Says whether there were any."""
+        for shortfall in errors:
             for log in self.services.checks.concerned():
-                log.add([incident], ())
-
-    def _incident(self, shortfall: Shortfall) -> MissingIncident:
-        self._follower.name()
-        ledger = self._follower.ledger
-        titles = {number: x.title for number, x in ledger.accounts.items() if x.title}
-        names = titles | ledger.parameters.names
-        paths = self._follower.paths
-        severity: Severity = "error" if shortfall.symptom in RAISING else "warning"
-        return MissingIncident(severity=severity, shortfall=shortfall, names=names, paths=paths)
-
-
-def _tensors(given: Sequence[object]) -> list[Tensor]:
-    """The engine takes `GradientEdge`s too."""
-    return [each for each in given if is_tensor(each) and isinstance(each, Tensor)]
+                log.add([MissingIncident(shortfall, self._follower)], ())
+        return bool(errors)

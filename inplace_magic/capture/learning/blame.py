@@ -181,12 +181,11 @@ class Blame:
 
     def _ranked(self, candidates: list[Candidate], wanted: int | None = None) -> Explanation:
         verdict = Explanation(0)
-        seen: set[Hashable] = set()
         candidates = sorted(candidates, key=lambda each: self._rank(*each))
+        by_line: dict[Instruction, Candidate] = {}
         for route, origin in candidates:
-            if origin.line in seen or len(seen) >= _MOST_LINES:
-                continue
-            seen.add(origin.line)
+            by_line.setdefault(origin.line, (route, origin))
+        for route, origin in list(by_line.values())[:_MOST_LINES]:
             culprit = self._culprit(route, origin, wanted)
             if self._rank(route, origin) == self._rank(*candidates[0]):
                 verdict.culprits.append(culprit)
@@ -218,18 +217,19 @@ class Blame:
 
     def _is_relied_on(self, culprit: Origin, route: Route, wanted: int | None) -> bool:
         """Whether anything in the run speaks against taking the cut away."""
-        on_the_way = route.on_line_of(culprit)
+        on_route = {cut.call.site for cut in route.on_line_of(culprit)}
         if culprit.switch is not None:  # the function that switched has a part in the forward
-            codes = [code for each in on_the_way for code, _ in each.call.site.frames]
-            return any(code is culprit.switch.code for code in codes)
+            return any(code is culprit.switch.code for site in on_route for code, _ in site.frames)
         runs = [each for each in self._origins.every if each.line == culprit.line]
         bits = sum(run.bit for run in runs)
-        on_route = {each.call.site for each in on_the_way}
         for run in runs:
             if run.call.site not in on_route or self._is_target(run):
                 return True
-            if run.parameters and (run.items, _shape(run)) != (culprit.items, _shape(culprit)):
+            is_unlike = run.leaves_torch and run.given != culprit.given
+            if run.parameters and (is_unlike or run.items != culprit.items):
                 return True
+        if not set(route.loss.call.site.loops) <= set(culprit.call.site.loops):
+            return True  # it is made outside the loop, whose first backward would free its graph
         latest = self._follower.latest_backward
         if latest is not None and culprit.call.time < latest.time < route.loss.call.time:
             return True  # another backward has come in between, and may have used its value
@@ -268,22 +268,14 @@ def way_of(origin: Origin) -> Way:
     """What the user did, where torch's own code has made the cut for them."""
     if any(code.co_name == "__deepcopy__" for code, _ in origin.call.site.frames):
         return "copy"
-    switch = origin.switch
-    if switch is not None and switch.callee is not None and cuts.is_sampler(switch.callee):
+    if origin.switch is not None and cuts.is_sampler(origin.switch.callee):
         return "sample"
     return origin.way
 
 
-def _shape(origin: Origin) -> tuple[int, ...] | None:
-    """Only as far as an edit depends on it."""
-    if origin.given is None or not origin.leaves_torch:
-        return None
-    return origin.given.shape
-
-
 def _is_in_library(origin: Origin) -> bool:
     switch = origin.switch
-    if switch is None or (switch.callee is not None and cuts.is_decorator(switch.callee)):
+    if switch is None or cuts.is_decorator(switch.callee):
         code, _ = blamed_frame(origin.call.site)
     else:
         code = switch.code

@@ -18,6 +18,7 @@ from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.ops import tensors_in
 
 MAX_NODES = 16  # between a forced loss and its backward, as in `(first + second) / batches`
 MAX_TERMS = 200
@@ -35,17 +36,18 @@ class ForcedLosses:
         self._certain: set[Site] = set()
         self._cleared: set[Site] = set()
 
-    def before_backward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+    def before_backward(self, call: Call, roots: Sequence[object]) -> None:
         site = call.site
         if site in self._cleared or len(self._cleared) + len(self._pending) >= MAX_SITES:
             return
+        outputs = list(tensors_in(roots))
         leaves = _numbers_behind(outputs)
         if not leaves:
             # Healthy code forces the constant that stands in for the loss of an empty batch.
             self._cleared.add(site)
             self._pending.pop(site, None)
         elif self._follower.follows and site not in self._pending:
-            self._examine(outputs, leaves, self._follower.loss_of(outputs, call))
+            self._examine(outputs, leaves, call)
 
     def after_empty_step(self) -> None:
         """An optimizer has stepped with no gradient at all."""
@@ -58,18 +60,18 @@ class ForcedLosses:
             return [found for found in certain if found.verdict.parameters]
         return certain
 
-    def _examine(self, outputs: Sequence[Tensor], leaves: list[Tensor], loss: Loss) -> None:
-        follower, site = self._follower, loss.call.site
+    def _examine(self, outputs: Sequence[Tensor], leaves: list[Tensor], call: Call) -> None:
+        follower, site = self._follower, call.site
         origins = follower.origins.among(follower.marks.of(leaves).origins)
-        forcing = [origin for origin in origins if origin.way in ("forced", "leaf", "tensor")]
+        forcing = [origin.call for origin in origins if origin.way in ("forced", "leaf", "tensor")]
         if not forcing:
             return
-        verdict = Blame(follower, [loss]).of_loss()
+        verdict = Blame(follower, [follower.loss_of(outputs, call)]).of_loss()
         # `3 * x` is no forced loss if `x` is what the author differentiates by.
         is_the_leaf = all(output.is_leaf for output in outputs)
         if not (verdict.parameters or is_the_leaf):
             return
-        self._pending[site] = Shortfall("forced", verdict, loss.call, forced_at=forcing[-1].call)
+        self._pending[site] = Shortfall("forced", verdict, call, forced_at=forcing[-1])
         if verdict.parameters and is_the_leaf:
             self._certain.add(site)
 

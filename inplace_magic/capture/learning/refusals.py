@@ -28,7 +28,7 @@ from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
 from inplace_magic.capture.learning.window import node_behind
 from inplace_magic.source import syntax
-from inplace_magic.trace import Way
+from inplace_magic.trace import Symptom, Way
 
 MAX_CULPRITS = 4
 
@@ -40,7 +40,7 @@ def without_graph(table: Table, outputs: Sequence[Tensor], call: Call) -> Shortf
     loss = follower.loss_of(loose, call)
     follower.losses.append(loss)
     verdict = _cuts_before(follower, loss)
-    found = Shortfall("no-graph", verdict, call, was_followed=follower.window.is_open)
+    found = Shortfall("no-graph", verdict, call)
     if verdict.culprits:
         return found
     if not torch.is_grad_enabled():
@@ -143,24 +143,20 @@ def of_leaf_without_gradient(follower: Follower, leaf: Tensor, read: Call) -> Ex
     return Explanation(0, [Culprit("flagless", read)])
 
 
-def of_inference_tensor(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
-    """For "Inference tensors cannot be saved for backward"."""
+def of_call(follower: Follower, symptom: Symptom, arguments: list[Tensor], call: Call) -> Shortfall:
+    """For "Can't call numpy() on Tensor that …", and "Inference tensors cannot be saved …"."""
+    if symptom == "numpy":
+        _, parameters = follower.strands.behind(arguments)
+        return Shortfall(symptom, Explanation(parameters, [Culprit("refused", call)]))
     makers = follower.makers.of(tensor for tensor in arguments if tensor.is_inference())
     culprits: list[Culprit] = [maker for maker in makers if maker.way == "inference-tensor"]
-    return Shortfall("inference", Explanation(0, culprits[-1:]), call)
-
-
-def of_numpy(follower: Follower, arguments: list[Tensor], call: Call) -> Shortfall:
-    """For "Can't call numpy() on Tensor that requires grad"."""
-    _, parameters = follower.strands.behind(arguments)
-    return Shortfall("numpy", Explanation(parameters, [Culprit("refused", call)]))
+    return Shortfall(symptom, Explanation(0, culprits[-1:]), call)
 
 
 def unused_inputs(
     follower: Follower, outputs: Sequence[Tensor], inputs: Sequence[Tensor], call: Call
 ) -> list[Shortfall]:
     """For "appears to not have been used in the graph"."""
-    was_followed = follower.window.is_open
     loss = follower.loss_of(outputs, call)
     in_loss = set(nearest_first(loss.strands))
     leaves = 0
@@ -178,16 +174,14 @@ def unused_inputs(
     for verdict in verdicts:
         verdict.loss = loss
     explained = [verdict for verdict in verdicts if verdict.culprits] or verdicts[:1]
-    return [Shortfall("unused", each, call, was_followed=was_followed) for each in explained]
+    return [Shortfall("unused", each, call) for each in explained]
 
 
 def unreduced(follower: Follower, parameters: Iterable[Tensor], call: Call) -> list[Shortfall]:
     """For DistributedDataParallel's error, which comes in the forward after the backward."""
     wanted = bits_of(map(follower.parameters.number, parameters))
-    was_followed = bool(follower.window.holders)
-    losses = follower.losses if was_followed else []
-    verdicts = Blame(follower, losses).of_parameters(wanted, certain=True) or [Explanation(0)]
-    return [Shortfall("unreduced", each, call, was_followed=was_followed) for each in verdicts]
+    verdicts = Blame(follower, follower.losses).of_parameters(wanted, certain=True)
+    return [Shortfall("unreduced", each, call) for each in verdicts or [Explanation(0)]]
 
 
 def _of_result(follower: Follower, strand: Strand, loss: Loss, in_loss: set[Strand]) -> Explanation:

@@ -53,7 +53,6 @@ class Shortfall:
     backward: Call | None = None
     stepper: Stepper | None = None
     forced_at: Call | None = None
-    was_followed: bool = True
     is_frozen: bool = False  # every parameter that ran is
     idle: IdleOptimizer | None = None
     raised_at: TorchCall | None = None  # for an error outside any torch call
@@ -94,7 +93,7 @@ def _at_switch(call: TorchCall, switch: Switch | None) -> TorchCall | None:
     if switch is None:
         return _at_block(call, _SWITCHES)
     place = lookup.locate(switch.code, switch.offset)
-    if switch.callee is not None and cuts.is_decorator(switch.callee):
+    if cuts.is_decorator(switch.callee):
         return _at_block(call, _SWITCHES) or _moved(call, place)
     return _moved(call, place)
 

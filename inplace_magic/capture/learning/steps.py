@@ -12,10 +12,10 @@ from inplace_magic.capture.learning.blame import Blame
 from inplace_magic.capture.learning.culprits import Culprit, Explanation
 from inplace_magic.capture.learning.shortfall import Shortfall
 from inplace_magic.capture.learning.table import Table
+from inplace_magic.capture.torch_api.nodes import CASTS
 from inplace_magic.trace import IdleOptimizer
 
 STEPS = 3  # without a gradient, before anything is said. All but the first are followed
-_CONVERSIONS = {"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "type_as"}
 
 
 class Steps:
@@ -31,10 +31,11 @@ class Steps:
         self._latest_step = (0, 0)  # of any optimizer: the backwards before it, and its time
 
     def after_step(self, call: Call, stepper: Stepper) -> None:
-        if stepper.replacements != self._follower.replacements.count:
+        follower = self._follower
+        if stepper.replacements != follower.replacements.count:
             self._look_for_replaced(stepper)
-        if self._follower.marks:  # where their first values came from no longer matters
-            self._follower.marks.forget(*stepper.leaves)
+        if follower.window.is_open and follower.marks:
+            follower.marks.forget(*stepper.leaves)  # where their first values came from is moot
         if stepper.steps <= STEPS:
             self._after_early_step(stepper)
         self._latest_step = stepper.backwards, call.time
@@ -170,7 +171,7 @@ class Steps:
         for account in filter(_is_forgotten, self._orphans or ()):
             uses = self._table.forwards.uses.get(account)
             call = uses and uses.recorded
-            culprits = [Culprit("converted", call)] if call and call.site.op in _CONVERSIONS else []
+            culprits = [Culprit("converted", call)] if call and call.site.op in CASTS else []
             verdict = Explanation(0, culprits)
             shortfall = Shortfall("orphan", verdict, account.fed, self._ledger.steppers[0])
             line = culprits[0].line if culprits else None

@@ -104,15 +104,15 @@ def is_copying(node: Node) -> bool:
     return op_name(node) in _COPYING_NODES
 
 
-def is_decorator(code: CodeType) -> bool:
+def is_decorator(code: CodeType | None) -> bool:
     """Whether this code calls a function that `no_grad()` or the like decorates."""
     # Newer releases rename the wrapper after its context, so only its file tells.
-    return code.co_filename == torch.utils._contextlib.__file__
+    return code is not None and code.co_filename == torch.utils._contextlib.__file__
 
 
-def is_sampler(code: CodeType) -> bool:
+def is_sampler(code: CodeType | None) -> bool:
     """For code of torch's own: whether it draws from a distribution, with grad mode off."""
-    return code.co_name == "sample"
+    return code is not None and code.co_name == "sample"
 
 
 def unreduced_parameters(message: str, model: torch.nn.Module) -> list[Tensor]:
