@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from typing import assert_never
 
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
@@ -22,6 +21,29 @@ LOST_GRADIENT = Story(
     "lost-gradient", "A backward of the run that failed reached these parameters.", None
 )
 
+_OBSERVED: dict[Symptom, str] = {
+    "no-graph": "the loss has no graph, so no gradient reaches {who}",
+    "unused": "no gradient leads from the loss to {who}",
+    "unreduced": "no gradient reached {who} in the last iteration",
+    "non-leaf": "an optimizer was given a tensor that it cannot train",
+    "numpy": "NumPy was given a tensor that has a graph",
+    "inference": "an op cannot save its input for backward",
+    "none": "the `.grad` of {owner} is `None`",
+    "intermediate": "the `.grad` of {owner} is `None`",
+    "idle": "the optimizer of {who} had no new gradient in {steps}, so it trains nothing",
+    "constant": "a term of the loss gives {who} no gradient",
+    "orphan": "no module and no optimizer holds {who}",
+    "forced": "the loss was forced to require grad, and no gradient reaches {who}",
+    "starved": "no gradient reached {who} in {steps}",
+    "replaced": "the optimizer holds the old {replaced}, and not the new one",
+    "lost": "no gradient reaches {who} any more",
+}
+_WITHOUT_NAMES: dict[Symptom, str] = _OBSERVED | {
+    "no-graph": "the loss has no graph",
+    "unused": "no gradient leads from the loss to an input of `grad`",
+    "orphan": "no module and no optimizer holds a `Parameter` that gets gradients",
+    "forced": "the loss was forced to require grad, and no gradient reaches any parameter",
+}
 _REASONS: dict[Symptom, str] = {
     "no-graph": "Backward follows the graph from the loss, and this loss has none.",
     "unused": "`autograd.grad` needs a way through the graph from the loss to each input.",
@@ -85,52 +107,19 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         self._blames_the_read = any(cut.way in _READS for cut in fault.cuts)
 
     def headline(self) -> str:
-        headline = self._observation()
-        if self.fault.cuts and self.fault.symptom != "replaced":
-            return f"{headline}: {what_it_does(self.fault.cuts[0])}"
-        if self.fault.is_frozen:
+        fault = self.fault
+        headlines = _OBSERVED if self._who else _WITHOUT_NAMES
+        headline = headlines[fault.symptom].format(
+            who=self._who or "some tensors",
+            steps=counted(fault.steps, "step"),
+            owner=self._owner_of_grad(),
+            replaced=self._replaced(),
+        )
+        if fault.cuts and fault.symptom != "replaced":
+            return f"{headline}: {what_it_does(fault.cuts[0])}"
+        if fault.is_frozen:
             return f"{headline}: every parameter that ran is frozen"
         return headline
-
-    def _observation(self) -> str:
-        fault, who = self.fault, self._who
-        match fault.symptom:
-            case "no-graph":
-                return "the loss has no graph" + (f", so no gradient reaches {who}" if who else "")
-            case "unused":
-                return f"no gradient leads from the loss to {who or 'an input of `grad`'}"
-            case "unreduced":
-                return f"no gradient reached {who or 'some parameters'} in the last iteration"
-            case "non-leaf":
-                return "an optimizer was given a tensor that it cannot train"
-            case "numpy":
-                return "NumPy was given a tensor that has a graph"
-            case "inference":
-                return "an op cannot save its input for backward"
-            case "none" | "intermediate":
-                return f"the `.grad` of {self._owner_of_grad()} is `None`"
-            case "idle":
-                steps = counted(fault.steps, "step")
-                optimizer = f"the optimizer of {who}" if who else "an optimizer"
-                return f"{optimizer} had no new gradient in {steps}, so it trains nothing"
-            case "constant":
-                return f"a term of the loss gives {who or 'the parameters'} no gradient"
-            case "orphan":
-                return (
-                    f"no module and no optimizer holds {who or 'a `Parameter` that gets gradients'}"
-                )
-            case "forced":
-                forced = "the loss was forced to require grad"
-                return f"{forced}, and no gradient reaches {who or 'any parameter'}"
-            case "starved":
-                steps = counted(fault.steps, "step")
-                return f"no gradient reached {who or 'some stepped parameters'} in {steps}"
-            case "replaced":
-                return f"the optimizer holds the old {self._replaced()}, and not the new one"
-            case "lost":
-                return f"no gradient reaches {who} any more"
-            case _:
-                assert_never(fault.symptom)
 
     def _owner_of_grad(self) -> str:
         if self.fault.names and self._blames_the_read:
@@ -139,7 +128,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         return f"`{ast.unparse(node.value)}`" if isinstance(node, ast.Attribute) else "a tensor"
 
     def _replaced(self) -> str:
-        node = self.culprits[0].node
+        node = self.culprits[0].node if self.culprits else None
         if isinstance(node, ast.Attribute | ast.Subscript):
             return f"`{ast.unparse(node)}`"
         return "parameter"
@@ -209,23 +198,16 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.forced_at and str(fault.forced_at.place) not in blamed:
             events.append(Event("also", fault.forced_at, "this only silences PyTorch's error"))
         yield from sorted(events, key=lambda event: event.time)
-        if fault.symptom == "idle":
-            yield from self._around_an_idle_step()
+        misses = f"this backward does not reach {quoted(self.variables.name, 'them')}"
+        if fault.idle:
+            if not fault.idle.was_cleared:
+                yield Event("also", fault.needed, misses)
+            who = self._who or "its tensors"
+            yield Event("needed", fault.step, f"this step has no gradient for {who}")
         elif not self._blames_the_read:
-            yield Event("needed", fault.needed, _NEEDED.get(fault.symptom, self._misses()))
+            yield Event("needed", fault.needed, _NEEDED.get(fault.symptom, misses))
         if fault.symptom == "replaced":
             yield Event("needed", fault.step, "this step updates neither the old one nor the new")
-
-    def _around_an_idle_step(self) -> Iterator[Event]:
-        fault = self.fault
-        if fault.idle and not fault.idle.was_cleared:
-            yield Event("also", fault.needed, self._misses())
-        yield Event(
-            "needed", fault.step, f"this step has no gradient for {self._who or 'its tensors'}"
-        )
-
-    def _misses(self) -> str:
-        return f"this backward does not reach {quoted(self.variables.name, 'them')}"
 
     def notes(self) -> Iterator[str]:
         fault = self.fault

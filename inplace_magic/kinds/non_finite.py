@@ -6,18 +6,27 @@ from collections.abc import Iterator
 
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.kinds.base import FaultDiagnosis
-from inplace_magic.trace import BadValues, NonFinite
+from inplace_magic.trace import BadValues, NonFinite, NonFinitePlace
 
+_OBSERVED: dict[NonFinitePlace, str] = {
+    "loss": "the loss of backward {number:,} is not finite",
+    "earlier-loss": "a loss was not finite {when}",
+    "weights": "the weights of {who} stopped being finite {when}",
+    "weights-at-start": "the weights of {who} were NaN before any step of this check",
+    "gradients": "the gradients of {who} are not finite",
+    "scaler": "the `GradScaler` keeps skipping the step, since the gradients are not finite",
+}
+_DIVISIONS = ("div", "truediv", "true_divide", "rdiv", "rtruediv")
 # For each op that is not finite everywhere, the test for where its value and its slope are, and an
 # operand that passes. Its pole is at 0 where that operand is 1, and at 1 or -1 where it is 0.
 _DOMAINS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow"), ("x > 0", 1.0)),
     **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh"), ("x.abs() < 1", 0.0)),
+    **dict.fromkeys(_DIVISIONS, ("divisor != 0", 1.0)),
     "reciprocal": ("x != 0", 1.0),
     "log1p": ("x > -1", 0.0),
     "exp": ("x.exp().isfinite()", 0.0),
 }
-_DIVISIONS = ("div", "truediv", "true_divide", "rdiv", "rtruediv")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 _DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd", "svd")
 # By the op and those before it, nearest first.
@@ -54,22 +63,9 @@ class NonFiniteDiagnosis(FaultDiagnosis[NonFinite]):
 
     def headline(self) -> str:
         fault, who = self.fault, self._who or "some parameters"
-        match fault.place:
-            case "loss":
-                told = f"the loss of backward {fault.backwards:,} is not finite"
-                told += f", nor are the gradients of {who}" if fault.names else ""
-            case "earlier-loss":
-                told = f"a loss was not finite {self._when()}"
-            case "weights":
-                told = f"the weights of {who} stopped being finite {self._when()}"
-            case "weights-at-start":
-                told = f"the weights of {who} were NaN before any step of this check"
-            case "gradients":
-                told = f"the gradients of {who} are not finite"
-            case "scaler":
-                told = (
-                    "the `GradScaler` keeps skipping the step, since the gradients are not finite"
-                )
+        told = _OBSERVED[fault.place].format(who=who, when=self._when(), number=fault.backwards)
+        if fault.place == "loss" and fault.names:
+            told += f", nor are the gradients of {who}"
         return f"{told}: {self._what_happened(fault.values)}" if fault.values else told
 
     def _when(self) -> str:
@@ -193,10 +189,12 @@ def _advice(op: str, values: BadValues, *, is_masked: bool) -> str:
             "The gradient of the vectors does not exist where two values are equal. Use only the "
             "values, as from `eigvalsh` or `svdvals`, or keep such a matrix from arising."
         )
-    guard = _guard_for(op, values)
+    guard = _domain_of(op, values)
     if guard is None:
         return "Keep this op's inputs where it and its gradient are finite."
-    line, domain = guard
+    domain, harmless = guard
+    operand = domain.split()[0].partition(".")[0]
+    line = f"{operand} = torch.where(kept, {operand}, {harmless})"
     if is_masked:
         return (
             f"Mask the input too, and leave the mask on the result. Put `{line}` before the op, "
@@ -220,20 +218,12 @@ def _is_at_a_pole(op: str, values: BadValues) -> bool:
     return abs(values.operands[0]) == 1 - harmless
 
 
-def _guard_for(op: str, values: BadValues) -> tuple[str, str] | None:
-    """The line that makes an operand harmless, and the test for the elements that need none."""
+def _domain_of(op: str, values: BadValues) -> tuple[str, float] | None:
+    """As in `_DOMAINS`. The test begins with the name of the operand."""
     if op in _SOFTMAXES and values.has_nan:
-        return "x = torch.where(kept, x, 0.0)", "x.isfinite().any(dim, keepdim=True)"
-    if op in _DIVISIONS:
-        return "divisor = torch.where(kept, divisor, 1.0)", "divisor != 0"
+        return "x.isfinite().any(dim, keepdim=True)", 0.0
     if op == "pow" and values.operands[1:] and values.operands[1].is_integer():
-        return "x = torch.where(kept, x, 1.0)", "x != 0"
-    if op in _DOMAINS:
-        domain, harmless = _DOMAINS[op]
-        return f"x = torch.where(kept, x, {harmless})", domain
+        return _DOMAINS["reciprocal"]
     if op == "mul" and values.was_given:
-        return (
-            "infinite_factor = torch.where(kept, infinite_factor, 0.0)",
-            "infinite_factor.isfinite()",
-        )
-    return None
+        return "infinite_factor.isfinite()", 0.0
+    return _DOMAINS.get(op)

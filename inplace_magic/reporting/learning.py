@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from inplace_magic.diagnose import wording
-from inplace_magic.report import LearningRow
+from inplace_magic.report import LearningRow, State
 from inplace_magic.trace import ParameterState, Trace
 
 MOST_PATHS = 3  # in a row's name
@@ -27,17 +27,19 @@ def rows_of(trace: Trace) -> tuple[LearningRow, ...]:
     for model, members in models.items():
         paths = {parameter.name: parameter.name for parameter in members}
         paths |= {path: name for path, name in trace.aliases.items() if path.startswith(model)}
-        groups: dict[tuple[object, ...], list[ParameterState]] = defaultdict(list)
+        groups: dict[tuple[State, wording.SourceLine | None], list[ParameterState]] = defaultdict(
+            list
+        )
         for parameter in members:
             line = wording.cite(parameter.place, trace.documents)
             groups[parameter.state, line].append(parameter)
-        for group in groups.values():
+        for (state, line), group in groups.items():
             names = dict.fromkeys(parameter.name for parameter in group)
             others = [path for path, name in paths.items() if name not in names]
-            source, number = wording.cite(group[0].place, trace.documents) or (None, None)
+            source, number = line or (None, None)
             size = sum(parameter.size for parameter in group)
             name = name_for(names, others) if others else model
-            rows.append(LearningRow(name, tuple(names), group[0].state, source, number, size))
+            rows.append(LearningRow(name, tuple(names), state, source, number, size))
     return tuple(rows)
 
 
