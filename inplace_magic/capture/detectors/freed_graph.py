@@ -28,7 +28,7 @@ FIRST_RUNS = 2
 NODES_AT_FIRST = 5000
 NODES_IN_TURN = 200
 
-# How often each backward has run. It outlives a check, or one around each step would always mark.
+# Each backward's first runs. It outlives a check, or one around each step would always mark.
 _runs: weakref.WeakKeyDictionary[Site, int] = weakref.WeakKeyDictionary()
 
 
@@ -102,8 +102,9 @@ class FreedNodes(Detector):
         return True
 
     def _nodes_to_mark(self, site: Site) -> int:
-        _runs[site] = _runs.get(site, 0) + 1
-        if _runs[site] <= FIRST_RUNS:
+        runs = _runs.get(site, 0)
+        if runs < FIRST_RUNS:
+            _runs[site] = runs + 1
             return NODES_AT_FIRST
         earlier = self.services.backwards.ended
         if earlier and earlier[-1].call.site.instruction != site.instruction:

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
 from inplace_magic.capture.evidence import trail
 from inplace_magic.capture.evidence.at_fault import Evidence
-from inplace_magic.capture.evidence.names import is_tensor
 from inplace_magic.capture.evidence.trail import Source, Trail, Updates
 from inplace_magic.capture.fault_log import FaultLog, Incident
 from inplace_magic.capture.learning.accounts import Account, Stepper, gradient_of
@@ -112,9 +111,11 @@ class NonFiniteValues(Detector):
         self._trails[id(run)] = Trail(run, self._derivatives)
 
     def after_backward(self, ended: EngineRun) -> None:
+        watched, call = self._trails.pop(id(ended), None), ended.outermost
+        if watched:
+            watched.close()
         if self._told_of_weights:
             return
-        watched, call = self._trails.get(id(ended)), ended.outermost
         if watched and not ended.backward.accumulates:
             wanted = set(map(nodes.node_of, ended.inputs))
             source = watched.source_of_gradients(lambda x: x in wanted or nodes.is_leaf_node(x))
@@ -129,15 +130,17 @@ class NonFiniteValues(Detector):
             self._read_loss(ended, watched)
             backwards = self._ledger.backwards - self._backwards_before
             # They may be updated by hand. --deep also needs to know how they were before a step.
-            if not self._steps and (watched or (backwards > 1 and self._is_due(backwards))):
+            if self._step is None and (watched or (backwards > 1 and backwards.bit_count() == 1)):
                 self._read_weights()
 
-    def at_backward_end(self) -> None:
+    def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         self.close()
+        return False
 
     def after_step(self, call: Call, stepper: Stepper) -> None:
         self._step = call
-        if self._is_due(self._steps):
+        steps = self._ledger.steps - self._steps_before
+        if steps.bit_count() == 1 or self.services.checks.options.deep:
             self._read_weights()
 
     def at_check_end(self, log: FaultLog) -> None:
@@ -161,12 +164,9 @@ class NonFiniteValues(Detector):
     def _steps(self) -> int:
         return self._ledger.steps - self._steps_before
 
-    def _is_due(self, count: int) -> bool:
-        return self.services.checks.options.deep or count.bit_count() == 1
-
     def _read_loss(self, ended: EngineRun, watched: Trail | None) -> None:
         loss = ended.outputs[0] if len(ended.outputs) == 1 else None
-        if not (is_tensor(loss) and loss is not None and loss.numel() == 1):
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
             return
         if not (watched or values.is_free_to_read(loss)):
             self._unread_losses = finite.gathered(self._unread_losses, loss)

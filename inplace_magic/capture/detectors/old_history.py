@@ -42,7 +42,7 @@ class _Update:
     call: Call
     before: Tensor | None  # the digest of the values
     layout: Strides | None  # of the part that was written to, if that was through an alias
-    backwards: int = 0  # since then
+    backwards: int  # how many had begun by then
 
 
 class StaleCasts(UnsavedDetector):
@@ -63,14 +63,18 @@ class StaleCasts(UnsavedDetector):
         call = self.services.calls.glimpse(op.name)
         if not self.admits(call.site) or len(self._updates) > MAX_UPDATES:
             return
+        count = self.services.backwards.count
         for weight in weights:
             is_itself = weight.requires_grad and tensors.base_of(weight) is None
             key = id(weight) if is_itself else id(weight.untyped_storage())
-            if key not in self._updates or self._updates[key].backwards:
+            if key not in self._updates or self._updates[key].backwards < count:
                 layout = None if is_itself else Strides.of(weight)
-                self._updates[key] = _Update(call, values.digest_of(weight), layout)
+                self._updates[key] = _Update(call, values.digest_of(weight), layout, count)
 
     def before_backward(self, run: EngineRun) -> None:
+        for key, update in list(self._updates.items()):
+            if self.services.backwards.count - update.backwards > FIRST_BACKWARDS:
+                del self._updates[key]
         if not self._updates:
             return
         for node in graph.inner_nodes(run.graph):
@@ -80,13 +84,6 @@ class StaleCasts(UnsavedDetector):
             for key in (id(weight), id(weight.untyped_storage())):
                 if key in self._updates:
                     self._judge(run, node, weight, self._updates[key])
-
-    def at_backward_end(self) -> None:
-        super().at_backward_end()
-        for key, update in list(self._updates.items()):
-            update.backwards += 1
-            if update.backwards >= FIRST_BACKWARDS:
-                del self._updates[key]
 
     def _judge(self, run: EngineRun, cast: Node, weight: Tensor, update: _Update) -> None:
         if node_number(cast) >= update.call.first_node:

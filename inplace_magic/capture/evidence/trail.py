@@ -112,20 +112,14 @@ class Updates:
         return None
 
 
-class _Sent(NamedTuple):
-    """By a node whose backward has given values that are not finite."""
-
-    receivers: set[Node]
-    made: BadValues | None  # None if the gradient that it was given was bad already
-
-
 class Trail:
     """Watches the nodes of one backward. It holds them, so drop it when that has ended."""
 
     def __init__(self, run: EngineRun, derivatives: dict[int, Source]) -> None:
         """`derivatives` has the sources of earlier backwards that made a graph, by their times."""
         self._run, self._derivatives = run, derivatives
-        self._sent: dict[Node, _Sent] = {}
+        self._sent: dict[Node, list[Node]] = {}  # where each has sent values that are not finite
+        self._made: dict[Node, BadValues] = {}  # of those that were given finite ones
         watched = (node for node in graph.inner_nodes(run.graph) if not _passes(node))
         self._removals = [nodes.after_node(node, self._after_node) for node in watched]
 
@@ -138,12 +132,10 @@ class Trail:
         return next(filter(None, map(self._origins.get, calls)), None)
 
     def source_of_gradients(self, has_arrived: Callable[[Node], bool]) -> Source | None:
-        maker = self._maker_above(filter(has_arrived, self._run.graph)) if self._sent else None
+        maker = self._maker_above(filter(has_arrived, self._run.graph)) if self._made else None
         call = None if maker is None else self._run.graph[maker]
         if maker is None or call is None:
             return None
-        made = self._sent[maker].made
-        assert made is not None
         # A gradient also goes wrong where the forward has left a bad value behind.
         for suspect in (call, *self._inputs[call]):
             origin = self._origins.get(suspect)
@@ -151,6 +143,7 @@ class Trail:
                 return origin._replace(mask=self._mask_above(maker, _MASKS | _MASKS_OF_VALUES))
             if origin is None and suspect.bad_values is not None:
                 return None
+        made = self._made[maker]
         if forward := maker.metadata.get(_DERIVES):
             call, made = forward, replace(made, operands=())
         # A mask sends a zero, and zero times an infinite slope is NaN.
@@ -177,13 +170,12 @@ class Trail:
         for gradient, (receiver, _) in zip(sent, node.next_functions, strict=False):
             if receiver is not None and (found := finite.first_not_finite([gradient])) is not None:
                 bad[receiver] = found
-        if bad and finite.first_not_finite(given) is not None:
-            self._sent[node] = _Sent(set(bad), None)
-        elif bad:
+        self._sent[node] = list(bad)
+        if bad and finite.first_not_finite(given) is None:
             first = next(iter(bad.values()))
             made = finite.described(first, _operands_of(node))
-            made = replace(made, in_gradient=True, has_overflowed=finite.any_is_huge(given, first))
-            self._sent[node] = _Sent(set(bad), made)
+            is_huge = finite.any_is_huge(given, first)
+            self._made[node] = replace(made, in_gradient=True, has_overflowed=is_huge)
 
     def _tag_derivative(self, node: Node, sent: Gradients) -> None:
         """The nodes that its backward has just made belong to its forward line."""
@@ -198,16 +190,14 @@ class Trail:
     def _maker_above(self, arrivals: Iterable[Node]) -> Node | None:
         """Of those whose values have come all the way, the first to run."""
         waiting = list(arrivals)
-        makers: list[Node] = []
         seen = set(waiting)
         for node in waiting:
             for user in users_of(self._run, node):
-                sent = self._sent.get(user)
-                if user in seen or not (_passes(user) or (sent and node in sent.receivers)):
-                    continue
-                seen.add(user)
-                (makers if sent and sent.made else waiting).append(user)
-        return max(makers, key=nodes.node_number, default=None)
+                if user not in seen and (_passes(user) or node in self._sent.get(user, ())):
+                    seen.add(user)
+                    if user not in self._made:
+                        waiting.append(user)
+        return max(seen & self._made.keys(), key=nodes.node_number, default=None)
 
     def _mask_above(self, maker: Node, masks: set[str]) -> Call | None:
         """The nearest, if every way to the loss goes through one."""

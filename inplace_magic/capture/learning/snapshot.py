@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import keyword
 import random
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -146,12 +146,9 @@ def values_in(
 ) -> Values:
     """By expressions that can be pasted into the frame's code."""
     found: dict[AccessPath, Value] = {}
-    queue = deque(Variable(AccessPath(name), value) for name, value in namespace.items())
+    queue = [Variable(AccessPath(name), value) for name, value in namespace.items()]
     opened: set[int] = set()
-    for _ in range(MAX_OBJECTS):
-        if not queue:
-            break
-        variable = queue.popleft()
+    for variable in itertools.islice(queue, MAX_OBJECTS):
         if is_tensor(variable.value):
             value = describe(variable.value)
             found[variable.name] = dataclasses.replace(value, assignable=variable.assignable)
