@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from weakref import ref
@@ -264,6 +264,10 @@ class EngineRun:
     inputs: Sequence[Any]  # the tensors whose gradients were asked for. Empty for all
     calls: CallRecorder
     outputs: Sequence[Any] = ()  # the tensors that it starts from
+    hook_removals: list[Callable[[], object]] = field(default_factory=list)  # for its end
+
+    def after_node(self, node: Node, hook: Callable[[Any, Any], object]) -> None:
+        self.hook_removals.append(nodes.after_node(node, hook))
 
     @functools.cached_property
     def graph(self) -> graph.NodeCalls:

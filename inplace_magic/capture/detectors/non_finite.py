@@ -112,8 +112,6 @@ class NonFiniteValues(Detector):
 
     def after_backward(self, ended: EngineRun) -> None:
         watched, call = self._trails.pop(id(ended), None), ended.outermost
-        if watched:
-            watched.close()
         if self._told_of_weights:
             return
         if watched and not ended.backward.accumulates:
@@ -157,8 +155,7 @@ class NonFiniteValues(Detector):
             self._report("gradients", bad)
 
     def close(self) -> None:
-        while self._trails:
-            self._trails.popitem()[1].close()
+        self._trails.clear()
 
     @property
     def _steps(self) -> int:

@@ -7,7 +7,6 @@ and a gradient then flows into an element that was changed.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -149,7 +148,6 @@ class UnmarkedWrites(UnsavedDetector):
         super().__init__(services)
         self._running: list[_Forward] = []
         self._unmarked: Marks[_Unmarked] = Marks("inplace_magic_unmarked")
-        self._removals: list[Callable[[], object]] = []
         self._marking: set[object] = set()  # the sites of calls that were seen to mark an input
 
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
@@ -191,15 +189,7 @@ class UnmarkedWrites(UnsavedDetector):
             for user in dict.fromkeys(users_since(run, edge, unmarked.first_later_node)):
                 positions = [at for at, each in enumerate(user.next_functions) if each == edge]
                 hook = functools.partial(self._after_user, unmarked, run.graph[user], positions)
-                self._removals.append(nodes.after_node(user, hook))
-
-    def at_backward_end(self) -> None:
-        super().at_backward_end()
-        self.close()
-
-    def close(self) -> None:
-        while self._removals:
-            self._removals.pop()()
+                run.after_node(user, hook)
 
     @guarded
     def _after_user(

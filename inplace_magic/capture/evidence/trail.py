@@ -120,12 +120,9 @@ class Trail:
         self._run, self._derivatives = run, derivatives
         self._sent: dict[Node, list[Node]] = {}  # where each has sent values that are not finite
         self._made: dict[Node, BadValues] = {}  # of those that were given finite ones
-        watched = (node for node in graph.inner_nodes(run.graph) if not _passes(node))
-        self._removals = [nodes.after_node(node, self._after_node) for node in watched]
-
-    def close(self) -> None:
-        while self._removals:
-            self._removals.pop()()
+        for node in graph.inner_nodes(run.graph):
+            if not _passes(node):
+                run.after_node(node, self._after_node)
 
     def source_of_loss(self) -> Source | None:
         calls = filter(None, map(self._run.graph.get, self._run.roots))

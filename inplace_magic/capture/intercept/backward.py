@@ -83,6 +83,8 @@ class _RunningBackward:
             if mode_was_off:
                 modes.remove_mode(monitor.mode)
             try:
+                while self._run.hook_removals:
+                    self._run.hook_removals.pop()()
                 self._tell_detectors(failure)
             finally:
                 failure = None  # its traceback holds this frame
