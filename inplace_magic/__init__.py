@@ -13,9 +13,10 @@ from inplace_magic.errors import UnsupportedTorch
 from inplace_magic.report import Report, ReportError
 
 if TYPE_CHECKING:
-    from inplace_magic.api import check, last_report
+    from inplace_magic.api import check
     from inplace_magic.explorer import explore
     from inplace_magic.magic import load_ipython_extension, unload_ipython_extension
+    from inplace_magic.run.watcher import last_report
 
 __all__ = [
     "Report",
@@ -31,7 +32,7 @@ __all__ = [
 # Imported on first use: pytest loads this package in every run, checked or not.
 _HOMES = {
     "check": "api",
-    "last_report": "api",
+    "last_report": "run.watcher",
     "explore": "explorer",
     "load_ipython_extension": "magic",
     "unload_ipython_extension": "magic",

@@ -1,12 +1,11 @@
-"""`check()` and `last_report()`: the entry point for Python code."""
+"""`check()`: the entry point for Python code."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from inplace_magic.options import Options
-from inplace_magic.report import Report
-from inplace_magic.run.watcher import Watcher, remembered_report
+from inplace_magic.run.watcher import Watcher
 
 
 def check(
@@ -26,8 +25,3 @@ def check(
         raise TypeError("as a decorator, check needs its brackets: @check()")
     keywords = {"deep": deep, "keep_going": keep_going, "eager": eager, "ignore": ignore}
     return Watcher(Options().updated(keywords))
-
-
-def last_report() -> Report | None:
-    """The report of the latest check, of any entry point. None before the first."""
-    return remembered_report()

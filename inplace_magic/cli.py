@@ -8,11 +8,9 @@ import functools
 import importlib.metadata
 import os
 import re
-import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from inplace_magic.errors import BadFile, Unpatchable, UnsupportedTorch
@@ -22,6 +20,7 @@ from inplace_magic.run import script, terminal, termination
 from inplace_magic.run.files import ReportFiles, add_file_flags, read_baseline
 from inplace_magic.run.late_start import LateStart
 from inplace_magic.run.patch import Overlay, patch_for, print_changes, write_changes
+from inplace_magic.run.program import ExitCode, exit_code_of
 from inplace_magic.run.script import Command
 from inplace_magic.run.spawned import ChildChecks, ChildReports
 from inplace_magic.run.terminal import Announcer
@@ -29,7 +28,6 @@ from inplace_magic.run.watcher import Watcher
 
 FOUND_ERROR, WRONG_CALL = 1, 2
 KILLED = 128  # plus the signal's number, as a shell has it
-_INTERRUPTED = object()
 
 USAGE = "%(prog)s [flags] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS]"
 DESCRIPTION = """\
@@ -50,71 +48,61 @@ limits: {script.LARGEST_SCRIPT // script.MEGABYTE} MB for a script, \
 {script.LARGEST_NOTEBOOK // script.MEGABYTE} MB for a notebook"""
 
 
-@dataclass(frozen=True)
-class _Ending:
-    """The reports of a run, once they have been shown and written."""
-
-    report: Report
-    children: ChildReports
-    all_done: bool  # every file was written, and any comparison was made
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     flags, command = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        files = ReportFiles.checked(flags.html, flags.json, flags.against)
-        if flags.verify:
-            return _verify(command, flags, files)
-        return _check(command, flags, files)
+        flags.files = ReportFiles.checked(flags.html, flags.json, flags.against)
+        code = _verify(command, flags) if flags.verify else _check(command, flags)
     except (BadFile, UnsupportedTorch) as error:
         terminal.say(str(error))
         return WRONG_CALL
+    if code is None:
+        # Python then ends by the signal, which is how a calling shell knows to stop as well.
+        sys.excepthook = lambda *shown_already: None
+        raise KeyboardInterrupt
+    if isinstance(code, str):
+        terminal.write(code, sys.stderr)  # as for `sys.exit("message")`
+        return 1
+    return code
 
 
-def _check(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
+def _check(command: Command, flags: argparse.Namespace) -> ExitCode:
     target = command.open()
     announcer, folder, process = Announcer(), Path.cwd(), os.getpid()
     options = Options.from_flags(flags)
-    watcher = Watcher(
-        options,
-        boundary=target.boundary,
-        namespace=target.namespace,
-        on_finding=announcer.early,
-        against=read_baseline(flags.against) if flags.against is not None else None,
-    )
-    child_checks, undo = ChildChecks.prepared(options, files), contextlib.ExitStack()
+    baseline = read_baseline(flags.against) if flags.against is not None else None
+    watcher = Watcher(options, announcer.early, baseline)
+    child_checks, undo = ChildChecks.prepared(options, flags.files), contextlib.ExitStack()
 
     def start() -> None:
-        watcher.start()
+        watcher.start(target.boundary, target.namespace)
         undo.enter_context(child_checks.applied())
 
     late = LateStart(start)
     undo.callback(child_checks.collect)  # which removes its folder
 
-    def conclude(outcome: object, *notes: str) -> _Ending:
+    def conclude(own_code: ExitCode, *notes: str) -> ExitCode:
         late.ensure()
-        was_compared = watcher.compare(ran_through=outcome in (None, 0))
+        was_compared = watcher.compare(ran_through=own_code == 0)
         report = replace(watcher.report, notes=(*watcher.report.notes, *notes))
-        ending = _publish(report, child_checks.collect(), announcer, files)
+        children = child_checks.collect()
+        code = _publish(report, children, own_code, announcer, flags)
         if flags.against and not was_compared:
-            terminal.say(f"cannot compare with {flags.against}: {_why_not(ending, outcome)}")
-            ending = replace(ending, all_done=False)
-        to_patch = ending.children.first_with_error(report)
+            why = _why_not(report, children, own_code)
+            terminal.say(f"cannot compare with {flags.against}: {why}")
+            if code == 0:
+                code = WRONG_CALL
+        to_patch = children.first_with_error(report)
         as_written = Overlay(folder / command.name, target.cells)
         _patch(functools.partial(patch_for, to_patch, as_written), report, flags, folder)
-        return ending
+        return code
 
-    with undo, termination.before_termination(lambda: conclude(_INTERRUPTED, termination.NOTE)):
-        try:
-            with late.awaited():
-                outcome = target.run(watcher.explains)
-        except KeyboardInterrupt:
-            outcome = _INTERRUPTED
+    with undo, termination.before_termination(lambda: conclude(None, termination.NOTE)):
+        own_code = exit_code_of(late.run(target, watcher.explains))
         if os.getpid() != process:  # a child that the program forked has reached the end
-            return _exit_status(outcome, found_error=False)
-        with termination.signals_ignored(signal.SIGTERM):
-            ending = conclude(outcome)
-    return _final_status(outcome, ending, flags)
+            return own_code
+        with termination.signals_handled(termination.ignore, "SIGTERM"):
+            return conclude(own_code)
 
 
 def _patch(
@@ -134,78 +122,66 @@ def _patch(
             terminal.say(f"no patch: {reason}")
 
 
-def _why_not(ending: _Ending, outcome: object) -> str:
-    if ending.report.errors:
+def _why_not(report: Report, children: ChildReports, own_code: ExitCode) -> str:
+    if report.errors:
         return "this run has an error too"
-    if outcome not in (None, 0):
+    if own_code != 0:
         return "this run did not come to its end"
-    if ending.report.flows.backwards:
+    if report.flows.backwards:
         return "it comes from another program"
-    if ending.children.started:
+    if children.started:
         return "the processes that a program spawns are not compared"
     return "this run called no backward"
 
 
-def _verify(command: Command, flags: argparse.Namespace, files: ReportFiles) -> int:
-    from inplace_magic.verify.processes import program
+def _verify(command: Command, flags: argparse.Namespace) -> ExitCode:
+    from inplace_magic.verify.processes import launch, program
     from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
 
     if obstacle := program.obstacle_to(command):
         program.say_cannot_verify(obstacle)
-        return _check(command, flags, files)
+        return _check(command, flags)
     options = Options.from_flags(flags)
-    with Workspace.made(flags.allow_effects, OwnRun(os.getcwd(), time.time())) as workspace:
-        verification = program.ProgramVerification(command, options, workspace)
-        child_checks = ChildChecks.prepared(options, files)
+    with Workspace.made(flags.allow_effects, OwnRun()) as workspace:
+        child_checks = ChildChecks.prepared(options, flags.files)
         try:
-            first = verification.run_first(child_checks)
+            first = launch.run_in_front(command, child_checks, workspace)
         finally:
             children = child_checks.collect()
         if isinstance(first, int):  # it was killed, and left no report
             return first if first >= 0 else KILLED - first
         if any(child.errors for child in children.reports):
             program.say_cannot_verify("its errors are in processes that it spawns")
-        ending = _publish(verification.judged(), children, Announcer(), files)
-        _patch(functools.partial(verification.patch, ending.report), ending.report, flags, Path())
+        verification = program.ProgramVerification(command, options, workspace, first)
+        report = verification.judged()
+        code = _publish(report, children, exit_code_of(first.result.failure), Announcer(), flags)
+        _patch(functools.partial(verification.patch, report), report, flags, Path())
     if first.terminated:
         termination.die()
-    return _final_status(_INTERRUPTED if first.interrupted else first.outcome, ending, flags)
+    return code
 
 
 def _publish(
-    report: Report, children: ChildReports, announcer: Announcer, files: ReportFiles
-) -> _Ending:
+    report: Report,
+    children: ChildReports,
+    own_code: ExitCode,
+    announcer: Announcer,
+    flags: argparse.Namespace,
+) -> ExitCode:
+    """Show and write the report. Gives what takes the place of the program's own exit code."""
     report = children.added_to(report)
     if not children.say_it_all(report):
         announcer.final(report)
-    written = files.write(report, report.rank)
-    return _Ending(report, children, written and children.all_written)
-
-
-def _final_status(outcome: object, ending: _Ending, flags: argparse.Namespace) -> int:
-    reports = (ending.report, *ending.children.reports)
-    found = any(error.traits.fails_when_caught for report in reports for error in report.errors)
+    all_written = flags.files.write(report, report.rank) and children.all_written
+    reports = (report, *children.reports)
+    found = any(error.traits.fails_when_caught for each in reports for error in each.errors)
     if flags.fail_on_warning:
-        found = any(report.errors or report.warnings for report in reports)
-    status = _exit_status(outcome, found)
-    if status == 0 and not ending.all_done:
-        return WRONG_CALL
-    return status
-
-
-def _exit_status(outcome: object, found_error: bool) -> int:
-    if outcome is _INTERRUPTED and not found_error:
-        # Python then ends by the signal, which is how a calling shell knows to stop as well.
-        sys.excepthook = lambda *shown_already: None
-        raise KeyboardInterrupt
-    if not (outcome is None or outcome is _INTERRUPTED or isinstance(outcome, int)):
-        terminal.write(str(outcome), sys.stderr)  # as for `sys.exit("message")`
-        return 1
-    if found_error:
+        found = any(each.errors or each.warnings for each in reports)
+    if found and not isinstance(own_code, str):  # a message is still to be shown, and fails too
         return FOUND_ERROR
-    if isinstance(outcome, int):
-        return outcome
-    return 0
+    if own_code == 0 and not all_written:
+        return WRONG_CALL
+    return own_code
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, Command]:

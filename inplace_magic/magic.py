@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
@@ -23,15 +23,13 @@ from inplace_magic.reporting.older_runs import OlderRuns
 from inplace_magic.run import terminal
 from inplace_magic.run.program import run_body
 from inplace_magic.run.tracebacks import ShortTracebacks
-from inplace_magic.run.watcher import (
-    VerifiableWatcher,
-    is_autograd_error,
-    remember,
-    remembered_report,
-)
+from inplace_magic.run.watcher import VerifiableWatcher, is_autograd_error, last_report, remember
 from inplace_magic.source import cells
 from inplace_magic.source.cell_history import History
 from inplace_magic.source.cells import BEGIN, END, MAGIC, unwrap
+
+if TYPE_CHECKING:
+    from inplace_magic.verify.cells import CellVerification
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 
@@ -52,22 +50,17 @@ class CellCheck:
     ) -> None:
         """`typed` is empty for the rest of a cell, which cannot be run again by itself."""
         self.shell, self.flags, self.cell, self.is_automatic = shell, flags, cell, is_automatic
-        self._typed, self._failed, self._pending = typed, failed, None
-        self._report_before = remembered_report()
-        if flags.verify and typed:
-            from inplace_magic.verify import cells as verify
-
-            self._pending = verify.prepare(shell, typed, flags.options, flags.allow_effects)
+        self._typed, self._failed = typed, failed
+        self._report_before = last_report()
+        self._verifies, announce = bool(flags.verify and typed), None
+        if self._verifies:
+            self._verification.begin(before_own_run=True)
+            announce = functools.partial(terminal.announce_silent_fault, stream=sys.stdout)
         self._cell_id = getattr(cell, "cell_id", None) or cells.running_cell_id(shell)
-        self.watcher = VerifiableWatcher(
-            flags.options,
-            boundary=boundary,
-            namespace=shell.user_ns,
-            on_finding=_announce if self._pending else None,
-            against=failed.baseline_for(self._cell_id, typed),
-        )
+        baseline = failed.baseline_for(self._cell_id, typed)
+        self.watcher = VerifiableWatcher(flags.options, announce, baseline)
         try:
-            self.watcher.start()
+            self.watcher.start(boundary, shell.user_ns)
         except UnsupportedTorch as error:
             raise UsageError(str(error)) from None
 
@@ -82,20 +75,16 @@ class CellCheck:
         judged = self.watcher.compare(ran_through=ran_through, same_program=True)
         report = self.watcher.report
         self._failed.after_run(self._cell_id, self._typed, report, judged=judged)
-        if self._pending:
+        if self._verifies:
             with terminal.never_fatal("verify the fixes"):
-                report = self._pending.finish(
-                    report, self.watcher.unproven, ran_through=ran_through
-                )
+                unproven = self.watcher.unproven
+                report = self._verification.finish(report, unproven, ran_through=ran_through)
                 remember(report)
         with terminal.never_fatal("look for older runs of the cells"):
             if older_runs := self._older_runs(report):
                 report = remember(older_runs.explained())
         if report.findings and self._typed:
-            from inplace_magic.verify import cells as verify
-
-            options, allows_effects = self.flags.options, self.flags.allow_effects
-            verify.offer(self.shell, self._typed, options, allows_effects, report, self.watcher)
+            self._verification.offer(report, self.watcher.report.findings)
         written: list[str] = []
         has_news = report.findings or report.warnings
         if has_news or not self.is_automatic:  # or the next clean cell would replace the files
@@ -111,6 +100,13 @@ class CellCheck:
         if is_hidden and self._report_before and not (report.backwards or report.findings):
             remember(self._report_before)
         return report
+
+    @functools.cached_property
+    def _verification(self) -> CellVerification:
+        from inplace_magic.verify.cells import CellVerification
+
+        flags = self.flags
+        return CellVerification(self.shell, self._typed, flags.options, flags.allow_effects)
 
     @functools.cached_property
     def _history(self) -> History:
@@ -164,7 +160,7 @@ class AutogradMagics(Magics):
         super().__init__(shell)
         self._checks: list[CellCheck] = []  # outermost first
         self._every_cell: MagicFlags | None = None
-        self._report_before_cell = remembered_report()
+        self._report_before_cell = last_report()
         self._failed = FailedCells()
         self._ending: list[CellCheck] = []  # those that an interrupt could leave running
 
@@ -245,7 +241,7 @@ class AutogradMagics(Magics):
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
         cells.remember_cell(self.shell, info)
-        self._report_before_cell = remembered_report()
+        self._report_before_cell = last_report()
         typed = info.raw_cell or ""
         has_own_check = typed.lstrip().startswith(f"%%{MAGIC}")
         flags = self._every_cell
@@ -286,7 +282,7 @@ class AutogradMagics(Magics):
 
     def _was_diagnosed(self) -> bool:
         """By a `check()` inside the cell, or by the command line around it."""
-        report = remembered_report()
+        report = last_report()
         inside = report is not None and report is not self._report_before_cell and report.errors
         return bool(inside or getattr(self.shell, "is_checked", False))
 
@@ -327,10 +323,6 @@ def _ended_with(result: ExecutionResult | None) -> Callable[[CellCheck], bool]:
     """
     typed = result.info.raw_cell if result and result.info else None
     return lambda check: not check.cell or typed in (None, check.cell.raw_cell)
-
-
-def _announce(report: Report) -> None:
-    terminal.announce_silent_fault(report, sys.stdout)
 
 
 def _loaded(shell: Any) -> AutogradMagics | None:

@@ -54,11 +54,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         return
     from inplace_magic.run.watcher import VerifiableWatcher
 
-    watcher = VerifiableWatcher(
-        _options(item), boundary=boundary_of(item), namespace=namespace_of(item)
-    )
+    watcher = VerifiableWatcher(_options(item))
     try:
-        watcher.start()
+        watcher.start(boundary_of(item), namespace_of(item))
     except UnsupportedTorch as error:
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
     try:

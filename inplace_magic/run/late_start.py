@@ -17,10 +17,11 @@ from types import ModuleType
 from typing import Any
 
 from inplace_magic.errors import UnsupportedTorch
+from inplace_magic.run.program import Failure, IsExplained, Program
 
 
 class LateStart:
-    """Calls `start` once, on the thread that enters `awaited`."""
+    """Calls `start` once, on the thread that calls `run`."""
 
     def __init__(self, start: Callable[[], None]) -> None:
         self._start: Callable[[], None] | None = start
@@ -28,17 +29,21 @@ class LateStart:
         self._refusal: UnsupportedTorch | None = None
         self._waiting = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def awaited(self) -> Iterator[None]:
-        with self._waiting:
-            self._waiting.enter_context(_torch_before_any_thread())
-            self._waiting.enter_context(after_import("torch", self._start_or_exit))
-            yield
+    def run(self, program: Program, is_explained: IsExplained) -> Failure | None:
+        """Raises `UnsupportedTorch`."""
+        try:
+            with self._waiting:
+                self._waiting.enter_context(_torch_before_any_thread())
+                self._waiting.enter_context(after_import("torch", self._start_or_exit))
+                return program.run(is_explained)
+        except KeyboardInterrupt as interrupt:
+            return Failure.of(interrupt)
+        finally:
+            if self._refusal:
+                raise self._refusal
 
     def ensure(self) -> None:
         """For a program that has ended, perhaps without torch. Raises `UnsupportedTorch`."""
-        if self._refusal:
-            raise self._refusal
         self._waiting.close()
         start, self._start = self._start, None
         if start is not None and os.getpid() == self._process:

@@ -11,12 +11,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from IPython.core.interactiveshell import InteractiveShell
+from nbformat import NotebookNode
 from traitlets.config import Config
 
 from inplace_magic.errors import BadFile
@@ -59,18 +59,17 @@ class BatchShell(InteractiveShell):
 class Notebook:
     """A notebook file, with the shell that will run its code cells."""
 
-    def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
+    def __init__(self, name: str, content: bytes, arguments: Sequence[str]) -> None:
         self._name, self._arguments = name, arguments
         self._code_cells = code_cells(name, content)
         self._path = Path(name).absolute()
         self.cells: dict[str, int] = {}
-        self.failure: Failure | None = None
         self.boundary = InteractiveShell.run_code.__code__
         config = Config(HistoryManager={"enabled": False})
         self._shell: Any = BatchShell.instance(config=config, colors="nocolor")
         self.namespace: dict[str, Any] = self._shell.user_ns
 
-    def run(self, is_explained: IsExplained) -> object:
+    def run(self, is_explained: IsExplained) -> Failure | None:
         """In the notebook's folder, as Jupyter does, and up to the first cell that fails."""
         ShortTracebacks(self._shell, is_explained, "library frames are left out")
         self._shell.loop_runner = _runner_with_one_context()
@@ -80,28 +79,22 @@ class Notebook:
         if not sys.flags.safe_path:
             del sys.path[:1]  # the folder of our own command
         sys.path.insert(0, "")
-        runnable = [
-            (index, cell) for index, cell in enumerate(self._code_cells) if _is_runnable(cell)
-        ]
+        runnable = [(at, cell) for at, cell in enumerate(self._code_cells) if _is_runnable(cell)]
         for count, (index, cell) in enumerate(runnable, 1):
             if sys.stderr.isatty():
                 terminal.say(f"cell {count} of {len(runnable)}")
             error = self._run_cell(index, cell)
-            if isinstance(error, KeyboardInterrupt):
-                raise error
-            if isinstance(error, SystemExit):
-                self.failure = Failure.of(error)
-                return error.code
-            if error and "raises-exception" not in cell.tags:
-                self.failure = Failure.of(error)
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                return Failure.of(error)
+            if error and "raises-exception" not in cell.metadata.tags:
                 terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
-                return 1
-        return 0
+                return Failure.of(error)
+        return None
 
-    def _run_cell(self, index: int, cell: CodeCell) -> BaseException | None:
+    def _run_cell(self, index: int, cell: NotebookNode) -> BaseException | None:
         self.cells[f"In[{self._shell.execution_count}]"] = index
-        cells.register(self._shell).announce(cell.text, cell.cell_id)
-        result = self._shell.run_cell(cell.text, store_history=True, cell_id=cell.cell_id)
+        cells.register(self._shell).announce(cell.source, cell.get("id"))
+        result = self._shell.run_cell(cell.source, store_history=True, cell_id=cell.get("id"))
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         error: BaseException | None = result.error_before_exec or result.error_in_exec
@@ -114,27 +107,20 @@ def _runner_with_one_context() -> Callable[[Coroutine[Any, Any, Any]], Any]:
     return lambda cell: loop.run_until_complete(loop.create_task(cell, context=context))
 
 
-def _is_runnable(cell: CodeCell) -> bool:
-    return bool(cell.text.strip()) and "skip-execution" not in cell.tags
+def _is_runnable(cell: NotebookNode) -> bool:
+    return bool(cell.source.strip()) and "skip-execution" not in cell.metadata.tags
 
 
-@dataclass(frozen=True)
-class CodeCell:
-    """What a run needs of one code cell."""
-
-    text: str
-    cell_id: str | None
-    tags: tuple[str, ...]
-
-
-def code_cells(name: str, content: bytes) -> list[CodeCell]:
+def code_cells(name: str, content: bytes) -> list[NotebookNode]:
     """Raises `BadFile`. The schema is not enforced: Colab and other editors depart from it."""
     data = _json(name, content)
     try:
         with warnings.catch_warnings(action="ignore"):
             notebook = nbformat.convert(nbformat.reader.reads(json.dumps(_essentials(data))), 4)
         language = _language(data["metadata"])
-        cells = [_code_cell(cell) for cell in notebook.cells if cell.cell_type == "code"]
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        if not all(isinstance(cell.source, str) for cell in cells):
+            raise TypeError("a cell's source is not text")
     except nbformat.NBFormatError:
         raise BadFile(
             f"cannot run {name}: nbformat {data['nbformat']!r} is not supported"
@@ -199,18 +185,13 @@ def _essentials(data: dict[str, Any]) -> dict[str, Any]:
     for cell in _cells(data):
         if cell["cell_type"] not in _CELL_TYPES:  # skipping it could make a faulty run look clean
             raise ValueError(f"a cell has the unknown type {cell['cell_type']!r}")
-        cell.update(outputs=[], metadata=cell.get("metadata") or {})
+        metadata = cell.get("metadata") if cell["cell_type"] == "code" else None
+        cell.update(outputs=[], metadata={"tags": list((metadata or {}).get("tags") or ())})
     return data
 
 
 def _cells(data: dict[str, Any]) -> list[dict[str, Any]]:
     return [cell for sheet in data.get("worksheets", [data]) for cell in sheet["cells"]]
-
-
-def _code_cell(cell: Any) -> CodeCell:
-    if not isinstance(cell.source, str):
-        raise TypeError("a cell's source is not text")
-    return CodeCell(cell.source, cell.get("id"), tuple(cell.metadata.get("tags") or ()))
 
 
 def _language(metadata: Mapping[str, Any]) -> str:

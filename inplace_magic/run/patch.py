@@ -64,8 +64,8 @@ class Overlay:
             return None
         from inplace_magic.run.notebook import code_cells
 
-        texts = code_cells(self.program.name, _so_far(changes, self.program.resolve()).after)
-        ran = [Source(label, texts[at].text) for label, at in self.cells.items() if at < len(texts)]
+        now = code_cells(self.program.name, _so_far(changes, self.program.resolve()).after)
+        ran = [Source(label, now[at].source) for label, at in self.cells.items() if at < len(now)]
         return written_files.writer_of(file, ran)
 
 

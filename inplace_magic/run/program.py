@@ -16,6 +16,7 @@ from inplace_magic.run.watcher import is_autograd_error
 from inplace_magic.source import cells, lookup
 
 IsExplained = Callable[[BaseException], bool]
+ExitCode = int | str | None  # what `sys.exit` would be given, or None after an interrupt
 
 
 class Program(Protocol):
@@ -23,14 +24,10 @@ class Program(Protocol):
 
     boundary: CodeType  # of the frame just outside the program's own
     namespace: dict[str, Any]
-    failure: Failure | None  # what ended the run early, once it has ended
     cells: dict[str, int]  # for a notebook, the index of each code cell that ran, by its label
 
-    def run(self, is_explained: IsExplained) -> object:
-        """Run to the end, show any traceback, and return what `sys.exit` would be given.
-
-        The traceback of an explained error is short. Raises `KeyboardInterrupt` after Ctrl-C.
-        """
+    def run(self, is_explained: IsExplained) -> Failure | None:
+        """Run to the end, and show any traceback. That of an explained error is short."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +35,15 @@ class Failure:
     """`line` is the user's innermost: the stripped text of its source, and its number."""
 
     summary: str
-    is_autograd_error: bool = False
-    line: tuple[str, int] | None = None
-    label: str = ""  # of that line's source
-    was_refused: bool = False  # by the system, as a forbidden write or connection is
+    exit_code: ExitCode
+    is_autograd_error: bool
+    line: tuple[str, int] | None
+    label: str  # of that line's source
+    was_refused: bool  # by the system, as a forbidden write or connection is
 
     @classmethod
     def of(cls, error: BaseException) -> Failure | None:
         """None for a `sys.exit` that means success."""
-        if isinstance(error, SystemExit) and error.code in (None, 0):
-            return None
         summary, message = type(error).__name__, ""
         with contextlib.suppress(Exception):  # the user's `__str__` may be broken
             message = str(error)
@@ -56,10 +52,21 @@ class Failure:
             summary += f": {first_line}"
         # Compiled libraries raise errors of their own, with the system's words in them.
         was_refused = isinstance(error, PermissionError) or os.strerror(errno.EACCES) in message
-        return cls(summary, is_autograd_error(error), *_innermost_line(error), was_refused)
+        code: ExitCode = 1
+        if isinstance(error, KeyboardInterrupt):
+            code = None
+        elif isinstance(error, SystemExit):  # a parent cannot read the program's own classes
+            code = int(error.code or 0) if isinstance(error.code, int | None) else message
+        if code == 0:
+            return None
+        return cls(summary, code, is_autograd_error(error), *_innermost_line(error), was_refused)
 
     def __str__(self) -> str:
         return self.summary
+
+
+def exit_code_of(failure: Failure | None) -> ExitCode:
+    return failure.exit_code if failure else 0
 
 
 def _innermost_line(error: BaseException) -> tuple[tuple[str, int] | None, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import builtins
 import codecs
 import importlib.machinery
@@ -25,82 +24,62 @@ LARGEST_SCRIPT = 10 * MEGABYTE
 LARGEST_NOTEBOOK = 200 * MEGABYTE  # mostly stored outputs, which are read and dropped
 
 
-class _Main(abc.ABC):
-    """A new `__main__`. It stays in place afterwards, for threads, `atexit` and pickle."""
+class Script:
+    """A file or a module in a new `__main__`, which stays for threads, `atexit` and pickle."""
 
-    def __init__(self, argv: list[str], folder: str) -> None:
-        self._argv, self._folder = argv, folder
+    def __init__(self, command: Command, content: bytes | None) -> None:
+        """`content` is None for a module."""
+        self._command, self._content = command, content
         self._module = types.ModuleType("__main__")
         self.namespace: dict[str, Any] = vars(self._module)
         self.namespace["__builtins__"] = builtins
         if sys.version_info < (3, 14):  # since then, Python makes it only when it is asked for
             self.namespace["__annotations__"] = {}
-        self.boundary = _Main.run.__code__
-        self.failure: Failure | None = None
+        self.boundary = Script.run.__code__
         self.cells: dict[str, int] = {}
 
-    def run(self, is_explained: IsExplained) -> object:
+    def run(self, is_explained: IsExplained) -> Failure | None:
         sys.modules["__main__"] = self._module
         if "__mp_main__" in sys.modules:
             # A spawned worker's classes come back under this name. `multiprocessing` gave it to
             # the `__main__` that it found on import, which was ours.
             sys.modules["__mp_main__"] = self._module
-        sys.argv = self._argv
-        if not sys.flags.safe_path:
-            sys.path[0] = self._folder
         try:
-            code = self._load()
+            code = self._load_module() if self._content is None else self._load_file(self._content)
             _keep_text(code)
             exec(code, self.namespace)
         except BadFile:
             raise
-        except SystemExit as request:
-            self.failure = Failure.of(request)
-            return request.code
         except BaseException as error:
-            self.failure = Failure.of(error)
-            short = is_explained(error)
-            drop_outer_frames(error, __file__)
-            print_traceback(error, short=short)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            return 1
-        return 0
+            if not isinstance(error, SystemExit):
+                short = is_explained(error)
+                drop_outer_frames(error, __file__)
+                print_traceback(error, short=short)
+            return Failure.of(error)
+        return None
 
-    @abc.abstractmethod
-    def _load(self) -> types.CodeType:
-        """Compile the program, and give the namespace its `__file__` and the like."""
+    def _set_arguments(self, first: str, folder: str) -> None:
+        sys.argv = [first, *self._command.arguments]
+        if not sys.flags.safe_path:
+            sys.path[0] = folder
 
+    def _load_file(self, content: bytes) -> types.CodeType:
+        path = self._command.path
+        self._set_arguments(self._command.name, os.path.dirname(os.path.realpath(path)))
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        self.namespace.update(__file__=path, __cached__=None, __loader__=loader)
+        return compile(content, path, "exec", dont_inherit=True)
 
-class Script(_Main):
-    """A file, run as by `python FILE`."""
-
-    def __init__(self, name: str, content: bytes, arguments: list[str]) -> None:
-        _check_text(name, content)
-        super().__init__([name, *arguments], os.path.dirname(os.path.realpath(name)))
-        self.path, self._content = os.path.join(os.getcwd(), name), content
-
-    def _load(self) -> types.CodeType:
-        loader = importlib.machinery.SourceFileLoader("__main__", self.path)
-        self.namespace.update(__file__=self.path, __cached__=None, __loader__=loader)
-        return compile(self._content, self.path, "exec", dont_inherit=True)
-
-
-class Module(_Main):
-    """A module or a package, run as by `python -m NAME`."""
-
-    def __init__(self, name: str, arguments: list[str]) -> None:
-        super().__init__(["-m", *arguments], os.getcwd())
-        self._name = name
-
-    def _load(self) -> types.CodeType:
+    def _load_module(self) -> types.CodeType:
+        name = self._command.name
+        self._set_arguments("-m", os.getcwd())
         # The search of `python -m`, which pdb and trace call too. No public name gives it.
         search = runpy._get_module_details  # type: ignore[attr-defined]
         try:
-            _, spec, code = search(self._name, BadFile)
+            _, spec, code = search(name, BadFile)
         except BadFile as reason:
-            raise BadFile(f"cannot run the module {self._name}: {reason}") from None
-        sys.argv[0] = spec.origin or self._name
+            raise BadFile(f"cannot run the module {name}: {reason}") from None
+        sys.argv[0] = spec.origin or name
         self.namespace.update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
         self.namespace.update(__loader__=spec.loader, __package__=spec.parent)
         return cast(types.CodeType, code)
@@ -133,11 +112,16 @@ class Command:
     arguments: tuple[str, ...] = ()
     is_module: bool = False
 
+    @property
+    def path(self) -> str:
+        """As `python` spells it."""
+        return os.path.join(os.getcwd(), self.name)
+
     def open(self, content: bytes | None = None) -> Program:
         """Ready to run, with `content` in place of its file's if given. Raises `BadFile`."""
-        name, arguments = self.name, list(self.arguments)
+        name = self.name
         if self.is_module:
-            return Module(name, arguments)
+            return Script(self, None)
         # A browser saves a notebook as `a.ipynb.txt`, or as `a.json`.
         is_notebook = name.lower().removesuffix(".txt").endswith((".ipynb", ".json"))
         if content is None:
@@ -145,8 +129,9 @@ class Command:
         if is_notebook:
             from inplace_magic.run.notebook import Notebook  # scripts start without IPython
 
-            return Notebook(name, content, arguments)
-        return Script(name, content, arguments)
+            return Notebook(name, content, self.arguments)
+        _check_text(name, content)
+        return Script(self, content)
 
 
 def _read(name: str, limit: int) -> bytes:

@@ -12,7 +12,6 @@ import itertools
 import os
 import pickle
 import shutil
-import signal
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -109,14 +108,14 @@ class ChildChecks:
 
     def run(self, function: Callable[..., object], index: int, *arguments: Any) -> None:
         """In the child, in place of its function."""
-        child = _Child(self, index, getattr(function, "__globals__", {}))
+        child = _Child(self, index)
         try:
             with (
                 self.applied(),
                 import_capture().rank_observed(child.set_rank),
                 termination.before_termination(lambda: child.finish(termination.NOTE)),
             ):
-                child.watcher.start()
+                child.watcher.start(ChildChecks.run.__code__, getattr(function, "__globals__", {}))
                 try:
                     function(index, *arguments)
                 except BaseException as error:
@@ -160,15 +159,12 @@ class ChildChecks:
 class _Child:
     """The check of one spawned process."""
 
-    def __init__(self, checks: ChildChecks, index: int, namespace: dict[str, Any]) -> None:
+    def __init__(self, checks: ChildChecks, index: int) -> None:
         self._checks = checks
         self._rank = index  # until it joins a process group
         self._process = os.getpid()
         self._announcer = Announcer()
-        boundary = ChildChecks.run.__code__
-        self.watcher = Watcher(
-            checks.options, boundary=boundary, namespace=namespace, on_finding=self._announce
-        )
+        self.watcher = Watcher(checks.options, self._announce)
 
     def set_rank(self, rank: int) -> None:
         self._rank = rank
@@ -177,7 +173,7 @@ class _Child:
         if os.getpid() != self._process:  # a process that it forked has reached the end
             return
         # Torch has a child sent SIGINT when its parent dies.
-        with termination.signals_ignored(signal.SIGTERM, signal.SIGINT):
+        with termination.signals_handled(termination.ignore, "SIGTERM", "SIGINT"):
             report = self.watcher.stop()
             report = replace(report, rank=self._rank, notes=(*report.notes, *notes))
             self._announcer.final(report)

@@ -39,13 +39,19 @@ def before_termination(last_words: Callable[[], object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def signals_ignored(*numbers: signal.Signals) -> Iterator[None]:
-    """When one rank fails, its launcher stops the others, which may be writing their reports."""
+def signals_handled(handler: Callable[[int, Any], object], *names: str) -> Iterator[None]:
+    """A signal that is being ignored, as under `nohup`, stays so."""
     with contextlib.ExitStack() as undo:
-        for number in numbers:
-            previous = signal.signal(number, lambda number, frame: None)
-            undo.callback(signal.signal, number, previous or signal.SIG_DFL)
+        for name in names:
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) is not signal.SIG_IGN:
+                previous = signal.signal(number, handler)  # None if compiled code had set it
+                undo.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield
+
+
+def ignore(_number: int, _frame: object) -> None:
+    """When one rank fails, its launcher stops the others, which may be writing their reports."""
 
 
 def die() -> None:

@@ -57,23 +57,18 @@ class _EndsTheCheck:
 class Watcher:
     """One check, as a context manager or a decorator. Its `report` is there once it has ended."""
 
+    _namespace: Mapping[str, Any] | None = None  # in place of the globals around the `with`
+
     def __init__(
         self,
         options: Options,
-        *,
-        boundary: CodeType | None = None,
-        namespace: Mapping[str, Any] | None = None,
         on_finding: Callable[[Report], None] | None = None,
-        on_trace: Callable[[Trace], None] | None = None,
         against: Baseline | None = None,
     ) -> None:
         self._against = against
         self._not_found: frozenset[str] = frozenset()
         self._options = options
-        self._boundary = boundary
-        self._namespace = namespace
         self._on_finding = on_finding
-        self._on_trace = on_trace
         self._check: Check | None = None
         self._report: Report | None = None
 
@@ -89,8 +84,20 @@ class Watcher:
             self._check.withdraw()
             self._check = None
 
-    def start(self) -> None:
-        self._start(self._boundary, self._namespace or {})
+    def start(self, boundary: CodeType | None = None, namespace: Mapping[str, Any] = {}) -> None:
+        """Stacks end at the frame that runs `boundary`. Names are looked for in `namespace` too."""
+        if self._check is not None:
+            raise RuntimeError("this check is already running: call check() again to nest another")
+        register_running_shell()
+        on_fault = self._announce if self._on_finding else None
+        reached = self._against.parameters if self._against else ()
+        check = import_capture().Check(self._options, boundary, namespace, on_fault, reached)
+        try:
+            self._check, self._report = check, None
+            check.start()
+        except BaseException:
+            self.withdraw()
+            raise
 
     def stop(self) -> Report:
         check = self._check
@@ -101,8 +108,6 @@ class Watcher:
                 self.withdraw()
             self._not_found = trace.not_found
             self._report = remember(self._final_report(trace))
-            if self._on_trace:
-                self._on_trace(trace)
         return self.report
 
     def compare(self, *, ran_through: bool, same_program: bool = False) -> bool:
@@ -135,7 +140,7 @@ class Watcher:
 
     def __enter__(self) -> Watcher:
         caller = sys._getframe(1)
-        self._start(caller.f_code, caller.f_globals if self._namespace is None else self._namespace)
+        self.start(caller.f_code, caller.f_globals if self._namespace is None else self._namespace)
         return self
 
     @_EndsTheCheck
@@ -178,20 +183,6 @@ class Watcher:
     def _final_report(self, trace: Trace) -> Report:
         return report_from(trace)
 
-    def _start(self, boundary: CodeType | None, namespace: Mapping[str, Any]) -> None:
-        if self._check is not None:
-            raise RuntimeError("this check is already running: call check() again to nest another")
-        register_running_shell()
-        on_fault = self._announce if self._on_finding else None
-        reached = self._against.parameters if self._against else ()
-        check = import_capture().Check(self._options, boundary, namespace, on_fault, reached)
-        try:
-            self._check, self._report = check, None
-            check.start()
-        except BaseException:
-            self.withdraw()
-            raise
-
     def _announce(self, trace: Trace) -> None:
         report = report_from(trace)
         if self._on_finding and report.findings:
@@ -201,6 +192,7 @@ class Watcher:
 class VerifiableWatcher(Watcher):
     """A check that is started once, and whose fixes may be verified afterwards."""
 
+    trace: Trace  # once it has ended
     unproven = UnprovenFixes()  # of its report
     _are_errors: tuple[bool, ...] = ()  # of the faults so far
 
@@ -214,6 +206,7 @@ class VerifiableWatcher(Watcher):
         return list(itertools.compress(trace.faults, self._are_errors))
 
     def _final_report(self, trace: Trace) -> Report:
+        self.trace = trace
         report, self.unproven = report_to_verify(trace)
         return report
 
@@ -222,8 +215,8 @@ class _Invocation(Watcher):
     """One call of a decorated function, which leaves its report on the decorator."""
 
     def __init__(self, decorator: Watcher, function: Callable[..., Any]) -> None:
-        # The function's own variables, since the caller is our wrapper.
-        super().__init__(decorator._options, namespace=getattr(function, "__globals__", {}))
+        super().__init__(decorator._options)
+        self._namespace = getattr(function, "__globals__", {})  # the caller is our wrapper
         self._decorator = decorator
 
     def stop(self) -> Report:
@@ -231,7 +224,7 @@ class _Invocation(Watcher):
         return report
 
 
-def remembered_report() -> Report | None:
+def last_report() -> Report | None:
     """The report of the latest check, of any entry point. None before the first."""
     return _last_report
 

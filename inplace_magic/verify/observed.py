@@ -22,7 +22,7 @@ from inplace_magic.report import Report
 from inplace_magic.run.program import Failure
 from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
-from inplace_magic.trace import Overwritten, Trace
+from inplace_magic.trace import Overwritten
 from inplace_magic.verify import side_values, values
 from inplace_magic.verify.coverage import lines_noted
 from inplace_magic.verify.record import Comparer, Keeper
@@ -38,8 +38,6 @@ class ObservedRun:
     def __init__(
         self,
         order: Order,
-        boundary: CodeType,
-        namespace: Mapping[str, Any],
         on_due: Callable[[], None],
         on_finding: Callable[[Report], None] | None = None,
     ) -> None:
@@ -54,15 +52,9 @@ class ObservedRun:
         self._began = time.monotonic()
         self._watcher = None
         if order.options is not None:
-            self._watcher = VerifiableWatcher(
-                order.options,
-                boundary=boundary,
-                namespace=namespace,
-                on_finding=on_finding,
-                on_trace=self._keep_trace,
-            )
+            self._watcher = VerifiableWatcher(order.options, on_finding)
 
-    def start(self) -> None:
+    def start(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         order = self._order
         self._owner = os.getpid(), threading.get_ident()
         with contextlib.ExitStack() as undo:
@@ -74,7 +66,7 @@ class ObservedRun:
             if self._record and (accelerator := torch.accelerator.current_accelerator()):
                 undo.enter_context(capture.dropout_drawn_alike(accelerator.type))
             if self._watcher:
-                self._watcher.start()
+                self._watcher.start(boundary, namespace)
                 undo.callback(self._watcher.stop)
             undo.enter_context(capture.backwards_observed(self._after_backward))
             if order.traced:
@@ -106,6 +98,7 @@ class ObservedRun:
             result.failure = failure
         if self._watcher:
             result.report, result.unproven = self._watcher.report, self._watcher.unproven
+            result.trace = self._watcher.trace
         return result
 
     def abandon(self) -> None:
@@ -123,9 +116,6 @@ class ObservedRun:
         return (
             f"at line {failure.line[1]} of {failure.label}, {refusal}" if failure.line else refusal
         )
-
-    def _keep_trace(self, trace: Trace) -> None:
-        self.result.trace = trace
 
     def _after_backward(self, ended: EndedBackward) -> None:
         process, thread = self._owner

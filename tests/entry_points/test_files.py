@@ -40,7 +40,7 @@ NOTEBOOKS = {
 
 @pytest.mark.parametrize("form", NOTEBOOKS)
 def test_every_form_of_a_notebook_gives_the_same_code(form):
-    assert [cell.text for cell in code_cells("a.ipynb", NOTEBOOKS[form])] == [CODE]
+    assert [cell.source for cell in code_cells("a.ipynb", NOTEBOOKS[form])] == [CODE]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_damage_to_a_notebook_gives_code_or_a_refusal_and_never_a_crash(key, sha
     (data["cells"][0] if in_cell else data)[key] = shape
     with contextlib.suppress(BadFile):
         cells = code_cells("a.ipynb", json.dumps(data).encode())
-        assert all(isinstance(cell.text, str) for cell in cells)
+        assert all(isinstance(cell.source, str) for cell in cells)
 
 
 def test_a_failed_write_leaves_the_old_report_whole(tmp_path, monkeypatch, capsys):

@@ -10,7 +10,7 @@ stand_ins.py  what takes the place of a cache, or of an object that cannot be co
 reachable.py  which variables and objects the snapshot needs
 """
 
-from inplace_magic.verify.cells.offers import Judged, offer, prepare, verifier_for
+from inplace_magic.verify.cells.offers import CellVerification, Judged, verifier_for
 from inplace_magic.verify.cells.sealed import Cancelled, RunControl
 
-__all__ = ["Cancelled", "Judged", "RunControl", "offer", "prepare", "verifier_for"]
+__all__ = ["Cancelled", "CellVerification", "Judged", "RunControl", "verifier_for"]

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import time
-import weakref
+import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from inplace_magic.options import Options
-from inplace_magic.report import Finding, Report, Source
+from inplace_magic.report import Finding, Report
 from inplace_magic.reporting import UnprovenFixes
-from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.verify.cells.rerun import CellRerunner, stop_rule_for
 from inplace_magic.verify.cells.sealed import RunControl
 from inplace_magic.verify.cells.snapshot import StartingState
@@ -26,18 +23,25 @@ OFFERED_REPORTS = 64
 _NOTE = "Verification ran the cell"
 
 
-class PendingVerification:
-    """Holds a copy of what the cell can reach, from its start until `finish`."""
+class Judged(NamedTuple):
+    """What came of verifying one fix."""
 
-    def __init__(
-        self, shell: Any, typed: str, options: Options, allows_effects: bool, own_run: OwnRun | None
-    ) -> None:
-        """`own_run` is the run that is about to begin, and None for the widget's button."""
+    report: Report
+    remark: str  # why the fix still has its earlier verdict, if so
+
+
+class CellVerification:
+    """One checked cell. From `begin` to `finish` it holds a copy of what the cell can reach."""
+
+    def __init__(self, shell: Any, typed: str, options: Options, allows_effects: bool) -> None:
         self._shell, self._typed, self._options = shell, typed, options
-        self._allows_effects, self._own_run = allows_effects, own_run
+        self._allows_effects = allows_effects
+
+    def begin(self, *, before_own_run: bool) -> None:
+        self._own_run = OwnRun() if before_own_run else None
         self._start: StartingState | str
         try:
-            self._start = StartingState(shell.user_ns, typed)
+            self._start = StartingState(self._shell.user_ns, self._typed)
         except Unverifiable as reason:
             self._start = str(reason)
         except Exception as error:  # such as too little memory. The cell must run all the same
@@ -67,73 +71,24 @@ class PendingVerification:
                     judged = FixJudge(report, unproven, rerunner).judged()
             except (Unverifiable, KeyboardInterrupt) as reason:
                 return not_run(report, str(reason) or INTERRUPTED)
-        origin = (
-            "the state that it started in" if self._own_run else "the variables as they are now"
-        )
+        origin = "the variables as they are now"
+        if self._own_run:
+            origin = "the state that it started in"
         notes = [note for note in report.notes if not note.startswith(_NOTE)]
         notes += workspace.notes("cell", f" on copies of {origin}")
         return replace(judged, notes=tuple(notes))
 
+    def offer(self, report: Report, findings: tuple[Finding, ...]) -> None:
+        """For `verifier_for`. `findings` have no verdicts, since those may no longer hold."""
+        # A report keeps this very dict when it is given verdicts.
+        self.sources, self._findings = report.sources, findings
+        _offers.append(self)
 
-class _Offer(NamedTuple):
-    """The cell behind a report, kept so that the widget's Verify button can run it again."""
+    def verify(self, report: Report, finding: int, fix: int, control: RunControl) -> Judged:
+        """From the variables as they are now, as running the repaired cell would start.
 
-    sources: dict[str, Source]  # a report keeps this very dict when it is given verdicts
-    findings: tuple[Finding, ...]  # before any verdict, since an earlier one may no longer hold
-    shell: weakref.ref[Any]
-    typed: str
-    options: Options
-    allows_effects: bool
-
-
-class Judged(NamedTuple):
-    """What came of verifying one fix."""
-
-    report: Report
-    remark: str  # why the fix still has its earlier verdict, if so
-
-
-_offers: deque[_Offer] = deque(maxlen=OFFERED_REPORTS)
-
-
-def prepare(
-    shell: Any, raw_cell: str, options: Options, allows_effects: bool
-) -> PendingVerification:
-    """Call this before the cell runs."""
-    return PendingVerification(
-        shell, raw_cell, options, allows_effects, OwnRun(os.getcwd(), time.time())
-    )
-
-
-def offer(
-    shell: Any,
-    raw_cell: str,
-    options: Options,
-    allows_effects: bool,
-    report: Report,
-    watcher: VerifiableWatcher,
-) -> None:
-    """Remember which cell made this report, for `verifier_for`. No tensor is kept."""
-    findings = watcher.report.findings
-    _offers.append(
-        _Offer(report.sources, findings, weakref.ref(shell), raw_cell, options, allows_effects)
-    )
-
-
-def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | None:
-    """A function that judges one fix of one finding. None unless a live shell's cell made it.
-
-    It starts from the variables as they are when it is called, as running the repaired cell
-    would. So a check that is never verified pays for no copy. It raises `Cancelled`.
-    """
-    found = next((each for each in _offers if each.sources is report.sources), None)
-    if found is None:
-        return None
-    shell = found.shell()
-    if shell is None:
-        return None
-
-    def verify(finding: int, fix: int, control: RunControl) -> Judged:
+        So a check that is never verified pays for no copy. Raises `Cancelled`.
+        """
         # Given the other edits, the judge would choose among them. It still needs the other
         # fixes, since what one side of a choice claims depends on the other.
         offered = report.findings[finding].fixes
@@ -141,14 +96,22 @@ def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | N
             other if index == fix else replace(other, edits=())
             for index, other in enumerate(offered)
         )
-        findings = [replace(each, fixes=()) for each in found.findings]
+        findings = [replace(each, fixes=()) for each in self._findings]
         findings[finding] = replace(findings[finding], fixes=only_one)
-        pending = PendingVerification(shell, found.typed, found.options, found.allows_effects, None)
-        asked = replace(report, findings=tuple(findings))
-        judged = pending.finish(asked, UnprovenFixes(), control)
+        self.begin(before_own_run=False)
+        judged = self.finish(replace(report, findings=tuple(findings)), UnprovenFixes(), control)
         return _with_verdict(report, finding, fix, judged)
 
-    return verify
+
+_offers: deque[CellVerification] = deque(maxlen=OFFERED_REPORTS)
+
+
+def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | None:
+    """A function that judges one fix of one finding. None unless a cell here made the report."""
+    for cell in _offers:
+        if cell.sources is report.sources:
+            return functools.partial(cell.verify, report)
+    return None
 
 
 def _with_verdict(report: Report, finding: int, fix: int, judged: Report) -> Judged:

@@ -20,7 +20,7 @@ from inplace_magic.options import Options
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Report, Source
 from inplace_magic.run.program import Failure
-from inplace_magic.run.watcher import remember, remembered_report
+from inplace_magic.run.watcher import last_report, remember
 from inplace_magic.source import lookup
 from inplace_magic.source.cells import MAGIC, line_map, magic_call
 from inplace_magic.source.lookup import Document, codes_in
@@ -76,7 +76,7 @@ class CellRerunner(Rerunner):
 
     def _run(self, order: Order, edits: Edits) -> RunResult:
         with contextlib.ExitStack() as undo:
-            if latest := remembered_report():
+            if latest := last_report():
                 undo.callback(remember, latest)
             code = self._compiled(self._edited(edits, undo), undo)
             output = undo.enter_context(capture_output())
@@ -106,7 +106,7 @@ class CellRerunner(Rerunner):
         def run_through() -> None:
             enter_thread()
             failure = None
-            run.start()
+            run.start(_execute.__code__, namespace)
             try:
                 try:
                     with self._control.running(code, doing, run.result):
@@ -119,7 +119,7 @@ class CellRerunner(Rerunner):
             finally:
                 run.finish(failure)
 
-        run = ObservedRun(order, _execute.__code__, namespace, stop)
+        run = ObservedRun(order, stop)
         with self._start.staged() as enter_thread:
             for name, value in namespace.items():  # such as `remove`, from `os`
                 namespace[name] = gates.get(id(value), value)

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from inplace_magic.errors import BadFile, UnsupportedTorch
 from inplace_magic.run.late_start import LateStart, after_import
-from inplace_magic.run.program import Failure
-from inplace_magic.run.script import Command, Script
+from inplace_magic.run.program import Failure, exit_code_of
+from inplace_magic.run.script import Command
 from inplace_magic.run.terminal import announce_silent_fault
 from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
@@ -50,7 +50,7 @@ def main(folder: Path) -> None:
 
 def _import_ahead(variables: dict[str, str]) -> None:
     """Torch sees these variables, and the program sets them again itself."""
-    before = {name: os.environ.get(name) for name in variables}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     gc.disable()  # imports leave no garbage, and looking for it takes a sixth of their time
     import_capture()  # it says in one line if this torch will not do
@@ -58,11 +58,9 @@ def _import_ahead(variables: dict[str, str]) -> None:
         importlib.import_module(f"inplace_magic.verify.{name}")
     gc.freeze()
     gc.enable()
-    for name, value in before.items():
-        if value is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = value
+    for name in variables:
+        del os.environ[name]
+    os.environ.update(before)
 
 
 class Child:
@@ -95,8 +93,8 @@ class Child:
 
         on_finding = announce_silent_fault if self._is_first else None
         self._namespace = namespace
-        self._run = ObservedRun(self._job.order, boundary, namespace, self._stop, on_finding)
-        self._run.start()
+        self._run = ObservedRun(self._job.order, self._stop, on_finding)
+        self._run.start(boundary, namespace)
 
     def end(self, failure: Failure | None) -> None:
         from inplace_magic.verify.processes.program_state import variables_of
@@ -115,13 +113,11 @@ class Child:
     def _run_program(self, command: Command) -> None:
         content = None
         if not command.is_module:
-            content = self._server.content_for(command.name)
+            content = self._server.content_for(command.path)
         program, reply = command.open(content), self._reply
-        if isinstance(program, Script):
-            self._server.python_for(program.path)
         reply.cells = program.cells
         serving.before_each_read(self._reads_input)
-        outcome, undo, environment = None, contextlib.ExitStack(), dict(os.environ)
+        undo, environment = contextlib.ExitStack(), dict(os.environ)
 
         def start() -> None:
             reply.at_import = dict(os.environ.items() - environment.items())
@@ -132,23 +128,16 @@ class Child:
                 undo.enter_context(import_capture().rank_observed(self._has_joined))
 
         late = LateStart(start)
-        try:
-            with undo:
-                if self._is_first:
-                    reply.seeds.python = random.getstate()
-                    undo.enter_context(before_termination(lambda: self._terminated(late)))
-                    undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
-                try:
-                    with late.awaited():
-                        outcome = program.run(self._explains)
-                finally:
-                    late.ensure()
-        except KeyboardInterrupt:
-            reply.interrupted = True
-        reply.outcome = None if outcome is None else _plain(outcome)
+        with undo:
+            if self._is_first:
+                reply.seeds.python = random.getstate()
+                undo.enter_context(before_termination(lambda: self._terminated(late)))
+                undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
+            failure = late.run(program, self._explains)
+            late.ensure()
         if os.getpid() != self._process:  # a child that the program forked has reached the end
-            sys.exit(reply.outcome)
-        self.end(program.failure)
+            sys.exit(exit_code_of(failure))
+        self.end(failure)
 
     def _has_joined(self, _rank: int) -> None:
         self._reply.has_peers |= sys.modules["torch.distributed"].get_world_size() > 1
@@ -157,7 +146,7 @@ class Child:
         return self._run is not None and self._run.explains(error)
 
     def _terminated(self, late: LateStart) -> None:
-        self._reply.interrupted = self._reply.terminated = True
+        self._reply.terminated = True
         late.ensure()
         self.end(None)
 
@@ -190,11 +179,6 @@ class Child:
         except BaseException:
             traceback.print_exc()
         _exit_at_once()
-
-
-def _plain(outcome: object) -> int | str:
-    """The parent cannot read an object of the program's own classes."""
-    return int(outcome) if isinstance(outcome, int) else str(outcome)
 
 
 def _flush(stream: Any) -> None:

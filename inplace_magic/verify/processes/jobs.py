@@ -55,9 +55,8 @@ class Reply:
     cells: dict[str, int] = field(default_factory=dict)  # a notebook's, as `Program` has them
     printed: str = ""  # the start of a rerun's standard output, which the parent adds
     # The rest is only for the first run.
-    outcome: int | str | None = None  # what `sys.exit` would be given
-    interrupted: bool = False
-    terminated: bool = False  # the interruption was a SIGTERM
+    seconds: float = 0  # that it took, which the parent adds
+    terminated: bool = False  # by a SIGTERM
     seeds: Seeds = field(default_factory=Seeds)  # its own, so that a rerun meets the same faults
     at_import: dict[str, str] = field(default_factory=dict)  # the variables that it had set by then
     reads_input: bool = False
@@ -88,4 +87,4 @@ def save(message: Job | Reply | Mapping[str, str], path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    return pickle.loads(path.read_bytes())
+    return pickle.loads(path.read_bytes()) if path.exists() else None

@@ -9,13 +9,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from inplace_magic.errors import BadFile
+from inplace_magic.run.script import Command
+from inplace_magic.run.spawned import ChildChecks
+from inplace_magic.run.termination import signals_handled
 from inplace_magic.verify.processes import jobs
 from inplace_magic.verify.processes.jobs import Job, Reply
-from inplace_magic.verify.runs import Unverifiable
+from inplace_magic.verify.runs import Order, Unverifiable
 from inplace_magic.verify.sandbox.workspace import SECONDS_TO_END, SWITCHES, Scratch, Workspace
 from inplace_magic.verify.side_values import MOST_PRINTED
 
@@ -30,10 +34,10 @@ main(pathlib.Path(sys.argv[1]))
 """
 
 
-def run_in_front(job: Job, workspace: Workspace) -> Reply | int:
-    """With our own input, output and signals. Gives the exit status if there is no reply."""
-    folder = workspace.new_folder()
-    jobs.save(job, folder / jobs.JOB)
+def run_in_front(command: Command, checks: ChildChecks, workspace: Workspace) -> Reply | int:
+    """The user's own run, with our input, output and signals. Gives its status if it is killed."""
+    folder, began = workspace.new_folder(), time.monotonic()
+    jobs.save(Job(command, Order(checks.options), child_checks=checks), folder / jobs.JOB)
     # A shell's `<(…)` among the program's arguments is a descriptor of ours.
     process = subprocess.Popen(_command(folder), close_fds=False)
 
@@ -43,7 +47,12 @@ def run_in_front(job: Job, workspace: Workspace) -> Reply | int:
 
     with signals_handled(pass_on, "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         status = process.wait()
-    return _reply_in(folder) or status
+    reply: Reply | None = jobs.load(folder / jobs.REPLY)
+    if reply is None:
+        return status
+    if reply.refusal:
+        raise BadFile(reply.refusal)
+    return replace(reply, seconds=time.monotonic() - began)
 
 
 class Unseen:
@@ -83,7 +92,8 @@ class Unseen:
             assert self._process.stdin is not None
             self._process.stdin.close()  # on which it reads its job
             status = self._wait(scratch, seconds)
-            if reply := _reply_in(folder):
+            reply: Reply | None = jobs.load(folder / jobs.REPLY)
+            if reply:
                 with (folder / _OUTPUT).open("rb") as output:
                     reply.printed = output.read(MOST_PRINTED).decode(errors="replace")
                 return reply
@@ -114,27 +124,9 @@ class Unseen:
         self._process.wait()
 
 
-@contextlib.contextmanager
-def signals_handled(handler: Callable[[int, Any], object], *names: str) -> Iterator[None]:
-    """A signal that is being ignored, as under `nohup`, stays so."""
-    with contextlib.ExitStack() as undo:
-        for name in names:
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) is not signal.SIG_IGN:
-                undo.callback(signal.signal, number, signal.signal(number, handler))
-        yield
-
-
 def _command(folder: Path) -> list[str]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [sys.executable, *flags, "-c", _BOOT, str(folder), *map(str, sys.path)]
-
-
-def _reply_in(folder: Path) -> Reply | None:
-    if not (folder / jobs.REPLY).exists():
-        return None
-    reply: Reply = jobs.load(folder / jobs.REPLY)
-    return reply
 
 
 def _last_line(path: Path) -> str:

@@ -1,16 +1,15 @@
-"""`autograd-check --verify`: the program's first run, and then the verdicts on its fixes."""
+"""`autograd-check --verify`: the verdicts on the fixes of a program's first run, and one patch."""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
-import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from inplace_magic.errors import BadFile, Unpatchable
+from inplace_magic.errors import Unpatchable
 from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.render import diff, learning
@@ -18,11 +17,9 @@ from inplace_magic.report import Fix, Report
 from inplace_magic.run import terminal, termination
 from inplace_magic.run.patch import Overlay, edits_for_patch, patch_for
 from inplace_magic.run.script import Command
-from inplace_magic.run.spawned import ChildChecks
 from inplace_magic.source.lookup import split_lines
 from inplace_magic.verify.matching import verdict_on
-from inplace_magic.verify.processes import launch
-from inplace_magic.verify.processes.jobs import READS_INPUT, Job, Reply
+from inplace_magic.verify.processes.jobs import READS_INPUT, Reply
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
@@ -50,28 +47,28 @@ def say_cannot_verify(obstacle: str) -> None:
 
 
 class ProgramVerification:
-    """Call `run_first`, then `judged`, and then `patch` if a patch is wanted."""
+    """Call `judged`, and then `patch` if a patch is wanted.
 
-    def __init__(self, command: Command, options: Options, workspace: Workspace) -> None:
-        self._command, self._options, self._workspace = command, options, workspace
-        self._first, self._seconds = Reply(), 0.0
-        self._rounds: Rounds | None = None
+    A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
+    freed graph. So each round runs the program with the edits so far, to see what is next.
+    """
 
-    def run_first(self, child_checks: ChildChecks) -> Reply | int:
-        """The ordinary checked run. Gives its exit status if it was killed. Raises `BadFile`."""
-        began = time.monotonic()
-        job = Job(self._command, Order(self._options), child_checks=child_checks)
-        reply = launch.run_in_front(job, self._workspace)
-        self._seconds = time.monotonic() - began
-        if isinstance(reply, Reply):
-            if reply.refusal:
-                raise BadFile(reply.refusal)
-            self._first = reply
-        return reply
+    def __init__(
+        self, command: Command, options: Options, workspace: Workspace, first: Reply
+    ) -> None:
+        self._children = Children(command, options, workspace, Path.cwd(), terminal.say, first)
+        self._overlay = Overlay(Path(command.path), first.cells)
+        self._rerunner: ProcessRerunner | None = None  # of the latest round
+        self._last_error = 0
+        self._fixes: list[Fix] = []
+        # The earliest round since which every edit is one that keeps the values.
+        self._baseline: ProcessRerunner | None = None
+        self._was_interrupted = False
 
     def judged(self) -> Report:
         """The first run's report, with verdicts."""
-        first, report = self._first, self._first.result.report
+        first = self._children.first
+        report = first.result.report
         if first.terminated:
             report = replace(report, notes=(*report.notes, termination.NOTE))
             return not_run(report, "the run was interrupted")
@@ -79,59 +76,24 @@ class ProgramVerification:
             obstacle = READS_INPUT if first.reads_input else _ONE_RANK
             say_cannot_verify(obstacle)
             return not_run(report, f"the program cannot be run again: {obstacle}")
-        children = Children(
-            self._command,
-            self._options,
-            self._workspace,
-            Path.cwd(),
-            terminal.say,
-            self._seconds,
-            first.seeds,
-            first.at_import,
-        )
-        self._rounds = Rounds(children, self._as_written())
         with _ended_as_by_ctrl_c(), terminal.never_fatal("verify the fixes"):
-            report = self._rounds.judged(first.result)
-        return replace(report, notes=(*report.notes, *self._workspace.notes("program")))
+            report = self._judged(first.result)
+        return replace(report, notes=(*report.notes, *self._children.workspace.notes("program")))
 
     def patch(self, report: Report, *, structural: bool) -> Overlay:
         """`report` is what `judged` gave. Raises `Unpatchable`."""
-        if self._rounds and self._rounds.interrupted:
+        if self._was_interrupted:
             raise Unpatchable(INTERRUPTED)
-        if self._rounds is None or not edits_for_patch(report, structural):
-            return patch_for(report, self._as_written(), structural=structural)
+        if self._rerunner is None or not edits_for_patch(report, structural):
+            return patch_for(report, self._overlay, structural=structural)
         try:
             with _ended_as_by_ctrl_c():
-                return self._rounds.patch_for(report, structural)
+                terminal.say(self._make_patch(report, structural))
         except (Unverifiable, KeyboardInterrupt) as reason:
             raise Unpatchable(str(reason) or INTERRUPTED) from None
+        return self._overlay
 
-    def _as_written(self) -> Overlay:
-        return Overlay(Path(self._command.name).absolute(), self._first.cells)
-
-
-def _ended_as_by_ctrl_c() -> AbstractContextManager[None]:
-    """So that a `kill` too ends the rerun, removes its files, and leaves the report."""
-    return launch.signals_handled(signal.default_int_handler, "SIGTERM", "SIGHUP")
-
-
-class Rounds:
-    """Judges the fixes of a program's first run, and can go on from there.
-
-    A run ends at its first exception, and not even `--keep-going` gets past a refused write or a
-    freed graph. So each round runs the program with the edits so far, to see what is next.
-    """
-
-    def __init__(self, children: Children, overlay: Overlay) -> None:
-        self._children, self._overlay = children, overlay
-        self._rerunner: ProcessRerunner | None = None
-        self._last_error = 0
-        self._fixes: list[Fix] = []
-        # The earliest round since which every edit is one that keeps the values.
-        self._baseline: ProcessRerunner | None = None
-        self.interrupted = False
-
-    def judged(self, met: RunResult) -> Report:
+    def _judged(self, met: RunResult) -> Report:
         """The report of a run with the edits so far, with verdicts."""
         if self._rerunner and self._rerunner is not self._baseline:
             self._rerunner.discard_values()
@@ -140,17 +102,16 @@ class Rounds:
         self._rerunner = ProcessRerunner(self._children, self._overlay, stop)
         judge = FixJudge(met.report, met.unproven, self._rerunner)
         report = judge.judged()
-        self.interrupted = judge.interrupted
+        self._was_interrupted = judge.interrupted
         return report
 
-    def patch_for(self, report: Report, structural: bool) -> Overlay:
-        """Says what is known of the patch. Raises `Unverifiable` where there must be none."""
+    def _make_patch(self, report: Report, structural: bool) -> str:
+        """Gives what is known of it. Raises `Unverifiable` where there must be none."""
         self._take_fixes(report, structural)
         try:
             last = self._go_on(report, structural)
         except (Unverifiable, Unpatchable) as reason:
-            terminal.say(f"{self._contents()}. They were not run together: {reason}")
-            return self._overlay
+            return f"{self._contents()}. They were not run together: {reason}"
         together = self._together(last)
         ending = last.ending
         if not (last.report.errors or last.failure):
@@ -159,8 +120,7 @@ class Rounds:
                 ran = counted(last.backwards, "backward")
                 ending = f"ends after {ran}, and it took {self._last_error:,} to meet the fault"
             ending = learning.with_caveats(ending, last.report)
-        terminal.say(f"{self._contents()}. With it the program {ending}. {together}".strip())
-        return self._overlay
+        return f"{self._contents()}. With it the program {ending}. {together}"
 
     def _go_on(self, report: Report, structural: bool) -> RunResult:
         """Gives the checked run of the whole patch."""
@@ -171,8 +131,8 @@ class Rounds:
             is_stuck = _faults_in(result.report) == _faults_in(report)
             if not result.report.errors or is_stuck or number == MOST_ROUNDS:
                 break
-            report = self.judged(result)
-            if self.interrupted:
+            report = self._judged(result)
+            if self._was_interrupted:
                 raise KeyboardInterrupt
             terminal.say(_NEXT_FAULT)
             terminal.print_report(replace(report, accepted=()), sys.stderr)
@@ -216,6 +176,11 @@ class Rounds:
         if baseline.overlay.changes:
             return f"Against the program with only the earlier edits, {verdict.reason}."
         return f"Verified together: {verdict.reason}."
+
+
+def _ended_as_by_ctrl_c() -> AbstractContextManager[None]:
+    """So that a `kill` too ends the rerun, removes its files, and leaves the report."""
+    return termination.signals_handled(signal.default_int_handler, "SIGTERM", "SIGHUP")
 
 
 def _stop_rule(errors: int, last_error: int) -> StopRule:

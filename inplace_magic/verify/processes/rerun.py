@@ -14,7 +14,7 @@ from inplace_magic.run.patch import Overlay
 from inplace_magic.run.script import Command
 from inplace_magic.verify import side_values
 from inplace_magic.verify.origins import Edits
-from inplace_magic.verify.processes.jobs import Job, OneTest, Seeds
+from inplace_magic.verify.processes.jobs import Job, OneTest, Reply
 from inplace_magic.verify.processes.launch import Unseen
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
@@ -37,9 +37,8 @@ class Children:
     workspace: Workspace
     cwd: Path
     progress: Callable[[str], None]  # is given one line, before the first run
-    slowest: float  # in seconds
-    seeds: Seeds = field(default_factory=Seeds)
-    at_import: dict[str, str] = field(default_factory=dict)  # as `Reply` has them
+    first: Reply  # of the user's own run
+    _slowest: float = 0  # of the reruns, in seconds
     _waiting: list[Unseen] = field(default_factory=list)
     _compared: dict[object, RunResult] = field(default_factory=dict)
 
@@ -55,11 +54,12 @@ class Children:
         if not self.workspace.runs:
             self.progress(f"verifying: the {self.subject} runs a few more times")
         while len(self._waiting) <= min(MOST_AHEAD, (os.cpu_count() or 1) - 1):
-            self._waiting.append(Unseen(self.workspace, self.cwd, self.at_import))
+            self._waiting.append(Unseen(self.workspace, self.cwd, self.first.at_import))
         order = replace(order, scratch=self.workspace.for_next_run())
-        job, began = Job(self.target, order, self.seeds, overlay.files), time.monotonic()
-        reply = self._waiting.pop(0).run(job, LEAST_SECONDS + TIMES_THE_SLOWEST * self.slowest)
-        self.slowest = max(self.slowest, time.monotonic() - began)
+        job, began = Job(self.target, order, self.first.seeds, overlay.files), time.monotonic()
+        slowest = max(self._slowest, self.first.seconds)
+        reply = self._waiting.pop(0).run(job, LEAST_SECONDS + TIMES_THE_SLOWEST * slowest)
+        self._slowest = max(slowest, time.monotonic() - began)
         overlay.cells.update(reply.cells)
         result = reply.result
         if result.effect and result.doubt:  # it has not come to the edited file

@@ -32,7 +32,7 @@ class FileServer:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             filename = loader.get_filename(name)
-            content = self.python_for(filename)
+            content = self.content_for(filename)
             if content is None:
                 return from_disk(loader, name)
             return loader.source_to_code(content, filename)
@@ -42,18 +42,12 @@ class FileServer:
             lookup.resolvers.append(lambda code: self._documents.get(code.co_filename))
 
     def content_for(self, filename: str) -> bytes | None:
-        """None for a file that has no edit."""
-        path = Path(filename).resolve()
-        if path not in self._files:
-            return None
-        self._served.add(path)
-        return self._files[path]
-
-    def python_for(self, filename: str) -> bytes | None:
-        """The same, and from now on `inspect`, TorchScript and the check read it too."""
-        content = self.content_for(filename)
+        """None if it has no edit. `inspect`, TorchScript and the check now read it too."""
+        resolved = Path(filename).resolve()
+        content = self._files.get(resolved)
         if content is None:
             return None
+        self._served.add(resolved)
         text, path = importlib.util.decode_source(content), os.path.abspath(filename)
         lines = [f"{line}\n" for line in lookup.split_lines(text.removesuffix("\n"))]
         linecache.cache[filename] = len(text), None, lines, filename  # with no time, it stays

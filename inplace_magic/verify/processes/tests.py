@@ -13,7 +13,7 @@ from inplace_magic.run.patch import Overlay
 from inplace_magic.run.pytest_item import names_of
 from inplace_magic.run.terminal import never_fatal
 from inplace_magic.run.watcher import VerifiableWatcher
-from inplace_magic.verify.processes.jobs import OneTest
+from inplace_magic.verify.processes.jobs import OneTest, Reply
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import StopRule
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
@@ -36,7 +36,7 @@ def verified(
     own_run = OwnRun(str(cwd.resolve()), call.start)
     with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
         test = OneTest(_arguments(config, workspace.new_folder()), item.path, names_of(item))
-        children = Children(test, options, workspace, cwd, progress, call.duration)
+        children = Children(test, options, workspace, cwd, progress, Reply(seconds=call.duration))
         rerunner = ProcessRerunner(children, Overlay(item.path, {}), StopRule())
         judge = FixJudge(report, watcher.unproven, rerunner)
         try:

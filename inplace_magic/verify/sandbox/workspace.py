@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,8 +30,8 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"
 class OwnRun:
     """Where and when the user's own run began."""
 
-    cwd: str
-    time: float
+    cwd: str = field(default_factory=os.getcwd)
+    time: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
