@@ -129,7 +129,7 @@ def _why_not(report: Report, children: ChildReports, own_code: ExitCode) -> str:
         return "this run did not come to its end"
     if report.flows.backwards:
         return "it comes from another program"
-    if children.started:
+    if children.reports or children.missing:
         return "the processes that a program spawns are not compared"
     return "this run called no backward"
 

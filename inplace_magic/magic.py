@@ -291,14 +291,20 @@ class AutogradMagics(Magics):
         self.shell.register_magics(self)
         self.shell.input_transformers_post.append(self.transform)
         self._tracebacks = ShortTracebacks(self.shell, self._explains)
-        for event, method in _CALLBACKS:
-            self.shell.events.register(event, getattr(self, method))
+        self._callbacks = (
+            ("pre_run_cell", self.pre_run_cell),
+            ("post_execute", self.post_execute),
+            ("post_run_cell", self.post_run_cell),
+            ("post_run_cell", self.withdraw_leftovers),
+        )
+        for event, callback in self._callbacks:
+            self.shell.events.register(event, callback)
 
     def detach(self) -> None:
         while self._checks:
             self._take(self._checks[-1]).finish()
-        for event, method in _CALLBACKS:
-            self.shell.events.unregister(event, getattr(self, method))
+        for event, callback in self._callbacks:
+            self.shell.events.unregister(event, callback)
         self._tracebacks.remove()
         self.shell.input_transformers_post.remove(self.transform)
         self.shell.configurables.remove(self)
@@ -306,14 +312,6 @@ class AutogradMagics(Magics):
         for table in self.shell.magics_manager.magics.values():
             table.pop(MAGIC, None)
         cells.unregister()
-
-
-_CALLBACKS = (
-    ("pre_run_cell", "pre_run_cell"),
-    ("post_execute", "post_execute"),
-    ("post_run_cell", "post_run_cell"),
-    ("post_run_cell", "withdraw_leftovers"),
-)
 
 
 def _ended_with(result: ExecutionResult | None) -> Callable[[CellCheck], bool]:

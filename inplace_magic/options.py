@@ -60,6 +60,7 @@ class Options:
         default=(),
         metadata={
             "action": "append",
+            "default": [],
             "type": _module_name,
             "metavar": "MODULE",
             "help": "Accept a module's silent writes and cuts as deliberate. Name a Python module, "
@@ -76,9 +77,7 @@ class Options:
         """The options in what a parser made of the flags of `add_flags`."""
         given = {}
         for option in fields(cls):
-            value = getattr(parsed, (prefix + option.name).replace("-", "_"))
-            if value is not None:
-                given[option.name] = value
+            given[option.name] = getattr(parsed, (prefix + option.name).replace("-", "_"))
         return cls().updated(given)
 
     def updated(self, keywords: Mapping[str, object]) -> Options:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import json
 import os
@@ -95,8 +94,7 @@ class Notebook:
         self.cells[f"In[{self._shell.execution_count}]"] = index
         cells.register(self._shell).announce(cell.source, cell.get("id"))
         result = self._shell.run_cell(cell.source, store_history=True, cell_id=cell.get("id"))
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
+        terminal.flush(sys.stdout)
         error: BaseException | None = result.error_before_exec or result.error_in_exec
         return error
 

@@ -14,7 +14,7 @@ from inplace_magic.errors import Unpatchable
 from inplace_magic.render import diff
 from inplace_magic.report import Edit, Report, Source
 from inplace_magic.run.files import replace_file
-from inplace_magic.run.terminal import say
+from inplace_magic.run.terminal import flush, say
 from inplace_magic.source import written_files
 from inplace_magic.source.lookup import short_path
 
@@ -36,18 +36,18 @@ class Overlay:
 
     def with_edits(self, edits: Mapping[Source, Sequence[Edit]]) -> Overlay:
         """The edits are of the text as this overlay has it. Raises `Unpatchable`."""
-        changes = dict(self.changes)
+        overlay = self
         for source, own in edits.items():
-            self._edit(changes, source, own)
-            if source.path and (cell := self._cell_that_writes(changes, source)):
-                self._edit(changes, *written_files.in_cell(cell, source, own))
-        return replace(self, changes=changes)
+            overlay = overlay._edited(source, own)
+            if source.path and (cell := overlay._cell_that_writes(source)):
+                overlay = overlay._edited(*written_files.in_cell(cell, source, own))
+        return overlay
 
-    def _edit(self, changes: dict[Path, FileChange], source: Source, edits: Sequence[Edit]) -> None:
+    def _edited(self, source: Source, edits: Sequence[Edit]) -> Overlay:
         if not source.path and source.label not in self.cells:
             raise Unpatchable(f"the edit is to {source.label}, which is in no file")
         path = Path(source.path or self.program).resolve()
-        before, content = _so_far(changes, path)
+        before, content = _so_far(self.changes, path)
         if source.path:
             after = diff.edit_file(content, source.text, edits)
         else:
@@ -56,15 +56,15 @@ class Overlay:
             after = edit_notebook(content, self.cells[source.label], source, edits)
         if after is None:
             raise Unpatchable(f"{path.name} has changed, or its encoding cannot hold the fix")
-        changes[path] = FileChange(before, after)
+        return replace(self, changes={**self.changes, path: FileChange(before, after)})
 
-    def _cell_that_writes(self, changes: dict[Path, FileChange], file: Source) -> Source | None:
+    def _cell_that_writes(self, file: Source) -> Source | None:
         """The notebook's next run would write the file again, without the edit."""
         if not self.cells:
             return None
         from inplace_magic.run.notebook import code_cells
 
-        now = code_cells(self.program.name, _so_far(changes, self.program.resolve()).after)
+        now = code_cells(self.program.name, _so_far(self.changes, self.program.resolve()).after)
         ran = [Source(label, now[at].source) for label, at in self.cells.items() if at < len(now)]
         return written_files.writer_of(file, ran)
 
@@ -113,7 +113,10 @@ def print_changes(changes: Mapping[Path, FileChange], folder: Path) -> None:
     # In a repository, git takes the paths from its top.
     root = next((top for top in (folder, *folder.parents) if (top / ".git").exists()), folder)
     parts = [diff.patch(path.relative_to(root).as_posix(), *pair) for path, pair in changes.items()]
-    _to_standard_output(b"".join(parts))
+    # `git apply` skips what the program printed before, provided that a new line follows it.
+    flush(sys.stdout)
+    with contextlib.suppress(OSError), open(1, "wb", closefd=False) as stream:
+        stream.write(b"\n" + b"".join(parts))
 
 
 def write_changes(changes: Mapping[Path, FileChange]) -> None:
@@ -129,11 +132,3 @@ def write_changes(changes: Mapping[Path, FileChange]) -> None:
             say(f"edited {short_path(str(path))}")
     except OSError as error:
         raise Unpatchable(f"cannot edit {path.name}: {error.strerror}") from None
-
-
-def _to_standard_output(patch: bytes) -> None:
-    # `git apply` skips what the program printed before, provided that a new line follows it.
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-    with contextlib.suppress(OSError), open(1, "wb", closefd=False) as stream:
-        stream.write(b"\n" + patch)

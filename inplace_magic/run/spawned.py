@@ -36,13 +36,9 @@ _CHILD = "spawned process"
 class ChildReports:
     """What became of the processes that a program spawned."""
 
-    started: int = 0
+    missing: int = 0  # those that were started, and have left no report
     reports: tuple[Report, ...] = ()  # by rank, and without their graphs
     all_written: bool = True
-
-    @property
-    def missing(self) -> int:
-        return max(self.started - len(self.reports), 0)
 
     def added_to(self, parent: Report) -> Report:
         """The parent's report, which must not read as an all-clear for its children."""
@@ -104,7 +100,8 @@ class ChildChecks:
         left = [pickle.loads(path.read_bytes()) for path in self.folder.glob(f"*{_REPORT}")]
         shutil.rmtree(self.folder, ignore_errors=True)
         reports = sorted((report for report, _ in left), key=lambda report: report.rank)
-        return ChildReports(started, tuple(reports), all(written for _, written in left))
+        missing = max(started - len(reports), 0)
+        return ChildReports(missing, tuple(reports), all(written for _, written in left))
 
     def run(self, function: Callable[..., object], index: int, *arguments: Any) -> None:
         """In the child, in place of its function."""

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -47,6 +47,12 @@ def write(text: str, stream: TextIO) -> None:
         stream.flush()
 
 
+def flush(*streams: Any) -> None:
+    for stream in streams:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or None
+            stream.flush()
+
+
 def _encodable(text: str, stream: TextIO) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -80,9 +86,8 @@ class Announcer:
         findings = []
         for finding in report.findings:
             if _identity(finding) in self._shown:
-                findings.append(_recap(finding))
-            else:
-                findings.append(finding)
+                finding = _recap(finding)
+            findings.append(finding)
         self._print(replace(report, findings=tuple(findings)))
 
     def _print(self, report: Report) -> None:

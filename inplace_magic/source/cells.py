@@ -59,8 +59,7 @@ class CellIndex:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell: Any = shell
         self._announced: dict[tuple[int, str], tuple[str, str | None]] = {}
-        self._stored: dict[int, Cell] = {}  # by their number in the history
-        self._history_length = 0
+        self._stored: list[Cell] = []  # by their number in the history
         self._newest: dict[str, Cell] = {}  # of each text, the latest last
         self._found: dict[tuple[str, CodeType | None], Document | None] = {}
         # The places of earlier checks hold the documents, whose trees are compared by identity.
@@ -98,7 +97,7 @@ class CellIndex:
     def runs(self) -> list[Cell]:
         """Those in the history, oldest first."""
         self._read_history()
-        return [self._stored[number] for number in range(1, self._history_length)]
+        return self._stored[1:]
 
     def _cells(self) -> list[Cell]:
         self._read_history()
@@ -109,12 +108,12 @@ class CellIndex:
         history = self._shell.history_manager
         raw, compiled = history.input_hist_raw, history.input_hist_parsed
         length = min(len(raw), len(compiled))
-        for number in range(self._history_length, length):
+        del self._stored[length:]  # after `%reset`
+        for number in range(len(self._stored), length):
             text = raw[number]
             typed, cell_id = self._announced.get((number, text.rstrip()), (text, None))
-            self._stored[number] = self._cell(typed, number, cell_id, compiled[number])
+            self._stored.append(self._cell(typed, number, cell_id, compiled[number]))
             self._add(self._stored[number])
-        self._history_length = length
 
     def _add(self, cell: Cell) -> None:
         text = cell.document.source.text.strip()

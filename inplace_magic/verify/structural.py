@@ -5,6 +5,7 @@ Parameters are matched by name, since each run has its own copies.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -53,7 +54,8 @@ class FlowJudge:
         self._rerunner, self._edits, self._faults = rerunner, edits, faults
         self._true, self._subject = rerunner.reference, rerunner.subject
         documents = self._true.trace.documents.values()
-        self._trees = {document.source.text.strip(): document.tree for document in documents}
+        trees = {document.source.text.strip(): document.tree for document in documents}
+        self._as_written = functools.partial(counterparts, edits=edits, trees=trees)
 
     def judge(self) -> Verdict:
         """Raises `Unverifiable` where neither verdict would be certain."""
@@ -78,9 +80,6 @@ class FlowJudge:
         if sources := learning.losses_of_steps(result.report):
             reason += f". Now {sources}"
         return Verdict("verified", reason, clean_run=result)
-
-    def _as_written(self, place: Place | None) -> frozenset[TextLine]:
-        return counterparts(place, self._edits, self._trees)
 
     def _fault_in(self, result: RunResult) -> str | None:
         """What the edit left or broke. A run stops at one fault, so it may show a further one."""

@@ -48,8 +48,8 @@ class Copier:
     def copies(self) -> Values:
         """Of the variables from which `reachable` was found. Call this once."""
         reachable, memo = self._reachable, self._memo
-        plain = [tensor for tensor in reachable.tensors if type(tensor) in PLAIN]
-        tensors, threads_own = self._new(plain), self._new(reachable.thread_locals)
+        plain = [tensor for tensor in reachable.of_type(Tensor) if type(tensor) in PLAIN]
+        tensors, threads_own = self._new(plain), self._new(reachable.of_type(threading.local))
         twins = [(each, CacheTwin(each)) for each in self._new(reachable.cached)]
         # First the empty twins, since what they hold can lead back to any of them.
         for tensor in tensors:
@@ -58,7 +58,7 @@ class Copier:
             memo[id(local)] = threading.local.__new__(type(local))
         for cached, twin in twins:
             memo[id(cached)] = twin.function
-        for method in reachable.wrapped_methods:
+        for method in reachable.of_type(staticmethod, classmethod):
             memo[id(method)] = type(method)(memo.get(id(method.__func__), method.__func__))
         for each in (*tensors, *threads_own):
             vars(memo[id(each)]).update(self._copy(dict(vars(each))))

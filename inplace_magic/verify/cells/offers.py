@@ -41,7 +41,7 @@ class CellVerification:
         self._own_run = OwnRun() if before_own_run else None
         self._start: StartingState | str
         try:
-            self._start = StartingState(self._shell.user_ns, self._typed)
+            self._start = StartingState(self._shell, self._typed)
         except Unverifiable as reason:
             self._start = str(reason)
         except Exception as error:  # such as too little memory. The cell must run all the same
@@ -65,9 +65,7 @@ class CellVerification:
             stop, control = stop_rule_for(report, ran_through), control or RunControl()
             try:
                 with Workspace.made(self._allows_effects, self._own_run) as workspace:
-                    rerunner = CellRerunner(
-                        self._shell, self._typed, self._options, start, stop, workspace, control
-                    )
+                    rerunner = CellRerunner(start, self._options, stop, workspace, control)
                     judged = FixJudge(report, unproven, rerunner).judged()
             except (Unverifiable, KeyboardInterrupt) as reason:
                 return not_run(report, str(reason) or INTERRUPTED)

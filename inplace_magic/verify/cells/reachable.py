@@ -20,9 +20,8 @@ from typing import Any
 
 import torch
 from IPython.core.interactiveshell import InteractiveShell
-from torch.utils.data import DataLoader
 
-from inplace_magic.capture import SHELL_NAMES, kept_iterator
+from inplace_magic.capture import SHELL_NAMES
 from inplace_magic.source import lookup
 from inplace_magic.source.lookup import codes_in
 from inplace_magic.verify.cells.stand_ins import CACHED_FUNCTION, StandIn
@@ -96,16 +95,12 @@ class Reachable:
     """The variables and objects that can be reached from some variables."""
 
     variables: Values
-    tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[Any] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
     shared: list[Any] = field(default_factory=list)  # what a copy should keep as it is
     classes: list[type] = field(default_factory=list)  # the user's own
     cached: list[Any] = field(default_factory=list)  # the user's functions under `lru_cache`
-    wrapped_methods: list[Any] = field(default_factory=list)  # static and class methods
-    thread_locals: list[Any] = field(default_factory=list)
     bound_methods: list[Any] = field(default_factory=list)  # such as a stored `log.append`
-    kept_workers: list[Any] = field(default_factory=list)  # the iterators that DataLoaders keep
     # By its id, each object with the variable through which it was first reached.
     objects: dict[int, tuple[Any, SharedVariable]] = field(default_factory=dict)
 
@@ -127,10 +122,12 @@ class Reachable:
                 raise Unverifiable("the cell can reach too many objects to copy them")
         return reachable
 
+    def of_type(self, *kinds: type) -> list[Any]:
+        return [value for value, _ in self.objects.values() if issubclass(type(value), kinds)]
+
     def _open(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
-            self.tensors.append(value)
             return list(vars(value).values())
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self.arrays.append(value)
@@ -151,13 +148,7 @@ class Reachable:
             if not _is_own_function(inspect.unwrap(value)):
                 return ()
             self.cached.append(value)
-        elif issubclass(kind, DataLoader):
-            if (iterator := kept_iterator(value)) is not None:
-                self.kept_workers.append(iterator)
-        elif kind in (staticmethod, classmethod):
-            self.wrapped_methods.append(value)
         elif issubclass(kind, threading.local):
-            self.thread_locals.append(value)
             return [kind, *vars(value).values()]
         elif kind is BuiltinMethodType and issubclass(type(value.__self__), _CONTAINERS):
             self.bound_methods.append(value)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import Any, cast
+from typing import cast
 
 from IPython.utils.capture import capture_output
 
@@ -59,10 +59,8 @@ class CellRerunner(Rerunner):
 
     def __init__(
         self,
-        shell: Any,
-        typed: str,
-        options: Options,
         start: StartingState,
+        options: Options,
         stop: StopRule,
         workspace: Workspace,
         control: RunControl,
@@ -70,7 +68,7 @@ class CellRerunner(Rerunner):
         if is_checking():
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
         super().__init__(options, stop, workspace)
-        self._shell, self._typed, self._start = shell, typed, start
+        self._shell, self._typed, self._start = start.shell, start.typed, start
         self._control = control
         start.add_what_the_cell_made()
 
@@ -106,11 +104,11 @@ class CellRerunner(Rerunner):
         def run_through() -> None:
             enter_thread()
             failure = None
-            run.start(_execute.__code__, namespace)
+            run.start(run_through.__code__, namespace)
             try:
                 try:
                     with self._control.running(code, doing, run.result):
-                        _execute(code, namespace)
+                        exec(code, namespace)
                 except _Stopped:
                     pass
                 except (Exception, SystemExit) as error:
@@ -182,10 +180,6 @@ class CellRerunner(Rerunner):
         for function in own:
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _counterpart(function.__code__, old, new)
-
-
-def _execute(code: CodeType, namespace: dict[str, Any]) -> None:
-    exec(code, namespace)
 
 
 def _show_as(

@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from inplace_magic.capture import memory_of
+from inplace_magic.capture import kept_iterator, memory_of
 from inplace_magic.verify.cells import copying, settings
 from inplace_magic.verify.cells.copying import Copier, disarm
 from inplace_magic.verify.cells.reachable import (
@@ -41,16 +43,18 @@ _EARLIER_GRAPH = "backward goes into a graph that was built before this cell"
 class StartingState:
     """A copy of all that a cell can reach, with the random generators and torch's switches."""
 
-    def __init__(self, namespace: dict[str, Any], typed: str) -> None:
-        self.namespace = namespace
+    def __init__(self, shell: Any, typed: str) -> None:
+        self.shell, self.typed = shell, typed
+        self.namespace: dict[str, Any] = shell.user_ns
         self.doubts: list[str] = []  # why the latest staged copy was not good enough
-        self._named = globals_in(namespace, re.findall(r"[^\W\d]\w*", typed))
+        self._named = globals_in(self.namespace, re.findall(r"[^\W\d]\w*", typed))
         self._apply_settings = settings.of_process()
         self._values: Values = {}
         self._cut: list[Tensor] = []  # stand for tensors whose graph cannot be copied
         self._entangled: list[Any] = []  # shared their memory with an array, and no longer do
         self._tensors: list[Tensor] = []  # the copies that `Copier` made itself
-        self._spilled: SpilledTensors | None = None
+        self._spilled: list[Tensor] = []  # they stay, empty, for their places in the objects
+        self._file: Path | None = None  # of their values
         self._finalized: list[object] = []  # the copies that have a `__del__`
         reachable = self._reachable_now()
         self.functions, self._classes = reachable.functions, reachable.classes
@@ -71,12 +75,20 @@ class StartingState:
 
     def move_to_disk(self, path: Path) -> None:
         """Call this once the snapshot is complete. Only the first call counts."""
-        if self._spilled is None:
-            gradients = [tensor.grad for tensor in self._tensors if tensor.grad is not None]
-            entangled = set(map(id, self._entangled))  # their values are compared after each run
-            wanted = [tensor for tensor in self._tensors + gradients if id(tensor) not in entangled]
-            tensors = spillable(wanted, Reachable.of(self._values, through_variables=False).tensors)
-            self._spilled = SpilledTensors(tensors, path)
+        if self._file:
+            return
+        gradients = [tensor.grad for tensor in self._tensors if tensor.grad is not None]
+        entangled = set(map(id, self._entangled))  # their values are compared after each run
+        wanted = [tensor for tensor in self._tensors + gradients if id(tensor) not in entangled]
+        others = Reachable.of(self._values, through_variables=False).of_type(Tensor)
+        tensors = _spillable(wanted, others)
+        try:
+            torch.save([tensor.detach() for tensor in tensors], path)
+        except (OSError, RuntimeError) as error:
+            raise Unverifiable(f"there is no room to keep the starting state: {error}") from None
+        self._spilled, self._file = tensors, path
+        for tensor in tensors:
+            tensor.data = tensor.new_empty(0)
 
     def close(self) -> None:
         disarm(self._finalized)
@@ -99,7 +111,7 @@ class StartingState:
         with contextlib.ExitStack() as undo:
             undo.enter_context(settings.figures_set_aside())
             reachable = Reachable.of(self._values, through_variables=False)
-            copier = Copier(reachable, {}, self._spilled.loaded() if self._spilled else {})
+            copier = Copier(reachable, {}, self._loaded())
             undo.callback(lambda: disarm(copier.finalized()))
             values = copier.copies()
             for tensor in self._cut:
@@ -112,9 +124,15 @@ class StartingState:
                 undo.callback(variable.set, variable.get())
                 variable.set(value)
             self._apply_settings()
-            yield settings.of_thread(list(map(copier.twin_of, reachable.thread_locals)))
+            yield settings.of_thread(list(map(copier.twin_of, reachable.of_type(threading.local))))
         if not all(_equal(each, copier.twin_of(each)) for each in self._entangled):
             self.doubts.append("the cell writes to memory that a NumPy array shared before it")
+
+    def _loaded(self) -> dict[int, Tensor]:
+        """A new copy of the values, by the ids of the empty tensors. Views share one storage."""
+        assert self._file is not None
+        values = torch.load(self._file, map_location=_resizable, weights_only=True)
+        return dict(zip(map(id, self._spilled), values, strict=True))
 
     def _reachable_now(self) -> Reachable:
         return Reachable.of({variable: variable.get() for variable in self._named})
@@ -133,7 +151,7 @@ class StartingState:
             copier, copied = self._copy(reachable)
         self._values |= copied
         kept = Reachable.of(copied, through_variables=False).objects
-        twins = ((each, copier.twin_of(each)) for each in (*reachable.tensors, *reachable.arrays))
+        twins = ((x, copier.twin_of(x)) for x in reachable.of_type(Tensor) + reachable.arrays)
         pairs = [(x, twin) for x, twin in twins if id(twin) in kept and type(twin) is not StandIn]
         self._cut += [twin for each, twin in pairs if isinstance(each, Tensor) and not each.is_leaf]
         self._entangled += _entangled(pairs)
@@ -141,7 +159,8 @@ class StartingState:
 
     def _copy(self, reachable: Reachable) -> tuple[Copier, Values]:
         # A copy of a loader starts workers of its own.
-        stand_ins: dict[int, object] = dict.fromkeys(map(id, reachable.kept_workers))
+        workers = map(kept_iterator, reachable.of_type(DataLoader))
+        stand_ins: dict[int, object] = {id(kept): None for kept in workers if kept is not None}
         for method in reachable.bound_methods:  # it would act on the original
             stand_ins[id(method)] = self._stand_in(*reachable.objects[id(method)])
         while True:
@@ -219,25 +238,6 @@ def _equal(one: Any, other: Any) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one != one)).all())
 
 
-class SpilledTensors:
-    """Takes the values out of some tensors. Those stay, empty, for their places in the objects."""
-
-    def __init__(self, tensors: list[Tensor], path: Path) -> None:
-        """Raises `Unverifiable`."""
-        self._tensors, self._path = tensors, path
-        try:
-            torch.save([tensor.detach() for tensor in tensors], path)
-        except (OSError, RuntimeError) as error:
-            raise Unverifiable(f"there is no room to keep the starting state: {error}") from None
-        for tensor in tensors:
-            tensor.data = tensor.new_empty(0)
-
-    def loaded(self) -> dict[int, Tensor]:
-        """A new copy of the values, by the ids of the empty tensors. Views share one storage."""
-        values = torch.load(self._path, map_location=_resizable, weights_only=True)
-        return dict(zip(map(id, self._tensors), values, strict=True))
-
-
 def _resizable(loaded: Any, device: str) -> Any:
     """A loaded storage is not, which would fail `resize_` and pass for one that NumPy shares."""
     storage = torch.UntypedStorage(loaded.nbytes(), device=device)
@@ -245,7 +245,7 @@ def _resizable(loaded: Any, device: str) -> Any:
     return storage
 
 
-def spillable(wanted: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+def _spillable(wanted: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
     """Those whose storage is all theirs, and is read as one dtype, as `torch.save` demands."""
     plain = {id(tensor): tensor for tensor in wanted if _is_plain(tensor)}
     dtypes: dict[int, set[torch.dtype | None]] = {}

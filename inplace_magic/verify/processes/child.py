@@ -22,7 +22,7 @@ from inplace_magic.errors import BadFile, UnsupportedTorch
 from inplace_magic.run.late_start import LateStart, after_import
 from inplace_magic.run.program import Failure, exit_code_of
 from inplace_magic.run.script import Command
-from inplace_magic.run.terminal import announce_silent_fault
+from inplace_magic.run.terminal import announce_silent_fault, flush
 from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
 from inplace_magic.trace import Trace
@@ -83,10 +83,12 @@ class Child:
         if isinstance(target, Command):
             self._run_program(target)
         else:
+            import pytest
+
             from inplace_magic.verify.processes.pytest_child import OnlyOneTest
 
             self._seed()
-            OnlyOneTest(target, self.begin, self.end).run()
+            pytest.main(target.arguments, plugins=[OnlyOneTest(target, self.begin, self.end)])
 
     def begin(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         from inplace_magic.verify.observed import ObservedRun
@@ -102,7 +104,7 @@ class Child:
         assert self._run is not None
         if not self._is_first:
             self._run.add_variables(variables_of(self._namespace))
-            _flush(sys.__stdout__)  # it is compared, and a child that is slow to exit is killed
+            flush(sys.__stdout__)  # it is compared, and a child that is slow to exit is killed
         result = self._run.finish(failure)
         result.doubt = result.doubt or self._server.doubt()
         # The report has the graph, and only a rerun's trace is read.
@@ -140,7 +142,8 @@ class Child:
         self.end(failure)
 
     def _has_joined(self, _rank: int) -> None:
-        self._reply.has_peers |= sys.modules["torch.distributed"].get_world_size() > 1
+        if sys.modules["torch.distributed"].get_world_size() > 1:  # it has started other ranks
+            self._reply.obstacle = jobs.ONE_RANK
 
     def _explains(self, error: BaseException) -> bool:
         return self._run is not None and self._run.explains(error)
@@ -165,7 +168,7 @@ class Child:
             start_from(self._job.seeds)
 
     def _reads_input(self) -> None:
-        self._reply.reads_input = True
+        self._reply.obstacle = jobs.READS_INPUT
         if not self._is_first and os.getpid() == self._process:
             # It must not go on to act on an answer that nobody gave.
             refusal = f"the program cannot be run again: {jobs.READS_INPUT}"
@@ -181,18 +184,12 @@ class Child:
         _exit_at_once()
 
 
-def _flush(stream: Any) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        stream.flush()
-
-
 def _exit_at_once() -> NoReturn:
     try:
         with contextlib.suppress(ValueError, AttributeError):  # on another thread, or on Windows
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a DataLoader raises for its workers
         for worker in multiprocessing.active_children():
             worker.terminate()
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-            _flush(stream)
+        flush(sys.stdout, sys.stderr, sys.__stdout__)
     finally:
         os._exit(0)

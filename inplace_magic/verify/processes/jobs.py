@@ -16,6 +16,7 @@ from inplace_magic.verify.runs import Order, RunResult
 
 JOB, REPLY, AT_IMPORT = "job", "reply", "at-import"
 READS_INPUT = "it reads standard input, which cannot be given to it a second time"
+ONE_RANK = "it is one rank of a distributed run, which cannot be run again by itself"
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ class Reply:
     terminated: bool = False  # by a SIGTERM
     seeds: Seeds = field(default_factory=Seeds)  # its own, so that a rerun meets the same faults
     at_import: dict[str, str] = field(default_factory=dict)  # the variables that it had set by then
-    reads_input: bool = False
-    has_peers: bool = False  # it has started other ranks itself
+    obstacle: str = ""  # why it cannot be run again
     refusal: str = ""  # why it could not be run
 
 

@@ -19,7 +19,7 @@ from inplace_magic.run.patch import Overlay, edits_for_patch, patch_for
 from inplace_magic.run.script import Command
 from inplace_magic.source.lookup import split_lines
 from inplace_magic.verify.matching import verdict_on
-from inplace_magic.verify.processes.jobs import READS_INPUT, Reply
+from inplace_magic.verify.processes.jobs import ONE_RANK, Reply
 from inplace_magic.verify.processes.rerun import Children, ProcessRerunner
 from inplace_magic.verify.runs import Order, RunResult, StopRule, Unverifiable
 from inplace_magic.verify.sandbox.workspace import Workspace
@@ -29,13 +29,12 @@ MOST_ROUNDS = 20
 LOOKING_AHEAD = 100  # backwards beyond the last fault, in which another is looked for
 LOOKING_SECONDS = 10  # or for this long, in which a small program reaches its end
 _NEXT_FAULT = "with the edits so far, and their line numbers, the program has this fault:"
-_ONE_RANK = "it is one rank of a distributed run, which cannot be run again by itself"
 
 
 def obstacle_to(command: Command) -> str | None:
     """Why this program cannot be run a second time, where that is known before the first."""
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE"):
-        return _ONE_RANK
+        return ONE_RANK
     path = Path(command.name)
     if not command.is_module and path.exists() and not (path.is_file() or path.is_dir()):
         return f"{command.name} is a pipe or a device, which can be read only once"
@@ -72,10 +71,9 @@ class ProgramVerification:
         if first.terminated:
             report = replace(report, notes=(*report.notes, termination.NOTE))
             return not_run(report, "the run was interrupted")
-        if report.errors and (first.reads_input or first.has_peers):
-            obstacle = READS_INPUT if first.reads_input else _ONE_RANK
-            say_cannot_verify(obstacle)
-            return not_run(report, f"the program cannot be run again: {obstacle}")
+        if report.errors and first.obstacle:
+            say_cannot_verify(first.obstacle)
+            return not_run(report, f"the program cannot be run again: {first.obstacle}")
         with _ended_as_by_ctrl_c(), terminal.never_fatal("verify the fixes"):
             report = self._judged(first.result)
         return replace(report, notes=(*report.notes, *self._children.workspace.notes("program")))

@@ -16,7 +16,6 @@ from inplace_magic.verify.processes.jobs import OneTest
 Begin = Callable[[CodeType, Mapping[str, Any]], None]
 End = Callable[[Failure | None], None]
 
-_HAS_RUN = pytest.StashKey[bool]()
 # Options that would wait for somebody, run the test elsewhere or twice, or overwrite a report.
 _SWITCHED_OFF: dict[str, object] = {
     "usepdb": False,
@@ -43,9 +42,7 @@ class OnlyOneTest:
 
     def __init__(self, test: OneTest, begin: Begin, end: End) -> None:
         self._test, self._begin, self._end = test, begin, end
-
-    def run(self) -> None:
-        pytest.main(self._test.arguments, plugins=[self])
+        self._has_run = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
@@ -64,13 +61,11 @@ class OnlyOneTest:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._begin(pytest_item.boundary_of(item), pytest_item.namespace_of(item))
         yield
-        item.stash[_HAS_RUN] = True
+        self._has_run = True
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         yield  # only now is the exception of a `unittest.TestCase` in `call`
-        if item.stash.get(_HAS_RUN, False):  # and this is not the report of a subtest
-            del item.stash[_HAS_RUN]
+        if self._has_run:  # and this is not the report of a subtest
+            self._has_run = False
             self._end(Failure.of(call.excinfo.value) if call.excinfo else None)

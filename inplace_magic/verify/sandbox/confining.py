@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -64,7 +65,7 @@ def _confine(
             wraps[target] = _method_gate(target, substitute)
         elif module := target.owner():
             original = getattr(module, target.name)
-            gates[id(original)] = members.gate(substitute)(original)
+            gates[id(original)] = members.gate(substitute, original)
     wraps |= dict.fromkeys(_names_for(gates), lambda original: gates.get(id(original), original))
     # `shutil` asks these sets what a function can do.
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
@@ -83,7 +84,7 @@ def _confine(
 
 
 def _method_gate(target: Attribute, substitute: Substitute) -> Callable[[Function], Any]:
-    gate = members.gate(substitute)
+    gate = functools.partial(members.gate, substitute)
     if isinstance(inspect.getattr_static(target.owner(), target.name, None), staticmethod):
         return lambda original: staticmethod(gate(original))
     return gate

@@ -29,15 +29,15 @@ def substitutes() -> dict[Attribute, Substitute]:
         Attribute("builtins", "open"): _open,
         Attribute("os", "open"): _open_descriptor,
         Attribute("os", "listdir"): _listdir,
-        Attribute("os", "scandir"): _scandir,
+        Attribute("os", "scandir"): _Listing,
         Attribute("os", "getcwd"): lambda run, getcwd: run.files.as_known(getcwd()),
         Attribute("os", "lstat"): _located(FileView.to_read, follow=False),
         Attribute("os", "readlink"): _located(FileView.to_read, follow=False),
         Attribute("os", "symlink"): _located(FileView.to_create, 1, "dst"),
         Attribute("os", "link"): _link,
-        Attribute("os", "remove"): _removing(FileView.remove_file),
-        Attribute("os", "unlink"): _removing(FileView.remove_file),
-        Attribute("os", "rmdir"): _removing(FileView.remove_folder),
+        Attribute("os", "remove"): _remove,
+        Attribute("os", "unlink"): _remove,
+        Attribute("os", "rmdir"): _rmdir,
         Attribute("os", "rename"): _rename,
         Attribute("os", "replace"): _rename,
         Attribute("tempfile", "gettempdir"): lambda run, _: str(run.scratch.folder),
@@ -139,21 +139,17 @@ def _open_descriptor(
     return descriptor
 
 
-def _listdir(run: Confinement, _original: Function, /, path: Any = None) -> list[Any]:
-    return [entry.name for entry in _Listing(run.files, path)]
-
-
-def _scandir(run: Confinement, _original: Function, /, path: Any = None) -> _Listing:
-    return _Listing(run.files, path)
+def _listdir(run: Confinement, original: Function, /, path: Any = None) -> list[Any]:
+    return [entry.name for entry in _Listing(run, original, path)]
 
 
 class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator["_Listed"]):
-    """What `os.scandir` gives."""
+    """The substitute for `os.scandir`."""
 
-    def __init__(self, files: FileView, path: Any) -> None:
+    def __init__(self, run: Confinement, _original: Function, /, path: Any = None) -> None:
         path = os.curdir if path is None else path
         folder = "" if isinstance(path, int) else os.fspath(path)
-        entries = files.listing(_absolute(files, path))
+        entries = run.files.listing(_absolute(run.files, path))
         self._entries = (_Listed(entry, folder) for entry in entries)
 
     def __next__(self) -> _Listed:
@@ -181,11 +177,12 @@ class _Listed:
         return getattr(self._entry, name)
 
 
-def _removing(remove: Callable[[FileView, str], None]) -> Substitute:
-    def call(run: Confinement, _: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
-        remove(run.files, _absolute(run.files, path, dir_fd))
+def _remove(run: Confinement, _: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
+    run.files.remove(_absolute(run.files, path, dir_fd), is_folder=False)
 
-    return call
+
+def _rmdir(run: Confinement, _: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
+    run.files.remove(_absolute(run.files, path, dir_fd), is_folder=True)
 
 
 def _rename(run: Confinement, _original: Function, /, src: Any, dst: Any, **folders: int) -> None:

@@ -99,17 +99,11 @@ class FileView:
                         found[entry.name] = entry
         return [entry for name, entry in found.items() if not name.startswith(_MARK)]
 
-    def remove_file(self, path: str) -> None:
+    def remove(self, path: str, is_folder: bool) -> None:
         entry = self._existing(path)
-        if entry.is_folder:
-            raise _error(errno.EISDIR, path)
-        self._remove(entry)
-
-    def remove_folder(self, path: str) -> None:
-        entry = self._existing(path)
-        if not entry.is_folder:
-            raise _error(errno.ENOTDIR, path)
-        if self.listing(path):
+        if entry.is_folder != is_folder:
+            raise _error(errno.ENOTDIR if is_folder else errno.EISDIR, path)
+        if is_folder and self.listing(path):
             raise _error(errno.ENOTEMPTY, path)
         self._remove(entry)
 
@@ -123,7 +117,7 @@ class FileView:
             raise _error(errno.ENOENT, new)
         self._copy_whole(moved)
         if replaced.exists:
-            (self.remove_folder if moved.is_folder else self.remove_file)(new)
+            self.remove(new, moved.is_folder)
         os.rename(moved.copy, self.to_create(new))
         self._remove(moved._replace(is_copied=False))
 

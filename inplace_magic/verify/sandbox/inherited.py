@@ -131,7 +131,7 @@ def _mute(file: Any, spare: int, undo: contextlib.ExitStack) -> None:
             undo.callback(setattr, file, name, vars(file)[name])
         else:
             undo.callback(vars(file).pop, name, None)
-        vars(file)[name] = members.gate(substitute)(getattr(file, name))
+        vars(file)[name] = members.gate(substitute, getattr(file, name))
 
 
 def _is_console(file: Any) -> bool:

@@ -89,31 +89,28 @@ def start_as_member(confinement: Confinement, start: Function, thread: threading
     start(thread)
 
 
-def gate(substitute: Substitute) -> Callable[[Function], Function]:
+def gate(substitute: Substitute, original: Function) -> Function:
     """Wraps a function so that only confined threads get the substitute.
 
     A module that is imported during a run can keep a gate for good, so it belongs to no one run.
     """
 
-    def wrap(original: Function) -> Function:
-        @functools.wraps(original)
-        def gated(*args: Any, **kwargs: Any) -> Any:
-            confinement = current()
-            if confinement is None or confinement.has_ended:
-                return original(*args, **kwargs)
-            try:
-                with unconfined():
-                    return substitute(confinement, original, *args, **kwargs)
-            except CannotDivert as action:
-                confinement.stop(str(action))
-            except OSError as error:
-                if isinstance(error.filename, str):
-                    error.filename = confinement.files.as_known(error.filename)
-                raise
+    @functools.wraps(original)
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        confinement = current()
+        if confinement is None or confinement.has_ended:
+            return original(*args, **kwargs)
+        try:
+            with unconfined():
+                return substitute(confinement, original, *args, **kwargs)
+        except CannotDivert as action:
+            confinement.stop(str(action))
+        except OSError as error:
+            if isinstance(error.filename, str):
+                error.filename = confinement.files.as_known(error.filename)
+            raise
 
-        return gated
-
-    return wrap
+    return gated
 
 
 def calling_back(function: Function) -> Function:
