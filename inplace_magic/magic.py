@@ -64,13 +64,6 @@ class CellCheck:
         except UnsupportedTorch as error:
             raise UsageError(str(error)) from None
 
-    def raised_for_a_finding(self, error: BaseException) -> bool:
-        """Whether the report explains an error that PyTorch raises. This ends the recording."""
-        self.watcher.explains(error)
-        if not is_autograd_error(error):
-            return False
-        return any(finding.traits.raises for finding in self.watcher.stop().errors)
-
     def finish(self, *, show: bool = True, ran_through: bool = False) -> Report:
         judged = self.watcher.compare(ran_through=ran_through, same_program=True)
         report = self.watcher.report
@@ -276,8 +269,9 @@ class AutogradMagics(Magics):
         cell, explained = self._running_cell(), False
         with terminal.never_fatal("shorten the traceback"):
             for check in reversed(self._checks):
-                if check.cell is cell:
-                    explained |= check.raised_for_a_finding(error)
+                if check.cell is cell and check.watcher.explains(error):
+                    check.watcher.stop()  # before any debugger starts
+                    explained = True
         return explained
 
     def _was_diagnosed(self) -> bool:
