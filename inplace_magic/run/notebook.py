@@ -85,7 +85,7 @@ class Notebook:
             error = self._run_cell(index, cell)
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 return Failure.of(error)
-            if error and "raises-exception" not in cell.metadata.tags:
+            if error and "raises-exception" not in cell.metadata.get("tags", ()):
                 terminal.say(f"{self._name} stopped at code cell {count} of {len(runnable)}")
                 return Failure.of(error)
         return None
@@ -106,7 +106,7 @@ def _runner_with_one_context() -> Callable[[Coroutine[Any, Any, Any]], Any]:
 
 
 def _is_runnable(cell: NotebookNode) -> bool:
-    return bool(cell.source.strip()) and "skip-execution" not in cell.metadata.tags
+    return bool(cell.source.strip()) and "skip-execution" not in cell.metadata.get("tags", ())
 
 
 def code_cells(name: str, content: bytes) -> list[NotebookNode]:
