@@ -12,7 +12,6 @@ import itertools
 import os
 import pickle
 import shutil
-import signal
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -37,13 +36,9 @@ _CHILD = "spawned process"
 class ChildReports:
     """What became of the processes that a program spawned."""
 
-    started: int = 0
+    missing: int = 0  # those that were started, and have left no report
     reports: tuple[Report, ...] = ()  # by rank, and without their graphs
     all_written: bool = True
-
-    @property
-    def missing(self) -> int:
-        return max(self.started - len(self.reports), 0)
 
     def added_to(self, parent: Report) -> Report:
         """The parent's report, which must not read as an all-clear for its children."""
@@ -105,18 +100,19 @@ class ChildChecks:
         left = [pickle.loads(path.read_bytes()) for path in self.folder.glob(f"*{_REPORT}")]
         shutil.rmtree(self.folder, ignore_errors=True)
         reports = sorted((report for report, _ in left), key=lambda report: report.rank)
-        return ChildReports(started, tuple(reports), all(written for _, written in left))
+        missing = max(started - len(reports), 0)
+        return ChildReports(missing, tuple(reports), all(written for _, written in left))
 
     def run(self, function: Callable[..., object], index: int, *arguments: Any) -> None:
         """In the child, in place of its function."""
-        child = _Child(self, index, getattr(function, "__globals__", {}))
+        child = _Child(self, index)
         try:
             with (
                 self.applied(),
                 import_capture().rank_observed(child.set_rank),
                 termination.before_termination(lambda: child.finish(termination.NOTE)),
             ):
-                child.watcher.start()
+                child.watcher.start(ChildChecks.run.__code__, getattr(function, "__globals__", {}))
                 try:
                     function(index, *arguments)
                 except BaseException as error:
@@ -160,15 +156,12 @@ class ChildChecks:
 class _Child:
     """The check of one spawned process."""
 
-    def __init__(self, checks: ChildChecks, index: int, namespace: dict[str, Any]) -> None:
+    def __init__(self, checks: ChildChecks, index: int) -> None:
         self._checks = checks
         self._rank = index  # until it joins a process group
         self._process = os.getpid()
         self._announcer = Announcer()
-        boundary = ChildChecks.run.__code__
-        self.watcher = Watcher(
-            checks.options, boundary=boundary, namespace=namespace, on_finding=self._announce
-        )
+        self.watcher = Watcher(checks.options, self._announce)
 
     def set_rank(self, rank: int) -> None:
         self._rank = rank
@@ -177,7 +170,7 @@ class _Child:
         if os.getpid() != self._process:  # a process that it forked has reached the end
             return
         # Torch has a child sent SIGINT when its parent dies.
-        with termination.signals_ignored(signal.SIGTERM, signal.SIGINT):
+        with termination.signals_handled(termination.ignore, "SIGTERM", "SIGINT"):
             report = self.watcher.stop()
             report = replace(report, rank=self._rank, notes=(*report.notes, *notes))
             self._announcer.final(report)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import Any, cast
+from typing import cast
 
 from IPython.utils.capture import capture_output
 
@@ -20,7 +20,7 @@ from inplace_magic.options import Options
 from inplace_magic.render.diff import apply_edits
 from inplace_magic.report import Edit, Report, Source
 from inplace_magic.run.program import Failure
-from inplace_magic.run.watcher import remember, remembered_report
+from inplace_magic.run.watcher import last_report, remember
 from inplace_magic.source import lookup
 from inplace_magic.source.cells import MAGIC, line_map, magic_call
 from inplace_magic.source.lookup import Document, codes_in
@@ -59,10 +59,8 @@ class CellRerunner(Rerunner):
 
     def __init__(
         self,
-        shell: Any,
-        typed: str,
-        options: Options,
         start: StartingState,
+        options: Options,
         stop: StopRule,
         workspace: Workspace,
         control: RunControl,
@@ -70,13 +68,13 @@ class CellRerunner(Rerunner):
         if is_checking():
             raise Unverifiable("an enclosing check is running, so no run would be plain PyTorch")
         super().__init__(options, stop, workspace)
-        self._shell, self._typed, self._start = shell, typed, start
+        self._shell, self._typed, self._start = start.shell, start.typed, start
         self._control = control
         start.add_what_the_cell_made()
 
     def _run(self, order: Order, edits: Edits) -> RunResult:
         with contextlib.ExitStack() as undo:
-            if latest := remembered_report():
+            if latest := last_report():
                 undo.callback(remember, latest)
             code = self._compiled(self._edited(edits, undo), undo)
             output = undo.enter_context(capture_output())
@@ -106,11 +104,11 @@ class CellRerunner(Rerunner):
         def run_through() -> None:
             enter_thread()
             failure = None
-            run.start()
+            run.start(run_through.__code__, namespace)
             try:
                 try:
                     with self._control.running(code, doing, run.result):
-                        _execute(code, namespace)
+                        exec(code, namespace)
                 except _Stopped:
                     pass
                 except (Exception, SystemExit) as error:
@@ -119,7 +117,7 @@ class CellRerunner(Rerunner):
             finally:
                 run.finish(failure)
 
-        run = ObservedRun(order, _execute.__code__, namespace, stop)
+        run = ObservedRun(order, stop)
         with self._start.staged() as enter_thread:
             for name, value in namespace.items():  # such as `remove`, from `os`
                 namespace[name] = gates.get(id(value), value)
@@ -182,10 +180,6 @@ class CellRerunner(Rerunner):
         for function in own:
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _counterpart(function.__code__, old, new)
-
-
-def _execute(code: CodeType, namespace: dict[str, Any]) -> None:
-    exec(code, namespace)
 
 
 def _show_as(

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from inplace_magic.errors import BadFile, UnsupportedTorch
 from inplace_magic.run.late_start import LateStart, after_import
-from inplace_magic.run.program import Failure
-from inplace_magic.run.script import Command, Script
-from inplace_magic.run.terminal import announce_silent_fault
+from inplace_magic.run.program import Failure, exit_code_of
+from inplace_magic.run.script import Command
+from inplace_magic.run.terminal import announce_silent_fault, flush
 from inplace_magic.run.termination import before_termination
 from inplace_magic.run.watcher import import_capture
 from inplace_magic.trace import Trace
@@ -50,7 +50,7 @@ def main(folder: Path) -> None:
 
 def _import_ahead(variables: dict[str, str]) -> None:
     """Torch sees these variables, and the program sets them again itself."""
-    before = {name: os.environ.get(name) for name in variables}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     gc.disable()  # imports leave no garbage, and looking for it takes a sixth of their time
     import_capture()  # it says in one line if this torch will not do
@@ -58,11 +58,9 @@ def _import_ahead(variables: dict[str, str]) -> None:
         importlib.import_module(f"inplace_magic.verify.{name}")
     gc.freeze()
     gc.enable()
-    for name, value in before.items():
-        if value is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = value
+    for name in variables:
+        del os.environ[name]
+    os.environ.update(before)
 
 
 class Child:
@@ -85,18 +83,20 @@ class Child:
         if isinstance(target, Command):
             self._run_program(target)
         else:
+            import pytest
+
             from inplace_magic.verify.processes.pytest_child import OnlyOneTest
 
             self._seed()
-            OnlyOneTest(target, self.begin, self.end).run()
+            pytest.main(target.arguments, plugins=[OnlyOneTest(target, self.begin, self.end)])
 
     def begin(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         from inplace_magic.verify.observed import ObservedRun
 
         on_finding = announce_silent_fault if self._is_first else None
         self._namespace = namespace
-        self._run = ObservedRun(self._job.order, boundary, namespace, self._stop, on_finding)
-        self._run.start()
+        self._run = ObservedRun(self._job.order, self._stop, on_finding)
+        self._run.start(boundary, namespace)
 
     def end(self, failure: Failure | None) -> None:
         from inplace_magic.verify.processes.program_state import variables_of
@@ -104,7 +104,7 @@ class Child:
         assert self._run is not None
         if not self._is_first:
             self._run.add_variables(variables_of(self._namespace))
-            _flush(sys.__stdout__)  # it is compared, and a child that is slow to exit is killed
+            flush(sys.__stdout__)  # it is compared, and a child that is slow to exit is killed
         result = self._run.finish(failure)
         result.doubt = result.doubt or self._server.doubt()
         # The report has the graph, and only a rerun's trace is read.
@@ -115,13 +115,11 @@ class Child:
     def _run_program(self, command: Command) -> None:
         content = None
         if not command.is_module:
-            content = self._server.content_for(command.name)
+            content = self._server.content_for(command.path)
         program, reply = command.open(content), self._reply
-        if isinstance(program, Script):
-            self._server.python_for(program.path)
         reply.cells = program.cells
         serving.before_each_read(self._reads_input)
-        outcome, undo, environment = None, contextlib.ExitStack(), dict(os.environ)
+        undo, environment = contextlib.ExitStack(), dict(os.environ)
 
         def start() -> None:
             reply.at_import = dict(os.environ.items() - environment.items())
@@ -132,32 +130,26 @@ class Child:
                 undo.enter_context(import_capture().rank_observed(self._has_joined))
 
         late = LateStart(start)
-        try:
-            with undo:
-                if self._is_first:
-                    reply.seeds.python = random.getstate()
-                    undo.enter_context(before_termination(lambda: self._terminated(late)))
-                    undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
-                try:
-                    with late.awaited():
-                        outcome = program.run(self._explains)
-                finally:
-                    late.ensure()
-        except KeyboardInterrupt:
-            reply.interrupted = True
-        reply.outcome = None if outcome is None else _plain(outcome)
+        with undo:
+            if self._is_first:
+                reply.seeds.python = random.getstate()
+                undo.enter_context(before_termination(lambda: self._terminated(late)))
+                undo.enter_context(after_import("numpy.random", self._note_numpy_seed))
+            failure = late.run(program, self._explains)
+            late.ensure()
         if os.getpid() != self._process:  # a child that the program forked has reached the end
-            sys.exit(reply.outcome)
-        self.end(program.failure)
+            sys.exit(exit_code_of(failure))
+        self.end(failure)
 
     def _has_joined(self, _rank: int) -> None:
-        self._reply.has_peers |= sys.modules["torch.distributed"].get_world_size() > 1
+        if sys.modules["torch.distributed"].get_world_size() > 1:  # it has started other ranks
+            self._reply.obstacle = jobs.ONE_RANK
 
     def _explains(self, error: BaseException) -> bool:
         return self._run is not None and self._run.explains(error)
 
     def _terminated(self, late: LateStart) -> None:
-        self._reply.interrupted = self._reply.terminated = True
+        self._reply.terminated = True
         late.ensure()
         self.end(None)
 
@@ -176,7 +168,7 @@ class Child:
             start_from(self._job.seeds)
 
     def _reads_input(self) -> None:
-        self._reply.reads_input = True
+        self._reply.obstacle = jobs.READS_INPUT
         if not self._is_first and os.getpid() == self._process:
             # It must not go on to act on an answer that nobody gave.
             refusal = f"the program cannot be run again: {jobs.READS_INPUT}"
@@ -192,23 +184,12 @@ class Child:
         _exit_at_once()
 
 
-def _plain(outcome: object) -> int | str:
-    """The parent cannot read an object of the program's own classes."""
-    return int(outcome) if isinstance(outcome, int) else str(outcome)
-
-
-def _flush(stream: Any) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        stream.flush()
-
-
 def _exit_at_once() -> NoReturn:
     try:
         with contextlib.suppress(ValueError, AttributeError):  # on another thread, or on Windows
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a DataLoader raises for its workers
         for worker in multiprocessing.active_children():
             worker.terminate()
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-            _flush(stream)
+        flush(sys.stdout, sys.stderr, sys.__stdout__)
     finally:
         os._exit(0)
