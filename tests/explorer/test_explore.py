@@ -16,6 +16,7 @@ from inplace_magic.explorer import explore, show
 from inplace_magic.report import Graph, ReportError
 from tests.entry_points.helpers import SILENT
 from tests.explorer.browser import ROOT
+from tests.explorer.models import rnn
 from tests.explorer.samples import two_faults
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -156,3 +157,11 @@ def test_running_a_cell_again_closes_its_earlier_widget(shell, metadata):
         shell.parent_header = {"msg_id": run, "metadata": metadata}
         widget.replace_earlier_runs()
     assert [widget.comm is None for widget in widgets] == [True, False, False]
+
+
+def test_the_backward_keeps_its_input_when_the_cell_is_run_again(run_cell):
+    for _ in range(2):
+        for cell in rnn(6):
+            run_cell(cell)
+        *_, loss, backward = inplace_magic.last_report().graph.boxes
+        assert (backward.kind, backward.inputs) == ("backward", (loss.id,))

@@ -111,11 +111,14 @@ class GraphBuilder:
             self._boxes.append(dataclasses.replace(box, op=op, inputs=inputs))
         return self._ids[key]
 
-    def amend(self, box: int, **fields: Any) -> None:
-        self._boxes[box] = dataclasses.replace(self._boxes[box], **fields)
+    def amend(self, box: int, inputs: Iterable[int] = (), **fields: Any) -> None:
+        """The box keeps the inputs that it has, since several faults can share a backward."""
+        old = self._boxes[box]
+        inputs = _distinct([*old.inputs, *inputs])
+        self._boxes[box] = dataclasses.replace(old, inputs=inputs, **fields)
 
     def join(self, earlier: int, later: int) -> None:
-        self.amend(later, inputs=(*self._boxes[later].inputs, earlier))
+        self.amend(later, inputs=[earlier])
 
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))
