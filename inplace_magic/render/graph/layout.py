@@ -18,6 +18,7 @@ TIME_LIMIT = 10.0  # seconds
 
 POINTS = 72  # to the inch, which is Graphviz's unit
 _MARGIN = 22  # pixels
+_MOST_PASSES = "5"  # for each node, to straighten edges. Many long ones make that the slowest part
 
 # -P keeps this folder off the child's path, where its modules would shadow others.
 _CHILD = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
@@ -97,6 +98,7 @@ def _points(numbers: Sequence[str], layout: Layout) -> list[Point]:
 def _layout_dot(view: View) -> str:
     """Only sizes and edges: the text is drawn later, so Graphviz needs no font and sees no code."""
     graph = _digraph()
+    graph.attr(nslimit=_MOST_PASSES)
     graph.attr("node", fixedsize="true", label="")
     graph.attr("edge", arrowhead="none")
     sizes = [node.size for node in view.nodes] + [_ARROW_TEXT] * len(view.arrows)
