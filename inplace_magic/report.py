@@ -39,30 +39,26 @@ Scope = Literal["local", "structural", "choice"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Words:
-    """What the headline, the chip and the picture say of one kind."""
-
-    lead: str  # before the message of an error
-    chip: str  # what happened, after the chip's subject
-    subject: str | None = None  # of the chip, in place of the tensor's name
-    nameless: str = "tensor"  # the subject, where there is no one name
-    saved: str = "saved tensor overwritten"  # on the box that saved the tensor
-    latent: str = "overwritten"  # on that box, while no backward has needed it
-    write: str  # on the box that wrote
-    sign: str = "✎"  # before those words
-    arrow: str = "overwrites"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
-    """None has a default, so that a new kind has to decide each."""
+    """What sets one kind apart: how it behaves, and then what the explorer says of it."""
 
     raises: bool  # PyTorch raises for an error of this kind. If not, only we can fail a test
     why_no_true_gradient: str | None  # None if cloning the saved tensors would give one
     culprit: Literal["write", "cut", "step", "source"]  # the role of the line to blame
-    stand_ins: tuple[str, ...]  # the roles that take its place, if that line is a library's
-    fails_when_caught: bool  # the exit status is 1 even if the program has caught the error
-    words: Words
+    stand_ins: tuple[str, ...] = ()  # the roles that take its place, if that line is a library's
+
+    lead: str  # before the message of an error
+    chip: str  # what happened. `{}` is the tensor's name
+    nameless: str = "tensor"  # in the chip, where there is no one name
+    spoiled: str = "overwritten"  # on the box that saved the tensor
+    write: str  # on the box that wrote
+    sign: str = "✎"  # before those words
+    arrow: str = "overwrites"
+
+    @property
+    def fails_when_caught(self) -> bool:
+        """Whether the exit status is 1 even so. Programs try a backward to probe for a graph."""
+        return self.culprit == "write"
 
     @property
     def has_true_gradient(self) -> bool:
@@ -77,28 +73,27 @@ def traits_of(kind: Kind) -> Traits:
                 why_no_true_gradient=None,
                 culprit="write",
                 stand_ins=("carried",),
-                fails_when_caught=True,
-                words=Words(lead="Broken backward", chip="overwritten", write="in-place write"),
+                lead="Broken backward",
+                chip="{} overwritten",
+                write="in-place write",
             )
         case "leaf-write":
             return Traits(
                 raises=True,
                 why_no_true_gradient="PyTorch refuses the write",
                 culprit="write",
-                stand_ins=(),
-                fails_when_caught=True,
-                words=Words(lead="Write to a leaf", chip="is a leaf", write="write to a leaf"),
+                lead="Write to a leaf",
+                chip="{} is a leaf",
+                write="write to a leaf",
             )
         case "view-write":
             return Traits(
                 raises=True,
                 why_no_true_gradient="PyTorch refuses the write",
                 culprit="write",
-                stand_ins=(),
-                fails_when_caught=True,
-                words=Words(
-                    lead="Write not allowed", chip="cannot be written to", write="forbidden write"
-                ),
+                lead="Write not allowed",
+                chip="{} cannot be written to",
+                write="forbidden write",
             )
         case "freed-graph":
             return Traits(
@@ -106,16 +101,11 @@ def traits_of(kind: Kind) -> Traits:
                 why_no_true_gradient="backward raises",
                 culprit="write",
                 stand_ins=("carried", "saved", "caller"),
-                fails_when_caught=True,
-                words=Words(
-                    lead="Graph already freed",
-                    chip="freed",
-                    subject="graph",
-                    saved="saved tensors freed",
-                    latent="freed",
-                    write="freed the graph",
-                    arrow="frees",
-                ),
+                lead="Graph already freed",
+                chip="graph freed",
+                spoiled="freed",
+                write="freed the graph",
+                arrow="frees",
             )
         case "silent":
             return Traits(
@@ -123,29 +113,21 @@ def traits_of(kind: Kind) -> Traits:
                 why_no_true_gradient=None,
                 culprit="write",
                 stand_ins=("carried",),
-                fails_when_caught=True,
-                words=Words(
-                    lead="Silently wrong gradient",
-                    chip="changed unnoticed",
-                    saved="saved values changed",
-                    latent="changed",
-                    write="unnoticed write",
-                ),
+                lead="Silently wrong gradient",
+                chip="{} changed unnoticed",
+                spoiled="changed",
+                write="unnoticed write",
             )
         case "no-gradient":
             return Traits(
                 raises=True,
                 why_no_true_gradient="backward raises",
                 culprit="cut",
-                stand_ins=(),
-                fails_when_caught=False,  # programs try a backward to see if there is a graph
-                words=Words(
-                    lead="Missing gradient",
-                    chip="gets no gradient",
-                    nameless="part of the graph",
-                    write="gradient stops",
-                    sign="✂",
-                ),
+                lead="Missing gradient",
+                chip="{} gets no gradient",
+                nameless="part of the graph",
+                write="gradient stops",
+                sign="✂",
             )
         case "wrong-step":
             return Traits(
@@ -153,25 +135,21 @@ def traits_of(kind: Kind) -> Traits:
                 why_no_true_gradient="it is the step that is wrong",
                 culprit="step",
                 stand_ins=("caller",),
-                fails_when_caught=False,
-                words=Words(
-                    lead="Wrong step", chip="is stepped wrongly", nameless="model", write="step"
-                ),
+                lead="Wrong step",
+                chip="{} is stepped wrongly",
+                nameless="model",
+                write="step",
             )
         case "non-finite":
             return Traits(
                 raises=False,
                 why_no_true_gradient="the gradient is that of the code as written",
                 culprit="source",
-                stand_ins=(),
-                fails_when_caught=False,
-                words=Words(
-                    lead="NaN or infinity",
-                    chip="is not finite",
-                    nameless="a value",
-                    write="not finite from here",
-                    sign="∞",
-                ),
+                lead="NaN or infinity",
+                chip="{} is not finite",
+                nameless="a value",
+                write="not finite from here",
+                sign="∞",
             )
         case _:
             assert_never(kind)
@@ -221,7 +199,7 @@ class Label:
     stack: tuple[StackEntry, ...] = ()  # outermost first
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, order=True)
 class Edit:
     """Replaces the whole lines `line` to `end_line` with `text`. An empty text deletes them."""
 

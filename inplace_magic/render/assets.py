@@ -9,6 +9,8 @@ from pathlib import Path
 
 import jinja2
 
+from inplace_magic.search import reachable
+
 _WEB = Path(__file__).with_name("web")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 _COLOUR = re.compile(r"(--im-[\w-]+): (#\w+)")
@@ -47,14 +49,9 @@ def script(entry: str) -> str:
     anywidget and a self-contained page each take a single module. Joining ours needs no build
     step, as long as they import only by name and no two declare the same name.
     """
-    imports: dict[str, list[str]] = {}
-    waiting = [entry]
-    while waiting:
-        name = waiting.pop()
-        if name not in imports:
-            imports[name] = _IMPORT.findall(_read(name))
-            waiting += imports[name]
-    order = graphlib.TopologicalSorter(imports).static_order()
+    imports = {path.name: _IMPORT.findall(_read(path.name)) for path in _WEB.glob("*.js")}
+    needed = {name: imports[name] for name in reachable([entry], imports.__getitem__)}
+    order = graphlib.TopologicalSorter(needed).static_order()
     return "\n".join(_IMPORT.sub("", _read(name)) for name in order)
 
 

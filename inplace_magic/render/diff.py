@@ -30,7 +30,7 @@ class DiffLine(NamedTuple):
 def diff_lines(text: str, edits: Iterable[Edit], shift: int = 0) -> Iterator[DiffLine]:
     """What these edits of one source take out and put in, after others have added `shift` lines."""
     lines = split_lines(text)
-    for edit in sorted(edits, key=_position):
+    for edit in sorted(edits):
         old, new = lines[edit.line - 1 : edit.end_line], new_lines(edit)
         matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
         for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
@@ -44,19 +44,12 @@ def diff_lines(text: str, edits: Iterable[Edit], shift: int = 0) -> Iterator[Dif
         shift += len(new) - len(old)
 
 
-def shown_diff(fix: Fix, text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
-    """The fix's edits of one source. Those of a local fix need no lines around them."""
-    if fix.scope == "local":
-        return [list(diff_lines(text, edits))]
-    return _hunks(text, edits)
-
-
-def _hunks(text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
+def hunks(text: str, edits: Iterable[Edit]) -> list[list[DiffLine]]:
     """The diff in stretches without a hole, so that a moved line is seen with what it passes."""
     lines, shift = split_lines(text), 0
     found: list[list[DiffLine]] = []
     previous = None
-    for edit in sorted(edits, key=_position):
+    for edit in sorted(edits):
         if previous is None or edit.line - previous - 1 > MOST_CONTEXT:
             found.append([])
         else:
@@ -79,7 +72,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     usual = "\n"
     if lines:
         usual = _ending(lines[0]) or usual
-    for edit in sorted(edits, key=_position, reverse=True):
+    for edit in sorted(edits, reverse=True):
         replaced = slice(edit.line - 1, edit.end_line)
         old, new = lines[replaced], new_lines(edit)
         ending = _ending(old[-1]) if old else usual
@@ -174,7 +167,7 @@ def _can_apply(fix: Fix, report: Report) -> bool:
 
 def _spans(edits: Sequence[Edit]) -> list[Edit]:
     """For each source, the lines from the first edit to the last."""
-    in_order = by_source(sorted(edits, key=_position))
+    in_order = by_source(sorted(edits))
     return [Edit(key, own[0].line, own[-1].end_line, "") for key, own in in_order.items()]
 
 
@@ -191,7 +184,3 @@ def new_lines(edit: Edit) -> list[str]:
 
 def _ending(line: str) -> str:
     return line[len(line.rstrip("\r\n")) :]
-
-
-def _position(edit: Edit) -> tuple[int, int]:
-    return edit.line, edit.end_line

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import re
+from collections import defaultdict
 from dataclasses import replace
 
-from inplace_magic.report import Finding, Report, Source, cited_lines
+from inplace_magic.report import Edit, Label, Report, Source, cited_lines
 from inplace_magic.source.lookup import Document, split_lines
 
 CONTEXT = 2  # lines before and after a label or an edit
 
 ClassSpan = tuple[str, int, int]  # a name, and the first and the last line
+
+_MAGIC = re.compile(r"^([ \t]*)[%!].*", re.MULTILINE)
 
 
 def for_storing(report: Report) -> Report:
@@ -21,15 +24,21 @@ def for_storing(report: Report) -> Report:
     return replace(report, sources=sources)
 
 
-def needed_lines(report: Report) -> dict[str, set[int]]:
-    """Their numbers, for each source."""
-    places = cited_lines(report)
+def needed_lines(report: Report) -> dict[str | None, set[int]]:
+    """For each source: those that are cited, those around labels and edits, and labels' callers."""
+    needed: dict[str | None, set[int]] = defaultdict(set)
+    for key, line in cited_lines(report):
+        needed[key].add(line or 0)
     for finding in report.findings + report.warnings + report.accepted:
-        places.update(_context_of(finding, report))
-    needed: dict[str, set[int]] = {key: set() for key in report.sources}
-    for key, line in places:
-        if key in needed and line:
-            needed[key].add(line)
+        edits = [edit for fix in finding.fixes for edit in fix.edits]
+        spans: list[Label | Edit] = [*finding.labels, *edits]
+        for span in spans:
+            # A damaged report can have any number.
+            last = min(span.end_line or span.line, len(report.sources[span.source].text))
+            needed[span.source].update(range(span.line - CONTEXT, last + CONTEXT + 1))
+        for label in finding.labels:
+            for frame in label.stack:
+                needed[frame.source].add(frame.line)
     return needed
 
 
@@ -39,23 +48,11 @@ def classes_in(source: Source) -> tuple[ClassSpan, ...]:
         return source.classes
     tree = Document(source.label, source).tree
     if tree is None:  # a cell with magics
-        python = "\n".join(map(_without_magic, split_lines(source.text)))
-        tree = Document(source.label, source, python).tree
+        tree = Document(source.label, source, _MAGIC.sub(r"\1pass", source.text)).tree
     if tree is None:
         return ()
     classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     return tuple((node.name, node.lineno, node.end_lineno or node.lineno) for node in classes)
-
-
-def _context_of(finding: Finding, report: Report) -> Iterator[tuple[str | None, int]]:
-    """The lines around its labels and edits, and those of its labels' callers."""
-    spans = [(edit.source, edit.line, edit.end_line) for fix in finding.fixes for edit in fix.edits]
-    for label in finding.labels:
-        spans.append((label.source, label.line, label.end_line or label.line))
-        yield from ((frame.source, frame.line) for frame in label.stack)
-    for key, first, last in spans:
-        last = min(last, len(report.sources[key].text))  # a damaged report can have any number
-        yield from ((key, line) for line in range(max(first - CONTEXT, 1), last + CONTEXT + 1))
 
 
 def _excerpt(source: Source, needed: set[int]) -> Source:
@@ -68,10 +65,3 @@ def _excerpt(source: Source, needed: set[int]) -> Source:
         if any(first <= line <= last for line in needed):
             classes.append((name, first, last))
     return replace(source, text="\n".join(kept), excerpt=True, classes=tuple(classes))
-
-
-def _without_magic(line: str) -> str:
-    code = line.lstrip()
-    if code.startswith(("%", "!")):
-        return line.removesuffix(code) + "pass"
-    return line

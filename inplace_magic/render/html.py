@@ -9,8 +9,7 @@ from inplace_magic.render.graph.layout import LayoutError, lay_out
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Request, Viewer
 from inplace_magic.render.payload.builder import PayloadBuilder, pack, page_scenes
-from inplace_magic.render.payload.findings import Places, editor_link
-from inplace_magic.render.payload.learning import LearningView
+from inplace_magic.render.payload.findings import editor_link
 from inplace_magic.render.text import render_text
 from inplace_magic.report import STEP_ROLES, Report
 
@@ -44,14 +43,14 @@ def static_bundle(
         text=_text(payloads, width=_STATIC_COLUMNS) + note,
         picture=picture,
         links=_links(payloads),
-        learning=payloads.learning.html(live=False),
+        learning=payloads.learning_view(live=False),
     )
     return {"text/plain": _text(payloads) + note, "text/html": html}
 
 
 def learning_bundle(report: Report) -> dict[str, str] | None:
     """The Learning view alone, to go under a clean line. None if there is nothing to show."""
-    learning = LearningView(report, Places(report.sources)).html(live=False)
+    learning = PayloadBuilder(report).learning_view(live=False)
     if not learning:
         return None
     html = assets.template("static.html").render(

@@ -165,3 +165,12 @@ def test_the_backward_keeps_its_input_when_the_cell_is_run_again(run_cell):
             run_cell(cell)
         *_, loss, backward = inplace_magic.last_report().graph.boxes
         assert (backward.kind, backward.inputs) == ("backward", (loss.id,))
+
+
+def test_only_the_last_op_of_an_expression_gets_its_variable(check_cell):
+    report = check_cell("""
+        layer = torch.nn.TransformerEncoderLayer(4, 1, 4)
+        y = layer(torch.ones(2, 4))
+        y.exp().mul_(2).sum().backward()
+    """)
+    assert [box.op for box in report.graph.boxes if box.variable == "y"] == ["layer_norm"]

@@ -148,7 +148,7 @@ def test_memory_counts_a_shared_storage_once_and_leaves_out_what_is_not_kept():
     ]
     memory = Memory(chain({"saved": (slot,), "callers": (("cell", 1),)} for slot in slots))
     assert memory.by_box == [2048, 0, 0, 0, 10]
-    assert memory.by_line() == {("cell", 1): 2058, ("cell", 2): 2058}
+    assert memory.by_line == {"cell": {1: 2058, 2: 2058}}
 
 
 def test_a_chain_too_tall_to_read_is_folded_but_keeps_its_fault_and_its_loss():
@@ -202,11 +202,6 @@ def test_sizes_are_short():
         "300 MiB",
         "3.00 GiB",
     ]
-
-
-def test_only_the_last_op_of_an_expression_gets_its_variable():
-    view = Viewer(Graph(chain([{"variable": "y"}] * 2)), []).view(Request())
-    assert titles(view) == ["linear", "y = linear"]
 
 
 def test_a_static_picture_does_not_ask_for_a_double_click():

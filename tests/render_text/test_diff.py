@@ -9,8 +9,8 @@ from inplace_magic.render.diff import (
     chosen_edits,
     diff_lines,
     edit_file,
+    hunks,
     patch,
-    shown_diff,
 )
 from inplace_magic.report import Edit, Finding, Fix, Report, Source
 from inplace_magic.run.notebook import edit_notebook
@@ -112,7 +112,7 @@ def test_a_line_is_deleted_from_a_notebook():
 def test_a_move_is_shown_with_the_lines_that_it_passes_and_a_far_edit_apart():
     text = "\n".join("abcdefghij")
     edits = (Edit("f", 1, 1, ""), Edit("f", 3, 3, "c\na"), Edit("f", 9, 9, "x"))
-    assert shown_diff(Fix("", "structural", edits=edits), text, edits) == [
+    assert hunks(text, edits) == [
         [("-", 1, "a"), (" ", 1, "b"), (" ", 2, "c"), ("+", 3, "a")],
         [("-", 9, "i"), ("+", 9, "x")],
     ]

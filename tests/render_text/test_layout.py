@@ -19,6 +19,7 @@ GOLDEN = Path(__file__).parent / "golden"
 
 def label(role, text, code, message="", source="cell"):
     """A label on the first place where `code` stands in `text`."""
+    message = message or f"{role} here"
     before = text[: text.index(code)].split("\n")
     through = text[: text.index(code) + len(code)].split("\n")
     return Label(
@@ -64,7 +65,7 @@ EVERYTHING = replace(
             (Edit("cell", 3, 4, "with torch.no_grad():\n    gate *= mask\ngate.sum().backward()"),),
             explanation="The values stay the same.",
             extra_bytes=512,
-            largest_difference=0.0,
+            verdict_reason="largest difference 0",
         ),
         Fix("copy it first", "local", "failed", verdict_reason="it still raises", extra_bytes=0),
         Fix("run backward earlier", "structural"),
@@ -109,9 +110,9 @@ REPORTS = {
                 GATE_FINDING,
                 labels=(
                     label("saved", LIBRARY, "x.exp()", source="lib"),
-                    label("write", LIBRARY, "y += 1", source="lib"),
+                    label("write", LIBRARY, "y += 1", "written here", source="lib"),
                     label("caller", CALLER, "block(x)", "called from here"),
-                    Label("needed", "cell", 2),
+                    Label("needed", "cell", 2, message="needed here"),
                 ),
                 fixes=(Fix("copy", "local", edits=(Edit("lib", 121, 121, "    y = y + 1"),)),),
             ),

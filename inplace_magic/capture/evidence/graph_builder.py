@@ -144,8 +144,10 @@ class GraphBuilder:
 
     def _append(self, box: Box) -> None:
         """Of the ops behind `y = model(x)`, only the last one yields `y`."""
-        if self._boxes and self._boxes[-1].variable and _where(self._boxes[-1]) == _where(box):
-            self._boxes[-1] = dataclasses.replace(self._boxes[-1], variable=None)
+        taken = [self._boxes[at] for at in box.inputs if at < box.id]
+        for earlier in self._boxes[-1:] + taken:
+            if earlier.variable and _where(earlier) == _where(box):
+                self.amend(earlier.id, variable=None)
         self._boxes.append(box)
 
     def _box_at(self, call: Call, box_id: int, kind: BoxKind, names: Names) -> Box:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import sys
 from collections.abc import Sequence
 
 from inplace_magic.render.graph.outline import Group, Outline, Span
@@ -16,21 +16,7 @@ _LONGEST_CALL = 26
 _WRITES = {"assign": "{name}[…] = …", ".data =": "{name}.data = …"}
 
 
-def as_named(outline: Outline, position: int) -> Box:
-    """The box, less a variable that is not its own.
-
-    `y = net(x)` is one expression for all the ops in a `Sequential`, and only the last gives `y`.
-    """
-    box = outline.boxes[position]
-    own = (box.variable, box.iteration, stack_of(box))
-    users = (outline.boxes[at] for at in outline.users[position])
-    for user in users:
-        if user.kind == "op" and (user.variable, user.iteration, stack_of(user)) == own:
-            return dataclasses.replace(box, variable=None)
-    return box
-
-
-def box_title(box: Box, longest: int | None = None) -> str:
+def box_title(box: Box, longest: int = sys.maxsize) -> str:
     """Beyond `longest`, an op's name loses its last words. A variable's name never does."""
     if box.kind == "input":
         return box.variable or box.op
@@ -45,19 +31,15 @@ def box_title(box: Box, longest: int | None = None) -> str:
         return _WRITES[box.op].format(name=box.variable)
     if box.op.endswith("_"):
         return f"{box.variable}.{box.op}"
-    return f"{box.variable} = {_first_words(box.op, longest and longest - len(box.variable) - 3)}"
+    return f"{box.variable} = {_first_words(box.op, longest - len(box.variable) - 3)}"
 
 
-def _first_words(op: str, room: int | None) -> str:
-    if room is None or len(op) <= room:
-        return op
+def _first_words(op: str, room: int) -> str:
     words = op.split("_")
-    kept = len(words)
-    while kept > 2 and len("_".join(words[:kept])) >= room:
-        kept -= 1
-    if kept == len(words):
-        return op
-    return "_".join(words[:kept]) + "…"
+    while len(op) > room and len(words) > 2:
+        words.pop()
+        op = "_".join(words) + "…"
+    return op
 
 
 def parameter_names(box: Box, outline: Outline) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -87,18 +87,13 @@ def story(finding: Finding, outline: Outline) -> list[int]:
     return [outline.position[box] for box in dict.fromkeys(boxes)]
 
 
-def neighbours(outline: Outline, start: Sequence[int], reach: int) -> Iterator[int]:
+def neighbours(outline: Outline, start: Sequence[int], reach: int) -> list[int]:
     """The boxes within `reach` edges of the given ones, nearest first."""
-    seen, queue = set(start), deque((at, 0) for at in start)
-    while queue:
-        at, distance = queue.popleft()
-        if distance >= reach:
-            continue
-        for near in (*outline.inputs[at][:3], *outline.users[at][:3]):
-            if near not in seen:
-                seen.add(near)
-                queue.append((near, distance + 1))
-                yield near
+    found = dict.fromkeys(start)
+    for _ in range(reach):
+        for at in list(found):
+            found |= dict.fromkeys(outline.inputs[at][:3] + outline.users[at][:3])
+    return list(found)[len(start) :]
 
 
 def path_to_damage(findings: Sequence[Finding], outline: Outline) -> list[int]:
@@ -167,7 +162,7 @@ def marks_by_position(
 
 def arrows(finding: Finding, drawn: Mapping[int, int]) -> Iterator[Arrow]:
     """`drawn` has the index in the view of each box that is in no fold, by its id."""
-    text, latent = finding.traits.words.arrow, finding.severity == "latent"
+    text, latent = finding.traits.arrow, finding.severity == "latent"
     for saved in (boxes_of(finding, "saved") or finding.damaged)[:1]:
         for write in boxes_of(finding, "write")[:_MOST_ARROWS]:
             if write != saved and write in drawn and saved in drawn:
@@ -175,15 +170,15 @@ def arrows(finding: Finding, drawn: Mapping[int, int]) -> Iterator[Arrow]:
 
 
 def _marks(finding: Finding, index: int, shown: bool) -> Iterator[tuple[int, Highlight]]:
-    words, latent = finding.traits.words, finding.severity == "latent"
-    saved = f"✕ {words.saved}"
+    traits, latent = finding.traits, finding.severity == "latent"
+    saved = f"✕ saved tensor {traits.spoiled}"
     if latent:
-        saved = f"▲ latent: {words.latent}"
+        saved = f"▲ latent: {traits.spoiled}"
     for label, number in numbered(finding):
         texts = {"saved": saved, **_OTHER_ROLES}
         step = number if shown else None
         if label.box is not None and label.role in CULPRIT_ROLES:  # each is drawn as a write is
-            text = f"{words.sign} {words.write} · line {label.line}"
+            text = f"{traits.sign} {traits.write} · line {label.line}"
             yield label.box, Highlight(index, "write", text, step, latent, label.role == "cut")
         elif label.box is not None and label.role in texts:
             yield label.box, Highlight(index, label.role, texts[label.role], step, latent)

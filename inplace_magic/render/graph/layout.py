@@ -66,10 +66,8 @@ def lay_out(views: Sequence[View]) -> list[Layout]:
 def _run(command: list[str], text: str) -> str:
     done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=TIME_LIMIT)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()
-        if said:
-            raise OSError(said[-1])
-        raise OSError(f"exit status {done.returncode}")
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(said or f"exit status {done.returncode}")
     return done.stdout.decode()
 
 

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from inplace_magic.render.graph.captions import SourceLine, stack_of
+from inplace_magic.render.graph.captions import stack_of
 from inplace_magic.report import Box, SavedTensor, TensorInfo
 
 SHADES = 4
@@ -28,14 +28,14 @@ class Memory:
         self.total = sum(self.by_box)
         self.freed_ops = sum(any(each.state == "freed" for each in box.saved) for box in boxes)
 
-    def by_line(self) -> Counter[SourceLine]:
-        """A line's bytes include those of the calls that it makes."""
-        lines: Counter[SourceLine] = Counter()
+    @functools.cached_property
+    def by_line(self) -> dict[str, Counter[int]]:
+        """For each source. A line's bytes include those of the calls that it makes."""
+        lines: dict[str, Counter[int]] = defaultdict(Counter)
         for box, size in zip(self._boxes, self.by_box, strict=True):
-            if not size:
-                continue
-            for line in set(stack_of(box)):
-                lines[line] += size
+            if size:
+                for source, line in set(stack_of(box)):
+                    lines[source][line] += size
         return lines
 
 

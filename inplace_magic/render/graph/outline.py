@@ -31,7 +31,6 @@ class Group:
     end: int
     modules: int = 0  # how many parts of the module path its boxes share
     loops: int = 0  # and how many iteration numbers
-    children: list[Group] | None = None  # worked out when the group is first opened
 
 
 class Outline:
@@ -45,15 +44,12 @@ class Outline:
         split = functools.cache(lambda module: tuple(module.split(".")) if module else ())
         self.paths: list[tuple[str, ...]] = [split(host.module) for _, host in placed]
         self.passes = [host.iteration for _, host in placed]
-        self.root = Group("root", 0, len(placed))
-
-    @functools.cached_property
-    def users(self) -> list[list[int]]:
-        users: list[list[int]] = [[] for _ in self.boxes]
+        self.users: list[list[int]] = [[] for _ in self.boxes]
         for position, inputs in enumerate(self.inputs):
             for source in inputs:
-                users[source].append(position)
-        return users
+                self.users[source].append(position)
+        self.root = Group("root", 0, len(placed))
+        self.children = functools.cache(self._children)  # most groups are never opened
 
     @functools.cached_property
     def networks(self) -> set[str]:
@@ -86,15 +82,12 @@ class Outline:
             (group,) = parts
         return group, parts
 
-    def children(self, group: Group) -> list[Group]:
-        if group.children is None:
-            if group.kind == "box":
-                group.children = []
-            elif group.kind == "loop":
-                group.children = list(self._passes_of(group))
-            else:
-                group.children = list(self._parts_of(group))
-        return group.children
+    def _children(self, group: Group) -> list[Group]:
+        if group.kind == "box":
+            return []
+        if group.kind == "loop":
+            return list(self._passes_of(group))
+        return list(self._parts_of(group))
 
     def _overlapping(self, group: Group, span: Span) -> list[Group]:
         children = self.children(group)

@@ -118,8 +118,6 @@ class Viewer:
     def _first_cuts(self, request: Request, marks: Mapping[int, list[Highlight]]) -> set[int]:
         folding = self.foldings[request.scope]
         if not self.findings:
-            if len(folding.members) <= request.budget:
-                return folding.unfolded()
             return folding.overview(set(), request.budget)
         if request.scope == "path":
             return self._cuts_around_the_fault(request, marks)
@@ -178,7 +176,7 @@ class Viewer:
 
 
 def _box_node(span: Span, outline: Outline, marks: Sequence[Highlight], contents: Contents) -> Node:
-    box = captions.as_named(outline, span[0])
+    box = outline.boxes[span[0]]
     rows = [("detail", captions.parameter_names(box, outline))]
     if any(mark.role != "cut-off" for mark in marks):
         rows.append(("detail", captions.whereabouts(box)))

@@ -6,22 +6,21 @@ import base64
 import functools
 import gzip
 import json
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from inplace_magic.quantities import counted, format_bytes
+from inplace_magic.render import assets, learning
 from inplace_magic.render.excerpts import needed_lines
-from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.graph.layout import LayoutError, export_dot, lay_out
 from inplace_magic.render.graph.memory import shade
 from inplace_magic.render.graph.svg import draw
 from inplace_magic.render.graph.view import Node, Request, Scope, Viewer
 from inplace_magic.render.payload.details import checksum, listed_lines, node_data, search_index
 from inplace_magic.render.payload.findings import Payload, Places, editor_link, finding_data
-from inplace_magic.render.payload.learning import LearningView
 from inplace_magic.render.text import clean_line
-from inplace_magic.report import Graph, Report, Source
+from inplace_magic.report import Box, Graph, Report, Source
 
 MOST_FINDINGS = 40
 
@@ -40,7 +39,8 @@ class PayloadBuilder:
         self.places = Places(report.sources)
         # Warnings come last, so that a finding has the same index here as in the report.
         self.findings = (report.findings + report.warnings)[:MOST_FINDINGS]
-        self.learning = LearningView(report, self.places)
+        self._rows = learning.in_order(report)
+        self._row_of = {name: at for at, row in enumerate(self._rows) for name in row.parameters}
         graph = report.graph or Graph(())
         self.has_graph = bool(graph.boxes)
         # A report can have lost its graph, and kept its findings' ids of boxes.
@@ -60,7 +60,7 @@ class PayloadBuilder:
             "sources": [_source_name(source) for source in report.sources.values()],
             "notes": _notes(report),
             "learning": {
-                "html": self.learning.html(live=True),
+                "html": self.learning_view(live=True),
                 "open": not report.findings,  # else the picture of the fault comes first
             },
         }
@@ -73,6 +73,25 @@ class PayloadBuilder:
         boxes, kept = self.viewer.outline.boxes, format_bytes(self.viewer.memory.total)
         ops = counted(sum(box.kind == "op" for box in boxes), "op")
         return f"A graph of {ops}, keeping {kept} for backward.{_freed(self.viewer)}"
+
+    def learning_view(self, *, live: bool) -> str:
+        """As HTML, or empty if the run has met no parameter. A live one has buttons."""
+        report = self.report
+        if not report.learning:
+            return ""
+        fed = {index for step in report.flows.steps for index in step.backwards}
+        raised = (error for error in report.errors if error.traits.raises)
+        return assets.template("learning.html").render(
+            live=live,
+            report=report,
+            has_error=any(not error.true_gradient for error in raised),
+            rows=self._rows,
+            drawn=self._rows_in(self.viewer.outline.boxes),
+            unfed=[line for index, line in enumerate(report.flows.backwards) if index not in fed],
+            learning=learning,
+            place=self.places.place,
+            counted=counted,
+        )
 
     def scenes(self, requests: Sequence[Request]) -> list[Payload]:
         """The picture for each request, or the reason why there is none."""
@@ -87,7 +106,7 @@ class PayloadBuilder:
         outline = self.viewer.outline
 
         def data_of(node: Node) -> Payload:
-            rows = self.learning.rows_in(outline.boxes[slice(*node.span)])
+            rows = self._rows_in(outline.boxes[slice(*node.span)])
             return {**node_data(node, outline, self.places), "rows": rows}
 
         return [
@@ -104,7 +123,7 @@ class PayloadBuilder:
         """A whole one must not be stored."""
         key = self.places.keys[index]
         source = self.report.sources[key]
-        sizes = {line: size for (of, line), size in self._line_bytes.items() if of == key}
+        sizes = self.viewer.memory.by_line[key]
         largest = max(sizes.values(), default=0)
         return {
             "lines": listed_lines(source, None if whole else self._needed_lines[key]),
@@ -124,13 +143,14 @@ class PayloadBuilder:
     def index(self) -> list[Payload]:
         return search_index(self.viewer, self.places)
 
-    @functools.cached_property
-    def _needed_lines(self) -> dict[str, set[int]]:
-        return needed_lines(self.report)
+    def _rows_in(self, boxes: Iterable[Box]) -> list[int]:
+        """The positions of the Learning view's rows whose parameters these boxes use."""
+        names = {name for box in boxes for name in box.parameters}
+        return sorted({self._row_of[name] for name in names & self._row_of.keys()})
 
     @functools.cached_property
-    def _line_bytes(self) -> Counter[SourceLine]:
-        return self.viewer.memory.by_line()
+    def _needed_lines(self) -> dict[str | None, set[int]]:
+        return needed_lines(self.report)
 
 
 def pack(data: object) -> str:

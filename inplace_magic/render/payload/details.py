@@ -93,29 +93,23 @@ def _saved(saved: SavedTensor) -> Payload:
 
 def listed_lines(source: Source, shown: Collection[int] | None) -> list[Pieces | None]:
     """None stands for a line that is left out. `shown` has the others' numbers, if not all."""
-    lines = highlighted(source.text)
-
-    def is_shown(index: int) -> bool:
-        if source.excerpt and not lines[index]:
-            return False
-        return shown is None or index + 1 in shown
-
     listed: list[Pieces | None] = []
-    for are_shown, indices in itertools.groupby(range(len(lines)), is_shown):
-        run = [lines[index] for index in indices]
-        if are_shown or not (source.excerpt or any(run)):
+    lines = enumerate(highlighted(source.text), 1)
+    for are_shown, pairs in itertools.groupby(lines, lambda x: shown is None or x[0] in shown):
+        run = [line for _, line in pairs]
+        if are_shown or not any(run):
             listed += run
         else:
             listed += [None] * len(run)
+    if source.excerpt:
+        return [line or None for line in listed]
     return listed
 
 
 def checksum(text: str) -> int:
     """As in `web/listings.js`. It is too short to tell anything of the lines that are left out."""
-    total = 0
-    for character in "\n".join(split_lines(text.rstrip())):
-        total = (total * 257 + ord(character)) % 65521
-    return total
+    lines = "\n".join(split_lines(text.rstrip()))
+    return int.from_bytes(lines.encode("utf-32-be", "surrogatepass")) % 65521
 
 
 def highlighted(text: str) -> list[Pieces]:
@@ -126,24 +120,18 @@ def highlighted(text: str) -> list[Pieces]:
         return [[["", line]] if line else [] for line in plain]
     lines: list[Pieces] = [[]]
     # The unprocessed tokens, since get_tokens strips blank lines and so moves the others.
-    for _, token, value in PythonLexer().get_tokens_unprocessed("\n".join(plain) + "\n"):
-        first, *others = value.split("\n")
-        _extend(lines[-1], _style(token), first)
-        for piece in others:
-            lines.append([])
-            _extend(lines[-1], _style(token), piece)
+    tokens = PythonLexer().get_tokens_unprocessed("\n".join(plain) + "\n")
+    for style, alike in itertools.groupby(tokens, lambda token: _style(token[1])):
+        for index, piece in enumerate("".join(value for *_, value in alike).split("\n")):
+            if index:
+                lines.append([])
+            if piece:
+                lines[-1].append([style, piece])
     return lines[:-1]
 
 
 def _style(token: _TokenType) -> str:
     return next((style for family, style in _STYLES if is_token_subtype(token, family)), "")
-
-
-def _extend(line: Pieces, style: str, text: str) -> None:
-    if line and line[-1][0] == style:
-        line[-1][1] += text
-    elif text:
-        line.append([style, text])
 
 
 def search_index(viewer: Viewer, places: Places) -> list[Payload]:
@@ -155,7 +143,7 @@ def search_index(viewer: Viewer, places: Places) -> list[Payload]:
     entries = []
     for positions in alike.values():
         on_path = next((at for at in positions if at in viewer.foldings["path"]), None)
-        box = captions.as_named(viewer.outline, positions[0])
+        box = viewer.outline.boxes[positions[0]]
         entries.append(
             {
                 "title": captions.box_title(box),

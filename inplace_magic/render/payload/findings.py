@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from inplace_magic.quantities import format_bytes
-from inplace_magic.render.diff import by_source, new_lines, shown_diff
+from inplace_magic.render.diff import by_source, hunks, new_lines
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.text.snippet import loop_word
 from inplace_magic.report import (
@@ -51,14 +51,14 @@ class Places:
 
 def finding_data(finding: Finding, places: Places) -> Payload:
     """A finding's chip, labels, timeline and fixes."""
-    lead = finding.traits.words.lead
+    lead = finding.traits.lead
     if finding.severity == "latent":
         lead = "Trouble ahead"
     steps = numbered(finding)
     no_edit = [f"No edit: {finding.why_no_edit}"] if finding.why_no_edit else []
     return {
         "severity": finding.severity,
-        "sign": [finding.traits.words.sign, _LEGENDS[finding.traits.culprit]],
+        "sign": [finding.traits.sign, _LEGENDS[finding.traits.culprit]],
         "lead": lead,
         "message": finding.message,
         "chip": _chip(finding, places.sources),
@@ -76,9 +76,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
 
 
 def _chip(finding: Finding, sources: Mapping[str, Source]) -> str:
-    words = finding.traits.words
-    subject = words.subject or finding.variable or words.nameless
-    parts = [f"{subject} {words.chip}"]
+    parts = [finding.traits.chip.format(finding.variable or finding.traits.nameless)]
     main = finding.main_label(sources)
     if main and any(label.role in CULPRIT_ROLES for label in finding.labels):
         parts.append(f"line {main.line}")
@@ -122,30 +120,27 @@ def _moment(moment: Moment, steps: list[tuple[Label, int | None]], places: Place
 
 
 def _fix(fix: Fix, places: Places) -> Payload:
-    cost = measured = ""
+    cost = ""
     if fix.extra_bytes:
         cost = f"It keeps {format_bytes(fix.extra_bytes)} more."
-    if fix.largest_difference is not None and "difference" not in fix.verdict_reason:
-        measured = f"Largest difference: {fix.largest_difference:.3g}."
     return {
         "title": fix.title,
         "scope": fix.scope,
         "explanation": f"{fix.explanation} {cost}".strip(),
         "example": fix.example,
         "verdict": fix.verdict,
-        "reason": " ".join(filter(None, [_sentence(fix.verdict_reason), measured])),
-        "changes": [_change(fix, key, own, places) for key, own in by_source(fix.edits).items()],
+        "reason": _sentence(fix.verdict_reason),
+        "changes": [_change(key, own, places) for key, own in by_source(fix.edits).items()],
     }
 
 
-def _change(fix: Fix, key: str, edits: list[Edit], places: Places) -> Payload:
-    hunks = shown_diff(fix, places.sources[key].text, edits)
+def _change(key: str, edits: list[Edit], places: Places) -> Payload:
     return {
         "source": places.index[key],
-        "hunks": [list(map(list, hunk)) for hunk in hunks],
+        "hunks": [list(map(list, hunk)) for hunk in hunks(places.sources[key].text, edits)],
         "edits": [
             {"start": edit.line - 1, "end": edit.end_line, "lines": new_lines(edit)}
-            for edit in sorted(edits, key=lambda edit: edit.line)
+            for edit in sorted(edits)
         ],
     }
 

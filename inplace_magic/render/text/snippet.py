@@ -9,19 +9,9 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from inplace_magic.render.text.style import GUTTER, StyledLine, paragraph, visible, wrap
-from inplace_magic.report import CULPRIT_ROLES, Finding, Label, Moment, Source, numbered
-from inplace_magic.source.lookup import split_lines
+from inplace_magic.report import CULPRIT_ROLES, STEP_ROLES, Finding, Label, Moment, Source, numbered
+from inplace_magic.source.lookup import Document
 
-# The roles that are numbered, with the words for a label that brings none.
-EVENTS = {
-    "saved": "saved here",
-    "write": "written here",
-    "cut": "cut here",
-    "step": "stepped here",
-    "source": "made here",
-    "mask": "hidden here",
-    "needed": "needed here",
-}
 LONGEST_SPAN = 5  # lines; of a longer expression only the ends are shown
 NARROWEST_MESSAGE = 32  # cells; with less room beside the underline, a message goes below it
 
@@ -48,42 +38,42 @@ def snippets(
     primary = finding.main_label(sources)
     for key, run in itertools.groupby(_messages(finding), lambda pair: pair[0].source):
         labelled = list(run)
-        source, lines = sources[key], split_lines(sources[key].text)
+        document = Document(key, sources[key])
         heading = next((label for label, _ in labelled if label is primary), labelled[0][0])
         arrow = "--> " if heading is primary else "::: "
         yield [
             (" " * gutter + arrow, GUTTER),
-            (f"{visible(source.label)}, line {heading.line}", ""),
+            (f"{visible(sources[key].label)}, line {heading.line}", ""),
         ]
         yield [(" " * gutter + " |", GUTTER)]
         underlines = [
             underline
             for label, text in labelled
-            for underline in _underlines(label, text, lines, alarm)
+            for underline in _underlines(label, text, document, alarm)
         ]
-        yield from _block(underlines, lines, gutter, width)
+        yield from _block(underlines, document, gutter, width)
 
 
 def _messages(finding: Finding) -> Iterator[tuple[Label, str]]:
-    has_several_steps = sum(label.role in EVENTS for label in finding.labels) > 1
+    has_several_steps = sum(label.role in STEP_ROLES for label in finding.labels) > 1
     for label, number in numbered(finding):
-        message = label.message or EVENTS.get(label.role, label.role)
+        message = label.message or label.role
         yield label, f"{number}. {message}" if number and has_several_steps else message
 
 
-def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Iterator[Underline]:
-    last = max(label.line, min(label.end_line or label.line, len(lines)))
+def _underlines(label: Label, message: str, document: Document, alarm: str) -> Iterator[Underline]:
+    last = max(label.line, min(label.end_line or label.line, len(document.lines)))
     numbers = list(range(label.line, last + 1))
     if len(numbers) > LONGEST_SPAN:
         numbers = [*numbers[:2], last]
     if label.role in CULPRIT_ROLES:
         sign, style = "^", alarm
-    elif label.role in EVENTS:
+    elif label.role in STEP_ROLES:
         sign, style = "-", GUTTER
     else:
         sign, style = "-", "cyan"
     for number in numbers:
-        text = _line(lines, number)
+        text = document.line(number)
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         if number == label.line and label.column is not None:
             start = max(label.column, 0)
@@ -98,17 +88,17 @@ def _underlines(label: Label, message: str, lines: list[str], alarm: str) -> Ite
 
 
 def _block(
-    underlines: list[Underline], lines: list[str], gutter: int, width: int
+    underlines: list[Underline], document: Document, gutter: int, width: int
 ) -> Iterator[StyledLine]:
     room = width - gutter - 3
     previous = None
     for number, on_line in itertools.groupby(underlines, lambda underline: underline.line):
         if previous is not None and number == previous + 2:
-            between = _window(visible(_line(lines, number - 1)), 0, room)
+            between = _window(visible(document.line(number - 1)), 0, room)
             yield [_margin(str(number - 1), gutter), (between, "")]
         elif previous is not None and number != previous + 1:
             yield [("...".rjust(gutter + 1), GUTTER)]
-        yield from _underlined_line(list(on_line), visible(_line(lines, number)), gutter, room)
+        yield from _underlined_line(list(on_line), visible(document.line(number)), gutter, room)
         previous = number
 
 
@@ -159,12 +149,6 @@ def _rows(underline: Underline, shift: int, room: int) -> list[str]:
 
 def _margin(number: str, gutter: int) -> tuple[str, str]:
     return f"{number:>{gutter}} | ", GUTTER
-
-
-def _line(lines: list[str], number: int) -> str:
-    if 0 < number <= len(lines):
-        return lines[number - 1]
-    return ""
 
 
 def loop_lines(

@@ -74,9 +74,9 @@ export function plainLines({ lines }) {
   return lines.map((pieces) => pieces?.map(([, text]) => text).join("") ?? null);
 }
 
-/** As in `payload/listing.py`. @param {string} text */
+/** As in `payload/details.py`. @param {string} text */
 function checksum(text) {
   let total = 0;
-  for (const character of text) total = (total * 257 + (character.codePointAt(0) ?? 0)) % 65521;
+  for (const letter of text) total = (total * 2 ** 32 + (letter.codePointAt(0) ?? 0)) % 65521;
   return total;
 }
