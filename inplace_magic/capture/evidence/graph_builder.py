@@ -111,11 +111,14 @@ class GraphBuilder:
             self._boxes.append(dataclasses.replace(box, op=op, inputs=inputs))
         return self._ids[key]
 
-    def amend(self, box: int, **fields: Any) -> None:
-        self._boxes[box] = dataclasses.replace(self._boxes[box], **fields)
+    def amend(self, box: int, inputs: Iterable[int] = (), **fields: Any) -> None:
+        """The box keeps the inputs that it has, since several faults can share a backward."""
+        old = self._boxes[box]
+        inputs = _distinct([*old.inputs, *inputs])
+        self._boxes[box] = dataclasses.replace(old, inputs=inputs, **fields)
 
     def join(self, earlier: int, later: int) -> None:
-        self.amend(later, inputs=(*self._boxes[later].inputs, earlier))
+        self.amend(later, inputs=[earlier])
 
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))
@@ -141,8 +144,10 @@ class GraphBuilder:
 
     def _append(self, box: Box) -> None:
         """Of the ops behind `y = model(x)`, only the last one yields `y`."""
-        if self._boxes and self._boxes[-1].variable and _where(self._boxes[-1]) == _where(box):
-            self._boxes[-1] = dataclasses.replace(self._boxes[-1], variable=None)
+        taken = [self._boxes[at] for at in box.inputs if at < box.id]
+        for earlier in self._boxes[-1:] + taken:
+            if earlier.variable and _where(earlier) == _where(box):
+                self.amend(earlier.id, variable=None)
         self._boxes.append(box)
 
     def _box_at(self, call: Call, box_id: int, kind: BoxKind, names: Names) -> Box:

@@ -18,6 +18,7 @@ TIME_LIMIT = 10.0  # seconds
 
 POINTS = 72  # to the inch, which is Graphviz's unit
 _MARGIN = 22  # pixels
+_MOST_PASSES = "5"  # for each node, to straighten edges. Many long ones make that the slowest part
 
 # -P keeps this folder off the child's path, where its modules would shadow others.
 _CHILD = [sys.executable or "python", "-P", str(Path(__file__).with_name("layout_child.py"))]
@@ -65,10 +66,8 @@ def lay_out(views: Sequence[View]) -> list[Layout]:
 def _run(command: list[str], text: str) -> str:
     done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=TIME_LIMIT)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()
-        if said:
-            raise OSError(said[-1])
-        raise OSError(f"exit status {done.returncode}")
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(said or f"exit status {done.returncode}")
     return done.stdout.decode()
 
 
@@ -97,6 +96,7 @@ def _points(numbers: Sequence[str], layout: Layout) -> list[Point]:
 def _layout_dot(view: View) -> str:
     """Only sizes and edges: the text is drawn later, so Graphviz needs no font and sees no code."""
     graph = _digraph()
+    graph.attr(nslimit=_MOST_PASSES)
     graph.attr("node", fixedsize="true", label="")
     graph.attr("edge", arrowhead="none")
     sizes = [node.size for node in view.nodes] + [_ARROW_TEXT] * len(view.arrows)
