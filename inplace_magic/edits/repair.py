@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ParamSpec, TypeVar
 
-from inplace_magic.diagnose.frames import parting
 from inplace_magic.edits.changes import Changes, are_sound, in_library, to_edits
 from inplace_magic.report import Fix, Scope
 from inplace_magic.source import syntax
 from inplace_magic.source.lookup import Document, Place
-from inplace_magic.trace import TorchCall
 
 NO_OTHER_READER = "that no other code needs to see the write"
 UNEDITABLE = "a line that would have to change cannot be edited as it is written"
@@ -139,14 +137,6 @@ def as_written(edit: Proposal, effect: str) -> Proposal:
 def with_example(title: str, explanation: str, *lines: str) -> Fix:
     """Empty lines are left out of the example."""
     return Fix(title, "structural", explanation=explanation, example="\n".join(filter(None, lines)))
-
-
-def beside(call: TorchCall | None, other: TorchCall | None) -> Place | None:
-    """The call's line in the innermost function that it shares with the other call."""
-    if call is None:
-        return None
-    depth = parting(call, other) if other else None
-    return call.user_place if depth is None else call.source_frames[depth]
 
 
 def code_at(place: Place | None) -> str:

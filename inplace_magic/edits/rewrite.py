@@ -21,11 +21,15 @@ class Rewrite:
         self._changes = list(found)
         self._deleted: set[ast.stmt] = set()
 
-    def change(self, found: Iterable[Change]) -> None:
+    def change(self, found: Sequence[Change]) -> None:
+        if not found:
+            raise Declined(UNEDITABLE)
         self._changes += found
 
-    def mentions(self, name: str) -> bool:
-        return any(name in change.text for change in self._changes)
+    def unused_name(self, document: Document, name: str, prefix: str) -> str:
+        while name in document.source.text or any(name in change.text for change in self._changes):
+            name = f"{prefix}_{name}"
+        return name
 
     def lines_of(self, document: Document, statement: ast.stmt, within: Changes = ()) -> list[str]:
         """Its lines with their comments, without the indentation that they share.
@@ -41,7 +45,7 @@ class Rewrite:
 
     def insert_before(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
         _indent(document, statement)
-        self._require(changes.before(document, statement, *lines))
+        self.change(changes.before(document, statement, *lines))
 
     def insert_after(self, document: Document, statement: ast.stmt, lines: Sequence[str]) -> None:
         # Lines can follow `a; b`, where this is `b`.
@@ -56,7 +60,7 @@ class Rewrite:
         self._deleted.add(statement)
         if self._deleted.issuperset(flow.block_of(document, statement)):
             raise Declined(UNEDITABLE)
-        self._require(changes.deleted(document, statement))
+        self.change(changes.deleted(document, statement))
 
     def take(self, document: Document, *statements: ast.stmt) -> list[str]:
         """Deletes them, and gives their lines to be inserted elsewhere."""
@@ -70,17 +74,6 @@ class Rewrite:
         if not changes.are_sound(self._changes):
             raise Declined(UNEDITABLE)
         return Proposal.of(tuple(self._changes), scope, title, explanation)
-
-    def _require(self, found: Changes) -> None:
-        if not found:
-            raise Declined(UNEDITABLE)
-        self.change(found)
-
-
-def unused_name(document: Document, name: str, prefix: str) -> str:
-    while name in document.source.text:
-        name = f"{prefix}_{name}"
-    return name
 
 
 def one_level(document: Document, compound: ast.With | ast.FunctionDef) -> str:

@@ -276,8 +276,6 @@ class _Walk:
     def _evaluate(self, node: ast.expr) -> Tokens:
         own = frozenset({Token(node)})
         match node:
-            case ast.Constant():
-                return _NONE
             case ast.Name():
                 if self._index.is_local(self._scope, node.id):
                     return self.state.get(node.id, _NONE)

@@ -225,12 +225,8 @@ def renews(document: Document, statement: ast.AST, name: str) -> bool:
 
 def earlier_binding(document: Document, node: ast.AST, name: str) -> ast.stmt | None:
     """The statement that has given the variable what it holds at `node`, if only one can have."""
-    bindings = live_bindings(document, node, name)
-    for statement in earlier(document, node):
-        if syntax.binds(statement, name):
-            later = [each for each in bindings if start(each) > start(statement)]
-            return None if later else statement
-    return None
+    last = live_bindings(document, node, name)[-1:]
+    return next((statement for statement in earlier(document, node) if statement in last), None)
 
 
 def since_birth(document: Document, node: ast.AST, name: str, nodes: list[_Node]) -> list[_Node]:

@@ -19,8 +19,8 @@ from inplace_magic.trace import TorchCall
 MOST_STATEMENTS = 25
 
 
-class _PlaceOfRerun:
-    """Where to run a forward again. `stale` are the ops to make anew, after `culprit`."""
+class ForwardSlice:
+    """Those that made the `stale` ops, and those without which they would get other inputs."""
 
     def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
         if not stale:
@@ -47,8 +47,16 @@ class _PlaceOfRerun:
         self.depth, self.values = depth, graph.snapshot.values[depth]
         self.document, self.last = source_of(backward.source_frames[depth])
         self.users = self._fresh_users(stale)
-        self.before = self._find_place()  # the statement in front of which they go
+        self.before = self._find_place()  # they go in front of this, and after `culprit`
         self.changes_scope = self.document.index.scope_of(self.before) is not self.scope
+
+        self._parts: dict[ast.stmt, Part] = {}
+        for statement in self.makers.values():
+            self._add(statement)
+        while missing := next(self._missing(), None):
+            if self.part_with(missing):
+                raise Declined(f"line {missing.lineno} would not get the inputs that it had")
+            self._add(missing)
 
     def holds_the_place(self, node: ast.AST) -> bool:
         """Whether the new place lies inside this node."""
@@ -96,20 +104,6 @@ class _PlaceOfRerun:
                 raise Declined("one statement both uses the forward and spoils it")
             return found
         raise Declined("the forward's result is used in another block than the backward's")
-
-
-class ForwardSlice(_PlaceOfRerun):
-    """Those that made the stale ops, and those without which they would get other inputs."""
-
-    def __init__(self, graph: BackwardGraph, stale: Ops, culprit: TorchCall) -> None:
-        super().__init__(graph, stale, culprit)
-        self._parts: dict[ast.stmt, Part] = {}
-        for statement in self.makers.values():
-            self._add(statement)
-        while missing := next(self._missing(), None):
-            if self.part_with(missing):
-                raise Declined(f"line {missing.lineno} would not get the inputs that it had")
-            self._add(missing)
 
     @property
     def parts(self) -> list[Part]:

@@ -13,6 +13,7 @@ from inplace_magic.edits.loops.backward_call import BackwardCall
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
+from inplace_magic.source.lookup import Place
 from inplace_magic.trace import Overwritten, Parameters, TorchCall
 
 
@@ -192,18 +193,26 @@ def can_wait(fault: Overwritten) -> bool:
     write = fault.writes[0]
     if write.recorded or fault.needed is None:
         return False
-    own = repair.beside(write.call, fault.needed)
+    own = _beside(write.call, fault.needed)
     if own is None:
         return False
     if write.call.iterations:
         return True
-    saving = repair.beside(fault.saving.call, fault.needed)
-    backward = repair.beside(fault.needed, write.call)
+    saving = _beside(fault.saving.call, fault.needed)
+    backward = _beside(fault.needed, write.call)
     return all(each is None or each.statement is not own.statement for each in (saving, backward))
 
 
+def _beside(call: TorchCall | None, other: TorchCall | None) -> Place | None:
+    """The call's line in the innermost function that it shares with the other call."""
+    if call is None:
+        return None
+    depth = frames.parting(call, other) if other else None
+    return call.user_place if depth is None else call.source_frames[depth]
+
+
 def in_words(write: TorchCall, fault: Overwritten) -> Proposal:
-    writing = repair.code_at(repair.beside(write, fault.needed))
+    writing = repair.code_at(_beside(write, fault.needed))
     if write.modules:  # it is a later forward that writes
         return Proposal.in_words(
             f"call backward on the earlier loss before `{writing}`",

@@ -18,7 +18,7 @@ from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
 from inplace_magic.edits.loops.forward_slice import ForwardSlice
 from inplace_magic.edits.loops.repeating import Part
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
-from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
+from inplace_magic.edits.rewrite import Rewrite, one_level
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
@@ -94,7 +94,7 @@ def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> P
     for part in found.parts:
         draw = draw_in(found, part)
         if draw is None:
-            lines = rewrite.lines_of(found.origin, part.statement, _renamed(found, part))
+            lines = rewrite.lines_of(found.origin, part.statement, _renamed(rewrite, found, part))
             spare = set() if part.statement in moved else found.spare_lines(part)
             numbered = enumerate(lines, part.statement.lineno)
             texts[part] = [line for number, line in numbered if number not in spare]
@@ -110,10 +110,10 @@ def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> P
     return replace(proposal, draws_anew=any(part.draws for part in copied))
 
 
-def _renamed(found: ForwardSlice, part: Part) -> Changes:
+def _renamed(rewrite: Rewrite, found: ForwardSlice, part: Part) -> Changes:
     document, clashes = found.origin, found.clashes(part)
     return tuple(
-        changes.replace(document, node, unused_name(document, f"other_{node.id}", "other"))
+        changes.replace(document, node, rewrite.unused_name(document, f"other_{node.id}", "other"))
         for node in syntax.nodes_in(part.statement, ast.Name)
         if node.id in clashes
     )
@@ -164,9 +164,7 @@ def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: boo
     """
     document = found.origin
     statement = document.index.statement_of(draw)
-    name = unused_name(document, "drawn", "also")
-    while rewrite.mentions(name):
-        name = f"also_{name}"
+    name = rewrite.unused_name(document, "drawn", "also")
     rewrite.insert_before(document, statement, [f"{name} = {document.text_of(draw)}"])
     named = (changes.replace(document, draw, name),)
     if not moves:

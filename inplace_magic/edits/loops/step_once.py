@@ -10,7 +10,7 @@ from inplace_magic.edits import changes
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.loops.backward_call import BackwardCall
 from inplace_magic.edits.repair import Declined, Proposal, known
-from inplace_magic.edits.rewrite import Rewrite, unused_name
+from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.source import flow, syntax
 
 _ONE_UPDATE = "The loop then makes one update, from the sum of its losses, in place of one for each"
@@ -144,7 +144,7 @@ def _adds_to(statement: ast.stmt, total: str) -> bool:
 
 
 def _summed(body: _Body, effect: str) -> Proposal:
-    total = unused_name(body.document, "total_loss", "summed")
+    total = body.rewrite.unused_name(body.document, "total_loss", "summed")
     adding = f"{total} = {total} + {changes.as_operand(body.document, body.backward.loss)}"
     body.rewrite.change([changes.replace(body.document, body.backward.statement, adding)])
     rewrite = body.move_out([f"{total} = 0"], [f"{total}.backward()"])

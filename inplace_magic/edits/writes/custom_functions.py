@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from typing import NamedTuple
 
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
@@ -14,20 +13,14 @@ from inplace_magic.source.lookup import Document, Place
 from inplace_magic.trace import TorchCall
 
 
-class Method(NamedTuple):
+def method_of(call: TorchCall, name: str) -> tuple[Document, ast.FunctionDef] | None:
     """The definition of a Function's `forward` or `backward`."""
-
-    document: Document
-    node: ast.FunctionDef
-
-
-def method_of(call: TorchCall, name: str) -> Method | None:
     for document in lookup.documents_near(call.stack):
         if f"class {call.op}" not in document.source.text:
             continue
         for node in document.index.nodes(ast.FunctionDef):
             if node.name == name and document.index.class_around(node) == call.op:
-                return Method(document, node)
+                return document, node
     return None
 
 
@@ -48,26 +41,26 @@ def only_reads(call: TorchCall) -> bool:
     return all(given.isdisjoint(syntax.chain(written)) for written in syntax.written_in(function))
 
 
-def store_of(forward: Method, attribute: str | None) -> ast.Assign | None:
+def store_of(forward: ast.FunctionDef, attribute: str | None) -> ast.Assign | None:
     """The assignment to this attribute of `ctx`, if there is only one and it always runs."""
-    wanted = [f"{name}.{attribute}" for name in syntax.parameters(forward.node)[:1]]
-    stores = syntax.nodes_in(forward.node, ast.Assign)
+    wanted = [f"{name}.{attribute}" for name in syntax.parameters(forward)[:1]]
+    stores = syntax.nodes_in(forward, ast.Assign)
     found = [store for store in stores if list(map(ast.unparse, store.targets)) == wanted]
-    if len(found) == 1 and found[0] in forward.node.body:
+    if len(found) == 1 and found[0] in forward.body:
         return found[0]
     return None
 
 
 def kept_argument(call: TorchCall, attribute: str | None) -> ast.expr | None:
     """The argument that forward puts on this attribute of `ctx`."""
-    forward = method_of(call, "forward")
-    store = forward and store_of(forward, attribute)
-    if not (forward and store):
+    method = method_of(call, "forward")
+    if method is None:
         return None
-    name = ast.unparse(store.value)
-    if forward.document.index.bindings(forward.node, name):
+    document, forward = method
+    store = store_of(forward, attribute)
+    if store is None or document.index.bindings(forward, ast.unparse(store.value)):
         return None
-    return syntax.argument_for(forward.node, call.node, name)
+    return syntax.argument_for(forward, call.node, ast.unparse(store.value))
 
 
 def _is_custom(call: TorchCall) -> bool:
@@ -77,34 +70,34 @@ def _is_custom(call: TorchCall) -> bool:
 
 def with_save_for_backward(best: Repair, call: TorchCall, attribute: str | None) -> Repair:
     """By itself this would only turn the wrong gradient into an error, so it joins a repair."""
-    forward = known(method_of(call, "forward"))
-    backward = known(method_of(call, "backward"))
     return dataclasses.replace(
         best,
         way="save-for-backward",
         rank=max(best.rank, Rank.CLUMSY),
         title=f"{best.title}, and use `save_for_backward`",
-        changes=(*best.changes, *_saving_changes(forward, backward, attribute)),
+        changes=(*best.changes, *_saving_changes(call, attribute)),
         explanation=f"{best.explanation} PyTorch will then catch any such write itself.",
     )
 
 
-def _saving_changes(forward: Method, backward: Method, attribute: str | None) -> Changes:
-    document, store = forward.document, store_of(forward, attribute)
+def _saving_changes(call: TorchCall, attribute: str | None) -> Changes:
+    document, forward = known(method_of(call, "forward"))
+    _, backward = known(method_of(call, "backward"))
+    store = store_of(forward, attribute)
     if store is None or not isinstance(store.value, ast.Name):
         raise Declined("`forward` does not keep one variable on `ctx`")
-    if store.value.id in syntax.written_names(forward.node):
+    if store.value.id in syntax.written_names(forward):
         raise Declined("`forward` writes to what it keeps")
-    context = syntax.parameters(forward.node)[0]
+    context = syntax.parameters(forward)[0]
     found = [changes.replace(document, store, f"{context}.save_for_backward({store.value.id})")]
-    for node in syntax.nodes_in(document.parents[forward.node], ast.Attribute):
+    for node in syntax.nodes_in(document.parents[forward], ast.Attribute):
         if node in store.targets:
             continue
         if node.attr == "save_for_backward":
             raise Declined("a second `save_for_backward` would replace what the first has saved")
         if node.attr != attribute:
             continue
-        if not (syntax.contains(backward.node, node) and isinstance(node.ctx, ast.Load)):
+        if not (syntax.contains(backward, node) and isinstance(node.ctx, ast.Load)):
             raise Declined("the attribute is used outside `backward`")
         found.append(changes.replace(document, node, f"{ast.unparse(node.value)}.saved_tensors[0]"))
     return tuple(found)

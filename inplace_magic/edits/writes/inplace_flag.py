@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 
+from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.target import Target, calls_inplace_module
 from inplace_magic.diagnose.write_causes import InplaceFlag
 from inplace_magic.edits import changes
@@ -173,10 +174,7 @@ def _from_outside(call: TorchCall, module: CalledModule) -> Changes:
     top = module.path.root
     if any(top == each.kind for each in call.modules):
         return ()  # no variable holds the model, and its path starts with a class
-    for place in call.stack:
-        document, statement = place.document, place.statement
-        if place.origin != "user" or document is None or statement is None:
-            continue
+    for _, document, statement in frames.own_statements(call):
         if not document.index.uses(statement, top):
             continue
         in_class = isinstance(document.index.scope_of(statement), ast.ClassDef)

@@ -10,7 +10,7 @@ import ast
 import builtins
 from enum import Enum, auto
 
-from inplace_magic.diagnose import readers
+from inplace_magic.diagnose import frames, readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.repair import Declined
@@ -197,10 +197,7 @@ def _value_reads(target: Target, name: str) -> bool:
 
 
 def _differentiates_updates(target: Target) -> bool:
-    for place in target.write.call.stack:
-        document = place.document
-        if place.origin != "user" or document is None:
-            continue
+    for _, document, _ in frames.own_statements(target.write.call):
         for call in document.index.calls_of("grad", "backward"):
             keyword = syntax.keyword_of(call, "create_graph")
             if keyword and not syntax.is_false(keyword.value):
@@ -213,9 +210,7 @@ def _follows_backward(target: Target) -> bool:
     for place in target.write.call.stack:
         if not (place.document and place.node and place.origin == "user"):
             continue
-        for statement in flow.earlier(place.document, place.node):
-            if syntax.contains(statement, place.node) or not syntax.is_simple(statement):
-                continue
+        for statement in filter(syntax.is_simple, flow.earlier(place.document, place.node)):
             if {"backward", "grad", "step"} & set(map(syntax.called, ast.walk(statement))):
                 return True
     return False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.repair import Declined, Rank
+from inplace_magic.search import reachable
 from inplace_magic.source import flow, lookup, syntax
 from inplace_magic.source.aliasing import Aliasing, Sharing
 from inplace_magic.source.lookup import Document
@@ -185,14 +186,10 @@ def _uses(target: Target, call: ast.Call) -> Iterator[tuple[Document, ast.expr]]
 
 def _family(name: str, documents: list[Document]) -> set[str]:
     """The classes in which `self` can be an instance that this one's constructor has built."""
-    bases: dict[str, set[str]] = {}
-    for document in documents:
-        for node in document.index.nodes(ast.ClassDef):
-            names = {ast.unparse(base).rpartition(".")[2] for base in node.bases}
-            bases.setdefault(node.name, set()).update(names)
-    family = [name]
-    for member in family:
-        parents = bases.get(member, set()) & bases.keys()
-        children = {child for child, its_bases in bases.items() if member in its_bases}
-        family += (parents | children) - set(family)
-    return set(family)
+    classes = [node for document in documents for node in document.index.nodes(ast.ClassDef)]
+    kin: dict[str, list[str]] = {node.name: [] for node in classes}
+    for node in classes:
+        for base in kin.keys() & {ast.unparse(base).rpartition(".")[2] for base in node.bases}:
+            kin[node.name].append(base)
+            kin[base].append(node.name)
+    return set(reachable([name], lambda member: kin.get(member, ())))

@@ -6,7 +6,7 @@ import ast
 import functools
 from dataclasses import dataclass
 
-from inplace_magic.diagnose import variables
+from inplace_magic.diagnose import frames, variables
 from inplace_magic.diagnose.variables import Variables, spelled_at
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
@@ -357,11 +357,8 @@ def copy_all(call: TorchCall | None) -> Repair:
         raise Unfit("the tensor was saved outside the check, or in a checkpoint")
     if call.runs_inside("compiler") or call.runs_inside("tracing"):
         raise Declined("hooks around the statement would break `torch.compile`'s graph")
-    for place in reversed(call.stack):
-        document, statement = place.document, place.statement
-        if place.origin != "user" or document is None or statement is None:
-            continue
-        if not _runs_within(place, statement):
+    for depth, document, statement in reversed(frames.own_statements(call)):
+        if not _runs_within(call.source_frames[depth], statement):
             continue
         documents = [document] if document.is_file else [document, *lookup.known_cells()]
         head = _COPYING_BLOCK
