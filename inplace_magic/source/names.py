@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections import defaultdict
+from collections import ChainMap
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
 
@@ -104,24 +104,22 @@ def path_of(node: ast.expr) -> str:
 
 def mark(tree: ast.Module, *, is_cell: bool) -> None:
     """Note on each name what it stands for. A cell also has the imports of those before it."""
-    bound: dict[ast.AST, dict[str, str]] = defaultdict(dict)
     names = []
-    waiting: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(tree, (tree,))]
+    waiting: list[tuple[ast.AST, ChainMap[str, str]]] = [(tree, ChainMap())]
     while waiting:
-        node, scopes = waiting.pop()
+        node, bound = waiting.pop()
         for name, path in bound_by(node):
-            if not path or name not in bound[scopes[0]]:  # a name that is also assigned to is none
-                bound[scopes[0]][name] = path
+            if not path or name not in bound.maps[0]:  # a name that is also assigned to is none
+                bound[name] = path
         if isinstance(node, ast.Name):
-            names.append((node, scopes))
+            names.append((node, bound))
         if isinstance(node, _SCOPES):
-            scopes = (node, *scopes)
-        waiting += ((child, scopes) for child in ast.iter_child_nodes(node))
+            bound = bound.new_child()
+        waiting += ((child, bound) for child in ast.iter_child_nodes(node))
     shell: Mapping[str, object] = vars(sys.modules["__main__"]) if is_cell else {}
-    for node, scopes in names:
-        scope = next((scope for scope in scopes if node.id in bound[scope]), None)
-        if scope is not None:
-            setattr(node, _MARK, bound[scope][node.id])
+    for node, bound in names:
+        if node.id in bound:
+            setattr(node, _MARK, bound[node.id])
         elif node.id in shell:
             setattr(node, _MARK, _path_of_object(shell[node.id]))
 

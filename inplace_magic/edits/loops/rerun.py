@@ -100,7 +100,7 @@ def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> P
             texts[part] = [line for number, line in numbered if number not in spare]
         else:
             rest = replace(part, draws=part.draws - 1)
-            texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
+            texts[rest] = name_it(rewrite, found.origin, draw, moves=part.statement in moved)
     rewrite.insert_before(found.document, found.before, _lines(found.origin, texts))
     for statement in moved:
         rewrite.delete(found.origin, statement)
@@ -157,12 +157,11 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     return draw if index.scope_of(draw) is index.scope_of(statement) else None
 
 
-def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: bool) -> list[str]:
+def name_it(rewrite: Rewrite, document: Document, draw: ast.Call, *, moves: bool) -> list[str]:
     """Gives the draw a name where its statement stands, and returns the line to run again.
 
     Its numbers were drawn once, and the author may rely on that, as for a random projection.
     """
-    document = found.origin
     statement = document.index.statement_of(draw)
     name = rewrite.unused_name(document, "drawn", "also")
     rewrite.insert_before(document, statement, [f"{name} = {document.text_of(draw)}"])

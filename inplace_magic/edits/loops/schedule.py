@@ -14,8 +14,6 @@ from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import GroupValue, OwnerValue, Parameters, TensorValue, Value, Values
 
-_NONE: Parameters = frozenset()
-
 MAX_FUNCTIONS = 200
 
 
@@ -23,11 +21,11 @@ MAX_FUNCTIONS = 200
 class Action:
     """One statement's part in training."""
 
-    steps: Parameters = _NONE  # it may update these from their gradients
-    clears: Parameters = _NONE  # it is sure to clear these gradients
-    touches: Parameters = _NONE  # it names these, their module or their optimizer
-    has_backward: bool = False
-    is_unclear: bool = False  # it steps or clears something that is not known
+    steps: Parameters  # it may update these from their gradients
+    clears: Parameters  # it is sure to clear these gradients
+    touches: Parameters  # it names these, their module or their optimizer
+    has_backward: bool
+    is_unclear: bool  # it steps or clears something that is not known
 
 
 def action_of(statement: ast.stmt | ast.Module, values: Values) -> Action:
@@ -40,7 +38,7 @@ def action_of(statement: ast.stmt | ast.Module, values: Values) -> Action:
             continue
         held = [value_of(each, values) for each in (syntax.receiver(call), *call.args[:1]) if each]
         owners = [value for value in held if isinstance(value, OwnerValue)]
-        known = _NONE.union(*(owner.parameters for owner in owners))
+        known = set[int]().union(*(owner.parameters for owner in owners))
         if name == "step":
             steps |= known
         else:

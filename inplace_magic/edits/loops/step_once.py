@@ -49,17 +49,16 @@ class _Body:
         if any(each.source_frames[backward.depth].node not in moved for each in reuse.since):
             raise Declined("a helper in the loop runs a backward or a step of its own")
         self.loop, self.backward, self.document = loop, backward, backward.document
-        self.steps = bool(after)
         self.rewrite = Rewrite()
-        self._before = before  # they clear the gradients
-        self._after = after  # from the backward to the step, and any that clear after it
+        self.before = before  # they clear the gradients
+        self.after = after  # from the backward to the step, and any that clear after it
 
     def move_out(self, first: list[str], last: list[str]) -> Rewrite:
         """`first` and `last` are new lines, to stand right before and after the loop."""
         rewrite, document = self.rewrite, self.document
-        if ahead := rewrite.take(document, *self._before) + first:
+        if ahead := rewrite.take(document, *self.before) + first:
             rewrite.insert_before(document, self.loop, ahead)
-        rewrite.insert_after(document, self.loop, last + rewrite.take(document, *self._after))
+        rewrite.insert_after(document, self.loop, last + rewrite.take(document, *self.after))
         return rewrite
 
 
@@ -70,7 +69,7 @@ def for_stored(reuse: Reuse, *, shares_a_graph: bool) -> Proposal:
         raise Declined("an outer loop would use the stored graphs again")
     if shares_a_graph:
         return _summed(body, f"{_ONE_UPDATE} iteration.")
-    if not body.steps:
+    if not body.after:
         raise Declined("no step follows the backward in the loop's body")
     return body.move_out([], []).finish(
         "step once, after the loop",
@@ -129,7 +128,7 @@ def _of_the_total(body: _Body) -> Proposal:
     body.rewrite.delete(body.document, body.backward.statement)
     rewrite = body.move_out([], [f"{total}.backward()"])
     effect = f"Each iteration's term of `{total}` then counts once, in one backward."
-    if body.steps:
+    if body.after:
         effect += f" {_ONE_UPDATE} iteration."
     return rewrite.finish(f"call backward on `{total}` once, after the loop", effect)
 

@@ -75,8 +75,7 @@ def _own_copy(target: Target) -> Titled:
     """On the line that makes the second name, as in `target = prediction.detach().clone()`."""
     document = target.document
     born = flow.earlier_binding(document, target.node, target.key)
-    value = syntax.value_of(born, target.key) if isinstance(born, ast.Assign) else None
-    if born is None or value is None or not syntax.is_variable(syntax.chain(value)[-1]):
+    if not (isinstance(born, ast.Assign) and syntax.is_variable(syntax.chain(born.value)[-1])):
         raise Unfit("no line of this function makes a second name for the tensor")
     if len(syntax.targets_of(born)) > 1:
         raise Unfit("the line makes several names")
@@ -84,7 +83,7 @@ def _own_copy(target: Target) -> Titled:
         raise Unfit("the write has an out-of-place form")
     if _is_saved_since(target, born):
         raise Unfit("the copy would be saved and overwritten in its turn")
-    return f"give `{target.name}` a copy of its own", changes.cloned(document, value)
+    return f"give `{target.name}` a copy of its own", changes.cloned(document, born.value)
 
 
 def _is_saved_since(target: Target, born: ast.stmt) -> bool:
