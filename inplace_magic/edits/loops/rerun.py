@@ -18,7 +18,7 @@ from inplace_magic.edits.loops import backward_call, repeating, rerun_checks
 from inplace_magic.edits.loops.forward_slice import ForwardSlice
 from inplace_magic.edits.loops.repeating import Part
 from inplace_magic.edits.repair import Declined, Proposal, Unfit, known, source_of
-from inplace_magic.edits.rewrite import Rewrite, one_level, unused_name
+from inplace_magic.edits.rewrite import Rewrite, one_level
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import path_of
@@ -94,13 +94,13 @@ def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> P
     for part in found.parts:
         draw = draw_in(found, part)
         if draw is None:
-            lines = rewrite.lines_of(found.origin, part.statement, _renamed(found, part))
+            lines = rewrite.lines_of(found.origin, part.statement, _renamed(rewrite, found, part))
             spare = set() if part.statement in moved else found.spare_lines(part)
             numbered = enumerate(lines, part.statement.lineno)
             texts[part] = [line for number, line in numbered if number not in spare]
         else:
             rest = replace(part, draws=part.draws - 1)
-            texts[rest] = name_it(rewrite, found, draw, moves=part.statement in moved)
+            texts[rest] = name_it(rewrite, found.origin, draw, moves=part.statement in moved)
     rewrite.insert_before(found.document, found.before, _lines(found.origin, texts))
     for statement in moved:
         rewrite.delete(found.origin, statement)
@@ -110,10 +110,10 @@ def _rerun(found: ForwardSlice, rewrite: Rewrite, title: str, meaning: str) -> P
     return replace(proposal, draws_anew=any(part.draws for part in copied))
 
 
-def _renamed(found: ForwardSlice, part: Part) -> Changes:
+def _renamed(rewrite: Rewrite, found: ForwardSlice, part: Part) -> Changes:
     document, clashes = found.origin, found.clashes(part)
     return tuple(
-        changes.replace(document, node, unused_name(document, f"other_{node.id}", "other"))
+        changes.replace(document, node, rewrite.unused_name(document, f"other_{node.id}", "other"))
         for node in syntax.nodes_in(part.statement, ast.Name)
         if node.id in clashes
     )
@@ -157,16 +157,13 @@ def draw_in(found: ForwardSlice, part: Part) -> ast.Call | None:
     return draw if index.scope_of(draw) is index.scope_of(statement) else None
 
 
-def name_it(rewrite: Rewrite, found: ForwardSlice, draw: ast.Call, *, moves: bool) -> list[str]:
+def name_it(rewrite: Rewrite, document: Document, draw: ast.Call, *, moves: bool) -> list[str]:
     """Gives the draw a name where its statement stands, and returns the line to run again.
 
     Its numbers were drawn once, and the author may rely on that, as for a random projection.
     """
-    document = found.origin
     statement = document.index.statement_of(draw)
-    name = unused_name(document, "drawn", "also")
-    while rewrite.mentions(name):
-        name = f"also_{name}"
+    name = rewrite.unused_name(document, "drawn", "also")
     rewrite.insert_before(document, statement, [f"{name} = {document.text_of(draw)}"])
     named = (changes.replace(document, draw, name),)
     if not moves:
