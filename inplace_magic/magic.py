@@ -29,7 +29,7 @@ from inplace_magic.source.cell_history import History
 from inplace_magic.source.cells import BEGIN, END, MAGIC, unwrap
 
 if TYPE_CHECKING:
-    from inplace_magic.verify.cells import CellVerification
+    from inplace_magic.verify.cells.offers import CellVerification
 
 POINTER = "To see which line caused this, put %%autograd_check on top of the cell and run it again."
 
@@ -96,7 +96,7 @@ class CellCheck:
 
     @functools.cached_property
     def _verification(self) -> CellVerification:
-        from inplace_magic.verify.cells import CellVerification
+        from inplace_magic.verify.cells.offers import CellVerification
 
         flags = self.flags
         return CellVerification(self.shell, self._typed, flags.options, flags.allow_effects)

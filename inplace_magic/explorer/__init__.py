@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from inplace_magic.explorer.widget import Explorer
     from inplace_magic.reporting.older_runs import OlderRuns
 
-__all__ = ["explore", "show"]
-
 
 def explore(subject: Report | Tensor | Mapping[str, Any] | str | os.PathLike[str]) -> Explorer:
     """The widget for a report, for a tensor's graph, or for a report's JSON file or data.

@@ -117,7 +117,7 @@ class Explorer(anywidget.AnyWidget):
         raise ValueError(f"unknown request {message.get('method')!r}")
 
     def _verify(self, request: str | None, finding: int, fix: int) -> Payload:
-        from inplace_magic.explorer.verifying import verify_fix  # this imports torch
+        from inplace_magic.verify.cells.offers import verify_fix  # this imports torch
 
         def tell(progress: str) -> None:
             self.send({"id": request, "progress": progress})

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import inplace_magic
-from inplace_magic.verify.cells import RunControl, sealed, verifier_for
+from inplace_magic.verify.cells import offers, sealed
 from inplace_magic.verify.sandbox import file_view, landlock
 from tests.verify.effects import (
     COMPILED,
@@ -65,7 +65,7 @@ def test_common_writes_are_diverted_and_can_be_read_back(layers, verify):
 
 def test_the_button_changes_nothing_either(verify, check_cell, tmp_path):
     report, before = check_cell(FAULT + DIVERTED), state_of(tmp_path)
-    judged = verifier_for(report)(0, 0, RunControl())
+    judged = offers.verify_fix(report, 0, 0, lambda progress: None)
     assert_whole_run_verified(judged.report.errors[0].fixes[0])
     assert state_of(tmp_path) == before
 

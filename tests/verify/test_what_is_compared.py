@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from inplace_magic.report import ReportError
 from inplace_magic.reporting import fixes
-from inplace_magic.verify.cells import Cancelled, RunControl, offers, verifier_for
+from inplace_magic.verify.cells import offers
 from inplace_magic.verify.runs import StopRule
 from tests.verify.forum import ASSUMPTION, REMOVAL, offering
 
@@ -128,9 +129,7 @@ def test_an_unproven_edit_is_never_seen_otherwise(judged, keywords, answer):
 
 def pressed(report, fix):
     """What the widget's Verify button gives for a fix of the first finding."""
-    control = RunControl()
-    with control.taking_interrupts():
-        return verifier_for(report)(0, fix, control)
+    return offers.verify_fix(report, 0, fix, lambda progress: None)
 
 
 def test_the_verify_button_judges_only_its_own_fix_and_moves_none(judged):
@@ -179,7 +178,7 @@ def wait():
     monkeypatch.setattr(sys, "caught", [], raising=False)  # which no extra run copies
     report = judged([RIGHT], use="wait()", setup=setup, flags="")
     shell.user_ns["armed"], handler = True, signal.getsignal(signal.SIGINT)
-    with pytest.raises(Cancelled):
+    with pytest.raises(ReportError, match="Cancelled"):
         pressed(report, 0)
     assert shell.user_ns["log"] == [1]
     assert signal.getsignal(signal.SIGINT) is handler

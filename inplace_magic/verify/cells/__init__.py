@@ -9,8 +9,3 @@ copying.py    copies of what `deepcopy` gets wrong or refuses
 stand_ins.py  what takes the place of a cache, or of an object that cannot be copied
 reachable.py  which variables and objects the snapshot needs
 """
-
-from inplace_magic.verify.cells.offers import CellVerification, Judged, verifier_for
-from inplace_magic.verify.cells.sealed import Cancelled, RunControl
-
-__all__ = ["Cancelled", "CellVerification", "Judged", "RunControl", "verifier_for"]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from inplace_magic.options import Options
-from inplace_magic.report import Finding, Report
+from inplace_magic.report import Finding, Report, ReportError
 from inplace_magic.reporting import UnprovenFixes
 from inplace_magic.verify.cells.rerun import CellRerunner, stop_rule_for
-from inplace_magic.verify.cells.sealed import RunControl
+from inplace_magic.verify.cells.sealed import Cancelled, RunControl
 from inplace_magic.verify.cells.snapshot import StartingState
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.workspace import OwnRun, Workspace
@@ -21,6 +20,10 @@ from inplace_magic.verify.verdicts import INTERRUPTED, FixJudge, not_run
 
 OFFERED_REPORTS = 64
 _NOTE = "Verification ran the cell"
+_NOT_OFFERED = (
+    "This report has no cell here that can be run again. To verify the fix, run its code "
+    "under `%%autograd_check --verify`."
+)
 
 
 class Judged(NamedTuple):
@@ -77,7 +80,7 @@ class CellVerification:
         return replace(judged, notes=tuple(notes))
 
     def offer(self, report: Report, findings: tuple[Finding, ...]) -> None:
-        """For `verifier_for`. `findings` have no verdicts, since those may no longer hold."""
+        """For `verify_fix`. `findings` have no verdicts, since those may no longer hold."""
         # A report keeps this very dict when it is given verdicts.
         self.sources, self._findings = report.sources, findings
         _offers.append(self)
@@ -104,12 +107,17 @@ class CellVerification:
 _offers: deque[CellVerification] = deque(maxlen=OFFERED_REPORTS)
 
 
-def verifier_for(report: Report) -> Callable[[int, int, RunControl], Judged] | None:
-    """A function that judges one fix of one finding. None unless a cell here made the report."""
-    for cell in _offers:
-        if cell.sources is report.sources:
-            return functools.partial(cell.verify, report)
-    return None
+def verify_fix(report: Report, finding: int, fix: int, tell: Callable[[str], None]) -> Judged:
+    """One press of the button. `tell` gets the progress. Raises `ReportError`, for the user."""
+    cell = next((cell for cell in _offers if cell.sources is report.sources), None)
+    if cell is None:
+        raise ReportError(_NOT_OFFERED)
+    control = RunControl()
+    try:
+        with control.attended(tell):
+            return cell.verify(report, finding, fix, control)
+    except Cancelled:
+        raise ReportError("Cancelled. Your variables are as they were.") from None
 
 
 def _with_verdict(report: Report, finding: int, fix: int, judged: Report) -> Judged:

@@ -20,6 +20,8 @@ from inplace_magic.verify.sandbox.workspace import SECONDS_TO_END, Scratch
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_TO_BREAK_OFF = 3  # a thread hears of it only when compiled code or a wait returns
+_SECONDS_BETWEEN_NEWS = 0.25
+_LONGEST_SILENCE = 5  # seconds. The page gives up on a kernel that says nothing
 
 
 def call_sealed(work: Callable[[], None], scratch: Scratch, control: RunControl) -> None:
@@ -84,7 +86,7 @@ class Cancelled(BaseException):
 
 
 class RunControl:
-    """The progress of one verification, which any thread may read, and its cancelling.
+    """The progress of one verification, and its cancelling.
 
     Only the cell's own code is ever broken off. An exception anywhere else could come while the
     user's variables are being put back.
@@ -95,27 +97,23 @@ class RunControl:
         self._doing: tuple[str, RunResult | None] = "copying your variables", None
         self._cell: CodeType | None = None
 
-    def progress(self) -> str:
-        doing, result = self._doing
-        if result is None or not result.backwards:
-            return doing
-        return f"{doing}, {counted(result.backwards, 'backward')} so far"
-
     def raise_if_cancelled(self) -> None:
         if self.is_cancelled:
             raise Cancelled
 
     @contextlib.contextmanager
-    def taking_interrupts(self) -> Iterator[None]:
-        """While this lasts, an interrupt of the kernel cancels the verification."""
-        if threading.current_thread() is not threading.main_thread():
+    def attended(self, tell: Callable[[str], None]) -> Iterator[None]:
+        """While this lasts, `tell` gets the progress, and an interrupt of the kernel cancels."""
+        ended = threading.Event()
+        teller = threading.Thread(target=self._tell_progress, args=(tell, ended), daemon=True)
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                earlier = signal.signal(signal.SIGINT, self._on_interrupt)
+                undo.callback(signal.signal, signal.SIGINT, earlier)
+            teller.start()
+            undo.callback(teller.join)
+            undo.callback(ended.set)
             yield
-            return
-        earlier = signal.signal(signal.SIGINT, self._on_interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, earlier)
 
     @contextlib.contextmanager
     def running(self, cell: CodeType, doing: str, result: RunResult) -> Iterator[None]:
@@ -135,3 +133,15 @@ class RunControl:
         self.is_cancelled = True
         if self.is_in_cell(frame):
             raise Cancelled
+
+    def _tell_progress(self, tell: Callable[[str], None], ended: threading.Event) -> None:
+        """From a thread, so that cancelling cannot break off a message that is half sent."""
+        told, due = "", 0.0
+        while not ended.is_set():
+            progress, result = self._doing
+            if result and result.backwards:
+                progress += f", {counted(result.backwards, 'backward')} so far"
+            if progress != told or time.monotonic() > due:
+                tell(progress)
+                told, due = progress, time.monotonic() + _LONGEST_SILENCE
+            ended.wait(_SECONDS_BETWEEN_NEWS)
