@@ -9,10 +9,11 @@ from typing import Literal
 from inplace_magic.quantities import counted, first
 from inplace_magic.render import learning
 from inplace_magic.report import Finding, Fix, Report
-from inplace_magic.verify import losses
 from inplace_magic.verify.origins import AS_WRITTEN, Edits, TextLine
 from inplace_magic.verify.rerunner import Rerunner
 from inplace_magic.verify.runs import Difference, RunResult, Unverifiable
+
+MOST_LOSSES = 3
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,30 @@ class Verdict:
         if self.clean_run:
             if fix.scope == "choice":
                 reason = reason.replace("the true ones", "the code as written")
-                reason = losses.added_to(reason, self.clean_run)
+                reason = _with_losses(reason, self.clean_run)
             reason = learning.with_caveats(reason, self.clean_run.report)
         told = replace(fix, verdict=self.answer, verdict_reason=reason)
         return replace(told, largest_difference=self.largest_difference)
+
+
+def _with_losses(reason: str, result: RunResult) -> str:
+    """A run's first losses tell the two sides of a choice apart."""
+    series = list(result.losses.values())[:MOST_LOSSES]
+    if not series:
+        return reason
+    if len(series) > 1:
+        courses = "; ".join(map(_course, series))
+        return f"{reason}. The losses, in the order of their backwards, are {courses}"
+    (values,) = series
+    during = f" over {counted(len(values), 'backward')}" if len(values) > 1 else ""
+    return f"{reason}. The loss is {_course(values)}{during}"
+
+
+def _course(values: list[float]) -> str:
+    first, last = f"{values[0]:.4g}", f"{values[-1]:.4g}"
+    if len(values) == 1:
+        return first
+    return f"always {first}" if len(set(values)) == 1 else f"{first} and then {last}"
 
 
 def verdict_on(result: RunResult, rerunner: Rerunner, change: str = "this edit") -> Verdict:
