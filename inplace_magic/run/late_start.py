@@ -126,13 +126,8 @@ def _torch_before_any_thread() -> Iterator[None]:
 @contextlib.contextmanager
 def _outside_any_task() -> Iterator[None]:
     """A check that began in an asyncio task would leave out the tasks that have their own."""
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio and asyncio._get_running_loop()
-    if asyncio is None or loop is None:
+    with contextlib.ExitStack() as undo:
+        if asyncio := sys.modules.get("asyncio"):
+            undo.callback(asyncio._set_running_loop, asyncio._get_running_loop())
+            asyncio._set_running_loop(None)
         yield
-        return
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(loop)

@@ -22,20 +22,14 @@ NOTE = "SIGTERM ended the run here. The rest of the program was not checked."
 PATIENCE_SECONDS = 5  # for the main thread to come back from compiled code
 
 
-@contextlib.contextmanager
-def before_termination(last_words: Callable[[], object]) -> Iterator[None]:
+def before_termination(last_words: Callable[[], object]) -> contextlib.AbstractContextManager[Any]:
     """Call `last_words` when a SIGTERM is about to kill this process.
 
     It is not called while the program handles or ignores the signal itself.
     """
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-        yield  # Windows ends a process without telling it
-        return
-    stand_in = _DefaultAction(last_words)
-    try:
-        yield
-    finally:
-        stand_in.uninstall()
+        return contextlib.nullcontext()  # Windows ends a process without telling it
+    return contextlib.closing(_DefaultAction(last_words))
 
 
 @contextlib.contextmanager
@@ -62,7 +56,7 @@ def die() -> None:
 
 
 class _DefaultAction:
-    """Our handler, from its making until `uninstall`. The program is shown `SIG_DFL` in its place.
+    """Our handler, from its making until `close`. The program is shown `SIG_DFL` in its place.
 
     Trainers call the handler that they find after their own, or install theirs only if they find
     none. Either would go wrong if they could see ours.
@@ -81,7 +75,7 @@ class _DefaultAction:
             before=self._before_fork, after_in_parent=self._unblock, after_in_child=self._in_child
         )
 
-    def uninstall(self) -> None:
+    def close(self) -> None:
         if not self._is_installed:
             return
         self._is_installed = False
@@ -128,7 +122,7 @@ class _DefaultAction:
             self._blocked_for_fork.by_us = signal.SIGTERM not in blocked
 
     def _in_child(self) -> None:
-        self.uninstall()
+        self.close()
         self._unblock()
 
     def _unblock(self) -> None:

@@ -75,7 +75,6 @@ class Child:
 
     def run(self) -> None:
         target = self._job.target
-        self._server.install()
         if scratch := self._job.order.scratch:
             from inplace_magic.verify.sandbox.confining import confine_process
 
@@ -113,10 +112,7 @@ class Child:
         jobs.save(self._reply, self._folder / jobs.REPLY)
 
     def _run_program(self, command: Command) -> None:
-        content = None
-        if not command.is_module:
-            content = self._server.content_for(command.path)
-        program, reply = command.open(content), self._reply
+        program, reply = command.open(self._server.content_for(command.path)), self._reply
         reply.cells = program.cells
         serving.before_each_read(self._reads_input)
         undo, environment = contextlib.ExitStack(), dict(os.environ)

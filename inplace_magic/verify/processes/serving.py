@@ -20,14 +20,12 @@ from inplace_magic.source.lookup import Document
 
 
 class FileServer:
-    """It stays in place for the rest of the process. Edited text never meets a .pyc file."""
+    """Once made, it serves for the rest of the process. Edited text never meets a .pyc file."""
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
         self._served: set[Path] = set()
         self._documents: dict[str, Document] = {}  # by the name that the code was given
-
-    def install(self) -> None:
         from_disk = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
