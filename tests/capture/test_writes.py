@@ -345,3 +345,21 @@ def test_eager_names_the_line_inside_compiled_code():
     assert labelled(checked(program, eager=True)[1], "write") == ["level.add_(1)"]
     assert "--eager" in inplace_magic.last_report().notes[0]
     assert torch._dynamo.eval_frame._stance.stance == "default"
+
+
+def test_a_layer_that_has_its_model_as_a_submodule_is_analysed(check_cell):
+    report = check_cell("""
+        class Gated(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = nn.Linear(2, 2)
+                self.inner.owner = self
+
+            def forward(self, x):
+                gate = self.inner(x).sigmoid()
+                gate *= 2
+                return gate
+
+        Gated()(w).sum().backward()
+    """)
+    assert labelled(report, "write") == ["gate *= 2"]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from inplace_magic.capture.evidence.names import MAX_ITEMS, is_tensor, locals_of
+from inplace_magic.capture.evidence.names import MAX_ITEMS, is_tensor, locals_of, modules_below
 from inplace_magic.capture.torch_api.frames import has_hooks, is_torch_function, members_of
 from inplace_magic.source import handling, lookup, syntax
 from inplace_magic.source.aliasing import Aliasing
@@ -239,10 +239,8 @@ def _like(owner: Any, model: nn.Module | None) -> list[Any]:
     """An edit of a method holds for each module of its class, and their layers can differ."""
     if owner is _MISSING:
         return []
-    members = [] if model is None else [model]
-    for member in members:
-        members += (module for module in members_of(member).modules.values() if module is not None)
-    alike = [member for member in members if type(member) is type(owner)]
+    members = () if model is None else modules_below([(AccessPath(), model)])
+    alike = [member for _, member in members if type(member) is type(owner)]
     return alike if any(each is owner for each in alike) else [owner]
 
 

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import sys
 import types
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +25,7 @@ from inplace_magic.trace import TensorFacts
 
 Namespace = Mapping[str, Any]
 Role = Literal["module", "parameter", "buffer", ""]
+NamedModule = tuple[AccessPath, nn.Module]
 
 MAX_ITEMS = 50  # looked at in one list or dict
 SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython"}
@@ -53,6 +53,7 @@ class Variable(NamedTuple):
     depth: int = 0  # the containers and plain attributes on the way to it
     assignable: bool = True
     scope: int = 0  # which of the namespaces it was found in
+    model: AccessPath | None = None  # the outermost module on the way to it
 
 
 def visible_namespaces(
@@ -87,11 +88,10 @@ def is_users(value: object) -> bool:
 
 def own_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     """The variables of the user's own running frames, outermost first, for a healthy run."""
-    frames = outward_from(calling_frame(), boundary)
-    own = [frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user"]
     found: list[Namespace] = []
-    for frame in reversed(own):
-        found += locals_of(frame), frame.f_globals
+    for frame in outward_from(calling_frame(), boundary):
+        if lookup.origin_of(frame.f_code.co_filename) == "user":
+            found[:0] = [locals_of(frame), frame.f_globals]
     return found
 
 
@@ -129,9 +129,8 @@ def variable_for(value: object, namespaces: Sequence[Namespace]) -> str:
 def visible_in(frame: types.FrameType) -> dict[str, Any]:
     """The variables that the frame's code can name, its own first."""
     found = locals_of(frame)
-    for name, value in list(frame.f_globals.items()):
-        if _is_public(name) and name not in SHELL_NAMES:
-            found.setdefault(name, value)
+    for variable in _public_variables([frame.f_globals]):
+        found.setdefault(str(variable.name), variable.value)
     return {name: value for name, value in found.items() if name.isidentifier()}
 
 
@@ -167,37 +166,49 @@ def tensors_near(namespace: Namespace) -> list[Tensor]:
     return [each.value for each in near if is_tensor(each.value)]
 
 
-def modules_in(namespaces: Sequence[Namespace]) -> list[tuple[AccessPath, nn.Module]]:
+def modules_in(namespaces: Sequence[Namespace]) -> list[NamedModule]:
     """The variables that hold a module themselves."""
-    every = _public_variables(namespaces)
-    return [(each.name, each.value) for each in every if issubclass(type(each.value), nn.Module)]
+    return [(module.name, module.value) for module in _public_variables(namespaces, nn.Module)]
 
 
-def parameters_in(
-    modules: Iterable[tuple[AccessPath, nn.Module]],
-) -> Iterator[tuple[AccessPath, Tensor]]:
-    """With their paths. Unlike `named_parameters`, it runs no user's code."""
-    return ((x.name, x.value) for x in registered_below(modules) if x.role == "parameter")
-
-
-def registered_below(modules: Iterable[tuple[AccessPath, nn.Module]]) -> Iterator[Variable]:
-    """Each member once, under the first module that has it.
+def modules_below(roots: Iterable[NamedModule]) -> Iterator[NamedModule]:
+    """These and their submodules. Each comes once, under the first that has it.
 
     Variables come in the order in which they were made. So a layer that a model was built from
     keeps its own name, and what `for m in model` has left behind does not.
     """
     seen = set()
-    for name, root in modules:
-        waiting = [Variable(name, root)]
-        for module in waiting:
-            if id(module.value) in seen:
-                continue
-            seen.add(id(module.value))
-            for member in registered_in(module):
-                if member.value is not None:
-                    yield member
-                    if member.role == "module":
-                        waiting.append(member)
+    for root in roots:
+        waiting = [root]
+        for path, module in waiting:
+            if module is not None and id(module) not in seen:
+                seen.add(id(module))
+                yield path, module
+                for key, child in members_of(module).modules.items():
+                    waiting.append((path.attribute(key), child))
+
+
+def parameters_in(roots: Iterable[NamedModule]) -> Iterator[tuple[AccessPath, Tensor]]:
+    """With their paths. Unlike `named_parameters`, it runs no user's code."""
+    for path, module in modules_below(roots):
+        for key, leaf in members_of(module).parameters.items():
+            if leaf is not None:
+                yield path.attribute(key), leaf
+
+
+def registered_below(roots: Iterable[NamedModule]) -> Iterator[Variable]:
+    for path, module in modules_below(roots):
+        yield from registered_in(Variable(path, module, model=path.root))
+
+
+def tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
+    """Some more than once. Most models are in a variable, so their parameters come first."""
+    roots = modules_in(namespaces)
+    for path, leaf in parameters_in(roots):
+        yield Variable(path, leaf, "parameter", assignable=False, model=path.root)
+    for variable in itertools.chain(registered_below(roots), search(namespaces)):
+        if is_tensor(variable.value):
+            yield variable
 
 
 def is_tensor(value: object) -> bool:
@@ -214,12 +225,9 @@ def search(
     private: bool = False,
 ) -> Iterator[Variable]:
     """Each tensor, array and module among the first `budget` objects, shortest names first."""
-    queue = deque(_public_variables(namespaces, private=private))
+    queue = list(_public_variables(namespaces, private=private))
     opened = {(id(namespace), False) for namespace in namespaces}
-    for _ in range(budget):
-        if not queue:
-            return
-        variable = queue.popleft()
+    for variable in itertools.islice(queue, budget):
         kind = type(variable.value)
         if issubclass(kind, (nn.Module, Tensor)) or kind.__name__ == "ndarray":
             yield variable
@@ -235,7 +243,7 @@ def search(
 
 
 def _public_variables(
-    namespaces: Sequence[Namespace], *, private: bool = False
+    namespaces: Sequence[Namespace], kind: type = object, *, private: bool = False
 ) -> Iterator[Variable]:
     """With `private` a function's others too. A shell's are its records of earlier results."""
     seen = set()
@@ -245,8 +253,8 @@ def _public_variables(
         seen.add(id(namespace))
         takes_all = private and "__builtins__" not in namespace
         for name, value in list(namespace.items()):
-            is_wanted = (takes_all or _is_public(name)) and name not in SHELL_NAMES
-            if is_wanted and name.isidentifier():
+            is_wanted = issubclass(type(value), kind) and (takes_all or _is_public(name))
+            if is_wanted and name not in SHELL_NAMES and name.isidentifier():
                 yield Variable(AccessPath(name), value, scope=scope)
 
 
@@ -256,10 +264,11 @@ def _is_public(name: object) -> bool:
 
 def registered_in(module: Variable) -> Iterator[Variable]:
     roles: tuple[Role, ...] = ("module", "parameter", "buffer")
+    model = module.model or module.name
     for role, members in zip(roles, members_of(module.value), strict=True):
         for key, member in members.items():
             path = module.name.attribute(key)
-            yield Variable(path, member, role, module.depth, role == "buffer", module.scope)
+            yield Variable(path, member, role, module.depth, role == "buffer", module.scope, model)
 
 
 def parts_of(whole: Variable, *, private: bool = False) -> list[Variable]:
@@ -279,7 +288,9 @@ def parts_of(whole: Variable, *, private: bool = False) -> list[Variable]:
             if type(key) is str and key not in _TORCHS_OWN and (private or _is_public(key)):
                 parts.append((whole.name.attribute(key), item))
     assignable = bool(parts) and _takes_assignments(value)
-    return [Variable(path, x, "", whole.depth + 1, assignable, whole.scope) for path, x in parts]
+    model = whole.model or (whole.name if issubclass(kind, nn.Module) else None)
+    depth = whole.depth + 1
+    return [Variable(path, x, "", depth, assignable, whole.scope, model) for path, x in parts]
 
 
 def _takes_assignments(value: Any) -> bool:
@@ -336,9 +347,7 @@ class Names:
             top = self.of(root)
             if top is None or top.root == "self":
                 top = AccessPath(type(root).__name__)
-            paths = self._module_paths[id(root)] = {id(root): top}
-            for member in registered_below([(top, root)]):
-                paths.setdefault(id(member.value), member.name)
+            self._module_paths[id(root)] = {id(x): path for path, x in modules_below([(top, root)])}
         return self._module_paths[id(root)].get(id(module)) or self.of(module)
 
     def facts(self, tensor: Tensor) -> TensorFacts:
@@ -420,10 +429,8 @@ def describe_result(node: Node) -> TensorInfo | None:
     return _info(_plain(shape), dtype, device)
 
 
-def _plain(shape: object) -> tuple[int, ...]:
+def _plain(shape: Sequence[int]) -> tuple[int, ...]:
     """With -1 for a symbolic size."""
-    if not isinstance(shape, tuple | list):
-        return ()
     return tuple(size if type(size) is int else -1 for size in shape)
 
 

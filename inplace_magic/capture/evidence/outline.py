@@ -7,7 +7,6 @@ leaves is an integer with one bit for each.
 from __future__ import annotations
 
 import gc
-import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,16 +18,8 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.evidence.names import (
-    Namespace,
-    Variable,
-    describe_result,
-    is_tensor,
-    modules_in,
-    parameters_in,
-    registered_below,
-    search,
-)
+from inplace_magic.capture.evidence import names
+from inplace_magic.capture.evidence.names import Namespace, modules_in, parameters_in
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of
 from inplace_magic.capture.torch_api.nodes import Node
@@ -114,7 +105,7 @@ def copy_of(
         if known(node) is None:
             call = behind[node]
             op = "" if call else nodes.op_name(node).lower()
-            facts = nodes.short_name(node), op, describe_result(node), cuts.is_copying(node)
+            facts = nodes.short_name(node), op, names.describe_result(node), cuts.is_copying(node)
             made[node] = Strand(nodes.node_number(node), *facts, call)
     for node, strand in made.items():
         for child in nodes.children(node):
@@ -144,17 +135,17 @@ class ParameterIndex:
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.models: dict[int, str] = {}  # where its name leaves the outermost module, or ends
-        self._numbers: dict[int, int] = {}  # by id
-        self._references: dict[int, weakref.ref[Tensor]] = {}  # by number
         self.count = 0
-        self._unsearched: list[int] = []
+        self.searched = 0  # the names of so many have been looked for
+        self._numbers: dict[int, int] = {}  # by id
+        self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.get = self._alive.get  # by number
 
     def number(self, leaf: Tensor) -> int:
-        number = self._numbers.get(id(leaf), -1)
-        if self.get(number) is not leaf:  # a dead one's id can be used again
+        number = self._numbers.get(id(leaf))
+        if number is None or self.get(number) is not leaf:  # a dead one's id can be used again
             number = self._numbers[id(leaf)] = self.count
-            self._references[number] = weakref.ref(leaf)
-            self._unsearched.append(number)
+            self._alive[number] = leaf
             self.count += 1
         return number
 
@@ -162,40 +153,24 @@ class ParameterIndex:
         """Of those that require grad."""
         return frozenset(self.number(tensor) for tensor in tensors if tensor.requires_grad)
 
-    def get(self, number: int) -> Tensor | None:
-        reference = self._references.get(number)
-        return None if reference is None else reference()
-
-    def alive(self) -> Iterator[tuple[int, Tensor]]:
-        for number in list(self._references):
-            leaf = self.get(number)
-            if leaf is None:
-                del self._references[number]
-            else:
-                yield number, leaf
-
     def forget(self, *tensors: Tensor) -> None:
         """Drop the weak references to these tensors."""
         for tensor in tensors:
-            self._references.pop(self._numbers.get(id(tensor), -1), None)
+            self._alive.pop(self._numbers.get(id(tensor), -1), None)
 
     def forget_all(self) -> None:
-        self._references.clear()
+        self._alive.clear()
 
     def drop_dead(self) -> None:
-        alive = dict(self.alive())
-        self._unsearched = [number for number in self._unsearched if number in alive]
-        self._numbers = {id(leaf): number for number, leaf in alive.items()}
+        self._numbers = {id(leaf): number for number, leaf in self._alive.items()}
 
     def every_path(self, namespaces: Sequence[Namespace]) -> dict[str, int]:
         """Each path to a trainable parameter, since a module that is shared has several."""
         members = [x for root in modules_in(namespaces) for x in parameters_in([root])]
-        members += (
-            (x.name, x.value) for x in _tensors_in_sight(namespaces) if x.role == "parameter"
-        )
+        members += ((x.name, x.value) for x in names.search(namespaces) if x.role == "parameter")
         paths = {str(path): self.number(leaf) for path, leaf in members if leaf.requires_grad}
         self.name_new(namespaces)
-        named = ((number, leaf) for number, leaf in self.alive() if number in self.names)
+        named = ((number, leaf) for number, leaf in self._alive.items() if number in self.names)
         return paths | {self.names[number]: number for number, leaf in named if leaf.requires_grad}
 
     def aliases(self, namespaces: Sequence[Namespace]) -> dict[str, str]:
@@ -208,46 +183,32 @@ class ParameterIndex:
                     found[str(path)] = name
         return found
 
-    @property
-    def has_new(self) -> bool:
-        return bool(self._unsearched)
-
     def name_new(self, namespaces: Sequence[Namespace]) -> None:
         """Look for each leaf once. Its path in a module comes before a loop's variable."""
-        wanted = {id(self.get(number)): number for number in self._unsearched}
-        self._unsearched = []
-        roots = modules_in(namespaces)
-        modules = {name for name, _ in roots}
-        for variable in itertools.chain(registered_below(roots), search(namespaces)):
+        wanted = {
+            id(leaf): number for number, leaf in self._alive.items() if number >= self.searched
+        }
+        self.searched = self.count
+        for variable in names.tensors_in_sight(namespaces):
             number = wanted.get(id(variable.value))
-            if issubclass(type(variable.value), nn.Module):
-                modules.add(variable.name)
-            if number is None or (number in self.names and variable.role != "parameter"):
-                continue
-            outward = (path for path in reversed(variable.name.lineage) if path in modules)
-            self.names[number] = str(variable.name)
-            self.models[number] = str(next(outward, variable.name.container))
-            if variable.role == "parameter":
-                del wanted[id(variable.value)]
+            if number is not None and (variable.role == "parameter" or number not in self.names):
+                self.names[number] = str(variable.name)
+                self.models[number] = str(variable.model or variable.name.container)
+                if variable.role == "parameter":
+                    del wanted[id(variable.value)]
             if not wanted:
                 return
 
 
-def leaves_named(names: Collection[str], namespaces: Sequence[Namespace]) -> dict[str, Tensor]:
+def leaves_named(wanted: Collection[str], namespaces: Sequence[Namespace]) -> dict[str, Tensor]:
     """The leaves that these names give, of those that still give one."""
     found: dict[str, Tensor] = {}
-    for name, leaf, role, *_ in _tensors_in_sight(namespaces):
-        if name in names and (role == "parameter" or (leaf.is_leaf and leaf.requires_grad)):
+    for name, leaf, role, *_ in names.tensors_in_sight(namespaces):
+        if name in wanted and (role == "parameter" or (leaf.is_leaf and leaf.requires_grad)):
             found.setdefault(name, leaf)
-        if len(found) == len(names):
+        if len(found) == len(wanted):
             break
     return found
-
-
-def _tensors_in_sight(namespaces: Sequence[Namespace]) -> Iterator[Variable]:
-    """Most models are in a variable, so their parameters come first."""
-    in_sight = itertools.chain(registered_below(modules_in(namespaces)), search(namespaces))
-    return (variable for variable in in_sight if is_tensor(variable.value))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

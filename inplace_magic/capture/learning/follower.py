@@ -177,7 +177,7 @@ class Follower:
             way = way or _way_of(loose[0], inputs, is_live=bool(live))
             if way is not None:
                 mark = self._cut(name, way, live, mark, _items(name, args, loose[0]))
-            self._put(mark, loose)
+            self.marks.add(mark, *loose)
 
     def _is_only_loaded(self, result: Tensor, live: list[Tensor], mark: Mark) -> bool:
         """`module.to` and `load_state_dict` give a parameter values that nothing has computed."""
@@ -194,13 +194,13 @@ class Follower:
         # An input that is only broadcast along with the others was an integer before.
         loose = [x for x in every if not _can_have_gradient(x) and tensors.base_of(x) is None]
         if live and loose:
-            self._put(self._cut(name, "integer", live, UNMARKED), loose)
+            self.marks.add(self._cut(name, "integer", live, UNMARKED), *loose)
             self.settle()
 
     def before_detach(self, tensor: Tensor) -> None:
         """`detach_` takes the node off its own argument."""
         if tensor.requires_grad:
-            self._put(self._cut("detach_", "detach", [tensor], UNMARKED), [tensor])
+            self.marks.add(self._cut("detach_", "detach", [tensor], UNMARKED), tensor)
 
     def before_flag(self, tensor: Tensor, requires_grad: bool) -> None:
         if requires_grad == tensor.requires_grad or not tensor.is_leaf:
@@ -208,12 +208,12 @@ class Follower:
         if torch.nn.parameter.is_lazy(tensor):
             return
         if not requires_grad:
-            self._put(self._cut("requires_grad", "frozen", [tensor], UNMARKED), [tensor])
+            self.marks.add(self._cut("requires_grad", "frozen", [tensor], UNMARKED), tensor)
         elif isinstance(tensor, torch.nn.Parameter):
             self.marks.forget(tensor)  # it thaws
         else:
             mark = self._mark_of([tensor])
-            self._put(self._cut("requires_grad", "forced", [], mark), [tensor])
+            self.marks.add(self._cut("requires_grad", "forced", [], mark), tensor)
 
     def after_function(self, function: type, args: Args, result: Any, read: int) -> None:
         """A custom Function is one call. `read` are the parameters that its forward has used."""
@@ -231,12 +231,12 @@ class Follower:
         if not any(tensor.requires_grad for tensor in tensors_in(args)):
             origin = self.origins.at(self.place(name), "checkpoint")
             origin.parameters |= read
-            self._put(Mark(origin.bit, read), results)
+            self.marks.add(Mark(origin.bit, read), *results)
 
     def after_derivative(self, outputs: Sequence[Tensor], gradients: Any, call: Call) -> None:
         """`autograd.grad` has given gradients that have no graph."""
         origin = self.origins.at(call, "derivative")
-        self._put(self._through(origin, outputs, UNMARKED), list(tensors_in(gradients)))
+        self.marks.add(self._through(origin, outputs, UNMARKED), *tensors_in(gradients))
 
     def loss_of(self, outputs: Sequence[Tensor], call: Call) -> Loss:
         loss = Loss(call, self._latest_backwards.get(call.site, 0), self._mark_of(outputs))
@@ -278,10 +278,6 @@ class Follower:
         """A view shows what has been written to its base since."""
         return self.marks.of([*inputs, *map(tensors.base_of, inputs)])
 
-    def _put(self, mark: Mark, results: Sequence[Tensor]) -> None:
-        for result in results:
-            self.marks.add(result, mark)
-
     def _note_uses(
         self, name: str, args: Args, kwargs: Kwargs, inputs: list[Tensor], written: Sequence[Tensor]
     ) -> None:
@@ -300,7 +296,7 @@ class Follower:
         for each in written:
             base = tensors.base_of(each)
             if base is not None and not base.requires_grad:
-                self.marks.add(base, self._mark_of(inputs))
+                self.marks.add(self._mark_of(inputs), base)
 
     def _into_graph(self, strand: Strand, mark: Mark, inputs: list[Tensor]) -> None:
         strand.take_in(mark)

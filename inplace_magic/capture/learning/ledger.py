@@ -259,7 +259,7 @@ class Ledger:
 
     def name_new(self) -> None:
         """Now, since the function that has the model may have returned by the end."""
-        if self.parameters.has_new:
+        if self.parameters.searched < self.parameters.count:
             self.parameters.name_new(self.namespaces())
 
     def _count_run(self, known: dict[Site, _Line], call: Call) -> _Line | None:

@@ -5,6 +5,7 @@ That is too dear for every step, so it is done around a line's first runs, withi
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
@@ -212,10 +213,11 @@ class Marks:
             return False
         return id(base_of(argument)) in self._by_id
 
-    def add(self, tensor: Tensor, mark: Mark) -> None:
-        key, by_id = id(tensor), self._by_id
-        reference = weakref.ref(tensor, lambda _: by_id.pop(key, None))
-        by_id[key] = reference, self.of([tensor]).joined(mark)
+    def add(self, mark: Mark, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            # The callback is handed the reference, which `pop` takes as its default.
+            reference = weakref.ref(tensor, functools.partial(self._by_id.pop, id(tensor)))
+            self._by_id[id(tensor)] = reference, self.of([tensor]).joined(mark)
 
     def forget(self, *tensors: Tensor) -> None:
         for tensor in tensors:
@@ -248,7 +250,7 @@ class Makers:
         elif not inputs and (result.is_floating_point() or name in cuts.CONSTANTS):
             mark = self._own_mark(name, "unflagged")
         if mark.origins:
-            self.marks.add(result, mark)
+            self.marks.add(mark, result)
 
     def of(self, tensors: Iterable[Tensor]) -> list[Origin]:
         """Oldest first."""
