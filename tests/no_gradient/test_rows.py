@@ -204,3 +204,16 @@ for step in range(3):
 """)
     (cut,) = (label for label in report.errors[0].labels if label.role == "cut")
     assert code_at(report, cut.source, cut.line) == "point = point - 0.1 * point.grad"
+
+
+def test_a_row_is_named_for_its_model_though_a_global_module_has_its_owners_name(check_cell):
+    report = check_cell("""
+        import types
+
+        def train(agent):
+            agent.policy(torch.ones(2)).sum().backward()
+
+        agent = torch.nn.ReLU()
+        train(types.SimpleNamespace(policy=torch.nn.Linear(2, 2)))
+    """)
+    assert [row.name for row in report.learning] == ["agent.policy"]
