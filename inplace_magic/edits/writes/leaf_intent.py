@@ -10,7 +10,7 @@ import ast
 import builtins
 from enum import Enum, auto
 
-from inplace_magic.diagnose import frames, readers
+from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.repair import Declined
@@ -197,7 +197,10 @@ def _value_reads(target: Target, name: str) -> bool:
 
 
 def _differentiates_updates(target: Target) -> bool:
-    for _, document, _ in frames.own_statements(target.write.call):
+    for place in target.write.call.stack:
+        document = place.document
+        if place.origin != "user" or document is None:
+            continue
         for call in document.index.calls_of("grad", "backward"):
             keyword = syntax.keyword_of(call, "create_graph")
             if keyword and not syntax.is_false(keyword.value):
