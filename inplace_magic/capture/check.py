@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture import safety
-from inplace_magic.capture.calls import graph, sites
-from inplace_magic.capture.calls.graph import Journal
+from inplace_magic.capture.calls import graph
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder
 from inplace_magic.capture.evidence.names import Names, Namespace, visible_namespaces
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
-from inplace_magic.capture.intercept import listening, packing
-from inplace_magic.capture.intercept.mode import Mode
+from inplace_magic.capture.intercept import listening
+from inplace_magic.capture.intercept.mode import shut_down, switch_on
 from inplace_magic.capture.intercept.replacements import PATCHES
 from inplace_magic.capture.monitor import Monitor, current_monitor, this_thread
-from inplace_magic.capture.saved.reads import inside
-from inplace_magic.capture.torch_api import messages, modes, nodes
+from inplace_magic.capture.torch_api import messages, nodes
 from inplace_magic.capture.torch_api.modes import overrides_disabled
 from inplace_magic.options import Options
 from inplace_magic.trace import Trace
@@ -47,26 +45,22 @@ class Check:
         if monitor is None or not monitor.checks.logs:
             monitor = Monitor(boundary)
         self._monitor = monitor
-        self._log = FaultLog(
-            options, namespace, monitor.calls, monitor.backwards, monitor.ledger, on_silent_fault
-        )
-        self._log.reached_before = reached_before
+        records = monitor.calls, monitor.backwards, monitor.ledger
+        self._log = FaultLog(Trace(options), namespace, reached_before, *records, on_silent_fault)
         self._steps_before = monitor.ledger.steps
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
         """Call `withdraw` if this raises, as it does with `UnsupportedTorch`."""
         monitor = self._monitor
-        monitor.checks.tasks.enter(self._log)
+        monitor.checks.note_task_of(self._log)
         monitor.set_checks([*monitor.checks.logs, self._log])
         if self._log.trace.options.eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         PATCHES.install(self._log)
         if monitor.mode is None:
-            this_thread.monitor = monitor
-            monitor.mode = Mode(monitor)
+            switch_on(monitor)
             monitor.hooks = listening.global_hooks(monitor)
-            modes.push_mode(monitor.mode)
         self._first_look()
 
     def stop(self) -> Trace:
@@ -133,28 +127,7 @@ class Check:
         self._undo.close()
         PATCHES.uninstall(self._log)
         if not monitor.checks.logs:
-            _shut_down(monitor)
-
-
-def _shut_down(monitor: Monitor) -> None:
-    if monitor.mode is not None:
-        modes.recall_mode(monitor.mode)
-        modes.remove_mode(monitor.mode)
-    packing.pop_own_hooks()
-    if monitor.follower.grad_mode.is_for_a_step:  # an interrupt has cut the step's `finally` short
-        monitor.follower.grad_mode.is_for_a_step = False
-        modes.set_grad_mode(True)
-    for hook in monitor.hooks:
-        hook.remove()
-    sites.remove_bookmarks()
-    # Weak references would make `swap_tensors` refuse their tensors.
-    monitor.calls.journal = Journal()
-    monitor.aliases.clear()
-    monitor.follower.close()
-    monitor.mode = None
-    if this_thread.monitor is monitor:
-        this_thread.monitor = None
-        inside.leave_all()
+            shut_down(monitor)
 
 
 def _leave_the_check_in_child() -> None:
@@ -164,7 +137,7 @@ def _leave_the_check_in_child() -> None:
         for log in monitor.checks.logs:
             PATCHES.uninstall(log)
         monitor.set_checks([])
-        _shut_down(monitor)
+        shut_down(monitor)
 
 
 if hasattr(os, "register_at_fork"):

@@ -80,31 +80,25 @@ class Incident(abc.ABC):
         return type(self), self.severity, saved_at, self.saver.slot, culprits
 
 
+@dataclass(eq=False)
 class FaultLog:
     """Turns each distinct incident into a fault once, and counts the repeats."""
 
-    def __init__(
-        self,
-        options: Options,
-        namespace: Namespace,
-        calls: CallRecorder,
-        backwards: BackwardLog,
-        ledger: Ledger,
-        listener: SilentFaultListener | None,
-    ) -> None:
-        self.trace = Trace(options)
-        self.namespace = namespace
+    trace: Trace
+    namespace: Namespace
+    reached_before: Collection[str]  # by the backwards of an earlier, failing run
+    _calls: CallRecorder
+    _backwards: BackwardLog
+    _ledger: Ledger
+    _listener: SilentFaultListener | None
+
+    def __post_init__(self) -> None:
         self.began = tick()
         self.has_ended = False
-        self.reached_before: Collection[str] = ()  # by the backwards of an earlier, failing run
         self.write_contexts = WriteContexts()
         self.lock = threading.RLock()  # the threads that the checked code starts report here too
-        self._calls = calls
-        self._backwards = backwards
-        self._ledger = ledger
-        self._listener = listener
-        self._operations_before = calls.operations
-        self._backwards_before = backwards.count
+        self._operations_before = self._calls.operations
+        self._backwards_before = self._backwards.count
         self._faults: dict[Hashable, Fault] = {}  # by the key of their incidents
         self._builder = GraphBuilder()
         self._graphs = 0
@@ -154,11 +148,6 @@ class FaultLog:
                 self._take_snapshot(incidents, ended)
             for fault in fresh:
                 self._announce(fault)
-
-    def count_in(self, operations: int, backwards: int) -> None:
-        """Those of another thread."""
-        self.trace.operations += operations
-        self.trace.backwards += backwards
 
     def so_far(self) -> Trace:
         return replace(self.trace, faults=list(self._faults.values()), documents={}, notes=[])
@@ -265,7 +254,7 @@ class OpenChecks:
     def __init__(self, backwards: BackwardLog) -> None:
         self.logs: list[FaultLog] = []  # outermost first
         self.options = Options()
-        self.tasks = TaskChecks()
+        self._in_tasks: set[int] = set()  # when each began that was started in a task
         self._backwards = backwards
         self._waiting: list[Incident] = []
         self._copied_bytes = 0
@@ -273,7 +262,7 @@ class OpenChecks:
 
     def set_logs(self, logs: list[FaultLog]) -> None:
         self.logs = logs
-        self.tasks.keep_only(logs)
+        self._in_tasks &= {log.began for log in logs}
         self.options = Options(
             deep=any(log.trace.options.deep for log in logs),
             keep_going=any(log.trace.options.keep_going for log in logs),
@@ -281,10 +270,21 @@ class OpenChecks:
         if not logs:
             self._waiting = []
 
+    def note_task_of(self, log: FaultLog) -> None:
+        """As its check starts."""
+        if _is_in_a_task():
+            self._in_tasks.add(log.began)
+            _around.set(_around.get() & self._in_tasks | {log.began})
+
+    def of_other_tasks(self) -> frozenset[int]:
+        """The checks that the running code is no part of. Code under none is a part of all."""
+        own = _around.get() & self._in_tasks
+        return frozenset(self._in_tasks - own if own else ())
+
     def concerned(self) -> list[FaultLog]:
         """The checks that the running code is under."""
         running = self._backwards.running
-        others = self.tasks.of_other_tasks() if running is None else running.hidden_from
+        others = self.of_other_tasks() if running is None else running.hidden_from
         return [log for log in self.logs if log.began not in others]
 
     @property
@@ -330,26 +330,6 @@ class OpenChecks:
     def _uncount_copy(self, identity: int, size: int) -> None:
         self._counted.discard(identity)
         self._copied_bytes -= size
-
-
-class TaskChecks:
-    """Knows which of one thread's checks were started in a task."""
-
-    def __init__(self) -> None:
-        self._in_tasks: set[int] = set()
-
-    def enter(self, log: FaultLog) -> None:
-        if _is_in_a_task():
-            self._in_tasks.add(log.began)
-            _around.set(_around.get() & self._in_tasks | {log.began})
-
-    def keep_only(self, logs: list[FaultLog]) -> None:
-        self._in_tasks &= {log.began for log in logs}
-
-    def of_other_tasks(self) -> frozenset[int]:
-        """The checks that the running code is no part of. Code under none is a part of all."""
-        own = _around.get() & self._in_tasks
-        return frozenset(self._in_tasks - own if own else ())
 
 
 def _is_in_a_task() -> bool:

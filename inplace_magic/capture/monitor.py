@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.recorder import BackwardLog, CallRecorder
 from inplace_magic.capture.calls.sites import Call, tick
-from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.base import Detector
 from inplace_magic.capture.detectors.changed_values import ChangedReads, ChangedValues
 from inplace_magic.capture.detectors.distributed import Collectives, DroppedHooks
 from inplace_magic.capture.detectors.freed_graph import FreedNodes
@@ -37,7 +38,7 @@ from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.saved.records import Aliases, SavedRecord
 from inplace_magic.capture.torch_api.modes import mode_stack
-from inplace_magic.capture.torch_api.ops import Args, Op, tensors_in
+from inplace_magic.capture.torch_api.ops import Args, Function, Op, tensors_in
 from inplace_magic.capture.torch_api.tensors import local_part
 
 DETECTORS = (
@@ -58,16 +59,7 @@ DETECTORS = (
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 _OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_backward_end)
-_FREQUENT = (
-    Detector.on_write,
-    Detector.on_result,
-    Detector.on_unrecorded,
-    Detector.on_copy,
-    Detector.on_use,
-    Detector.after_call,
-    Detector.after_step,
-    *_OF_BACKWARDS,
-)
+_EVENTS = [event for _, event in inspect.getmembers(Detector, inspect.isfunction)]
 MAX_UNHEARD = 10_000
 
 
@@ -90,18 +82,9 @@ class Monitor:
         self.ledger = Ledger(self.calls, self._namespaces)
         self.follower = Follower(self.calls, self.ledger)
         self.table = Table(self.follower)
-        self._services = Services(
-            self.calls,
-            self.backwards,
-            self.checks,
-            self.protect,
-            self.tell_spoiled,
-            self._wake,
-            self.table,
-        )
         self.detectors: list[Detector] = []
-        # For the events of every step, by the method of `Detector`: those that override it.
-        self.listeners: dict[object, list[Detector]] = {event: [] for event in _FREQUENT}
+        # For each method of `Detector`, those that override it. The events of every step use this.
+        self.listeners: dict[object, list[Detector]] = {event: [] for event in _EVENTS}
 
         self.mode: object = None  # the function mode, while it is in place
         self.hooks: list[RemovableHandle] = []  # on every optimizer and every module
@@ -183,7 +166,8 @@ class Monitor:
         with log.lock:
             if log not in self.checks.logs:
                 return
-            log.count_in(self.calls.operations, self.backwards.count)
+            log.trace.operations += self.calls.operations
+            log.trace.backwards += self.backwards.count
             self.checks.set_logs([each for each in self.checks.logs if each is not log])
         self.choose_path()
 
@@ -196,24 +180,27 @@ class Monitor:
         for kind, detector in running.items():
             if kind not in wanted:
                 detector.close()
-        self.detectors = [running.get(kind) or kind(self._services) for kind in wanted]
+        self.detectors = [running.get(kind) or kind(self) for kind in wanted]
         self._choose_listeners()
 
-    def _wake(self, detector: Detector) -> None:
+    def wake(self, detector: Detector) -> None:
         if detector.sleeps:
             detector.sleeps = False
             self._choose_listeners()
 
     def _choose_listeners(self) -> None:
-        self.listeners = {
-            event: [x for x in self.detectors if _listens(x, event)] for event in _FREQUENT
-        }
+        listeners: dict[object, list[Detector]] = {event: [] for event in _EVENTS}
+        for detector in self.detectors:
+            kind: type = type(detector)
+            for event in _overridden_by(kind):
+                if not (detector.sleeps and event in _OF_BACKWARDS):
+                    listeners[event].append(detector)
+        self.listeners = listeners
 
 
-def _listens(detector: Detector, event: Callable[..., object]) -> bool:
-    if detector.sleeps and event in _OF_BACKWARDS:
-        return False
-    return getattr(type(detector), event.__name__) is not event
+@functools.cache
+def _overridden_by(kind: type) -> list[object]:
+    return [event for event in _EVENTS if getattr(kind, event.__name__) is not event]
 
 
 class _ThisThread(threading.local):
@@ -235,8 +222,8 @@ def current_monitor() -> Monitor | None:
     return monitor
 
 
-def call_under(monitor: Monitor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call with this monitor as the current one, although its mode is off the stack."""
+def call_under(monitor: Monitor | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call with this monitor as the thread's own, whatever mode is on the stack."""
     outer = this_thread.monitor
     try:
         this_thread.monitor = monitor

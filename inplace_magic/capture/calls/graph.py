@@ -167,13 +167,17 @@ class Journal:
     """
 
     def __init__(self) -> None:
+        self.outputs: list[weakref.ref[Tensor]] = []  # of the calls since `take_outputs`
+        self._prune_at = _SLACK
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the calls. The results that have not been taken stay."""
         # For each call its first node, site, loop counts and time. Flat, so as to make no object.
         self.entries: list[Any] = []
-        self.outputs: list[weakref.ref[Tensor]] = []  # of the calls since `take_outputs`
-        self.saw_backward = False
-        self._prune_at = _SLACK
         self._taken: list[weakref.ref[Tensor]] = []
         self._calls: dict[int, Call] = {}
+        self.saw_backward = False
 
     @property
     def is_full(self) -> bool:
@@ -223,13 +227,6 @@ class Journal:
             call.site, call.counts, call.time = site, counts, time
             call.end_node = first_node + site.node_count
         return self._calls[index]
-
-    def clear(self) -> None:
-        """Forget the calls. The results that have not been taken stay."""
-        self.entries = []
-        self._taken = []
-        self._calls = {}
-        self.saw_backward = False
 
 
 def _alive(refs: list[weakref.ref[Tensor]]) -> list[Tensor]:

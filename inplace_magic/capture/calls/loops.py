@@ -81,11 +81,8 @@ def _jumps_backward(code: CodeType) -> bool:
 def _analysed(code: CodeType) -> tuple[ControlFlow, list[_Body]]:
     """The loops are outermost first."""
     flow = ControlFlow(code)
-    jumps_to: dict[int, list[int]] = {}
-    for jump, target in flow.backward_jumps():
-        jumps_to.setdefault(target, []).append(jump)
     bodies: list[_Body] = []
-    for start, jumps in sorted(jumps_to.items()):
+    for start, jumps in flow.backward_jumps():
         body = _body_of(flow, start, jumps)
         if body is None:
             continue
@@ -138,19 +135,19 @@ class ControlFlow:
         self.instructions = {each.offset: each for each in bytecode}
         self.offsets = list(self.instructions)
         self._usual: dict[int, list[int]] = {offset: [] for offset in self.offsets}
-        self._handler: dict[int, int] = {}
         for offset, following in zip(self.offsets, [*self.offsets[1:], None], strict=True):
             instruction = self.instructions[offset]
             if following is not None and instruction.opname not in _NEVER_FALL_THROUGH:
                 self._usual[offset].append(following)
             if instruction.opcode in _JUMPS:
                 self._usual[offset].append(instruction.argval)
+        self._next = {offset: list(usual) for offset, usual in self._usual.items()}  # errors too
         for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
             for offset in self.between(entry.start, entry.end - 1):
-                self._handler[offset] = entry.target
+                self._next[offset].append(entry.target)
         self._earlier: dict[int, list[int]] = {offset: [] for offset in self.offsets}
         for offset in self.offsets:
-            for following in self._next(offset):
+            for following in self._next[offset]:
                 self._earlier[following].append(offset)
 
     def start_of(self, offset: int) -> int:
@@ -167,24 +164,19 @@ class ControlFlow:
             offset += 2
         return self.instructions[offset]
 
-    def backward_jumps(self) -> Iterator[tuple[int, int]]:
-        """The offset and the target of each."""
-        for offset, targets in self._usual.items():
-            for target in targets:
-                if target <= offset:
-                    yield offset, target
+    def backward_jumps(self) -> Iterator[tuple[int, list[int]]]:
+        """Each offset that is jumped back to, in order, with those of the jumps."""
+        for target, earlier in self._earlier.items():
+            jumps = [jump for jump in earlier if jump >= target and target in self._usual[jump]]
+            if jumps:
+                yield target, jumps
 
     def after(self, start: int, avoiding: Collection[int] = ()) -> Iterator[int]:
         """`start`, and all that can run after it without passing one of `avoiding`."""
-        return reachable([start], self._next, avoiding)
+        return reachable([start], self._next.__getitem__, avoiding)
 
     def after_without_errors(self, start: int) -> Iterator[int]:
         return reachable([start], self._usual.__getitem__)
 
     def before(self, ends: Iterable[int], avoiding: Collection[int]) -> Iterator[int]:
         return reachable(ends, self._earlier.__getitem__, avoiding)
-
-    def _next(self, offset: int) -> list[int]:
-        if offset in self._handler:
-            return [*self._usual[offset], self._handler[offset]]
-        return self._usual[offset]

@@ -55,12 +55,12 @@ class CallRecorder:
         """Give the running call its site, its loops' counts and its time."""
         self._stamp(call, self.tracker.advance(op, caller or calling_frame()))
 
-    def place_failed(self, op: str, *, again: bool) -> Call:
-        """Place the call that has just raised, `again` if it has been placed once already."""
+    def place_failed(self, failed: Call, op: str) -> Call:
+        """Place the call that has just raised, which may have been placed once already."""
         tracker = self.tracker
         latest, counts = tracker.site, tracker.counts
         site = tracker.advance(op, calling_frame())
-        if again and site is latest:
+        if hasattr(failed, "site") and site is latest:
             tracker.counts = counts  # or it would count as one more iteration
         call = Call(next_node_number())
         self._stamp(call, site)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -23,7 +23,7 @@ from inplace_magic.capture.saved.records import SavedRecord, Saver
 from inplace_magic.capture.saved.write_log import LoggedWrite, WeakList
 from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.nodes import Node, node_number
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments
 from inplace_magic.source.lookup import Place
 from inplace_magic.trace import DroppedHook, Harm, OlderGraph, UnsavedWrite
 
@@ -34,14 +34,14 @@ FIRST_BACKWARDS = 8  # in which a harmless line is looked at. Later harm is not 
 
 @dataclass(slots=True)
 class WatchedCall:
-    """A call on the full path. Detectors are shown it once it has returned or raised."""
+    """A call on the full path, or any that has raised. Detectors are shown it once it is over."""
 
     op: Op
     call: Call  # placed, if there is a `checkpoint`
     args: Args
     kwargs: Kwargs
     targets: list[Tensor]  # what it may have written to
-    checkpoint: Reads | None  # the one in whose forward it ran
+    checkpoint: Reads | None = None  # the one in whose forward it ran
     result: Any = None
     made_nodes: bool = False
 
@@ -49,16 +49,9 @@ class WatchedCall:
     def given(self) -> Args:
         return *self.args, *self.kwargs.values()
 
-
-class FailedCall(NamedTuple):
-    """A call that has raised an error which nobody has explained yet."""
-
-    message: str
-    op: str
-    args: Args
-    arguments: list[Tensor]  # the tensors among `args` and the keywords
-    targets: list[Tensor]  # what it was about to write to, where that is known
-    was_placed: bool
+    @property
+    def arguments(self) -> list[Tensor]:
+        return tensor_arguments(self.args, self.kwargs)
 
 
 class Use(NamedTuple):
@@ -91,30 +84,32 @@ class BackwardError(NamedTuple):
     retry: Callable[[], object] | None  # raises it again, if no node of the graph would
 
 
-@dataclass(frozen=True)
-class Services:
-    """All that detectors share. Everything else that one needs, it keeps for itself."""
+class Services(Protocol):
+    """The part of the monitor that detectors share. Anything else, each keeps for itself."""
 
     calls: CallRecorder
     backwards: BackwardLog
     checks: OpenChecks
-    protect: Callable[[SavedRecord], None]  # takes the copy that --deep or --keep-going needs
-    spoiled: Callable[[SavedRecord], None]  # tells every detector's `after_write`
-    wake: Callable[[Detector], None]  # for one that `sleeps`
     table: Table  # of who learns, with the ledger and the follower of values without a graph
 
+    def protect(self, record: SavedRecord) -> None: ...
+    def tell_spoiled(self, record: SavedRecord) -> None: ...
+    def wake(self, detector: Detector) -> None: ...
 
+
+@dataclass(eq=False)
 class Detector:
     """One way of finding a fault. It gives what it finds to `checks.report`.
 
     Each event is called inside `guarded`, so the user's modes see nothing of what it does.
     """
 
+    services: Services
     # Most runs never give it cause, so it hears of backwards only once it has called `wake`.
     sleeps = False
 
-    def __init__(self, services: Services) -> None:
-        self.services = services
+    def __post_init__(self) -> None:
+        """Set up its own state."""
 
     def at_check_start(self, log: FaultLog) -> None:
         """One check is beginning. Outer ones may be running."""
@@ -146,8 +141,8 @@ class Detector:
     def after_function(self, call: Call) -> None:
         """It has returned or raised."""
 
-    def on_call_error(self, failed: FailedCall) -> bool:
-        """Says whether it has explained the error."""
+    def on_call_error(self, failed: WatchedCall, message: str) -> bool:
+        """For an error that nobody has explained yet. Says whether it has now."""
         return False
 
     def before_backward(self, run: EngineRun) -> None:
@@ -269,6 +264,7 @@ class UnsavedIncident(Incident):
         )
 
 
+@dataclass(eq=False)
 class UnsavedDetector(Detector):
     """Finds an `UnsavedIncident`, and stops looking at a site that does no harm at first.
 
@@ -277,11 +273,9 @@ class UnsavedDetector(Detector):
 
     sleeps = True
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        self._backwards: Counter[Site] = Counter()
-        self._looked_at: set[Site] = set()
-        self._guilty: set[Site] = set()
+    _backwards: Counter[Site] = field(default_factory=Counter)
+    _looked_at: set[Site] = field(default_factory=set)
+    _guilty: set[Site] = field(default_factory=set)
 
     def admits(self, site: Site) -> bool:
         if self._backwards[site] >= FIRST_BACKWARDS and site not in self._guilty:

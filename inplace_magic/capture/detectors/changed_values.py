@@ -9,18 +9,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, Instruction
-from inplace_magic.capture.detectors.base import (
-    Detector,
-    OverwrittenIncident,
-    Services,
-    Use,
-    WatchedCall,
-)
+from inplace_magic.capture.detectors.base import Detector, OverwrittenIncident, Use, WatchedCall
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import finite, reads, values
@@ -35,12 +28,10 @@ from inplace_magic.capture.saved.values import Strides
 from inplace_magic.capture.saved.write_log import WeakList
 from inplace_magic.capture.torch_api import nodes, slots, tensors
 from inplace_magic.capture.torch_api.modes import unobserved
-from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.nodes import Gradients, Node
 from inplace_magic.capture.torch_api.ops import Op, tensor_arguments, tensors_in
 from inplace_magic.capture.torch_api.tensors import is_dense
 from inplace_magic.trace import Route, SilentWrite
-
-Gradients = Sequence[Tensor | None]
 
 # A kernel that adds in a varying order differs from itself. Beyond this, that hides any error.
 MOST_NOISE = 1e-3
@@ -88,12 +79,10 @@ class ChangedValues(Detector):
 
     sleeps = True
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._changed: WeakList[SavedRecord] = WeakList()
         # The nodes of the running backward that may be given changed values, and those they got.
         self._met: dict[Node, list[Use]] = {}
-        self._hooks: list[RemovableHandle] = []
 
     def after_write(self, record: SavedRecord) -> None:
         if record.doomed:
@@ -126,8 +115,6 @@ class ChangedValues(Detector):
         self.close()
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
         for node in self._met:
             reads.given_to.pop(node, None)
         self._met = {}
@@ -142,7 +129,7 @@ class ChangedValues(Detector):
         running = nodes.running_node()
         for node in savers:
             if node not in self._met and node is not running and can_measure(node):
-                self._hooks.append(node.register_hook(self._after_node))
+                self.services.backwards.runs[0].after_node(node, self._after_node)
                 self._met[node], reads.given_to[node] = [], {}
 
     @guarded
@@ -264,8 +251,7 @@ class ChangedReads(Detector):
 
     sleeps = True
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         # For each storage that a recomputation has made, the changes that its values come from.
         self._tainted: weakref.WeakKeyDictionary[TrackedStorage, Changes]
         self._tainted = weakref.WeakKeyDictionary()
@@ -313,7 +299,7 @@ class ChangedReads(Detector):
                 reads.add(record, tensor)
                 if self.services.checks.options.deep:
                     self.services.protect(record)
-        given = set(map(tracked_storage, tensor_arguments(finished.args, finished.kwargs)))
+        given = set(map(tracked_storage, finished.arguments))
         for result in tensors_in(finished.result):
             if tracked_storage(result) not in given:
                 reads.claim(result)
@@ -326,7 +312,7 @@ class ChangedReads(Detector):
             self._report(changes)
             return
         if not _takes_only_a_shape(finished.op):
-            changes |= self._behind(tensor_arguments(finished.args, finished.kwargs))
+            changes |= self._behind(finished.arguments)
         if not changes:
             return
         made = [*tensors_in(finished.result), *finished.targets]

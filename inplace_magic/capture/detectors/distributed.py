@@ -14,7 +14,6 @@ from inplace_magic.capture.detectors.base import (
     BackwardError,
     Detector,
     Marks,
-    Services,
     UnsavedDetector,
     UnsavedIncident,
     WatchedCall,
@@ -25,6 +24,7 @@ from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.torch_api import distributed, messages, nodes, tensors
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Op
+from inplace_magic.search import reachable
 from inplace_magic.trace import DIFFERENTIABLE_COLLECTIVES
 
 
@@ -45,8 +45,7 @@ class Collectives(UnsavedDetector):
     that it would have had without the collective.
     """
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._written: Marks[_Written] = Marks("inplace_magic_collective")
 
     def after_call(self, finished: WatchedCall) -> None:
@@ -83,17 +82,12 @@ class Collectives(UnsavedDetector):
 
 def _first_real_user(run: EngineRun, node: Node, written: _Written) -> Node | None:
     """The nearest op after the collective that does more than pass its result on to backward."""
-    waiting = users_since(run, (node, written.result_number), written.write.first_node)
-    seen = set(waiting)
-    for user in waiting:
+    users = users_since(run, (node, written.result_number), written.write.first_node)
+    for user in reachable(users, functools.partial(users_of, run)):
         # A factor with many elements can differ from rank to rank, as a mask does.
         is_scaled = written.is_one_number and distributed.only_scales(user)
         if not (is_scaled or distributed.only_adds(user)):
             return user
-        for following in users_of(run, user):
-            if following not in seen:
-                seen.add(following)
-                waiting.append(following)
     return None
 
 
@@ -106,8 +100,7 @@ class DroppedHooks(Detector):
 
     sleeps = True
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._hooked: dict[int, object] = {}  # the module of each target of the running write
         # The writes that the running backward has passed, in order, each with its module.
         self._passed: list[tuple[Call, object]] = []

@@ -84,15 +84,14 @@ class FreedNodes(Detector):
         if not limit:
             return
         if len(ended.roots) == 1 and not ended.inputs:
-            for root in filter(None, ended.roots):
-                root.metadata.setdefault(_LOSS_OF, call)
+            ended.roots[0].metadata.setdefault(_LOSS_OF, call)
         unmarked = ended.calls.walk(ended.roots, limit=limit, enter=lambda n, _: not _marked_by(n))
         for node in graph.inner_nodes(unmarked):
             if not ended.inputs or is_freed(node):
                 node.metadata.setdefault(_FREED_BY, call)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        if error.explained or not messages.is_freed_error(error.message):
+        if error.explained or messages.FREED_ERROR not in error.message:
             return False
         _runs.clear()  # so that checking the same code again tells as much as this time
         incident = self._explain(ended.graph)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, Instruction
-from inplace_magic.capture.detectors.base import BackwardError, Detector, FailedCall, Services
+from inplace_magic.capture.detectors.base import BackwardError, Detector, WatchedCall
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.outline import numbers_in
@@ -76,12 +76,11 @@ class MissingIncident(Incident):
 class MissingGradient(Detector):
     """Reports an error at once. A warning waits for the check's end: the gradient may yet come."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        self._table = services.table
-        self._follower = services.table.follower
+    def __post_init__(self) -> None:
+        self._table = self.services.table
+        self._follower = self.services.table.follower
         self._forced = ForcedLosses(self._follower)
-        self._steps = Steps(services.table)
+        self._steps = Steps(self.services.table)
         self._constants: dict[Instruction, Shortfall] = {}  # by their backward
         self._reads: dict[Instruction, Shortfall] = {}  # of the `.grad` of a result
         self._empty: tuple[Call, int] | None = None  # the latest read of `None`, and whose that was
@@ -158,12 +157,12 @@ class MissingGradient(Detector):
             verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
             self._reads[read.site.instruction] = Shortfall("intermediate", verdict, read)
 
-    def on_call_error(self, failed: FailedCall) -> bool:
-        symptom = messages.symptom_in(failed.message)
+    def on_call_error(self, failed: WatchedCall, message: str) -> bool:
+        symptom = messages.symptom_in(message)
         if symptom in ("numpy", "inference"):
-            call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
+            call = self.services.calls.place_failed(failed.call, failed.op.name)
             found = refusals.of_call(self._follower, symptom, failed.arguments, call)
-            self._refusal = failed.message, found
+            self._refusal = message, found
         return False
 
     def on_uncaught(self, error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import BackwardError, Detector, Services
+from inplace_magic.capture.detectors.base import BackwardError, Detector
 from inplace_magic.capture.evidence import trail
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.trail import Source, Trail, Updates
@@ -56,9 +56,8 @@ class NonFiniteIncident(Incident):
 class NonFiniteValues(Detector):
     """Reports once. After a NaN has reached the weights, everything is NaN."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        self._ledger = services.table.follower.ledger
+    def __post_init__(self) -> None:
+        self._ledger = self.services.table.follower.ledger
         self._trails: dict[int, Trail] = {}  # by the id of a running backward
         self._derivatives: dict[int, Source] = {}
         self._begin()

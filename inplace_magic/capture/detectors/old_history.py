@@ -18,17 +18,15 @@ from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.detectors.base import (
     FIRST_BACKWARDS,
     Marks,
-    Services,
     UnsavedDetector,
     UnsavedIncident,
     users_since,
 )
-from inplace_magic.capture.detectors.changed_values import Gradients
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.saved.values import Strides
 from inplace_magic.capture.torch_api import nodes, tensors
-from inplace_magic.capture.torch_api.nodes import Node, node_number
+from inplace_magic.capture.torch_api.nodes import Gradients, Node, node_number
 from inplace_magic.capture.torch_api.ops import Op
 
 MAX_UPDATES = 20_000
@@ -47,8 +45,7 @@ class _Update:
 class StaleCasts(UnsavedDetector):
     """Looks for a cast that was made before its weight's update, and used after it."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         # By the id of the weight, or of its storage. A cast that is older keeps both alive.
         self._updates: dict[int, _Update] = {}
 
@@ -144,8 +141,7 @@ class _Unmarked:
 class UnmarkedWrites(UnsavedDetector):
     """Copies an input before forward writes to it, and later looks at the gradients it is sent."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._running: list[_Forward] = []
         self._unmarked: Marks[_Unmarked] = Marks("inplace_magic_unmarked")
         self._marking: set[object] = set()  # the sites of calls that were seen to mark an input

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from, tick
-from inplace_magic.capture.detectors.base import Detector, Services, WatchedCall
+from inplace_magic.capture.detectors.base import Detector, WatchedCall
 from inplace_magic.capture.evidence.names import Names, is_tensor, variables_of, visible_namespaces
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
@@ -43,14 +43,13 @@ _HOST_THREADS = (*_UNTRACED, "tornado", "asyncio", "debugpy", "execnet")
 class OutsideWrites(Detector):
     """Traces lines for as long as any exposed tensor is saved."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         # Whether a storage has been handed out, or is shared by an array in the user's variables.
         self._known: weakref.WeakKeyDictionary[TrackedStorage, bool] = weakref.WeakKeyDictionary()
         self._arrays: list[range] = []
         self._arrays_found_at = -1  # the count of backwards when those were looked for
         self._exposed: WeakList[SavedRecord] = WeakList()
-        self._tracer = LineTracer(services.calls.boundary, self._compare)
+        self._tracer = LineTracer(self.services.calls.boundary, self._compare)
 
     def on_copy(self, record: SavedRecord) -> None:
         tensor = record.current()
@@ -101,7 +100,7 @@ class OutsideWrites(Detector):
     def _blame(self, record: SavedRecord, frame: FrameType, offset: int) -> None:
         call = self._call_at(frame, offset)
         if not (record.writes or record.suspects):
-            self.services.spoiled(record)
+            self.services.tell_spoiled(record)
         if self._tracer.is_alone() or _statement_touches(frame, offset, record):
             record.blame(LoggedWrite(call, route="outside"))
         elif not record.suspects:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, FailedCall, WriteIncident
+from inplace_magic.capture.detectors.base import Detector, WatchedCall, WriteIncident
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import accepted_node
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
@@ -53,20 +53,20 @@ class RefusedIncident(WriteIncident):
 class RefusedWrite(Detector):
     """Recognises PyTorch's refusal in the error that a call has raised."""
 
-    def on_call_error(self, failed: FailedCall) -> bool:
-        refusal = messages.refusal_in(failed.message)
-        if refusal is None and _lacks_a_batch_dimension(failed):
+    def on_call_error(self, failed: WatchedCall, message: str) -> bool:
+        refusal = messages.refusal_in(message)
+        if refusal is None and _lacks_a_batch_dimension(failed, message):
             refusal = "unbatched"
         if refusal is None:
             return False
-        call = self.services.calls.place_failed(failed.op, again=failed.was_placed)
-        if messages.REFUSED_READ in failed.message:
+        call = self.services.calls.place_failed(failed.call, failed.op.name)
+        if messages.REFUSED_READ in message:
             self._report_read(failed, refusal, call)
         else:
             self._report_write(failed, refusal, call)
         return True
 
-    def _report_write(self, failed: FailedCall, refusal: Refusal, call: Call) -> None:
+    def _report_write(self, failed: WatchedCall, refusal: Refusal, call: Call) -> None:
         tensor = _refused_among(failed.targets or failed.arguments, refusal)
         write = LoggedWrite(call, grad_enabled=torch.is_grad_enabled())
         node = None if tensor is None else accepted_node(tensor)
@@ -79,7 +79,7 @@ class RefusedWrite(Detector):
         incident = RefusedIncident(refusal=refusal, tensor=tensor, writes=[write], made=made)
         self.services.checks.report(incident, roots)
 
-    def _report_read(self, failed: FailedCall, refusal: Refusal, call: Call) -> None:
+    def _report_read(self, failed: WatchedCall, refusal: Refusal, call: Call) -> None:
         view = next(filter(_is_refused, failed.arguments), None)
         incident = RefusedIncident(refusal=refusal, tensor=view, read=call, unseen_writes=True)
         node = None
@@ -104,9 +104,9 @@ class RefusedWrite(Detector):
         return None
 
 
-def _lacks_a_batch_dimension(failed: FailedCall) -> bool:
+def _lacks_a_batch_dimension(failed: WatchedCall, message: str) -> bool:
     """Under `vmap`, the common operators blame the shapes."""
-    if not (failed.targets and messages.TOO_SMALL_A_TARGET in failed.message):
+    if not (failed.targets and messages.TOO_SMALL_A_TARGET in message):
         return False
     is_batched = tensors.is_batched
     return any(map(is_batched, failed.arguments)) and not any(map(is_batched, failed.targets))

@@ -10,12 +10,7 @@ from torch import Tensor
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call, calling_frame, outward_from
-from inplace_magic.capture.detectors.base import (
-    Services,
-    UnsavedDetector,
-    UnsavedIncident,
-    WatchedCall,
-)
+from inplace_magic.capture.detectors.base import UnsavedDetector, UnsavedIncident, WatchedCall
 from inplace_magic.capture.evidence.gradient_sharers import sharer_of
 from inplace_magic.capture.evidence.names import locals_of, variables_of
 from inplace_magic.capture.safety import is_own
@@ -44,8 +39,7 @@ class _Written:
 class SharedGradients(UnsavedDetector):
     """Judges a gradient by how the last of a node's writes has left it."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._written: dict[int, _Written] = {}  # by the id of the storage
 
     def on_write(self, op: Op, targets: list[Tensor]) -> None:

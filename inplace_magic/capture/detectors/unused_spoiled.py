@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from inplace_magic.capture.calls.recorder import EngineRun
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import (
-    BackwardError,
-    Detector,
-    OverwrittenIncident,
-    Services,
-)
+from inplace_magic.capture.detectors.base import BackwardError, Detector, OverwrittenIncident
 from inplace_magic.capture.detectors.changed_values import SilentIncident
 from inplace_magic.capture.detectors.stale_version import StaleIncident
 from inplace_magic.capture.fault_log import FaultLog
@@ -23,18 +18,17 @@ from inplace_magic.capture.torch_api.slots import CUSTOM_FUNCTION_SLOT
 class UnusedSpoiled(Detector):
     """Keeps track of the spoiled tensors, and reports those that are still alive at the end."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __post_init__(self) -> None:
         self._spoiled: WeakList[SavedRecord] = WeakList()
         self._failed_backward: Call | None = None  # the latest
         self._its_calls: set[int] = set()  # the time of each call in its graph
 
     def after_write(self, record: SavedRecord) -> None:
-        record.hidden_from = self.services.checks.tasks.of_other_tasks()
+        record.hidden_from = self.services.checks.of_other_tasks()
         self._spoiled.add(record)
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
-        if messages.VERSION_ERROR in error.message or messages.is_freed_error(error.message):
+        if messages.VERSION_ERROR in error.message or messages.FREED_ERROR in error.message:
             self._failed_backward = ended.outermost
             self._its_calls = {call.time for call in ended.graph.values() if call is not None}
         return False

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.detectors.base import Detector, Services
+from inplace_magic.capture.detectors.base import Detector
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.outline import held_by_any
@@ -51,10 +51,9 @@ class StepIncident(Incident):
 class WrongSteps(Detector):
     """Reads the ledger when the check ends."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        self._table = services.table
-        self._ledger = services.table.follower.ledger
+    def __post_init__(self) -> None:
+        self._table = self.services.table
+        self._ledger = self.services.table.follower.ledger
         self._held: set[Account] | None = None  # the strays that some optimizer has
 
     def after_step(self, call: Call, stepper: Stepper) -> None:

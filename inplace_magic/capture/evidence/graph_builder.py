@@ -117,9 +117,6 @@ class GraphBuilder:
         inputs = _distinct([*old.inputs, *inputs])
         self._boxes[box] = dataclasses.replace(old, inputs=inputs, **fields)
 
-    def join(self, earlier: int, later: int) -> None:
-        self.amend(later, inputs=[earlier])
-
     def of_call(self, call: Call) -> int | None:
         return self._ids.get(("call", call.time))
 

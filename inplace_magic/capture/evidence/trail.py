@@ -24,11 +24,9 @@ from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import finite
 from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.torch_api import nodes, ops, slots
-from inplace_magic.capture.torch_api.nodes import Node
+from inplace_magic.capture.torch_api.nodes import Gradients, Node
 from inplace_magic.capture.torch_api.tensors import storage_of
 from inplace_magic.trace import BadValues
-
-Gradients = Sequence[Tensor | None]
 
 # Their backward hands on every element as it is, so they need no hook.
 _PASSING = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from inplace_magic.capture.calls import graph
@@ -14,12 +13,10 @@ from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.torch_api import messages, modes, nodes
 from inplace_magic.capture.torch_api.nodes import EngineRequest
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensors_in
-
-Engine = Callable[..., Any]
+from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs, tensors_in
 
 
-def watched(engine: Engine) -> Engine:
+def watched(engine: Function) -> Function:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         try:
             running = _begin(args, kwargs)
@@ -50,7 +47,7 @@ class _RunningBackward:
         call = Call(nodes.next_node_number())
         monitor.calls.place(call, "backward")
         monitor.calls.journal.saw_backward = True
-        others = monitor.checks.tasks.of_other_tasks()
+        others = monitor.checks.of_other_tasks()
         self._backward = Backward(call, bool(request.keeps_graph), request.accumulates, others)
         if self._outer is None:
             monitor.backwards.count += 1
@@ -63,7 +60,7 @@ class _RunningBackward:
         elif request.accumulates:
             monitor.ledger.add_graph(roots, to_every_leaf=not request.inputs)
 
-    def run(self, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, engine: Function, args: Args, kwargs: Kwargs) -> Any:
         monitor = self._monitor
         outer_runs = monitor.backwards.runs
         # The mode is off here, and would miss hooks, custom backward code and recomputation.

@@ -10,6 +10,7 @@ import torch
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.intercept import adopt, listening, packing
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import PackedRecord, Reads, inside
@@ -75,18 +76,18 @@ class _Applying:
             self._announce(args)
             result = nodes.apply_function(self._function, args, kwargs)
         except RuntimeError as error:
-            listening.explain_call(
-                monitor, error, Op(self._function.__name__), args, {}, placed=True
-            )
+            listening.explain_call(monitor, error, self._call, Op(self._call.site.op), args, {})
             raise
         finally:
             inside.first_run = outer
-            reads, monitor.follower.hidden = monitor.follower.hidden, outer_reads
+            read, monitor.follower.hidden = monitor.follower.hidden or 0, outer_reads
             monitor.choose_path()
             packed = self._packer.pop() if self._packer else []
             self._announce_end()
         self._finish(args, result, packed)
-        listening.after_function(monitor, self._function, args, result, reads or 0)
+        listening.tell_follower(
+            monitor, Follower.after_function, self._function, args, result, read
+        )
         return result
 
     @guarded

@@ -14,6 +14,7 @@ from inplace_magic.capture.calls.sites import Call, calling_frame
 from inplace_magic.capture.detectors.base import Detector, WatchedCall
 from inplace_magic.capture.evidence.write_contexts import RunningWrite
 from inplace_magic.capture.intercept import adopt, listening, packing
+from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.monitor import Monitor, call_under
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import reads, records, values
@@ -42,7 +43,7 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
     if op.role == "backward":
         return call_under(monitor, func, *args, **kwargs)  # `backward.py` takes over at the engine
     if op.name == "detach_" and args:
-        listening.before_detach(monitor, args[0])
+        listening.tell_follower(monitor, Follower.before_detach, args[0])
     targets = op.written(args, kwargs)
     if op.role == "unknown" and not targets:
         targets = tensor_arguments(args, kwargs)
@@ -54,8 +55,7 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
     try:
         _run_watched(monitor, watched, writing, func)
     except RuntimeError as error:
-        was_placed = hasattr(watched.call, "site")
-        listening.explain_call(monitor, error, op, args, kwargs, was_placed)
+        listening.explain_call(monitor, error, watched.call, op, args, kwargs)
         raise
     if op.draws or monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, watched.result)

@@ -13,18 +13,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.calls.sites import Call, calling_frame
-from inplace_magic.capture.detectors.base import Detector, FailedCall
+from inplace_magic.capture.detectors.base import Detector, WatchedCall
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames, note_own_fault
 from inplace_magic.capture.torch_api import cuts, messages, modes
 from inplace_magic.capture.torch_api.messages import is_explained, mark_explained
 from inplace_magic.capture.torch_api.nodes import EngineRequest, next_node_number
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op, tensor_arguments, tensors_in
+from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs, Op, tensors_in
 from inplace_magic.source import lookup
 from inplace_magic.trace import Way
-
-Function = Callable[..., Any]
 
 MAX_INSTRUCTIONS = 10_000
 
@@ -76,11 +74,6 @@ def after_grad_access(monitor: Monitor, args: Args, result: Any) -> None:
             detector.on_empty_gradient(tensor)
 
 
-@guarded
-def before_detach(monitor: Monitor, tensor: Tensor) -> None:
-    _tell(monitor, Follower.before_detach, tensor)
-
-
 def run_switch(
     monitor: Monitor, op: Op, func: Function, args: Args, kwargs: Kwargs, caller: FrameType
 ) -> Any:
@@ -122,11 +115,6 @@ def _before_flag(
 
 
 @guarded
-def after_function(monitor: Monitor, function: type, args: Args, result: Any, read: int) -> None:
-    _tell(monitor, Follower.after_function, function, args, result, read)
-
-
-@guarded
 def after_derivative(monitor: Monitor, request: EngineRequest, gradients: Any, call: Call) -> None:
     if not modes.in_transform():
         monitor.ledger.after_derivative(call, request.inputs, gradients)
@@ -143,6 +131,9 @@ def _tell(monitor: Monitor, event: Callable[..., None], *facts: Any) -> None:
     if not (modes.in_transform() or modes.is_jit_tracing() or modes.is_compiling()):
         event(follower, *facts)
         follower.settle()
+
+
+tell_follower = guarded(_tell)
 
 
 def making_a_leaf(name: str, make: Function) -> Function:
@@ -209,8 +200,11 @@ def global_hooks(monitor: Monitor) -> list[RemovableHandle]:
             _after_step(monitor, optimizer)
 
     modes.never_compile(before_registration)
-    step_hook = register_optimizer_step_post_hook(after_step)
-    return [*cuts.hook_registrations(before_registration), step_hook]
+    return [
+        nn.modules.module.register_module_parameter_registration_hook(before_registration),
+        nn.modules.module.register_module_module_registration_hook(before_registration),
+        register_optimizer_step_post_hook(after_step),
+    ]
 
 
 @guarded
@@ -222,17 +216,16 @@ def _before_registration(monitor: Monitor, module: nn.Module, name: str, new: An
 
 @guarded
 def explain_call(
-    monitor: Monitor, error: RuntimeError, op: Op, args: Args, kwargs: Kwargs, placed: bool = False
+    monitor: Monitor, error: RuntimeError, call: Call, op: Op, args: Args, kwargs: Kwargs
 ) -> None:
     if is_explained(error):
         return
-    arguments = tensor_arguments(args, kwargs)
-    failed = FailedCall(str(error), op.name, args, arguments, op.written(args, kwargs), placed)
+    failed, message = WatchedCall(op, call, args, kwargs, op.written(args, kwargs)), str(error)
     for detector in monitor.detectors:
-        if detector.on_call_error(failed):
+        if detector.on_call_error(failed, message):
             mark_explained(error)
-    if not is_explained(error) and messages.speaks_of_a_write(failed.message):
-        monitor.checks.note_unexplained(failed.message)
+    if not is_explained(error) and messages.speaks_of_a_write(message):
+        monitor.checks.note_unexplained(message)
 
 
 @guarded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from sys import _getframe
 from types import FrameType, MethodType
 from typing import Any
@@ -11,20 +10,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from inplace_magic.capture.calls.sites import Call
+from inplace_magic.capture.calls.graph import Journal
+from inplace_magic.capture.calls.sites import Call, remove_bookmarks
 from inplace_magic.capture.intercept import full_path, listening, packing
 from inplace_magic.capture.intercept.harmless import spoils_nothing
 from inplace_magic.capture.intercept.packing import unpack
-from inplace_magic.capture.monitor import Monitor
+from inplace_magic.capture.monitor import Monitor, this_thread
 from inplace_magic.capture.safety import guarded, hide_own_frames
+from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.torch_api import modes, ops
 from inplace_magic.capture.torch_api.cuts import CONSTANTS
 from inplace_magic.capture.torch_api.modes import has_override
 from inplace_magic.capture.torch_api.nodes import next_node_number
-from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
+from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs, Op
 from inplace_magic.capture.torch_api.slots import pop_hooks, push_hooks, top_hooks
 
-Function = Callable[..., Any]
 _known_op = ops.known.get
 
 
@@ -93,13 +93,42 @@ class Mode(torch.overrides.TorchFunctionMode):
             if isinstance(error, KeyboardInterrupt) and func is modes.set_grad_mode and any(args):
                 func(*args)  # it is in somebody's `finally`, which would have finished without us
             elif isinstance(error, RuntimeError):
-                listening.explain_call(monitor, error, op, args, kwargs)
+                listening.explain_call(monitor, error, Call(next_node_number()), op, args, kwargs)
             hide_own_frames(error)
             raise
         return result
 
 
 modes.never_compile(Mode.__torch_function__)
+
+
+def switch_on(monitor: Monitor) -> None:
+    """Send this thread's calls to the monitor."""
+    this_thread.monitor = monitor
+    monitor.mode = Mode(monitor)
+    modes.push_mode(monitor.mode)
+
+
+def shut_down(monitor: Monitor) -> None:
+    """On its own thread, once it serves no check. Safe to repeat."""
+    if monitor.mode is not None:
+        modes.recall_mode(monitor.mode)
+        modes.remove_mode(monitor.mode)
+    packing.pop_own_hooks()
+    if monitor.follower.grad_mode.is_for_a_step:  # an interrupt has cut the step's `finally` short
+        monitor.follower.grad_mode.is_for_a_step = False
+        modes.set_grad_mode(True)
+    for hook in monitor.hooks:
+        hook.remove()
+    remove_bookmarks()
+    # Weak references would make `swap_tensors` refuse their tensors.
+    monitor.calls.journal = Journal()
+    monitor.aliases.clear()
+    monitor.follower.close()
+    monitor.mode = None
+    if this_thread.monitor is monitor:
+        this_thread.monitor = None
+        inside.first_run = inside.replay = inside.recomputed = None
 
 
 def own_mode_on_top() -> Mode | None:

@@ -22,15 +22,14 @@ from inplace_magic.capture.intercept import (
     packing,
     unwatched,
 )
-from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
-from inplace_magic.capture.monitor import Monitor, current_monitor, this_thread
+from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top, shut_down, switch_on
+from inplace_magic.capture.monitor import Monitor, call_under, current_monitor, this_thread
 from inplace_magic.capture.safety import guarded, hide_own_frames, is_own
 from inplace_magic.capture.saved import records
 from inplace_magic.capture.saved.reads import PackedRecord
 from inplace_magic.capture.torch_api import cuts, modes, ops, patches, slots
 from inplace_magic.capture.torch_api.frames import DISPATCH
-
-Function = Callable[..., Any]
+from inplace_magic.capture.torch_api.ops import Function
 
 _forget_contents = guarded(records.forget_contents)
 
@@ -60,16 +59,12 @@ def submitting_checked(submit: Function) -> Function:
 
     @functools.wraps(submit)
     def submit_task(pool: Any, task: Function, /, *args: Any, **kwargs: Any) -> Any:
-        monitor, followed = this_thread.monitor, _followed(task)
         try:
             # A pool's own threads outlive the check, so only its tasks are followed.
-            this_thread.monitor = None
-            return submit(pool, followed or task, *args, **kwargs)
+            return call_under(None, submit, pool, _followed(task) or task, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
-        finally:
-            this_thread.monitor = monitor
 
     return submit_task
 
@@ -112,9 +107,7 @@ def _begin(starter: Monitor, logs: list[FaultLog]) -> Monitor | None:
     for log in logs:
         if log.has_ended:
             worker.stop_working_for(log)
-    worker.mode = Mode(worker)
-    this_thread.monitor = worker
-    modes.push_mode(worker.mode)
+    switch_on(worker)
     return worker
 
 
@@ -125,11 +118,7 @@ def _end(worker: Monitor) -> None:
     worker.set_checks([])
     if worker.parent is not None:
         worker.parent.workers.discard(worker)
-    if worker.mode is not None:
-        modes.remove_mode(worker.mode)
-    packing.pop_own_hooks()
-    worker.follower.close()
-    this_thread.monitor = worker.mode = None
+    shut_down(worker)
 
 
 @functools.cache  # which keeps each double alive
@@ -288,9 +277,6 @@ PATCHES = patches.Patches(
         cuts.NEW_PARAMETER: lambda new: staticmethod(listening.making_a_leaf("Parameter", new)),
         cuts.NEW_VARIABLE: lambda _: listening.making_a_leaf("Variable", type.__call__),
         cuts.BEFORE_DISTRIBUTED_FORWARD: listening.before_distributed_forward,
-        **dict.fromkeys(patches.PARAMETER_UPDATES, unwatched.updating),
-        patches.CLIP_GRADIENTS: unwatched.clipping,
-        **dict.fromkeys(patches.GATHERINGS, unwatched.gathering),
-        patches.ZERO_GRAD: unwatched.clearing,
+        **unwatched.WRAPS,
     }
 )

@@ -22,28 +22,10 @@ from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.torch_api import modes, patches
 from inplace_magic.capture.torch_api.nodes import is_in_autocast_region
-from inplace_magic.capture.torch_api.ops import Args, Kwargs
+from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs
 from inplace_magic.capture.torch_api.slots import top_hooks
 
-Function = Callable[..., Any]
 Condition = Callable[[Monitor, Args, Kwargs], bool | None]
-
-
-def updating(update: Function) -> Function:
-    """`update` is one of `patches.PARAMETER_UPDATES`."""
-    return _without_mode_if(_updates_nothing_saved, update)
-
-
-def clipping(clip: Function) -> Function:
-    return _without_mode_if(_clips_nothing_saved, clip)
-
-
-def gathering(init_group: Function) -> Function:
-    return _without_mode_if(_builds_no_graph, init_group)
-
-
-def clearing(zero_grad: Function) -> Function:
-    return _without_mode_if(_only_drops_gradients, zero_grad)
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,3 +86,12 @@ def _only_drops_gradients(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
 def _builds_no_graph(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
     """Unlike the step of an optimizer with `differentiable=True`."""
     return not torch.is_grad_enabled()
+
+
+_CONDITIONS: dict[patches.Attribute, Condition] = {
+    **dict.fromkeys(patches.PARAMETER_UPDATES, _updates_nothing_saved),
+    patches.CLIP_GRADIENTS: _clips_nothing_saved,
+    **dict.fromkeys(patches.GATHERINGS, _builds_no_graph),
+    patches.ZERO_GRAD: _only_drops_gradients,
+}
+WRAPS = {target: functools.partial(_without_mode_if, test) for target, test in _CONDITIONS.items()}

@@ -184,7 +184,7 @@ class Drawing:
             box = builder.of_strand(strand)
             for bit in numbers_in(strand.joined):
                 if box is not None and 1 << bit in self._cut_boxes:
-                    builder.join(self._cut_boxes.pop(1 << bit), box)
+                    builder.amend(box, inputs=[self._cut_boxes.pop(1 << bit)])
         return tuple(dict.fromkeys(x for x in map(builder.of_strand, roots) if x is not None))
 
     def _named(self, parameters: int) -> tuple[str, ...]:

@@ -100,9 +100,6 @@ class _Inside(threading.local):
     recomputed: list[PackedRecord] | None = None  # what a checkpoint saves as it recomputes
     substitutes: Unpacked | None = None  # what our unpack hook gives to a node that is run by hand
 
-    def leave_all(self) -> None:
-        self.first_run = self.replay = self.recomputed = None
-
 
 inside = _Inside()
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from inplace_magic.capture.torch_api.nodes import Node, op_name
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, tensor_arguments, tensors_in
@@ -124,14 +122,3 @@ def unreduced_parameters(message: str, model: torch.nn.Module) -> list[Tensor]:
     named = model.get_submodule("module").named_parameters()
     reduced = [each for name, each in named if each.requires_grad and name not in ignored]
     return [reduced[at] for at in map(int, match[1].split()) if at < len(reduced)]
-
-
-def hook_registrations(
-    hook: Callable[[torch.nn.Module, str, Any], None],
-) -> list[RemovableHandle]:
-    """Call `hook` just before any module is given a parameter or a submodule."""
-    modules: Any = torch.nn.modules.module
-    return [
-        modules.register_module_parameter_registration_hook(hook),
-        modules.register_module_module_registration_hook(hook),
-    ]

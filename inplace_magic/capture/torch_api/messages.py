@@ -14,7 +14,7 @@ NAMES_AN_OP = "which is output"  # in a version error, if an op made the tensor
 REFUSED_READ = "its base or another view of its base has been modified inplace"
 TOO_SMALL_A_TARGET = "doesn't match the broadcast shape"  # for the result of `x += y`
 FREED_STORAGE = "out of bounds for storage of size 0"  # of a saved weight that FSDP2 has freed
-_FREED_ERROR = "Trying to backward through the graph a second time"
+FREED_ERROR = "Trying to backward through the graph a second time"
 _NON_LEAF_ERROR = "can't optimize a non-leaf Tensor"
 _MARK = "inplace_magic_seen"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -58,7 +58,7 @@ def is_autograd_error(error: BaseException) -> bool:
         return False
     message = str(error)
     is_in_a_table = bool(symptom_in(message) or refusal_in(message))
-    return is_in_a_table or VERSION_ERROR in message or is_freed_error(message)
+    return is_in_a_table or VERSION_ERROR in message or FREED_ERROR in message
 
 
 def mark_explained(error: BaseException) -> None:
@@ -81,10 +81,6 @@ def is_about_none(error: BaseException) -> bool:
 def speaks_of_a_write(message: str) -> bool:
     """Whether an error may be about a write, in words that are not known here."""
     return _IN_PLACE.search(message) is not None
-
-
-def is_freed_error(message: str) -> bool:
-    return _FREED_ERROR in message
 
 
 def symptom_in(message: str) -> Symptom | None:

@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from inplace_magic.capture.torch_api.tensors import base_of, base_or_self, version_or_none
 
 Node = Any  # torch's node classes are made at run time and share no base
+Gradients = Sequence[Tensor | None]
 
 _C: Any = torch._C
 _AccumulateGrad = _C._functions.AccumulateGrad
@@ -29,6 +30,7 @@ node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Node | None] = _C._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+custom_function_of: Callable[[Node], type] = operator.attrgetter("_forward_cls")
 
 # The calls by which a user makes the same node.
 CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"}
@@ -139,7 +141,7 @@ def is_built_in(node: Node) -> bool:
     return getattr(_C._functions, type(node).__name__, None) is type(node)
 
 
-def wanted_gradients(node: Node, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+def wanted_gradients(node: Node, incoming: Gradients) -> list[Tensor | None]:
     """Call a built-in node. None stands for each result that the running backward would drop."""
     results = node(*incoming)
     if not isinstance(results, tuple):
@@ -201,11 +203,6 @@ def after_custom_node(node: Node, returned: Any, given: Sequence[Any]) -> None:
 def apply_function(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Torch's own `apply` of a custom Function, whatever has been put in its place."""
     return _apply.__get__(None, function)(*args, **kwargs)
-
-
-def custom_function_of(node: Node) -> type:
-    function: type = node._forward_cls
-    return function
 
 
 def is_compiled_function(function: type) -> bool:

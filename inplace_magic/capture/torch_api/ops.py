@@ -15,6 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from inplace_magic.source.handling import DRAWING
 from inplace_magic.trace import Route
 
+Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Targets = Callable[[Args, Kwargs], Any]  # picks the arguments that a call writes to
@@ -179,7 +180,6 @@ _HIDDEN_WRITES: dict[Any, tuple[Targets, Route | None]] = {
     torch.instance_norm: (_when((5, "use_input_stats"), *_BUILTIN_STATISTICS), None),
     _functional.batch_norm: (_when((5, "training"), *_FUNCTIONAL_STATISTICS), "statistics"),
     torch.batch_norm: (_when((5, "training"), *_BUILTIN_STATISTICS), "statistics"),
-    torch.native_batch_norm: (_when((5, "training"), *_BUILTIN_STATISTICS), "statistics"),
 }
 
 # What DistributedDataParallel calls to refresh its buffers, which are the second argument.
@@ -211,7 +211,7 @@ def _classify(function: Any) -> Op:
     name = str(getattr(function, "__name__", type(function).__name__))
     if any(function is backward for backward in _BACKWARDS):
         return Op(name, "backward")
-    if is_higher_order(function):
+    if isinstance(function, HigherOrderOperator):  # it takes functions, as `torch.cond` does
         return Op(name, "higher-order")
     if function in _HIDDEN_WRITES:
         return Op(name, "compute", *_HIDDEN_WRITES[function])
@@ -285,11 +285,6 @@ def is_uninitialised(name: str) -> bool:
 def is_operator(function: Any) -> bool:
     """Whether it comes from `torch.ops`."""
     return isinstance(function, OpOverload | OpOverloadPacket)
-
-
-def is_higher_order(function: Any) -> bool:
-    """Whether it takes functions as arguments, as `torch.cond` does."""
-    return isinstance(function, HigherOrderOperator)
 
 
 def written_arguments(function: Any, name: str) -> set[Argument]:

@@ -174,7 +174,7 @@ def is_freed(node: Node) -> bool:
         return True
     if any(slot.content is not None for slot in slots):
         return False
-    return any(messages.is_freed_error(slot.failure() or "") for slot in slots)
+    return any(messages.FREED_ERROR in (slot.failure() or "") for slot in slots)
 
 
 def is_checkpoint(hooks: Hooks) -> bool:

@@ -241,8 +241,7 @@ def _has_accumulator(tensor: Tensor) -> bool:
 @unobserved
 def plain_values(tensor: Tensor) -> Tensor | None:
     """No copy is made of a dense tensor. None where the values cannot be read."""
-    while is_wrapped(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
+    tensor = layers_of(tensor)[-1]
     if not is_real(tensor) or _C._functorch.is_legacy_batchedtensor(tensor):
         return None
     tensor = tensor.detach()

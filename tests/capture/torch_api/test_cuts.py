@@ -119,13 +119,20 @@ def test_the_error_lists_parameters_by_their_number_among_the_trainable(process_
 def test_a_registration_is_heard_while_the_old_member_is_still_there():
     net, old = torch.nn.Sequential(torch.nn.Linear(1, 1)), []
     layer, weight = net[0], net[0].weight
-    hooks = cuts.hook_registrations(lambda module, name, _: old.append(getattr(module, name)))
+
+    def hook(module, name, _new):
+        old.append(getattr(module, name))
+
+    hooks = [
+        torch.nn.modules.module.register_module_parameter_registration_hook(hook),
+        torch.nn.modules.module.register_module_module_registration_hook(hook),
+    ]
     try:
         layer.weight = torch.nn.Parameter(torch.ones(1, 1))
         net[0] = torch.nn.Identity()
     finally:
-        for hook in hooks:
-            hook.remove()
+        for handle in hooks:
+            handle.remove()
     assert list(map(id, old)) == [id(weight), id(layer)]
 
 

@@ -8,7 +8,18 @@ import pytest
 from inplace_magic.capture import torch_api
 
 MODULES = sorted(Path(torch_api.__file__).parent.glob("[!_]*.py"))
-TYPE_ALIASES = {"Args", "Argument", "Hooks", "Kwargs", "Node", "Role", "Targets", "Wrap"}
+TYPE_ALIASES = {
+    "Args",
+    "Argument",
+    "Function",
+    "Gradients",
+    "Hooks",
+    "Kwargs",
+    "Node",
+    "Role",
+    "Targets",
+    "Wrap",
+}
 
 
 def defined_in(body):

@@ -65,7 +65,7 @@ def test_each_refusal_is_recognised(refusal):
     assert messages.is_autograd_error(RuntimeError(message))
     assert messages.REFUSED_READ not in message
     assert messages.VERSION_ERROR not in message
-    assert not messages.is_freed_error(message)
+    assert messages.FREED_ERROR not in message
 
 
 def test_a_refused_read_is_told_from_a_refused_write():
@@ -111,7 +111,7 @@ def test_a_second_backward_is_recognised():
     loss = leaf().exp().sum()
     loss.backward()
     message = error_of(loss.backward)
-    assert messages.is_freed_error(message)
+    assert messages.FREED_ERROR in message
     assert messages.is_autograd_error(RuntimeError(message))
     assert messages.versions_in(message) is None
 

@@ -219,8 +219,8 @@ def test_operators_are_told_from_functions():
     assert ops.is_operator(aten.add)
     assert ops.is_operator(aten.add.Tensor)
     assert not ops.is_operator(torch.add)
-    assert ops.is_higher_order(torch.ops.higher_order.cond)
-    assert not ops.is_higher_order(aten.add)
+    assert ops.classify(torch.ops.higher_order.cond).role == "higher-order"
+    assert ops.classify(aten.add).role == "compute"
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_a_freed_slot_says_so():
     assert not slots.is_freed(result.grad_fn)
     result.sum().backward()
     (slot,) = slots.slots_of(result.grad_fn)
-    assert slot.content is None and messages.is_freed_error(slot.failure())
+    assert slot.content is None and messages.FREED_ERROR in slot.failure()
     assert slots.is_freed(result.grad_fn)
 
 
