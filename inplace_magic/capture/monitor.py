@@ -59,7 +59,7 @@ DETECTORS = (
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 _OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_backward_end)
-_EVENTS = [event for _, event in inspect.getmembers(Detector, inspect.isfunction)]
+_EVENTS = list(filter(inspect.isfunction, vars(Detector).values()))
 MAX_UNHEARD = 10_000
 
 

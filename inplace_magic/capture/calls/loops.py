@@ -82,7 +82,7 @@ def _analysed(code: CodeType) -> tuple[ControlFlow, list[_Body]]:
     """The loops are outermost first."""
     flow = ControlFlow(code)
     bodies: list[_Body] = []
-    for start, jumps in flow.backward_jumps():
+    for start, jumps in sorted(flow.backward_jumps.items()):
         body = _body_of(flow, start, jumps)
         if body is None:
             continue
@@ -135,12 +135,15 @@ class ControlFlow:
         self.instructions = {each.offset: each for each in bytecode}
         self.offsets = list(self.instructions)
         self._usual: dict[int, list[int]] = {offset: [] for offset in self.offsets}
+        self.backward_jumps: dict[int, list[int]] = {}  # by their target
         for offset, following in zip(self.offsets, [*self.offsets[1:], None], strict=True):
             instruction = self.instructions[offset]
             if following is not None and instruction.opname not in _NEVER_FALL_THROUGH:
                 self._usual[offset].append(following)
             if instruction.opcode in _JUMPS:
                 self._usual[offset].append(instruction.argval)
+                if instruction.argval <= offset:
+                    self.backward_jumps.setdefault(instruction.argval, []).append(offset)
         self._next = {offset: list(usual) for offset, usual in self._usual.items()}  # errors too
         for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
             for offset in self.between(entry.start, entry.end - 1):
@@ -163,13 +166,6 @@ class ControlFlow:
         while self.instructions[offset].opname == "EXTENDED_ARG":
             offset += 2
         return self.instructions[offset]
-
-    def backward_jumps(self) -> Iterator[tuple[int, list[int]]]:
-        """Each offset that is jumped back to, in order, with those of the jumps."""
-        for target, earlier in self._earlier.items():
-            jumps = [jump for jump in earlier if jump >= target and target in self._usual[jump]]
-            if jumps:
-                yield target, jumps
 
     def after(self, start: int, avoiding: Collection[int] = ()) -> Iterator[int]:
         """`start`, and all that can run after it without passing one of `avoiding`."""

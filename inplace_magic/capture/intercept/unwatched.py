@@ -5,8 +5,8 @@ They make a dozen torch calls for each parameter, which are most of the calls in
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -28,9 +28,9 @@ from inplace_magic.capture.torch_api.slots import top_hooks
 Condition = Callable[[Monitor, Args, Kwargs], bool | None]
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def _without_mode_if(is_of_no_interest: Condition, function: Function) -> Function:
-    @functools.wraps(function)
+    @wraps(function)
     def unwatched(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -88,10 +88,9 @@ def _builds_no_graph(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
     return not torch.is_grad_enabled()
 
 
-_CONDITIONS: dict[patches.Attribute, Condition] = {
-    **dict.fromkeys(patches.PARAMETER_UPDATES, _updates_nothing_saved),
-    patches.CLIP_GRADIENTS: _clips_nothing_saved,
-    **dict.fromkeys(patches.GATHERINGS, _builds_no_graph),
-    patches.ZERO_GRAD: _only_drops_gradients,
+WRAPS: dict[patches.Attribute, patches.Wrap] = {
+    **dict.fromkeys(patches.PARAMETER_UPDATES, partial(_without_mode_if, _updates_nothing_saved)),
+    patches.CLIP_GRADIENTS: partial(_without_mode_if, _clips_nothing_saved),
+    **dict.fromkeys(patches.GATHERINGS, partial(_without_mode_if, _builds_no_graph)),
+    patches.ZERO_GRAD: partial(_without_mode_if, _only_drops_gradients),
 }
-WRAPS = {target: functools.partial(_without_mode_if, test) for target, test in _CONDITIONS.items()}
