@@ -5,8 +5,8 @@ They make a dozen torch calls for each parameter, which are most of the calls in
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -22,33 +22,15 @@ from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import inside
 from inplace_magic.capture.torch_api import modes, patches
 from inplace_magic.capture.torch_api.nodes import is_in_autocast_region
-from inplace_magic.capture.torch_api.ops import Args, Kwargs
+from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs
 from inplace_magic.capture.torch_api.slots import top_hooks
 
-Function = Callable[..., Any]
 Condition = Callable[[Monitor, Args, Kwargs], bool | None]
 
 
-def updating(update: Function) -> Function:
-    """`update` is one of `patches.PARAMETER_UPDATES`."""
-    return _without_mode_if(_updates_nothing_saved, update)
-
-
-def clipping(clip: Function) -> Function:
-    return _without_mode_if(_clips_nothing_saved, clip)
-
-
-def gathering(init_group: Function) -> Function:
-    return _without_mode_if(_builds_no_graph, init_group)
-
-
-def clearing(zero_grad: Function) -> Function:
-    return _without_mode_if(_only_drops_gradients, zero_grad)
-
-
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def _without_mode_if(is_of_no_interest: Condition, function: Function) -> Function:
-    @functools.wraps(function)
+    @wraps(function)
     def unwatched(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -104,3 +86,11 @@ def _only_drops_gradients(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
 def _builds_no_graph(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
     """Unlike the step of an optimizer with `differentiable=True`."""
     return not torch.is_grad_enabled()
+
+
+WRAPS: dict[patches.Attribute, patches.Wrap] = {
+    **dict.fromkeys(patches.PARAMETER_UPDATES, partial(_without_mode_if, _updates_nothing_saved)),
+    patches.CLIP_GRADIENTS: partial(_without_mode_if, _clips_nothing_saved),
+    **dict.fromkeys(patches.GATHERINGS, partial(_without_mode_if, _builds_no_graph)),
+    patches.ZERO_GRAD: partial(_without_mode_if, _only_drops_gradients),
+}
