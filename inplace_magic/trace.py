@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from inplace_magic.options import Options
 from inplace_magic.report import Graph, Kind, Severity, State, TensorInfo, Traits, traits_of
@@ -28,8 +28,8 @@ TorchPart = Literal[
     "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
 ]
 
-# What was observed.
-Symptom = Literal[
+# What was observed. With the first few, the program has stopped.
+_Raising = Literal[
     "no-graph",  # PyTorch raised, since the loss does not require grad
     "unused",  # PyTorch raised, since an input of `autograd.grad` is not in the graph
     "unreduced",  # DistributedDataParallel raised, since some parameters got no gradient
@@ -37,6 +37,10 @@ Symptom = Literal[
     "numpy",  # PyTorch raised, since NumPy was given a tensor that requires grad
     "inference",  # PyTorch raised, since an op would have saved an inference tensor
     "none",  # Python raised, since a `.grad` was `None`
+]
+RAISING = get_args(_Raising)
+Symptom = Literal[
+    _Raising,
     "intermediate",  # the `.grad` of a result was read, which is `None`
     "idle",  # no step of an optimizer had any new gradient
     "constant",  # a term of the loss is a number that was taken off its graph
@@ -46,15 +50,6 @@ Symptom = Literal[
     "replaced",  # a stepped parameter is no longer in the model
     "lost",  # the backward of an earlier, failing run reached the parameter, and none does now
 ]
-RAISING: tuple[Symptom, ...] = (
-    "no-graph",
-    "unused",
-    "unreduced",
-    "non-leaf",
-    "numpy",
-    "inference",
-    "none",
-)
 
 # How a call keeps a gradient back.
 Way = Literal[
@@ -184,11 +179,9 @@ class TorchCall:
     @property
     def place(self) -> Place | None:
         """The innermost line outside torch. None if its text is gone, for an edit to its file."""
-        if self.edited_place:
-            return None
         for place in reversed(self.stack):
-            if place.document:
-                return place
+            if place.document or place.edited:
+                return None if place.edited else place
         return None
 
     @property
@@ -246,12 +239,12 @@ class TorchCall:
         """Whether the innermost module has `inplace=True`."""
         return self.module is not None and self.module.inplace
 
-    def differing_iterations(self, other: TorchCall) -> tuple[int, int] | None:
+    def differing_iterations(self, other: TorchCall) -> tuple[Iteration, Iteration] | None:
         """This call's iteration and the other's, in the outermost loop where they differ."""
-        theirs = {iteration.loop: iteration.number for iteration in other.iterations}
+        theirs = {iteration.loop: iteration for iteration in other.iterations}
         for iteration in self.iterations:
-            if theirs.get(iteration.loop, iteration.number) != iteration.number:
-                return iteration.number, theirs[iteration.loop]
+            if theirs.get(iteration.loop, iteration).number != iteration.number:
+                return iteration, theirs[iteration.loop]
         return None
 
     def depths_of(self, part: TorchPart) -> list[int]:
@@ -414,6 +407,9 @@ class BaseFault:
     boxes: tuple[int, ...] = ()  # of the ops whose saved tensors it spoiled
     # Of a silently wrong gradient, at its worst, relative to the true one. None if not measured.
     error_size: float | None = None
+    tensor: TensorFacts | None = None  # the one that was written to, unless it was out of reach
+    unseen_writes: bool = False  # its version, or its base's, moved more often than writes explain
+    true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
 
     @property
     def traits(self) -> Traits:
@@ -424,16 +420,13 @@ class BaseFault:
 class Overwritten(BaseFault):
     """What the two kinds have in common in which a tensor changed after it was saved."""
 
-    tensor: TensorFacts | None = None  # None where the tensor was out of reach
     saving: Saving = Saving()
     writes: tuple[Write, ...] = ()  # earliest first; empty when the write was not seen
     log_overflowed: bool = False  # more lines wrote to it than the log keeps
     older_graph: OlderGraph | None = None
-    true_gradient: bool = False  # backward got the values as saved, from --keep-going's copy
     suspects: tuple[TorchCall, ...] = ()  # ran while another thread may have written
     expected: int | None = None  # its version when it was saved, if that has moved
     found: int | None = None
-    unseen_writes: bool = False  # the version moved more often than `writes` explain
     intact: bool | None = None  # whether the saved values are unchanged, where that is known
 
     @property
@@ -481,7 +474,6 @@ class LeafWrite(BaseFault):
 
     kind: ClassVar[Kind] = "leaf-write"
     refusal: Refusal
-    tensor: TensorFacts | None = None
     write: Write
 
 
@@ -491,11 +483,9 @@ class ViewWrite(BaseFault):
 
     kind: ClassVar[Kind] = "view-write"
     refusal: Refusal
-    tensor: TensorFacts | None = None
     writes: tuple[Write, ...] = ()  # the refused one, or those to the base, earliest first
     made: TorchCall | None = None  # the call that made the view
     noticed_at_read: bool = False  # the base was written to, and PyTorch refused a later read
-    unseen_writes: bool = False  # the base's version moved more often than `writes` explain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -504,7 +494,6 @@ class UnsavedWrite(BaseFault):
 
     kind: ClassVar[Kind] = "silent"
     harm: Harm
-    tensor: TensorFacts | None = None
     write: Write
     # The op that shared the gradient, or the Function that did not mark the tensor.
     origin: TorchCall | None = None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Set
 
 from inplace_magic.diagnose import frames, wording
+from inplace_magic.search import reachable
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import GeneratorValue, Parameters, Snapshot, TensorValue, TorchCall, Values
@@ -31,7 +32,6 @@ class BackwardGraph:
         self.ops = snapshot.ops
         self.broken = frozenset(index for index, op in enumerate(self.ops) if op.broken)
         self.calls = self.calls_of(range(len(self.ops)))
-        self._inputs = [op.inputs for op in self.ops]
         self.consumers: list[list[int]] = [[] for _ in self.ops]
         for index, op in enumerate(self.ops):
             for given in op.inputs:
@@ -75,11 +75,11 @@ class BackwardGraph:
 
     def downstream(self, starts: Iterable[int]) -> set[int]:
         """These ops, and all that were computed from them."""
-        return _reachable(starts, self.consumers)
+        return set(reachable(starts, self.consumers.__getitem__))
 
     def upstream(self, starts: Iterable[int], without: Ops = frozenset()) -> set[int]:
         """These ops, and all that they were computed from, by any way that avoids `without`."""
-        return _reachable(starts, self._inputs, without)
+        return set(reachable(set(starts) - without, lambda index: self.ops[index].inputs, without))
 
     def parameters_behind(self, starts: Iterable[int], without: Ops = frozenset()) -> Parameters:
         behind = self.upstream(starts, without)
@@ -151,26 +151,15 @@ def tensors_in(values: Values) -> dict[AccessPath, TensorValue]:
     return {name: value for name, value in values.items() if isinstance(value, TensorValue)}
 
 
-def _reachable(
-    starts: Iterable[int], neighbours: Sequence[Iterable[int]], without: Ops = frozenset()
-) -> set[int]:
-    found = set(starts) - without
-    waiting = list(found)
-    while waiting:
-        fresh = {index for index in neighbours[waiting.pop()] if index not in without} - found
-        found |= fresh
-        waiting += fresh
-    return found
-
-
 class Reuse:
     """A backward that is run again and again, and reaches ops from before its `previous` run."""
 
     def __init__(self, graph: BackwardGraph, previous: TorchCall) -> None:
         self.graph, self.previous = graph, previous
         backward = graph.backward
+        iterations = backward.differing_iterations(previous)
         # Of the loop that repeats it. None for torch's, as in L-BFGS.
-        self.iteration = frames.differing_loop(previous, backward)
+        self.iteration = iterations[0] if iterations else None
         self.loop: ast.For | ast.While | None = None  # if it is the user's
         # Of the user's frame that has the loop, or else of the first inside it. A library's frame
         # stands in where the user has none. That has no values, and gets no edit.
@@ -183,7 +172,7 @@ class Reuse:
             if self.depth == looping:
                 self.loop = frames.loop_statement(backward, self.iteration)
             for event in graph.snapshot.earlier:
-                if frames.differing_loop(event, backward) == self.iteration:
+                if self.iteration in (backward.differing_iterations(event) or ()):
                     self.ended = max(self.ended, event.time)  # it is of an earlier iteration
         self.since = [event for event in graph.snapshot.earlier if event.time > previous.time]
         self.place = backward.source_frames[self.depth]

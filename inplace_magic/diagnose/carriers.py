@@ -10,6 +10,7 @@ from typing import Literal
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Ops, Reuse, tensors_in
+from inplace_magic.search import reachable
 from inplace_magic.source import flow, syntax
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
@@ -209,14 +210,12 @@ def _feeding(users: Iterable[TorchCall], code: Sequence[ast.AST]) -> set[str]:
     for call in users:
         if call.user_place and call.user_place.statement:
             found.update(_last_names(flow.reads(call.user_place.statement)))
-    headers = [flow.header_of(statement) for tree in code for statement in flow.statements_in(tree)]
-    while True:
-        known = len(found)
-        for header in headers:
-            if not found.isdisjoint(_last_names(flow.changes(header))):
-                found.update(_parts_read(header))
-        if len(found) == known:
-            return found
+    inputs: dict[str, set[str]] = {}  # what the statements read that change each variable
+    for tree in code:
+        for header in map(flow.header_of, flow.statements_in(tree)):
+            for name in _last_names(flow.changes(header)):
+                inputs.setdefault(name, set()).update(_parts_read(header))
+    return set(reachable(found, lambda name: inputs.get(name, ())))
 
 
 def _parts_read(node: ast.AST) -> set[str]:
@@ -236,8 +235,7 @@ def _beside_the_makers(reuse: Reuse) -> Iterator[tuple[Document, ast.stmt]]:
 
 def _is_made_by_a_call(document: Document, last: str) -> bool:
     """As by `deque(maxlen=100)`, which is meant to keep its items."""
-    assert document.tree is not None
-    for node in syntax.nodes_in(document.tree, ast.Assign):
+    for node in document.index.nodes(ast.Assign):
         values = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
         for target, value in zip(syntax.targets_of(node), itertools.cycle(values)):
             is_it = last in _last_names([flow.dotted(target)])

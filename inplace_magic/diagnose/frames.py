@@ -46,8 +46,8 @@ def is_same(one: Place, other: Place) -> bool:
 def fork(first: TorchCall, second: TorchCall) -> int | None:
     """The outermost frame in which they are at other expressions, or in other iterations."""
     depths = [parting(first, second)]
-    if loop := differing_loop(first, second):
-        depths.append(depth_of(second, loop))
+    if iterations := second.differing_iterations(first):
+        depths.append(depth_of(second, iterations[0]))
     return min((depth for depth in depths if depth is not None), default=None)
 
 
@@ -87,15 +87,6 @@ def is_same_line(first: TorchCall, second: TorchCall) -> bool:
 
 def _lines(call: TorchCall) -> list[tuple[int, ast.AST | None]]:
     return [(place.line, place.node) for place in call.source_frames]
-
-
-def differing_loop(first: TorchCall, second: TorchCall) -> Iteration | None:
-    """The second call's iteration of the outermost loop in which the first has another."""
-    numbers = {iteration.loop: iteration.number for iteration in first.iterations}
-    for iteration in second.iterations:
-        if numbers.get(iteration.loop, iteration.number) != iteration.number:
-            return iteration
-    return None
 
 
 def depth_of(call: TorchCall, loop: Iteration) -> int:

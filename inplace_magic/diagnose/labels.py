@@ -86,9 +86,16 @@ class Labeller:
             label = self._span(role, place.document, place.line, node, event.text)
             box = call.box if self._trace.graph else None
             yield dataclasses.replace(label, box=box, stack=tuple(map(self._entry, call.stack)))
-        for caller, text in _callers(event, call, place):
-            if caller and caller.document:
-                yield self._span("caller", caller.document, caller.line, caller.node, text)
+        if role in _INSIDE_CALLER:
+            what = "backward" if call.op == "backward" else _INSIDE_CALLER[role]
+            caller = _caller(call, place, always=role in CULPRIT_ROLES)
+            yield from self._at_caller(caller, f"the {what} happens inside this call")
+        if place and event.within is not place:
+            yield from self._at_caller(event.within, "it was saved in this forward pass")
+
+    def _at_caller(self, caller: Place | None, text: str) -> Iterator[Label]:
+        if caller and caller.document:
+            yield self._span("caller", caller.document, caller.line, caller.node, text)
 
     def _span(
         self, role: str, document: Document, line: int, node: ast.expr | ast.stmt | None, text: str
@@ -105,17 +112,6 @@ class Labeller:
         library = place.origin != "user"
         source, _ = cite(place, self._trace.documents) or (None, None)
         return StackEntry(place.label, place.line, place.function, place.code, library, source)
-
-
-def _callers(
-    event: Event, call: TorchCall, place: Place | None
-) -> Iterator[tuple[Place | None, str]]:
-    if event.role in _INSIDE_CALLER:
-        what = "backward" if call.op == "backward" else _INSIDE_CALLER[event.role]
-        caller = _caller(call, place, always=event.role in CULPRIT_ROLES)
-        yield caller, f"the {what} happens inside this call"
-    if place and event.within is not place:
-        yield event.within, "it was saved in this forward pass"
 
 
 def _caller(call: TorchCall, place: Place | None, *, always: bool) -> Place | None:

@@ -104,9 +104,7 @@ class Target:
 
     def others(self, context: WriteContext) -> list[Holder]:
         """Those who held the tensor's memory, besides the variable."""
-        if self.root is None:
-            return list(context.holders)
-        own = _holder(self.root, context)
+        own = self.root and _holder(self.root, context)
         return [holder for holder in context.holders if holder is not own]
 
 

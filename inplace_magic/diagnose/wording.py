@@ -12,15 +12,7 @@ from inplace_magic.errors import OWN_FAULT
 from inplace_magic.quantities import counted, format_bytes, listed
 from inplace_magic.report import BackwardLine, LineFlows, StepLine
 from inplace_magic.source.lookup import Document, Place
-from inplace_magic.trace import (
-    Flows,
-    Overwritten,
-    SavedMutated,
-    Saving,
-    TensorFacts,
-    TorchCall,
-    Trace,
-)
+from inplace_magic.trace import Flows, Overwritten, SavedMutated, Saving, TorchCall, Trace
 
 _SPOKEN = {
     "__getitem__": "indexing",
@@ -141,9 +133,9 @@ def saver(saving: Saving) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node).lower() or "an earlier op"
 
 
-def why_saved(saving: Saving, tensor: TensorFacts | None) -> str:
-    op = saver(saving)
-    if tensor and tensor.owner == "buffer" and "norm" in op:
+def why_saved(fault: Overwritten) -> str:
+    saving, op = fault.saving, saver(fault.saving)
+    if fault.tensor and fault.tensor.owner == "buffer" and "norm" in op:
         sentence = _BY_SLOT["running_mean"]
     elif saving.slot in _BY_SLOT:
         sentence = _BY_SLOT[saving.slot]
@@ -194,14 +186,12 @@ def on_saving(
         yield "The op that saved it ran outside the check, so its line is not known."
     if save is None or not culprits:
         return
-    numbers = save.differing_iterations(culprits[0])
-    if numbers is None and needed is not None:
-        numbers, verb = save.differing_iterations(needed), "needed"
-    if numbers is not None:
-        yield (
-            f"It was saved in iteration {numbers[0]} and {verb} in iteration {numbers[1]}, "
-            "counting from 1."
-        )
+    iterations = save.differing_iterations(culprits[0])
+    if iterations is None and needed is not None:
+        iterations, verb = save.differing_iterations(needed), "needed"
+    if iterations is not None:
+        first, later = (iteration.number for iteration in iterations)
+        yield f"It was saved in iteration {first} and {verb} in iteration {later}, counting from 1."
 
 
 def hidden_code(culprits: Sequence[TorchCall], trace: Trace, *, unseen: bool) -> Iterator[str]:

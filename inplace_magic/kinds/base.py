@@ -20,17 +20,8 @@ from inplace_magic.diagnose.write_causes import InplaceFlag, TypedCause
 from inplace_magic.edits.repair import Attempts, Proposal, Repair, as_choice
 from inplace_magic.edits.writes import inplace_flag, new_tensor, unshare
 from inplace_magic.source import syntax
-from inplace_magic.source.lookup import Place
-from inplace_magic.trace import (
-    BaseFault,
-    Fault,
-    OlderGraph,
-    Refusal,
-    TensorFacts,
-    TorchCall,
-    Trace,
-    Write,
-)
+from inplace_magic.source.lookup import Place, module_of
+from inplace_magic.trace import BaseFault, Fault, OlderGraph, Refusal, TorchCall, Trace, Write
 
 FaultT = TypeVar("FaultT", bound=BaseFault, covariant=True)
 CauseT = TypeVar("CauseT", bound=TypedCause)
@@ -52,10 +43,9 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     culprits: tuple[TorchCall, ...]  # the calls to blame, earliest first
     causes: tuple[TypedCause, ...] = ()  # the deepest comes first, and decides the advice
     target: Target | None = None
-    tensor: TensorFacts | None = None
     saved_by: TorchCall | None = None
+    at_the_save: str  # the label of `saved_by`. A finding shows that of each of its faults
     collective: TorchCall | None = None  # the write, if it is one on a saved tensor in the graph
-    true_gradient = False
     needs_restructuring = False  # the author has to decide what was meant, so no repair will do
     must_be_whole = False  # an edit must repair every fault of the finding
     _parameters: Sequence[str] = ()  # those that it concerns. One that has no name is ""
@@ -112,21 +102,23 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
     def advice(self) -> str:
         """What to do, in one sentence."""
 
-    def saved_label(self) -> Event:
-        """The label of `saved_by`. A finding shows that of each of its faults."""
-        return Event("saved", self.saved_by, "saved here")
-
     @abstractmethod
     def labels(self) -> Iterator[Event]:
-        """The other labels, in the order in which things happened."""
+        """Those other than that of `saved_by`, in the order in which things happened."""
 
     def timeline(self) -> Iterator[Event]:
         """The tensor's history, if it has one to tell."""
         return iter(())
 
-    @abstractmethod
     def notes(self) -> Iterator[str]:
-        """What else the reader should know."""
+        """What else the reader should know. For a write, that is what was not seen of it."""
+        routes, further = self._unseen_routes, self.fault.unseen_writes
+        if not self.culprits:
+            yield f"The write was not seen, so no line is blamed. It can be from {routes}."
+        elif further:
+            yield f"There were further writes that were not seen. They can be from {routes}."
+        unseen = further or not self.culprits
+        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
 
     def is_accepted(self) -> bool:
         """What PyTorch raises for cannot be accepted: the run stops there regardless."""
@@ -173,16 +165,6 @@ class FaultDiagnosis(ABC, Generic[FaultT]):
         modules = wording.modules_of(list(filter(None, names)), others)
         self.variables = Variables(modules[0] if len(modules) == 1 else None)
         return wording.in_words(modules, unnamed=names.count("")) if modules else ""
-
-    def _on_unseen_writes(self, *, further: bool) -> Iterator[str]:
-        """`further` is whether there were more than the culprits."""
-        routes = self._unseen_routes
-        if not self.culprits:
-            yield f"The write was not seen, so no line is blamed. It can be from {routes}."
-        elif further:
-            yield f"There were further writes that were not seen. They can be from {routes}."
-        unseen = further or not self.culprits
-        yield from wording.hidden_code(self.culprits, self.trace, unseen=unseen)
 
     def _links(self) -> Iterator[Event]:
         for link in self.variables.links:
@@ -247,4 +229,4 @@ def _is_within(call: TorchCall, name: str) -> bool:
     if call.place:
         # From the line that is blamed inwards: the package that merely calls it is not the writer.
         frames = frames[frames.index(call.place) :]
-    return any(f"{frame.module}.".startswith(f"{name}.") for frame in frames)
+    return any(f"{module_of(frame.filename)}.".startswith(f"{name}.") for frame in frames)

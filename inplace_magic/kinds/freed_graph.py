@@ -30,6 +30,7 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
         self.causes = (self.reuse,)
         self.culprits = (fault.freed_by,) if fault.freed_by else ()
         self.saved_by = fault.saving.call
+        self.at_the_save = f"built here: {saver(fault.saving)} saves tensors for backward"
 
     def headline(self) -> str:
         part = "a part of the graph"
@@ -42,10 +43,6 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
 
     def advice(self) -> str:
         return self.reuse.advice()
-
-    def saved_label(self) -> Event:
-        text = f"built here: {saver(self.fault.saving)} saves tensors for backward"
-        return Event("saved", self.saved_by, text)
 
     def labels(self) -> Iterator[Event]:
         fault = self.fault

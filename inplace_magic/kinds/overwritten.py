@@ -30,12 +30,13 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
 
     def _decide(self) -> None:
         fault = self.fault
-        self.tensor, self.saved_by = fault.tensor, fault.saving.call
+        self.saved_by = fault.saving.call
         self._saver = wording.saver(fault.saving)
+        what = "its result" if fault.saving.is_result else "it"
+        self.at_the_save = f"saved here: {self._saver} keeps {what} for backward"
         self.culprits = fault.write_calls
-        self.true_gradient = fault.true_gradient
-        self.variables = variables = variables_of(fault.writes, self.tensor, fault.saving)
-        self.target = target = target_of(fault.writes, self.tensor, saved_by=self.saved_by)
+        self.variables = variables = variables_of(fault.writes, fault.tensor, fault.saving)
+        self.target = target = target_of(fault.writes, fault.tensor, saved_by=self.saved_by)
         early_step = write_causes.early_step(fault, variables)
         older_cause = None
         # A write that is no update would have done its harm in a fresh graph too.
@@ -76,11 +77,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
         return text
 
     def reason(self) -> str:
-        return wording.why_saved(self.fault.saving, self.tensor)
-
-    def saved_label(self) -> Event:
-        what = "its result" if self.fault.saving.is_result else "it"
-        return Event("saved", self.saved_by, f"saved here: {self._saver} keeps {what} for backward")
+        return wording.why_saved(self.fault)
 
     def _advice_for_cause(self) -> str | None:
         return next(filter(None, (cause.advice() for cause in self.causes)), None)
@@ -111,7 +108,7 @@ class OverwrittenDiagnosis(FaultDiagnosis[OverwrittenT]):
     def notes(self) -> Iterator[str]:
         fault = self.fault
         yield from wording.on_saving(self.saved_by, self.culprits, "overwritten", fault.needed)
-        yield from self._on_unseen_writes(further=fault.unseen_writes)
+        yield from super().notes()
         if fault.log_overflowed:
             yield "More lines wrote to this memory than the log keeps, so some may be missing."
         yield from wording.on_versions(fault)

@@ -128,13 +128,15 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
     """A write that PyTorch stopped before it changed anything."""
 
     _maker = "one op"  # of the view
+    _at_a_write = "PyTorch refuses this write"
+    # A hook, or a checkpoint's recomputation, can write while a backward runs.
+    _where_needed = "the write happens during this backward"
 
     def _decide_for(self, writes: Sequence[Write]) -> None:
-        self.tensor = self.fault.tensor
-        self.variables = variables_of(writes, self.tensor)
+        self.variables = variables_of(writes, self.fault.tensor)
         self.causes = tuple(filter(None, [write_causes.inplace_flag(writes)]))
         self.culprits = tuple(write.call for write in writes)
-        self.target = target_of(writes, self.tensor, refusal=self.fault.refusal)
+        self.target = target_of(writes, self.fault.tensor, refusal=self.fault.refusal)
 
     def headline(self) -> str:
         headline = _SENTENCES[self.fault.refusal].headline
@@ -153,10 +155,5 @@ class RefusedDiagnosis(FaultDiagnosis[RefusedT]):
     def labels(self) -> Iterator[Event]:
         yield from self._links()
         for call in self.culprits:
-            yield Event("write", call, f"PyTorch refuses this write ({op_name(call)})")
-        # A hook, or a checkpoint's recomputation, can write while a backward runs.
-        yield Event("needed", self.fault.needed, "the write happens during this backward")
-
-    def notes(self) -> Iterator[str]:
-        further = isinstance(self.fault, ViewWrite) and self.fault.unseen_writes
-        return self._on_unseen_writes(further=further)
+            yield Event("write", call, f"{self._at_a_write} ({op_name(call)})")
+        yield Event("needed", self.fault.needed, self._where_needed)

@@ -27,7 +27,8 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         if all(call.op == "backward" for call in self.culprits):
             return "Compute with a `.clone()` of the gradient, and not with the `.grad` itself."
         name = quoted(self.variables.written or self.variables.name, "the tensor")
-        if self.tensor and (self.tensor.is_leaf or self.tensor.owner == "parameter"):
+        tensor = self.fault.tensor
+        if tensor and (tensor.is_leaf or tensor.owner == "parameter"):
             return f"Change {name} only after the backward, or run the forward again afterwards."
         return f"Make a new tensor instead of writing to {name}, or write to a `.clone()` of it."
 

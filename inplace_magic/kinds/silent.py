@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.wording import how_far_off
 from inplace_magic.edits import repair
 from inplace_magic.edits.repair import Proposal, Repair, as_choice
@@ -77,11 +76,16 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
 
     def _decide(self) -> None:
         super()._decide()
-        if self.fault.route == "outside":
+        route, saving = self.fault.route, self.fault.saving
+        if route == "outside":
             self._unseen_routes = _FROM_OUTSIDE
-        if not self.fault.saving.is_result:
-            self._keeping = _ROUTES[self.fault.route].keeping
-        if not self.true_gradient:
+        elif route == "attribute":
+            self.at_the_save = f"kept here, as `ctx.{saving.slot}`"
+        elif route == "checkpoint" and not saving.is_result:
+            self.at_the_save = f"used here by {self._saver}, which runs again during backward"
+        if not saving.is_result:
+            self._keeping = _ROUTES[route].keeping
+        if not self.fault.true_gradient:
             self._at_the_backward = "used here, with the wrong values"
         self.collective = self._collective_in_the_graph()
         if self.collective:  # no copy repairs that
@@ -129,15 +133,6 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         if self.fault.route == "statistics":
             return for_route
         return self._advice_for_cause() or for_route
-
-    def saved_label(self) -> Event:
-        saving = self.fault.saving
-        if self.fault.route == "attribute":
-            return Event("saved", saving.call, f"kept here, as `ctx.{saving.slot}`")
-        if self.fault.route == "checkpoint" and not saving.is_result:
-            text = f"used here by {self._saver}, which runs again during backward"
-            return Event("saved", saving.call, text)
-        return super().saved_label()
 
     def notes(self) -> Iterator[str]:
         yield f"{_ROUTES[self.fault.route].why}."

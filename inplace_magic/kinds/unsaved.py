@@ -20,10 +20,10 @@ class _Sentences(NamedTuple):
     headline: str
     reason: str
     advice: str
-    at_origin: str
     at_write: str
     at_misled: str
     at_backward: str
+    at_origin: str = ""
 
 
 _SENTENCES: dict[Harm, _Sentences] = {
@@ -33,10 +33,10 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "Autograd passes a gradient on without copying it, so a hook or a custom backward must "
         "not write to the one that it is given",
         "Make a new tensor instead of writing to the gradient, and return that",
-        "{origin} passes one gradient to both branches",
         "overwritten here",
         "{misled}'s backward is given the overwritten gradient",
         "the write happens during this backward",
+        "{origin} passes one gradient to both branches",
     ),
     "stale-cast": _Sentences(
         "{name} was updated inside an autocast region: PyTorch raised nothing, and the forward "
@@ -44,7 +44,6 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "Autocast casts each weight once, and uses that copy until its outermost region ends",
         "Put only the forward and the loss inside `torch.autocast`, and leave the region before "
         "each update",
-        "",
         "updated here",
         "after the update, {misled} still gets the old copy",
         "this backward uses the old copy too",
@@ -55,7 +54,6 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "Autograd records nothing inside a custom Function, so an input that is not marked keeps "
         "the history of its old values",
         "Call `ctx.mark_dirty` on the input in `forward`, and return that input",
-        "",
         "overwritten here, and not marked",
         "{misled} uses it afterwards, as if {origin} had not run",
         "this backward takes the old history",
@@ -67,7 +65,6 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "gradient comes back from the others",
         "If the gradient should pass through the collective, use the one in "
         "`torch.distributed.nn.functional`, and go on with its result",
-        "",
         "autograd does not record this",
         "{misled} uses the result",
         "this backward passes over {write}",
@@ -78,7 +75,6 @@ _SENTENCES: dict[Harm, _Sentences] = {
         "FSDP2 gathers the parameters again in a hook on the module's output. A write to a view "
         "gives it a new history, which does not have that hook",
         "Make a new tensor instead of writing to the module's output, or write to a clone of it",
-        "",
         "written to here",
         "",
         "this backward fails",
@@ -134,7 +130,6 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     def _decide(self) -> None:
         self.variables = variables.of_unsaved(self.fault)
         self.culprits = (self.fault.write.call,)
-        self.tensor = self.fault.tensor
         self._sentences = _SENTENCES[self.fault.harm]
 
     def headline(self) -> str:
@@ -155,9 +150,6 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
         yield Event("also", fault.misled, self._filled(sentences.at_misled))
         yield Event("needed", fault.needed, self._filled(sentences.at_backward))
 
-    def notes(self) -> Iterator[str]:
-        return self._on_unseen_writes(further=False)
-
     def _filled(self, sentence: str) -> str:
         fault = self.fault
         outcome = "that branch got the changed values"
@@ -175,7 +167,7 @@ class UnsavedDiagnosis(FaultDiagnosis[UnsavedWrite]):
     def candidates(self) -> Iterator[Repair | None]:
         """Only a gradient's copy is sure to be what was meant. The author chooses the rest."""
         if self.fault.receiver is not None:
-            size = self.tensor.nbytes if self.tensor else None
+            size = self.fault.tensor.nbytes if self.fault.tensor else None
             yield self.attempt(custom_functions.clone_gradient, *self.fault.receiver, size)
 
     def with_advice(self, edits: list[Proposal]) -> list[Proposal]:

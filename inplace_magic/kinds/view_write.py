@@ -31,23 +31,20 @@ class ViewWriteDiagnosis(RefusedDiagnosis[ViewWrite]):
         self._decide_for(fault.writes)
         if fault.made:
             self._maker = f"`{op_name(fault.made)}`"
-        if fault.refusal == "multi-view" and fault.writes and not fault.noticed_at_read:
+        if fault.noticed_at_read:
+            self._at_a_write = "written here"
+            self._where_needed = "PyTorch notices here, where the view is read"
+        elif fault.refusal == "multi-view" and fault.writes:
             write = fault.writes[0]
-            if shared := readers.shared_write(write, self.target, self.tensor, is_activation=True):
+            if shared := readers.shared_write(write, self.target, fault.tensor, is_activation=True):
                 self.causes += (shared,)
 
     def labels(self) -> Iterator[Event]:
-        fault = self.fault
-        if fault.made:
-            yield Event("made", fault.made, f"{op_name(fault.made)} makes the view here")
-        if not fault.noticed_at_read:
-            yield from super().labels()
-            yield from self._reads()
-            return
-        yield from self._links()
-        for call in self.culprits:
-            yield Event("write", call, f"written here ({op_name(call)})")
-        yield Event("needed", fault.needed, "PyTorch notices here, where the view is read")
+        made = self.fault.made
+        if made:
+            yield Event("made", made, f"{op_name(made)} makes the view here")
+        yield from super().labels()
+        yield from self._reads()
 
     def timeline(self) -> Iterator[Event]:
         if self.fault.noticed_at_read:

@@ -92,7 +92,7 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
         notes=tuple(_notes(group, trace.options)),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(damaged) if trace.graph else (),
-        true_gradient=all(diagnosis.true_gradient for diagnosis in met),
+        true_gradient=all(diagnosis.fault.true_gradient for diagnosis in met),
         loop=tuple(map(labeller.moment, loop.order_of(group))),
         gradient_error=lead.fault.error_size,
     )
@@ -102,18 +102,19 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
 
 def _named_tensor(lead: AnyDiagnosis) -> TensorInfo | None:
     """`nn.Linear` saves the transpose of its weight, and the finding names the weight itself."""
-    if lead.tensor is None:
+    fault = lead.fault
+    if fault.tensor is None:
         return None
-    fault, info = lead.fault, lead.tensor.info
+    info = fault.tensor.info
     module = lead.saved_by.module if lead.saved_by else None
     is_transpose = (
         isinstance(fault, Overwritten)
         and fault.saving.slot in ("mat2", None)
         and module is not None
         and module.kind == "Linear"
-        and lead.tensor.owner == "parameter"
+        and fault.tensor.owner == "parameter"
         and len(info.shape) == 2
-        and any(x == lead.variables.name and x.step == "weight" for x in lead.tensor.aliases)
+        and any(x == lead.variables.name and x.step == "weight" for x in fault.tensor.aliases)
     )
     if is_transpose:
         return dataclasses.replace(info, shape=info.shape[::-1])
@@ -139,13 +140,15 @@ def _saves(met: Group) -> list[Event]:
     """One for each line that saved a tensor which the fault spoiled."""
     by_line: dict[str, Event] = {}
     for diagnosis in met:
-        if diagnosis.saved_by is None:
+        save, needed = diagnosis.saved_by, diagnosis.fault.needed
+        if save is None:
             continue
-        event, needed = diagnosis.saved_label(), diagnosis.fault.needed
+        within = None
         # The passes of one network share the lines of its `forward`, and only one may be stale.
         if needed and needed.time in diagnosis.trace.snapshots:
-            event = dataclasses.replace(event, within=pass_place(diagnosis.saved_by, needed))
-        by_line.setdefault(str(diagnosis.saved_by.place), event)
+            within = pass_place(save, needed)
+        event = Event("saved", save, diagnosis.at_the_save, within=within)
+        by_line.setdefault(str(save.place), event)
     return list(by_line.values())[:MAX_SAVED_LABELS]
 
 
@@ -160,7 +163,7 @@ def _notes(group: Group, options: Options) -> Iterator[str]:
     if others and fault.traits.culprit == "write":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
-    if options.keep_going and fault.severity == "error" and not lead.true_gradient:
+    if options.keep_going and fault.severity == "error" and not fault.true_gradient:
         yield "--keep-going has no copy that could help here."
 
 
@@ -223,7 +226,7 @@ def _claim_to_lead(diagnosis: AnyDiagnosis) -> tuple[float, ...]:
 
 def _spoiled_backward(diagnosis: AnyDiagnosis) -> int | None:
     """The time of the backward that needs the tensor, if it is a weight that was updated."""
-    fault, tensor = diagnosis.fault, diagnosis.tensor
+    fault, tensor = diagnosis.fault, diagnosis.fault.tensor
     if not (isinstance(fault, SavedMutated) and fault.needed and diagnosis.culprits):
         return None
     write = diagnosis.culprits[0]

@@ -67,12 +67,11 @@ class OlderRuns:
         )
 
     def _what_happened(self, replaced: Step, names: list[str]) -> str:
-        history, older = self._history, self._history.run_of(replaced)
-        label, newer = older.source.label, history.latest(older)
+        label, newer = replaced.run.source.label, self._history.latest(replaced.run)
         origin = f"{label}, an older run of the cell that is now {newer.source.label}"
         if replaced.is_definition:
             (name,) = replaced.binds
-            newer = history.run_of(history.latest_binding[name])
+            newer = self._history.latest_binding[name].run
             origin = f"the `{name}` of {label}, which {newer.source.label} has replaced"
         if not names:
             return f"This fault comes from {origin}."
@@ -80,17 +79,16 @@ class OlderRuns:
         return f"{in_words(names)} still {verb} from {origin}."
 
     def _advice(self, finding: Finding, replaced: Step, outdated: set[Step]) -> str:
-        history = self._history
-        *runs, _ = history.to_run_again(self._makers(finding), outdated)
+        *runs, _ = self._history.to_run_again(self._makers(finding), outdated)
         if not runs or any(outdated.intersection(run.steps) for run in runs):
-            old = history.run_of(replaced).source.label
+            old = replaced.run.source.label
             return f"Make anew whatever was made with {old}, and then run this cell."
         labels = ", ".join(run.source.label for run in runs)
         return f"Run again, in this order: {labels}, and then this cell."
 
     def _outdated(self, replaced: Step) -> set[Step]:
         if not replaced.is_definition:
-            return set(self._history.run_of(replaced).steps)
+            return set(replaced.run.steps)
         (name,) = replaced.binds
         current = ast.dump(self._history.latest_binding[name].statement)
         return {
@@ -121,12 +119,12 @@ class OlderRuns:
             if run is None or run is self._history.checked:
                 continue
             step = next((step for step in run.steps if _holds(step.statement, line)), None)
-            if step and self._is_replaced(step, run):
+            if step and self._is_replaced(step):
                 return step
         return None
 
-    def _is_replaced(self, step: Step, run: Run) -> bool:
-        text = ast.dump(step.statement)
+    def _is_replaced(self, step: Step) -> bool:
+        run, text = step.run, ast.dump(step.statement)
         if not step.is_definition:
             return all(ast.dump(new.statement) != text for new in self._history.latest(run).steps)
         (name,) = step.binds

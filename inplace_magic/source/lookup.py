@@ -202,14 +202,6 @@ class Place:
         return short_path(self.filename)
 
     @property
-    def module(self) -> str:
-        """The name under which its file was imported, if it was."""
-        for name, module in list(sys.modules.items()):
-            if getattr(module, "__dict__", {}).get("__file__") == self.filename:
-                return name
-        return ""
-
-    @property
     def code(self) -> str:
         if self.document:
             return self.document.line(self.line).strip()
@@ -312,6 +304,14 @@ def short_path(filename: str) -> str:
     return filename
 
 
+def module_of(filename: str) -> str:
+    """The name under which this file was imported, if it was."""
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == filename:
+            return name
+    return ""
+
+
 @functools.cache
 def _hidden_folders() -> tuple[str, ...]:
     folders = [os.path.dirname(os.path.dirname(__file__))]  # this package
@@ -379,9 +379,6 @@ def _was_rewritten(code: CodeType) -> bool:
             return True
     if code.co_name.startswith("torch_dynamo_"):
         return True
-    for module in list(sys.modules.values()):
-        attributes = getattr(module, "__dict__", {})
-        if attributes.get("__file__") == code.co_filename:
-            loader = attributes.get("__loader__")
-            return loader is not None and type(loader) is not importlib.machinery.SourceFileLoader
-    return False
+    module = sys.modules.get(module_of(code.co_filename))
+    loader = getattr(module, "__dict__", {}).get("__loader__")
+    return loader is not None and type(loader) is not importlib.machinery.SourceFileLoader
