@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple, get_args
+from typing import ClassVar, Literal, NamedTuple
 
 from inplace_magic.options import Options
 from inplace_magic.report import Graph, Kind, Severity, State, TensorInfo, Traits, traits_of
@@ -28,8 +28,8 @@ TorchPart = Literal[
     "module-hooks",  # the frame that calls a module's hooks, and its `forward` if it has any
 ]
 
-# What was observed. With the first few, the program has stopped.
-_Raising = Literal[
+# What was observed.
+Symptom = Literal[
     "no-graph",  # PyTorch raised, since the loss does not require grad
     "unused",  # PyTorch raised, since an input of `autograd.grad` is not in the graph
     "unreduced",  # DistributedDataParallel raised, since some parameters got no gradient
@@ -37,10 +37,6 @@ _Raising = Literal[
     "numpy",  # PyTorch raised, since NumPy was given a tensor that requires grad
     "inference",  # PyTorch raised, since an op would have saved an inference tensor
     "none",  # Python raised, since a `.grad` was `None`
-]
-RAISING = get_args(_Raising)
-Symptom = Literal[
-    _Raising,
     "intermediate",  # the `.grad` of a result was read, which is `None`
     "idle",  # no step of an optimizer had any new gradient
     "constant",  # a term of the loss is a number that was taken off its graph
@@ -328,8 +324,7 @@ class Write:
     """A call that wrote to the tensor, or tried to."""
 
     call: TorchCall
-    before: int | None = None  # the version counter, where the write moved it
-    after: int | None = None
+    after: int | None = None  # the version counter, where the write moved it
     recorded: bool = False  # autograd recorded it, as opposed to a write under no_grad or detach
     grad_enabled: bool = True
     contexts: tuple[WriteContext, ...] = ()  # one for each way in which its line did harm

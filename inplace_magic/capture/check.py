@@ -13,7 +13,7 @@ from torch import Tensor
 from inplace_magic.capture import safety
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.evidence.graph_builder import GraphBuilder
-from inplace_magic.capture.evidence.names import Names, Namespace, visible_namespaces
+from inplace_magic.capture.evidence.names import Names, Namespace, own_namespaces
 from inplace_magic.capture.fault_log import FaultLog, SilentFaultListener
 from inplace_magic.capture.intercept import listening
 from inplace_magic.capture.intercept.mode import shut_down, switch_on
@@ -156,7 +156,7 @@ def trace_of(tensor: Tensor) -> Trace:
     builder = GraphBuilder()
     with overrides_disabled():
         root = tensor.grad_fn or nodes.leaf_node(tensor)
-        builder.add_graph([root], journal, Names(visible_namespaces(None, libraries=False)))
+        builder.add_graph([root], journal, Names(own_namespaces(None)))
     return Trace(graph=builder.build(), documents=builder.documents)
 
 

@@ -182,7 +182,7 @@ def _reads_new_values(document: Document, write: ast.AST, use: ast.expr) -> bool
 
 def _consumer(document: Document, use: ast.expr) -> ast.AST:
     """The expression that computes with it, which waits for all of its operands."""
-    for around in list(document.ancestors(use))[1:]:
+    for around in list(document.index.ancestors(use))[1:]:
         hands_on = isinstance(around, ast.Attribute | ast.keyword | ast.List | ast.Tuple)
         if not (hands_on or (isinstance(around, ast.expr) and use in syntax.chain(around))):
             return around

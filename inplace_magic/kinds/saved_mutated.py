@@ -37,7 +37,7 @@ class SavedMutatedDiagnosis(overwritten.OverwrittenDiagnosis[SavedMutated]):
         if not self.fault.unseen_writes:  # which would spoil the tensor still
             yield from self._at_the_write()
         yield self.attempt(saves.copy_all, self.saved_by)
-        if save := self.attempt(Save.of, self.fault, self.variables):
+        if save := self.attempt(Save, self.fault, self.variables):
             yield self.attempt(saves.clone_result, save) or self.attempt(self._clone_operand, save)
 
     def _clone_operand(self, save: Save) -> Repair:

@@ -153,7 +153,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         # A pack hook would not be given these tensors, or would displace the user's own.
         if fault.route not in ("checkpoint", "attribute", "hooks"):
             yield attempt(saves.copy_all, self.saved_by)
-        save = attempt(Save.of, fault, self.variables)
+        save = attempt(Save, fault, self.variables)
         if save and (fault.route != "checkpoint" or save.is_recomputed):
             yield attempt(saves.clone_result, save) or attempt(self._clone_operand, save)
 

@@ -120,9 +120,6 @@ class History:
             return None
         return next((run for run in self.runs if run.source.label == source.label), None)
 
-    def run_of(self, step: Step) -> Run:
-        return step.run
-
     def latest(self, run: Run) -> Run:
         """The last run of the same cell."""
         return self._latest[run]

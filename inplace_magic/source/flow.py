@@ -172,7 +172,7 @@ def reads_a_gradient(node: ast.AST) -> bool:
 def loops_around(document: Document, node: ast.AST) -> list[ast.AST]:
     """Innermost first, within its function."""
     found: list[ast.AST] = []
-    for around in document.ancestors(node):
+    for around in document.index.ancestors(node):
         if isinstance(around, Scope) and around is not node:
             break
         if isinstance(around, Loop | Comprehension):
@@ -196,7 +196,7 @@ def block_of(document: Document, statement: ast.AST) -> list[ast.stmt]:
 
 def earlier(document: Document, node: ast.AST) -> Iterator[ast.stmt]:
     """The statements that run before this node whenever it runs, nearest first."""
-    for around in document.ancestors(node):
+    for around in document.index.ancestors(node):
         if isinstance(around, Scope) and around is not node:
             return
         if isinstance(around, ast.For) and not contains(around.iter, node) and around is not node:
@@ -318,7 +318,7 @@ def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
     """The end of a later statement of the node's own block that is sure to bind the name anew."""
     statement = document.index.statement_of(node)
     block = block_of(document, statement)
-    is_guarded = any(isinstance(around, ast.Try) for around in document.ancestors(node))
+    is_guarded = any(isinstance(around, ast.Try) for around in document.index.ancestors(node))
     if is_guarded or not syntax.is_simple(statement):
         return _NEVER
     for later in block[block.index(statement) + 1 :]:

@@ -130,10 +130,6 @@ class Document:
         """The node as the user typed it."""
         return self.text_between(self.start_of(node), self.end_of(node))
 
-    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        """The node itself, then each one around it."""
-        return self.index.ancestors(node)
-
     def scope_of_code(self, code: CodeType) -> Scope | None:
         """The function or the module whose body this code, or this comprehension, is a part of."""
         if code.co_name == "<module>":

@@ -48,7 +48,7 @@ class ValueFlow:
         self._add(document, start, start)
         names: set[AccessPath] = set()
         # A lambda's or a comprehension's frame returns whatever it computes.
-        around = document.ancestors(start)
+        around = document.index.ancestors(start)
         is_returned = any(isinstance(node, ast.Lambda | flow.Comprehension) for node in around)
         for statement in flow.statements_in(document.index.function_of(start)):
             if syntax.start(statement) < syntax.start(first):
@@ -66,7 +66,7 @@ class ValueFlow:
         return is_returned
 
     def _add(self, document: Document, use: ast.AST, start: ast.AST) -> None:
-        for node in document.ancestors(use):
+        for node in document.index.ancestors(use):
             if node is not start and syntax.called(node) in self._ends:
                 return
             self.expressions.add(node)

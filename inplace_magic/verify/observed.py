@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from inplace_magic.run.watcher import VerifiableWatcher
 from inplace_magic.source import lookup
 from inplace_magic.trace import Overwritten
 from inplace_magic.verify import side_values, values
-from inplace_magic.verify.coverage import lines_noted
+from inplace_magic.verify.origins import TextLine
 from inplace_magic.verify.record import Comparer, Keeper
 from inplace_magic.verify.runs import AFTER_FAULT, Order, RunResult
 
@@ -70,7 +72,7 @@ class ObservedRun:
                 undo.callback(self._watcher.stop)
             undo.enter_context(capture.backwards_observed(self._after_backward))
             if order.traced:
-                undo.enter_context(lines_noted(order.traced, self.result.lines_run))
+                undo.enter_context(_lines_noted(order.traced, self.result.lines_run))
             self._undo = undo.pop_all()
 
     def explains(self, error: BaseException) -> bool:
@@ -191,3 +193,34 @@ def _note_loss(losses: dict[int, list[float]], ended: EndedBackward) -> None:
     users = (frame for frame in frames if lookup.origin_of(frame.f_code.co_filename) == "user")
     stack = hash(tuple((id(frame.f_code), frame.f_lineno) for frame in users))
     losses.setdefault(stack, []).append(loss.item())
+
+
+@contextlib.contextmanager
+def _lines_noted(texts: Collection[str], ran: set[TextLine]) -> Iterator[None]:
+    """Which lines of these sources run. A check uses `f_trace` too, so this runs alone."""
+
+    @functools.cache
+    def tracer_for(code: CodeType, _filename: str) -> Any:  # equal code can be in two files
+        document = lookup.document_of(code)
+        if document is None or document.source.text.strip() not in texts:
+            return None
+        text = document.source.text.strip()
+
+        def on_line(frame: FrameType, event: str, _argument: object) -> Any:
+            if event == "line":
+                ran.add((text, document.typed_line(frame.f_lineno)))
+            return on_line
+
+        return on_line
+
+    def on_call(frame: FrameType, _event: str, _argument: object) -> Any:
+        if lookup.origin_of(frame.f_code.co_filename) != "user":
+            return None
+        return tracer_for(frame.f_code, frame.f_code.co_filename)
+
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

@@ -63,7 +63,7 @@ def write(call, holder=None, recorded=True, **evidence):
     aliasing = tuple(map(_aliasing, frames))
     facts = {"nbytes": 12, "base_bytes": 12, "knows_torch": True, **evidence}
     context = WriteContext(holders, frames, aliasing, **facts)
-    return Write(call, 0, 1, recorded, contexts=(context,))
+    return Write(call, 1, recorded, contexts=(context,))
 
 
 def _aliasing(frame):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from inplace_magic.capture.calls.sites import Call, Site, calling_frame, outward_from, tick
 from inplace_magic.capture.detectors.base import Detector, WatchedCall
-from inplace_magic.capture.evidence.names import Names, is_tensor, variables_of, visible_namespaces
+from inplace_magic.capture.evidence.names import Names, is_tensor, own_namespaces, variables_of
 from inplace_magic.capture.safety import guarded
 from inplace_magic.capture.saved import records, values
 from inplace_magic.capture.saved.records import SavedRecord, TrackedStorage, tracked_storage
@@ -134,7 +134,7 @@ class OutsideWrites(Detector):
         services = self.services
         if self._arrays_found_at != services.backwards.count:
             namespaces = [log.namespace for log in services.checks.logs]
-            namespaces += visible_namespaces(services.calls.boundary, libraries=False)
+            namespaces += own_namespaces(services.calls.boundary)
             self._arrays = []
             for variable in Names(namespaces).variables:
                 if not is_tensor(variable.value) and (memory := values.memory_of(variable.value)):

@@ -62,7 +62,6 @@ class Evidence:
     def write(self, write: LoggedWrite, *, from_roots: bool = False) -> Write:
         return Write(
             self.draw(write.call, "write", from_roots=from_roots),
-            write.before,
             write.after,
             write.recorded,
             write.grad_enabled,

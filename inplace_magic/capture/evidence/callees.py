@@ -228,7 +228,7 @@ def _differs_by_instance(document: Document, call: ast.Call) -> bool:
     name = ast.unparse(call.func)
     if not name.startswith("self."):
         return False
-    owner = next((n for n in document.ancestors(call) if isinstance(n, ast.ClassDef)), None)
+    owner = next((n for n in document.index.ancestors(call) if isinstance(n, ast.ClassDef)), None)
     values: list[ast.expr | None] = []
     for method in getattr(owner, "body", ()):
         values += (syntax.value_of(each, name) for each in document.index.bindings(method, name))

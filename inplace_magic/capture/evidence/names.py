@@ -56,16 +56,14 @@ class Variable(NamedTuple):
     model: AccessPath | None = None  # the outermost module on the way to it
 
 
-def visible_namespaces(
-    boundary: types.CodeType | None, *, libraries: bool = True
-) -> list[Namespace]:
+def visible_namespaces(boundary: types.CodeType | None) -> list[Namespace]:
     """The variables of each running frame outside torch, outermost first."""
     found: list[Namespace] = []
     for frame in outward_from(calling_frame(), boundary):
         origin = lookup.origin_of(frame.f_code.co_filename)
         if origin == "user":
             found[:0] = [frame.f_globals, variables_of(frame)]
-        elif libraries and origin == "library" and frame.f_code is not boundary:
+        elif origin == "library" and frame.f_code is not boundary:
             found.insert(0, _with_models_by_class(variables_of(frame)))
     return found
 

@@ -110,7 +110,7 @@ def _at_block(call: TorchCall, names: Sequence[str]) -> TorchCall | None:
 def _contexts_around(place: Place) -> Iterator[ast.expr]:
     if place.document is None or place.node is None:
         return
-    for node in place.document.ancestors(place.node):
+    for node in place.document.index.ancestors(place.node):
         if isinstance(node, ast.With):
             yield from (item.context_expr for item in node.items)
         elif isinstance(node, syntax.Function):

@@ -95,12 +95,16 @@ class ForwardSlice:
     def _find_place(self) -> ast.stmt:
         """Before the first statement that takes a stale result, on the way to the backward."""
         first = min([self.last, *self.users], key=syntax.start)
-        for around in self.document.ancestors(self.last):
+        for around in self.document.index.ancestors(self.last):
             found = schedule.sibling(self.document, first, flow.block_of(self.document, around))
             if found is None:
                 continue
             spoiling = frames.statement_at(self.culprit, self.depth)
-            if found is not self.last and spoiling and found in self.document.ancestors(spoiling):
+            if (
+                found is not self.last
+                and spoiling
+                and found in self.document.index.ancestors(spoiling)
+            ):
                 raise Declined("one statement both uses the forward and spoils it")
             return found
         raise Declined("the forward's result is used in another block than the backward's")
@@ -160,7 +164,7 @@ class ForwardSlice:
         return found
 
     def part_with(self, statement: ast.stmt) -> Part | None:
-        for around in self.origin.ancestors(statement):
+        for around in self.origin.index.ancestors(statement):
             if isinstance(around, ast.stmt) and around in self._parts:
                 return self._parts[around]
         return None
@@ -179,7 +183,7 @@ class ForwardSlice:
     def _with_its_blocks(self, statement: ast.stmt) -> tuple[ast.stmt, tuple[ast.With, ...]]:
         """What to copy for a statement in an `if`, a loop or a `with` that the new place lacks."""
         around = []
-        for each in list(self.origin.ancestors(statement))[1:]:
+        for each in list(self.origin.index.ancestors(statement))[1:]:
             if each is self.scope or self.holds_the_place(each):
                 break
             if isinstance(each, ast.stmt):

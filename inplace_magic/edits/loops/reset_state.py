@@ -58,7 +58,7 @@ def _is_unrolled(reuse: Reuse) -> bool:
 
 
 def _runs_in_every_iteration(document: Document, statement: ast.stmt, loop: ast.stmt) -> bool:
-    around = list(document.ancestors(statement))
+    around = list(document.index.ancestors(statement))
     return all(isinstance(block, ast.With) for block in around[1 : around.index(loop)])
 
 

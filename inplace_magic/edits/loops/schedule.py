@@ -85,7 +85,7 @@ def parameters_named(variables: set[AccessPath], values: Values) -> Parameters:
 def following(document: Document, statement: ast.stmt) -> list[ast.stmt]:
     """The statements after this one, up to the end of its iteration or its function."""
     found: list[ast.stmt] = []
-    for around in document.ancestors(statement):
+    for around in document.index.ancestors(statement):
         if around is not statement and isinstance(around, flow.Loop | syntax.Function):
             break
         if isinstance(around, ast.stmt):
@@ -101,7 +101,7 @@ def a_backward_follows(document: Document, statement: ast.stmt) -> bool:
 
 def sibling(document: Document, node: ast.AST, block: list[ast.stmt]) -> ast.stmt | None:
     """The statement of this block that holds the node."""
-    around = set(document.ancestors(node))
+    around = set(document.index.ancestors(node))
     return next((statement for statement in block if statement in around), None)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames, variables
 from inplace_magic.diagnose.variables import Variables, spelled_at
@@ -38,27 +37,18 @@ _COPIES_ALL = (
 _NEVER_REPLAYED = "that the statement never runs in a checkpoint or under `torch.func`"
 
 
-@dataclass(frozen=True)
 class Save:
     """A line at which backward can be given a tensor of its own."""
 
-    fault: Overwritten
-    variables: Variables
-    call: TorchCall
-    document: Document
-    node: ast.expr | ast.stmt
-    depth: int  # of the line, in the call's stack
-
-    @classmethod
-    def of(cls, fault: Overwritten, variables: Variables) -> Save:
+    def __init__(self, fault: Overwritten, variables: Variables) -> None:
         call = fault.saving.call
         if not (call and call.place and call.place.document and call.node):
             raise Declined("the line that saved the tensor is not known")
-        depth = call.stack.index(call.place)
-        save = cls(fault, variables, call, call.place.document, call.node, depth)
-        if save.is_recomputed and not save._write_is_recomputed_too():
+        self.fault, self.variables, self.call = fault, variables, call
+        self.document, self.node = call.place.document, call.node
+        self.depth = call.stack.index(call.place)  # of the line, in the call's stack
+        if self.is_recomputed and not self._write_is_recomputed_too():
             raise Declined("in backward, the checkpoint would clone the overwritten values")
-        return save
 
     @functools.cached_property
     def memory_names(self) -> dict[str, set[str]]:

@@ -109,7 +109,7 @@ def _new_tensor(target: Target) -> Titled:
 def _leaves_its_grad_mode(target: Target) -> bool:
     """Whether the variable can be read where grad mode is not as it is at the write."""
     document = target.document
-    blocks = [x for x in document.ancestors(target.node) if isinstance(x, ast.With)]
+    blocks = [x for x in document.index.ancestors(target.node) if isinstance(x, ast.With)]
     blocks = [block for block in blocks if document.index.scope_of(block) is target.scope]
     if blocks:
         return not all(syntax.contains(blocks[0], read) for read in target.later_reads)
