@@ -52,8 +52,16 @@ def spread(document: Document, scope: Scope, reads: Collection[ast.expr]) -> Spr
     """By what the code spells out: a call is trusted to keep nothing, unless its name says so."""
     handlings = {call: handling.by_name(call) for call in document.index.calls_in(scope)}
     walk, token = _Walk(Aliasing(document, scope, handlings), reads), Token(scope)
-    reached = {node for node, tokens in walk.values.items() if token in tokens}
-    return Spread(reached.union(reads), token in walk.state[_ESCAPED])
+    reached = {node for node, tokens in walk.values.items() if token in tokens}.union(reads)
+    # The walk keeps no state for attributes, and after `ctx.x = x` that is a name for it too.
+    stored = []
+    for store in syntax.nodes_in(scope, ast.Assign):
+        for target, value in syntax.paired(store.targets, store.value):
+            if isinstance(target, ast.Attribute) and value in reached:
+                stored += document.index.uses(scope, ast.unparse(target))
+    if not reached.issuperset(stored):
+        return spread(document, scope, [*reads, *stored])
+    return Spread(reached, token in walk.state[_ESCAPED])
 
 
 @dataclass(eq=False)

@@ -64,3 +64,47 @@ def test_no_edit_takes_a_write_from_a_holder_that_is_out_of_sight(bench, place, 
     assert bool(repaired) == (use != "in an earlier cell")  # where the save has no line to clone at
     for program in repaired:
         assert_same(run_plain(program), true, program)
+
+
+WRITES_THROUGH_CTX = """
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.scale = scale
+            ctx.scale.mul_(2)
+            del ctx.scale
+            ctx.save_for_backward(scale)
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.saved_tensors[0], None
+    ---
+    state = {"scale": torch.ones_like(w)}
+    scale = state["scale"]
+    y = Doubling.apply(w, scale)
+    state["scale"].add_(1)
+    (y * scale).sum().backward()
+    """
+
+
+def test_a_function_that_writes_to_its_argument_through_ctx_is_given_no_clone(bench):
+    (error,) = bench.check(cells_of(WRITES_THROUGH_CTX)[0]).errors
+    edited = [edit.text for fix in error.fixes for edit in fix.edits]
+    assert not any("apply(w, scale.clone())" in text for text in edited)
+
+
+TRAINED_THROUGH_AN_ATTRIBUTE = """
+    class Fit:
+        def __init__(self):
+            table = torch.zeros(3, requires_grad=True)
+            table[0] = w.sum()
+            self.params = [table]
+            self.optimizer = torch.optim.SGD(self.params, lr=0.1)
+    Fit()
+    """
+
+
+def test_a_leaf_that_an_optimizer_gets_through_an_attribute_keeps_requires_grad(bench):
+    (error,) = bench.check(cells_of(TRAINED_THROUGH_AN_ATTRIBUTE)[0]).errors
+    assert not any("without `requires_grad`" in fix.title for fix in error.fixes)
