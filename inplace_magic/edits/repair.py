@@ -134,9 +134,10 @@ def as_written(edit: Proposal, effect: str) -> Proposal:
     return replace(edit, fix=replace(edit.fix, explanation=explanation, keeps_values=True))
 
 
-def with_example(title: str, explanation: str, *lines: str) -> Fix:
+def with_example(title: str, explanation: str, *lines: str) -> Proposal:
     """Empty lines are left out of the example."""
-    return Fix(title, "structural", explanation=explanation, example="\n".join(filter(None, lines)))
+    example = "\n".join(filter(None, lines))
+    return Proposal(Fix(title, "structural", explanation=explanation, example=example))
 
 
 def code_at(place: Place | None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.write_causes import InplaceFlag
-from inplace_magic.edits.repair import Proposal, Repair, Unfit, as_choice, known
+from inplace_magic.edits.repair import Proposal, Repair, Unfit, known
 from inplace_magic.edits.writes import leaf_intent, leaves, proof
 from inplace_magic.edits.writes.leaf_intent import Intent
 from inplace_magic.kinds.refused import RefusedDiagnosis
@@ -47,10 +47,7 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
             return edits
         if target.root is not None and (choice := self.attempt(self._both_edits, target)):
             return choice
-        readings = [
-            Proposal(leaves.advice_for_no_grad(target)),
-            Proposal(leaves.advice_to_clone(target)),
-        ]
+        readings = [leaves.advice_for_no_grad(target), leaves.advice_to_clone(target)]
         if not target.is_statement or any(context.other_leaves for context in target.contexts):
             readings.reverse()
         return readings
@@ -62,4 +59,4 @@ class LeafWriteDiagnosis(RefusedDiagnosis[LeafWrite]):
         ):
             raise Unfit("only one reading has an edit")
         forward = known(next(leaves.clones(target, self.attempt)))
-        return as_choice(forward.as_side(), leaves.under_no_grad(target).as_side())
+        return [forward.as_side(), leaves.under_no_grad(target).as_side()]

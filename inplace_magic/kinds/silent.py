@@ -169,7 +169,8 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
         found = super().with_advice(edits)
         if self._hides_an_op and self.target and edits and found[0] is edits[0]:
             seen = self.attempt(differentiable.without_data, self.target)
-            return as_choice(differentiable.keeping(edits[0]), seen) if seen else found
+            effect = "The gradient still skips this op, as it does in a straight-through estimator."
+            return as_choice(repair.as_written(edits[0], effect), seen) if seen else found
         if edits or not self.culprits or self.fault.route != "checkpoint":
             return found
         name = next(iter(self.variables.known), "tensor")
@@ -180,7 +181,7 @@ class SilentDiagnosis(overwritten.OverwrittenDiagnosis[SilentWrite]):
             "values.",
             f"checkpoint(..., {name}.clone())",
         )
-        return [Proposal(advice), *found]
+        return [advice, *found]
 
     @property
     def _hides_an_op(self) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -17,7 +16,7 @@ from inplace_magic.source import syntax
 from inplace_magic.source.bindings import Scope
 from inplace_magic.source.lookup import Document
 from inplace_magic.source.names import AccessPath
-from inplace_magic.source.syntax import Point, contains, end, start
+from inplace_magic.source.syntax import contains, end, start
 
 Definition = syntax.Function | ast.ClassDef
 
@@ -25,7 +24,6 @@ Loop = ast.For | ast.AsyncFor | ast.While
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _Node = TypeVar("_Node", bound=ast.AST)
-_NEVER: Point = (sys.maxsize, 0)
 
 METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "requires_grad"}
 
@@ -301,7 +299,7 @@ def _reads_values(document: Document, use: ast.expr) -> bool:
 def _can_follow(
     document: Document, node: ast.AST, use: ast.expr, born: ast.stmt | None, name: str
 ) -> bool:
-    if start(use) >= _end_of_value(document, node, name):
+    if _is_renewed_before(document, node, use, name):
         return False
     if start(use) >= end(node):
         renewed = birth(document, use, name)
@@ -314,19 +312,19 @@ def _can_follow(
     return False
 
 
-def _end_of_value(document: Document, node: ast.AST, name: str) -> Point:
-    """The end of a later statement of the node's own block that is sure to bind the name anew."""
+def _is_renewed_before(document: Document, node: ast.AST, use: ast.expr, name: str) -> bool:
+    """Whether a later statement of the node's own block, above the use, is sure to bind it anew."""
     statement = document.index.statement_of(node)
     block = block_of(document, statement)
     is_guarded = any(isinstance(around, ast.Try) for around in document.index.ancestors(node))
     if is_guarded or not syntax.is_simple(statement):
-        return _NEVER
+        return False
     for later in block[block.index(statement) + 1 :]:
         if not syntax.is_simple(later) or isinstance(later, ast.Break | ast.Continue):
             break
         if renews(document, later, name):
-            return end(later)
-    return _NEVER
+            return end(later) <= start(use)
+    return False
 
 
 def is_carried(document: Document, loop: ast.AST, use: ast.expr, name: str) -> bool:

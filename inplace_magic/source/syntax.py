@@ -183,7 +183,7 @@ def flatten(node: ast.expr) -> list[ast.expr]:
     return [node]
 
 
-def targets_of(statement: ast.AST) -> list[ast.expr]:
+def targets_of(statement: ast.AST | None) -> list[ast.expr]:
     if isinstance(statement, ast.Assign):
         return [part for target in statement.targets for part in flatten(target)]
     if isinstance(statement, ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension):
@@ -222,7 +222,7 @@ def value_of(binding: ast.AST | None, name: str) -> ast.expr | None:
     return getattr(binding, "value", None) or getattr(binding, "iter", None)
 
 
-def bound_or_updated(statement: ast.stmt) -> list[ast.expr]:
+def bound_or_updated(statement: ast.stmt | None) -> list[ast.expr]:
     """As `targets_of`, and also the target of `+=`."""
     if isinstance(statement, ast.AugAssign):
         return [statement.target]
@@ -231,8 +231,6 @@ def bound_or_updated(statement: ast.stmt) -> list[ast.expr]:
 
 def assigned_names(statement: ast.stmt | None) -> list[str]:
     """The variables that a statement binds or updates: `x` for `x[0] += 1`."""
-    if statement is None:
-        return []
     return [base_name(target) for target in bound_or_updated(statement)]
 
 

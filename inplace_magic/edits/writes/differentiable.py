@@ -8,7 +8,7 @@ import dataclasses
 from inplace_magic.diagnose import readers
 from inplace_magic.diagnose.target import Target
 from inplace_magic.edits import changes
-from inplace_magic.edits.repair import Declined, Proposal, Unfit, as_written
+from inplace_magic.edits.repair import Declined, Proposal, Unfit
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.edits.writes import new_tensor
 from inplace_magic.source import syntax
@@ -44,9 +44,3 @@ def without_data(target: Target) -> Proposal:
         "leave `.data` out, so that autograd sees this op",
         f"`{owner.id}` gets the same values, and the gradient goes through this op too.",
     )
-
-
-def keeping(edit: Proposal) -> Proposal:
-    """A local edit, as the other side of the choice."""
-    effect = "The gradient still skips this op, as it does in a straight-through estimator."
-    return as_written(edit, effect)

@@ -34,7 +34,7 @@ def repairs(flag: InplaceFlag, target: Target | None, refusal: Refusal | None) -
     found = _when_called(known(target)) if direct else _in_sequence(write, refusal)
     rank, size = found.rank, write.contexts[0].nbytes
     words = _SAME_OUTPUT + found.effect, NO_OTHER_READER
-    built = at_constructor(call, direct=direct, every=not direct and refusal == "function-view")
+    built = at_constructor(call, every=not direct and refusal == "function-view")
     ways = []
     if changes.are_sound(built):
         title = f"build the {module.kind} with `inplace=False`"
@@ -75,10 +75,10 @@ def _in_sequence(write: Write, refusal: Refusal | None) -> Proof:
     return Proof(Rank.UNPROVEN, is_callers=True)
 
 
-def at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
+def at_constructor(call: TorchCall, *, every: bool) -> Changes:
     """With `every`, also the later layers of its kind, which a refusal kept from running."""
-    module, modules = call.modules[-1], _with_owner(call, direct=direct)
-    builds_it = _is_named if direct else _is_layer
+    module, modules = call.modules[-1], _with_owner(call)
+    builds_it = _is_named if calls_inplace_module(call) else _is_layer
     for document in lookup.documents_near(call.stack):
         if module.kind not in document.source.text:
             continue
@@ -96,12 +96,12 @@ def at_constructor(call: TorchCall, *, direct: bool, every: bool) -> Changes:
     return ()
 
 
-def _with_owner(call: TorchCall, *, direct: bool) -> tuple[CalledModule, ...]:
+def _with_owner(call: TorchCall) -> tuple[CalledModule, ...]:
     """In a checkpoint's recomputation, the module that has the layer is not being called."""
     if len(call.modules) > 1 or call.place is None:
         return call.modules
     path, kind = call.modules[0].path.owner or AccessPath(), "Sequential"
-    if direct:
+    if calls_inplace_module(call):
         node = call.node
         is_own = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("self.")
         kind = call.place.function.split(".")[-2:][0] if is_own else ""

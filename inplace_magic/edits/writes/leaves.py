@@ -10,9 +10,9 @@ from inplace_magic.diagnose.target import Target
 from inplace_magic.diagnose.write_causes import InplaceFlag
 from inplace_magic.edits import changes, repair
 from inplace_magic.edits.changes import Changes
-from inplace_magic.edits.repair import Attempts, Declined, Rank, Repair, Unfit, source_of
+from inplace_magic.edits.repair import Attempts, Declined, Proposal, Rank, Repair, Unfit, source_of
 from inplace_magic.edits.writes import new_tensor
-from inplace_magic.report import Fix
+from inplace_magic.search import reachable
 from inplace_magic.source import flow, lookup, syntax
 
 _CLONE_WORDS = (
@@ -50,7 +50,7 @@ def clone_for_a_layer(flag: InplaceFlag) -> Repair:
     raise Declined("the leaf is not what this line passes to the `Sequential`")
 
 
-def advice_to_clone(target: Target) -> Fix:
+def advice_to_clone(target: Target) -> Proposal:
     name, code = target.name, repair.code_at(target.write.call.place)
     return repair.with_example(
         f"if this is a step of the forward pass, write to a clone of `{name}`",
@@ -100,7 +100,7 @@ def under_no_grad(target: Target) -> Repair:
     return Repair("no-grad", Rank.NATURAL, title, found, 0, effect, _IS_UPDATE)
 
 
-def advice_for_no_grad(target: Target) -> Fix:
+def advice_for_no_grad(target: Target) -> Proposal:
     return repair.with_example(
         f"if this sets `{target.name}` for good, write under `torch.no_grad()`",
         f"`{target.name}` keeps the new values, and its gradient is taken at them. Nothing is "
@@ -130,15 +130,14 @@ def _is_alike(target: Target, statement: ast.stmt) -> bool:
 def _differentiates(target: Target, statement: ast.stmt) -> bool:
     """Whether it runs a forward of its own to take a gradient, which `no_grad` would prevent."""
     documents = lookup.documents_near(target.write.call.stack)
-    waiting: list[ast.AST] = [statement]
-    seen = {""}
-    for node in waiting:
-        for name in set(map(syntax.called, ast.walk(node))) - seen:
-            if name in ("grad", "backward"):
-                return True
-            seen.add(name)
-            waiting += (each for document in documents for each in document.index.definitions(name))
-    return False
+
+    def called_by(name: str) -> Iterator[str]:
+        for document in documents:
+            for function in document.index.definitions(name):
+                yield from map(syntax.called, ast.walk(function))
+
+    names = reachable(map(syntax.called, ast.walk(statement)), called_by)
+    return not {"grad", "backward"}.isdisjoint(names)
 
 
 def _step_size(statement: ast.stmt) -> str | None:

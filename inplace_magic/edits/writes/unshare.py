@@ -53,10 +53,9 @@ def _readers(shared: SharedWrite) -> str:
 def _flag_off(flag: InplaceFlag, target: Target | None) -> Titled:
     """Only if no other line that calls the layer is seen to rely on its write."""
     call = flag.write.call
-    direct = calls_inplace_module(call)
-    if direct and target and isinstance(target.node, ast.Call):
+    if calls_inplace_module(call) and target and isinstance(target.node, ast.Call):
         other_passes.rank_of_others(target, target.node)
-    found = inplace_flag.at_constructor(call, direct=direct, every=False)
+    found = inplace_flag.at_constructor(call, every=False)
     if not changes.are_sound(found) or changes.in_library(found):
         raise Unfit("no line of your own builds this layer alone")
     return f"build the {known(flag.module).kind} with `inplace=False`", found
