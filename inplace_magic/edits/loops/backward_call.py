@@ -162,17 +162,19 @@ def _stepped_from_others(graph: BackwardGraph) -> Parameters:
 def _actions(graph: BackwardGraph) -> Iterator[Action]:
     """From the backward's own frame outward, up to the first loop."""
     for depth, document, running in reversed(frames.own_statements(graph.backward)):
-        loops = flow.loops_around(document, running)
+        loops, values = flow.loops_around(document, running), graph.snapshot.values[depth]
         for statement in schedule.following(document, running):
-            action = schedule.action_of(statement, graph.snapshot.values[depth])
+            action = schedule.action_of(statement, values)
             # Another iteration would step another optimizer than the one that the name has now.
-            if action.is_unclear or _steps_one_of(statement, flow.counters_of(loops)):
+            if action.is_unclear or _steps_one_of(statement, flow.counters_of(loops), values):
                 raise Declined("a later line steps or clears an optimizer that is not known")
             yield action
         if loops:
             return
 
 
-def _steps_one_of(statement: ast.stmt, variables: set[AccessPath]) -> bool:
+def _steps_one_of(statement: ast.stmt, variables: set[AccessPath], values: Values) -> bool:
+    """Also as `scaler.step(optimizer)` does, unlike `scheduler.step(epoch)`."""
+    owners = [name for name in variables if isinstance(values.get(name), OwnerValue)]
     steps = (call for call in flow.calls_in(statement) if syntax.called(call) == "step")
-    return any(flow.reads_any(call.func, variables) for call in steps)
+    return any(flow.reads_any(x.func, variables) or flow.reads_any(x, owners) for x in steps)
