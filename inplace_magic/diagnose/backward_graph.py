@@ -237,7 +237,7 @@ class Reuse:
         for index, op in enumerate(self.graph.ops):
             if op.call and op.parameters and len(op.call.source_frames) > self.depth:
                 node = op.call.source_frames[self.depth].node
-                if node and not flow.any_within(flow.reads(node), changed):
+                if node and not flow.reads_any(node, changed):
                     texts[index in self.older].add(ast.unparse(node))
         return bool(texts[True] & texts[False])
 
@@ -260,7 +260,7 @@ class Reuse:
             return False
         varying = flow.binds(self.loop)
         steps = (call for call in flow.calls_in(self.loop) if syntax.called(call) == "step")
-        return any(flow.any_within(flow.reads(call), varying) for call in steps)
+        return any(flow.reads_any(call, varying) for call in steps)
 
     def starved_by_detaching(self) -> Parameters:
         """The trained parameters that only the older graph leads to, apart from a first state.

@@ -92,5 +92,5 @@ def _weighs_a_log_probability(graph: BackwardGraph, join: int, entry: int, part:
         return False
     factor = graph.upstream(graph.ops[join].inputs, without=part)
     has_logarithm = any("log" in graph.name_of(each) for each in factor)
-    has_baseline = any(graph.name_of(each) in _DIFFERENCES for each in graph.upstream([entry]))
+    has_baseline = not _DIFFERENCES.isdisjoint(graph.names_of(graph.upstream([entry])))
     return has_logarithm and has_baseline

@@ -245,7 +245,12 @@ def by_module(flows: Flows, parameters: Collection[int]) -> str:
     """These parameters in a few words."""
     names = {flows.names[parameter] for parameter in parameters if parameter in flows.names}
     unnamed = sum(parameter not in flows.names for parameter in parameters)
-    return in_words(modules_of(names, set(flows.names.values()) - names), unnamed)
+    return among(names, flows.names.values(), unnamed)
+
+
+def among(names: Collection[str], every: Iterable[str], unnamed: int = 0) -> str:
+    """These parameters in words, by the largest modules that have no other of `every`."""
+    return in_words(modules_of(names, set(every).difference(names)), unnamed)
 
 
 def in_words(paths: Iterable[str], unnamed: int = 0) -> str:

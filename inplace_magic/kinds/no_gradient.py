@@ -99,9 +99,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         self._who = self._name_parameters(names, fault.others)
         self.causes = (LOST_GRADIENT,) if fault.symptom == "lost" else ()
         self.culprits = tuple(cut.call for cut in fault.cuts if cut.call)
-        unstepped = set(fault.unstepped)
-        others = {*fault.others, *fault.names.values()} - unstepped
-        self._unstepped = wording.in_words(wording.modules_of(unstepped, others))
+        self._unstepped = wording.among(fault.unstepped, [*fault.others, *fault.names.values()])
         # Then the cut can be right, as a target network's is.
         self._may_hold_the_wrong_model = bool(fault.idle and self._unstepped)
         self._blames_the_read = any(cut.way in _READS for cut in fault.cuts)

@@ -67,10 +67,10 @@ def compared(report: Report, baseline: Baseline, not_found: Collection[str]) -> 
     notes = list(_changed_losses(report, baseline, learners))
     idle = baseline.parameters - learners - set(not_found)
     if idle and not any(map(_is_lost, report.warnings)):
-        who = _by_module(idle, baseline.parameters)
+        who = wording.among(idle, baseline.parameters)
         notes.append(f"The run that failed reached {who}, and nothing trains that in this run.")
     if unknown := set(not_found) - reached:
-        who = _by_module(unknown, baseline.parameters)
+        who = wording.among(unknown, baseline.parameters)
         notes.append(f"The run that failed reached {who}, which this run has under no such name.")
     if notes or report.warnings or not baseline.parameters <= learners:
         warnings = tuple(_with_the_edit(warning, report, baseline) for warning in report.warnings)
@@ -91,15 +91,14 @@ def not_compared(report: Report) -> Report:
 def _changed_losses(report: Report, baseline: Baseline, learners: set[str]) -> Iterator[str]:
     """A backward is known again by its code, or else by its place among the backwards."""
     now = report.flows.backwards
+    codes = [learning.code_at(report, backward.source, backward.line) for backward in now]
     for position, (code, before) in enumerate(baseline.backwards):
-        same = [
-            at for at, x in enumerate(now) if learning.code_at(report, x.source, x.line) == code
-        ]
+        same = [at for at, other in enumerate(codes) if other == code]
         if len(same) != 1 and len(now) == len(baseline.backwards):
             same = [position]
         if len(same) == 1 and (gone := (before & learners) - _named(now[same[0]].parameters)):
             where = learning.where(report, now[same[0]].source, now[same[0]].line)
-            who = _by_module(gone, baseline.parameters)
+            who = wording.among(gone, baseline.parameters)
             yield f"The backward at {where} no longer reaches {who}, which another loss trains."
 
 
@@ -116,10 +115,6 @@ def _with_the_edit(warning: Finding, report: Report, baseline: Baseline) -> Find
 
 def _is_lost(finding: Finding) -> bool:
     return any(cause.name == LOST_GRADIENT.name for cause in finding.causes)
-
-
-def _by_module(some: Collection[str], every: Collection[str]) -> str:
-    return wording.in_words(wording.modules_of(some, set(every) - set(some)))
 
 
 def _named(parameters: Iterable[str]) -> frozenset[str]:

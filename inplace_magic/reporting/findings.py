@@ -12,7 +12,6 @@ from inplace_magic.diagnose.frames import pass_place
 from inplace_magic.diagnose.labels import Event, Labeller
 from inplace_magic.diagnose.wording import quoted
 from inplace_magic.kinds.base import AnyDiagnosis
-from inplace_magic.options import Options
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
 from inplace_magic.reporting import learning, loop
@@ -89,7 +88,7 @@ def explain(group: Group, examined: Group, trace: Trace) -> Diagnosis:
         reason=lead.reason(),
         advice=lead.advice(),
         causes=tuple(filter(None, (cause.reported() for cause in lead.causes))),
-        notes=tuple(_notes(group, trace.options)),
+        notes=tuple(_notes(group)),
         timeline=tuple(map(labeller.moment, lead.timeline())),
         damaged=tuple(damaged) if trace.graph else (),
         true_gradient=all(diagnosis.fault.true_gradient for diagnosis in met),
@@ -152,7 +151,7 @@ def _saves(met: Group) -> list[Event]:
     return list(by_line.values())[:MAX_SAVED_LABELS]
 
 
-def _notes(group: Group, options: Options) -> Iterator[str]:
+def _notes(group: Group) -> Iterator[str]:
     lead, fault = group[0], group[0].fault
     yield from wording.edited_files(lead.calls)
     yield from lead.variables.notes
@@ -163,7 +162,7 @@ def _notes(group: Group, options: Options) -> Iterator[str]:
     if others and fault.traits.culprit == "write":
         tensors = counted(others, "more saved tensor")
         yield f"The same code spoiled {tensors}, which backward has not reached."
-    if options.keep_going and fault.severity == "error" and not fault.true_gradient:
+    if lead.trace.options.keep_going and fault.severity == "error" and not fault.true_gradient:
         yield "--keep-going has no copy that could help here."
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from inplace_magic.diagnose import wording
@@ -20,19 +19,17 @@ _INDEX = re.compile(r"(?<=[.\[])\d+(?=$|[.\]])")
 
 def rows_of(trace: Trace) -> tuple[LearningRow, ...]:
     """Any document that a row cites joins `trace.documents`."""
-    models: dict[str, list[ParameterState]] = defaultdict(list)
+    models: dict[str, list[ParameterState]] = {}
     for parameter in trace.learning:
-        models[_model_of(parameter)].append(parameter)
+        models.setdefault(_model_of(parameter), []).append(parameter)
     rows = []
     for model, members in models.items():
         paths = {parameter.name: parameter.name for parameter in members}
         paths |= {path: name for path, name in trace.aliases.items() if path.startswith(model)}
-        groups: dict[tuple[State, wording.SourceLine | None], list[ParameterState]] = defaultdict(
-            list
-        )
+        groups: dict[tuple[State, wording.SourceLine | None], list[ParameterState]] = {}
         for parameter in members:
             line = wording.cite(parameter.place, trace.documents)
-            groups[parameter.state, line].append(parameter)
+            groups.setdefault((parameter.state, line), []).append(parameter)
         for (state, line), group in groups.items():
             names = dict.fromkeys(parameter.name for parameter in group)
             others = [path for path, name in paths.items() if name not in names]
@@ -65,11 +62,13 @@ def name_for(names: Collection[str], others: Sequence[str]) -> str:
 
 def _with_ranges(paths: Iterable[str]) -> list[str]:
     """`layers.0-11.attention` for twelve of them."""
-    indices: dict[tuple[str, str], list[int]] = defaultdict(list)
+    indices: dict[tuple[str, str], list[int]] = {}
     merged = []
     for path in paths:
         if index := _INDEX.search(path):
-            indices[path[: index.start()], path[index.end() :]].append(int(index[0]))
+            indices.setdefault((path[: index.start()], path[index.end() :]), []).append(
+                int(index[0])
+            )
         else:
             merged.append(path)
     for (before, after), numbers in indices.items():

@@ -95,16 +95,12 @@ class ForwardSlice:
     def _find_place(self) -> ast.stmt:
         """Before the first statement that takes a stale result, on the way to the backward."""
         first = min([self.last, *self.users], key=syntax.start)
-        for around in self.document.index.ancestors(self.last):
+        index, spoiling = self.document.index, frames.statement_at(self.culprit, self.depth)
+        for around in index.ancestors(self.last):
             found = schedule.sibling(self.document, first, flow.block_of(self.document, around))
             if found is None:
                 continue
-            spoiling = frames.statement_at(self.culprit, self.depth)
-            if (
-                found is not self.last
-                and spoiling
-                and found in self.document.index.ancestors(spoiling)
-            ):
+            if found is not self.last and spoiling and index.is_inside(spoiling, found):
                 raise Declined("one statement both uses the forward and spoils it")
             return found
         raise Declined("the forward's result is used in another block than the backward's")

@@ -119,8 +119,8 @@ def _constructor_line(call: TorchCall | None) -> tuple[int, Document, ast.stmt]:
 def _sets_once(document: Document, statement: ast.Assign) -> bool:
     """A property cannot be assigned to, and a write to its value would be lost."""
     target = statement.targets[0]
-    if len(statement.targets) > 1 or not isinstance(target, ast.Attribute) or not document.tree:
+    if len(statement.targets) > 1 or not isinstance(target, ast.Attribute):
         return False
-    others = filter(syntax.is_simple, syntax.nodes_in(document.tree, ast.stmt))
+    others = filter(syntax.is_simple, document.index.nodes(ast.stmt))
     changed = set().union(*(flow.changes(other) for other in others if other is not statement))
     return not any(part.step == target.attr for path in changed for part in path.lineage)

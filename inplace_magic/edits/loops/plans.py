@@ -7,7 +7,6 @@ a step. Where none does, the advice is in words and has no code.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import assert_never
 
 from inplace_magic.diagnose import loss_targets
 from inplace_magic.diagnose.backward_graph import BackwardGraph
@@ -63,8 +62,6 @@ def for_older_graph(
         case KeptResult():
             uncached = attempt(make_property.uncached, cause.reuse.graph, cause.made_at)
             return [uncached or attempt(reset_state.empty_cache, cause) or _renew(cause)]
-        case _:
-            assert_never(cause)
 
 
 def _for_carried(state: CarriedState, attempt: Attempts, *, was_freed: bool) -> list[Proposal]:

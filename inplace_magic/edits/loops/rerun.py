@@ -71,7 +71,7 @@ def following_the_weights(reuse: Reuse, result: str | None) -> Proposal:
 
 
 def in_words(when: str, result: str | None = None) -> Proposal:
-    what = f"`{result}`" if result else "the loss"
+    what = quoted(result, "the loss")
     return Proposal.in_words(
         f"run the forward again {when}",
         f"Run the lines that compute {what} once more, so that it has a graph of its own. Do not "
