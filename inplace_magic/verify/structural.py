@@ -195,8 +195,12 @@ class Comparison:
             if not (shared and backward.place):
                 continue
             gain = f"the step of {by_module(self.after, shared)} also takes the gradient of"
-            if not self.as_written(backward.place):
+            lines = self.as_written(backward.place)
+            if not lines:
                 yield f"{gain} a new backward"
+            # Wherever the code as written stopped, it has shown what a used backward reaches.
+            if lines & {line for line, _ in known} and self._reaches_further(lines, shared):
+                yield f"{gain} line {min(lines)[1]}"
             taken.update(self._gradients(backward, shared))
             for line, name in sorted(taken - known):
                 if earlier:
@@ -205,6 +209,13 @@ class Comparison:
                     yield f"{gain} line {line[1]}{caller}"
                 elif self._was_cleared(line, name):  # the run stopped before the step
                     yield f"{gain} line {line[1]}"
+
+    def _reaches_further(self, lines: frozenset[TextLine], parameters: Iterable[int]) -> bool:
+        """Whether all these backwards ran as written, and one of the parameters got nothing."""
+        ran = [old for old in self._as_recorded(self.before.backwards) if old[0] in lines]
+        if lines - {line for line, _ in ran}:
+            return False
+        return not _names(self.after, parameters) <= {name for _, name in ran}
 
     def _steps_as_written(self, step: StepFlow) -> list[StepFlow]:
         updates, lines = self._in_before(step.updates), self.as_written(step.place)

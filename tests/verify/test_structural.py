@@ -55,6 +55,19 @@ TWO_LOSSES = """
         second.backward()
         opt_g.step()
 """
+ONE_OPTIMIZER = """
+    opt = torch.optim.SGD([*gen.parameters(), *disc.parameters()], lr=0.1)
+    for _ in range(4):
+        hidden = gen(x).tanh()
+        first = hidden.sum()
+        second = hidden.mean()
+        first.backward()
+        opt.step()
+        opt.zero_grad()
+        second.backward()
+        opt.step()
+        opt.zero_grad()
+"""
 BY_HAND = """
     for _ in range(4):
         score = disc(gen(x))
@@ -120,6 +133,14 @@ WRONG = {
         GAN,
         {"g_loss.back": ["(-disc(gen(x).detach()).mean()).backward()"]},
         "no loss trains `gen`",
+    ),
+    "a used backward that reaches further, in code that stopped": (
+        ONE_OPTIMIZER,
+        {
+            "first =": ["first = disc(hidden).sum()"],
+            "second.back": ["gen(x).tanh().mean().backward()"],
+        },
+        "also takes the gradient of line 7",
     ),
     "a deleted step": (GAN, {"opt_d.step": []}, "no loss trains `disc`"),
     "a kept graph alone": (GAN, {"g_loss.back": ["g_loss.backward(retain_graph=True)"]}, "still"),
