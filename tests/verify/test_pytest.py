@@ -54,3 +54,21 @@ def test_only_the_failing_test_runs_again_and_its_assertions_count(tmp_path):
     assert (first, second, set(rest)) == ("clean", "expected", {"broken"})
     assert (tmp_path / "test_it.py").read_text() == SUITE
     assert 'tests="3"' in (tmp_path / "report.xml").read_text()
+
+
+CACHING = """\
+import torch
+
+def test_gate(cache):
+    gate = torch.ones(3, requires_grad=True).sigmoid()
+    gate *= 2
+    runs = cache.get("gate/runs", 0)
+    cache.set("gate/runs", runs + 1)
+    (gate.sum() + runs).backward()
+"""
+
+
+def test_no_rerun_reads_what_another_has_cached(tmp_path):
+    (tmp_path / "test_it.py").write_text(CACHING)
+    done = run(sys.executable, "-m", "pytest", "--autograd-check-verify", cwd=tmp_path)
+    assert "verdict: verified" in " ".join(done.stdout.split()), done.stdout

@@ -87,7 +87,8 @@ class Child:
             from inplace_magic.verify.processes.pytest_child import OnlyOneTest
 
             self._seed()
-            pytest.main(target.arguments, plugins=[OnlyOneTest(target, self.begin, self.end)])
+            plugin = OnlyOneTest(target, self.begin, self.end)
+            pytest.main(target.arguments_in(self._folder), plugins=[plugin])
 
     def begin(self, boundary: CodeType, namespace: Mapping[str, Any]) -> None:
         from inplace_magic.verify.observed import ObservedRun

@@ -26,6 +26,16 @@ class OneTest:
     arguments: list[str]
     path: Path
     names: tuple[str, ...]  # of its classes, and its own
+    has_cache: bool
+
+    def arguments_in(self, folder: Path) -> list[str]:
+        """Each run needs its own folder, or it would read what one with other edits has cached."""
+        # pytest's own importer, which rewrites assertions, would read the files from disk.
+        ours = ["--assert=plain", f"--basetemp={folder / 'temp'}"]
+        if self.has_cache:
+            ours += "-o", f"cache_dir={folder / 'cache'}"
+        at = self.arguments.index("--") if "--" in self.arguments else len(self.arguments)
+        return self.arguments[:at] + ours + self.arguments[at:]
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -32,10 +31,14 @@ def verified(
             reporter.write_line(f"autograd-check: {item.name}: {message}")
             reporter.flush()
 
+    arguments = list(map(str, config.invocation_params.args))
+    if hasattr(config.option, "no_cov"):  # pytest-cov starts before any plugin of ours is asked
+        arguments.insert(0, "--no-cov")
+    has_cache = config.pluginmanager.has_plugin("cacheprovider")
+    test = OneTest(arguments, item.path, names_of(item), has_cache)
     cwd = config.invocation_params.dir
     own_run = OwnRun(str(cwd.resolve()), call.start)
     with Workspace.made(config.option.autograd_check_allow_effects, own_run) as workspace:
-        test = OneTest(_arguments(config, workspace.new_folder()), item.path, names_of(item))
         children = Children(test, options, workspace, cwd, progress, Reply(seconds=call.duration))
         rerunner = ProcessRerunner(children, Overlay(item.path, {}), StopRule())
         judge = FixJudge(report, watcher.unproven, rerunner)
@@ -47,16 +50,3 @@ def verified(
     if judge.interrupted:
         item.session.shouldstop = INTERRUPTED
     return replace(report, notes=(*report.notes, *workspace.notes("test")))
-
-
-def _arguments(config: pytest.Config, folder: Path) -> list[str]:
-    """The user's, and those that keep pytest's own files in this folder."""
-    # pytest's own importer, which rewrites assertions, would read the files from disk.
-    ours = ["--assert=plain", f"--basetemp={folder / 'temp'}"]
-    if config.pluginmanager.has_plugin("cacheprovider"):
-        ours += "-o", f"cache_dir={folder / 'cache'}"
-    if hasattr(config.option, "no_cov"):  # pytest-cov starts before any plugin of ours is asked
-        ours.append("--no-cov")
-    arguments = list(map(str, config.invocation_params.args))
-    at = arguments.index("--") if "--" in arguments else len(arguments)
-    return arguments[:at] + ours + arguments[at:]
