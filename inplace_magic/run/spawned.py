@@ -105,34 +105,50 @@ class ChildChecks:
 
     def run(self, function: Callable[..., object], index: int, *arguments: Any) -> None:
         """In the child, in place of its function."""
-        child = _Child(self, index)
+        process, announcer = os.getpid(), Announcer()
+        ranks = [index]  # the last one counts: it gets another when it joins a process group
+
+        def announce(report: Report) -> None:
+            announcer.early(replace(report, rank=ranks[-1]))
+
+        def finish(*notes: str) -> None:
+            if os.getpid() != process:  # a process that it forked has reached the end
+                return
+            # Torch has a child sent SIGINT when its parent dies.
+            with termination.signals_handled(termination.ignore, "SIGTERM", "SIGINT"):
+                report = watcher.stop()
+                report = replace(report, rank=ranks[-1], notes=(*report.notes, *notes))
+                announcer.final(report)
+                self._leave(report, self._files_for(ranks[-1]).write(report))
+
+        watcher = Watcher(self.options, announce)
         try:
             with (
                 self.applied(),
-                import_capture().rank_observed(child.set_rank),
-                termination.before_termination(lambda: child.finish(termination.NOTE)),
+                import_capture().rank_observed(ranks.append),
+                termination.before_termination(lambda: finish(termination.NOTE)),
             ):
-                child.watcher.start(ChildChecks.run.__code__, getattr(function, "__globals__", {}))
+                watcher.start(ChildChecks.run.__code__, getattr(function, "__globals__", {}))
                 try:
                     function(index, *arguments)
                 except BaseException as error:
-                    child.watcher.explains(error)
+                    watcher.explains(error)
                     raise
                 finally:
-                    child.finish()
+                    finish()
         except BaseException as error:
             # Torch puts the traceback into the error that it raises in the parent.
             drop_outer_frames(error, __file__)
             raise
 
-    def files_for(self, rank: int) -> ReportFiles:
+    def _files_for(self, rank: int) -> ReportFiles:
         """A program that spawns again must not overwrite the reports of the first time."""
         tag, numbers = f"rank{rank}", itertools.count(2)
         while not self._claim(tag):
             tag = f"rank{rank}.{next(numbers)}"
         return self.files.tagged(tag)
 
-    def leave(self, report: Report, written: bool) -> None:
+    def _leave(self, report: Report, written: bool) -> None:
         content = pickle.dumps((replace(report, graph=None), written))
         if self.folder is not None:
             with contextlib.suppress(OSError):  # the folder is gone if the parent has ended
@@ -151,34 +167,6 @@ class ChildChecks:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
-
-
-class _Child:
-    """The check of one spawned process."""
-
-    def __init__(self, checks: ChildChecks, index: int) -> None:
-        self._checks = checks
-        self._rank = index  # until it joins a process group
-        self._process = os.getpid()
-        self._announcer = Announcer()
-        self.watcher = Watcher(checks.options, self._announce)
-
-    def set_rank(self, rank: int) -> None:
-        self._rank = rank
-
-    def finish(self, *notes: str) -> None:
-        if os.getpid() != self._process:  # a process that it forked has reached the end
-            return
-        # Torch has a child sent SIGINT when its parent dies.
-        with termination.signals_handled(termination.ignore, "SIGTERM", "SIGINT"):
-            report = self.watcher.stop()
-            report = replace(report, rank=self._rank, notes=(*report.notes, *notes))
-            self._announcer.final(report)
-            written = self._checks.files_for(self._rank).write(report)
-            self._checks.leave(report, written)
-
-    def _announce(self, report: Report) -> None:
-        self._announcer.early(replace(report, rank=self._rank))
 
 
 def _private_folder() -> Path | None:
