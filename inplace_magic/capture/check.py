@@ -115,7 +115,7 @@ class Check:
         monitor.table.read_window()
         log.trace.learning = tuple(monitor.table.states(since=log.began))
         if len({parameter.state for parameter in log.trace.learning}) > 1:
-            log.trace.aliases = monitor.ledger.parameters.aliases(monitor.ledger.namespaces())
+            log.trace.aliases = monitor.ledger.parameters.aliases()
         log.trace.steps = monitor.ledger.steps - self._steps_before
 
     def _withdraw(self) -> None:

@@ -43,9 +43,10 @@ class MissingIncident(Incident):
 
     def to_fault(self, evidence: Evidence) -> NoGradient:
         found, verdict, follower = self.shortfall, self.shortfall.verdict, self.follower
-        follower.name()
+        index = follower.parameters
+        index.name_all()
         titles = {number: x.title for number, x in follower.ledger.accounts.items() if x.title}
-        names = titles | follower.parameters.names
+        names = titles | index.names
         parameters = frozenset(numbers_in(verdict.parameters))
         drawing = Drawing(evidence, names)
         blamed = tuple(drawing.cut(culprit, verdict.parameters) for culprit in verdict.culprits)
@@ -61,7 +62,7 @@ class MissingIncident(Incident):
             suspects=tuple(locate(suspect, evidence.names) for suspect in verdict.suspects),
             parameters=parameters,
             names={number: names[number] for number in sorted(parameters) if number in names},
-            others=tuple(path for path, x in follower.paths.items() if x not in parameters),
+            others=tuple(path for path, x in index.paths.items() if x not in parameters),
             step=evidence.mention(found.stepper.first) if found.stepper else None,
             steps=found.stepper.steps if found.stepper else 0,
             forced_at=evidence.mention(found.forced_at),
@@ -154,7 +155,7 @@ class MissingGradient(Detector):
         if tensor.is_leaf or tensor.retains_grad or len(self._reads) >= MAX_READS:
             return
         if read.site.instruction not in self._reads:
-            verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
+            verdict = refusals.of_non_leaf(self._follower, tensor)
             self._reads[read.site.instruction] = Shortfall("intermediate", verdict, read)
 
     def on_call_error(self, failed: WatchedCall, message: str) -> bool:
@@ -168,7 +169,7 @@ class MissingGradient(Detector):
     def on_uncaught(self, error: BaseException) -> bool:
         tensor = cuts.refused_by_optimizer(error) if messages.is_non_leaf_error(error) else None
         if tensor is not None:
-            verdict = refusals.of_non_leaf(self._follower, self.services.calls, tensor)
+            verdict = refusals.of_non_leaf(self._follower, tensor)
             return self._report(Shortfall("non-leaf", verdict, raised_at=lines.raising(error)))
         if self._empty and messages.is_about_none(error) and lines.was_given(error, self._empty[0]):
             return self._report_none(*self._empty)

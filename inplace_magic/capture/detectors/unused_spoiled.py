@@ -20,8 +20,7 @@ class UnusedSpoiled(Detector):
 
     def __post_init__(self) -> None:
         self._spoiled: WeakList[SavedRecord] = WeakList()
-        self._failed_backward: Call | None = None  # the latest
-        self._its_calls: set[int] = set()  # the time of each call in its graph
+        self._failed: dict[int, Call] = {}  # the latest failed backward, by its calls' times
 
     def after_write(self, record: SavedRecord) -> None:
         record.hidden_from = self.services.checks.of_other_tasks()
@@ -29,8 +28,7 @@ class UnusedSpoiled(Detector):
 
     def on_backward_error(self, ended: EngineRun, error: BackwardError) -> bool:
         if messages.VERSION_ERROR in error.message or messages.FREED_ERROR in error.message:
-            self._failed_backward = ended.outermost
-            self._its_calls = {call.time for call in ended.graph.values() if call is not None}
+            self._failed = {call.time: ended.outermost for call in ended.graph.values() if call}
         return False
 
     def at_check_end(self, log: FaultLog) -> None:
@@ -41,8 +39,8 @@ class UnusedSpoiled(Detector):
             incident = _incident_of(record)
             if incident is not None and not _has_raised(incident, log):
                 incident.severity = "latent"
-                if record.call is not None and record.call.time in self._its_calls:
-                    incident.backward = self._failed_backward
+                if record.call is not None:
+                    incident.backward = self._failed.get(record.call.time)
                 incidents.append(incident)
         if not incidents:
             return

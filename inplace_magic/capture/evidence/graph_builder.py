@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.graph import Journal
 from inplace_magic.capture.calls.sites import Call, Site
-from inplace_magic.capture.evidence import layers, lines, outline
+from inplace_magic.capture.evidence import lines, outline
 from inplace_magic.capture.evidence.names import Names, describe
 from inplace_magic.capture.evidence.outline import ParameterIndex, Piece, Strand
 from inplace_magic.capture.saved import values
@@ -29,6 +30,8 @@ _Key = tuple[Literal["leaf", "call", "backward", "node"], int]
 
 _OPERATORS = {"__getitem__": "index", "__setitem__": "assign", "data": ".data ="}
 _LONGEST_CALLEE = 40
+_PRODUCTS = {"addmm", "mm"}
+_RESHAPES = {"view", "unsafeview", "unsafe_view", "_unsafe_view", "reshapealias", "reshape_alias"}
 
 
 class GraphBuilder:
@@ -74,7 +77,7 @@ class GraphBuilder:
     ) -> None:
         """A box for each call that has none. A leaf is a named parameter, or has an input box."""
         new: list[Piece] = []
-        for piece in layers.joined(outline.by_call(strands), parameters):
+        for piece in _with_layers_joined(outline.by_call(strands), parameters):
             key: _Key = (
                 ("call", piece.call.time) if piece.call else ("node", piece.strands[0].number)
             )
@@ -216,6 +219,47 @@ class GraphBuilder:
             extent=(extent.start, extent.stop) if extent else None,
             keeps_storage=tensor.requires_grad or name.startswith("result"),
         )
+
+
+def _with_layers_joined(pieces: list[Piece], parameters: Mapping[int, str]) -> list[Piece]:
+    """For a graph that was built outside a check, and so has no calls.
+
+    `F.linear` leaves a transpose and a product, and for a batch of sequences two reshapes.
+    """
+    loose = [piece.strands[0] for piece in pieces if piece.call is None]
+    users = Counter(earlier for piece in pieces for earlier in piece.inputs)
+    only_user = {earlier: strand for strand in loose for earlier in strand.inputs}
+    only_user = {earlier: user for earlier, user in only_user.items() if users[earlier] == 1}
+    layer_of: dict[Strand, Piece] = {}
+    for strand in loose:
+        if parts := _parts_of_layer(strand, only_user):
+            names = (parameters.get(leaf, "") for part in parts for leaf in part.leaves)
+            layer = Piece(parts, "linear", max(names).rpartition(".")[0])
+            layer_of.update(dict.fromkeys(parts, layer))
+    found = []
+    for piece in pieces:
+        layer = layer_of.get(piece.strands[0], piece)
+        if layer.strands[-1] is piece.strands[-1]:
+            found.append(layer)
+    return found
+
+
+def _parts_of_layer(transpose: Strand, only_user: Mapping[Strand, Strand]) -> list[Strand]:
+    """Oldest first. Empty unless this is the transpose of a weight, which a product takes."""
+    product = only_user.get(transpose)
+    if transpose.op != "t" or not transpose.leaves or not product or product.op not in _PRODUCTS:
+        return []
+    parts = [transpose, product]
+    after = only_user.get(product)
+    if after and _is_its_reshape(after, product) and after.result and len(after.result.shape) > 2:
+        before = (given for given in product.inputs if only_user.get(given) is product)
+        parts += [after, *(given for given in before if _is_its_reshape(given, product))]
+    return sorted(parts, key=lambda strand: strand.number)
+
+
+def _is_its_reshape(strand: Strand, product: Strand) -> bool:
+    """The nodes of one call are numbered in a row."""
+    return strand.op in _RESHAPES and -2 <= strand.number - product.number <= 1
 
 
 def _where(box: Box) -> tuple[object, ...]:

@@ -132,11 +132,14 @@ def nearest_first(roots: Iterable[Strand]) -> Iterator[Strand]:
 class ParameterIndex:
     """Numbers them in the order in which they are met, and holds them weakly."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespaces: Callable[[], Sequence[Namespace]] = tuple) -> None:
+        self.namespaces = namespaces  # in which their names are looked for
         self.names: dict[int, str] = {}
+        self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
         self.models: dict[int, str] = {}  # where its name leaves the outermost module, or ends
         self.count = 0
-        self.searched = 0  # the names of so many have been looked for
+        self._searched = 0  # the names of so many have been looked for
+        self._listed = 0  # how many had been met when the paths were last looked for
         self._numbers: dict[int, int] = {}  # by id
         self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.get = self._alive.get  # by number
@@ -164,33 +167,41 @@ class ParameterIndex:
     def drop_dead(self) -> None:
         self._numbers = {id(leaf): number for number, leaf in self._alive.items()}
 
-    def every_path(self, namespaces: Sequence[Namespace]) -> dict[str, int]:
-        """Each path to a trainable parameter, since a module that is shared has several."""
+    def name_all(self) -> None:
+        """Find each path to a trainable parameter, since a module that is shared has several."""
+        if self._listed == self.count:
+            return
+        namespaces = self.namespaces()
         members = [x for root in modules_in(namespaces) for x in parameters_in([root])]
         members += ((x.name, x.value) for x in names.search(namespaces) if x.role == "parameter")
-        paths = {str(path): self.number(leaf) for path, leaf in members if leaf.requires_grad}
-        self.name_new(namespaces)
-        named = ((number, leaf) for number, leaf in self._alive.items() if number in self.names)
-        return paths | {self.names[number]: number for number, leaf in named if leaf.requires_grad}
+        self.paths |= {str(path): self.number(leaf) for path, leaf in members if leaf.requires_grad}
+        self.name_new()
+        for number, leaf in self._alive.items():
+            if number in self.names and leaf.requires_grad:
+                self.paths[self.names[number]] = number
+        self._listed = self.count
 
-    def aliases(self, namespaces: Sequence[Namespace]) -> dict[str, str]:
+    def aliases(self) -> dict[str, str]:
         """A module that two models share has a path in each, and its parameters one name."""
         found = {}
-        for root in modules_in(namespaces):
+        for root in modules_in(self.namespaces()):
             for path, leaf in parameters_in([root]):
                 name = self.names.get(self._numbers.get(id(leaf), -1))
                 if name is not None and name != path:
                     found[str(path)] = name
         return found
 
-    def name_new(self, namespaces: Sequence[Namespace]) -> None:
-        """Look for each leaf once. Its path in a module comes before a loop's variable."""
+    def name_new(self) -> None:
+        """Look for each leaf once, and now: the function that has it may return before the end."""
+        if self._searched == self.count:
+            return
         wanted = {
-            id(leaf): number for number, leaf in self._alive.items() if number >= self.searched
+            id(leaf): number for number, leaf in self._alive.items() if number >= self._searched
         }
-        self.searched = self.count
-        for variable in names.tensors_in_sight(namespaces):
+        self._searched = self.count
+        for variable in names.tensors_in_sight(self.namespaces()):
             number = wanted.get(id(variable.value))
+            # Its path in a module comes before a loop's variable.
             if number is not None and (variable.role == "parameter" or number not in self.names):
                 self.names[number] = str(variable.name)
                 self.models[number] = str(variable.model or variable.name.container)
@@ -249,11 +260,10 @@ def held_by_any() -> set[int]:
     return {id(leaf) for optimizer in optimizers() for leaf in parameters_of(optimizer)}
 
 
-def registered_among(leaves: Iterable[Tensor]) -> set[int]:
-    """The ids of those that some module in the process has as a parameter."""
+def registered_by_any() -> set[int]:
+    """The ids of the parameters of every module."""
     modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
-    registered = {id(leaf) for module in modules for leaf in members_of(module).parameters.values()}
-    return registered.intersection(map(id, leaves))
+    return {id(leaf) for module in modules for leaf in members_of(module).parameters.values()}
 
 
 def numbers_in(bits: int) -> Iterator[int]:

@@ -44,10 +44,11 @@ class Follower:
     """The cuts, the results and the losses of the window that is open."""
 
     def __init__(self, calls: CallRecorder, ledger: Ledger) -> None:
+        self.calls = calls
+        # Gives the running call. It makes no node, so it must not count as a part of an iteration.
+        self.place = calls.glimpse
         self.ledger = ledger
         self.replacements = Replacements()
-        self.paths: dict[str, int] = {}  # of all trainable parameters, once some were named
-        self._named = 0  # how many parameters had been met by then
         self.parameters = ledger.parameters
         self.window = Window(self._end_window)
         self.grad_mode = GradMode()
@@ -56,8 +57,6 @@ class Follower:
         self.follows = False  # it must hear of the calls that make nodes too
         self.before_close: Callable[[], None] = lambda: None
         self.hidden: int | None = None  # inside a custom Function: the parameters that it has read
-        self.boundary = calls.boundary
-        self._calls = calls
         self._begin_window()
         calls.on_several = self._after_several
         calls.tracker.on_new_site = self._at_new_site
@@ -67,7 +66,7 @@ class Follower:
         self.makers.marks.clear()
         self.makers.every.clear()
         self.origins = Origins()
-        self.strands = Strands(self._calls, self.parameters, self.marks, self.window)
+        self.strands = Strands(self.calls, self.parameters, self.marks, self.window)
         self.losses: list[Loss] = []
         self.results: list[tuple[Strand, int]] = []  # each with the count of losses before it
         self._latest_backwards: dict[Site, int] = {}
@@ -100,12 +99,6 @@ class Follower:
         self.parameters.forget(*given)
         for tensor in given:
             self.replacements.of.pop(tensor, None)
-
-    def name(self) -> None:
-        """Name all parameters that have been met, while the function that has them is running."""
-        if self._named != self.parameters.count:
-            self.paths.update(self.parameters.every_path(self.ledger.namespaces()))
-            self._named = self.parameters.count
 
     def settle(self) -> None:
         """Close the window if its budget is spent, and choose which calls to hear of."""
@@ -269,10 +262,6 @@ class Follower:
         """Those that are still alive, where not every result has been followed."""
         for node in filter(None, map(node_behind, results)):
             self.results.append((self.strands.of(node), -1))
-
-    def place(self, name: str) -> Call:
-        """The running call. It makes no node, so it must not count as a part of an iteration."""
-        return self._calls.glimpse(name)
 
     def _mark_of(self, inputs: Sequence[Tensor]) -> Mark:
         """A view shows what has been written to its base since."""

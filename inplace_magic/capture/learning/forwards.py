@@ -122,7 +122,7 @@ class Forwards:
             uses = self.uses[account]
             uses.stray = uses.stray or self._as_stray(account, call, [owner, *modules])
         if owner is not modules[0]:
-            self._ledger.name_new()  # under a trainer, no frame of the user's has the model later
+            follower.parameters.name_new()  # under a trainer, no user's frame has the model later
 
     def _note_use(self, leaf: Tensor, call: Call, is_recorded: bool) -> Account:
         account = self._ledger.account_of(leaf)
@@ -150,7 +150,7 @@ class Forwards:
         """The outermost, or one whose method calls that, as a `training_step` does."""
         key = id(modules[0])
         if key not in self._owners:
-            owners = (names.get("self") for names in own_namespaces(self._follower.boundary))
+            owners = (names.get("self") for names in own_namespaces(self._follower.calls.boundary))
             owner = next((x for x in owners if issubclass(type(x), nn.Module)), None)
             if owner is None or any(owner is module for module in modules):
                 owner = modules[0]

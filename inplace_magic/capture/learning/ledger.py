@@ -65,8 +65,7 @@ class Ledger:
     """That of the checks on one thread."""
 
     def __init__(self, calls: CallRecorder, namespaces: Callable[[], Sequence[Namespace]]) -> None:
-        self.parameters = ParameterIndex()
-        self.namespaces = namespaces
+        self.parameters = ParameterIndex(namespaces)
         self.recent: deque[Call] = deque(maxlen=RECENT)  # the latest backwards and steps
         self.accounts: dict[int, Account] = {}  # by number
         self.steppers: list[Stepper] = []
@@ -147,7 +146,7 @@ class Ledger:
             line.parameters &= {account.number for account, _ in alive}
         if self.is_listening:
             self._listen_for_updates(alive)
-        self.name_new()
+        self.parameters.name_new()
 
     def after_derivative(
         self, call: Call, inputs: Sequence[object], gradients: Iterable[object]
@@ -163,7 +162,7 @@ class Ledger:
                 account.is_read = account.is_tended = True
                 given.append((account, leaf))
         self._listen_for_updates(given)
-        self.name_new()
+        self.parameters.name_new()
 
     def after_step(self, call: Call, optimizer: torch.optim.Optimizer) -> Stepper | None:
         """Gives the optimizer's record, unless this step is a part of the one before."""
@@ -239,7 +238,7 @@ class Ledger:
                 if account.is_nonzero:
                     stepper.fed.add(account)
                     account.stepped = call
-        self.name_new()
+        self.parameters.name_new()
 
     def flows(self, since: int) -> Flows:
         """Of the lines that have run after this time."""
@@ -256,11 +255,6 @@ class Ledger:
                 uses = tuple(map(id, line.uses))
                 steps.append(StepFlow(id(site), lines.own_place(site), updates, uses))
         return Flows(tuple(backwards), tuple(steps), dict(self.parameters.names))
-
-    def name_new(self) -> None:
-        """Now, since the function that has the model may have returned by the end."""
-        if self.parameters.searched < self.parameters.count:
-            self.parameters.name_new(self.namespaces())
 
     def _count_run(self, known: dict[Site, _Line], call: Call) -> _Line | None:
         """The call's line, if this run of it is to be looked at."""
@@ -367,7 +361,7 @@ class Ledger:
     def _read_groups(self, stepper: Stepper, optimizer: torch.optim.Optimizer) -> None:
         known, unmet = set(stepper.held), self.parameters.count
         stepper.held = [self.account_of(leaf) for leaf in parameters_of(optimizer)]
-        self.name_new()
+        self.parameters.name_new()
         owner = ""
         for position, account in enumerate(stepper.held):
             if account in known:
@@ -378,7 +372,7 @@ class Ledger:
             if account.number >= unmet and (self.steps or not self.backwards):
                 account.stamp = None
             if not self.name_of(account):
-                owner = owner or variable_for(optimizer, self.namespaces())
+                owner = owner or variable_for(optimizer, self.parameters.namespaces())
                 account.title = f"<held by {owner}>[{position}]"
 
     def _take_all(self, stepper: Stepper, line: _Line, call: Call) -> None:

@@ -135,7 +135,7 @@ class LostParameters:
         if not self.not_found or call.site in self._sites or len(self._sites) >= MAX_LOOKUPS:
             return
         self._sites.add(call.site)
-        for name, leaf in leaves_named(self.not_found, ledger.namespaces()).items():
+        for name, leaf in leaves_named(self.not_found, ledger.parameters.namespaces()).items():
             self.not_found.discard(name)
             account = ledger.account_of(leaf)
             self._accounts.append(account)
@@ -153,7 +153,7 @@ class LostParameters:
         blame = Blame(follower, [loss for loss in follower.losses if loss.accumulates])
         self._verdicts = blame.of_parameters(self._unreached, certain=True)
         if self._unreached:
-            follower.name()
+            follower.parameters.name_all()
 
     def shortfalls(self) -> Iterator[Shortfall]:
         """Once the ledger is settled. Where there are steps, only what they hold can be lost."""

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from inplace_magic.capture.calls import graph
-from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.names import Names
@@ -97,20 +96,20 @@ def _unflagged(follower: Follower, tensors: list[Tensor], verdict: Explanation) 
         verdict.suspects = culprits
 
 
-def of_non_leaf(follower: Follower, calls: CallRecorder, tensor: Tensor) -> Explanation:
+def of_non_leaf(follower: Follower, tensor: Tensor) -> Explanation:
     """The line that made it. Its author took it for a leaf, unless they still have the leaves."""
     node = node_behind(tensor)
-    call = node and calls.call_of(node)
+    call = node and follower.calls.call_of(node)
     if call is None:
         return Explanation(0)
-    names = Names(follower.ledger.namespaces())
+    names = Names(follower.parameters.namespaces())
     leaves = graph.leaves_behind([node])
     way: Way = "intermediate"
     if len(leaves) == 1 and names.of(leaves[0]) is None and not call.site.modules:
         account = follower.ledger.account_of(leaves[0])
         way = "rebound" if 0 < account.first_fed < call.time else "computed"
     if way == "rebound":
-        call = _first_rebinding(call, calls.walk([node]).values())
+        call = _first_rebinding(call, follower.calls.walk([node]).values())
     return Explanation(0, [Culprit(way, call)])
 
 

@@ -85,7 +85,7 @@ def take(
 
     values = tuple(values_in(frame, index, describe) for frame in _variables(backward, calls))
     trained = values_in(_trained_objects(calls), index, describe)
-    ledger.name_new()
+    index.name_new()
     flows = ledger.flows(since)
     # The same lines run the target networks whose turn has not come yet.
     stacks = set(map(_lines_of, by_hand))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from inplace_magic.capture.calls.sites import Call
-from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_among
+from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_by_any
 from inplace_magic.capture.learning.accounts import Account, Stepper
 from inplace_magic.capture.learning.blame import Blame
 from inplace_magic.capture.learning.culprits import Culprit, Explanation
@@ -73,7 +73,7 @@ class Steps:
         elif stepper.steps == STEPS or not unfed:
             follower.window.release(stepper)
         if stepper.steps == STEPS and not stepper.fed:
-            follower.name()
+            follower.parameters.name_all()
         if stepper.steps == STEPS and self._orphans is None:
             self._orphans = self._find_orphans()
 
@@ -93,7 +93,7 @@ class Steps:
         for verdict in stepper.cuts:
             self._allow_for_other_losses(verdict)
         if stepper.cuts:
-            follower.name()
+            follower.parameters.name_all()
 
     def _allow_for_other_losses(self, verdict: Explanation) -> None:
         """A cut is right on the way to another optimizer's loss, and whose is which is unknown."""
@@ -138,7 +138,7 @@ class Steps:
                 continue
             newcomers = list(map(ledger.account_of, replacement.occupants()))
             self._replaced[old] = stepper, replacement.call, newcomers
-            follower.name()
+            follower.parameters.name_all()
             if stepper.steps > 1:
                 ledger.renew()  # familiar lines are about to send their gradients elsewhere
 
@@ -163,7 +163,7 @@ class Steps:
         leaves = {account: leaf for account in found if (leaf := account.leaf()) is not None}
         if not leaves:
             return []
-        owned = held_by_any() | registered_among(leaves.values())
+        owned = held_by_any() | registered_by_any()
         return [account for account, leaf in leaves.items() if id(leaf) not in owned]
 
     def _without_a_module(self) -> Iterator[Shortfall]:
