@@ -938,11 +938,13 @@ def test_each_edit_of_a_line_that_reads_the_table_it_fills_gives_the_true_gradie
         assert_same(run_plain(each), run_plain(cells, cloning=True), each)
 
 
-@pytest.mark.parametrize("step", ["optimizer.step()", "scaler.step(optimizer)"])
+@pytest.mark.parametrize(
+    "step", ["optimizer.step()", "scaler.step(optimizer)", "scaler.step([opt1, opt2][turn])"]
+)
 def test_a_backward_is_not_limited_to_the_optimizer_of_one_iteration(bench, step):
     program = f"""
         scaler = torch.amp.GradScaler("cpu", enabled=False)
-        for optimizer in (opt1, opt2):
+        for turn, optimizer in enumerate((opt1, opt2)):
             optimizer.zero_grad()
             gap = second(first(x)).mean()
             gap.backward(retain_graph=True)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph, Reuse, tensors_in
-from inplace_magic.diagnose.frames import BACKWARDS
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Changes
 from inplace_magic.edits.loops import schedule
@@ -26,7 +25,7 @@ class BackwardCall:
     def __init__(self, call: TorchCall) -> None:
         document, statement = source_of(call.user_place)
         node = statement.value if isinstance(statement, ast.Expr) else None
-        is_plain = node is known(call.user_place).node and syntax.called(node) in BACKWARDS
+        is_plain = node is known(call.user_place).node and syntax.called(node) in frames.BACKWARDS
         if not (is_plain and isinstance(node, ast.Call)):
             raise Unfit("the backward is not a statement of its own in your code")
         if len(node.args) > 1 or any(keyword.arg is None for keyword in node.keywords):
@@ -176,5 +175,9 @@ def _actions(graph: BackwardGraph) -> Iterator[Action]:
 def _steps_one_of(statement: ast.stmt, variables: set[AccessPath], values: Values) -> bool:
     """Also as `scaler.step(optimizer)` does, unlike `scheduler.step(epoch)`."""
     owners = [name for name in variables if isinstance(values.get(name), OwnerValue)]
-    steps = (call for call in flow.calls_in(statement) if syntax.called(call) == "step")
-    return any(flow.reads_any(x.func, variables) or flow.reads_any(x, owners) for x in steps)
+    for call in flow.calls_in(statement):
+        picks = [call.func, *(given for given in call.args if isinstance(given, ast.Subscript))]
+        is_picked = any(flow.reads_any(pick, variables) for pick in picks)
+        if syntax.called(call) == "step" and (is_picked or flow.reads_any(call, owners)):
+            return True
+    return False
