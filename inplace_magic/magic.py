@@ -26,7 +26,6 @@ from inplace_magic.run.tracebacks import ShortTracebacks
 from inplace_magic.run.watcher import VerifiableWatcher, is_autograd_error, last_report, remember
 from inplace_magic.source import cells
 from inplace_magic.source.cell_history import History
-from inplace_magic.source.cells import BEGIN, END, MAGIC, unwrap
 
 if TYPE_CHECKING:
     from inplace_magic.verify.cells.offers import CellVerification
@@ -161,9 +160,9 @@ class AutogradMagics(Magics):
     def autograd_check(self, line: str, cell: str | None = None) -> object:
         if cell is None:
             self._switch(line)
-        elif cell == BEGIN:
+        elif cell == cells.BEGIN:
             self._begin(magic_flags.parse(line))
-        elif cell != END:
+        elif cell != cells.END:
             return self._run(line, cell)
         elif self._checks:  # as the cell's value, the report shows itself
             return self._take(self._checks[-1]).finish(show=False, ran_through=True)
@@ -181,7 +180,7 @@ class AutogradMagics(Magics):
             self._checks.append(CellCheck(self.shell, flags, cell, typed or "", self._failed))
 
     def _run(self, line: str, body: str) -> object:
-        flags, typed = magic_flags.parse(line), f"%%{MAGIC} {line}".rstrip() + f"\n{body}"
+        flags, typed = magic_flags.parse(line), f"%%{cells.MAGIC} {line}".rstrip() + f"\n{body}"
         check = CellCheck(self.shell, flags, None, typed, self._failed, boundary=run_body.__code__)
         ran_through = False
         try:
@@ -227,7 +226,7 @@ class AutogradMagics(Magics):
 
     def transform(self, lines: list[str]) -> list[str]:
         python = "".join(lines)
-        unwrapped = unwrap(python, self.shell.transform_cell)
+        unwrapped = cells.unwrap(python, self.shell.transform_cell)
         if unwrapped == python:
             return lines
         return unwrapped.splitlines(keepends=True)
@@ -236,7 +235,7 @@ class AutogradMagics(Magics):
         cells.remember_cell(self.shell, info)
         self._report_before_cell = last_report()
         typed = info.raw_cell or ""
-        has_own_check = typed.lstrip().startswith(f"%%{MAGIC}")
+        has_own_check = typed.lstrip().startswith(f"%%{cells.MAGIC}")
         flags = self._every_cell
         if flags and not (self._checks or has_own_check):
             check = CellCheck(self.shell, flags, info, typed, self._failed, is_automatic=True)
@@ -304,7 +303,7 @@ class AutogradMagics(Magics):
         self.shell.configurables.remove(self)
         del self.shell.magics_manager.registry[type(self).__name__]
         for table in self.shell.magics_manager.magics.values():
-            table.pop(MAGIC, None)
+            table.pop(cells.MAGIC, None)
         cells.unregister()
 
 

@@ -1,4 +1,4 @@
-"""Records a checked run, and gives a `Trace`. Other packages use only the names in `__all__`.
+"""Records a checked run, and gives a `Trace`. Other packages use only the names imported here.
 
 The map. Each part imports only from those below it.
 
@@ -66,31 +66,3 @@ from inplace_magic.capture.torch_api.reruns import (
     kept_iterator,
 )
 from inplace_magic.capture.torch_api.tensors import plain_values
-
-__all__ = [
-    "MAP_FILE",
-    "PATH_READERS",
-    "PATH_WRITERS",
-    "RENDEZVOUS",
-    "SHELL_NAMES",
-    "Attribute",
-    "Check",
-    "EndedBackward",
-    "Patches",
-    "backwards_observed",
-    "compiling_without_workers",
-    "dropout_drawn_alike",
-    "dtypes_behind",
-    "is_autograd_error",
-    "is_checking",
-    "is_own",
-    "kept_iterator",
-    "leaves_behind",
-    "memory_of",
-    "named_tensors",
-    "plain_values",
-    "rank_observed",
-    "spawned_through",
-    "trace_of",
-    "unobserved",
-]

@@ -8,7 +8,6 @@ from inplace_magic.diagnose import graph_causes, wording
 from inplace_magic.diagnose.graph_causes import SharedGraph
 from inplace_magic.diagnose.labels import Event
 from inplace_magic.diagnose.variables import Variables
-from inplace_magic.diagnose.wording import op_name, saver
 from inplace_magic.edits.loops import plans
 from inplace_magic.edits.repair import Proposal
 from inplace_magic.kinds.base import WRITE_NOT_SEEN, FaultDiagnosis, joining_label
@@ -30,7 +29,7 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
         self.causes = (self.reuse,)
         self.culprits = (fault.freed_by,) if fault.freed_by else ()
         self.saved_by = fault.saving.call
-        self.at_the_save = f"built here: {saver(fault.saving)} saves tensors for backward"
+        self.at_the_save = f"built here: {wording.saver(fault.saving)} saves tensors for backward"
 
     def headline(self) -> str:
         part = "a part of the graph"
@@ -55,9 +54,9 @@ class FreedGraphDiagnosis(FaultDiagnosis[FreedGraph]):
 
     def timeline(self) -> Iterator[Event]:
         fault = self.fault
-        yield Event("saved", self.saved_by, f"saved by {saver(fault.saving)}")
+        yield Event("saved", self.saved_by, f"saved by {wording.saver(fault.saving)}")
         if fault.freed_by:
-            yield Event("write", fault.freed_by, f"freed by {op_name(fault.freed_by)}")
+            yield Event("write", fault.freed_by, f"freed by {wording.op_name(fault.freed_by)}")
         else:
             yield Event("write", None, WRITE_NOT_SEEN)
         yield Event("needed", fault.needed, "needed by backward")

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.cut_words import advice_for, what_it_does
 from inplace_magic.diagnose.labels import Event
-from inplace_magic.diagnose.wording import quoted
 from inplace_magic.diagnose.write_causes import Story
 from inplace_magic.edits import cuts
 from inplace_magic.edits.repair import Proposal
@@ -196,7 +195,7 @@ class NoGradientDiagnosis(FaultDiagnosis[NoGradient]):
         if fault.forced_at and str(fault.forced_at.place) not in blamed:
             events.append(Event("also", fault.forced_at, "this only silences PyTorch's error"))
         yield from sorted(events, key=lambda event: event.time)
-        misses = f"this backward does not reach {quoted(self.variables.name, 'them')}"
+        misses = f"this backward does not reach {wording.quoted(self.variables.name, 'them')}"
         if fault.idle:
             if not fault.idle.was_cleared:
                 yield Event("also", fault.needed, misses)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from inplace_magic.diagnose import wording
 from inplace_magic.diagnose.frames import pass_place
 from inplace_magic.diagnose.labels import Event, Labeller
-from inplace_magic.diagnose.wording import quoted
 from inplace_magic.kinds.base import AnyDiagnosis
 from inplace_magic.quantities import counted
 from inplace_magic.report import Finding, Report, TensorInfo
@@ -129,7 +128,7 @@ def _with_other_steps(group: Group) -> list[Event]:
             continue
         labelled |= member.lines_to_change
         for call in member.culprits:
-            text = f"overwrites {quoted(member.variables.name, 'a weight')} too"
+            text = f"overwrites {wording.quoted(member.variables.name, 'a weight')} too"
             event = Event("write" if member.fault.severity == "error" else "also", call, text)
             bisect.insort(events, event, key=lambda event: event.time)
     return events

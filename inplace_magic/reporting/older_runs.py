@@ -33,7 +33,7 @@ class OlderRuns:
         return {
             key: [each.source for each in self._history.to_run_again([run, *makers])]
             for key, run in edited.items()
-            if run is not None and self._history.latest(run).source.text == run.source.text
+            if run is not None and self._history.latest[run].source.text == run.source.text
         }
 
     def _with_writers(self, finding: Finding) -> Finding:
@@ -67,7 +67,7 @@ class OlderRuns:
         )
 
     def _what_happened(self, replaced: Step, names: list[str]) -> str:
-        label, newer = replaced.run.source.label, self._history.latest(replaced.run)
+        label, newer = replaced.run.source.label, self._history.latest[replaced.run]
         origin = f"{label}, an older run of the cell that is now {newer.source.label}"
         if replaced.is_definition:
             (name,) = replaced.binds
@@ -110,7 +110,7 @@ class OlderRuns:
         if was_saved and finding.variable and "write" in runs:  # saved in an unchecked cell
             maker = self._history.maker(finding.variable, runs["write"][0])
             makers = [maker] if maker else []
-        return [run for run in makers if self._history.latest(run).number == run.number]
+        return [run for run in makers if self._history.latest[run].number == run.number]
 
     def _first_replaced(self, places: Iterable[tuple[str, int]]) -> Step | None:
         """The first statement at these lines whose place a later run has taken."""
@@ -126,7 +126,7 @@ class OlderRuns:
     def _is_replaced(self, step: Step) -> bool:
         run, text = step.run, ast.dump(step.statement)
         if not step.is_definition:
-            return all(ast.dump(new.statement) != text for new in self._history.latest(run).steps)
+            return all(ast.dump(new.statement) != text for new in self._history.latest[run].steps)
         (name,) = step.binds
         current = self._history.latest_binding[name]
         if not current.is_definition or ast.dump(current.statement) == text:

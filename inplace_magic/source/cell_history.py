@@ -120,19 +120,15 @@ class History:
             return None
         return next((run for run in self.runs if run.source.label == source.label), None)
 
-    def latest(self, run: Run) -> Run:
-        """The last run of the same cell."""
-        return self._latest[run]
-
     def steps_of_cell(self, run: Run) -> set[Step]:
         """Of all its runs."""
-        runs = (each for each in self.runs if self.latest(each) is self.latest(run))
+        runs = (each for each in self.runs if self.latest[each] is self.latest[run])
         return {step for each in runs for step in each.steps}
 
     def maker(self, name: str, reader: Run) -> Run | None:
         """The other cell that made the value which a run found in this variable."""
         step = self._inputs_of(reader).get(name)
-        while step is not None and self.latest(step.run) is self.latest(reader):
+        while step is not None and self.latest[step.run] is self.latest[reader]:
             step = self._inputs[step].get(name)
         return step.run if step else None
 
@@ -156,12 +152,12 @@ class History:
             stale = self._derived_from(outdated | remade)
             more = chosen | {step.run for step in self._needed(stale) - outdated}
             # A cell that has run again since, on fresh values, is up to date.
-            more = {run for run in more if run in chosen or stale & set(self.latest(run).steps)}
-            more = {run for run in more if self.latest(run) is not self.checked}
+            more = {run for run in more if run in chosen or stale & set(self.latest[run].steps)}
+            more = {run for run in more if self.latest[run] is not self.checked}
             if more <= chosen:
                 break
             chosen |= more
-        ordered = [self.latest(run) for run in sorted(chosen, key=self._place_in_order)]
+        ordered = [self.latest[run] for run in sorted(chosen, key=self._place_in_order)]
         return [*(run for run in dict.fromkeys(ordered) if run is not self.checked), self.checked]
 
     @functools.cached_property
@@ -208,14 +204,14 @@ class History:
         """A cell goes after those that it reads from, also if they have run again since."""
 
         def read_by(reader: Run) -> set[Run]:
-            makers = {self.latest(step.run) for step in self._inputs_of(reader).values()}
-            return makers - {self.latest(run)}
+            makers = {self.latest[step.run] for step in self._inputs_of(reader).values()}
+            return makers - {self.latest[run]}
 
         return len(set(reachable([run], read_by))), run.number
 
     @functools.cached_property
-    def _latest(self) -> dict[Run, Run]:
-        """Where the front end sent no id, a cell is known by its text."""
+    def latest(self) -> dict[Run, Run]:
+        """The last run of the same cell. Where the front end sent no id, that is known by text."""
         by_id = {run.source.cell_id: run for run in self.runs if run.source.cell_id}
         by_text = {run.body: run for run in self.runs}
         latest = {}

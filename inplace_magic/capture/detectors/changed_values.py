@@ -30,7 +30,6 @@ from inplace_magic.capture.torch_api import nodes, slots, tensors
 from inplace_magic.capture.torch_api.modes import unobserved
 from inplace_magic.capture.torch_api.nodes import Gradients, Node
 from inplace_magic.capture.torch_api.ops import Op, tensor_arguments, tensors_in
-from inplace_magic.capture.torch_api.tensors import is_dense
 from inplace_magic.trace import Route, SilentWrite
 
 # A kernel that adds in a varying order differs from itself. Beyond this, that hides any error.
@@ -268,7 +267,7 @@ class ChangedReads(Detector):
     def before_function(self, call: Call, arguments: list[Tensor]) -> None:
         if inside.replay is not None and inside.replay.is_checkpoint:
             self.services.wake(self)
-            dense = list(filter(is_dense, arguments))
+            dense = list(filter(tensors.is_dense, arguments))
             self._wait_for(call, _changes_in(dense, inside.replay) | self._behind(arguments))
 
     def before_backward(self, run: EngineRun) -> None:
@@ -366,7 +365,7 @@ def _read_by(finished: WatchedCall) -> list[Tensor]:
     return [
         tensor
         for tensor in tensor_arguments(whole, kwargs)
-        if is_dense(tensor) and tracked_storage(tensor) not in skipped
+        if tensors.is_dense(tensor) and tracked_storage(tensor) not in skipped
     ]
 
 

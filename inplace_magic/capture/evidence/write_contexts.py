@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from inplace_magic import trace
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.sites import Instruction, Site, calling_frame, outward_from
 from inplace_magic.capture.evidence import lines, names
@@ -34,17 +35,7 @@ from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import Args, tensors_in
 from inplace_magic.source import lookup
 from inplace_magic.source.aliasing import Aliasing
-from inplace_magic.trace import (
-    MODULE_HOOKS,
-    UNNAMED,
-    Fault,
-    Holder,
-    Operands,
-    Overlap,
-    Overwritten,
-    Passes,
-    WriteContext,
-)
+from inplace_magic.trace import Fault, Holder, Operands, Overlap, Overwritten, Passes, WriteContext
 
 # A look walks all of the user's variables, so a pass gets one only if its callers are new, or
 # the number of tensors on its storage.
@@ -118,7 +109,7 @@ class WriteContexts:
         line.signatures.add(signature)
         context = self._context_of(running, site)
         if len(line.looks) == MAX_LOOKS:  # it stands for all that will get no look
-            context = dataclasses.replace(context, holders=(*context.holders, UNNAMED))
+            context = dataclasses.replace(context, holders=(*context.holders, trace.UNNAMED))
         line.looks.append(context)
 
     def of(self, write: LoggedWrite) -> tuple[tuple[WriteContext, ...], Passes]:
@@ -214,10 +205,10 @@ def holders_of(target: Tensor, boundary: CodeType | None) -> tuple[Holder, ...]:
     """Who holds a tensor's memory while it is being written to."""
     found, named = _named(target, lines.frames_outside_torch(boundary))
     if len(found) > MAX_NAMES:
-        return (*found[:MAX_NAMES], UNNAMED)
+        return (*found[:MAX_NAMES], trace.UNNAMED)
     found += _in_torchs_frames(named, boundary)
     if _is_under_a_users_mode() or not _are_all_known(target, named):
-        found.append(UNNAMED)
+        found.append(trace.UNNAMED)
     return tuple(found)
 
 
@@ -258,7 +249,7 @@ def _in_torchs_frames(named: list[Tensor], boundary: CodeType | None) -> list[Ho
             continue
         held = set(map(id, tensors_in(list(names.variables_of(frame).values()))))
         if not held.isdisjoint(map(id, named)):
-            found[MODULE_HOOKS if part == "module-hooks" else UNNAMED] = None
+            found[trace.MODULE_HOOKS if part == "module-hooks" else trace.UNNAMED] = None
     return list(found)
 
 

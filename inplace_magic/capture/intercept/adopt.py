@@ -28,7 +28,6 @@ from inplace_magic.capture.torch_api import nodes, slots
 from inplace_magic.capture.torch_api.modes import in_transform, is_compiling, never_compile
 from inplace_magic.capture.torch_api.nodes import Node
 from inplace_magic.capture.torch_api.ops import tensors_in
-from inplace_magic.capture.torch_api.slots import hooks_allowed
 from inplace_magic.capture.torch_api.tensors import is_dense
 
 # Backwards from one try without hooks to the next. A try that fails costs one more adopt.
@@ -50,7 +49,7 @@ def adopt_live_graphs(monitor: Monitor) -> None:
     journal = monitor.calls.journal
     is_first = monitor.adopted_below is None
     running = [root for run in monitor.backwards.runs for root in run.roots]
-    if not (is_first or journal.outputs) or in_transform() or not hooks_allowed():
+    if not (is_first or journal.outputs) or in_transform() or not slots.hooks_allowed():
         return
     outputs = journal.take_outputs()
     if is_first:
@@ -106,7 +105,7 @@ def _follow_slots(
 ) -> list[SavedRecord]:
     intact = slots.intact_slots(node)
     options = monitor.checks.options
-    if options.keep_going and hooks_allowed():  # only a hook can give backward the copy
+    if options.keep_going and slots.hooks_allowed():  # only a hook can give backward the copy
         for packed in packing.hook_slots(intact, call):
             monitor.protect(packed)
         return []

@@ -16,7 +16,6 @@ from inplace_magic.capture.safety import guarded, hide_own_frames
 from inplace_magic.capture.saved.reads import PackedRecord, Reads, inside
 from inplace_magic.capture.saved.records import tracked_storage
 from inplace_magic.capture.torch_api import modes, nodes
-from inplace_magic.capture.torch_api.nodes import next_node_number
 from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 
 
@@ -133,13 +132,13 @@ def recorded(call_script: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return call_script(script, *args, **kwargs)
-        first_node = next_node_number()
+        first_node = nodes.next_node_number()
         try:
             result = call_script(script, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
-        if next_node_number() != first_node:
+        if nodes.next_node_number() != first_node:
             _record(script.name, first_node, result)
         return result
 

@@ -21,16 +21,9 @@ from inplace_magic.capture.saved import reads, records, values
 from inplace_magic.capture.saved.reads import PackedRecord, inside
 from inplace_magic.capture.saved.records import SavedRecord, tracked_storage
 from inplace_magic.capture.saved.write_log import LoggedWrite
-from inplace_magic.capture.torch_api import modes, slots
+from inplace_magic.capture.torch_api import modes, ops, slots
 from inplace_magic.capture.torch_api.nodes import next_node_number
-from inplace_magic.capture.torch_api.ops import (
-    Args,
-    Kwargs,
-    Op,
-    tensor_arguments,
-    tensors_in,
-    written_part,
-)
+from inplace_magic.capture.torch_api.ops import Args, Kwargs, Op
 from inplace_magic.capture.torch_api.tensors import shares_counter, unbatched, version_or_none
 
 # A tensor that PyTorch will refuse anyway is copied only to tell whether its values survived.
@@ -46,7 +39,7 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
         listening.tell_follower(monitor, Follower.before_detach, args[0])
     targets = op.written(args, kwargs)
     if op.role == "unknown" and not targets:
-        targets = tensor_arguments(args, kwargs)
+        targets = ops.tensor_arguments(args, kwargs)
     writing = None
     if targets:
         writing = Writing(monitor, op, args, kwargs)
@@ -112,7 +105,7 @@ def _record(
 @guarded
 def _protect(monitor: Monitor, watched: WatchedCall, packed: list[PackedRecord]) -> None:
     # The rest are the op's private work space, which backward itself may write to.
-    visible = set(map(tracked_storage, tensors_in([watched.result, *watched.given])))
+    visible = set(map(tracked_storage, ops.tensors_in([watched.result, *watched.given])))
     for record in packed:
         tensor = record.current()
         if tensor is not None and tracked_storage(tensor) in visible and not record.is_stale():
@@ -150,12 +143,12 @@ class Writing:
             self.targets.append(
                 _Target(tensor, version_or_none(tensor), records.may_be_saved(tensor))
             )
-        arguments = tensor_arguments(self.args, self.kwargs)
+        arguments = ops.tensor_arguments(self.args, self.kwargs)
         self.monitor.note_write(self.op, written, self.args, arguments, calling_frame())
         if not self.matters:
             return
         adopt.adopt_live_graphs(self.monitor)
-        select = functools.partial(written_part, self.op, self.args)
+        select = functools.partial(ops.written_part, self.op, self.args)
         for target in self.targets:
             if target.may_be_saved:
                 storage = records.filed_storage(target.tensor)
@@ -189,7 +182,7 @@ class Writing:
                 self._judge(record, write)
             # An edit can be offered only for a call with one target.
             if len(self.targets) == 1 and any(record.writes for record in target.at_risk):
-                arguments = tensor_arguments(self.args, self.kwargs)
+                arguments = ops.tensor_arguments(self.args, self.kwargs)
                 running = RunningWrite(target.tensor, self.args, arguments)
                 for log in self.monitor.checks.logs:
                     log.write_contexts.look(write, running)

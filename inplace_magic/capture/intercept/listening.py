@@ -18,7 +18,6 @@ from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.monitor import Monitor, current_monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames, note_own_fault
 from inplace_magic.capture.torch_api import cuts, messages, modes
-from inplace_magic.capture.torch_api.messages import is_explained, mark_explained
 from inplace_magic.capture.torch_api.nodes import EngineRequest, next_node_number
 from inplace_magic.capture.torch_api.ops import Args, Function, Kwargs, Op, tensors_in
 from inplace_magic.source import lookup
@@ -218,13 +217,13 @@ def _before_registration(monitor: Monitor, module: nn.Module, name: str, new: An
 def explain_call(
     monitor: Monitor, error: RuntimeError, call: Call, op: Op, args: Args, kwargs: Kwargs
 ) -> None:
-    if is_explained(error):
+    if messages.is_explained(error):
         return
     failed, message = WatchedCall(op, call, args, kwargs, op.written(args, kwargs)), str(error)
     for detector in monitor.detectors:
         if detector.on_call_error(failed, message):
-            mark_explained(error)
-    if not is_explained(error) and messages.speaks_of_a_write(message):
+            messages.mark_explained(error)
+    if not messages.is_explained(error) and messages.speaks_of_a_write(message):
         monitor.checks.note_unexplained(message)
 
 

@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 
-from inplace_magic.capture.intercept.harmless import (
-    can_be_updated,
-    gradients_take_any_write,
-    takes_any_write,
-)
+from inplace_magic.capture.intercept import harmless
 from inplace_magic.capture.intercept.mode import Mode, own_mode_on_top
 from inplace_magic.capture.monitor import Monitor
 from inplace_magic.capture.safety import guarded, hide_own_frames
@@ -49,21 +45,21 @@ def _without_mode_if(is_of_no_interest: Condition, function: Function) -> Functi
 
 @guarded
 def _updates_nothing_saved(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
-    if not (_may_write_unwatched(monitor, args) and can_be_updated(monitor, args[0])):
+    if not (_may_write_unwatched(monitor, args) and harmless.can_be_updated(monitor, args[0])):
         return False
-    if patches.writes_to_gradients(kwargs) and not gradients_take_any_write(args[0]):
+    if patches.writes_to_gradients(kwargs) and not harmless.gradients_take_any_write(args[0]):
         return False
     for state in (*args[2:], *kwargs.values()):
         if type(state) is list:
             for tensor in state:
-                if tensor is not None and not takes_any_write(tensor):
+                if tensor is not None and not harmless.takes_any_write(tensor):
                     return False
     return True
 
 
 @guarded
 def _clips_nothing_saved(monitor: Monitor, args: Args, kwargs: Kwargs) -> bool:
-    return _may_write_unwatched(monitor, args) and gradients_take_any_write(args[0])
+    return _may_write_unwatched(monitor, args) and harmless.gradients_take_any_write(args[0])
 
 
 def _may_write_unwatched(monitor: Monitor, args: Args) -> bool:

@@ -8,16 +8,9 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from inplace_magic.capture.calls.sites import Call, Instruction, Site
-from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence import lines, outline
 from inplace_magic.capture.evidence.names import describe
-from inplace_magic.capture.evidence.outline import (
-    Mark,
-    Strand,
-    bits_of,
-    every_optimizer,
-    nearest_first,
-    numbers_in,
-)
+from inplace_magic.capture.evidence.outline import Mark, Strand
 from inplace_magic.capture.learning.culprits import Culprit, Explanation, Loss, Origin, blamed_frame
 from inplace_magic.capture.learning.follower import Follower
 from inplace_magic.capture.learning.window import Origins
@@ -58,7 +51,9 @@ class Blame:
         route = self._routes[0]
         firsts = [cut for cut in route.cuts if cut.parameters]
         if len({cut.line for cut in firsts}) > 1:
-            trained = bits_of(set().union(*every_optimizer(self._follower.parameters)))
+            trained = outline.bits_of(
+                set().union(*outline.every_optimizer(self._follower.parameters))
+            )
             firsts = [cut for cut in firsts if cut.parameters & trained] or firsts
         lasts = [cut for cut in firsts if not any(later.parameters for later in route.past(cut))]
         verdict = self._ranked([(route, cut) for cut in lasts or firsts])
@@ -75,7 +70,7 @@ class Blame:
         """
         found: dict[Hashable, Explanation] = {}
         known: dict[Hashable, Explanation] = {}
-        for bit in (1 << number for number in numbers_in(parameters)):
+        for bit in (1 << number for number in outline.numbers_in(parameters)):
             candidates = list(self._cuts_of(bit))
             ends = tuple(end for end in self._dead_ends if end.parameters & bit)
             key = tuple(origin for _, origin in candidates), ends
@@ -105,7 +100,7 @@ class Blame:
     def of_result(self, strand: Strand) -> Explanation:
         """For the result of an op, which the loss should depend on."""
         route = self._routes[0]
-        behind = [cut for cut in route.cuts if strand in set(nearest_first(cut.strands))]
+        behind = [cut for cut in route.cuts if strand in set(outline.nearest_first(cut.strands))]
         return self._ranked([(route, cut) for cut in behind])
 
     def _verdict(
@@ -142,7 +137,7 @@ class Blame:
         return own.total() > 1 and own <= self._shapes(learning & ~origin.parameters)
 
     def _shapes(self, parameters: int) -> Counter[tuple[int, ...]]:
-        leaves = map(self._follower.parameters.get, numbers_in(parameters))
+        leaves = map(self._follower.parameters.get, outline.numbers_in(parameters))
         return Counter(describe(leaf).shape for leaf in leaves if leaf is not None)
 
     def _is_ordinary(self, route: Route, origin: Origin, wanted: int) -> bool:
@@ -171,7 +166,7 @@ class Blame:
         """As `z.max().item()` is, where another cut takes all of `z` on to the loss."""
         if origin.way != "number":
             return False
-        behind = set(nearest_first(origin.strands)).difference(origin.strands)
+        behind = set(outline.nearest_first(origin.strands)).difference(origin.strands)
         for other in route.cuts:
             is_whole = other.way in ("detach", "data") and not self._is_target(other)
             is_beside = not route.behind[origin] & other.bit
@@ -208,10 +203,10 @@ class Blame:
     def _rival(self, culprit: Culprit, route: Route) -> Call | None:
         """Without the cut, two backwards would need one graph, and the first would free it."""
         roots = [strand for cut in route.on_line_of(culprit) for strand in cut.strands]
-        behind = set(nearest_first(roots))
+        behind = set(outline.nearest_first(roots))
         for loss in self._follower.losses:
             is_another = loss.accumulates and loss.call is not route.loss.call
-            if is_another and not behind.isdisjoint(nearest_first(loss.strands)):
+            if is_another and not behind.isdisjoint(outline.nearest_first(loss.strands)):
                 return loss.call
         return None
 

@@ -19,14 +19,9 @@ from torch import Tensor
 from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder
 from inplace_magic.capture.calls.sites import Call, Instruction, Site, tick
-from inplace_magic.capture.evidence import lines
+from inplace_magic.capture.evidence import lines, outline
 from inplace_magic.capture.evidence.names import Namespace, is_tensor, variable_for
-from inplace_magic.capture.evidence.outline import (
-    ParameterIndex,
-    count_held,
-    held_at_rate_zero,
-    parameters_of,
-)
+from inplace_magic.capture.evidence.outline import ParameterIndex
 from inplace_magic.capture.learning.accounts import Account, Stepper, Update, gradient_of, stamp_of
 from inplace_magic.capture.saved import values
 from inplace_magic.capture.torch_api.nodes import Node
@@ -352,15 +347,15 @@ class Ledger:
                 return None
             stepper = self._steppers[id(optimizer)] = Stepper(weakref.ref(optimizer), call)
             self.steppers.append(stepper)
-        if self._is_keeping_all or len(stepper.held) != count_held(optimizer):
+        if self._is_keeping_all or len(stepper.held) != outline.count_held(optimizer):
             self._read_groups(stepper, optimizer)
         if self._is_keeping_all or stepper.waiting:
-            stepper.paused = held_at_rate_zero(optimizer)
+            stepper.paused = outline.held_at_rate_zero(optimizer)
         return stepper
 
     def _read_groups(self, stepper: Stepper, optimizer: torch.optim.Optimizer) -> None:
         known, unmet = set(stepper.held), self.parameters.count
-        stepper.held = [self.account_of(leaf) for leaf in parameters_of(optimizer)]
+        stepper.held = [self.account_of(leaf) for leaf in outline.parameters_of(optimizer)]
         self.parameters.name_new()
         owner = ""
         for position, account in enumerate(stepper.held):

@@ -13,15 +13,9 @@ from inplace_magic.capture.evidence import lines
 from inplace_magic.capture.evidence.at_fault import Evidence
 from inplace_magic.capture.evidence.names import Names
 from inplace_magic.capture.evidence.outline import Strand, nearest_first, numbers_in
+from inplace_magic.capture.learning import culprits
 from inplace_magic.capture.learning.accounts import Stepper
-from inplace_magic.capture.learning.culprits import (
-    Culprit,
-    Explanation,
-    Loss,
-    Origin,
-    Switch,
-    is_pythons_own,
-)
+from inplace_magic.capture.learning.culprits import Culprit, Explanation, Loss, Origin, Switch
 from inplace_magic.capture.torch_api import cuts
 from inplace_magic.source import lookup, syntax
 from inplace_magic.source.lookup import Place
@@ -127,7 +121,7 @@ def _moved(call: TorchCall, place: Place) -> TorchCall:
 
 
 def _without_pythons_own(call: TorchCall) -> TorchCall:
-    while call.place is not None and is_pythons_own(call.place.filename):
+    while call.place is not None and culprits.is_pythons_own(call.place.filename):
         call = _ending_at(call, call.stack[: call.stack.index(call.place)])
     return call
 

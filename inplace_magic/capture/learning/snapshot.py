@@ -16,13 +16,7 @@ from inplace_magic.capture.calls import graph
 from inplace_magic.capture.calls.recorder import CallRecorder, EngineRun, drawing_sites
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence import lines, names, outline
-from inplace_magic.capture.evidence.names import (
-    MAX_ITEMS,
-    Namespace,
-    Variable,
-    is_tensor,
-    parameters_in,
-)
+from inplace_magic.capture.evidence.names import Namespace, Variable
 from inplace_magic.capture.evidence.outline import ParameterIndex, every_optimizer, parameters_of
 from inplace_magic.capture.learning.ledger import Ledger
 from inplace_magic.capture.torch_api import nodes, tensors
@@ -149,7 +143,7 @@ def values_in(
     queue = [Variable(AccessPath(name), value) for name, value in namespace.items()]
     opened: set[int] = set()
     for variable in itertools.islice(queue, MAX_OBJECTS):
-        if is_tensor(variable.value):
+        if names.is_tensor(variable.value):
             value = describe(variable.value)
             found[variable.name] = dataclasses.replace(value, assignable=variable.assignable)
             continue
@@ -164,7 +158,7 @@ def values_in(
 def _describe_other(variable: Variable, index: ParameterIndex) -> Value | None:
     value, kind = variable.value, type(variable.value)
     if issubclass(kind, nn.Module):
-        parameters = [leaf for _, leaf in parameters_in([(variable.name, value)])]
+        parameters = [leaf for _, leaf in names.parameters_in([(variable.name, value)])]
         has_frozen = not all(leaf.requires_grad for leaf in parameters)
         return OwnerValue("module", index.numbers(parameters), has_frozen)
     if issubclass(kind, torch.optim.Optimizer):
@@ -173,7 +167,7 @@ def _describe_other(variable: Variable, index: ParameterIndex) -> Value | None:
         return GeneratorValue()
     if kind in _GROUPS and value:
         items = value.values() if kind is dict else value
-        if all(map(is_tensor, items)):
+        if all(map(names.is_tensor, items)):
             return GroupValue(_GROUPS[kind], variable.assignable)
     return None
 
@@ -189,5 +183,5 @@ def _parts(whole: Variable) -> Iterator[Variable]:
         is_name = step.isidentifier() and not keyword.iskeyword(step) and "__" not in step
         if is_name or part.name.is_item:
             yield part
-        elif issubclass(kind, nn.Sequential | nn.ModuleList) and position < MAX_ITEMS:
+        elif issubclass(kind, nn.Sequential | nn.ModuleList) and position < names.MAX_ITEMS:
             yield part._replace(name=whole.name.item(str(position)))

@@ -16,26 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inplace_magic.capture.calls import graph
+from inplace_magic.capture.calls import graph, sites
 from inplace_magic.capture.calls.recorder import CallRecorder
-from inplace_magic.capture.calls.sites import (
-    Call,
-    Instruction,
-    Site,
-    calling_frame,
-    outward_from,
-    tick,
-)
+from inplace_magic.capture.calls.sites import Call, Instruction, Site
 from inplace_magic.capture.evidence import outline
 from inplace_magic.capture.evidence.names import parameters_in
-from inplace_magic.capture.evidence.outline import (
-    UNMARKED,
-    Mark,
-    ParameterIndex,
-    Strand,
-    bits_of,
-    numbers_in,
-)
+from inplace_magic.capture.evidence.outline import Mark, ParameterIndex, Strand
 from inplace_magic.capture.learning.culprits import Culprit, Origin, Switch
 from inplace_magic.capture.torch_api import cuts, nodes
 from inplace_magic.capture.torch_api.frames import members_of, part_of, passes_call_on
@@ -118,7 +104,7 @@ class Window:
         for holder in list(self.holders):
             self.release(holder)
         self._on_close()
-        self.began = tick()
+        self.began = sites.tick()
         self._calls = 0
         self._backwards_left = BACKWARDS
         self.is_open = self.always
@@ -136,7 +122,7 @@ class GradMode:
             return  # of an `enable_grad` block, after which the earlier switch holds again
         callee = None
         self.is_for_a_step = False
-        for each in outward_from(frame):
+        for each in sites.outward_from(frame):
             code = each.f_code
             if part_of(code) == "optimizer":
                 self.switch, self.is_for_a_step = None, True
@@ -182,7 +168,7 @@ class Origins:
 
     def among(self, bits: int) -> list[Origin]:
         """Oldest first."""
-        return [self.every[number] for number in numbers_in(bits)]
+        return [self.every[number] for number in outline.numbers_in(bits)]
 
     def after_backward(self) -> None:
         self._current.clear()
@@ -198,7 +184,7 @@ class Marks:
         return bool(self._by_id)
 
     def of(self, tensors: Iterable[Tensor | None]) -> Mark:
-        mark = UNMARKED
+        mark = outline.UNMARKED
         for tensor in tensors:
             entry = self._by_id.get(id(tensor))
             if entry is not None:
@@ -258,11 +244,11 @@ class Makers:
         return [maker for maker in self.every.values() if maker.bit & bits]
 
     def _own_mark(self, name: str, way: Way) -> Mark:
-        frame = calling_frame()
+        frame = sites.calling_frame()
         instruction = id(frame.f_code), frame.f_lasti
         if instruction not in self.every:
             if len(self.every) >= MAX_ORIGINS:
-                return UNMARKED
+                return outline.UNMARKED
             self.met.add(instruction)
             self.every[instruction] = Origin(way, self._place(name), bit=1 << len(self.every))
         return Mark(self.every[instruction].bit)
@@ -297,7 +283,9 @@ class Strands:
                 base = base_of(tensor)  # a view that was taken with grad mode off has no node
                 parameters |= self.bit(base if base is not None and base.requires_grad else tensor)
             elif nodes.node_number(node) < first_node:
-                parameters |= bits_of(map(self._parameters.number, graph.leaves_behind([node])))
+                parameters |= outline.bits_of(
+                    map(self._parameters.number, graph.leaves_behind([node]))
+                )
             else:
                 strands.append(self.of(node))
                 parameters |= strands[-1].parameters
@@ -325,7 +313,7 @@ class Strands:
         return strand if token is self._token else None
 
     def _take_in_inputs(self, strand: Strand) -> None:
-        strand.parameters = bits_of(strand.leaves)
+        strand.parameters = outline.bits_of(strand.leaves)
         strand.take_in(self._marks.of(map(self._parameters.get, strand.leaves)))
         for earlier in strand.inputs:
             earlier.is_used = True

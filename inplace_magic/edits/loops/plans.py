@@ -31,7 +31,6 @@ from inplace_magic.edits.loops import (
     reset_state,
     step_once,
 )
-from inplace_magic.edits.loops.rerun import EACH_BACKWARD
 from inplace_magic.edits.repair import Attempts, Proposal, as_choice
 from inplace_magic.trace import TorchCall
 
@@ -97,7 +96,7 @@ def _for_target(target: ConstantTarget, attempt: Attempts) -> list[Proposal]:
 
 
 def _for_computed_once(cause: ComputedOnce, attempt: Attempts) -> list[Proposal]:
-    reuse, words = cause.reuse, [rerun.in_words(EACH_BACKWARD, cause.carrier)]
+    reuse, words = cause.reuse, [rerun.in_words(rerun.EACH_BACKWARD, cause.carrier)]
     if reuse is None:
         return words
     if lost := detach_target.keep_the_parameter(reuse):
@@ -146,13 +145,13 @@ def for_shared_graph(
     cause: SharedGraph, graph: BackwardGraph | None, earlier: TorchCall | None, attempt: Attempts
 ) -> list[Proposal]:
     """`earlier` is the backward that has freed it."""
-    words = [rerun.in_words(EACH_BACKWARD, cause.carrier)]
+    words = [rerun.in_words(rerun.EACH_BACKWARD, cause.carrier)]
     if graph is None or earlier is None:
         return words
     if cause.same_loss:
         single = attempt(backwards.only_once, graph, earlier)
         return [single or Proposal.in_words("call backward once", backwards.ONE_BACKWARD)]
-    again = attempt(rerun.after, graph, earlier, EACH_BACKWARD)  # its reason tells most
+    again = attempt(rerun.after, graph, earlier, rerun.EACH_BACKWARD)  # its reason tells most
     harmless = _best(
         attempt(backwards.differentiable_grad, earlier, attempt),
         attempt(backwards.limit_earlier_one, graph, earlier),
@@ -161,7 +160,7 @@ def for_shared_graph(
     if not harmless and (apart := attempt(backwards.limit_to_its_step, graph, earlier)):
         shared = graph.describe(graph.parameters_behind(graph.broken))
         meaning = f"Both losses train {shared}, and can cancel each other there."
-        both = attempt(rerun.after, graph, earlier, EACH_BACKWARD, meaning)
+        both = attempt(rerun.after, graph, earlier, rerun.EACH_BACKWARD, meaning)
         return as_choice(apart, both) if both else [apart]
     summed = attempt(backwards.summed, graph, earlier)
     renewed = attempt(make_property.repair, graph, graph.upstream(graph.broken))
@@ -178,4 +177,4 @@ def _renew(kept: KeptResult) -> Proposal:
     if starved := graph.describe(graph.starved_without(kept.reuse.older)):
         effect += f" Detaching the result would leave {starved} without a gradient."
     name = quoted(kept.carrier, "the kept result")
-    return Proposal.in_words(f"compute {name} again {EACH_BACKWARD}", effect)
+    return Proposal.in_words(f"compute {name} again {rerun.EACH_BACKWARD}", effect)

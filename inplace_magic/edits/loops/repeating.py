@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from inplace_magic.diagnose import frames
 from inplace_magic.diagnose.backward_graph import BackwardGraph
-from inplace_magic.diagnose.frames import BACKWARDS
 from inplace_magic.edits.loops import schedule
 from inplace_magic.edits.repair import Declined
 from inplace_magic.source import flow, syntax
@@ -175,4 +174,4 @@ def _stored_by(function: syntax.Function) -> frozenset[str]:
 def _advances(node: ast.AST) -> bool:
     if isinstance(node, ast.Global | ast.Nonlocal):
         return True
-    return syntax.called(node) in (*BACKWARDS, "step", "zero_grad", "next", "setattr")
+    return syntax.called(node) in (*frames.BACKWARDS, "step", "zero_grad", "next", "setattr")

@@ -7,17 +7,9 @@ import ast
 from inplace_magic.diagnose.readers import SharedWrite
 from inplace_magic.diagnose.target import Target, calls_inplace_module
 from inplace_magic.diagnose.write_causes import InplaceFlag
-from inplace_magic.edits import changes
+from inplace_magic.edits import changes, repair
 from inplace_magic.edits.changes import Changes
-from inplace_magic.edits.repair import (
-    Attempts,
-    Declined,
-    Proposal,
-    Unfit,
-    as_written,
-    known,
-    source_of,
-)
+from inplace_magic.edits.repair import Attempts, Declined, Proposal, Unfit
 from inplace_magic.edits.rewrite import Rewrite
 from inplace_magic.edits.writes import inplace_flag, new_tensor, other_passes, proof
 from inplace_magic.quantities import listed
@@ -34,7 +26,7 @@ def proposal(
         found = attempt(_flag_off, flag, target) or attempt(_clone_for_layer, flag)
     elif target:
         found = attempt(_own_copy, target) or attempt(_new_tensor, target)
-    title, edit = known(found, "no edit keeps the write from the other names")
+    title, edit = repair.known(found, "no edit keeps the write from the other names")
     effect = f"The write no longer changes {shared.names}, so {_readers(shared)} the old values."
     return Rewrite(edit).finish(title, effect)
 
@@ -42,7 +34,7 @@ def proposal(
 def keeping(shared: SharedWrite, edit: Proposal) -> Proposal:
     """A local edit, as the other side of the choice."""
     effect = f"The write still changes {shared.names}, so {_readers(shared)} the new values."
-    return as_written(edit, effect)
+    return repair.as_written(edit, effect)
 
 
 def _readers(shared: SharedWrite) -> str:
@@ -58,16 +50,16 @@ def _flag_off(flag: InplaceFlag, target: Target | None) -> Titled:
     found = inplace_flag.at_constructor(call, every=False)
     if not changes.are_sound(found) or changes.in_library(found):
         raise Unfit("no line of your own builds this layer alone")
-    return f"build the {known(flag.module).kind} with `inplace=False`", found
+    return f"build the {repair.known(flag.module).kind} with `inplace=False`", found
 
 
 def _clone_for_layer(flag: InplaceFlag) -> Titled:
     call = flag.write.call
-    document, _ = source_of(call.place)
+    document, _ = repair.source_of(call.place)
     if not isinstance(call.node, ast.Call) or len(call.node.args) != 1:
         raise Declined("the line gives the layer more than its input")
     found = changes.cloned(document, call.node.args[0])
-    return f"give the {known(flag.module).kind} a clone to write to", found
+    return f"give the {repair.known(flag.module).kind} a clone to write to", found
 
 
 def _own_copy(target: Target) -> Titled:

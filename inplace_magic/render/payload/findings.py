@@ -7,21 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from inplace_magic import report
 from inplace_magic.quantities import format_bytes
 from inplace_magic.render.diff import by_source, hunks, new_lines
 from inplace_magic.render.graph.captions import SourceLine
 from inplace_magic.render.text.snippet import loop_word
-from inplace_magic.report import (
-    CULPRIT_ROLES,
-    Edit,
-    Finding,
-    Fix,
-    Label,
-    Moment,
-    Source,
-    StackEntry,
-    numbered,
-)
+from inplace_magic.report import Edit, Finding, Fix, Label, Moment, Source, StackEntry
 
 Payload = dict[str, Any]
 
@@ -54,7 +45,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
     lead = finding.traits.lead
     if finding.severity == "latent":
         lead = "Trouble ahead"
-    steps = numbered(finding)
+    steps = report.numbered(finding)
     no_edit = [f"No edit: {finding.why_no_edit}"] if finding.why_no_edit else []
     return {
         "severity": finding.severity,
@@ -78,7 +69,7 @@ def finding_data(finding: Finding, places: Places) -> Payload:
 def _chip(finding: Finding, sources: Mapping[str, Source]) -> str:
     parts = [finding.traits.chip.format(finding.variable or finding.traits.nameless)]
     main = finding.main_label(sources)
-    if main and any(label.role in CULPRIT_ROLES for label in finding.labels):
+    if main and any(label.role in report.CULPRIT_ROLES for label in finding.labels):
         parts.append(f"line {main.line}")
     if finding.count > 1:
         parts.append(f"{finding.count:,} times")
@@ -88,7 +79,7 @@ def _chip(finding: Finding, sources: Mapping[str, Source]) -> str:
 def _label(label: Label, number: int | None, places: Places) -> Payload:
     one_line = label.end_line in (None, label.line)
     return {
-        "role": "write" if label.role in CULPRIT_ROLES else label.role,  # the line to blame
+        "role": "write" if label.role in report.CULPRIT_ROLES else label.role,  # the line to blame
         "name": label.role,
         "number": number,
         "message": label.message or label.role,

@@ -23,7 +23,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from inplace_magic.capture import SHELL_NAMES
 from inplace_magic.source import lookup
-from inplace_magic.source.lookup import codes_in
 from inplace_magic.verify.cells.stand_ins import CACHED_FUNCTION, StandIn
 from inplace_magic.verify.runs import Unverifiable
 from inplace_magic.verify.sandbox.inherited import OPEN_FILES
@@ -167,7 +166,7 @@ class Reachable:
             self.functions.append(function)
             for name in ("__defaults__", "__kwdefaults__", "__dict__"):
                 yield SharedVariable(function, name)
-            names = (name for code in codes_in(function.__code__) for name in code.co_names)
+            names = (name for code in lookup.codes_in(function.__code__) for name in code.co_names)
             yield from globals_in(function.__globals__, names)
 
 
