@@ -230,6 +230,37 @@ def test_a_replacement_that_leaves_no_gradient_unused_gets_no_warning(check, lin
     assert not check(REPLACED_LATE.format(line)).warnings
 
 
+@pytest.mark.parametrize(
+    ("line", "is_faulty"),
+    [
+        ("net[1] = nn.Linear(4, 2)  # cut", True),
+        ("net[1] = nn.Linear(4, 2); opt.add_param_group({'params': net[1].parameters()})", False),
+        ("net[0] = nn.ConstantPad1d((0, 1), 0.0)", False),
+    ],
+)
+def test_the_gradient_that_a_removed_layer_keeps_is_not_called_uncleared(check, line, is_faulty):
+    cell = REPLACED_LATE.format(line).replace("opt.zero_grad()", "net.zero_grad()")
+    report = check(cell)
+    assert [warning.kind for warning in report.warnings] == ["no-gradient"] * is_faulty
+    assert all(lines_of(report, warning) == marked(cell) for warning in report.warnings)
+
+
+@pytest.mark.parametrize("when", ["step >= 12", "step == 19"])
+def test_a_replacement_in_every_late_step_or_in_the_last_is_named(check, when):
+    line = "head.weight = nn.Parameter(head.weight.data.clamp(-1, 1))  # cut"
+    cell = REPLACED_LATE.format(line).replace("step == 12", when)
+    report = check(cell)
+    (warning,) = report.warnings
+    assert lines_of(report, warning) == marked(cell)
+
+
+def test_unwrapping_a_layer_puts_no_new_parameter_in_the_model(check):
+    wrapped = "nn.Sequential(body, nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2)))"
+    held = "\n    opt = torch.optim.SGD([*body.parameters(), *net[1][1].parameters()], lr=0.1)"
+    cell = REPLACED_LATE.format("net[1] = net[1][0]")
+    assert not check(cell.replace("nn.Sequential(body, head)", wrapped + held)).warnings
+
+
 def test_an_update_that_makes_a_plain_tensor_is_named_in_the_next_iteration(check):
     cell = """
         w = torch.ones(3, requires_grad=True)

@@ -81,6 +81,11 @@ class WrongSteps(Detector):
             # Beside an optimizer, a write may be an average or a projection, and no step.
             if by_hand and self._ledger.steppers:
                 continue
+            if backward is None:  # `model.zero_grad()` no longer reaches one that was taken out
+                taken_out = set(map(id, self._table.follower.replacements.of))
+                accounts = {account for account in accounts if id(account.leaf()) not in taken_out}
+            if not accounts:
+                continue
             yield StepIncident(
                 step=step, by_hand=by_hand, backward=backward, accounts=accounts, table=self._table
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from inplace_magic.capture.calls.sites import Call
 from inplace_magic.capture.evidence.outline import bits_of, held_by_any, registered_by_any
-from inplace_magic.capture.learning.accounts import Account, Stepper
+from inplace_magic.capture.learning.accounts import Account, Stepper, gradient_of
 from inplace_magic.capture.learning.blame import Blame
 from inplace_magic.capture.learning.culprits import Culprit, Explanation
 from inplace_magic.capture.learning.shortfall import Shortfall
@@ -25,8 +25,9 @@ class Steps:
         self._table = table
         self._follower = table.follower
         self._ledger = table.follower.ledger
-        # For each old parameter its optimizer, the assignment, and those that are in its place.
-        self._replaced: dict[Account, tuple[Stepper, Call, list[Account]]] = {}
+        # For each old parameter its optimizer, the assignment, and those that are in its place,
+        # each with whether it had a gradient at the next step.
+        self._replaced: dict[Account, tuple[Stepper, Call, dict[Account, bool]]] = {}
         self._orphans: list[Account] | None = None
         self._latest_step = (0, 0)  # of any optimizer: the backwards before it, and its time
 
@@ -136,7 +137,9 @@ class Steps:
             replacement, old = follower.replacements.of.get(leaf), ledger.account_of(leaf)
             if replacement is None or not leaf.requires_grad or old in self._replaced:
                 continue
-            newcomers = list(map(ledger.account_of, replacement.occupants()))
+            occupants = replacement.occupants()
+            newcomers = {ledger.account_of(new): gradient_of(new) is not None for new in occupants}
+            old.has_changed(leaf)  # a `.grad` that is left over from before is no new one
             self._replaced[old] = stepper, replacement.call, newcomers
             follower.parameters.name_all()
             if stepper.steps > 1:
@@ -148,7 +151,7 @@ class Steps:
             if old.stepped and old.stepped.time > call.time:
                 continue
             # A target network that is renewed gets no gradients.
-            fed = [new for new in newcomers if 0 < new.first_fed < stepper.latest_time]
+            fed = [x for x in newcomers if newcomers[x] or 0 < x.first_fed < stepper.latest_time]
             if all(new.is_held or new.stepped for new in fed):
                 continue
             verdict = Explanation(0, [Culprit("replaced", call)])

@@ -352,6 +352,8 @@ class Replacements:
         old = _parameters_of(_member(module, name))
         if not old or len(self.of) >= MAX_PARAMETERS:
             return
+        if set(map(id, _parameters_of(new))) <= set(map(id, old)):
+            return  # no parameter comes in, as when a layer is unwrapped
         self.count += 1
         replacement = Replacement(place("replace"), weakref.ref(module), name)
         for parameter in old:
