@@ -101,7 +101,8 @@ def _collecting(target: Target) -> Iterator[Holder]:
             name, items = flow.receiver_of(call), list(map(syntax.base_name, call.args))
             if name and syntax.called(call) == "append" and items == [target.key]:
                 bindings = index.bindings(scope, target.key) + index.bindings(scope, name)
-                if not any(syntax.contains(loop, binding) for binding in bindings):
+                is_rebound = any(syntax.contains(loop, binding) for binding in bindings)
+                if not (is_rebound or index.definitions("append")):  # that one may keep a copy
                     yield Holder(name.item("0"), 0, same=True)
 
 

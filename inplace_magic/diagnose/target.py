@@ -94,6 +94,12 @@ class Target:
         return False
 
     @property
+    def is_read_in_its_chain(self) -> bool:
+        """As in `y.sub_(low).div_(y.max())`, where the second `y` has the new values."""
+        uses, end = self.document.index.uses(self.statement, self.key), syntax.end(self.node)
+        return self.is_statement and any(syntax.start(use) >= end for use in uses)
+
+    @property
     def assigns_a_slice(self) -> bool:
         return isinstance(self.node, ast.Subscript) and isinstance(self.statement, ast.Assign)
 

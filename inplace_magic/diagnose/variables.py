@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inplace_magic.diagnose.target import written_expression
-from inplace_magic.source import flow, syntax
+from inplace_magic.source import flow, handling, syntax
 from inplace_magic.source.lookup import Document, Place
 from inplace_magic.source.names import AccessPath
 from inplace_magic.trace import Saving, TensorFacts, TorchCall, UnsavedWrite, Write
@@ -205,7 +205,14 @@ def _links_from(name: str, call: TorchCall, *, past_updates: bool = False) -> It
         if at is None or document is None:
             return
         binding = document.index.last_binding(at, name)
-        while past_updates and binding and not flow.renews(document, binding, name):
+        sure = list(flow.earlier(document, at))  # a binding in a branch may not have run
+        while past_updates and binding:
+            if binding in sure and flow.renews(document, binding, name):
+                break
+            value = syntax.value_of(binding, name)
+            is_passed_on = isinstance(value, ast.Call) and handling.by_name(value).returns_argument
+            if binding in sure and not (is_passed_on or (value and syntax.origins(value))):
+                return
             binding = document.index.last_binding(binding, name)
         if binding is not None:
             link = _from_binding(name, binding, frames[-1])

@@ -160,12 +160,18 @@ def _keeps_or_writes(statement: ast.stmt, document: Document, value: ValueFlow) 
 def _is_carried(name: str, statement: ast.stmt, document: Document) -> bool:
     """Whether a loop around the statement reads the variable before it has bound it."""
     index = document.index
-    if index.is_declared(index.function_of(statement), name):
+    function = index.function_of(statement)
+    # A generator's loop can hand one value to several iterations of its caller.
+    yields = [node for node in index.nodes(ast.Yield) if index.function_of(node) is function]
+    if yields or index.is_declared(function, name):
         return True
     for loop in flow.loops_around(document, statement):
         assert isinstance(loop, ast.stmt)  # no comprehension holds a statement
         if flow.any_within(flow.read_before_bound([loop, *flow.statements_in(loop)]), [name]):
             return True
+        for branch in syntax.nodes_in(loop, ast.If):  # an iteration may skip a binding in there
+            if name in flow.binds(branch) and index.uses(branch, name) != index.uses(loop, name):
+                return True
     return False
 
 

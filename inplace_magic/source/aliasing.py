@@ -61,7 +61,8 @@ def spread(document: Document, scope: Scope, reads: Collection[ast.expr]) -> Spr
                 stored += document.index.uses(scope, ast.unparse(target))
     if not reached.issuperset(stored):
         return spread(document, scope, [*reads, *stored])
-    return Spread(reached, token in walk.state[_ESCAPED])
+    is_unseen = any(read not in walk.values for read in reads)  # as in a nested function
+    return Spread(reached, is_unseen or token in walk.state[_ESCAPED])
 
 
 @dataclass(eq=False)

@@ -34,6 +34,10 @@ def only_reads(call: TorchCall) -> bool:
     if forward is None:
         return False
     document, function = forward
+    called = (node.func for node in flow.calls_in(function) if isinstance(node.func, ast.Name))
+    helpers = (helper for name in called for helper in document.index.definitions(name.id))
+    if any(map(syntax.written_names, helpers)):
+        return False
     reads = [
         use for name in syntax.parameters(function) for use in document.index.uses(function, name)
     ]

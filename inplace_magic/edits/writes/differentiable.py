@@ -33,6 +33,8 @@ def without_data(target: Target) -> Proposal:
         raise Declined("other names would not see the new tensor")
     if syntax.keyword_of(target.node, "out"):
         raise Declined("autograd cannot record a call with `out=`")
+    if isinstance(target.node, ast.Call) and target.is_read_in_its_chain:
+        raise Declined(f"a later part of the statement reads the new `{owner.id}`")
     data = f"{owner.id}.data"
     uses = [x for x in syntax.nodes_in(statement, ast.Attribute) if ast.unparse(x) == data]
     rewrite = Rewrite(changes.replace(document, use, owner.id) for use in uses)

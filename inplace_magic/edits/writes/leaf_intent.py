@@ -115,8 +115,11 @@ def _is_trained(target: Target) -> bool:
     document = target.document
     spread = aliasing.spread(document, target.scope, document.index.uses(target.scope, target.key))
     for use in spread.expressions:
-        if spread.escaped and syntax.called(document.parents[use]) in syntax.APPENDING:
-            return True  # a list that is not this function's may go to an optimizer
+        parent = document.parents[use]
+        is_item = isinstance(parent, ast.List | ast.Tuple | ast.Dict)
+        is_lost = spread.escaped or isinstance(document.parents.get(parent), ast.AugAssign)
+        if is_lost and (is_item or syntax.called(parent) in syntax.APPENDING):
+            return True  # a list that we cannot follow may go to an optimizer
         if _is_differentiated(document, use) or _goes_to_optimizer(document, use):
             return True
     return False
@@ -289,8 +292,8 @@ def _origin_is_left_alone(target: Target) -> bool:
     """Whether the leaf's own names are read afterwards for nothing but their gradient."""
     for context in target.contexts:
         for holder in target.others(context):
-            place = context.frame_of(holder)
-            if place and not _only_gradient_is_read(target, place, holder.name):
+            place = context.frame_of(holder) or context.frames[-1]
+            if not _only_gradient_is_read(target, place, holder.name):
                 return False
     if target.key not in syntax.parameters(target.scope):
         return True

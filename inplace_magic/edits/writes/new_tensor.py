@@ -117,7 +117,7 @@ def rewrite(target: Target, *, others_keep_old: bool = False) -> Changes:
         return ()
     if isinstance(node, ast.AugAssign):
         return _operator(target, node)
-    if not isinstance(node, ast.Call):
+    if not isinstance(node, ast.Call) or target.is_read_in_its_chain:
         return ()
     found = _call(target, node)
     if not found or target.root is None:

@@ -156,7 +156,7 @@ class Save:
         is_outer = isinstance(scope, ast.Module) or not place.document.index.is_own(scope, name)
         if is_outer and _GLOBAL in functions:
             return True
-        return any(map(place.function.startswith, functions))
+        return any(f"{place.function}.".startswith(f"{function}.") for function in functions)
 
 
 def operands_by_name(save: Save) -> list[ast.expr]:
