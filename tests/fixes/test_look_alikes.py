@@ -151,3 +151,66 @@ REUSED_CUTS = {
 def test_a_cut_stays_if_later_iterations_would_share_its_graph(bench, name):
     (error,) = bench.check(cells_of(REUSED_CUTS[name])[0]).errors
     assert not any(fix.edits for fix in error.fixes)
+
+
+CARRYING = """
+    cell = nn.GRUCell(3, 3)
+    first = nn.Parameter(torch.zeros(3, 3))
+    optimizer = torch.optim.SGD([*cell.parameters(), first], lr=0.1)
+    state = {start}
+    for step in range(6):
+        new = cell(x, state)
+        loss = new.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        {handing_on}
+    """
+
+
+def carrying(start, *lines):
+    return cells_of(CARRYING.format(start=start, handing_on="\n        ".join(lines)))[0]
+
+
+def edited_programs(bench, cells):
+    report = bench.check(cells)
+    return [applied(cells, report, fix) for fix in report.errors[0].fixes if fix.edits]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["state = None if step == 3 else new"],
+        ["if step == 3: new = None", "state = new"],
+        ["if step > 0: state = new"],
+    ],
+)
+def test_no_edit_detaches_a_state_that_can_be_none(bench, lines):
+    for program in edited_programs(bench, carrying("None", *lines)):
+        assert run_plain(program, "result = [loss]")[-1].isfinite()
+
+
+def test_a_first_state_that_is_learned_is_not_detached(bench):
+    reset = "if step % 3 == 2: print(f'{loss:.3f}'); state = first"
+    programs = edited_programs(bench, carrying("first", "state = new", reset))
+    assert programs
+    for program in programs:
+        assert run_plain(program, "result = [state is first]")[-1]
+
+
+def test_a_lambda_of_the_constructor_does_not_become_a_property(bench):
+    program = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = nn.Parameter(torch.randn(3, 3))
+                self.project = lambda given: torch.tanh(given @ self.weight)
+        net = Net()
+        hidden = net.project(x)
+        hidden.sum().backward()
+        hidden.square().mean().backward()
+        """
+    programs = edited_programs(bench, cells_of(program)[0])
+    assert programs
+    for edited in programs:
+        assert run_plain(edited, "result = [net.weight.grad]")[-1] is not None

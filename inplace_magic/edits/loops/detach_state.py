@@ -194,6 +194,12 @@ def _where_to_detach(reuse: Reuse, variables: Sequence[StateVariable]) -> ast.st
         is_beside = anchor in flow.block_of(document, last)
         if not is_beside or _updates_after(reuse, last, names - outdated):
             raise refusal
+        later = schedule.following(document, last)
+        if isinstance(anchor, ast.If) and any(_starts_as_none(reuse, name) for name in names):
+            raise refusal
+        names = names | flow.reads(anchor)  # `previous = state` hands on a first state too
+        if any(_may_start_anew(reuse, each, names) for each in later[: later.index(anchor) + 1]):
+            raise refusal
     if not _may_be_reset(reuse, names, anchor):
         return anchor
     if schedule.a_backward_follows(document, backward) or _updates_after(reuse, backward, names):
@@ -217,7 +223,23 @@ def _only_resets(reuse: Reuse, statement: ast.stmt, names: list[AccessPath]) -> 
     """As `if done: state = None` does, unlike `if keep: previous = state`."""
     if not isinstance(statement, ast.If) or flow.reads_any(statement, names):
         return False
-    return reuse.ops_held_by(flow.read_before_bound(flow.statements_in(statement))) <= {None}
+    setters = (each for each in flow.statements_in(statement) if flow.changes_any(each, names))
+    return reuse.ops_held_by(flow.read_before_bound(setters)) <= {None}
+
+
+def _may_start_anew(reuse: Reuse, block: ast.stmt, names: set[AccessPath]) -> bool:
+    """Whether a branch does more than hand a result on. A first state may be `None`, or learn."""
+    for statement in filter(syntax.is_simple, flow.statements_in(block)):
+        if flow.changes_any(statement, names):
+            given = flow.dotted(statement.value) if isinstance(statement, ast.Assign) else None
+            if given is None or reuse.ops_held_by([given]) <= {None}:
+                return True
+    return False
+
+
+def _starts_as_none(reuse: Reuse, name: AccessPath) -> bool:
+    first = reuse.loop and flow.birth(known(reuse.place.document), reuse.loop, name)
+    return isinstance(syntax.value_of(first, name), ast.Constant)
 
 
 def _may_be_reset(reuse: Reuse, names: set[AccessPath], anchor: ast.stmt) -> bool:
@@ -230,6 +252,8 @@ def _may_be_reset(reuse: Reuse, names: set[AccessPath], anchor: ast.stmt) -> boo
         is_between = since < syntax.start(statement) <= syntax.end(anchor)
         if is_between and isinstance(statement, ast.Assign):
             parts = syntax.flatten(statement.value)
+            if isinstance(statement.value, ast.IfExp):
+                parts = [statement.value.body, statement.value.orelse]
             is_constant = any(isinstance(part, ast.Constant) for part in parts)
             if is_constant and flow.any_within(names, flow.binds(statement)):
                 return True

@@ -111,7 +111,7 @@ def _as_property(
 
 def _constructor_line(call: TorchCall | None) -> tuple[int, Document, ast.stmt]:
     for depth, document, statement in reversed(frames.own_statements(call) if call else []):
-        if getattr(document.index.function_of(statement), "name", "") == "__init__":
+        if known(call).source_frames[depth].function.endswith(".__init__"):  # no lambda in it
             return depth, document, statement
     raise Unfit("the result is not made in one constructor")
 

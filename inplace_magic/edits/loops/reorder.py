@@ -166,8 +166,8 @@ def _stays_out_of(
     """Whether the backwards of this statement were seen to reach none of these parameters."""
     flows, earlier = graph.snapshot.flows, graph.snapshot.earlier
     sites = {event.site for event in earlier if frames.statement_at(event, depth) is statement}
-    runs = [flows.of_backward(site) for site in sites if flows.of_step(site) is None]
-    return bool(runs) and all(run and touched.isdisjoint(run.reaches) for run in runs)
+    runs = list(filter(None, map(flows.of_backward, sites)))
+    return bool(runs) and all(touched.isdisjoint(run.reaches) for run in runs)
 
 
 def _only_computes(statement: ast.stmt, made_ops: Set[ast.AST | None]) -> bool:
