@@ -33,8 +33,6 @@ from inplace_magic.verify.runs import RunResult, Unverifiable
 
 _KEPT = "every parameter that learned still does, and none learns from a loss that it did not use"
 
-Gradient = tuple[TextLine, str]  # of the backward in that line as written, for that parameter
-
 
 def training_faults(finding: Finding, report: Report, reference: RunResult) -> list[Fault]:
     """The reference run's faults at the finding's backward, if they concern weights or graphs."""
@@ -154,8 +152,11 @@ class Comparison:
 
     def harm(self) -> str | None:
         """What the edit does to training. Raises `Unverifiable` where the flows cannot tell."""
-        gains = itertools.chain(*map(self._gains, self.after.steps), self._gains_by_hand())
-        return self._starved() or next(gains, None)
+        gains = itertools.chain(self._gains(), self._further_callers(), self._kept_gradients())
+        harm = self._starved() or next(gains, None)
+        if harm is None:
+            self._require_known_updates()
+        return harm
 
     def _starved(self) -> str | None:
         before, after = self.before, self.after
@@ -180,105 +181,119 @@ class Comparison:
         names = _names(self.after, parameters)
         return {number for number, name in self.before.names.items() if name in names}
 
-    def _gains(self, step: StepFlow) -> Iterator[str]:
-        """Each gradient that this step takes more often than it did as written.
+    def _gains(self) -> Iterator[str]:
+        for step in self.after.steps:
+            for backward in _used_by(self.after, step):
+                if step.place is None or backward.place is None:
+                    continue
+                shared = step.updates & backward.reaches
+                if shared and (line := self._gained(step.place, backward.place, shared)):
+                    modules = by_module(self.after, shared)
+                    yield f"the step of {modules} also takes the gradient of {line}"
 
-        One line in a helper can run the backwards of several losses, one for each caller.
-        """
-        earlier = self._steps_as_written(step)
-        known: Counter[Gradient] = Counter()
-        for old in earlier:
-            known |= Counter(self._as_recorded(_used_by(self.before, old)))
-        taken: Counter[Gradient] = Counter()
-        for backward in _used_by(self.after, step):
-            shared = step.updates & backward.reaches
-            if not (shared and backward.place):
-                continue
-            gain = f"the step of {by_module(self.after, shared)} also takes the gradient of"
-            lines = self.as_written(backward.place)
-            if not lines:
-                yield f"{gain} a new backward"
-            # Wherever the code as written stopped, it has shown what a used backward reaches.
-            if lines & {line for line, _ in known} and self._reaches_further(lines, shared):
-                yield f"{gain} line {min(lines)[1]}"
-            taken.update(self._gradients(backward, shared))
-            for line, name in sorted(taken - known):
-                if earlier:
-                    self._require_new_order(step, backward.place, earlier, line)
-                    caller = " from one more caller" if known[line, name] else ""
-                    yield f"{gain} line {line[1]}{caller}"
-                elif self._was_cleared(line, name):  # the run stopped before the step
-                    yield f"{gain} line {line[1]}"
+    def _gained(self, step: Place, backward: Place, shared: frozenset[int]) -> str | None:
+        """A backward, in words, whose gradient this step takes now and did not take before."""
+        lines, step_lines = self.as_written(backward), self.as_written(step)
+        if not lines:
+            return "a new backward"
+        names = _names(self.after, shared)
+        steps = [x for x in self.before.steps if x.place and line_of(x.place) in step_lines]
+        steps = [x for x in steps if names & _names(self.before, x.updates)]
+        if not steps and not self.stopped:  # the edit has written the step in another way
+            steps = [x for x in self.before.steps if names & _names(self.before, x.updates)]
+        ran = [x for x in self.before.backwards if x.place and line_of(x.place) in lines]
+        used = self._lines_used_by(steps)
+        for old in ran:
+            assert old.place is not None
+            reached = names & _names(self.before, old.reaches)
+            if not steps:  # the run stopped before it, so only a cleared gradient is known
+                if reached & _names(self.before, old.discarded):
+                    return _spoken(old.place)
+            elif line_of(old.place) not in used and (reached or len(lines) == 1):
+                self._require_new_order(step, backward, steps, line_of(old.place))
+                return _spoken(old.place)
+        unknown = lines - {line_of(x.place) for x in ran if x.place}
+        if steps and unknown and not lines & used:
+            self._require_new_order(step, backward, steps, min(unknown))
+            return f"line {min(unknown)[1]}"
+        if steps and len(ran) == len(lines):
+            reached_before = _names(self.before, (n for old in ran for n in old.reaches))
+            if names - reached_before and ran[0].place:
+                return _spoken(ran[0].place)
+        return None
 
-    def _reaches_further(self, lines: frozenset[TextLine], parameters: Iterable[int]) -> bool:
-        """Whether all these backwards ran as written, and one of the parameters got nothing."""
-        ran = [old for old in self._as_recorded(self.before.backwards) if old[0] in lines]
-        if lines - {line for line, _ in ran}:
-            return False
-        return not _names(self.after, parameters) <= {name for _, name in ran}
+    def _further_callers(self) -> Iterator[str]:
+        """One line in a helper can run the backwards of several losses, one for each caller."""
+        for step in self.after.steps:
+            names = _names(self.after, step.updates)
+            steps = [x for x in self.before.steps if names & _names(self.before, x.updates)]
+            before: Counter[TextLine] = Counter()
+            for old in steps:
+                before |= Counter(map(line_of, _places_used_by(self.before, old)))
+            places = _places_used_by(self.after, step)
+            after = Counter(line for place in places for line in self.as_written(place))
+            for line, count in after.items():
+                if not 0 < before[line] < count:
+                    continue
+                gain = (
+                    f"the step of {by_module(self.after, step.updates)} takes the "
+                    f"gradient of line {line[1]} from one more caller"
+                )
+                if self.stopped:
+                    raise Unverifiable(
+                        f"with this edit {gain}, which the code as written stops too soon to show"
+                    )
+                yield gain
 
-    def _steps_as_written(self, step: StepFlow) -> list[StepFlow]:
-        updates, lines = self._in_before(step.updates), self.as_written(step.place)
-        alike = [old for old in self.before.steps if old.updates & updates]
-        same = [old for old in alike if old.place and line_of(old.place) in lines]
-        return same if same or self.stopped else alike  # the edit can write it in another way
-
-    def _as_recorded(self, backwards: Iterable[BackwardFlow]) -> Iterator[Gradient]:
-        """The gradients of these backwards of the code as written."""
-        for backward in backwards:
-            if backward.place:
-                for name in _names(self.before, backward.reaches):
-                    yield line_of(backward.place), name
-
-    def _gradients(self, backward: BackwardFlow, parameters: Iterable[int]) -> set[Gradient]:
-        """Of losses that the edit has summed, a parameter takes those that used to reach it."""
-        lines, names = self.as_written(backward.place), _names(self.after, parameters)
-        recorded = set(self._as_recorded(self.before.backwards))
-        known = recorded.intersection(itertools.product(lines, names))
-        return known.union(itertools.product(lines, names - {name for _, name in known}))
-
-    def _was_cleared(self, line: TextLine, name: str) -> bool:
-        """Whether the code as written discards this gradient unused."""
-        alike = (old for old in self.before.backwards if old.place and line_of(old.place) == line)
-        return any(name in _names(self.before, old.discarded) for old in alike)
+    def _lines_used_by(self, steps: list[StepFlow]) -> set[TextLine]:
+        return {line_of(place) for step in steps for place in _places_used_by(self.before, step)}
 
     def _require_new_order(
-        self, step: StepFlow, backward: Place, earlier: list[StepFlow], old: TextLine
+        self, step: Place, backward: Place, steps: list[StepFlow], old: TextLine
     ) -> None:
         """A gradient that nothing clears would have reached the step of the next iteration."""
         if not self.stopped:
             return
-        old_steps = [line_of(each.place) for each in earlier if each.place]
+        old_steps = [line_of(each.place) for each in steps if each.place]
         was_ahead = any(text == old[0] and line < old[1] for text, line in old_steps)
-        new = step.place
-        is_behind = new and new.document is backward.document and new.line > backward.line
+        is_behind = step.document is backward.document and step.line > backward.line
         if not (was_ahead and is_behind):
             raise Unverifiable(
                 f"a step takes the gradient of line {old[1]}, and the code as written stops before "
                 "it shows whether that is meant"
             )
 
-    def _gains_by_hand(self) -> Iterator[str]:
-        """For the spoiled weights that no optimizer holds: a gradient that used to be cleared."""
+    def _kept_gradients(self) -> Iterator[str]:
+        """For a weight that is updated by hand: a gradient that used to be cleared unused."""
+        for backward in self.after.backwards:
+            kept = _names(self.after, self._kept_by_hand(backward))
+            lines = self.as_written(backward.place) if backward.place else frozenset()
+            for old in self.before.backwards:
+                cleared = {each for each in old.discarded if self.before.names.get(each) in kept}
+                if cleared and old.place and line_of(old.place) in lines:
+                    yield (
+                        f"the gradient of {_spoken(old.place)} stays in "
+                        f"{by_module(self.before, cleared)}, where it used to be cleared"
+                    )
+
+    def _kept_by_hand(self, backward: BackwardFlow) -> set[int]:
+        """The spoiled weights that no optimizer holds, and that keep this backward's gradient."""
         spoiled = {number for op in self.at_fault.ops if op.broken for number in op.parameters}
         names = _names(self.before, spoiled.difference(*self.at_fault.optimizers))
-        by_hand = {number for number, name in self.after.names.items() if name in names}
-        losses: Counter[int] = Counter()
+        return {each for each in _kept([backward]) if self.after.names.get(each) in names}
+
+    def _require_known_updates(self) -> None:
+        if self.after.steps:
+            return
+        seen: set[int] = set()
         for backward in self.after.backwards:
-            kept = _kept([backward]) & by_hand
-            losses.update(kept)
-            for line, name in sorted(self._gradients(backward, kept)):
-                if self._was_cleared(line, name):
-                    yield (
-                        f"the gradient of line {line[1]} stays in `{name}`, where it used to be "
-                        "cleared"
-                    )
-        several = [number for number, count in losses.items() if count > 1]
-        if several and not self.after.steps:
-            raise Unverifiable(
-                f"no optimizer steps {by_module(self.after, several)}, so which of its losses it "
-                "learns from is not recorded"
-            )
+            kept = self._kept_by_hand(backward)
+            if kept & seen:
+                raise Unverifiable(
+                    f"no optimizer steps {by_module(self.after, kept & seen)}, so which of its "
+                    "losses it learns from is not recorded"
+                )
+            seen |= kept
 
 
 def _used_by(flows: Flows, step: StepFlow) -> list[BackwardFlow]:
@@ -295,5 +310,13 @@ def _trained(flows: Flows) -> set[int]:
     return set().union(*(step.updates & _kept(_used_by(flows, step)) for step in flows.steps))
 
 
+def _places_used_by(flows: Flows, step: StepFlow) -> list[Place]:
+    return [backward.place for backward in _used_by(flows, step) if backward.place]
+
+
 def _names(flows: Flows, parameters: Iterable[int]) -> set[str]:
     return {flows.names[parameter] for parameter in parameters if parameter in flows.names}
+
+
+def _spoken(place: Place) -> str:
+    return f"line {line_of(place)[1]}"

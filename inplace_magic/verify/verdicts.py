@@ -208,7 +208,10 @@ class FixJudge:
 
         That verifies one which claims only that the write leaves the first tensor alone.
         """
-        result, subject = self._rerunner.checked(edits), self._subject
+        try:
+            result, subject = self._rerunner.checked(edits), self._subject
+        except Unverifiable as obstacle:  # to remove that may still give no verdict
+            raise Unverifiable(why_no_values or str(obstacle)) from None
         errors, failure = result.report.errors, result.failure
         for error in errors:
             lines = blamed_lines(error, result.report, edits)

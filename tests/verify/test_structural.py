@@ -264,3 +264,38 @@ def test_a_property_for_an_object_that_exists_already_is_not_called_wrong(run_ce
     """
     fix = check_cell(program, "--verify").errors[0].fixes[0]
     assert fix.edits and fix.verdict == "not-run" and "adds a method" in fix.verdict_reason
+
+
+SHARED_ENCODER = """
+    head = nn.Linear(2, 1)
+    opt_a = torch.optim.SGD([*gen.parameters(), *disc.parameters()], lr=0.1)
+    opt_b = torch.optim.SGD([*gen.parameters(), *head.parameters()], lr=0.1)
+    def back(loss):
+        loss.backward()
+    def update(opt, loss):
+        opt.zero_grad()
+        back(loss)
+        opt.step()
+    for _ in range(3):
+        hidden = gen(x).tanh()
+        first, second = disc(hidden).mean(), head(hidden).mean()
+        {}
+"""
+
+
+def test_a_helper_that_steps_each_optimizer_in_turn_does_not_cost_the_verdict(verdict):
+    body = SHARED_ENCODER.format("update(opt_a, first)\n        update(opt_b, second)")
+    fix = verdict(body, {"update(opt_b": ["update(opt_b, head(gen(x).tanh()).mean())"]})
+    assert fix.verdict == "verified", fix.verdict_reason
+
+
+def test_a_step_that_takes_a_helpers_backward_from_one_more_caller_is_not_verified(verdict):
+    lines = ["opt_a.zero_grad()", "back(first)", "opt_a.step()"]
+    lines += ["opt_b.zero_grad()", "back(second)", "opt_b.step()"]
+    changes = {
+        "opt_b.zero": [],
+        "back(second": ["back(head(gen(x).tanh()).mean())"],
+        "opt_b.step": ["opt_b.step()", "opt_b.zero_grad()"],
+    }
+    fix = verdict(SHARED_ENCODER.format("\n        ".join(lines)), changes)
+    assert fix.verdict == "not-run" and "one more caller" in fix.verdict_reason, fix.verdict_reason

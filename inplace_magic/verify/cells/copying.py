@@ -59,7 +59,8 @@ class Copier:
         for cached, twin in twins:
             memo[id(cached)] = twin.function
         for method in reachable.of_type(staticmethod, classmethod):
-            memo[id(method)] = type(method)(memo.get(id(method.__func__), method.__func__))
+            if type(method) in (staticmethod, classmethod):  # a subclass has its own constructor
+                memo[id(method)] = type(method)(memo.get(id(method.__func__), method.__func__))
         for each in (*tensors, *threads_own):
             vars(memo[id(each)]).update(self._copy(dict(vars(each))))
         for tensor in tensors:
