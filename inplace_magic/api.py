@@ -1,7 +1,5 @@
 """`check()`: the entry point for Python code."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from inplace_magic.options import Options

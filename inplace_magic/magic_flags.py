@@ -1,7 +1,5 @@
 """The magic's arguments, and the help that is built from them."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import os

@@ -1,7 +1,5 @@
 """The graph of the backward that went wrong: who learns through which part, and what is old."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from collections.abc import Collection, Iterable, Set

@@ -1,7 +1,5 @@
 """The variables and the lists through which a backward gets into an older graph."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a line does to keep a gradient back, and the one thing to do about it."""
 
-from __future__ import annotations
-
 import ast
 from typing import NamedTuple
 

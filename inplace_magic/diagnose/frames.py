@@ -3,8 +3,6 @@
 A depth is an index into a call's `source_frames`.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Why a backward went into a graph that an earlier backward had been through."""
 
-from __future__ import annotations
-
 import ast
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """From the events of a fault to labels and moments: which expression to underline for each."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import itertools

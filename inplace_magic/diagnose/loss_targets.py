@@ -5,8 +5,6 @@ So only the well-known forms count: the other side of a comparison, an advantage
 probability in a ratio of two, and a reference that the loop's own result is set against.
 """
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose import frames

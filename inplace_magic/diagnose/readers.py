@@ -4,8 +4,6 @@ The run shows which names held the memory. It may have stopped before they were 
 shows which lines come next.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A write as it stands in the source: what it writes to, and through which variable."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Many notes say what the check did not see, so that the reader does not take silence for innocence.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 

@@ -4,8 +4,6 @@ The sentence in the report, the advice and the fixes all follow from the same ob
 cannot disagree about what happened.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass

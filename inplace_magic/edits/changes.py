@@ -1,7 +1,5 @@
 """Changes to the text, finer than lines, so that comments and formatting survive them."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import textwrap

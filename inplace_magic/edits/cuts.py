@@ -1,7 +1,5 @@
 """Takes a cut out of the way from the parameters to the loss, and leaves the values as they are."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """An edit that inserts, moves and deletes whole statements, in the user's formatting."""
 
-from __future__ import annotations
-
 import ast
 import textwrap
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """What the diagnosis of every kind of fault holds, what it must say, and its plan of fixes."""
 
-from __future__ import annotations
-
 import functools
 import re
 from abc import ABC, abstractmethod

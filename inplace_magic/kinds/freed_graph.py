@@ -1,7 +1,5 @@
 """Backward needs saved tensors that an earlier backward has freed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from inplace_magic.diagnose import graph_causes, wording

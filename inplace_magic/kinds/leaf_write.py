@@ -1,7 +1,5 @@
 """PyTorch refused a write to a leaf that requires grad, or to a view of one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from inplace_magic.diagnose.target import Target

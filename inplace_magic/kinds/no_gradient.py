@@ -1,7 +1,5 @@
 """A gradient did not arrive: PyTorch raised for that, or some parameters never learn."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator, Sequence
 

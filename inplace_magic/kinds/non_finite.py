@@ -1,7 +1,5 @@
 """A loss, a weight or a gradient is NaN or infinite."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from inplace_magic.diagnose.labels import Event

@@ -1,7 +1,5 @@
 """What the two kinds share in which a tensor changed after it was saved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 

@@ -3,8 +3,6 @@
 One refusal, such as that of `out=`, can be of either kind, depending on the tensor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """A saved tensor's version has moved, and PyTorch raises when backward needs it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from inplace_magic.diagnose.wording import quoted

@@ -1,7 +1,5 @@
 """The values that backward uses have changed, and PyTorch does not notice."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

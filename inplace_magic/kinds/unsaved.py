@@ -1,7 +1,5 @@
 """A write misleads backward although no op saved the tensor, and PyTorch does not notice."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

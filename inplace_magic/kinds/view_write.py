@@ -1,7 +1,5 @@
 """PyTorch refused a write to a tensor that is no leaf, at once or when a view was next read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from inplace_magic.diagnose import readers

@@ -1,7 +1,5 @@
 """A step uses the gradients of earlier steps again, or leaves out a layer that the model calls."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The templates, styles and scripts in `web/`."""
 
-from __future__ import annotations
-
 import functools
 import graphlib
 import re

@@ -1,7 +1,5 @@
 """Edits as the lines of a diff, and as a patch for `git apply`."""
 
-from __future__ import annotations
-
 import difflib
 import io
 import itertools

@@ -1,7 +1,5 @@
 """The lines of its sources that a report needs. No others are stored: any could hold a key."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import defaultdict

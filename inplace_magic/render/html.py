@@ -1,7 +1,5 @@
 """A report as HTML: the static copy for a notebook, and the page that `--html` writes."""
 
-from __future__ import annotations
-
 import base64
 
 from inplace_magic.render import assets

@@ -1,7 +1,5 @@
 """Who learns, in words: for the clean line, for a verdict, and for the Learning view."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple

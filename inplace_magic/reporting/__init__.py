@@ -6,8 +6,6 @@
 4. `findings.assemble` puts them in a report.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Gathers the faults that the same lines are to blame for, and words each group as a finding."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 from collections.abc import Iterator, Sequence

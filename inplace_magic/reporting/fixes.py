@@ -1,7 +1,5 @@
 """The fixes of one finding: the proposals of its kind, or the repairs of its faults, joined."""
 
-from __future__ import annotations
-
 from inplace_magic.diagnose.write_causes import OTHER_THREAD, EarlyStep
 from inplace_magic.edits import changes
 from inplace_magic.edits.changes import Change

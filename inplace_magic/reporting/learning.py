@@ -1,7 +1,5 @@
 """Gathers the parameters into a few rows, by model, state and line, and gives each a short name."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence

@@ -1,7 +1,5 @@
 """What ran from a stale forward to the backward that needed it, and which loss trains what."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 from dataclasses import replace

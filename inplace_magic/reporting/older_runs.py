@@ -1,7 +1,5 @@
 """Notices a finding that comes from an older run of a cell, and names the cells to run again."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """A notebook file of any format version: runs its cells in this process, and edits its JSON."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import json

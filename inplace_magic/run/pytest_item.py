@@ -1,7 +1,5 @@
 """Where the code of one pytest test begins, and which variables are its own."""
 
-from __future__ import annotations
-
 import unittest
 from types import CodeType, ModuleType
 from typing import Any

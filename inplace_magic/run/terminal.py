@@ -1,7 +1,5 @@
 """Shows a report, or a silent fault as it is met, on a stream that may be closed or not Unicode."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ Nothing is raised in the program, since without a check its `except` and `finall
 not run either.
 """
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import ctypes

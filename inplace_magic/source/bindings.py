@@ -3,8 +3,6 @@
 A variable is a name, an attribute or an item, spelled as `ast.unparse` spells it.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 from collections import defaultdict

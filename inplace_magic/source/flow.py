@@ -5,8 +5,6 @@ a name or a chain of attributes, such as `self.fake`, and an item counts as its 
 errs towards "somebody else may see this tensor".
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """What a call can do with the tensors that it is given, besides reading them."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What one expression or statement of torch code does, read off its syntax tree."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Iterator
 from typing import TypeVar

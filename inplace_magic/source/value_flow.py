@@ -1,7 +1,5 @@
 """Where a value goes in the source, once it has left torch as a number or an array."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Collection, Sequence
 

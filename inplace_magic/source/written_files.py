@@ -1,7 +1,5 @@
 """Files that a `%%writefile` cell wrote. An edit of one lasts only if it is made in the cell."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Judges a run by its values: the losses and gradients of its backwards, and its variables."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Literal

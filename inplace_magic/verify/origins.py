@@ -1,7 +1,5 @@
 """Tells which line, backward or step of the code as written one of an edited run is."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The two things that a run can do with its tensors: keep them as the true ones, or compare."""
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

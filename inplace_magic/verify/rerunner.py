@@ -1,7 +1,5 @@
 """The runs that a verdict can ask for. A subclass carries them out, in a shell or in a child."""
 
-from __future__ import annotations
-
 import abc
 import functools
 import shutil

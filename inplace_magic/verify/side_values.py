@@ -4,8 +4,6 @@ An edit that removes a write can change a metric and leave every gradient right.
 gives digests, by words that can stand in a sentence.
 """
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import re

@@ -3,8 +3,6 @@
 Parameters are matched by name, since each run has its own copies.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import Counter

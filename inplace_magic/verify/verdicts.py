@@ -1,7 +1,5 @@
 """Tries a finding's fixes in turn against the true gradient, or against the flows."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import replace

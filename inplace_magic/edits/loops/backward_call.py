@@ -1,7 +1,5 @@
 """The user's own call of backward: its arguments, and what becomes of its gradients."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Edits of the backwards alone: `inputs=`, one backward in place of two, and `create_graph`."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose import frames

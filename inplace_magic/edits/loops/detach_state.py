@@ -1,7 +1,5 @@
 """Cut the history of a value that one iteration hands to the next."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Let a loss treat its target, or its advantage, as a constant."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose import carriers, frames, loss_targets

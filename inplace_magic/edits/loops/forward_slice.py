@@ -1,7 +1,5 @@
 """The statements that must run again for a backward to get a fresh graph, and where they go."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """For a result that an object computes once from its parameters: compute it whenever it is read."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose import frames

@@ -4,8 +4,6 @@ Each gives an edit only where it is shown to keep every parameter learning, and 
 a step. Where none does, the advice is in words and has no code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inplace_magic.diagnose import loss_targets

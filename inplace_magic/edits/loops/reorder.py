@@ -1,7 +1,5 @@
 """Put a step, or another write, off until after the backward."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence, Set
 

@@ -1,7 +1,5 @@
 """Whether a statement can be run again, or at another time, and do nothing but compute."""
 
-from __future__ import annotations
-
 import ast
 from dataclasses import dataclass
 

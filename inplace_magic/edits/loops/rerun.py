@@ -3,8 +3,6 @@
 Every backward then reaches the parameters that it reached before, so each step keeps its losses.
 """
 
-from __future__ import annotations
-
 import ast
 import itertools
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Whether a slice would compute the same thing in its new place, and what of it can move there."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose import frames

@@ -1,7 +1,5 @@
 """Let each iteration start afresh, for state or a cache that was not meant to last."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter
 

@@ -3,8 +3,6 @@
 The run has stopped at the fault, so the source must tell what the rest of the iteration does.
 """
 
-from __future__ import annotations
-
 import ast
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Take the step out of a loop, so that all of its iterations make one update."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose.backward_graph import Reuse

@@ -1,7 +1,5 @@
 """Custom autograd Functions and hooks: what they keep and write to, and the edits inside them."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

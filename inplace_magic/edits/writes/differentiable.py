@@ -1,7 +1,5 @@
 """The form of a write through `.data` that autograd sees."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

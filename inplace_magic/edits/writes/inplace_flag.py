@@ -1,7 +1,5 @@
 """`inplace=False`, on the line that built the module."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

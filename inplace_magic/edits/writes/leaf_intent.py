@@ -4,8 +4,6 @@ An update belongs under `no_grad`, a part of the forward pass needs a clone, and
 only there to be filled needs no `requires_grad`. An edit is offered only where one reading fits.
 """
 
-from __future__ import annotations
-
 import ast
 import builtins
 from enum import Enum, auto

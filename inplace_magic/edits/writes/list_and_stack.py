@@ -1,7 +1,5 @@
 """For a loop that fills a tensor: keep its slices in a list, and stack them afterwards."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose.target import Target

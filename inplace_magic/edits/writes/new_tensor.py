@@ -1,7 +1,5 @@
 """Send the write to a new tensor, where no other name needs to see it."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Who can hold a written tensor on the passes that were not looked at, or that never ran."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 

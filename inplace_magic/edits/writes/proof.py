@@ -4,8 +4,6 @@ The run shows which variables held the tensor on the passes that did harm. For h
 sight, for the other passes, and for the branches that did not run, `other_passes` reads the source.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Set
 from dataclasses import dataclass

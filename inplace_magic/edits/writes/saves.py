@@ -1,7 +1,5 @@
 """Lets the op that saved a tensor keep a copy. Every name for the tensor still sees the write."""
 
-from __future__ import annotations
-
 import ast
 import functools
 

@@ -1,7 +1,5 @@
 """Keep a write from the other names for its tensor, which changes what the program computes."""
 
-from __future__ import annotations
-
 import ast
 
 from inplace_magic.diagnose.readers import SharedWrite

@@ -1,7 +1,5 @@
 """Whether an expression that gave a tensor on one pass gives the like on every pass."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Spells a refused write so that it still reaches its tensor, and autograd can follow it."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import re

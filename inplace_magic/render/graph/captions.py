@@ -1,7 +1,5 @@
 """What a box or a fold is called, in the user's words."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The part that each box plays in the findings, and so which are drawn and which folded away."""
 
-from __future__ import annotations
-
 import itertools
 from bisect import bisect_left
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Runs Graphviz in a child process, where a stall or a crash cannot take the kernel with it."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from collections.abc import Sequence

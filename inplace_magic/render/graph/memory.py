@@ -1,7 +1,5 @@
 """The bytes that are kept for backward, by box and by line."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

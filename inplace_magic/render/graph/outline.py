@@ -4,8 +4,6 @@ Every group is a run of neighbours in that order, so folding one cannot create a
 whole view is just a set of positions at which the order is cut.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

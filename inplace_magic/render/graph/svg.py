@@ -1,7 +1,5 @@
 """A view and its layout, as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What the front end knows of each box and each source, and the entries of its search."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """A finding's chip, labels, timeline and fixes, and the links from them to the code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A report as a compiler-style diagnostic."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 
 from inplace_magic.quantities import counted, format_bytes

@@ -1,7 +1,5 @@
 """A finding's lines of code, underlined in the order in which the events happened."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Styled lines of terminal text, in which the user's own text can do no harm."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

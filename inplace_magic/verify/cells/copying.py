@@ -1,7 +1,5 @@
 """Deep copies of the user's objects, including those that `deepcopy` gets wrong or refuses."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import sys

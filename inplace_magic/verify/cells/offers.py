@@ -1,7 +1,5 @@
 """Begins and ends the verification of one cell, for the magic and for the widget's button."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The state of a process that lies in no variable: generators, switches, the folder and figures."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -4,8 +4,6 @@ Putting values back into the user's tensors would move their version counters, a
 undo a write that autograd has recorded.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

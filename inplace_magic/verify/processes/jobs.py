@@ -1,7 +1,5 @@
 """What the parent asks of a child, and what comes back. Both pass through a private folder."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from collections.abc import Mapping

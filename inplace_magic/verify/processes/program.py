@@ -1,7 +1,5 @@
 """`autograd-check --verify`: the verdicts on the fixes of a program's first run, and one patch."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -1,7 +1,5 @@
 """Makes pytest run one test, as it was collected before, and write none of its reports."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Generator, Mapping
 from types import CodeType

@@ -1,7 +1,5 @@
 """Runs a program or a test again, each time in a new process."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Begins and ends the confinement of one run: for a whole process, or inside a kernel."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

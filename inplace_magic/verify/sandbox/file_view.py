@@ -4,8 +4,6 @@ A file that is written is first copied into a mirror of the file system, and one
 gets a mark there. All of that is on disk, so that the run's workers have the same view.
 """
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import os

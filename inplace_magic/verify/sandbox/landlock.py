@@ -4,8 +4,6 @@ It binds compiled code too, and needs no privilege. It holds for the calling thr
 that starts, and can never be lifted. It lets `chmod` and `utime` pass.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
