@@ -261,6 +261,23 @@ def test_unwrapping_a_layer_puts_no_new_parameter_in_the_model(check):
     assert not check(cell.replace("nn.Sequential(body, head)", wrapped + held)).warnings
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "baseline = critic(x).mean().item()\nscores = actor(x).squeeze().detach()  # cut",
+        "baseline = critic(x[0]).detach()\nscores = actor(x[0]).item()  # cut",
+    ],
+)
+def test_of_a_number_and_a_detach_in_two_networks_the_baseline_is_not_blamed(check, lines):
+    cell = f"""actor, critic = nn.Linear(3, 1), nn.Linear(3, 1)
+optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in (actor, critic)]
+{lines}
+(scores * (y[:, 0] - baseline)).mean().backward()
+"""
+    report = check(cell)
+    assert lines_of(report, report.errors[0]) == marked(cell)
+
+
 def test_an_update_that_makes_a_plain_tensor_is_named_in_the_next_iteration(check):
     cell = """
         w = torch.ones(3, requires_grad=True)

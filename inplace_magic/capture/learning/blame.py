@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -163,14 +164,20 @@ class Blame:
         return is_moot, self._is_target(origin), is_carried, _is_in_library(origin), rank
 
     def _is_a_statistic(self, route: Route, origin: Origin) -> bool:
-        """As `z.max().item()` is, where another cut takes all of `z` on to the loss."""
+        """As `z.max().item()` is, where another cut takes all of `z` on to the loss.
+
+        Or as a baseline is, which shifts the whole batch that another network has given.
+        """
         if origin.way != "number":
             return False
         behind = set(outline.nearest_first(origin.strands)).difference(origin.strands)
         for other in route.cuts:
             is_whole = other.way in ("detach", "data") and not self._is_target(other)
             is_beside = not route.behind[origin] & other.bit
-            if is_whole and is_beside and not behind.isdisjoint(other.strands):
+            is_a_batch = other.given is not None and math.prod(other.given.shape) > 1
+            is_anothers = other.parameters and not other.parameters & origin.parameters
+            is_of_it = not behind.isdisjoint(other.strands)
+            if is_whole and is_beside and (is_of_it or (is_a_batch and is_anothers)):
                 return True
         return False
 
