@@ -50,6 +50,9 @@ def run(monitor: Monitor, op: Op, func: Callable[..., Any], args: Args, kwargs: 
     except RuntimeError as error:
         listening.explain_call(monitor, error, watched.call, op, args, kwargs)
         raise
+    has_its_graph = watched.made_nodes and type(watched.result) is Tensor and not targets
+    if has_its_graph and not monitor.follower.follows:
+        return watched.result  # nothing was cut, as on the quick path
     if op.draws or monitor.follower.window.is_open:
         listening.after_call(monitor, op, args, kwargs, watched.result)
     return watched.result
