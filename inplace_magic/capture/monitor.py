@@ -59,7 +59,11 @@ DETECTORS = (
 )
 DEEP_DETECTORS = (OutsideWrites,)  # these run only while some check has --deep
 _OF_BACKWARDS = (Detector.before_backward, Detector.after_backward, Detector.at_backward_end)
-_EVENTS = list(filter(inspect.isfunction, vars(Detector).values()))
+_EVENTS = [  # dataclass and Python add functions of their own, under dunder names
+    member
+    for name, member in vars(Detector).items()
+    if inspect.isfunction(member) and not name.startswith("__")
+]
 MAX_UNHEARD = 10_000
 
 
