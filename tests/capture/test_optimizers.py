@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import inplace_magic
-from inplace_magic.capture.intercept import mode, unwatched
+from inplace_magic.capture.intercept import harmless, mode
 from inplace_magic.capture.torch_api.modes import mode_stack
 from tests.capture.helpers import assert_identical, checked, labelled, outcome
 
@@ -259,7 +259,7 @@ def test_the_findings_are_those_of_a_step_inside_the_mode(actions, kind, options
         return result, [(f.kind, f.severity, f.count, f.message) for f in report.findings]
 
     result, findings = run()
-    with mock.patch.object(unwatched, "can_be_updated", return_value=False):
+    with mock.patch.object(harmless, "can_be_updated", return_value=False):
         expected_result, expected_findings = run()
     assert_identical(result, expected_result)
     assert findings == expected_findings
